@@ -1,0 +1,117 @@
+//! The library's handle on a table.
+
+use std::collections::BTreeMap;
+
+use futures::stream::BoxStream;
+use futures::StreamExt;
+
+use crate::cdc::{Decoder, Registry};
+use crate::config::Config;
+use crate::env::{DEFAULT_MEMORY_BYTES, Env};
+use crate::error::{Error, Result};
+use crate::hudi::Instant;
+use crate::ingest::{self, Replayed};
+use crate::maintain::{self, Finding, Seek, compact};
+use crate::storage::Storage;
+use crate::table::{self, DeadLetter, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow};
+
+/// A table that varved wrote. Every call sees the newest commit, and is safe beside a running daemon.
+///
+/// Clones are cheap. Reading needs no right to write.
+#[derive(Clone)]
+pub struct Table(table::Table);
+
+impl Table {
+    /// Opens a table by its folder, or by an `s3://`, `gs://` or `az://` URL with `object_store`'s environment variables.
+    pub async fn open(location: &str) -> Result<Self> {
+        Self::open_with(location, []).await
+    }
+
+    /// The same with `object_store` options, such as `endpoint`, which override the environment.
+    pub async fn open_with<'a>(location: &str, options: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
+        let options = options.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        table::Table::open_in(Storage::open(location, &options)?, Env::system(DEFAULT_MEMORY_BYTES)).await.map(Self)
+    }
+
+    /// The rows.
+    pub async fn read(&self, options: ReadOptions) -> Result<Rows> {
+        self.0.read(options).await
+    }
+
+    /// What changed after `since`, up to and including `until` or else the newest commit.
+    pub async fn pull(&self, since: Instant, until: Option<Instant>) -> Result<Pull> {
+        self.0.pull(since, until).await
+    }
+
+    /// Every commit and compaction, oldest first.
+    pub async fn timeline(&self) -> Result<Vec<TimelineRow>> {
+        self.0.timeline().await
+    }
+
+    /// The live file slices.
+    pub async fn files(&self) -> Result<Vec<FileSlice>> {
+        self.0.files().await
+    }
+
+    /// Where a row is. The key is spelled as in `_hoodie_record_key`: `7`, or `order_id:7,line:2`.
+    pub async fn locate(&self, key: &str) -> Result<Option<Location>> {
+        self.0.locate(key).await
+    }
+
+    /// The next Kafka offset to read, by partition.
+    pub async fn offsets(&self) -> Result<BTreeMap<i32, i64>> {
+        Ok(self.0.refresh().await?.cursor.offsets.clone())
+    }
+
+    /// Moves the offsets, and records that in the ledger. A running daemon follows.
+    pub async fn seek(&self, to: &Seek) -> Result<()> {
+        maintain::seek(&self.0, to).await
+    }
+
+    /// Plans the compaction of every slice that has logs and is in no plan, and returns the plan's instant.
+    pub async fn plan_compaction(&self) -> Result<Option<Instant>> {
+        compact::plan_all(&self.0).await
+    }
+
+    /// Compacts every slice that has logs, and returns the instants of the compactions that this took.
+    pub async fn compact(&self) -> Result<Vec<Instant>> {
+        self.0.refresh().await?;
+        let mut instants = compact::run_pending(&self.0).await?;
+        compact::plan_all(&self.0).await?;
+        instants.extend(compact::run_pending(&self.0).await?);
+        Ok(instants)
+    }
+
+    /// Reads every file and every row, and returns what is wrong.
+    pub async fn verify(&self) -> Result<Vec<Finding>> {
+        maintain::verify(&self.0).await
+    }
+
+    /// Verifies, and mends what the ledger has enough to mend.
+    pub async fn repair(&self) -> Result<Vec<Finding>> {
+        maintain::repair(&self.0).await
+    }
+
+    /// The refused records that no replay has settled, oldest first.
+    pub async fn dead_letters(&self) -> Result<BoxStream<'static, Result<DeadLetter>>> {
+        Ok(self.0.dead_letters().await?.boxed())
+    }
+
+    /// Decodes the dead letters again, and commits those that are now good.
+    ///
+    /// A config brings the registry, the `hash_key`, and the table's settings, which the table then keeps. Without one,
+    /// the stored settings serve.
+    pub async fn replay_dead_letters(&self, config: Option<&Config>) -> Result<Vec<Replayed>> {
+        let topic = self.0.refresh().await?.settings.topic.clone();
+        let Some(config) = config else {
+            return ingest::replay(&self.0, &Decoder::new(self.0.state().settings.clone(), None, None)?).await;
+        };
+        let own = config.table_for(&topic).ok_or_else(|| Error::config(format!("the config has no table for the topic {topic}")))?;
+        let registry = config.registry.as_ref().map(Registry::new).transpose()?;
+        if let Some(registry) = &registry {
+            registry.check().await?;
+        }
+        let settings = self.0.configure(&own.settings(&topic)).await?.settings.clone();
+        ingest::replay(&self.0, &Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?).await
+    }
+}

@@ -1,0 +1,92 @@
+//! Kafka records as they came, many to one buffer.
+
+use std::ops::Range;
+
+pub const NEW_KEY_HEADER: &str = "__debezium.newkey";
+pub const OLD_KEY_HEADER: &str = "__debezium.oldkey";
+
+/// Whether decoding reads a header. Sources drop the others.
+pub fn is_wanted_header(name: &[u8]) -> bool {
+    let is_key_change = [NEW_KEY_HEADER, OLD_KEY_HEADER].iter().any(|wanted| wanted.as_bytes() == name);
+    is_key_change || name.ends_with(b"_schema_id") || name.starts_with(b"apicurio.")
+}
+
+pub type Headers = Vec<(String, Vec<u8>)>;
+
+/// Records of one topic, in the order of reading.
+#[derive(Debug, Default)]
+pub struct Records {
+    bytes: Vec<u8>,
+    slots: Vec<Slot>,
+}
+
+#[derive(Debug)]
+struct Slot {
+    partition: i32,
+    offset: i64,
+    key: Option<Range<usize>>,
+    value: Option<Range<usize>>,
+    headers: Headers,
+    is_marker: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Record<'a> {
+    pub partition: i32,
+    pub offset: i64,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    pub headers: &'a [(String, Vec<u8>)],
+    /// It stands for offsets that hold no record, such as a transaction's end.
+    pub is_marker: bool,
+}
+
+impl<'a> Record<'a> {
+    pub fn header(&self, name: &str) -> Option<&'a [u8]> {
+        self.headers.iter().rfind(|(found, _)| found == name).map(|(_, value)| &value[..])
+    }
+}
+
+impl Records {
+    /// No records, with room for about as many as these.
+    pub fn emptied(&self) -> Self {
+        let bytes = self.bytes.len().min(1 << 20);
+        Self { bytes: Vec::with_capacity(bytes + bytes / 16), slots: Vec::with_capacity(self.len() + self.len() / 16) }
+    }
+
+    pub fn push(&mut self, partition: i32, offset: i64, key: Option<&[u8]>, value: Option<&[u8]>, headers: Headers) {
+        let mut keep = |bytes: &[u8]| {
+            self.bytes.extend_from_slice(bytes);
+            self.bytes.len() - bytes.len()..self.bytes.len()
+        };
+        let (key, value) = (key.map(&mut keep), value.map(&mut keep));
+        self.slots.push(Slot { partition, offset, key, value, headers, is_marker: false });
+    }
+
+    pub fn push_marker(&mut self, partition: i32, offset: i64) {
+        self.slots.push(Slot { partition, offset, key: None, value: None, headers: Vec::new(), is_marker: true });
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.len() + self.slots.len() * size_of::<Slot>()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Record<'_>> {
+        self.slots.iter().map(|slot| Record {
+            partition: slot.partition,
+            offset: slot.offset,
+            key: slot.key.clone().map(|range| &self.bytes[range]),
+            value: slot.value.clone().map(|range| &self.bytes[range]),
+            headers: &slot.headers,
+            is_marker: slot.is_marker,
+        })
+    }
+}

@@ -1,0 +1,193 @@
+//! Collects records of one shape into Arrow arrays, and checks that each row can be stored.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StringArray};
+use aws_lc_rs::hmac;
+
+use super::Decoder;
+use super::column::{Cell, ColumnBuilder};
+use super::framing::{self, Body};
+use super::message::{RowReader, Verb};
+use super::position::Position;
+use super::records::{NEW_KEY_HEADER, OLD_KEY_HEADER, Record};
+use super::shape::Shape;
+use super::wire::{Decoded, Refusal};
+use crate::error::Result;
+use crate::hudi::paths::{MAX_FOLDER_BYTES, write_partition_folder};
+use crate::schema::text::{hex, write_text};
+use crate::schema::{Kind, arrow_schema};
+use crate::table::{Changes, Event, Note, Op};
+
+/// The ledger holds keys, as the bounds of ranges.
+const MAX_KEY_BYTES: usize = 4096;
+
+pub struct Run<'a> {
+    decoder: &'a Decoder,
+    shape: Arc<Shape>,
+    columns: Vec<ColumnBuilder>,
+    positions: ColumnBuilder,
+    position: Position,
+    events: Vec<Event>,
+    /// Whether any record has vouched for the shape.
+    is_used: bool,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(decoder: &'a Decoder, shape: Arc<Shape>, rows: usize) -> Self {
+        let columns = shape.columns.iter().map(|column| ColumnBuilder::new(&column.kind, rows)).collect();
+        let positions = ColumnBuilder::new(&Kind::String, rows);
+        Self { decoder, shape, columns, positions, position: Position::default(), events: Vec::with_capacity(rows), is_used: false }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty()
+    }
+
+    pub fn push(&mut self, record: &Record<'_>, key: Option<&Body<'_>>, value: Option<&Body<'_>>) {
+        self.position.clear();
+        match self.read(record, key, value) {
+            Ok(event) => {
+                self.is_used |= matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone);
+                self.add(event);
+            }
+            // A tombstone that has no usable key does no harm if it only follows a delete.
+            Err(refusal) => self.refuse(record, &refusal, if value.is_none() { Op::Tombstone } else { Op::Refused }),
+        }
+    }
+
+    pub fn refuse(&mut self, record: &Record<'_>, refusal: &Refusal, op: Op) {
+        self.columns.iter_mut().for_each(|column| column.truncate(self.events.len()));
+        self.position.clear();
+        let note = Note { letter: self.decoder.dead_letter(record, refusal), unavailable: Vec::new(), old_key: None };
+        self.add(Event { note: Some(Arc::new(note)), ..Event::new(record.partition, record.offset, op) });
+    }
+
+    pub fn skip(&mut self, record: &Record<'_>) {
+        self.position.clear();
+        self.add(Event::new(record.partition, record.offset, Op::Skip));
+    }
+
+    fn add(&mut self, event: Event) {
+        self.events.push(event);
+        if let Some(position) = self.position.text() {
+            // It fails only past 2 GiB of text, and a row can do without its position.
+            let _ = self.positions.push(Cell::Bytes(position.as_bytes()));
+        }
+        self.columns.iter_mut().chain([&mut self.positions]).for_each(|column| column.pad(self.events.len()));
+    }
+
+    fn read(&mut self, record: &Record<'_>, key: Option<&Body<'_>>, value: Option<&Body<'_>>) -> Decoded<Event> {
+        let (shape, row) = (&*self.shape, self.events.len());
+        let mut reader = RowReader { settings: &self.decoder.settings, shape, columns: &mut self.columns, row };
+        let verb = value.zip(shape.value.as_ref()).map(|(body, value)| reader.value(value, body, &mut self.position)).transpose()?;
+        let op = match verb {
+            Some(Verb::Read | Verb::Write) => Op::Upsert,
+            Some(Verb::Delete) => Op::Delete,
+            Some(Verb::Truncate) => return Ok(Event::new(record.partition, record.offset, Op::Truncate)),
+            Some(Verb::Ignore) => return Ok(Event::new(record.partition, record.offset, Op::Skip)),
+            None => Op::Tombstone,
+        };
+        match key.zip(shape.key.as_ref()) {
+            None if self.decoder.settings.key.is_empty() => {
+                return Err(Refusal::new("its Kafka key is null; give the source table a primary key, or set `key`"));
+            }
+            Some((body, key)) if op != Op::Upsert && key.is_complete => reader.key(key, body, &key.all)?,
+            Some((body, key)) if op == Op::Upsert && key.for_upsert.iter().any(Option::is_some) => reader.key(key, body, &key.for_upsert)?,
+            _ => {}
+        }
+        self.check_key(row)?;
+
+        let mut event = Event::new(record.partition, record.offset, op);
+        if op == Op::Upsert {
+            self.check_row(row)?;
+            event.note = if verb == Some(Verb::Write) { self.note_placeholders(record, row) } else { None };
+        } else {
+            event.gives_up_key = record.header(NEW_KEY_HEADER).is_some();
+        }
+        Ok(event)
+    }
+
+    fn check_key(&self, row: usize) -> Decoded<()> {
+        let cells = || self.shape.key_columns.iter().filter_map(|&at| self.columns[at].cell(row));
+        if !self.shape.schema.is_defined() || cells().next().is_none() {
+            return Err(Refusal::new("its key is null"));
+        }
+        if cells().map(|cell| if let Cell::Bytes(bytes) = cell { bytes.len() } else { 0 }).sum::<usize>() > MAX_KEY_BYTES {
+            return Err(Refusal::new(format!("its key is longer than {MAX_KEY_BYTES} bytes")));
+        }
+        Ok(())
+    }
+
+    fn check_row(&self, row: usize) -> Decoded<()> {
+        let name = |at: usize| &self.shape.columns[at].name;
+        for &at in &self.shape.partition_columns {
+            // Escaping makes a value three times as long at most.
+            if let Some(Cell::Bytes(value)) = self.columns[at].cell(row)
+                && name(at).len() + 1 + value.len() * 3 > MAX_FOLDER_BYTES
+            {
+                let mut folder = String::new();
+                write_partition_folder(&mut folder, name(at), &String::from_utf8_lossy(value));
+                if folder.len() > MAX_FOLDER_BYTES {
+                    return Err(Refusal::new(format!("column `{}` makes a partition's name longer than {MAX_FOLDER_BYTES} bytes", name(at))));
+                }
+            }
+        }
+        match &self.shape.ordering {
+            Some((at, _)) if !self.columns[*at].is_valid(row) => Err(Refusal::new(format!("its ordering field `{}` is null", name(*at)))),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn note_placeholders(&self, record: &Record<'_>, row: usize) -> Option<Arc<Note>> {
+        let is_unavailable = |at: &&usize| self.decoder.placeholder.is_at(&self.columns[**at], row);
+        self.shape.large_columns.iter().find(is_unavailable)?;
+        let unavailable: Vec<String> = self.shape.large_columns.iter().filter(is_unavailable).map(|&at| self.shape.columns[at].name.clone()).collect();
+        let reason = format!("the source left out the unchanged `{}`, and the table has no earlier row to take it from", unavailable.join("`, `"));
+        let old_key = record.header(OLD_KEY_HEADER).and_then(|header| self.key_in_header(header));
+        Some(Arc::new(Note { letter: self.decoder.dead_letter(record, &Refusal::new(reason)), unavailable, old_key }))
+    }
+
+    /// The header is JSON, with or without a schema, whatever the messages are.
+    fn key_in_header(&self, header: &[u8]) -> Option<(Vec<u8>, u64)> {
+        let members = framing::members(header).ok()?;
+        let body = Body::Json(framing::unwrap(&members).map_or(header, |(_, payload)| payload.as_bytes()).into());
+        let key = self.shape.key.as_ref().filter(|key| key.is_complete)?;
+        let mut alone = Self::new(self.decoder, self.shape.clone(), 1);
+        RowReader { settings: &self.decoder.settings, shape: &self.shape, columns: &mut alone.columns, row: 0 }.key(key, &body, &key.all).ok()?;
+        alone.is_used = true;
+        alone.add(Event::new(0, 0, Op::Delete));
+        let changes = alone.finish().ok()?;
+        Some((changes.sort_keys.value(0).to_vec(), changes.key_hash(0)?))
+    }
+
+    pub fn finish(self) -> Result<Changes> {
+        let shape = &self.shape;
+        let mut arrays = Vec::new();
+        // A schema that came only with refused records must not shape the table.
+        for (at, (builder, column)) in self.columns.into_iter().zip(&shape.columns).enumerate().filter(|_| self.is_used) {
+            let array = builder.finish(&column.kind.arrow())?;
+            arrays.push(match &self.decoder.hash_key {
+                Some(key) if shape.hashed.contains(&at) => keyed_hashes(key, &column.kind, &array),
+                _ => array,
+            });
+        }
+        let schema = if self.is_used { shape.schema.clone() } else { Arc::default() };
+        let options = RecordBatchOptions::new().with_row_count(Some(self.events.len()));
+        let rows = RecordBatch::try_new_with_options(arrow_schema(&schema.columns), arrays, &options)?;
+        let positions = self.positions.finish(&Kind::String.arrow())?.as_string().clone();
+        Changes::new(schema, self.is_used && shape.value.is_some(), self.events, rows, positions)
+    }
+}
+
+/// HMAC-SHA-256 of each value's text, in hex. A null stays null.
+fn keyed_hashes(key: &hmac::Key, kind: &Kind, values: &dyn Array) -> ArrayRef {
+    let mut text = String::new();
+    let hash = |row| {
+        text.clear();
+        write_text(&mut text, kind, values, row);
+        values.is_valid(row).then(|| hex(hmac::sign(key, text.as_bytes()).as_ref()))
+    };
+    Arc::new((0..values.len()).map(hash).collect::<StringArray>())
+}

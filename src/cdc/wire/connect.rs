@@ -1,0 +1,79 @@
+//! The types of JSON messages: from the schema that Kafka Connect puts in each, or from the `columns` setting.
+
+use serde_json::Value;
+
+use super::{Decoded, Field, MAX_DEPTH, Node, Refusal, Wire};
+use crate::cdc::logical::Logical;
+use crate::cdc::position::POSITION_FIELDS;
+use crate::config::Decimals;
+use crate::schema::sql::{Declared, DeclaredType};
+use crate::schema::Kind;
+
+pub fn parse(schema: &str) -> Decoded<Node> {
+    let schema: Value = serde_json::from_str(schema).map_err(|_| Refusal::too_deep())?;
+    node(&schema, 0).map_err(|refusal| refusal.within("its schema is no Connect schema"))
+}
+
+fn node(schema: &Value, depth: usize) -> Decoded<Node> {
+    if depth > MAX_DEPTH {
+        return Err(Refusal::too_deep());
+    }
+    let inner = |name: &str| node(&schema[name], depth + 1);
+    let wire = match schema["type"].as_str().unwrap_or_default() {
+        "boolean" => Wire::Boolean,
+        "int8" | "int16" | "int32" => Wire::Int,
+        "int64" => Wire::Long,
+        "float" | "float32" => Wire::Float,
+        "double" | "float64" => Wire::Double,
+        "string" => Wire::Text,
+        "bytes" => Wire::Bytes,
+        "array" => Wire::Array(Box::new(inner("items")?)),
+        "map" if schema["keys"]["type"] == "string" => Wire::Map(Box::new(inner("values")?)),
+        "map" => {
+            let pair = Wire::Pair(vec![Field::new("key", inner("keys")?), Field::new("value", inner("values")?)]);
+            Wire::Array(Box::new(Node::plain(pair)))
+        }
+        "struct" => {
+            let field = |field: &Value| {
+                let name = field["field"].as_str().ok_or_else(|| Refusal::new("a field has no name"))?;
+                let node = node(field, depth + 1).map_err(|refusal| refusal.within(format!("`{name}`")))?;
+                Ok(Field { default: field.get("default").map(Value::to_string), ..Field::new(name, node) })
+            };
+            Wire::Struct(schema["fields"].as_array().into_iter().flatten().map(field).collect::<Decoded<_>>()?)
+        }
+        _ => return Err(Refusal::new("a type is unknown")),
+    };
+    let logical = Logical::named(schema["name"].as_str().unwrap_or_default(), &schema["parameters"], &wire)?;
+    Ok(Node { wire, logical, null_branch: None })
+}
+
+/// A row of declared columns.
+pub fn declared_row(columns: &[Declared], decimals: Option<Decimals>) -> Node {
+    Node::plain(Wire::Struct(columns.iter().map(|column| Field::new(&column.name, declared(&column.of, decimals))).collect()))
+}
+
+fn declared(of: &DeclaredType, decimals: Option<Decimals>) -> Node {
+    match of {
+        DeclaredType::List(item) => Node::plain(Wire::Array(Box::new(declared(item, decimals)))),
+        DeclaredType::Map(value) => Node::plain(Wire::Map(Box::new(declared(value, decimals)))),
+        DeclaredType::Struct(fields) => declared_row(fields, decimals),
+        DeclaredType::Millis(kind) => Node { logical: Logical::Temporal(kind.clone(), 1000), ..Node::plain(Wire::Untyped) },
+        DeclaredType::Plain(kind) => {
+            let logical = match kind {
+                Kind::Bytes => return Node::plain(Wire::Bytes),
+                Kind::Date | Kind::Time | Kind::Timestamp | Kind::TimestampTz => Logical::Temporal(kind.clone(), 1),
+                Kind::Decimal(precision, scale) => Logical::Decimal { precision: *precision, scale: (*scale).into(), spelled: decimals },
+                _ => Logical::Declared(kind.clone()),
+            };
+            Node { logical, ..Node::plain(Wire::Untyped) }
+        }
+    }
+}
+
+/// Debezium's envelope around a declared row.
+pub fn declared_envelope(row: &Node) -> Node {
+    let untyped = |name| Field::new(name, Node::plain(Wire::Untyped));
+    let source = Node::plain(Wire::Struct(POSITION_FIELDS.map(untyped).into()));
+    let fields = vec![Field::new("before", row.clone()), Field::new("after", row.clone()), Field::new("source", source), untyped("op")];
+    Node::plain(Wire::Struct(fields))
+}

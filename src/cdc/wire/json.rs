@@ -1,0 +1,313 @@
+//! A strict JSON cursor that is steered by a schema.
+//!
+//! Converters write fields in the schema's order and without spaces, so the next field is first looked for by one
+//! comparison of bytes. Any other order or spacing works too.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+
+use super::{Decoded, Input, MAX_DEPTH, Node, Refusal, Scalar, Wire};
+
+pub struct JsonInput<'a> {
+    text: &'a str,
+    at: usize,
+    unescaped: String,
+    decoded: Vec<u8>,
+}
+
+impl<'a> JsonInput<'a> {
+    pub fn new(bytes: &'a [u8]) -> Decoded<Self> {
+        let text = simdutf8::basic::from_utf8(bytes).map_err(|_| Refusal::new("it is not valid UTF-8"))?;
+        Ok(Self { text, at: 0, unescaped: String::new(), decoded: Vec::new() })
+    }
+
+    #[cold]
+    fn expected(&self, what: &str) -> Refusal {
+        if self.at >= self.text.len() {
+            return Refusal::new(format!("invalid JSON: it ends where {what} should follow"));
+        }
+        Refusal::new(format!("invalid JSON: expected {what} at byte {}", self.at))
+    }
+
+    #[inline]
+    fn rest(&self) -> &'a [u8] {
+        &self.text.as_bytes()[self.at..]
+    }
+
+    /// The next byte after any spaces, or 0 at the end.
+    #[inline]
+    pub fn peek(&mut self) -> u8 {
+        loop {
+            match self.text.as_bytes().get(self.at) {
+                Some(&byte) if byte > b' ' => return byte,
+                Some(b' ' | b'\t' | b'\r' | b'\n') => self.at += 1,
+                _ => return 0,
+            }
+        }
+    }
+
+    #[inline]
+    fn eat(&mut self, byte: u8) -> bool {
+        let found = self.peek() == byte;
+        self.at += usize::from(found);
+        found
+    }
+
+    #[inline]
+    fn require(&mut self, byte: u8, what: &str) -> Decoded<()> {
+        if self.eat(byte) { Ok(()) } else { Err(self.expected(what)) }
+    }
+
+    #[inline]
+    fn word(&mut self, word: &str) -> Decoded<()> {
+        if !self.rest().starts_with(word.as_bytes()) {
+            return Err(self.expected("a value"));
+        }
+        self.at += word.len();
+        Ok(())
+    }
+
+    /// Walks an array's or an object's members.
+    #[inline]
+    fn members(&mut self, [open, close]: [u8; 2], mut each: impl FnMut(&mut Self) -> Decoded<()>) -> Decoded<()> {
+        self.require(open, if open == b'[' { "an array" } else { "an object" })?;
+        if self.eat(close) {
+            return Ok(());
+        }
+        loop {
+            each(self)?;
+            if !self.eat(b',') {
+                return self.require(close, "a comma or a closing bracket");
+            }
+        }
+    }
+
+    /// Moves to the next quote, backslash or control character, eight bytes at a time.
+    #[inline]
+    fn pass_plain_text(&mut self) {
+        const ONES: u64 = u64::MAX / 255;
+        let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES * 0x80);
+        while let Some(chunk) = self.rest().first_chunk() {
+            let word = u64::from_le_bytes(*chunk);
+            let hits = below(word ^ (ONES * u64::from(b'"')), 1) | below(word ^ (ONES * u64::from(b'\\')), 1) | below(word, b' ');
+            if hits != 0 {
+                self.at += hits.trailing_zeros() as usize / 8;
+                return;
+            }
+            self.at += 8;
+        }
+        self.at += self.rest().iter().take_while(|&&byte| byte >= b' ' && byte != b'"' && byte != b'\\').count();
+    }
+
+    /// Reads a string. One with escapes is left in `self.unescaped`, if `keep` asks for it, and gives `None`.
+    #[inline]
+    fn string(&mut self, keep: bool) -> Decoded<Option<&'a str>> {
+        self.require(b'"', "a string")?;
+        let start = self.at;
+        self.pass_plain_text();
+        if self.rest().first() == Some(&b'"') {
+            self.at += 1;
+            return Ok(Some(&self.text[start..self.at - 1]));
+        }
+        self.escaped_string(start, keep).map(|()| None)
+    }
+
+    fn escaped_string(&mut self, mut start: usize, keep: bool) -> Decoded<()> {
+        self.unescaped.clear();
+        loop {
+            if keep {
+                self.unescaped.push_str(&self.text[start..self.at]);
+            }
+            match self.rest().first() {
+                Some(b'"') => return self.word("\""),
+                Some(b'\\') => {
+                    let letter = self.escape().ok_or_else(|| self.expected("an escape of a whole character"))?;
+                    self.unescaped.extend(keep.then_some(letter));
+                }
+                _ => return Err(self.expected("the end of a string")),
+            }
+            start = self.at;
+            self.pass_plain_text();
+        }
+    }
+
+    fn escape(&mut self) -> Option<char> {
+        let plain = match self.rest().get(1)? {
+            b'u' => {
+                let first = self.code_unit()?;
+                let second = if (0xd800..0xdc00).contains(&first) { Some(self.code_unit()?) } else { None };
+                return char::decode_utf16([first].into_iter().chain(second)).next()?.ok();
+            }
+            &byte @ (b'"' | b'\\' | b'/') => char::from(byte),
+            b'b' => '\u{8}',
+            b'f' => '\u{c}',
+            b'n' => '\n',
+            b'r' => '\r',
+            b't' => '\t',
+            _ => return None,
+        };
+        self.at += 2;
+        Some(plain)
+    }
+
+    fn code_unit(&mut self) -> Option<u16> {
+        let digits = self.rest().strip_prefix(b"\\u")?.get(..4)?;
+        let unit = digits.iter().try_fold(0, |unit, &digit| Some(unit << 4 | char::from(digit).to_digit(16)? as u16))?;
+        self.at += 6;
+        Some(unit)
+    }
+
+    #[inline]
+    fn digits(&mut self) -> Decoded<(u64, usize)> {
+        let (mut value, mut count) = (0u64, 0);
+        for digit in self.rest().iter().map(|byte| byte.wrapping_sub(b'0')).take_while(|&digit| digit < 10) {
+            (value, count) = (value.wrapping_mul(10).wrapping_add(digit.into()), count + 1);
+        }
+        self.at += count;
+        if count == 0 { Err(self.expected("a value")) } else { Ok((value, count)) }
+    }
+
+    #[inline]
+    fn number(&mut self) -> Decoded<Scalar<'a>> {
+        let start = self.at;
+        let is_negative = self.rest().first() == Some(&b'-');
+        self.at += usize::from(is_negative);
+        let leads_with_zero = self.rest().first() == Some(&b'0');
+        let (value, count) = self.digits()?;
+        if leads_with_zero && count > 1 {
+            return Err(self.expected("a number without leading zeros"));
+        }
+        let whole_end = self.at;
+        if self.rest().first() == Some(&b'.') {
+            self.at += 1;
+            self.digits()?;
+        }
+        if matches!(self.rest().first(), Some(b'e' | b'E')) {
+            self.at += 1 + usize::from(matches!(self.rest().get(1), Some(b'+' | b'-')));
+            self.digits()?;
+        }
+        if self.at == whole_end && count <= 18 && !(is_negative && value == 0) {
+            return Ok(Scalar::Int(if is_negative { -(value as i64) } else { value as i64 }));
+        }
+        Ok(Scalar::Number(&self.text[start..self.at]))
+    }
+
+    #[inline]
+    fn skip_value(&mut self, depth: usize) -> Decoded<()> {
+        match self.peek() {
+            b'"' => self.string(false).map(drop),
+            b'{' | b'[' => self.skip_nested(depth),
+            b't' => self.word("true"),
+            b'f' => self.word("false"),
+            b'n' => self.word("null"),
+            _ => self.number().map(drop),
+        }
+    }
+
+    fn skip_nested(&mut self, depth: usize) -> Decoded<()> {
+        if depth >= MAX_DEPTH {
+            return Err(Refusal::too_deep());
+        }
+        if self.peek() == b'[' {
+            return self.members(*b"[]", |input| input.skip_value(depth + 1));
+        }
+        self.members(*b"{}", |input| {
+            input.string(false)?;
+            input.require(b':', "a colon")?;
+            input.skip_value(depth + 1)
+        })
+    }
+
+    /// The next value, as it is written.
+    pub fn raw_value(&mut self) -> Decoded<&'a str> {
+        self.peek();
+        let start = self.at;
+        self.skip_value(0)?;
+        Ok(&self.text[start..self.at])
+    }
+}
+
+impl Input for JsonInput<'_> {
+    #[inline]
+    fn is_null(&mut self, _: &Node) -> Decoded<bool> {
+        if self.peek() == b'n' { self.word("null").map(|()| true) } else { Ok(false) }
+    }
+
+    #[inline]
+    fn scalar(&mut self, node: &Node) -> Decoded<Scalar<'_>> {
+        match self.peek() {
+            b'"' => {
+                let text = self.string(true)?.unwrap_or(&self.unescaped);
+                if !matches!(node.wire, Wire::Bytes | Wire::Fixed(_)) {
+                    return Ok(Scalar::Text(text));
+                }
+                self.decoded.clear();
+                BASE64.decode_vec(text, &mut self.decoded).map_err(|_| Refusal::new("it is not base64"))?;
+                Ok(Scalar::Bytes(&self.decoded))
+            }
+            b't' => self.word("true").map(|()| Scalar::Boolean(true)),
+            b'f' => self.word("false").map(|()| Scalar::Boolean(false)),
+            b'{' | b'[' if matches!(node.wire, Wire::Untyped) => self.raw_value().map(Scalar::Text),
+            b'{' | b'[' => Err(Refusal::new("it is an object or an array, where a plain value should be")),
+            _ => self.number(),
+        }
+    }
+
+    fn items(&mut self, each: impl FnMut(&mut Self) -> Decoded<()>) -> Decoded<()> {
+        self.members(*b"[]", each)
+    }
+
+    fn entries(&mut self, mut each: impl FnMut(&mut Self, &str) -> Decoded<()>) -> Decoded<()> {
+        self.members(*b"{}", |input| {
+            let plain = input.string(true)?;
+            let unescaped = std::mem::take(&mut input.unescaped);
+            input.require(b':', "a colon")?;
+            each(input, plain.unwrap_or(&unescaped))
+        })
+    }
+
+    #[inline]
+    fn fields(&mut self, node: &Node, unknown: impl Fn(&str) -> Decoded<()>, mut each: impl FnMut(&mut Self, usize) -> Decoded<()>) -> Decoded<()> {
+        let fields = node.fields();
+        let mut next = 0;
+        if matches!(node.wire, Wire::Pair(_)) {
+            return self.items(|input| {
+                next += 1;
+                if next > fields.len() { Err(input.expected("a key and a value alone")) } else { each(input, next - 1) }
+            });
+        }
+        self.members(*b"{}", |input| {
+            if let Some(field) = fields.get(next).filter(|field| input.rest().starts_with(field.label.as_bytes())) {
+                input.at += field.label.len();
+            } else {
+                let plain = input.string(true)?;
+                input.require(b':', "a colon")?;
+                let name = plain.unwrap_or(&input.unescaped);
+                let Some(found) = fields.iter().position(|field| field.name == name) else {
+                    return unknown(name).and_then(|()| input.skip_value(0));
+                };
+                next = found;
+            }
+            next += 1;
+            each(input, next - 1)
+        })
+    }
+
+    #[inline]
+    fn skip(&mut self, _: &Node) -> Decoded<()> {
+        self.skip_value(0)
+    }
+
+    fn mark(&self) -> usize {
+        self.at
+    }
+
+    fn rewind(&mut self, mark: usize) {
+        self.at = mark;
+    }
+
+    fn finish(&mut self) -> Decoded<()> {
+        self.peek();
+        if self.at == self.text.len() { Ok(()) } else { Err(self.expected("the end")) }
+    }
+}

@@ -1,0 +1,70 @@
+//! `varved dead-letters`
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use futures::{StreamExt, TryStreamExt};
+use serde_json::json;
+
+use super::TableArgument;
+use super::output::Output;
+use crate::{Config, DeadLetter, Error, Result};
+
+const LETTER_COLUMNS: &str =
+    "topic string, partition int, offset bigint, reason string, redacted boolean, key string, payload string, key_base64 string, payload_base64 string";
+const REPLAY_COLUMNS: &str = "topic string, partition int, offset bigint, outcome string, reason string";
+
+#[derive(Subcommand)]
+pub enum DeadLetters {
+    /// Print each refused record, with its reason and its bytes
+    List(List),
+    /// Decode them again, and store those that are now good and whose keys have not changed since
+    Replay(Replay),
+}
+
+#[derive(Args)]
+pub struct List {
+    #[command(flatten)]
+    table: TableArgument,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Args)]
+pub struct Replay {
+    #[command(flatten)]
+    table: TableArgument,
+    /// A config with the registry, or with mended settings [default: the settings that the table last ran with]
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl DeadLetters {
+    pub async fn run(self) -> Result<()> {
+        match self {
+            Self::List(List { table, output }) => {
+                let letters = table.open().await?.dead_letters().await?.map(|letter| with_text(&letter?));
+                output.stream(LETTER_COLUMNS, letters.into_stream().boxed()).await
+            }
+            Self::Replay(Replay { table, config, output }) => {
+                let config = config.map(Config::load).transpose()?;
+                let report = table.open().await?.replay_dead_letters(config.as_ref()).await?;
+                let [stored, skipped, refused] = ["stored", "skipped", "refused"].map(|outcome| report.iter().filter(|one| one.outcome == outcome).count());
+                output.list(REPLAY_COLUMNS, report).await?;
+                eprintln!("{stored} stored, {skipped} skipped, {refused} refused again");
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Base64 always has the bytes. Where they are text, that is shown too.
+fn with_text(letter: &DeadLetter) -> Result<serde_json::Value> {
+    let mut shown = serde_json::to_value(letter).map_err(Error::internal)?;
+    for (name, bytes) in [("key", &letter.key), ("payload", &letter.payload)] {
+        shown[name] = json!(bytes.as_deref().and_then(|bytes| std::str::from_utf8(bytes).ok()));
+    }
+    Ok(shown)
+}

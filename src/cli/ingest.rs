@@ -1,0 +1,24 @@
+//! `varved ingest`
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::run::stopped_by_signals;
+use crate::{Config, Result};
+
+#[derive(Args)]
+pub struct Ingest {
+    /// The config file, which needs no [kafka]
+    #[arg(long, short, value_name = "FILE")]
+    config: PathBuf,
+    /// One record a line, gzipped or not; `-` is stdin. Offsets that are stored already are skipped
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+impl Ingest {
+    pub async fn run(self) -> Result<()> {
+        stopped_by_signals(Config::load(&self.config)?)?.ingest(self.files).await
+    }
+}

@@ -1,0 +1,121 @@
+//! The command line. Each command is a thin file over the library.
+//!
+//! Data goes to stdout, and everything else to stderr. Exit 0 is success, 1 a failure, 2 a wrong command line or config.
+
+mod compact;
+mod dead_letters;
+mod demo;
+mod files;
+mod ingest;
+mod locate;
+mod output;
+mod pull;
+mod read;
+mod run;
+mod seek;
+mod timeline;
+mod validate;
+mod verify;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::{Args, Parser};
+use tracing_subscriber::EnvFilter;
+
+use crate::{Error, ErrorKind, Result, Table};
+
+/// The threads that wait for a disk or for Kafka's answers, however many tables there are.
+const BLOCKING_THREADS: usize = 24;
+
+/// Turns Debezium change streams in Kafka into Apache Hudi tables.
+#[derive(Parser)]
+#[command(name = "varved", version)]
+enum Command {
+    /// Show it all working on an embedded broker, with nothing else installed
+    Demo(demo::Demo),
+    /// Run the daemon
+    Run(run::Run),
+    /// Feed the tables from files of saved records, in the shape of `kcat -J`
+    Ingest(ingest::Ingest),
+    /// Check a config, and that its brokers, topics and storage answer
+    Validate(validate::Validate),
+    /// Print a table's rows
+    Read(read::Read),
+    /// Print what changed between two instants, as one row for each key
+    Pull(pull::Pull),
+    /// List a table's commits and compactions
+    Timeline(timeline::Timeline),
+    /// List a table's live file slices
+    Files(files::Files),
+    /// Find the file, commit and Kafka offset of one row
+    Locate(locate::Locate),
+    /// Fold every slice's logs into Parquet
+    Compact(compact::Compact),
+    /// Check every file and row of a table
+    Verify(verify::Verify),
+    /// Mend what `verify` finds, as far as the ledger allows
+    Repair(verify::Repair),
+    /// Skip or rewind a table's Kafka offsets
+    Seek(seek::Seek),
+    /// List or replay the records that a table refused
+    #[command(subcommand)]
+    DeadLetters(dead_letters::DeadLetters),
+}
+
+#[derive(Args)]
+struct TableArgument {
+    /// The table's folder or URL: <warehouse>/<name>
+    table: String,
+}
+
+impl TableArgument {
+    async fn open(&self) -> Result<Table> {
+        Table::open(&self.table).await
+    }
+}
+
+/// Runs the command that the process was started with.
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    let level = if matches!(command, Command::Demo(_)) { "warn" } else { "info" };
+    let filter = EnvFilter::try_from_env("VARVED_LOG").unwrap_or_else(|_| EnvFilter::new(format!("off,varved={level}")));
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).with_target(false).init();
+
+    // These threads only wait and pass things on. The cores' work is done by `Cpu`'s.
+    let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(4));
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).max_blocking_threads(BLOCKING_THREADS).enable_all().build();
+    let result = runtime.map_err(Error::internal).and_then(|runtime| {
+        let result = runtime.block_on(command.run());
+        runtime.shutdown_background();
+        result
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::from(if error.kind() == ErrorKind::Config { 2 } else { 1 })
+        }
+    }
+}
+
+impl Command {
+    async fn run(self) -> Result<()> {
+        match self {
+            Self::Demo(command) => command.run().await,
+            Self::Run(command) => command.run().await,
+            Self::Ingest(command) => command.run().await,
+            Self::Validate(command) => command.run().await,
+            Self::Read(command) => command.run().await,
+            Self::Pull(command) => command.run().await,
+            Self::Timeline(command) => command.run().await,
+            Self::Files(command) => command.run().await,
+            Self::Locate(command) => command.run().await,
+            Self::Compact(command) => command.run().await,
+            Self::Verify(command) => command.run().await,
+            Self::Repair(command) => command.run().await,
+            Self::Seek(command) => command.run().await,
+            Self::DeadLetters(command) => command.run().await,
+        }
+    }
+}

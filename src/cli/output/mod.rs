@@ -1,0 +1,109 @@
+//! Printing rows, in any of the five formats, to stdout or to a file.
+
+mod binary;
+mod listing;
+mod text;
+
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use arrow::array::RecordBatch;
+use clap::{Args, ValueEnum};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+
+use crate::{Column, Error, Result, Rows};
+
+#[derive(Args, Default)]
+pub struct Output {
+    /// How to print [default: by the extension of --output, or else table]
+    #[arg(long, short, value_enum)]
+    format: Option<Format>,
+    /// Write to this file, which appears only once it is whole
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    Table,
+    #[value(alias = "json", alias = "ndjson")]
+    Jsonl,
+    Csv,
+    Parquet,
+    /// Arrow IPC: the stream format on stdout, the file format in a file
+    Arrow,
+}
+
+/// Turns batches into bytes.
+trait Printer {
+    fn batch(&mut self, batch: &RecordBatch) -> Result<Vec<u8>>;
+
+    fn finish(&mut self) -> Result<Vec<u8>>;
+}
+
+impl Output {
+    fn format(&self) -> Format {
+        let by_name = || Format::from_str(self.output.as_ref()?.extension()?.to_str()?, true).ok();
+        self.format.or_else(by_name).unwrap_or(Format::Table)
+    }
+
+    pub fn is_for_programs(&self) -> bool {
+        self.format() != Format::Table || self.output.is_some()
+    }
+
+    /// Prints items as rows. `columns` names their fields, in the style of the `columns` setting.
+    pub async fn list(&self, columns: &str, items: Vec<impl Serialize + Send + 'static>) -> Result<()> {
+        self.stream(columns, stream::iter(items).map(|item| serde_json::to_value(item).map_err(Error::internal)).boxed()).await
+    }
+
+    pub async fn stream(&self, columns: &str, items: BoxStream<'static, Result<serde_json::Value>>) -> Result<()> {
+        self.rows(listing::rows(columns, items)?).await
+    }
+
+    pub async fn rows(&self, rows: Rows) -> Result<()> {
+        let printer = self.printer(rows.columns().to_vec())?;
+        let Some(path) = self.output.as_deref().filter(|path| path.as_os_str() != "-") else {
+            return print(rows, printer, io::stdout(), "the output").await;
+        };
+        let name = path.display().to_string();
+        let failed = |error: io::Error| Error::input(format!("cannot write {name}: {error}"));
+        // A device or a pipe must be written to, not replaced.
+        if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            return print(rows, printer, File::create(path).map_err(failed)?, &name).await;
+        }
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let draft = tempfile::Builder::new().prefix(".varved").make_in(folder, |path| File::create_new(path)).map_err(failed)?;
+        print(rows, printer, draft.as_file(), &name).await?;
+        draft.persist(path).map(drop).map_err(|error| failed(error.error))
+    }
+
+    fn printer(&self, columns: Vec<Column>) -> Result<Box<dyn Printer>> {
+        Ok(match self.format() {
+            Format::Table => Box::new(text::Aligned::new(columns)),
+            Format::Jsonl => Box::new(text::JsonLines(columns)),
+            Format::Csv => Box::new(text::Csv::new(columns)),
+            _ if self.output.is_none() && io::stdout().is_terminal() => return Err(Error::config("this format is no text; give --output FILE")),
+            Format::Parquet => binary::parquet(&columns)?,
+            Format::Arrow => binary::arrow(&columns, self.output.is_some())?,
+        })
+    }
+}
+
+async fn print(mut rows: Rows, mut printer: Box<dyn Printer>, out: impl Write, name: &str) -> Result<()> {
+    let mut out = BufWriter::new(out);
+    let mut written = Ok(());
+    while written.is_ok()
+        && let Some(batch) = rows.try_next().await?
+    {
+        written = out.write_all(&printer.batch(&batch)?);
+    }
+    let last = printer.finish()?;
+    match written.and_then(|()| out.write_all(&last)).and_then(|()| out.flush()) {
+        // A reader such as `head` has all that it wants.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::input(format!("cannot write {name}: {error}"))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,41 @@
+//! `varved run`
+
+use std::path::PathBuf;
+
+use clap::Args;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{Config, Daemon, Error, Result};
+
+#[derive(Args)]
+pub struct Run {
+    /// The config file, TOML or YAML
+    #[arg(long, short, value_name = "FILE")]
+    config: PathBuf,
+    /// Commit all that the topics hold now, finish the compactions that are due, and exit
+    #[arg(long)]
+    until_caught_up: bool,
+}
+
+impl Run {
+    pub async fn run(self) -> Result<()> {
+        let daemon = stopped_by_signals(Config::load(&self.config)?)?;
+        if self.until_caught_up { daemon.run_until_caught_up().await } else { daemon.run().await }
+    }
+}
+
+/// A daemon that SIGTERM or Ctrl-C stops after a last commit. A second Ctrl-C does not wait for that.
+pub fn stopped_by_signals(config: Config) -> Result<Daemon> {
+    let listen = |kind| signal(kind).map_err(Error::internal);
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let daemon = Daemon::new(config)?;
+    let stopper = daemon.clone();
+    tokio::spawn(async move {
+        futures::future::select(Box::pin(terminate.recv()), Box::pin(interrupt.recv())).await;
+        tracing::info!("committing what is buffered, then stopping");
+        stopper.stop();
+        interrupt.recv().await;
+        std::process::exit(1);
+    });
+    Ok(daemon)
+}

@@ -1,0 +1,27 @@
+//! `varved validate`
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use crate::{Config, Daemon, Result};
+
+#[derive(Args)]
+pub struct Validate {
+    /// The config file, TOML or YAML
+    #[arg(long, short, value_name = "FILE")]
+    config: PathBuf,
+    /// Check the file alone, and contact nothing
+    #[arg(long)]
+    offline: bool,
+}
+
+impl Validate {
+    pub async fn run(self) -> Result<()> {
+        let daemon = Daemon::new(Config::load(&self.config)?)?;
+        let checked = if self.offline { Vec::new() } else { daemon.validate().await? };
+        checked.iter().for_each(|line| eprintln!("{line}"));
+        eprintln!("{} is valid", self.config.display());
+        Ok(())
+    }
+}

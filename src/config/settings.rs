@@ -1,0 +1,142 @@
+//! The part of a table's config that its ledger stores, so that a table describes itself.
+
+use aws_lc_rs::hmac;
+use serde::{Deserialize, Serialize};
+
+use super::Secret;
+use crate::error::{Error, Result};
+use crate::schema::sql::Declared;
+use crate::schema::text::{hex, parse_hex};
+
+const DEFAULT_FILE_GROUP_BYTES: u64 = 128 << 20;
+const DEFAULT_REMEMBER_DELETES_MS: i64 = 24 * 3600 * 1000;
+const DEFAULT_UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
+
+/// Column names here are the stored ones.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub name: String,
+    pub topic: String,
+    /// Empty if the Kafka key names the columns.
+    pub key: Vec<String>,
+    pub columns: Option<String>,
+    pub format: Option<Format>,
+    pub partition_by: Vec<String>,
+    pub ordering_field: Option<String>,
+    pub remember_deletes_ms: Option<i64>,
+    pub exclude: Vec<String>,
+    pub hash: Vec<String>,
+    /// Columns that are stored as they are sent, without their logical type.
+    pub raw: Vec<String>,
+    /// The key for `hash`, if the config gave none.
+    pub generated_hash_key: Option<String>,
+    /// Tells whether the config's `hash_key` is still the same, without storing it.
+    pub hash_key_digest: Option<String>,
+    pub unavailable_value: Option<String>,
+    pub decimals: Option<Decimals>,
+    pub on_bad_record: OnBadRecord,
+    pub compact_after_commits: Option<usize>,
+    pub file_group_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    Debezium,
+    Rows,
+}
+
+/// How a decimal is spelled in a JSON string that has no schema.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Decimals {
+    Base64,
+    Text,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnBadRecord {
+    #[default]
+    DeadLetter,
+    Stop,
+}
+
+pub(super) fn digest(key: &Secret) -> String {
+    // No column's value is hashed to this, since it is not UTF-8.
+    hex(&hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes()), b"\xffvarved").as_ref()[..8])
+}
+
+impl Settings {
+    pub fn file_group_bytes(&self) -> u64 {
+        self.file_group_bytes.unwrap_or(DEFAULT_FILE_GROUP_BYTES)
+    }
+
+    pub fn remember_deletes_ms(&self) -> i64 {
+        self.remember_deletes_ms.unwrap_or(DEFAULT_REMEMBER_DELETES_MS)
+    }
+
+    /// The bytes of Debezium's placeholder. As in Debezium, `hex:` may lead.
+    pub fn unavailable_value(&self) -> Result<Vec<u8>> {
+        let text = self.unavailable_value.as_deref().unwrap_or(DEFAULT_UNAVAILABLE_VALUE);
+        let bytes = text.strip_prefix("hex:").map_or(Some(text.into()), parse_hex).filter(|bytes| !bytes.is_empty());
+        bytes.ok_or_else(|| Error::config("`unavailable_value` must be some text, or `hex:` and pairs of hex digits"))
+    }
+
+    /// The key for `hash`: the config's, if it is the one that the table was written with, or the table's own.
+    pub fn hash_key(&self, configured: Option<&Secret>) -> Result<Option<hmac::Key>> {
+        if self.hash_key_digest.is_some() && self.hash_key_digest != configured.map(digest) {
+            return Err(Error::config("the table hashes columns with a `hash_key`; give the config that holds it"));
+        }
+        let key = configured.map(Secret::expose).or(self.generated_hash_key.as_deref());
+        Ok(key.map(|key| hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes())))
+    }
+
+    /// These settings as the successor of the stored ones. Once a table has rows, some can no longer change.
+    pub fn succeeding(mut self, stored: Option<&Self>, has_rows: bool, fresh_key: &str) -> Result<Self> {
+        if !self.hash.is_empty() && self.hash_key_digest.is_none() {
+            self.generated_hash_key = stored.and_then(|stored| stored.generated_hash_key.clone()).or(Some(fresh_key.into()));
+        }
+        let Some(stored) = stored else { return Ok(self) };
+        let sorted = |names: &[String]| format!("{:?}", names.iter().collect::<std::collections::BTreeSet<_>>());
+        let fixed = [
+            ("topic", format!("{:?}", stored.topic), format!("{:?}", self.topic), true),
+            ("partition_by", format!("{:?}", stored.partition_by), format!("{:?}", self.partition_by), has_rows),
+            ("hash", sorted(&stored.hash), sorted(&self.hash), has_rows),
+        ];
+        if let Some((setting, old, new, _)) = fixed.iter().find(|(_, old, new, is_fixed)| *is_fixed && old != new) {
+            return Err(Error::config(format!("`{setting}` is {new}, but the table was made with {old}; put it back, or choose a new `name`")));
+        }
+        if has_rows && self.hash_key_digest != stored.hash_key_digest {
+            return Err(Error::config("`hash_key` is not the one that the table was made with; put it back, or choose a new `name`"));
+        }
+        // Hudi's properties hold the name, and are written once.
+        self.name = stored.name.clone();
+        Ok(self)
+    }
+
+    /// Checks the column names against each other, and against `columns` if there is one.
+    pub(super) fn check(&self, declared: Option<&[Declared]>) -> Result<()> {
+        self.unavailable_value()?;
+        let ordering = self.ordering_field.as_slice();
+        let lists = [("key", &self.key[..]), ("partition_by", &self.partition_by), ("ordering_field", ordering), ("hash", &self.hash)];
+        for (setting, names) in lists {
+            for (at, name) in names.iter().enumerate() {
+                let clash = if names[..at].contains(name) {
+                    "twice"
+                } else if self.exclude.contains(name) {
+                    "and so does `exclude`"
+                } else if setting == "ordering_field" && self.hash.contains(name) {
+                    "and so does `hash`, which would destroy its order"
+                } else if declared.is_some_and(|columns| columns.iter().all(|column| column.column().name != *name)) {
+                    "but `columns` does not"
+                } else {
+                    continue;
+                };
+                return Err(Error::config(format!("`{setting}` names `{name}` {clash}")));
+            }
+        }
+        Ok(())
+    }
+}

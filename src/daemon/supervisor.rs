@@ -1,0 +1,154 @@
+//! One table's life: open it, recover it, feed it, and start again from what is stored whenever that ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Shared;
+use crate::cdc::Decoder;
+use crate::config::{Settings, TableConfig};
+use crate::env::{Backoff, lock};
+use crate::error::{Error, Result};
+use crate::ingest::{self, Ending};
+use crate::ledger::Cursor;
+use crate::source::{Message, Subscription, Topic};
+use crate::table::{RollBack, Table};
+
+/// A run that is meant to end gives up on a table that it cannot start for this long. One under way waits for ever.
+const START_PATIENCE: Duration = Duration::from_secs(30);
+/// How often a stopped table looks for a seek, and how often it tries again without one.
+const SEEK_INTERVAL: Duration = Duration::from_secs(3);
+const RETRY_INTERVAL: Duration = Duration::from_secs(300);
+/// A topic whose first records tell nothing becomes a table, whose dead letters then say what is wrong.
+const RECORDS_TO_TELL: usize = 100;
+
+struct Supervisor<'a> {
+    daemon: &'a Shared,
+    config: &'a TableConfig,
+    settings: Settings,
+    topic: Box<dyn Topic>,
+    /// A subscription that was made before the table, to see what the topic holds.
+    early: Option<Subscription>,
+    table: Option<Table>,
+}
+
+pub(super) async fn keep(daemon: Arc<Shared>, topic: Box<dyn Topic>, is_bounded: bool) -> Result<()> {
+    let config = daemon.config.table_for(topic.name()).ok_or_else(|| Error::internal("a topic has no table"))?;
+    let settings = config.settings(topic.name());
+    let name = settings.name.clone();
+    let mut supervisor = Supervisor { daemon: &daemon, config, settings, topic, early: None, table: None };
+    let (mut backoff, began) = (Backoff::default(), Instant::now());
+    loop {
+        let (started, has_run) = (Instant::now(), supervisor.table.is_some());
+        let ending = supervisor.run().await;
+        if started.elapsed() > START_PATIENCE {
+            backoff = Backoff::default();
+        }
+        let wait = async {
+            match ending {
+                Ok(Ending::Finished | Ending::Cancelled) => return Some(Ok(())),
+                Ok(Ending::Restart) => backoff.wait(&daemon.env).await,
+                Err(error) if error.is_transient() && (!is_bounded || has_run || began.elapsed() < START_PATIENCE) => backoff.after(&error, &name, &daemon.env).await,
+                Err(error) if is_bounded => return Some(Err(supervisor.explain(error))),
+                Err(error) => {
+                    tracing::error!("{}", supervisor.explain(error));
+                    supervisor.until_mended().await;
+                }
+            }
+            None
+        };
+        tokio::select! {
+            biased;
+            result = wait => if let Some(result) = result { return result },
+            () = daemon.stop.cancelled() => return Ok(()),
+        }
+    }
+}
+
+impl Supervisor<'_> {
+    async fn run(&mut self) -> Result<Ending> {
+        let stop = &self.daemon.stop;
+        let Some(started) = stop.run_until_cancelled(self.start()).await else { return Ok(Ending::Cancelled) };
+        let Some((table, subscription)) = started? else { return Ok(Ending::Finished) };
+        let decoder = self.decoder(table.state().settings.clone())?;
+        tracing::info!(table = self.settings.name, "reading {} into {}", self.topic.name(), table.storage().location());
+        ingest::run(&table, self.config, Arc::new(decoder), subscription, stop).await
+    }
+
+    fn decoder(&self, settings: Arc<Settings>) -> Result<Decoder> {
+        Decoder::new(settings, self.config.hash_key.as_ref(), self.daemon.registry.clone())
+    }
+
+    /// `None` if the topic is no table's.
+    async fn start(&mut self) -> Result<Option<(Table, Subscription)>> {
+        let (storage, env) = (self.daemon.warehouse.child(&self.settings.name)?, self.daemon.env.clone());
+        let is_matched = self.config.topic.is_none();
+        if is_matched && self.early.is_none() && !Table::exists(&storage).await? && !self.holds_rows().await? {
+            return Ok(None);
+        }
+        let owner = lock(&self.daemon.names).entry(self.settings.name.clone()).or_insert_with(|| self.topic.name().into()).clone();
+        if owner != self.topic.name() {
+            return Err(Error::input(format!("the topics {owner} and {} both make this name; give one a [[table]] with another `name`", self.topic.name())));
+        }
+        let table = Table::open_or_create(storage, env, &self.settings).await?;
+        self.table = Some(table.clone());
+        table.recover(RollBack::All).await?;
+        let subscription = match self.early.take() {
+            Some(early) => early,
+            None => self.topic.subscribe(&table.state().cursor).await?,
+        };
+        Ok(Some((table, subscription)))
+    }
+
+    /// Looks at the first records of a topic that a pattern matched, to leave out those that Debezium keeps for itself.
+    async fn holds_rows(&mut self) -> Result<bool> {
+        let decoder = self.decoder(Arc::new(self.settings.clone()))?;
+        let mut subscription = self.topic.subscribe(&Cursor::default()).await?;
+        let (mut seen, mut records_seen) = (Vec::new(), 0);
+        let holds_rows = loop {
+            let message = subscription.inbox.next().await;
+            let verdict = match &message {
+                Message::Records(records) => {
+                    decoder.fetch_schemas(&self.daemon.env, records).await;
+                    records_seen += records.iter().filter(|record| !record.is_marker).count();
+                    decoder.is_side_topic(records).map(|is_side| !is_side).or((records_seen >= RECORDS_TO_TELL).then_some(true))
+                }
+                Message::Changed => return Err(Error::conflict("the topic changed before its first record")),
+                Message::Failed(error) => return Err(error.clone()),
+                Message::End | Message::Drained(_) => Some(records_seen > 0),
+            };
+            seen.push(message);
+            if let Some(verdict) = verdict {
+                break verdict;
+            }
+        };
+        if holds_rows {
+            subscription.inbox.unread.extend(seen);
+            self.early = Some(subscription);
+        } else {
+            tracing::info!("passing over the topic {}, which holds no rows of a table", self.topic.name());
+        }
+        Ok(holds_rows)
+    }
+
+    /// Names the table, and makes the commands in the message ones that can be pasted.
+    fn explain(&self, error: Error) -> Error {
+        let location = self.daemon.warehouse.locate(&self.settings.name);
+        let message = error.to_string().replace("`varved seek TABLE", &format!("`varved seek {location}"));
+        Error::new(error.kind(), format!("table {} stopped: {message}", self.settings.name))
+    }
+
+    /// Returns after a seek, or when it is time to see whether the cause has gone away.
+    async fn until_mended(&self) {
+        let (seeks, began) = (self.table.as_ref().map(|table| table.state().cursor.seeks), Instant::now());
+        while began.elapsed() < RETRY_INTERVAL {
+            tokio::time::sleep(SEEK_INTERVAL).await;
+            if let Some(table) = &self.table
+                && table.refresh().await.is_ok_and(|state| Some(state.cursor.seeks) != seeks)
+            {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Asking every server in a config whether a run could start. It changes no table.
+
+use super::Daemon;
+use crate::error::{Error, Result};
+use crate::ledger::Cursor;
+use crate::source::{Kafka, Source};
+use crate::table::Table;
+
+impl Daemon {
+    /// Checks that the storage, the brokers, the topics and the registry answer, and that existing tables can go on.
+    /// Returns a line for each thing that was checked.
+    pub async fn validate(&self) -> Result<Vec<String>> {
+        let daemon = &self.0;
+        let probe = format!(".varved-probe-{}", daemon.env.uuid());
+        let is_safe = daemon.warehouse.require_create_only(&probe).await;
+        is_safe.and(daemon.warehouse.delete(&probe).await)?;
+        let mut checked = vec![format!("the warehouse {} can be written", daemon.warehouse.location())];
+        if let Some(registry) = &daemon.registry {
+            registry.check().await?;
+            checked.push("the schema registry answers".into());
+        }
+        if daemon.config.kafka.is_none() {
+            checked.push("there is no [kafka], so this config serves `ingest` alone".into());
+            return Ok(checked);
+        }
+        let mut kafka = Kafka::connect(daemon.config.clone(), &daemon.env, true).await?;
+        let mut failures = kafka.missing();
+        for topic in kafka.topics() {
+            match self.validate_table(&kafka, topic).await {
+                Ok(()) => checked.push(format!("the topic {topic} can be read")),
+                Err(error) => failures.push(error),
+            }
+        }
+        kafka.close().await;
+        Error::all(failures).map(|()| checked)
+    }
+
+    async fn validate_table(&self, kafka: &Kafka, topic: &str) -> Result<()> {
+        let Some(settings) = self.0.config.table_for(topic).map(|table| table.settings(topic)) else { return Ok(()) };
+        let storage = self.0.warehouse.child(&settings.name)?;
+        if !Table::exists(&storage).await? {
+            return kafka.check_topic(topic, &Cursor::default()).await;
+        }
+        let (state, place) = (Table::open_in(storage, self.0.env.clone()).await?.state(), format!("table {}", settings.name));
+        settings.succeeding(Some(&state.settings), state.schema.is_defined(), "").map_err(|error| error.within(place))?;
+        kafka.check_topic(topic, &state.cursor).await
+    }
+}

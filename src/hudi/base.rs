@@ -1,0 +1,61 @@
+//! How base files are encoded as Parquet.
+
+use std::collections::HashSet;
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::basic::Compression;
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+
+use crate::error::{Error, Result};
+use crate::schema::{META_COLUMNS, meta};
+
+/// The rows of a page, which is the least that a look-up of one row reads.
+pub const PAGE_ROWS: usize = 4096;
+const PAGE_BYTES: usize = 512 << 10;
+/// A row group is held in memory while it is written or read.
+pub const ROW_GROUP_BYTES: usize = 8 << 20;
+
+/// A writer for rows like these. The same rows in the same batches always give the same bytes.
+pub fn writer(sample: &RecordBatch) -> Result<ArrowWriter<Vec<u8>>> {
+    // Without this, Spark refuses dates before 1582 and old timestamps.
+    let footer = vec![KeyValue::new("org.apache.spark.version".into(), "3.5.0".to_string())];
+    let mut properties = WriterProperties::builder()
+        .set_created_by("varved".into())
+        .set_key_value_metadata(Some(footer))
+        .set_compression(Compression::SNAPPY)
+        .set_data_page_row_count_limit(PAGE_ROWS)
+        .set_data_page_size_limit(PAGE_BYTES)
+        .set_max_row_group_bytes(Some(ROW_GROUP_BYTES));
+    for (field, column) in sample.schema().fields().iter().zip(sample.columns()) {
+        if is_mostly_distinct(column) {
+            properties = properties.set_column_dictionary_enabled(field.name().as_str().into(), false);
+        }
+    }
+    for unsearched in [meta::SEQNO, meta::PARTITION_PATH, meta::FILE_NAME, meta::POSITION] {
+        properties = properties.set_column_statistics_enabled(META_COLUMNS[unsearched].into(), EnabledStatistics::None);
+    }
+    let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
+    ArrowWriter::try_new_with_options(Vec::new(), sample.schema(), options).map_err(Error::internal)
+}
+
+/// Whether a dictionary would only cost time.
+fn is_mostly_distinct(column: &dyn Array) -> bool {
+    const SAMPLE_ROWS: usize = 1024;
+    fn count<T: std::hash::Hash + Eq>(values: impl Iterator<Item = T>) -> usize {
+        values.take(SAMPLE_ROWS).collect::<HashSet<T>>().len()
+    }
+    let distinct = match column.data_type() {
+        DataType::Utf8 => count(column.as_string::<i32>().iter()),
+        DataType::Binary => count(column.as_binary::<i32>().iter()),
+        DataType::Int32 => count(column.as_primitive::<Int32Type>().iter()),
+        DataType::Int64 => count(column.as_primitive::<Int64Type>().iter()),
+        DataType::Float64 => count(column.as_primitive::<Float64Type>().iter().map(|value| value.map(f64::to_bits))),
+        DataType::Timestamp(..) => count(column.as_primitive::<TimestampMicrosecondType>().iter()),
+        _ => 0,
+    };
+    distinct * 10 > column.len().min(SAMPLE_ROWS) * 9
+}

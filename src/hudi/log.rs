@@ -1,0 +1,207 @@
+//! Log blocks. A log is a run of them, big-endian throughout:
+//!
+//! ```text
+//! "#HUDI#" | i64 bytes that follow | i32 1 | i32 type | header | i64 length | content | i32 0 | i64 bytes before
+//! header:   i32 entries, each: i32 key | i32 length | UTF-8
+//! data:     i32 3 | i32 rows, each: i32 length | Avro datum
+//! delete:   i32 3 | i32 length | Avro datum of HoodieDeleteRecordList
+//! ```
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
+use arrow_avro::reader::{Decoder, DecoderMode, ReaderBuilder};
+use arrow_avro::schema::{AvroSchema, SCHEMA_METADATA_KEY, SchemaStore};
+use arrow_avro::writer::format::AvroBinaryFormat;
+use arrow_avro::writer::{Encoder, WriterBuilder};
+
+use super::{Instant, avro};
+use crate::error::{Error, Result};
+
+const MAGIC: &[u8] = b"#HUDI#";
+/// The bytes from which [`block_length`] tells a block's length.
+pub const PREFIX_BYTES: usize = MAGIC.len() + 8;
+const FORMAT_VERSION: i32 = 1;
+const CONTENT_VERSION: i32 = 3;
+const DELETE_BLOCK: i32 = 1;
+const DATA_BLOCK: i32 = 3;
+const INSTANT_HEADER: i32 = 0;
+const SCHEMA_HEADER: i32 = 2;
+/// The branch `IntWrapper` of a delete's ordering value. Its value 0 means that commit time decides.
+const INT_WRAPPER: i64 = 2;
+
+fn put_i32(out: &mut Vec<u8>, value: i32) {
+    out.extend_from_slice(&value.to_be_bytes());
+}
+
+fn put_sized(out: &mut Vec<u8>, bytes: &[u8]) {
+    put_i32(out, bytes.len() as i32);
+    out.extend_from_slice(bytes);
+}
+
+/// Encodes the blocks of one log.
+pub struct BlockWriter {
+    instant: String,
+    avro_schema: String,
+    encoder: Encoder,
+}
+
+impl BlockWriter {
+    pub fn new(instant: Instant, schema: &Schema, avro_schema: String) -> Result<Self> {
+        let described = schema.clone().with_metadata([(SCHEMA_METADATA_KEY.to_string(), avro_schema.clone())]);
+        let encoder = WriterBuilder::new(described).build_encoder::<AvroBinaryFormat>().map_err(Error::internal)?;
+        Ok(Self { instant: instant.to_string(), avro_schema, encoder })
+    }
+
+    /// Appends a data block.
+    pub fn data(&mut self, rows: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
+        self.encoder.encode(rows).map_err(Error::internal)?;
+        let datums = self.encoder.flush();
+        self.block(out, DATA_BLOCK, 4 + datums.len() * 4 + datums.bytes().len(), |out| {
+            put_i32(out, datums.len() as i32);
+            for ends in datums.offsets().windows(2) {
+                put_sized(out, &datums.bytes()[ends[0]..ends[1]]);
+            }
+        });
+        Ok(())
+    }
+
+    pub fn deletes<'a>(&self, partition: &str, keys: impl ExactSizeIterator<Item = &'a str>) -> Vec<u8> {
+        let mut datum = Vec::new();
+        avro::write_long(&mut datum, keys.len() as i64);
+        for key in keys {
+            for text in [key, partition] {
+                avro::write_long(&mut datum, 1);
+                avro::write_bytes(&mut datum, text.as_bytes());
+            }
+            avro::write_long(&mut datum, INT_WRAPPER);
+            avro::write_long(&mut datum, 0);
+        }
+        avro::write_long(&mut datum, 0);
+        let mut out = Vec::new();
+        self.block(&mut out, DELETE_BLOCK, 4 + datum.len(), |out| put_sized(out, &datum));
+        out
+    }
+
+    fn block(&self, out: &mut Vec<u8>, kind: i32, body_bytes: usize, write_body: impl FnOnce(&mut Vec<u8>)) {
+        let start = out.len();
+        out.reserve(body_bytes + self.avro_schema.len() + 100);
+        out.extend(MAGIC);
+        out.extend([0; 8]);
+        for number in [FORMAT_VERSION, kind, 2] {
+            put_i32(out, number);
+        }
+        for (key, value) in [(INSTANT_HEADER, &self.instant), (SCHEMA_HEADER, &self.avro_schema)] {
+            put_i32(out, key);
+            put_sized(out, value.as_bytes());
+        }
+        out.extend((4 + body_bytes as u64).to_be_bytes());
+        put_i32(out, CONTENT_VERSION);
+        write_body(out);
+        put_i32(out, 0);
+        out.extend(((out.len() - start) as u64).to_be_bytes());
+        let following = (out.len() - start - PREFIX_BYTES) as u64;
+        out[start..][MAGIC.len()..PREFIX_BYTES].copy_from_slice(&following.to_be_bytes());
+    }
+}
+
+fn torn() -> Error {
+    Error::damaged("a log block is torn")
+}
+
+fn take_length<const N: usize>(input: &mut &[u8]) -> Result<usize> {
+    let bytes = input.split_off(..N).ok_or_else(torn)?;
+    usize::try_from(bytes.iter().fold(0u64, |sum, &byte| sum << 8 | u64::from(byte))).map_err(|_| torn())
+}
+
+fn take_sized<'a, const N: usize>(input: &mut &'a [u8]) -> Result<&'a [u8]> {
+    let length = take_length::<N>(input)?;
+    input.split_off(..length).ok_or_else(torn)
+}
+
+fn require(holds: bool) -> Result<()> {
+    if holds { Ok(()) } else { Err(torn()) }
+}
+
+/// The whole length of the block that starts with these bytes.
+pub fn block_length(prefix: &[u8]) -> Result<usize> {
+    let mut rest = prefix.strip_prefix(MAGIC).ok_or_else(torn)?;
+    take_length::<8>(&mut rest)?.checked_add(PREFIX_BYTES).ok_or_else(torn)
+}
+
+/// What a block holds.
+pub enum Block {
+    Rows(RecordBatch),
+    /// Record keys.
+    Deletes(Vec<String>),
+}
+
+/// Decodes the blocks of one log, and parses their schema once.
+#[derive(Default)]
+pub struct BlockReader {
+    decoder: Option<(Vec<u8>, Decoder)>,
+}
+
+impl BlockReader {
+    pub fn decode(&mut self, block: &[u8]) -> Result<Block> {
+        require(block_length(block)? == block.len())?;
+        let input = &mut &block[PREFIX_BYTES..];
+        require(take_length::<4>(input)? == FORMAT_VERSION as usize)?;
+        let kind = take_length::<4>(input)?;
+        let mut schema = None;
+        for _ in 0..take_length::<4>(input)? {
+            let (key, value) = (take_length::<4>(input)?, take_sized::<4>(input)?);
+            schema = if key == SCHEMA_HEADER as usize { Some(value) } else { schema };
+        }
+        let content = &mut take_sized::<8>(input)?;
+        require(take_length::<4>(input)? == 0 && take_length::<8>(input)? == block.len() - 8)?;
+        require(take_length::<4>(content)? == CONTENT_VERSION as usize)?;
+        match kind as i32 {
+            DATA_BLOCK => self.rows(schema.ok_or_else(torn)?, content).map(Block::Rows),
+            DELETE_BLOCK => deleted_keys(take_sized::<4>(content)?).ok_or_else(torn).map(Block::Deletes),
+            other => Err(Error::damaged(format!("a log block has the type {other}, which varved does not write"))),
+        }
+    }
+
+    fn rows(&mut self, schema: &[u8], content: &mut &[u8]) -> Result<RecordBatch> {
+        // A decoder that failed holds half a row, so it is kept only after a success.
+        let (schema, mut decoder) = match self.decoder.take() {
+            Some((known, decoder)) if known == schema => (known, decoder),
+            _ => (schema.to_vec(), new_decoder(schema)?),
+        };
+        let count = take_length::<4>(content)?;
+        require((1..=MAX_BLOCK_ROWS).contains(&count))?;
+        for _ in 0..count {
+            let datum = take_sized::<4>(content)?;
+            require(decoder.decode(datum).map_err(Error::damaged)? == datum.len())?;
+        }
+        require(content.is_empty())?;
+        let rows = decoder.flush().map_err(Error::damaged)?.ok_or_else(torn)?;
+        self.decoder = Some((schema, decoder));
+        Ok(rows)
+    }
+}
+
+/// The most rows in a data block.
+pub const MAX_BLOCK_ROWS: usize = 4096;
+
+fn new_decoder(schema: &[u8]) -> Result<Decoder> {
+    let mut store = SchemaStore::new();
+    let schema = AvroSchema::new(String::from_utf8(schema.to_vec()).map_err(Error::damaged)?);
+    let fingerprint = store.register(schema).map_err(Error::damaged)?;
+    let builder = ReaderBuilder::new().with_writer_schema_store(store).with_active_fingerprint(fingerprint);
+    builder.with_decoder_mode(DecoderMode::UnframedDatum).with_batch_size(MAX_BLOCK_ROWS).build_decoder().map_err(Error::damaged)
+}
+
+fn deleted_keys(mut datum: &[u8]) -> Option<Vec<String>> {
+    let input = &mut datum;
+    let mut keys = Vec::new();
+    while let count @ 1.. = avro::read_long(input)? {
+        for _ in 0..count {
+            let mut text = || (avro::read_long(input)? == 1).then(|| avro::read_bytes(input))?;
+            let (key, _partition) = (text()?, text()?);
+            keys.push(String::from_utf8(key.to_vec()).ok()?);
+            (avro::read_long(input)? == INT_WRAPPER).then(|| avro::read_long(input))??;
+        }
+    }
+    input.is_empty().then_some(keys)
+}

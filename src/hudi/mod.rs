@@ -1,0 +1,15 @@
+//! The names and bytes of Hudi's table version 8. Nothing here does I/O.
+//!
+//! `docs/formats.md` lists the rules that stock readers rely on.
+
+pub mod avro;
+pub mod base;
+mod instant;
+pub mod key;
+pub mod log;
+pub mod metadata;
+pub mod paths;
+pub mod properties;
+pub mod timeline;
+
+pub use instant::Instant;

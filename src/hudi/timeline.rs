@@ -1,0 +1,65 @@
+//! The names of the files in `.hoodie/timeline`.
+
+use super::Instant;
+
+pub const FOLDER: &str = ".hoodie/timeline";
+
+/// What an instant does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Action {
+    /// Adds logs, and base files for new file groups.
+    DeltaCommit,
+    /// Replaces file groups.
+    ReplaceCommit,
+    /// Folds logs into new base files.
+    Compaction,
+}
+
+impl Action {
+    /// Hudi's word while the instant is pending.
+    pub fn pending_word(self) -> &'static str {
+        match self {
+            Self::DeltaCommit => "deltacommit",
+            Self::ReplaceCommit => "replacecommit",
+            Self::Compaction => "compaction",
+        }
+    }
+
+    /// Hudi's word once it is completed.
+    pub fn completed_word(self) -> &'static str {
+        if self == Self::Compaction { "commit" } else { self.pending_word() }
+    }
+
+    pub fn requested(self, instant: Instant) -> String {
+        format!("{FOLDER}/{instant}.{}.requested", self.pending_word())
+    }
+
+    pub fn inflight(self, instant: Instant) -> String {
+        format!("{FOLDER}/{instant}.{}.inflight", self.pending_word())
+    }
+
+    pub fn completed(self, instant: Instant, completed: Instant) -> String {
+        format!("{FOLDER}/{instant}_{completed}.{}", self.completed_word())
+    }
+}
+
+/// A file on the timeline, whoever wrote it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct TimelineFile {
+    pub instant: Instant,
+    /// `None` for an action that varved never takes.
+    pub action: Option<Action>,
+    pub is_completed: bool,
+}
+
+impl TimelineFile {
+    pub fn parse(path: &str) -> Option<Self> {
+        let name = path.strip_prefix(FOLDER)?.strip_prefix('/')?;
+        let (times, words) = name.split_once('.')?;
+        let (instant, completed) = times.split_once('_').map_or((times, None), |(at, done)| (at, Some(done)));
+        let word = words.split('.').next()?;
+        let known = [Action::DeltaCommit, Action::ReplaceCommit, Action::Compaction];
+        let action = known.into_iter().find(|action| word == action.pending_word() || word == action.completed_word());
+        Some(Self { instant: Instant::from_digits(instant)?, action, is_completed: completed.is_some() })
+    }
+}

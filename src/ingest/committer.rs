@@ -1,0 +1,95 @@
+//! The writing half of a table's pipeline. It does one job at a time, and waits out outages with the job in hand.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::buffer::Batch;
+use super::compactor::Compactor;
+use crate::env::Backoff;
+use crate::error::Result;
+use crate::maintain::compact;
+use crate::table::write::{Committed, Writer};
+use crate::table::{RollBack, Table};
+
+const RECOVERY_INTERVAL: Duration = Duration::from_secs(600);
+
+pub struct Committer {
+    pub writer: Writer,
+    compactor: Arc<Compactor>,
+    /// After a job: the records that wait for the other half of a key change.
+    pending: Batch,
+    recovered: Instant,
+}
+
+impl Committer {
+    pub fn new(writer: Writer, compactor: Arc<Compactor>) -> Self {
+        Self { writer, compactor, pending: Batch::default(), recovered: Instant::now() }
+    }
+
+    fn table(&self) -> &Table {
+        self.writer.table()
+    }
+
+    pub fn held(&self) -> BTreeSet<i32> {
+        self.pending.parts.iter().flat_map(|part| &part.events).map(|event| event.partition).collect()
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.pending.memory.iter().map(|reservation| reservation.bytes()).sum()
+    }
+
+    /// Commits a batch, which may be empty, and sees to what is due between commits. With `force`, nothing stays held.
+    pub async fn work(&mut self, batch: Batch, force: bool) -> Result<Committed> {
+        self.pending.parts.extend(batch.parts);
+        self.pending.memory.extend(batch.memory);
+        let (mut done, mut backoff) = (Committed::default(), Backoff::default());
+        loop {
+            match self.try_work(force, &mut done).await {
+                Err(error) if error.is_transient() && !self.writer.is_overtaken_by_seek() => {
+                    backoff.after(&error, &self.table().state().settings.name, self.table().env()).await;
+                }
+                result => return result.map(|()| done),
+            }
+        }
+    }
+
+    async fn try_work(&mut self, force: bool, done: &mut Committed) -> Result<()> {
+        while !self.pending.parts.is_empty() && compact::is_over_cap(&self.table().state()) {
+            self.writer.settle().await?;
+            self.plan().await?;
+            self.compactor.until_idle().await;
+        }
+        self.writer.commit(&mut self.pending.parts, false, done).await?;
+        if force && !self.pending.parts.is_empty() {
+            self.writer.commit(&mut self.pending.parts, true, done).await?;
+        }
+        self.pending.memory = self.pending.parts.iter().map(|part| self.table().env().memory.reserve(part.bytes())).collect();
+        self.plan().await?;
+        if self.recovered.elapsed() > RECOVERY_INTERVAL {
+            self.table().recover(RollBack::Overtaken).await?;
+            self.recovered = Instant::now();
+        }
+        Ok(())
+    }
+
+    async fn plan(&self) -> Result<()> {
+        let (settings, now_ms) = (self.table().state().settings.clone(), self.table().env().clock.now_ms());
+        compact::plan(self.table(), |slice| compact::is_due(&settings, slice, now_ms)).await?;
+        self.compactor.wake();
+        Ok(())
+    }
+
+    /// Returns once no compaction is due or pending.
+    pub async fn finish_compactions(&mut self) -> Result<()> {
+        loop {
+            self.work(Batch::default(), false).await?;
+            if self.compactor.is_idle() {
+                return Ok(());
+            }
+            self.compactor.until_idle().await;
+        }
+    }
+}

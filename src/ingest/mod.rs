@@ -1,0 +1,240 @@
+//! The pipeline of one table.
+//!
+//! ```text
+//! source ──chunks──▶ decoder (all cores) ──▶ buffer ──batch──▶ committer ──plans──▶ compactor
+//! ```
+//!
+//! All stages run at once: one batch fills while another is written. Every queue between them is bounded, so a slow
+//! store ends up slowing the fetches from Kafka.
+
+mod buffer;
+mod committer;
+mod compactor;
+mod health;
+mod replay;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::BoxStream;
+use futures::{StreamExt, stream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use crate::cdc::Decoder;
+use crate::config::TableConfig;
+use crate::env::Env;
+use crate::error::{Error, Result};
+use crate::source::{Inbox, Message, Progress, Subscription};
+use crate::table::write::{Committed, Writer};
+use crate::table::{Changes, Table};
+use buffer::Buffer;
+use committer::Committer;
+use compactor::Compactor;
+use health::Health;
+pub use replay::{Replayed, replay};
+
+/// Random updates touch every file group, so commits are spaced out to write no more files than this in a second.
+const FILES_PER_SECOND: u32 = 200;
+/// How often an idle table looks at its ledger, and at the age of its logs.
+const IDLE_INTERVAL: Duration = Duration::from_secs(15);
+/// How long a key change waits for its delete, once the topic has no more to read.
+const KEY_CHANGE_WAIT: Duration = Duration::from_secs(10);
+
+/// Why a pipeline ended, if no error ended it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    /// The source has no more.
+    Finished,
+    Cancelled,
+    /// The topic or the table's offsets changed, so it must start again from what is stored.
+    Restart,
+}
+
+/// A source's message, with its records decoded.
+enum Input {
+    Changes(Vec<Changes>),
+    Drained(BTreeSet<i32>),
+    Last(Result<Ending>),
+}
+
+type Job = (Committer, Result<Committed>);
+
+struct Pipeline {
+    table: Table,
+    interval: Duration,
+    progress: watch::Sender<Progress>,
+    buffer: Buffer,
+    health: Health,
+    /// It is away while it works on a job.
+    committer: Option<Committer>,
+    job: JoinSet<Job>,
+    job_began: Instant,
+    /// The earliest time for a commit that is not full.
+    paced_until: Instant,
+    /// When held partitions stop waiting.
+    force_at: Option<Instant>,
+    /// Set once nothing more is read.
+    ending: Option<Result<Ending>>,
+}
+
+/// Feeds a table from a subscription. However it ends, what has been read and can be committed is.
+pub async fn run(table: &Table, config: &TableConfig, decoder: Arc<Decoder>, subscription: Subscription, stop: &CancellationToken) -> Result<Ending> {
+    let Subscription { origin, progress, inbox } = subscription;
+    let (env, max_records) = (table.env(), config.commit_records.unwrap_or(usize::MAX));
+    let compactor = Arc::new(Compactor::new(table.clone()));
+    let mut compacting = JoinSet::new();
+    compacting.spawn(compactor.clone().run());
+    let mut pipeline = Pipeline {
+        table: table.clone(),
+        interval: config.commit_interval(),
+        progress,
+        buffer: Buffer::new(max_records, env.memory.batch_bytes()),
+        health: Health::default(),
+        committer: Some(Committer::new(Writer::new(table, origin, max_records), compactor)),
+        job: JoinSet::new(),
+        job_began: Instant::now(),
+        paced_until: Instant::now(),
+        force_at: None,
+        ending: None,
+    };
+    pipeline.report(BTreeSet::new());
+    tokio::select! {
+        biased;
+        Some(failure) = compacting.join_next() => Err(failure.unwrap_or_else(Error::internal)),
+        ending = pipeline.run(decoded(inbox, decoder, env.clone()), stop) => ending,
+    }
+}
+
+fn decoded(inbox: Inbox, decoder: Arc<Decoder>, env: Arc<Env>) -> BoxStream<'static, Input> {
+    let jobs = env.cpu.cores().min(8) + 1;
+    let messages = stream::unfold(inbox, |mut inbox| async { Some((inbox.next().await, inbox)) });
+    let decode = move |message| {
+        let (decoder, env) = (decoder.clone(), env.clone());
+        async move {
+            match message {
+                Message::Records(records) => decoder.decode_on(env, records).await.map_or_else(|error| Input::Last(Err(error)), Input::Changes),
+                Message::Drained(held) => Input::Drained(held),
+                Message::Changed => Input::Last(Ok(Ending::Restart)),
+                Message::End => Input::Last(Ok(Ending::Finished)),
+                Message::Failed(error) => Input::Last(Err(error)),
+            }
+        }
+    };
+    messages.map(decode).buffered(jobs).boxed()
+}
+
+impl Pipeline {
+    async fn run(&mut self, mut inputs: BoxStream<'static, Input>, stop: &CancellationToken) -> Result<Ending> {
+        let env = self.table.env().clone();
+        loop {
+            let is_short_of_memory = env.memory.buffers_are_full();
+            if let Some(mut committer) = self.committer.take() {
+                let must_force = matches!(self.ending, Some(Ok(Ending::Finished))) && committer.held_bytes() > 0;
+                if let Some(ending) = self.ending.take_if(|_| self.buffer.is_empty() && !must_force) {
+                    if matches!(ending, Ok(Ending::Finished)) {
+                        stop.run_until_cancelled(committer.finish_compactions()).await.transpose()?;
+                    }
+                    return ending;
+                }
+                let is_pressed = self.ending.is_some() || self.buffer.is_full() || (is_short_of_memory && !self.buffer.is_empty());
+                if is_pressed || self.next_job_at() <= Instant::now() {
+                    self.start_job(committer);
+                } else {
+                    self.committer = Some(committer);
+                }
+            }
+            // A table that holds nothing may always take one chunk, so that another's outage cannot starve it.
+            let holds_nothing = self.buffer.is_empty() && self.committer.is_some();
+            let has_room = !self.buffer.is_full() && (!is_short_of_memory || holds_nothing);
+            tokio::select! {
+                biased;
+                Some(job) = self.job.join_next() => {
+                    if let Some(ending) = self.finish_job(job.map_err(Error::internal)?)? {
+                        return Ok(ending);
+                    }
+                }
+                () = stop.cancelled(), if self.ending.is_none() => self.ending = Some(Ok(Ending::Cancelled)),
+                Some(input) = inputs.next(), if has_room && self.ending.is_none() => self.accept(input),
+                () = sleep_until(self.next_job_at()), if self.committer.is_some() => {}
+                () = env.memory.until_buffers_full_is(!is_short_of_memory), if !holds_nothing => {}
+            }
+        }
+    }
+
+    fn next_job_at(&self) -> Instant {
+        let commit_at = self.buffer.since().map(|since| self.paced_until.max(since + self.interval));
+        self.force_at.into_iter().fold(commit_at.unwrap_or(self.job_began + IDLE_INTERVAL), Instant::min)
+    }
+
+    fn accept(&mut self, input: Input) {
+        let memory = &self.table.env().memory;
+        match input {
+            Input::Changes(parts) => {
+                for part in &parts {
+                    self.buffer.push(part, memory);
+                    if let Some(verdict) = self.health.judge(part) {
+                        self.buffer.drop_last(verdict.events, memory);
+                        self.ending = Some(Err(verdict.error));
+                        return;
+                    }
+                }
+            }
+            Input::Drained(held) if held == self.progress.borrow().held => {
+                self.force_at.get_or_insert(Instant::now() + KEY_CHANGE_WAIT);
+            }
+            Input::Drained(_) => {}
+            Input::Last(ending) => self.ending = Some(ending),
+        }
+    }
+
+    fn start_job(&mut self, mut committer: Committer) {
+        let batch = self.buffer.take();
+        let is_last = self.buffer.is_empty() && matches!(self.ending, Some(Ok(Ending::Finished)));
+        let has_waited = self.force_at.take_if(|at| self.buffer.is_empty() && *at <= Instant::now()).is_some();
+        // Files cannot leave one partition unread, so theirs pile up.
+        let is_overfull = committer.held_bytes() > 2 * self.table.env().memory.batch_bytes();
+        self.job_began = Instant::now();
+        self.job.spawn(async move {
+            let done = committer.work(batch, is_last || has_waited || is_overfull).await;
+            (committer, done)
+        });
+    }
+
+    fn finish_job(&mut self, (committer, done): Job) -> Result<Option<Ending>> {
+        if committer.writer.is_overtaken_by_seek() {
+            return Ok(Some(Ending::Restart));
+        }
+        self.report(committer.held());
+        let done = done?;
+        let name = &self.table.state().settings.name;
+        if done.records > 0 {
+            let elapsed_ms = self.job_began.elapsed().as_millis() as u64;
+            tracing::debug!(table = name, records = done.records, files = done.files, probes = done.probes, elapsed_ms, "committed");
+        }
+        if let Some(letter) = &done.first_dead_letter {
+            tracing::warn!(table = name, "{} record(s) became dead letters, the first at {letter}", done.dead_letters);
+        }
+        if let Some(error) = self.health.judge_commit(done.records, done.dead_letters) {
+            return Err(error);
+        }
+        self.paced_until = self.job_began + Duration::from_secs(1) * done.files as u32 / FILES_PER_SECOND;
+        self.committer = Some(committer);
+        Ok(None)
+    }
+
+    fn report(&mut self, held: BTreeSet<i32>) {
+        let (state, before) = (self.table.state(), self.progress.borrow().clone());
+        let has_moved = |partition| state.cursor.offsets.get(partition) != before.stored.get(partition);
+        if held != before.held || held.iter().any(has_moved) {
+            self.force_at = None;
+        }
+        if !held.is_empty() {
+            tracing::debug!(table = state.settings.name, "partitions {held:?} wait for the other half of a key change");
+        }
+        self.progress.send_replace(Progress { stored: state.cursor.offsets.clone(), held });
+    }
+}

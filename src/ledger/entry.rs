@@ -1,0 +1,203 @@
+//! What the ledger's entries say. These types are a stored format: fields are only ever added, with defaults.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Settings;
+use crate::hudi::Instant;
+use crate::hudi::timeline::Action;
+use crate::schema::Schema;
+use crate::schema::text::{hex, parse_hex};
+use crate::storage::StoredFile;
+
+/// Changes that take effect together.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub number: u64,
+    /// New for every opening of a table, so that a writer knows its own entry when it reads it back.
+    pub writer: String,
+    pub changes: Vec<TableChange>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TableChange {
+    /// The table's id.
+    pub table: String,
+    pub change: Change,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    /// Creates the table, or changes its settings.
+    Configure(Arc<Settings>),
+    Commit(Arc<Commit>),
+    /// Plans the compaction of these file groups' slices, as they are now.
+    Plan { instant: Instant, groups: Vec<String> },
+    /// Completes a plan, with a new base file for each of its groups.
+    Compacted { instant: Instant, completed: Instant, bases: Vec<GroupFile> },
+    /// The instant will never commit, so its files may be deleted.
+    Abort(Instant),
+    /// An operator moved the offsets.
+    Seek { at: Instant, cursor: Cursor },
+}
+
+/// New rows, and the offsets that they came from.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Commit {
+    pub instant: Instant,
+    pub completed: Instant,
+    /// Each range starts where the table's offsets stood.
+    pub offsets: Vec<OffsetRange>,
+    /// Where the table stands afterwards.
+    pub cursor: Cursor,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema: Option<Arc<Schema>>,
+    /// The commit that first names the key. It has no files, and brings `hoodie.properties`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub defines_table: bool,
+    /// Logs of existing groups, and base files of new ones.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<GroupFile>,
+    /// In a `replacecommit`: the ids of the groups that end, each with its partition.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaced: Option<BTreeMap<String, String>>,
+    /// Key ranges that changed hands, by partition.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub owners: BTreeMap<String, Owners>,
+    pub upserts: u64,
+    /// The keys that ceased to exist, apart from those that only moved.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deletes: Vec<Arc<DataFile>>,
+    /// Rows that gave up their key, for the other half of the key change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_rows: Option<Arc<DataFile>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dead_letters: Option<Arc<DataFile>>,
+    /// The paths of the files of dead letters that this commit replayed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub replayed: Vec<String>,
+}
+
+impl Commit {
+    pub fn action(&self) -> Action {
+        if self.replaced.is_some() { Action::ReplaceCommit } else { Action::DeltaCommit }
+    }
+
+    /// Every file that it wrote, apart from filters.
+    pub fn data_files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
+        self.files.iter().map(|written| &written.file).chain(&self.deletes).chain(&self.kept_rows).chain(&self.dead_letters)
+    }
+}
+
+/// The Kafka offsets of one partition that a commit covers.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct OffsetRange {
+    /// The topic.
+    pub topic: String,
+    /// The partition.
+    pub partition: i32,
+    /// The first offset.
+    pub from: i64,
+    /// The offset after the last.
+    pub to: i64,
+}
+
+/// The next offset to read, by partition.
+pub type Offsets = BTreeMap<i32, i64>;
+
+/// Where a table stands in its topic, and what it must remember of the records before that.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cursor {
+    pub offsets: Offsets,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topic_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster_id: Option<String>,
+    /// How many seeks there have been. Records that were read before a seek are void after it.
+    pub seeks: u64,
+    /// The topic's ends when it was found to have grown. Until they are reached, one key can have records waiting in
+    /// two partitions, and only their positions order them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub settles_at: Offsets,
+    /// For a partition whose last record was a delete: the key's hash, by which its tombstone is known.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub last_deletes: BTreeMap<i32, u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub truncate: Option<Truncate>,
+    /// The source's position when the schema last changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema_position: Option<String>,
+}
+
+/// The last truncate. Older rows may still be waiting in other partitions.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Truncate {
+    pub partition: i32,
+    pub offset: i64,
+    pub position: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct GroupFile {
+    pub group: String,
+    pub partition: String,
+    pub file: Arc<DataFile>,
+}
+
+/// A base file or a log, or a file of our own in the shape of a log.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DataFile {
+    pub instant: Instant,
+    #[serde(flatten)]
+    pub stored: StoredFile,
+    pub rows: u64,
+    /// How many of the rows were new to the file group.
+    pub inserts: u64,
+    /// The keys in its delete block.
+    pub deletes: u64,
+    /// The least and greatest key that it holds or deletes.
+    pub range: Option<(SortKey, SortKey)>,
+    /// Where its filter lies in its commit's file of filters. Without this, the filter has a file of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub filter_at: Option<Range<u64>>,
+}
+
+impl DataFile {
+    pub fn path(&self) -> &str {
+        &self.stored.path
+    }
+
+    pub fn is_base(&self) -> bool {
+        self.path().ends_with(".parquet")
+    }
+}
+
+/// Cuts a partition's keys into ranges. Each entry runs from its key to the next one, and names the open group that
+/// takes the range's new keys, if it has one yet. Keys below the first entry have none.
+pub type Owners = BTreeMap<SortKey, Option<String>>;
+
+/// A key, as bytes that compare as its values do.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct SortKey(pub Vec<u8>);
+
+impl From<SortKey> for String {
+    fn from(key: SortKey) -> Self {
+        hex(&key.0)
+    }
+}
+
+impl TryFrom<String> for SortKey {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        parse_hex(&text).map(Self).ok_or("a key is not hex")
+    }
+}

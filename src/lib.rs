@@ -1,0 +1,68 @@
+//! varved turns Debezium change streams in Kafka into Apache Hudi tables.
+//!
+//! A [`Daemon`] writes the tables of a [`Config`]. A [`Table`] reads one: whole, as of an instant, or as the changes
+//! since the last pull. Rows are [Arrow](arrow) batches, and every call needs a tokio runtime.
+//!
+//! ```no_run
+//! use futures::TryStreamExt;
+//! use varved::{Instant, Table};
+//!
+//! # async fn example() -> varved::Result<()> {
+//! let table = Table::open("lake/shop_public_orders").await?;
+//! let mut pull = table.pull(Instant::EARLIEST, None).await?;
+//! while let Some(batch) = pull.rows.try_next().await? {
+//!     println!("{} keys changed", batch.num_rows());
+//! }
+//! // Store `pull.until` with the results, and pass it as `since` next time.
+//! # Ok(())
+//! # }
+//! ```
+
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+// Each layer uses only those before it: error, env, schema, config, hudi, storage, ledger, table, maintain, cdc,
+// source, ingest, daemon, api, cli.
+mod api;
+mod cdc;
+#[doc(hidden)]
+pub mod cli;
+mod config;
+mod daemon;
+mod env;
+mod error;
+mod hudi;
+mod ingest;
+mod ledger;
+mod maintain;
+mod schema;
+mod source;
+mod storage;
+mod table;
+
+pub use api::Table;
+pub use arrow;
+pub use config::Config;
+pub use daemon::Daemon;
+pub use error::{Error, ErrorKind, Result};
+pub use hudi::Instant;
+pub use ingest::Replayed;
+pub use ledger::OffsetRange;
+pub use maintain::{Finding, Seek, Severity};
+pub use schema::{Column, Kind};
+pub use table::{DeadLetter, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow, View};
+
+/// For this crate's own tests, benchmarks and fuzz targets. None of it is a promise: any release may change it.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::cdc::{Decoder, Records, Registry};
+    pub use crate::config::{RegistryConfig, Settings};
+    pub use crate::env::{Clock, Env};
+    pub use crate::hudi::log::{Block, BlockReader, block_length};
+    pub use crate::maintain::{compact, repair, verify};
+    pub use crate::schema::text::write_json_object;
+    pub use crate::source::SavedRecord;
+    pub use crate::storage::Storage;
+    pub use crate::table::write::{Committed, Origin, Writer};
+    pub use crate::table::{Changes, Op, RollBack, Table};
+}

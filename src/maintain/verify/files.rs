@@ -1,0 +1,129 @@
+//! Holds the files in a table's folder against the files that its ledger names.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{Finding, Remedy};
+use crate::error::{ErrorKind, Result};
+use crate::hudi::timeline::{self, Action};
+use crate::hudi::{Instant, paths, properties};
+use crate::ledger::{Change, DataFile};
+use crate::storage::FileReader;
+use crate::table::publish::publication;
+use crate::table::state::State;
+use crate::table::{Table, layout};
+
+const PARALLEL_FILES: usize = 4;
+
+/// What the ledger says there is.
+#[derive(Default)]
+struct Expected {
+    state: State,
+    data: BTreeMap<String, Arc<DataFile>>,
+    /// Filters and pending files, which may be there.
+    others: BTreeSet<String>,
+    /// Every instant that completed.
+    completed: BTreeSet<Instant>,
+    newest_claim: Instant,
+}
+
+pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
+    // A running daemon's files are listed before its entries are read, so none that is committed looks like an orphan.
+    let listed = table.storage().list("").await?;
+    let head = table.refresh().await?.entry;
+    let mut findings = Vec::new();
+    match table.own_timeline().await {
+        Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
+        Err(error) => findings.push(Finding::fault(timeline::FOLDER, error.to_string(), Remedy::None)),
+        Ok(_) => {}
+    }
+
+    let mut expected = Expected { newest_claim: table.claims().await?.pop_last().unwrap_or_default(), ..Expected::default() };
+    let mut entries = std::pin::pin!(table.entries(1..=head));
+    while let Some(entry) = entries.try_next().await? {
+        expected.state.apply(&entry)?;
+        expected.state.changes_in(&entry).into_iter().for_each(|change| expected.add(change));
+        for (path, bytes) in publication(&entry, &expected.state) {
+            findings.extend(check_published(table, &path, bytes, entry.number == head).await?);
+            expected.others.insert(path);
+        }
+    }
+    let partitions: BTreeSet<&String> = expected.state.slices.values().map(|slice| &slice.partition).collect();
+    for partition in partitions {
+        let path = paths::join(partition, paths::PARTITION_MARKER);
+        if table.storage().size(&path).await?.is_none() {
+            let marker = paths::partition_marker(partition, expected.state.last_commit);
+            findings.push(Finding::fault(&path, "is missing, so Spark sees no rows in its folder", Remedy::Put(marker.into())));
+        }
+    }
+    findings.extend(check_contents(table, &expected).await?);
+    findings.extend(listed.iter().filter_map(|path| expected.judge_stranger(path)));
+    Ok((expected.state, findings))
+}
+
+async fn check_published(table: &Table, path: &str, bytes: Vec<u8>, is_newest: bool) -> Result<Option<Finding>> {
+    Ok(match table.storage().get(path).await? {
+        None if is_newest => Some(Finding::warning(path, "is decided, but not yet published to stock readers", Remedy::Put(bytes))),
+        None => Some(Finding::fault(path, "is missing, so stock readers miss a commit", Remedy::Put(bytes))),
+        Some(found) if found != bytes && path != properties::PATH => Some(Finding::fault(path, "differs from the ledger", Remedy::Put(bytes))),
+        Some(_) => None,
+    })
+}
+
+async fn check_contents(table: &Table, expected: &Expected) -> Result<Vec<Finding>> {
+    let live: BTreeSet<&str> = expected.state.slices.values().flat_map(|slice| slice.files()).map(|file| file.path()).collect();
+    let check = |file: Arc<DataFile>| async move { (FileReader::new(table.storage().clone(), file.stored.clone(), 0).check().await, file) };
+    let mut checks = stream::iter(expected.data.values().cloned().collect::<Vec<_>>()).map(check).buffered(PARALLEL_FILES);
+    let mut findings = Vec::new();
+    while let Some((result, file)) = checks.next().await {
+        match result {
+            Err(error) if error.kind() == ErrorKind::Damaged => {
+                let message = error.to_string();
+                let cause = message.rsplit_once(file.path()).map_or("", |(_, cause)| cause).split(';').next().unwrap_or("").trim();
+                let loss = if live.contains(file.path()) { "the table's rows" } else { "time travel, pulls or dead letters" };
+                let problem = format!("{cause}; it is needed for {loss}, so restore it from a backup");
+                findings.push(Finding::fault(file.path(), problem, Remedy::None));
+            }
+            other => other?,
+        }
+    }
+    Ok(findings)
+}
+
+impl Expected {
+    fn add(&mut self, change: &Change) {
+        let (instant, action, files): (Instant, Action, Vec<&Arc<DataFile>>) = match change {
+            Change::Commit(commit) => (commit.instant, commit.action(), commit.data_files().collect()),
+            Change::Compacted { instant, bases, .. } => (*instant, Action::Compaction, bases.iter().map(|base| &base.file).collect()),
+            _ => return,
+        };
+        self.completed.insert(instant);
+        self.others.extend([action.requested(instant), action.inflight(instant), layout::commit_filters(instant)]);
+        self.others.extend(files.iter().map(|file| layout::own_filter(file)));
+        self.data.extend(files.into_iter().map(|file| (file.path().into(), file.clone())));
+    }
+
+    /// Stock readers judge a file by the instant in its name, whether or not a commit names it.
+    fn judge_stranger(&self, path: &str) -> Option<Finding> {
+        if self.data.contains_key(path) || self.others.contains(path) || paths::file_name(path) == paths::PARTITION_MARKER {
+            return None;
+        }
+        let Some(instant) = layout::instant_of(path) else {
+            return (!path.starts_with(".hoodie/")).then(|| Finding::warning(path, "is an orphan that varved did not write", Remedy::None));
+        };
+        let is_before_timeline = self.completed.first().is_some_and(|&first| instant < first);
+        if !path.starts_with(".hoodie/") && (self.completed.contains(&instant) || is_before_timeline) {
+            Some(Finding::fault(path, "is an orphan that stock readers take as committed", Remedy::Delete))
+        } else if self.state.plans.contains_key(&instant) {
+            None
+        } else if self.state.aborted.contains(&instant) || instant <= self.state.last_commit {
+            Some(Finding::warning(path, "is an orphan, left by a write that never committed", Remedy::Delete))
+        } else if instant > self.newest_claim {
+            Some(Finding::warning(path, "is an orphan, of an instant that the ledger does not know", Remedy::Delete))
+        } else {
+            Some(Finding::warning(path, "is an orphan, unless its write is still under way", Remedy::AbortAndDelete(instant)))
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Checking a table against its ledger, and mending what the ledger can rebuild.
+
+mod files;
+mod rows;
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::error::{ErrorKind, Result};
+use crate::hudi::Instant;
+use crate::ledger::DataFile;
+use crate::table::rows::Reader;
+use crate::table::state::State;
+use crate::table::{Table, index};
+
+/// How much a [`Finding`] matters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Severity {
+    /// Some reader gets an error or wrong rows, or the index has a gap.
+    Fault,
+    /// No reader is affected.
+    Warning,
+    /// `repair` has put it right.
+    Mended,
+}
+
+/// One thing that is wrong with a table.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// How much it matters.
+    pub severity: Severity,
+    /// The file, from the table's folder.
+    pub path: String,
+    /// What is wrong, and what to do if `repair` cannot mend it.
+    pub problem: String,
+    #[serde(skip)]
+    remedy: Remedy,
+}
+
+#[derive(Debug, Clone)]
+enum Remedy {
+    None,
+    Delete,
+    Put(Vec<u8>),
+    BuildFilter(Arc<DataFile>),
+    /// It may be part of a write that is under way, so the ledger must rule that out first.
+    AbortAndDelete(Instant),
+}
+
+impl Finding {
+    fn fault(path: &str, problem: impl Into<String>, remedy: Remedy) -> Self {
+        Self { severity: Severity::Fault, path: path.into(), problem: problem.into(), remedy }
+    }
+
+    fn warning(path: &str, problem: impl Into<String>, remedy: Remedy) -> Self {
+        Self { severity: Severity::Warning, ..Self::fault(path, problem, remedy) }
+    }
+
+    /// Whether `repair` can mend it.
+    pub fn is_mendable(&self) -> bool {
+        !matches!(self.remedy, Remedy::None)
+    }
+}
+
+/// Reads every file that the ledger names, and every live row.
+pub async fn verify(table: &Table) -> Result<Vec<Finding>> {
+    let (state, mut findings) = files::check(table).await?;
+    let is_readable = |file: &Arc<DataFile>| !findings.iter().any(|found| found.path == file.path());
+    let readable = state.slices.iter().filter(|(_, slice)| slice.files().all(is_readable));
+    let state = State { slices: readable.map(|(group, slice)| (group.clone(), slice.clone())).collect(), ..state };
+    findings.extend(rows::check(table, &state).await?);
+    Ok(findings)
+}
+
+/// Mends what it can, and returns all findings with those marked as mended.
+pub async fn repair(table: &Table) -> Result<Vec<Finding>> {
+    let mut findings = verify(table).await?;
+    // Another engine's files are its to undo: deleting them could lose its rows.
+    if let Err(error) = table.own_timeline().await {
+        return if error.kind() == ErrorKind::Unavailable { Err(error) } else { Ok(findings) };
+    }
+    for found in findings.iter_mut().filter(|found| found.is_mendable()) {
+        match &found.remedy {
+            Remedy::None => {}
+            Remedy::AbortAndDelete(instant) => {
+                if table.abort(*instant).await? {
+                    table.storage().delete(&found.path).await?;
+                }
+            }
+            Remedy::Delete => table.storage().delete(&found.path).await?,
+            Remedy::Put(bytes) => table.storage().put(&found.path, bytes.clone()).await?,
+            Remedy::BuildFilter(file) => {
+                let filter = index::rebuild(&Reader::new(table, &table.state().schema)?, file).await?;
+                index::store_own(table, file, &filter).await?;
+            }
+        }
+        found.severity = Severity::Mended;
+    }
+    table.sweep_staging_files().await?;
+    Ok(findings)
+}

@@ -1,0 +1,219 @@
+//! Columns and their types, as the ledger stores them and as Arrow holds them.
+//!
+//! Only types that every stock Hudi reader can read are here, and every column may be null.
+
+pub mod calendar;
+mod conform;
+pub mod decimal;
+mod evolve;
+pub mod sql;
+pub mod text;
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::{self, DataType, Field, FieldRef, Fields, SchemaRef, TimeUnit};
+use serde::{Deserialize, Serialize};
+
+pub use conform::conform;
+pub use evolve::Growth;
+
+/// The zone of every timestamp in Arrow. Unlike `UTC`, it needs no zone database.
+pub const ZONE: &str = "+00:00";
+
+/// The columns that lead every stored row.
+pub const META_COLUMNS: [&str; 6] = [
+    "_hoodie_commit_time",
+    "_hoodie_commit_seqno",
+    "_hoodie_record_key",
+    "_hoodie_partition_path",
+    "_hoodie_file_name",
+    "_varved_position",
+];
+
+/// Where each of [`META_COLUMNS`] lies in a stored row.
+pub mod meta {
+    pub const COMMIT_TIME: usize = 0;
+    pub const SEQNO: usize = 1;
+    pub const RECORD_KEY: usize = 2;
+    pub const PARTITION_PATH: usize = 3;
+    pub const FILE_NAME: usize = 4;
+    pub const POSITION: usize = 5;
+    /// Where the table's own columns start.
+    pub const COUNT: usize = 6;
+}
+
+/// The column of a pull that says `upsert` or `delete`.
+pub const CHANGE_COLUMN: &str = "_change";
+
+/// The type of a column.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Kind {
+    /// True or false.
+    Boolean,
+    /// A 32-bit integer.
+    Int,
+    /// A 64-bit integer.
+    Long,
+    /// A 32-bit float.
+    Float,
+    /// A 64-bit float.
+    Double,
+    /// UTF-8 text.
+    String,
+    /// Any bytes.
+    Bytes,
+    /// Days since 1970.
+    Date,
+    /// Microseconds since midnight, held as a 64-bit integer.
+    Time,
+    /// A wall-clock time in microseconds, held as if it were in UTC.
+    Timestamp,
+    /// A moment, in microseconds since 1970.
+    TimestampTz,
+    /// An exact number: its precision (38 at most), then its scale.
+    Decimal(u8, u8),
+    /// A list of values.
+    List(Box<Kind>),
+    /// A map from text to values.
+    Map(Box<Kind>),
+    /// Named fields.
+    Struct(Vec<Column>),
+}
+
+impl Kind {
+    /// The Arrow type that holds it.
+    pub fn arrow(&self) -> DataType {
+        match self {
+            Self::Boolean => DataType::Boolean,
+            Self::Int => DataType::Int32,
+            Self::Long | Self::Time => DataType::Int64,
+            Self::Float => DataType::Float32,
+            Self::Double => DataType::Float64,
+            Self::String => DataType::Utf8,
+            Self::Bytes => DataType::Binary,
+            Self::Date => DataType::Date32,
+            Self::Timestamp | Self::TimestampTz => DataType::Timestamp(TimeUnit::Microsecond, Some(ZONE.into())),
+            Self::Decimal(precision, scale) => DataType::Decimal128(*precision, *scale as i8),
+            Self::List(item) => DataType::List(item.element_field()),
+            Self::Map(value) => {
+                let entries = Field::new("key_value", DataType::Struct(value.entry_fields()), false);
+                DataType::Map(Arc::new(entries), false)
+            }
+            Self::Struct(columns) => DataType::Struct(fields(columns)),
+        }
+    }
+
+    fn element_field(&self) -> FieldRef {
+        Arc::new(Field::new("element", self.arrow(), true))
+    }
+
+    fn entry_fields(&self) -> Fields {
+        vec![Field::new("key", DataType::Utf8, false), Field::new("value", self.arrow(), true)].into()
+    }
+
+    pub(crate) fn is_nested(&self) -> bool {
+        matches!(self, Self::List(_) | Self::Map(_) | Self::Struct(_))
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Decimal(precision, scale) => write!(f, "decimal({precision},{scale})"),
+            Self::List(item) => write!(f, "array<{item}>"),
+            Self::Map(value) => write!(f, "map<string,{value}>"),
+            Self::Struct(columns) => {
+                let fields: Vec<String> = columns.iter().map(|c| format!("{}: {}", c.name, c.kind)).collect();
+                write!(f, "struct<{}>", fields.join(", "))
+            }
+            plain => f.write_str(&format!("{plain:?}").to_lowercase()),
+        }
+    }
+}
+
+/// A named, nullable column.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Column {
+    /// Its name: ASCII letters, digits and `_`.
+    pub name: String,
+    /// Its type.
+    pub kind: Kind,
+    /// A text column that held integers before, so that rows of the old shape are still welcome.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) was_integer: bool,
+}
+
+impl Column {
+    /// A column with this name and type.
+    pub fn new(name: impl Into<String>, kind: Kind) -> Self {
+        Self { name: name.into(), kind, was_integer: false }
+    }
+}
+
+fn fields(columns: &[Column]) -> Fields {
+    columns.iter().map(|column| Field::new(&column.name, column.kind.arrow(), true)).collect()
+}
+
+/// The Arrow schema of these columns.
+pub fn arrow_schema(columns: &[Column]) -> SchemaRef {
+    Arc::new(datatypes::Schema::new(fields(columns)))
+}
+
+/// A table's own columns, and which of them make its key. It is empty until the first row arrives.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Schema {
+    pub columns: Vec<Column>,
+    pub key: Vec<String>,
+}
+
+impl Schema {
+    pub fn is_defined(&self) -> bool {
+        !self.key.is_empty()
+    }
+
+    pub fn index_of(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
+    /// The columns of a stored row: [`META_COLUMNS`], then the table's own.
+    pub fn stored_columns(&self) -> Vec<Column> {
+        let meta = META_COLUMNS.iter().map(|name| Column::new(*name, Kind::String));
+        meta.chain(self.columns.iter().cloned()).collect()
+    }
+}
+
+/// The name under which a source's column is stored. Avro allows only ASCII letters, digits and `_`.
+pub fn stored_name(source_name: &str) -> String {
+    let mut name = String::new();
+    for letter in source_name.chars() {
+        match letter {
+            _ if letter.is_ascii_alphanumeric() => name.push(letter),
+            _ if letter.is_ascii() => name.push('_'),
+            _ => name += &format!("_u{:04x}", u32::from(letter)),
+        }
+    }
+    let lower = name.to_ascii_lowercase();
+    if lower.starts_with("_hoodie_") || lower.starts_with("_varved_") || lower == CHANGE_COLUMN {
+        name.insert_str(0, "source");
+    } else if name.chars().next().is_none_or(|first| first.is_ascii_digit()) {
+        name.insert(0, '_');
+    }
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_become_legal_in_avro() {
+        let stored = ["id", "unit price", "2fa", "größe", "_hoodie_is_deleted", "_change", ""].map(stored_name);
+        let want = ["id", "unit_price", "_2fa", "gr_u00f6_u00dfe", "source_hoodie_is_deleted", "source_change", "_"];
+        assert_eq!(stored, want);
+        assert_eq!(want.map(stored_name), want);
+    }
+}

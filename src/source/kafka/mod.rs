@@ -1,0 +1,169 @@
+//! Kafka as a source. However many tables there are, a process has one consumer, since each costs threads and buffers.
+
+mod cluster;
+mod consumer;
+mod feed;
+mod native;
+mod oauth;
+mod options;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rdkafka::consumer::BaseConsumer;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use super::{Source, Subscription, Topic, subscription};
+use crate::config::{Config, KafkaConfig};
+use crate::env::Env;
+use crate::error::{Error, Result};
+use crate::ledger::Cursor;
+use cluster::Cluster;
+use consumer::{Command, Dealer};
+use feed::Feed;
+
+/// How often the brokers are asked for new topics and partitions.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(3);
+/// How long the last offsets may take to reach the group.
+const CLOSING: Duration = Duration::from_secs(3);
+
+pub struct Kafka {
+    config: Arc<Config>,
+    shared: Arc<Shared>,
+    /// The topics that have been found, and those of them that the daemon has yet to take.
+    known: BTreeSet<String>,
+    untaken: VecDeque<String>,
+    closed: Option<oneshot::Receiver<()>>,
+    token_renewal: JoinSet<()>,
+}
+
+struct Shared {
+    cluster: Cluster,
+    /// Weak, so that the consumer's thread is the one that closes it, which blocks.
+    consumer: std::sync::Weak<BaseConsumer>,
+    commands: mpsc::Sender<Command>,
+    is_bounded: bool,
+}
+
+impl Shared {
+    fn command(&self, command: Command) {
+        // If the thread has ended, the feed is dropped here, which its table notices.
+        let _ = self.commands.send(command);
+        if let Some(consumer) = self.consumer.upgrade() {
+            native::interrupt(&consumer);
+        }
+    }
+}
+
+impl Kafka {
+    /// Checks the settings without connecting.
+    pub fn check(config: &KafkaConfig) -> Result<()> {
+        config.oauth.iter().try_for_each(oauth::check)?;
+        options::check(config)
+    }
+
+    /// With `is_bounded`, only the topics and records that are there at the start are read.
+    pub async fn connect(config: Arc<Config>, env: &Arc<Env>, is_bounded: bool) -> Result<Self> {
+        let kafka = config.kafka.as_ref().ok_or_else(|| Error::config("the config has no `[kafka]` with `brokers`"))?;
+        Self::check(kafka)?;
+        let source_bytes = env.memory.source_bytes();
+        let cluster = Cluster::new(options::inquirer(kafka)?, &kafka.brokers);
+        let consumer = Arc::new(options::consumer(kafka, source_bytes / 2)?);
+        let mut token_renewal = JoinSet::new();
+        if let Some(login) = &kafka.oauth {
+            let clients = vec![cluster.client.clone(), consumer.clone()];
+            let wait = oauth::renew(login, env, &clients).await?;
+            token_renewal.spawn(oauth::keep_renewing(login.clone(), env.clone(), clients, wait));
+        }
+
+        let ((commands, inbox), (is_closed, closed)) = (mpsc::channel(), oneshot::channel::<()>());
+        let shared = Arc::new(Shared { cluster, consumer: Arc::downgrade(&consumer), commands, is_bounded });
+        let deal = move || {
+            Dealer::new(consumer, source_bytes).run(&inbox);
+            drop(is_closed);
+        };
+        std::thread::Builder::new().name("varved-kafka".into()).spawn(deal).map_err(Error::internal)?;
+
+        let mut source = Self { config, shared, known: BTreeSet::new(), untaken: VecDeque::new(), closed: Some(closed), token_renewal };
+        source.discover().await?;
+        Ok(source)
+    }
+
+    /// The topics that the config has tables for.
+    pub fn topics(&self) -> &BTreeSet<String> {
+        &self.known
+    }
+
+    /// An error for each topic that the config names and Kafka lacks.
+    pub fn missing(&self) -> Vec<Error> {
+        let named = self.config.tables.iter().flat_map(|table| &table.topic);
+        named.filter(|topic| !self.known.contains(*topic)).map(|topic| self.shared.cluster.missing(topic)).collect()
+    }
+
+    /// Checks that a table at this cursor could go on in the topic.
+    pub async fn check_topic(&self, topic: &str, cursor: &Cursor) -> Result<()> {
+        self.shared.cluster.origin(topic, cursor).await.map(drop)
+    }
+
+    async fn discover(&mut self) -> Result<()> {
+        for topic in self.shared.cluster.topics().await? {
+            if self.config.table_for(&topic).is_some() && self.known.insert(topic.clone()) {
+                self.untaken.push_back(topic);
+            }
+        }
+        Ok(())
+    }
+
+    async fn watch(&mut self) -> Result<()> {
+        let topics = self.shared.cluster.describe(self.known.iter().cloned().collect()).await?;
+        self.shared.command(Command::Compare(topics));
+        if self.config.tables.iter().any(|table| table.topic.as_ref().is_none_or(|topic| !self.known.contains(topic))) {
+            self.discover().await?;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Source for Kafka {
+    async fn next_topic(&mut self) -> Result<Option<Box<dyn Topic>>> {
+        while self.untaken.is_empty() && !self.shared.is_bounded {
+            tokio::time::sleep(DISCOVERY_INTERVAL).await;
+            if let Err(error) = self.watch().await {
+                tracing::warn!("{error}");
+            }
+        }
+        Ok(self.untaken.pop_front().map(|name| Box::new(KafkaTopic { name, shared: self.shared.clone() }) as Box<dyn Topic>))
+    }
+
+    async fn close(&mut self) {
+        self.token_renewal.shutdown().await;
+        self.shared.command(Command::Close);
+        if let Some(closed) = self.closed.take() {
+            let _ = tokio::time::timeout(CLOSING, closed).await;
+        }
+    }
+}
+
+struct KafkaTopic {
+    name: String,
+    shared: Arc<Shared>,
+}
+
+#[async_trait]
+impl Topic for KafkaTopic {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    async fn subscribe(&mut self, cursor: &Cursor) -> Result<Subscription> {
+        let (origin, description) = self.shared.cluster.origin(&self.name, cursor).await?;
+        let (outbox, subscription) = subscription(origin);
+        let feed = Feed::new(outbox, description, &subscription.origin, &cursor.offsets, self.shared.is_bounded);
+        self.shared.command(Command::Subscribe(self.name.clone(), Box::new(feed)));
+        Ok(subscription)
+    }
+}

@@ -1,0 +1,210 @@
+//! The parts of librdkafka that the `rdkafka` crate does not wrap: errors that name their partition, topic ids, and
+//! tokens given from outside. All of the crate's calls into C are here.
+
+#![expect(unsafe_code, reason = "calls into librdkafka")]
+
+use std::borrow::Cow;
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::marker::PhantomData;
+use std::ptr::{null, null_mut};
+use std::time::Duration;
+
+use rdkafka::bindings as c;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::types::{RDKafkaErrorCode as Code, RDKafkaRespErr};
+
+use crate::cdc::{Headers, is_wanted_header};
+
+/// One of a client's queues of events.
+pub struct Queue<'client>(*mut c::rd_kafka_queue_t, PhantomData<&'client BaseConsumer>);
+
+impl<'client> Queue<'client> {
+    /// The queue that has a client's records, if it has a group, and its errors and logs.
+    pub fn of(client: &'client BaseConsumer) -> Self {
+        let native = client.client().native_ptr();
+        // SAFETY: the client is live, and outlives the handle by its lifetime.
+        let queue = unsafe {
+            let records = c::rd_kafka_queue_get_consumer(native);
+            if records.is_null() { c::rd_kafka_queue_get_main(native) } else { records }
+        };
+        Self(queue, PhantomData)
+    }
+
+    pub fn poll(&self, timeout: Duration) -> Option<Event<'client>> {
+        // SAFETY: the queue is live.
+        let event = unsafe { c::rd_kafka_queue_poll(self.0, timeout.as_millis() as i32) };
+        (!event.is_null()).then(|| Event(event, PhantomData))
+    }
+}
+
+impl Drop for Queue<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and is not used again.
+        unsafe { c::rd_kafka_queue_destroy(self.0) }
+    }
+}
+
+/// Makes a wait on the client's queue return now.
+pub fn interrupt(client: &BaseConsumer) {
+    // SAFETY: the queue is live until the end of the statement.
+    unsafe { c::rd_kafka_queue_yield(Queue::of(client).0) }
+}
+
+pub struct Event<'client>(*mut c::rd_kafka_event_t, PhantomData<&'client BaseConsumer>);
+
+impl Drop for Event<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and what was borrowed from it has ended.
+        unsafe { c::rd_kafka_event_destroy(self.0) }
+    }
+}
+
+pub enum Content<'a> {
+    Record(Record<'a>),
+    /// The end of a partition comes as one too.
+    Error { code: Code, message: Cow<'a, str>, place: Option<Place>, is_fatal: bool },
+    Log(Cow<'a, str>),
+    Other,
+}
+
+pub struct Record<'a> {
+    pub topic: &'a [u8],
+    pub partition: i32,
+    pub offset: i64,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    pub headers: Headers,
+}
+
+pub struct Place {
+    pub topic: String,
+    pub partition: i32,
+    pub offset: i64,
+}
+
+impl Event<'_> {
+    pub fn content(&mut self) -> Content<'_> {
+        // SAFETY: each call fits the event's type, and what it returns lives as long as the event.
+        unsafe {
+            match c::rd_kafka_event_type(self.0) {
+                c::RD_KAFKA_EVENT_FETCH => c::rd_kafka_event_message_next(self.0).as_ref().map_or(Content::Other, |message| {
+                    Content::Record(Record {
+                        topic: CStr::from_ptr(c::rd_kafka_topic_name(message.rkt)).to_bytes(),
+                        partition: message.partition,
+                        offset: message.offset,
+                        key: bytes(message.key, message.key_len),
+                        value: bytes(message.payload, message.len),
+                        headers: wanted_headers(message),
+                    })
+                }),
+                c::RD_KAFKA_EVENT_ERROR => {
+                    let copy = c::rd_kafka_event_topic_partition(self.0);
+                    let place = copy.as_ref().map(|at| Place { topic: text(at.topic).into(), partition: at.partition, offset: at.offset });
+                    if place.is_some() {
+                        c::rd_kafka_topic_partition_destroy(copy);
+                    }
+                    let (code, message) = (c::rd_kafka_event_error(self.0).into(), text(c::rd_kafka_event_error_string(self.0)));
+                    Content::Error { code, message, place, is_fatal: c::rd_kafka_event_error_is_fatal(self.0) != 0 }
+                }
+                c::RD_KAFKA_EVENT_LOG => {
+                    let (mut facility, mut line, mut level) = (null(), null(), 0);
+                    c::rd_kafka_event_log(self.0, &mut facility, &mut line, &mut level);
+                    Content::Log(text(line))
+                }
+                _ => Content::Other,
+            }
+        }
+    }
+}
+
+unsafe fn bytes<'a>(start: *const c_void, length: usize) -> Option<&'a [u8]> {
+    // SAFETY: the caller gives a buffer of this length, or null.
+    (!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start.cast(), length) })
+}
+
+unsafe fn text<'a>(start: *const c_char) -> Cow<'a, str> {
+    // SAFETY: the caller gives a C string, or null.
+    if start.is_null() { "".into() } else { unsafe { CStr::from_ptr(start) }.to_string_lossy() }
+}
+
+unsafe fn wanted_headers(message: &c::rd_kafka_message_t) -> Headers {
+    const FOUND: RDKafkaRespErr = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
+    let (mut all, mut wanted) = (null_mut(), Headers::new());
+    // SAFETY: the caller gives a message of librdkafka's, which owns its headers.
+    unsafe {
+        if c::rd_kafka_message_headers(message, &mut all) != FOUND {
+            return wanted;
+        }
+        for at in 0..c::rd_kafka_header_cnt(all) {
+            let (mut name, mut value, mut length) = (null(), null(), 0);
+            if c::rd_kafka_header_get_all(all, at, &mut name, &mut value, &mut length) == FOUND && is_wanted_header(CStr::from_ptr(name).to_bytes()) {
+                wanted.extend(bytes(value, length).map(|value| (text(name).into(), value.into())));
+            }
+        }
+    }
+    wanted
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Description {
+    /// Brokers before Kafka 2.8 give none.
+    pub id: Option<String>,
+    pub partitions: i32,
+}
+
+pub type Descriptions = Vec<(String, Result<Description, Code>)>;
+
+/// Blocks until the brokers answer. It creates no topic.
+pub fn describe_topics(client: &BaseConsumer, topics: &[String], timeout: Duration) -> Result<Descriptions, Code> {
+    let names = topics.iter().map(|name| CString::new(name.as_str())).collect::<Result<Vec<_>, _>>().map_err(|_| Code::InvalidTopic)?;
+    let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
+    let native = client.client().native_ptr();
+    // SAFETY: the request copies its arguments, and the descriptions are read while the reply is live.
+    unsafe {
+        let replies = Queue(c::rd_kafka_queue_new(native), PhantomData);
+        let collection = c::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
+        let options = c::rd_kafka_AdminOptions_new(native, c::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS);
+        let mut complaint = [0; 256];
+        c::rd_kafka_AdminOptions_set_request_timeout(options, timeout.as_millis() as i32, complaint.as_mut_ptr(), complaint.len());
+        c::rd_kafka_DescribeTopics(native, collection, options, replies.0);
+        c::rd_kafka_AdminOptions_destroy(options);
+        c::rd_kafka_TopicCollection_destroy(collection);
+
+        let reply = replies.poll(timeout * 2).ok_or(Code::OperationTimedOut)?;
+        let (code, result) = (Code::from(c::rd_kafka_event_error(reply.0)), c::rd_kafka_event_DescribeTopics_result(reply.0));
+        if code != Code::NoError || result.is_null() {
+            return Err(code);
+        }
+        let mut count = 0;
+        let all = c::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+        Ok((0..count).map(|at| *all.add(at)).map(|topic| (text(c::rd_kafka_TopicDescription_name(topic)).into(), description(topic))).collect())
+    }
+}
+
+unsafe fn description(topic: *const c::rd_kafka_TopicDescription_t) -> Result<Description, Code> {
+    // SAFETY: the caller gives a live description.
+    unsafe {
+        let error = c::rd_kafka_TopicDescription_error(topic);
+        if !error.is_null() {
+            return Err(c::rd_kafka_error_code(error).into());
+        }
+        let (id, mut partitions) = (c::rd_kafka_TopicDescription_topic_id(topic), 0);
+        c::rd_kafka_TopicDescription_partitions(topic, &mut partitions);
+        let has_id = c::rd_kafka_Uuid_most_significant_bits(id) != 0 || c::rd_kafka_Uuid_least_significant_bits(id) != 0;
+        // Kafka's own tools spell an id in the base64 of URLs.
+        let id = has_id.then(|| text(c::rd_kafka_Uuid_base64str(id)).replace('+', "-").replace('/', "_"));
+        Ok(Description { id, partitions: partitions as i32 })
+    }
+}
+
+/// Gives the client the token for its next logins. Returns false if librdkafka finds it malformed.
+pub fn set_token(client: &BaseConsumer, token: &str, expires_unix_ms: i64) -> bool {
+    let Ok(token) = CString::new(token) else { return false };
+    let mut complaint = [0; 256];
+    // SAFETY: the call copies the strings, and writes no more of the complaint than fits.
+    let code = unsafe {
+        let native = client.client().native_ptr();
+        c::rd_kafka_oauthbearer_set_token(native, token.as_ptr(), expires_unix_ms, c"varved".as_ptr(), null_mut(), 0, complaint.as_mut_ptr(), complaint.len())
+    };
+    Code::from(code) == Code::NoError
+}

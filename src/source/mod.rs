@@ -1,0 +1,98 @@
+//! Where records come from: Kafka, or files of saved records. Both feed the same pipeline.
+
+mod files;
+mod kafka;
+mod saved;
+
+use std::collections::{BTreeSet, VecDeque};
+
+use async_trait::async_trait;
+use tokio::sync::{mpsc, watch};
+
+use crate::cdc::Records;
+use crate::error::{Error, Result};
+use crate::ledger::{Cursor, Offsets};
+use crate::table::write::Origin;
+pub use files::Files;
+pub use kafka::Kafka;
+pub use saved::SavedRecord;
+
+/// How many chunks of records wait for one table.
+const QUEUED_CHUNKS: usize = 4;
+
+#[async_trait]
+pub trait Source: Send {
+    /// Waits for a topic that the config has a table for. `None` once no more can come.
+    async fn next_topic(&mut self) -> Result<Option<Box<dyn Topic>>>;
+
+    /// Lets go of connections, after every subscription has ended.
+    async fn close(&mut self) {}
+}
+
+#[async_trait]
+pub trait Topic: Send + Sync {
+    fn name(&self) -> &str;
+
+    /// Starts reading where a table stands, after checking that the topic can go on from there.
+    async fn subscribe(&mut self, cursor: &Cursor) -> Result<Subscription>;
+}
+
+pub enum Message {
+    Records(Records),
+    /// Every partition has been read to its end, apart from these held ones.
+    Drained(BTreeSet<i32>),
+    /// The topic is no longer as it was subscribed to. Subscribing again tells what changed.
+    Changed,
+    /// Nothing more will come.
+    End,
+    Failed(Error),
+}
+
+/// What a table tells its source.
+#[derive(Debug, Clone, Default)]
+pub struct Progress {
+    pub stored: Offsets,
+    /// Partitions that wait for a record in another, so that more of theirs would only fill memory.
+    pub held: BTreeSet<i32>,
+}
+
+/// One reading of a topic. It ends when it is dropped.
+pub struct Subscription {
+    pub origin: Origin,
+    pub progress: watch::Sender<Progress>,
+    pub inbox: Inbox,
+}
+
+pub struct Inbox {
+    /// Messages that were looked at and put back.
+    pub unread: VecDeque<Message>,
+    messages: mpsc::Receiver<Message>,
+}
+
+/// The source's end of a subscription.
+struct Outbox {
+    messages: mpsc::Sender<Message>,
+    progress: watch::Receiver<Progress>,
+}
+
+fn subscription(origin: Origin) -> (Outbox, Subscription) {
+    let (sender, messages) = mpsc::channel(QUEUED_CHUNKS);
+    let (progress, receiver) = watch::channel(Progress::default());
+    let inbox = Inbox { unread: VecDeque::new(), messages };
+    (Outbox { messages: sender, progress: receiver }, Subscription { origin, progress, inbox })
+}
+
+impl Inbox {
+    pub async fn next(&mut self) -> Message {
+        match self.unread.pop_front() {
+            Some(message) => message,
+            None => self.messages.recv().await.unwrap_or_else(|| Message::Failed(Error::internal("its source ended without a word"))),
+        }
+    }
+}
+
+/// How many bytes of records are decoded as one job, when this many tables share the sources' memory.
+fn chunk_bytes(source_bytes: usize, tables: usize) -> usize {
+    // Half of the share is librdkafka's. A table has as many chunks being filled or decoded as it has queued.
+    (source_bytes / 2 / (2 * QUEUED_CHUNKS) / tables.max(1)).clamp(16 << 10, 1 << 20)
+}

@@ -1,0 +1,215 @@
+//! Files that are checked as they are read.
+//!
+//! The ledger holds a CRC-32 of every 256 KiB of a file. A read is widened to whole chunks and checked before anyone
+//! decodes it, so a streaming scan and a read of one page are as safe as a read of the whole.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use object_store::{MultipartUpload, ObjectStoreExt};
+use serde::{Deserialize, Serialize};
+
+use super::Storage;
+use crate::error::{Error, Result};
+use crate::schema::text::write_hex;
+
+pub const CHUNK_BYTES: usize = 256 << 10;
+/// S3 wants 5 MiB at least, and some stores want all parts but the last to be of one size.
+const PART_BYTES: usize = 8 << 20;
+
+/// What the ledger knows of a file's bytes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredFile {
+    pub path: String,
+    pub size: u64,
+    /// Eight hex digits for each chunk.
+    pub checksums: String,
+}
+
+fn write_checksums(out: &mut String, bytes: &[u8]) {
+    for chunk in bytes.chunks(CHUNK_BYTES) {
+        write_hex(out, &crc32fast::hash(chunk).to_be_bytes());
+    }
+}
+
+/// Streams a file to the store: in one put if it is small, else in parts.
+pub struct Upload {
+    storage: Storage,
+    file: StoredFile,
+    buffer: Vec<u8>,
+    parts: Option<Box<dyn MultipartUpload>>,
+}
+
+impl Upload {
+    pub fn new(storage: Storage, path: String) -> Self {
+        Self { storage, file: StoredFile { path, size: 0, checksums: String::new() }, buffer: Vec::new(), parts: None }
+    }
+
+    pub async fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            if self.buffer.len() == PART_BYTES {
+                self.send_part().await?;
+            }
+            let (now, later) = bytes.split_at(bytes.len().min(PART_BYTES - self.buffer.len()));
+            self.buffer.extend_from_slice(now);
+            bytes = later;
+        }
+        Ok(())
+    }
+
+    fn take_buffer(&mut self) -> Bytes {
+        self.file.size += self.buffer.len() as u64;
+        write_checksums(&mut self.file.checksums, &self.buffer);
+        std::mem::take(&mut self.buffer).into()
+    }
+
+    async fn send_part(&mut self) -> Result<()> {
+        let part = self.take_buffer();
+        let parts = match &mut self.parts {
+            Some(parts) => parts,
+            None => {
+                let begun = self.storage.store.put_multipart(&self.storage.resolve(&self.file.path)?).await;
+                self.parts.insert(begun.map_err(|error| self.storage.failure("write", &self.file.path, &error))?)
+            }
+        };
+        parts.put_part(part.into()).await.map_err(|error| self.storage.failure("write", &self.file.path, &error))
+    }
+
+    /// The file exists only once this has returned.
+    pub async fn finish(mut self) -> Result<StoredFile> {
+        if self.parts.is_none() {
+            let whole = self.take_buffer();
+            self.storage.put(&self.file.path, whole).await?;
+            return Ok(self.file.clone());
+        }
+        self.send_part().await?;
+        if let Some(parts) = &mut self.parts {
+            parts.complete().await.map_err(|error| self.storage.failure("write", &self.file.path, &error))?;
+        }
+        self.parts = None;
+        Ok(self.file.clone())
+    }
+}
+
+impl Drop for Upload {
+    /// A store keeps, and bills for, the parts of an upload that is neither completed nor aborted.
+    fn drop(&mut self) {
+        if let (Some(mut parts), Ok(runtime)) = (self.parts.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn(async move { parts.abort().await });
+        }
+    }
+}
+
+pub struct FileReader {
+    storage: Storage,
+    file: StoredFile,
+    /// The least that one request fetches.
+    readahead: u64,
+    /// The last bytes fetched, and where they start.
+    held: (u64, Bytes),
+}
+
+impl FileReader {
+    pub fn new(storage: Storage, file: StoredFile, readahead_bytes: usize) -> Self {
+        Self { storage, file, readahead: readahead_bytes as u64, held: (0, Bytes::new()) }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.file.size
+    }
+
+    /// An error that names the file.
+    pub fn damaged(&self, cause: impl std::fmt::Display) -> Error {
+        Error::damaged(format!("{} {cause}; run `varved verify`", self.storage.locate(&self.file.path)))
+    }
+
+    pub async fn read(&mut self, range: Range<u64>) -> Result<Bytes> {
+        if range.start > range.end || range.end > self.file.size {
+            return Err(self.damaged("points past its own end"));
+        }
+        let chunk = CHUNK_BYTES as u64;
+        let held = self.held.0..self.held.0 + self.held.1.len() as u64;
+        if range.start < held.start || range.end > held.end {
+            // A read that runs on from the last one keeps the bytes that it already has.
+            let is_continued = held.contains(&range.start);
+            let start = if is_continued { held.end } else { range.start / chunk * chunk };
+            let end = range.end.max(start + self.readahead).next_multiple_of(chunk).min(self.file.size);
+            let fetched = self.fetch(start..end).await?;
+            if is_continued {
+                let joined = [&self.held.1[(range.start - held.start) as usize..], &fetched[..(range.end - start) as usize]].concat();
+                self.held = (start, fetched);
+                return Ok(joined.into());
+            }
+            self.held = (start, fetched);
+        }
+        Ok(self.held.1.slice((range.start - self.held.0) as usize..(range.end - self.held.0) as usize))
+    }
+
+    /// Reads several ranges, with one request for those that lie close together.
+    pub async fn read_all(&mut self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let mut order: Vec<usize> = (0..ranges.len()).collect();
+        order.sort_by_key(|&at| ranges[at].start);
+        let mut found = vec![Bytes::new(); ranges.len()];
+        for near in order.chunk_by(|&a, &b| ranges[b].start <= ranges[a].end + CHUNK_BYTES as u64) {
+            let start = ranges[near[0]].start;
+            let end = near.iter().map(|&at| ranges[at].end).max().unwrap_or(start);
+            let bytes = self.read(start..end).await?;
+            for &at in near {
+                found[at] = bytes.slice((ranges[at].start - start) as usize..(ranges[at].end - start) as usize);
+            }
+        }
+        Ok(found)
+    }
+
+    /// Checks every byte, and that no more follow.
+    pub async fn check(mut self) -> Result<()> {
+        for start in (0..self.file.size).step_by(PART_BYTES) {
+            self.read(start..self.file.size.min(start + PART_BYTES as u64)).await?;
+        }
+        match self.storage.size(&self.file.path).await? {
+            Some(size) if size != self.file.size => Err(self.damaged(format!("has {size} bytes, not {}", self.file.size))),
+            _ => Ok(()),
+        }
+    }
+
+    async fn fetch(&self, range: Range<u64>) -> Result<Bytes> {
+        let bytes = self.storage.get_range(&self.file.path, range.clone()).await?.ok_or_else(|| self.damaged("is missing"))?;
+        if (bytes.len() as u64) < range.end - range.start {
+            return Err(self.damaged(format!("is cut short: it should have {} bytes", self.file.size)));
+        }
+        let mut found = String::new();
+        write_checksums(&mut found, &bytes);
+        let first = range.start as usize / CHUNK_BYTES * 8;
+        if self.file.checksums.get(first..first + found.len()) != Some(&found) {
+            return Err(self.damaged("fails its checksum"));
+        }
+        Ok(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn any_range_of_an_upload_in_parts_reads_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let storage = Storage::open(folder.path().to_str().unwrap(), &Default::default()).unwrap();
+        let mut content: Vec<u8> = (0..PART_BYTES + 600_000).map(|at| (at % 251) as u8).collect();
+        let mut upload = Upload::new(storage.clone(), "file".into());
+        for piece in content.chunks(3_000_001) {
+            upload.write(piece).await.unwrap();
+        }
+        let file = upload.finish().await.unwrap();
+
+        let mut reader = FileReader::new(storage.clone(), file.clone(), 0);
+        for range in [5..10, 10..300_000, 299_000..900_000, 0..1, PART_BYTES - 1..content.len(), 7..7] {
+            assert_eq!(reader.read(range.start as u64..range.end as u64).await.unwrap(), content[range]);
+        }
+
+        content[PART_BYTES] ^= 1;
+        storage.put("file", content).await.unwrap();
+        let error = FileReader::new(storage, file, 0).check().await.unwrap_err();
+        assert!(error.to_string().contains("file fails its checksum"));
+    }
+}

@@ -1,0 +1,181 @@
+//! A table's files, on a disk or in an object store.
+//!
+//! Paths are relative to the table and use `/`. A failed put may still land later, so nothing here takes a failure to
+//! mean that nothing was stored.
+
+mod file;
+mod local;
+mod open;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+
+use crate::error::{Error, ErrorKind, Result, with_causes};
+pub use file::{CHUNK_BYTES, FileReader, StoredFile, Upload};
+
+/// How many requests one task keeps in flight.
+pub const PARALLEL_REQUESTS: usize = 16;
+const CREATE_TRIES: u32 = 5;
+
+/// A folder in a store.
+#[derive(Clone)]
+pub struct Storage {
+    store: Arc<dyn ObjectStore>,
+    root: Path,
+    /// As the user wrote it, for messages.
+    location: Arc<str>,
+    /// Where it is, if it is on a local disk.
+    local_folder: Option<Arc<PathBuf>>,
+}
+
+/// The outcome of a create-only put.
+#[must_use]
+#[derive(Debug, PartialEq, Eq)]
+pub enum Created {
+    /// The file holds our bytes.
+    Won,
+    /// It holds another writer's.
+    Lost,
+}
+
+impl Storage {
+    /// The root of any store.
+    pub fn new(store: Arc<dyn ObjectStore>, location: &str) -> Self {
+        Self { store, root: Path::default(), location: location.into(), local_folder: None }
+    }
+
+    pub fn location(&self) -> &str {
+        &self.location
+    }
+
+    pub fn child(&self, name: &str) -> Result<Self> {
+        let local_folder = self.local_folder.as_ref().map(|folder| Arc::new(folder.join(name)));
+        Ok(Self { store: self.store.clone(), root: self.resolve(name)?, location: self.locate(name).into(), local_folder })
+    }
+
+    /// A path as the user would write it.
+    pub fn locate(&self, path: &str) -> String {
+        format!("{}/{path}", self.location.trim_end_matches('/'))
+    }
+
+    fn resolve(&self, path: &str) -> Result<Path> {
+        Path::parse(format!("{}/{path}", self.root)).map_err(Error::input)
+    }
+
+    fn failure(&self, verb: &str, path: &str, error: &object_store::Error) -> Error {
+        use object_store::Error as E;
+        let kind = match error {
+            E::PermissionDenied { .. } | E::Unauthenticated { .. } | E::NotImplemented { .. } | E::NotSupported { .. } => {
+                ErrorKind::Input
+            }
+            _ if local::is_permanent(error) => ErrorKind::Input,
+            _ => ErrorKind::Unavailable,
+        };
+        Error::new(kind, format!("cannot {verb} {}: {}", self.locate(path), with_causes(error)))
+    }
+
+    /// A whole file, if it exists.
+    pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+        let resolved = self.resolve(path)?;
+        let read = async { self.store.get(&resolved).await?.bytes().await };
+        self.unless_missing(path, read.await)
+    }
+
+    /// A part of a file, if the file exists. It is short if the file is.
+    pub async fn get_range(&self, path: &str, range: Range<u64>) -> Result<Option<Bytes>> {
+        let start = range.start;
+        match self.unless_missing(path, self.store.get_range(&self.resolve(path)?, range).await) {
+            // Stores refuse a range that starts past the end, each with an error of its own.
+            Err(_) if self.size(path).await.is_ok_and(|size| size.is_some_and(|size| size <= start)) => Ok(Some(Bytes::new())),
+            other => other,
+        }
+    }
+
+    pub async fn size(&self, path: &str) -> Result<Option<u64>> {
+        self.unless_missing(path, self.store.head(&self.resolve(path)?).await.map(|meta| meta.size))
+    }
+
+    fn unless_missing<T>(&self, path: &str, result: object_store::Result<T>) -> Result<Option<T>> {
+        match result {
+            Ok(found) => Ok(Some(found)),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.failure("read", path, &error)),
+        }
+    }
+
+    /// Stores a file whole and durably, in place of any other.
+    pub async fn put(&self, path: &str, bytes: impl Into<Bytes>) -> Result<()> {
+        let put = self.store.put(&self.resolve(path)?, bytes.into().into()).await;
+        put.map(drop).map_err(|error| self.failure("write", path, &error))
+    }
+
+    /// Stores a file unless one of that name exists. No other writer may have the same bytes.
+    ///
+    /// Only a success can be taken at its word. `AlreadyExists` may be our own put, which the client sent twice, or
+    /// S3's 409, which stores nothing; after a timeout the put may land at any time. So every failure is settled by
+    /// reading the file back. An error from here means that the outcome is still unknown.
+    pub async fn create(&self, path: &str, bytes: Bytes) -> Result<Created> {
+        let resolved = self.resolve(path)?;
+        let mut tries = 0;
+        loop {
+            let Err(error) = self.store.put_opts(&resolved, bytes.clone().into(), PutMode::Create.into()).await else {
+                return Ok(Created::Won);
+            };
+            if let Ok(Some(found)) = self.get(path).await {
+                return Ok(if found == bytes { Created::Won } else { Created::Lost });
+            }
+            let error = self.failure("write", path, &error);
+            tries += 1;
+            if tries == CREATE_TRIES || !error.is_transient() {
+                return Err(error);
+            }
+            tokio::time::sleep(Duration::from_millis(20) * tries).await;
+        }
+    }
+
+    /// Refuses a store on which two writers could both create one file.
+    pub async fn require_create_only(&self, probe: &str) -> Result<()> {
+        let resolved = self.resolve(probe)?;
+        for _ in 0..2 {
+            match self.store.put_opts(&resolved, "probe\n".into(), PutMode::Create.into()).await {
+                Ok(_) => {}
+                Err(object_store::Error::AlreadyExists { .. }) => return Ok(()),
+                Err(error) => return Err(self.failure("write", probe, &error)),
+            }
+        }
+        Err(Error::input(format!(
+            "the store at {} ignores create-only puts, so two writers could corrupt a table; use one that honours If-None-Match",
+            self.location
+        )))
+    }
+
+    /// Deletes a file, if it exists.
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        match self.store.delete(&self.resolve(path)?).await {
+            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
+            Err(error) => Err(self.failure("delete", path, &error)),
+        }
+    }
+
+    /// The paths of all files below a folder, sorted.
+    pub async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        self.list_after(folder, folder).await
+    }
+
+    /// The same, for the paths that sort after this one.
+    pub async fn list_after(&self, folder: &str, after: &str) -> Result<Vec<String>> {
+        let root_bytes = self.root.as_ref().len();
+        let listing = self.store.list_with_offset(Some(&self.resolve(folder)?), &self.resolve(after)?);
+        let relative = listing.map_ok(|meta| meta.location.as_ref()[root_bytes..].trim_start_matches('/').to_string());
+        let mut paths: Vec<String> = relative.try_collect().await.map_err(|error| self.failure("list", folder, &error))?;
+        paths.sort_unstable();
+        Ok(paths)
+    }
+}

@@ -1,0 +1,79 @@
+//! From a path or URL to a store.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{ObjectStore, RetryConfig};
+use url::Url;
+
+use super::{Storage, local};
+use crate::config::Secret;
+use crate::error::{Error, Result};
+
+impl Storage {
+    /// Opens a folder, or an `s3://`, `gs://` or `az://` URL. The options override `object_store`'s variables.
+    pub fn open(location: &str, options: &BTreeMap<String, Secret>) -> Result<Self> {
+        let bad = |cause: &dyn std::fmt::Display| Error::config(format!("cannot use the location `{location}`: {cause}"));
+        if !location.contains("://") {
+            return Self::on_disk(location, location.as_ref(), options);
+        }
+        let url = Url::parse(location).map_err(|error| bad(&error))?;
+        let store = match url.scheme() {
+            "file" => return Self::on_disk(location, &url.to_file_path().map_err(|()| bad(&"it names a host"))?, options),
+            "s3" | "s3a" => {
+                let builder = AmazonS3Builder::from_env().with_url(location).with_retry(retries());
+                configure(builder, options, AmazonS3Builder::with_config)?.build().map(shared)
+            }
+            "gs" => {
+                let builder = GoogleCloudStorageBuilder::from_env().with_url(location).with_retry(retries());
+                configure(builder, options, GoogleCloudStorageBuilder::with_config)?.build().map(shared)
+            }
+            "az" | "abfs" | "abfss" => {
+                let builder = MicrosoftAzureBuilder::from_env().with_url(location).with_retry(retries());
+                configure(builder, options, MicrosoftAzureBuilder::with_config)?.build().map(shared)
+            }
+            _ => return Err(bad(&"give a folder, or an s3://, gs:// or az:// URL")),
+        };
+        let root = Path::from_url_path(url.path()).map_err(|error| bad(&error))?;
+        Ok(Self { root, ..Self::new(store.map_err(|error| bad(&error))?, location) })
+    }
+
+    fn on_disk(location: &str, path: &std::path::Path, options: &BTreeMap<String, Secret>) -> Result<Self> {
+        if let Some(name) = options.keys().next() {
+            return Err(Error::config(format!("`storage.{name}` has no use with the local folder `{location}`; remove it")));
+        }
+        let bad = |cause: &dyn std::fmt::Display| Error::config(format!("cannot use the folder `{location}`: {cause}"));
+        let folder = local::absolute(path).map_err(|error| bad(&error))?;
+        let root = Path::from_absolute_path(&folder).map_err(|error| bad(&error))?;
+        let store = shared(LocalFileSystem::new().with_fsync(true));
+        Ok(Self { root, local_folder: Some(Arc::new(folder)), ..Self::new(store, location) })
+    }
+}
+
+fn shared(store: impl ObjectStore) -> Arc<dyn ObjectStore> {
+    Arc::new(store)
+}
+
+/// Short, so that an outage soon shows in the log, and so that a put cannot land long after it was given up.
+fn retries() -> RetryConfig {
+    RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(30), ..Default::default() }
+}
+
+fn configure<B, K: FromStr>(mut builder: B, options: &BTreeMap<String, Secret>, set: fn(B, K, String) -> B) -> Result<B> {
+    let endpoint = options.iter().find(|(name, _)| name.contains("endpoint")).map(|(_, value)| value.expose().to_string());
+    let endpoint = endpoint.or_else(|| ["AWS_ENDPOINT", "AWS_ENDPOINT_URL"].into_iter().find_map(|name| std::env::var(name).ok()));
+    // Whoever writes `http://` means it.
+    let implied = endpoint.filter(|url| url.starts_with("http://")).map(|_| ("allow_http", "true"));
+    for (name, value) in implied.into_iter().chain(options.iter().map(|(name, value)| (name.as_str(), value.expose()))) {
+        let key = name.parse().map_err(|_| Error::config(format!("`storage.{name}` is no option of this kind of store")))?;
+        builder = set(builder, key, value.into());
+    }
+    Ok(builder)
+}

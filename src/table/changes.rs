@@ -1,0 +1,198 @@
+//! Decoded records on their way into a table.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray, BinaryArray, BooleanArray, RecordBatch, RecordBatchOptions, StringArray};
+use arrow::compute::{filter, filter_record_batch};
+
+use super::DeadLetter;
+use super::rows::{Keyed, batch_bytes};
+use crate::error::{Error, Result};
+use crate::hudi::Instant;
+use crate::hudi::key::{self, KeyCodec};
+use crate::schema::{Schema, arrow_schema, conform, meta};
+
+/// What a record does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Op {
+    Upsert,
+    Delete,
+    /// A null value. Right after its key's delete it does nothing; alone, it deletes.
+    Tombstone,
+    Truncate,
+    /// It cannot be stored. Its note has the reason.
+    Refused,
+    /// It only moves the offset: a transaction's marker, say.
+    Skip,
+}
+
+#[derive(Debug, Clone)]
+pub struct Event {
+    pub partition: i32,
+    pub offset: i64,
+    pub op: Op,
+    /// The delete half of a key change.
+    pub gives_up_key: bool,
+    pub note: Option<Arc<Note>>,
+}
+
+/// What few records need.
+#[derive(Debug, Clone)]
+pub struct Note {
+    /// The dead letter that the record becomes if it cannot be stored.
+    pub letter: DeadLetter,
+    /// The columns that hold a placeholder, because the source left out an unchanged value.
+    pub unavailable: Vec<String>,
+    /// In the create half of a key change: the old key's sort key and hash.
+    pub old_key: Option<(Vec<u8>, u64)>,
+}
+
+impl Event {
+    pub fn new(partition: i32, offset: i64, op: Op) -> Self {
+        Self { partition, offset, op, gives_up_key: false, note: None }
+    }
+
+    pub fn refuse(&mut self, letter: DeadLetter) {
+        (self.op, self.note) = (Op::Refused, Some(Arc::new(Note { letter, unavailable: Vec::new(), old_key: None })));
+    }
+
+    /// Whether storing it takes values from an earlier row.
+    pub fn needs_old_row(&self) -> bool {
+        self.gives_up_key || (self.op == Op::Upsert && self.note.is_some())
+    }
+}
+
+/// A run of records of one shape, in the order of reading.
+///
+/// Every record has a slot in every array, even one that is no row, so a run can be cut anywhere.
+#[derive(Debug, Clone)]
+pub struct Changes {
+    pub schema: Arc<Schema>,
+    /// False if the schema is only that of a key, or nothing at all.
+    pub has_row_shape: bool,
+    pub events: Vec<Event>,
+    /// A delete has only its key, and its ordering value if it has one.
+    pub rows: RecordBatch,
+    pub positions: StringArray,
+    pub sort_keys: BinaryArray,
+    /// Null for a record without a key.
+    pub record_keys: StringArray,
+}
+
+impl Changes {
+    pub fn new(schema: Arc<Schema>, has_row_shape: bool, events: Vec<Event>, rows: RecordBatch, positions: StringArray) -> Result<Self> {
+        let codec = KeyCodec::new(&schema)?;
+        let (sort_keys, record_keys) = (codec.sort_keys(rows.columns(), events.len()), codec.record_keys(rows.columns(), events.len()));
+        Ok(Self { schema, has_row_shape, events, rows, positions, sort_keys, record_keys })
+    }
+
+    /// Dead letters that stay as they are.
+    pub fn refused(letters: &[DeadLetter]) -> Result<Self> {
+        let event = |letter: &DeadLetter| {
+            let mut event = Event::new(letter.partition, letter.offset, Op::Refused);
+            event.refuse(letter.clone());
+            event
+        };
+        let options = RecordBatchOptions::new().with_row_count(Some(letters.len()));
+        let rows = RecordBatch::try_new_with_options(arrow_schema(&[]), Vec::new(), &options)?;
+        Self::new(Arc::default(), false, letters.iter().map(event).collect(), rows, StringArray::new_null(letters.len()))
+    }
+
+    /// Stored rows, as the records that wrote them.
+    pub fn from_stored(schema: Arc<Schema>, stored: Keyed, op: Op) -> Result<Self> {
+        let text = |column: usize| stored.rows.column(column).as_string::<i32>().clone();
+        let event = |seqno: Option<&str>| {
+            let (_, partition, offset) = parse_seqno(seqno?)?;
+            Some(Event::new(partition, offset, op))
+        };
+        let events = text(meta::SEQNO).iter().map(event).collect::<Option<_>>();
+        Ok(Self {
+            events: events.ok_or_else(|| Error::damaged("a stored row has no sequence number"))?,
+            rows: stored.rows.project(&(meta::COUNT..stored.rows.num_columns()).collect::<Vec<_>>())?,
+            positions: text(meta::POSITION),
+            record_keys: text(meta::RECORD_KEY),
+            sort_keys: stored.keys.clone(),
+            schema,
+            has_row_shape: true,
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.events.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty()
+    }
+
+    /// The memory that it takes until it is committed, a commit's working space included.
+    pub fn bytes(&self) -> usize {
+        const WORKING_BYTES: usize = 120;
+        let notes: usize = self.events.iter().flat_map(|event| &event.note).map(|note| note.letter.bytes()).sum();
+        const ARRAY_BYTES: usize = 300;
+        let keys = span(self.sort_keys.value_offsets()) + span(self.record_keys.value_offsets()) + span(self.positions.value_offsets());
+        batch_bytes(&self.rows) + keys + (self.rows.num_columns() + 3) * ARRAY_BYTES + self.len() * WORKING_BYTES + notes
+    }
+
+    pub fn position(&self, row: usize) -> Option<&str> {
+        self.positions.is_valid(row).then(|| self.positions.value(row))
+    }
+
+    pub fn key_hash(&self, row: usize) -> Option<u64> {
+        self.record_keys.is_valid(row).then(|| key::hash(self.record_keys.value(row)))
+    }
+
+    pub fn slice(&self, from: usize, to: usize) -> Self {
+        let length = to - from;
+        Self {
+            schema: self.schema.clone(),
+            has_row_shape: self.has_row_shape,
+            events: self.events[from..to].to_vec(),
+            rows: self.rows.slice(from, length),
+            positions: self.positions.slice(from, length),
+            sort_keys: self.sort_keys.slice(from, length),
+            record_keys: self.record_keys.slice(from, length),
+        }
+    }
+
+    pub fn filter(&self, keep: impl Fn(&Event) -> bool) -> Result<Self> {
+        let mask: BooleanArray = self.events.iter().map(&keep).collect::<Vec<_>>().into();
+        Ok(Self {
+            schema: self.schema.clone(),
+            has_row_shape: self.has_row_shape,
+            events: self.events.iter().filter(|event| keep(event)).cloned().collect(),
+            rows: filter_record_batch(&self.rows, &mask)?,
+            positions: filter(&self.positions, &mask)?.as_string().clone(),
+            sort_keys: filter(&self.sort_keys, &mask)?.as_binary().clone(),
+            record_keys: filter(&self.record_keys, &mask)?.as_string().clone(),
+        })
+    }
+
+    /// The same changes in the table's shape. Widening leaves keys as they are.
+    pub fn conformed(mut self, schema: &Arc<Schema>) -> Result<Self> {
+        if self.schema != *schema {
+            self.rows = conform(&self.rows, &arrow_schema(&schema.columns))?;
+            self.schema = schema.clone();
+        }
+        Ok(self)
+    }
+}
+
+/// The bytes between an array's first and last offset.
+fn span(offsets: &[i32]) -> usize {
+    offsets.first().zip(offsets.last()).map_or(0, |(first, last)| (last - first) as usize)
+}
+
+/// Appends a row's `_hoodie_commit_seqno`: `<instant>_<Kafka partition>_<offset>`.
+pub fn write_seqno(out: &mut Vec<u8>, instant: &str, partition: i32, offset: i64) {
+    out.extend_from_slice(instant.as_bytes());
+    for number in [partition.into(), offset] {
+        out.push(b'_');
+        out.extend_from_slice(itoa::Buffer::new().format::<i64>(number).as_bytes());
+    }
+}
+
+pub fn parse_seqno(seqno: &str) -> Option<(Instant, i32, i64)> {
+    let mut parts = seqno.split('_');
+    Some((Instant::from_digits(parts.next()?)?, parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
+}

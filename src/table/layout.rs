@@ -1,0 +1,39 @@
+//! The names of varved's own files in a table. Each starts with the instant that wrote it.
+
+use crate::hudi::timeline::TimelineFile;
+use crate::hudi::{Instant, paths};
+use crate::ledger::{DataFile, OWN_FOLDER};
+
+/// The filters of all logs of one commit.
+pub fn commit_filters(instant: Instant) -> String {
+    format!("{OWN_FOLDER}/index/{instant}.keys")
+}
+
+/// A base file's filter, or any filter that was built again.
+pub fn own_filter(file: &DataFile) -> String {
+    format!("{OWN_FOLDER}/index/{}_{:016x}.keys", file.instant, xxhash_rust::xxh3::xxh3_64(file.path().as_bytes()))
+}
+
+pub fn deletes(instant: Instant, number: usize) -> String {
+    format!("{OWN_FOLDER}/deletes/{instant}_{number}.blocks")
+}
+
+pub fn kept_rows(instant: Instant) -> String {
+    format!("{OWN_FOLDER}/kept/{instant}.blocks")
+}
+
+pub fn dead_letters(instant: Instant) -> String {
+    format!("{OWN_FOLDER}/dead-letters/{instant}.jsonl")
+}
+
+/// The instant that wrote a file, Hudi's or ours. The ledger's own files belong to none.
+pub fn instant_of(path: &str) -> Option<Instant> {
+    if let Some(own) = path.strip_prefix(OWN_FOLDER) {
+        let name = ["/index/", "/deletes/", "/kept/", "/dead-letters/"].into_iter().find_map(|folder| own.strip_prefix(folder))?;
+        return Instant::from_digits(name.get(..17)?);
+    }
+    if path.starts_with(".hoodie/") {
+        return TimelineFile::parse(path).map(|file| file.instant);
+    }
+    paths::instant_of_data_file(path)
+}

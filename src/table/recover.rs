@@ -1,0 +1,128 @@
+//! Clearing up after writers that failed.
+//!
+//! An instant's files are deleted only once the ledger says that it will never commit. Otherwise:
+//!
+//! 1. Writer A writes its logs, and stalls.
+//! 2. Writer B starts, takes A for dead, and deletes the logs.
+//! 3. A wakes, and commits an instant whose files are gone.
+//!
+//! With an abort as an entry, A and B race for one number, and the loser reads what the winner decided.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::journal::MAX_RACES;
+use super::state::State;
+use super::{Table, layout};
+use crate::error::{Error, Result};
+use crate::hudi::timeline::{self, TimelineFile};
+use crate::hudi::{Instant, properties};
+use crate::ledger::Change;
+
+/// For this long after an abort, its writer's puts may still land, and are looked for again.
+const LATE_PUTS: Duration = Duration::from_secs(3600);
+
+/// Which unfinished instants to roll back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RollBack {
+    /// At a writer's start. A rival that is still alive redoes its commit.
+    All,
+    /// Only those that a later commit has overtaken, which can no longer commit.
+    Overtaken,
+}
+
+impl Table {
+    /// Publishes what is decided, and then rolls back what is not.
+    pub async fn recover(&self, which: RollBack) -> Result<()> {
+        let state = self.publish_head().await?;
+        let files = self.own_timeline().await?;
+        let completed: BTreeSet<Instant> = files.iter().filter(|file| file.is_completed).map(|file| file.instant).collect();
+        let writes = files.iter().filter(|file| file.action != Some(timeline::Action::Compaction)).map(|file| file.instant);
+        let unfinished: BTreeSet<Instant> = writes.filter(|instant| !completed.contains(instant)).collect();
+
+        let recent = Instant::from_unix_ms(self.env().clock.now_ms() - LATE_PUTS.as_millis() as i64);
+        let mut must_sweep = state.aborted.last().is_some_and(|&instant| instant > recent);
+        for instant in unfinished.into_iter().filter(|&instant| which == RollBack::All || instant < state.last_commit) {
+            if self.abort(instant).await? {
+                tracing::info!(table = state.settings.name, "rolled back the unfinished instant {instant}");
+                must_sweep = true;
+            }
+        }
+        if must_sweep {
+            self.sweep_aborted().await?;
+        }
+        self.sweep_staging_files().await
+    }
+
+    /// The timeline's files, after checking that no other engine has written to the table.
+    pub(crate) async fn own_timeline(&self) -> Result<Vec<TimelineFile>> {
+        let foreign = |what: String| {
+            let location = self.storage().location();
+            Err(Error::input(format!("another engine has written to {location}: {what}; undo that, or load the topic into a new table")))
+        };
+        let files: Vec<TimelineFile> = self.storage().list(timeline::FOLDER).await?.iter().filter_map(|path| TimelineFile::parse(path)).collect();
+        // Claims and entries come before their files, so they are read after them.
+        let state = self.refresh().await?;
+        let claims = self.claims().await?;
+        if let Some(unknown) = files.iter().find(|file| !claims.contains(&file.instant) || file.action.is_none()) {
+            return foreign(format!("the ledger does not know the instant {}", unknown.instant));
+        }
+        if let Some(ahead) = files.iter().find(|file| file.is_completed && file.instant > state.latest) {
+            let entry = self.0.ledger.locate(state.entry + 1);
+            return Err(Error::damaged(format!("{entry} is missing, since instant {} is completed; restore it from a backup", ahead.instant)));
+        }
+        if !self.storage().list(properties::METADATA_TABLE).await?.is_empty() {
+            return foreign(format!("it has a metadata table, {}", properties::METADATA_TABLE));
+        }
+        if self.storage().get(properties::PATH).await?.is_some_and(|text| !properties::is_version_8(&text)) {
+            return foreign("its table version is no longer 8".into());
+        }
+        Ok(files)
+    }
+
+    /// Every instant that a writer has taken.
+    pub(crate) async fn claims(&self) -> Result<BTreeSet<Instant>> {
+        self.0.ledger.claims(&self.state().id).await
+    }
+
+    /// Decides that an instant will never commit. It returns false if it has committed.
+    pub(crate) async fn abort(&self, instant: Instant) -> Result<bool> {
+        for _ in 0..MAX_RACES {
+            let checked = self.refresh().await?;
+            if checked.aborted.contains(&instant) {
+                return Ok(true);
+            }
+            let just_before = Instant::from_unix_ms(instant.unix_ms() - 1);
+            if self.commits_after(&checked, just_before).await?.first().is_some_and(|commit| commit.instant == instant) {
+                return Ok(false);
+            }
+            let unless_moved = |state: &State| Ok((state.last_commit == checked.last_commit).then_some(Change::Abort(instant)));
+            self.decide(unless_moved).await?;
+        }
+        Err(Error::conflict(format!("other writers kept committing while instant {instant} was being rolled back")))
+    }
+
+    /// Deletes what aborted instants wrote. Their pending files go last, since they are what shows that there is work.
+    pub(crate) async fn sweep_aborted(&self) -> Result<()> {
+        let state = self.state();
+        let mut doomed = self.storage().list("").await?;
+        doomed.retain(|path| layout::instant_of(path).is_some_and(|instant| state.aborted.contains(&instant)));
+        doomed.sort_by_key(|path| path.starts_with(timeline::FOLDER));
+        for path in doomed {
+            self.storage().delete(&path).await?;
+        }
+        Ok(())
+    }
+
+    /// A young staging file may be a stalled writer's. Were it deleted, another writer could take its name, and the
+    /// first would then move that one's bytes into place.
+    pub(crate) async fn sweep_staging_files(&self) -> Result<()> {
+        let state = self.state();
+        for file in self.storage().staging_files().await? {
+            if file.age > LATE_PUTS || layout::instant_of(&file.target).is_some_and(|instant| state.aborted.contains(&instant)) {
+                file.delete().await?;
+            }
+        }
+        Ok(())
+    }
+}

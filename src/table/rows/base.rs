@@ -1,0 +1,92 @@
+//! Reading a base file, a row group at a time.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use parquet::DecodeResult;
+use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowSelection};
+use parquet::arrow::push_decoder::{ParquetPushDecoder, ParquetPushDecoderBuilder};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder};
+
+use super::{Keyed, KeyedStream, Reader};
+use crate::error::{Error, Result};
+use crate::hudi::base::PAGE_ROWS;
+use crate::ledger::DataFile;
+use crate::storage::FileReader;
+
+const BATCH_BYTES: usize = 2 << 20;
+
+impl Reader {
+    /// All rows of a base file, or only these ranges of rows.
+    pub fn base(&self, file: &DataFile, only: Option<Vec<Range<usize>>>) -> KeyedStream {
+        let (reader, file) = (self.clone(), FileReader::new(self.table.storage().clone(), file.stored.clone(), 0));
+        let scan = stream::once(BaseScan::open(reader, file, only));
+        scan.map_ok(|scan| stream::try_unfold(scan, BaseScan::next)).try_flatten().boxed()
+    }
+}
+
+struct BaseScan {
+    reader: Reader,
+    file: FileReader,
+    decoder: ParquetPushDecoder,
+    row_group: Option<ParquetRecordBatchReader>,
+}
+
+fn unreadable(file: &FileReader) -> impl Fn(ParquetError) -> Error {
+    |error| file.damaged(format!("is no readable Parquet file: {error}"))
+}
+
+impl BaseScan {
+    async fn open(reader: Reader, mut file: FileReader, only: Option<Vec<Range<usize>>>) -> Result<Self> {
+        let metadata = read_footer(&mut file, only.is_some()).await?;
+        let rows = metadata.file_metadata().num_rows() as usize;
+        let bytes: i64 = metadata.row_groups().iter().map(|group| group.total_byte_size()).sum();
+        let batch_rows = (BATCH_BYTES / (bytes as usize / rows.max(1)).max(1)).clamp(1, PAGE_ROWS);
+        let mut builder = ParquetPushDecoderBuilder::try_new_decoder(Arc::new(metadata)).map_err(unreadable(&file))?;
+        if let Some(ranges) = only {
+            builder = builder.with_row_selection(RowSelection::from_consecutive_ranges(ranges.into_iter(), rows));
+        }
+        let decoder = builder.with_batch_size(batch_rows).build().map_err(unreadable(&file))?;
+        Ok(Self { reader, file, decoder, row_group: None })
+    }
+
+    async fn next(mut self) -> Result<Option<(Keyed, Self)>> {
+        loop {
+            if let Some(mut row_group) = self.row_group.take() {
+                let reader = self.reader.clone();
+                let decode = move || Ok((row_group.next().map(|rows| reader.keyed(&rows?)).transpose()?, row_group));
+                let decoded = self.reader.table.env().cpu.run(decode).await;
+                if let (Some(keyed), row_group) = decoded.map_err(|error| self.file.damaged(format!("cannot be read: {error}")))? {
+                    self.row_group = Some(row_group);
+                    return Ok(Some((keyed, self)));
+                }
+            }
+            match self.decoder.try_next_reader().map_err(unreadable(&self.file))? {
+                DecodeResult::NeedsData(ranges) => {
+                    let pages = self.file.read_all(&ranges).await?;
+                    self.decoder.push_ranges(ranges, pages).map_err(unreadable(&self.file))?;
+                }
+                DecodeResult::Data(row_group) => self.row_group = Some(row_group),
+                DecodeResult::Finished => return Ok(None),
+            }
+        }
+    }
+}
+
+async fn read_footer(file: &mut FileReader, with_page_offsets: bool) -> Result<ParquetMetaData> {
+    let offsets = if with_page_offsets { PageIndexPolicy::Optional } else { PageIndexPolicy::Skip };
+    let decoder = ParquetMetaDataPushDecoder::try_new(file.size()).map_err(unreadable(file))?;
+    let mut decoder = decoder.with_column_index_policy(PageIndexPolicy::Skip).with_offset_index_policy(offsets);
+    loop {
+        match decoder.try_decode().map_err(unreadable(file))? {
+            DecodeResult::NeedsData(ranges) => {
+                let parts = file.read_all(&ranges).await?;
+                decoder.push_ranges(ranges, parts).map_err(unreadable(file))?;
+            }
+            DecodeResult::Data(metadata) => return Ok(metadata),
+            DecodeResult::Finished => return Err(file.damaged("has no footer")),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Streaming rows in key order into a base file or a log, and building its filter on the way.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use futures::{TryStreamExt, future};
+use parquet::arrow::ArrowWriter;
+
+use super::{Keyed, KeyedStream, batch_bytes};
+use crate::error::{Error, Result};
+use crate::hudi::log::{BlockWriter, MAX_BLOCK_ROWS};
+use crate::hudi::{Instant, avro, base};
+use crate::ledger::{DataFile, SortKey};
+use crate::schema::{Schema, arrow_schema};
+use crate::storage::{CHUNK_BYTES, Upload};
+use crate::table::Table;
+use crate::table::index::{Filter, FilterBuilder};
+
+pub struct FileWriter {
+    table: Table,
+    instant: Instant,
+    upload: Upload,
+    /// It is away while a worker thread uses it.
+    encoder: Option<Box<Encoder>>,
+}
+
+/// A file that is stored, and its filter, which is not yet.
+pub struct Written {
+    pub file: DataFile,
+    pub filter: Arc<Filter>,
+}
+
+struct Encoder {
+    format: Format,
+    filter: FilterBuilder,
+    range: Option<(SortKey, SortKey)>,
+}
+
+enum Format {
+    Log(Box<BlockWriter>),
+    /// The writer is made from the first rows.
+    Base(SchemaRef, Option<Box<ArrowWriter<Vec<u8>>>>),
+}
+
+impl FileWriter {
+    pub fn base(table: &Table, schema: &Schema, instant: Instant, path: String) -> Self {
+        Self::new(table, instant, path, Format::Base(arrow_schema(&schema.stored_columns()), None))
+    }
+
+    pub fn log(table: &Table, schema: &Schema, instant: Instant, path: String) -> Result<Self> {
+        let columns = schema.stored_columns();
+        let blocks = BlockWriter::new(instant, &arrow_schema(&columns), avro::schema(&table.state().settings.name, &columns))?;
+        Ok(Self::new(table, instant, path, Format::Log(Box::new(blocks))))
+    }
+
+    fn new(table: &Table, instant: Instant, path: String, format: Format) -> Self {
+        let encoder = Some(Box::new(Encoder { format, filter: FilterBuilder::default(), range: None }));
+        Self { table: table.clone(), instant, upload: Upload::new(table.storage().clone(), path), encoder }
+    }
+
+    /// Runs a step of the encoder on a worker thread, and uploads the bytes that it gives.
+    async fn encode<T: Send + 'static>(&mut self, step: impl FnOnce(&mut Encoder) -> Result<(Vec<u8>, T)> + Send + 'static) -> Result<T> {
+        let mut encoder = self.encoder.take().ok_or_else(|| Error::internal("a file was written to after a failure"))?;
+        let ((bytes, result), encoder) = self.table.env().cpu.run(move || Ok((step(&mut encoder)?, encoder))).await?;
+        self.upload.write(&bytes).await?;
+        self.encoder = Some(encoder);
+        Ok(result)
+    }
+
+    /// Writes a log's deletes, before any of its rows. Each is a sort key and a record key, in order.
+    pub async fn write_deletes(&mut self, partition: String, keys: Vec<(Vec<u8>, String)>) -> Result<()> {
+        self.encode(move |encoder| Ok((encoder.deletes(&partition, &keys)?, ()))).await
+    }
+
+    /// Writes the rows that `make` gives, which runs on the same worker thread.
+    pub async fn write(&mut self, make: impl FnOnce() -> Result<Keyed> + Send + 'static) -> Result<()> {
+        self.encode(move |encoder| Ok((encoder.rows(&make()?)?, ()))).await
+    }
+
+    /// Writes a whole stream, reading each batch while the one before is encoded.
+    pub async fn write_all(&mut self, mut rows: KeyedStream) -> Result<()> {
+        let mut next = rows.try_next().await?;
+        while let Some(batch) = next {
+            (next, ()) = future::try_join(rows.try_next(), self.write(move || Ok(batch))).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn finish(mut self) -> Result<Written> {
+        let false_positive_rate = self.table.env().false_positive_rate;
+        let ((rows, deletes), range, filter) = self.encode(move |encoder| {
+            let builder = std::mem::take(&mut encoder.filter);
+            let counts = builder.counts();
+            let (bytes, filter) = match &mut encoder.format {
+                Format::Log(_) => (Vec::new(), builder.for_log()),
+                Format::Base(schema, writer) => (close(schema, writer.take())?, builder.for_base(false_positive_rate)?),
+            };
+            Ok((bytes, (counts, encoder.range.take(), filter)))
+        })
+        .await?;
+        let stored = self.upload.finish().await?;
+        let file = DataFile { instant: self.instant, stored, rows, inserts: 0, deletes, range, filter_at: None };
+        Ok(Written { file, filter: Arc::new(filter) })
+    }
+}
+
+fn close(schema: &SchemaRef, writer: Option<Box<ArrowWriter<Vec<u8>>>>) -> Result<Vec<u8>> {
+    let writer = writer.map_or_else(|| base::writer(&RecordBatch::new_empty(schema.clone())), |writer| Ok(*writer))?;
+    writer.into_inner().map_err(Error::internal)
+}
+
+impl Encoder {
+    fn widen_range(&mut self, least: &[u8], greatest: &[u8]) {
+        let (least, greatest) = (SortKey(least.into()), SortKey(greatest.into()));
+        self.range = Some(match self.range.take() {
+            Some(range) => (range.0.min(least), range.1.max(greatest)),
+            None => (least, greatest),
+        });
+    }
+
+    fn deletes(&mut self, partition: &str, keys: &[(Vec<u8>, String)]) -> Result<Vec<u8>> {
+        let (Some(first), Some(last)) = (keys.first(), keys.last()) else { return Ok(Vec::new()) };
+        self.widen_range(&first.0, &last.0);
+        let record_keys = keys.iter().map(|(_, record_key)| record_key.as_str());
+        self.filter.add_deletes(record_keys.clone());
+        match &self.format {
+            Format::Log(blocks) => Ok(blocks.deletes(partition, record_keys)),
+            Format::Base(..) => Err(Error::internal("a base file cannot hold deletes")),
+        }
+    }
+
+    fn rows(&mut self, batch: &Keyed) -> Result<Vec<u8>> {
+        if batch.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.widen_range(batch.keys.value(0), batch.keys.value(batch.len() - 1));
+        self.filter.add_rows(batch);
+        match &mut self.format {
+            Format::Log(blocks) => {
+                // A merge holds one block of every log, so blocks are small.
+                let block_rows = (CHUNK_BYTES * batch.len() / batch_bytes(&batch.rows).max(1)).clamp(1, MAX_BLOCK_ROWS);
+                let mut bytes = Vec::new();
+                for start in (0..batch.len()).step_by(block_rows) {
+                    blocks.data(&batch.rows.slice(start, block_rows.min(batch.len() - start)), &mut bytes)?;
+                }
+                Ok(bytes)
+            }
+            Format::Base(_, writer) => {
+                let writer = match writer {
+                    Some(writer) => writer,
+                    None => writer.insert(Box::new(base::writer(&batch.rows)?)),
+                };
+                writer.write(&batch.rows).map_err(Error::internal)?;
+                Ok(std::mem::take(writer.inner_mut()))
+            }
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! A table as of one ledger entry: a pure function of the entries up to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Settings;
+use crate::error::{Error, Result};
+use crate::hudi::Instant;
+use crate::ledger::{Change, Commit, Cursor, DataFile, Entry, GroupFile, Owners, SortKey};
+use crate::schema::Schema;
+
+/// However old they are, this many files of deletes and of kept rows are remembered.
+const REMEMBERED_FILES: usize = 256;
+
+/// What is live. History stays in the entries, so this does not grow with the table's age.
+///
+/// Invariants:
+/// - A key has a live row in one slice at most.
+/// - `latest` is no earlier than any time in the ledger, and every commit's instant is later than the one before.
+/// - A file group is in one pending plan at most.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct State {
+    pub id: String,
+    /// The number of the last entry applied.
+    pub entry: u64,
+    /// The last entry after which a commit that was under way must be redone.
+    pub revision: u64,
+    pub latest: Instant,
+    pub last_commit: Instant,
+    pub settings: Arc<Settings>,
+    pub schema: Arc<Schema>,
+    pub cursor: Cursor,
+    /// The newest slice of each file group, by the group's id.
+    pub slices: BTreeMap<String, Arc<Slice>>,
+    /// By partition.
+    pub owners: BTreeMap<String, Arc<Owners>>,
+    pub plans: BTreeMap<Instant, Arc<Plan>>,
+    pub aborted: BTreeSet<Instant>,
+    /// Oldest first, as are the two below.
+    pub remembered_deletes: Vec<Arc<DataFile>>,
+    pub kept_rows: Vec<Arc<DataFile>>,
+    pub dead_letters: Vec<Arc<DataFile>>,
+}
+
+/// A base file, and the logs written since.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Slice {
+    pub group: String,
+    pub partition: String,
+    pub base: Arc<DataFile>,
+    pub logs: Vec<Arc<DataFile>>,
+}
+
+/// A compaction that is decided and not yet completed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Plan {
+    pub instant: Instant,
+    /// The schema of its base files. It is fixed, so that every try writes the same bytes.
+    pub schema: Arc<Schema>,
+    pub slices: Vec<Arc<Slice>>,
+}
+
+impl Slice {
+    /// Oldest first.
+    pub fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
+        std::iter::once(&self.base).chain(&self.logs)
+    }
+
+    pub fn range(&self) -> Option<(&SortKey, &SortKey)> {
+        let ranges = self.files().filter_map(|file| file.range.as_ref()).map(|(least, greatest)| (least, greatest));
+        ranges.reduce(|all, one| (all.0.min(one.0), all.1.max(one.1)))
+    }
+
+    /// Exact for a slice without logs. Otherwise a delete of an absent key makes it too low.
+    pub fn estimated_rows(&self) -> u64 {
+        self.logs.iter().fold(self.base.rows, |rows, log| (rows + log.inserts).saturating_sub(log.deletes))
+    }
+
+    pub fn log_bytes(&self) -> u64 {
+        self.logs.iter().map(|log| log.stored.size).sum()
+    }
+}
+
+impl State {
+    /// Checks the entry as it goes. Writers do this before they store it, and readers again after.
+    pub fn apply(&mut self, entry: &Entry) -> Result<()> {
+        if entry.number != self.entry + 1 {
+            return Err(Error::damaged(format!("entry {} cannot follow entry {}", entry.number, self.entry)));
+        }
+        self.entry = entry.number;
+        if let (true, Some(first)) = (self.id.is_empty(), entry.changes.first()) {
+            self.id = first.table.clone();
+        }
+        for change in self.changes_in(entry) {
+            self.apply_change(change).map_err(|error| error.within(format!("ledger entry {}", entry.number)))?;
+        }
+        Ok(())
+    }
+
+    /// Those of an entry's changes that are to this table.
+    pub fn changes_in<'a>(&self, entry: &'a Entry) -> Vec<&'a Change> {
+        entry.changes.iter().filter(|change| change.table == self.id).map(|change| &change.change).collect()
+    }
+
+    pub fn apply_change(&mut self, change: &Change) -> Result<()> {
+        let time = match change {
+            Change::Configure(settings) => {
+                self.settings = settings.clone();
+                self.latest
+            }
+            Change::Commit(commit) => {
+                self.apply_commit(commit)?;
+                commit.completed
+            }
+            Change::Plan { instant, groups } => {
+                let slices = groups.iter().map(|group| self.slices.get(group).cloned()).collect::<Option<_>>();
+                let slices = slices.ok_or_else(|| Error::damaged("it plans to compact an unknown file group"))?;
+                self.plans.insert(*instant, Arc::new(Plan { instant: *instant, schema: self.schema.clone(), slices }));
+                *instant
+            }
+            Change::Compacted { instant, completed, bases } => {
+                self.plans.remove(instant).ok_or_else(|| Error::damaged("it completes an unknown plan"))?;
+                bases.iter().for_each(|base| self.start_slice(base));
+                *completed
+            }
+            Change::Abort(instant) => {
+                self.aborted.insert(*instant);
+                *instant
+            }
+            Change::Seek { at, cursor } => {
+                self.cursor = cursor.clone();
+                *at
+            }
+        };
+        self.latest = self.latest.max(time);
+        if !matches!(change, Change::Compacted { .. } | Change::Abort(_)) {
+            self.revision = self.entry;
+        }
+        Ok(())
+    }
+
+    /// Puts a compaction's base file under the logs that came while it ran. Its group may have been replaced by then.
+    fn start_slice(&mut self, base: &GroupFile) {
+        if let Some(slice) = self.slices.get_mut(&base.group).map(Arc::make_mut) {
+            slice.logs.retain(|log| log.instant > base.file.instant);
+            slice.base = base.file.clone();
+        }
+    }
+
+    fn apply_commit(&mut self, commit: &Commit) -> Result<()> {
+        if commit.instant <= self.last_commit {
+            return Err(Error::damaged("its instant is no later than the last commit's"));
+        }
+        for range in &commit.offsets {
+            if self.cursor.offsets.get(&range.partition).is_some_and(|&stored| stored != range.from) {
+                return Err(Error::damaged(format!("its offsets of partition {} do not follow the stored ones", range.partition)));
+            }
+        }
+        self.last_commit = commit.instant;
+        self.cursor = commit.cursor.clone();
+        if let Some(schema) = &commit.schema {
+            self.schema = schema.clone();
+        }
+        for group in commit.replaced.iter().flat_map(BTreeMap::keys) {
+            self.slices.remove(group);
+        }
+        for GroupFile { group, partition, file } in &commit.files {
+            if file.is_base() {
+                let slice = Slice { group: group.clone(), partition: partition.clone(), base: file.clone(), logs: Vec::new() };
+                self.slices.insert(group.clone(), Arc::new(slice));
+            } else {
+                let slice = self.slices.get_mut(group).ok_or_else(|| Error::damaged("it adds a log to an unknown file group"))?;
+                Arc::make_mut(slice).logs.push(file.clone());
+            }
+        }
+        for (partition, changed) in &commit.owners {
+            Arc::make_mut(self.owners.entry(partition.clone()).or_default()).extend(changed.clone());
+        }
+        self.dead_letters.retain(|file| !commit.replayed.iter().any(|path| path == file.path()));
+        self.dead_letters.extend(commit.dead_letters.clone());
+        self.remember(commit);
+        Ok(())
+    }
+
+    fn remember(&mut self, commit: &Commit) {
+        match (&commit.replaced, commit.offsets.is_empty()) {
+            (None, _) => self.remembered_deletes.extend(commit.deletes.iter().cloned()),
+            // A truncate starts the table afresh.
+            (Some(_), false) => self.remembered_deletes.clear(),
+            (Some(_), true) => {}
+        }
+        self.kept_rows.extend(commit.kept_rows.clone());
+
+        let horizon = Instant::from_unix_ms(commit.instant.unix_ms().saturating_sub(self.settings.remember_deletes_ms()));
+        let orders_by_deletes = self.settings.ordering_field.is_some() || !self.cursor.settles_at.is_empty();
+        forget(&mut self.remembered_deletes, if orders_by_deletes { horizon } else { commit.instant });
+        forget(&mut self.kept_rows, horizon);
+    }
+
+    pub fn is_planned(&self, group: &str) -> bool {
+        self.plans.values().any(|plan| plan.slices.iter().any(|slice| slice.group == group))
+    }
+
+    /// The instant of the newest commit or pending plan.
+    pub fn last_instant(&self) -> Instant {
+        let bases = self.slices.values().map(|slice| slice.base.instant);
+        bases.chain(self.plans.keys().copied()).fold(self.last_commit, Instant::max)
+    }
+}
+
+fn forget(files: &mut Vec<Arc<DataFile>>, before: Instant) {
+    let old = files.partition_point(|file| file.instant < before);
+    files.drain(..old.min(files.len().saturating_sub(REMEMBERED_FILES)));
+}
