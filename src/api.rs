@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use futures::stream::BoxStream;
 use futures::StreamExt;
+use futures::stream::BoxStream;
 
 use crate::cdc::{Decoder, Registry};
 use crate::config::Config;
@@ -106,7 +106,9 @@ impl Table {
         let Some(config) = config else {
             return ingest::replay(&self.0, &Decoder::new(self.0.state().settings.clone(), None, None)?).await;
         };
-        let own = config.table_for(&topic).ok_or_else(|| Error::config(format!("the config has no table for the topic {topic}")))?;
+        let own = config
+            .table_for(&topic)
+            .ok_or_else(|| Error::config(format!("the config has no table for the topic {topic}")))?;
         let registry = config.registry.as_ref().map(Registry::new).transpose()?;
         if let Some(registry) = &registry {
             registry.check().await?;

@@ -19,7 +19,6 @@
 //! ```
 
 #![deny(unsafe_code)]
-#![warn(missing_docs)]
 
 // Each layer uses only those before it: error, env, schema, config, hudi, storage, ledger, table, maintain, cdc,
 // source, ingest, daemon, api, cli.

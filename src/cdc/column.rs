@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BinaryArray, BooleanArray, ListArray, MapArray, PrimitiveArray, StringArray, StructArray};
+use arrow::array::{
+    ArrayRef, BinaryArray, BooleanArray, ListArray, MapArray, PrimitiveArray, StringArray, StructArray,
+};
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{
-    ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType,
+    ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type,
+    TimestampMicrosecondType,
 };
 
 use super::wire::{Decoded, Refusal};
@@ -25,9 +28,15 @@ pub enum Values {
     Float(Vec<f32>),
     Double(Vec<f64>),
     Decimal(Vec<i128>),
-    Bytes { ends: Vec<i32>, data: Vec<u8> },
+    Bytes {
+        ends: Vec<i32>,
+        data: Vec<u8>,
+    },
     /// A map is a list of structs of a key and a value.
-    List { ends: Vec<i32>, items: Box<ColumnBuilder> },
+    List {
+        ends: Vec<i32>,
+        items: Box<ColumnBuilder>,
+    },
     Struct(Vec<ColumnBuilder>),
 }
 
@@ -80,7 +89,9 @@ impl ColumnBuilder {
     pub fn push(&mut self, cell: Cell<'_>) -> Decoded<()> {
         match (&mut self.values, cell) {
             (Values::Boolean(values), Cell::Boolean(value)) => values.push(value),
-            (Values::Int(values), Cell::Int(value)) => values.push(value.try_into().map_err(|_| Refusal::new("it does not fit 32 bits"))?),
+            (Values::Int(values), Cell::Int(value)) => {
+                values.push(value.try_into().map_err(|_| Refusal::new("it does not fit 32 bits"))?)
+            }
             (Values::Long(values), Cell::Int(value)) => values.push(value),
             (Values::Float(values), Cell::Float(value)) => values.push(value as f32),
             (Values::Double(values), Cell::Float(value)) => values.push(value),
@@ -166,7 +177,11 @@ impl ColumnBuilder {
 
     /// `of` is the Arrow type of the kind that the builder was made for.
     pub fn finish(self, of: &DataType) -> Result<ArrayRef> {
-        fn primitive<T: ArrowPrimitiveType>(values: Vec<T::Native>, nulls: Option<NullBuffer>, of: &DataType) -> Result<ArrayRef> {
+        fn primitive<T: ArrowPrimitiveType>(
+            values: Vec<T::Native>,
+            nulls: Option<NullBuffer>,
+            of: &DataType,
+        ) -> Result<ArrayRef> {
             Ok(Arc::new(PrimitiveArray::<T>::try_new(trimmed(values).into(), nulls)?.with_data_type(of.clone())))
         }
         let nulls = self.valid.contains(&false).then(|| NullBuffer::from(self.valid));
@@ -180,8 +195,12 @@ impl ColumnBuilder {
             (Values::Float(values), _) => primitive::<Float32Type>(values, nulls, of)?,
             (Values::Double(values), _) => primitive::<Float64Type>(values, nulls, of)?,
             (Values::Decimal(values), _) => primitive::<Decimal128Type>(values, nulls, of)?,
-            (Values::Bytes { ends, data }, DataType::Utf8) => Arc::new(StringArray::try_new(offsets(ends), trimmed(data).into(), nulls)?),
-            (Values::Bytes { ends, data }, _) => Arc::new(BinaryArray::try_new(offsets(ends), trimmed(data).into(), nulls)?),
+            (Values::Bytes { ends, data }, DataType::Utf8) => {
+                Arc::new(StringArray::try_new(offsets(ends), trimmed(data).into(), nulls)?)
+            }
+            (Values::Bytes { ends, data }, _) => {
+                Arc::new(BinaryArray::try_new(offsets(ends), trimmed(data).into(), nulls)?)
+            }
             (Values::List { ends, items }, DataType::List(item)) => {
                 Arc::new(ListArray::try_new(item.clone(), offsets(ends), items.finish(item.data_type())?, nulls)?)
             }
@@ -190,7 +209,8 @@ impl ColumnBuilder {
                 Arc::new(MapArray::try_new(entry.clone(), offsets(ends), entries, nulls, false)?)
             }
             (Values::Struct(builders), DataType::Struct(fields)) => {
-                let columns = builders.into_iter().zip(fields).map(|(builder, field)| builder.finish(field.data_type()));
+                let columns =
+                    builders.into_iter().zip(fields).map(|(builder, field)| builder.finish(field.data_type()));
                 Arc::new(StructArray::try_new(fields.clone(), columns.collect::<Result<_>>()?, nulls)?)
             }
             _ => return Err(Error::internal(format!("a column was built for another type than {of}"))),

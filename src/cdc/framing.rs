@@ -6,11 +6,11 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::Decoder;
 use super::records::Record;
 use super::registry::SchemaId;
 use super::shape::is_envelope;
 use super::wire::{Decoded, Field, Input, JsonInput, Node, Refusal, Wire, connect};
-use super::Decoder;
 use crate::config::Format;
 use crate::schema::{Kind, stored_name};
 
@@ -54,7 +54,8 @@ pub fn members(bytes: &[u8]) -> Decoded<Vec<(String, &str)>> {
 /// The schema and the payload, if these members are Connect's wrapping.
 pub fn unwrap<'a>(members: &[(String, &'a str)]) -> Option<(&'a str, &'a str)> {
     let find = |wanted: &str| members.iter().find(|(name, _)| name == wanted).map(|(_, value)| *value);
-    let schema = find("schema").filter(|schema| members.len() == 2 && (schema.starts_with('{') || *schema == "null"))?;
+    let schema =
+        find("schema").filter(|schema| members.len() == 2 && (schema.starts_with('{') || *schema == "null"))?;
     Some((schema, find("payload")?))
 }
 
@@ -80,7 +81,8 @@ impl Framing {
     pub fn open<'a>(&mut self, decoder: &Decoder, record: &Record<'a>) -> Decoded<Option<Body<'a>>> {
         let Some(bytes) = (if self.side == Side::Key { record.key } else { record.value }) else { return Ok(None) };
         if let KnownBy::Prefix(prefix) = &self.known_by
-            && let Some(payload) = bytes.strip_prefix(&prefix[..]).and_then(|rest| rest.trim_ascii_end().strip_suffix(b"}"))
+            && let Some(payload) =
+                bytes.strip_prefix(&prefix[..]).and_then(|rest| rest.trim_ascii_end().strip_suffix(b"}"))
         {
             return Ok((payload.trim_ascii() != b"null").then_some(Body::Json(payload.into())));
         }
@@ -95,14 +97,19 @@ impl Framing {
 
     fn open_json<'a>(&mut self, decoder: &Decoder, bytes: &'a [u8]) -> Decoded<Option<Body<'a>>> {
         let inside = bytes.trim_ascii_start().strip_prefix(b"{").map(<[u8]>::trim_ascii_start);
-        let may_be_wrapped = inside.is_some_and(|inside| inside.starts_with(b"\"schema\"") || inside.starts_with(b"\"payload\""));
+        let may_be_wrapped =
+            inside.is_some_and(|inside| inside.starts_with(b"\"schema\"") || inside.starts_with(b"\"payload\""));
         let members = if may_be_wrapped { members(bytes)? } else { Vec::new() };
         match unwrap(&members) {
             Some((_, "null")) => Ok(None),
             Some(("null", payload)) => self.open_declared(decoder, payload.as_bytes()).map(Some),
             Some((schema, payload)) => {
                 let payload_at = payload.as_ptr().addr() - bytes.as_ptr().addr();
-                let known_by = if members[0].0 == "schema" { KnownBy::Prefix(bytes[..payload_at].into()) } else { KnownBy::Nothing };
+                let known_by = if members[0].0 == "schema" {
+                    KnownBy::Prefix(bytes[..payload_at].into())
+                } else {
+                    KnownBy::Nothing
+                };
                 self.set(&decoder.connect_schema(schema)?, known_by);
                 Ok(Some(Body::Json(payload.as_bytes().into())))
             }
@@ -114,7 +121,9 @@ impl Framing {
         let Some(declared) = &decoder.declared else {
             let mut input = JsonInput::new(bytes)?;
             input.raw_value().and(input.finish())?;
-            return Err(Refusal::new("it has no schema; set the table's `columns`, or the converter's `schemas.enable=true`"));
+            return Err(Refusal::new(
+                "it has no schema; set the table's `columns`, or the converter's `schemas.enable=true`",
+            ));
         };
         if self.side == Side::Key {
             return self.open_declared_key(decoder, &declared.row, bytes);
@@ -122,7 +131,9 @@ impl Framing {
         let is_enveloped = match decoder.settings.format {
             Some(format) => format == Format::Debezium,
             None if bytes.starts_with(b"{\"before\":") && declared.row.field("before").is_none() => true,
-            None => members(bytes).map(|members| is_envelope(|wanted| members.iter().any(|(name, _)| name == wanted)))?,
+            None => {
+                members(bytes).map(|members| is_envelope(|wanted| members.iter().any(|(name, _)| name == wanted)))?
+            }
         };
         self.set(if is_enveloped { &declared.envelope } else { &declared.row }, KnownBy::Nothing);
         Ok(Body::Json(bytes.into()))
@@ -138,7 +149,9 @@ impl Framing {
                     let field = |(name, _): &(String, &str)| match row.field(name) {
                         Some(declared) => Ok(declared.clone()),
                         None if !configured.is_empty() => Ok(Field::new(name, Node::plain(Wire::Untyped))),
-                        None => Err(Refusal::new(format!("its Kafka key has the field `{name:.100}`, which `columns` lacks"))),
+                        None => Err(Refusal::new(format!(
+                            "its Kafka key has the field `{name:.100}`, which `columns` lacks"
+                        ))),
                     };
                     Node::plain(Wire::Struct(members(bytes)?.iter().map(field).collect::<Decoded<_>>()?))
                 }
@@ -161,10 +174,14 @@ impl Framing {
 fn has_fields_of(node: &Node, bytes: &[u8]) -> bool {
     let mut count = 0;
     let walk = |mut input: JsonInput<'_>| {
-        input.fields(node, |_| Err(Refusal::new("")), |input, _| {
-            count += 1;
-            input.skip(node)
-        })
+        input.fields(
+            node,
+            |_| Err(Refusal::new("")),
+            |input, _| {
+                count += 1;
+                input.skip(node)
+            },
+        )
     };
     JsonInput::new(bytes).and_then(walk).is_ok() && count == node.fields().len()
 }

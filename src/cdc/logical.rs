@@ -31,19 +31,30 @@ pub enum Logical {
 
 impl Logical {
     pub fn named(name: &str, parameters: &Value, wire: &Wire) -> Decoded<Self> {
-        let parameter = |name: &str| parameters[name].as_i64().or_else(|| parameters[name].as_str()?.trim().parse().ok());
+        let parameter =
+            |name: &str| parameters[name].as_i64().or_else(|| parameters[name].as_str()?.trim().parse().ok());
         let prefixes = ["io.debezium.time.", "io.debezium.data.", "org.apache.kafka.connect.data.", "avro."];
-        let short = prefixes.into_iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or_default().replace("SourceColumn", "");
+        let short = prefixes
+            .into_iter()
+            .find_map(|prefix| name.strip_prefix(prefix))
+            .unwrap_or_default()
+            .replace("SourceColumn", "");
         let is_bytes = matches!(wire, Wire::Bytes | Wire::Fixed(_));
         Ok(match short.trim_matches('.') {
             "Date" | "date" | "IsoDate" | "StructuredDate" => Self::Temporal(Kind::Date, 1),
             "Time" | "time-millis" => Self::Temporal(Kind::Time, 1000),
-            "MicroTime" | "time-micros" | "IsoTime" | "ZonedTime" | "StructuredTime" | "StructuredZonedTime" => Self::Temporal(Kind::Time, 1),
+            "MicroTime" | "time-micros" | "IsoTime" | "ZonedTime" | "StructuredTime" | "StructuredZonedTime" => {
+                Self::Temporal(Kind::Time, 1)
+            }
             "Timestamp" | "local-timestamp-millis" => Self::Temporal(Kind::Timestamp, 1000),
-            "MicroTimestamp" | "local-timestamp-micros" | "IsoTimestamp" | "StructuredTimestamp" => Self::Temporal(Kind::Timestamp, 1),
+            "MicroTimestamp" | "local-timestamp-micros" | "IsoTimestamp" | "StructuredTimestamp" => {
+                Self::Temporal(Kind::Timestamp, 1)
+            }
             "timestamp-millis" => Self::Temporal(Kind::TimestampTz, 1000),
             "ZonedTimestamp" | "timestamp-micros" | "StructuredZonedTimestamp" => Self::Temporal(Kind::TimestampTz, 1),
-            "Decimal" | "decimal" if is_bytes => Self::decimal(parameter("connect.decimal.precision"), parameter("scale"))?,
+            "Decimal" | "decimal" if is_bytes => {
+                Self::decimal(parameter("connect.decimal.precision"), parameter("scale"))?
+            }
             "VariableScaleDecimal" if matches!(wire, Wire::Struct(_)) => Self::VariableDecimal,
             "Bits" if is_bytes => match parameter("length") {
                 Some(1..64) => Self::Bits(Kind::Long),
@@ -55,9 +66,13 @@ impl Logical {
     }
 
     fn decimal(precision: Option<i64>, scale: Option<i64>) -> Decoded<Self> {
-        let scale = scale.filter(|scale| scale.unsigned_abs() <= MAX_SCALE as u64).ok_or_else(|| Refusal::new("a decimal has no usable scale"))?;
+        let scale = scale
+            .filter(|scale| scale.unsigned_abs() <= MAX_SCALE as u64)
+            .ok_or_else(|| Refusal::new("a decimal has no usable scale"))?;
         // A negative scale stands for zeros before the point.
-        let digits = precision.filter(|&digits| digits > 0).map_or(MAX_PRECISION.into(), |digits| digits.saturating_sub(scale.min(0)));
+        let digits = precision
+            .filter(|&digits| digits > 0)
+            .map_or(MAX_PRECISION.into(), |digits| digits.saturating_sub(scale.min(0)));
         Ok(match u8::try_from(digits.max(scale)) {
             Ok(precision @ ..=MAX_PRECISION) => Self::Decimal { precision, scale: scale as i32, spelled: None },
             _ => Self::WideDecimal { scale: scale as i32 },
@@ -88,7 +103,11 @@ impl Node {
                 }
                 Kind::Struct(columns)
             }
-            _ => return Err(Refusal::new("no column can hold an empty struct or a union of several types; `exclude` it")),
+            _ => {
+                return Err(Refusal::new(
+                    "no column can hold an empty struct or a union of several types; `exclude` it",
+                ));
+            }
         })
     }
 }
@@ -96,7 +115,10 @@ impl Node {
 /// Returns the column's index.
 pub fn add_column(columns: &mut Vec<Column>, column: Column) -> Decoded<usize> {
     if columns.iter().any(|other| other.name.eq_ignore_ascii_case(&column.name)) {
-        return Err(Refusal::new(format!("two columns would be stored as `{}`; leave one out in the connector", column.name)));
+        return Err(Refusal::new(format!(
+            "two columns would be stored as `{}`; leave one out in the connector",
+            column.name
+        )));
     }
     columns.push(column);
     Ok(columns.len() - 1)

@@ -70,7 +70,9 @@ impl RowReader<'_> {
         if !matches!(verb, Verb::Read | Verb::Write) {
             self.clear();
         }
-        if let (Verb::Delete, Some((mark, outer)), true) = (verb, old_image, value.for_delete.iter().any(Option::is_some)) {
+        if let (Verb::Delete, Some((mark, outer)), true) =
+            (verb, old_image, value.for_delete.iter().any(Option::is_some))
+        {
             input.rewind(mark);
             self.image(input, outer, &value.row, &value.for_delete, None)?;
             self.drop_made_up_ordering();
@@ -79,37 +81,59 @@ impl RowReader<'_> {
     }
 
     /// Returns the verb, and where `before` is. It comes first, but is of use only to a delete.
-    fn envelope<'n>(&mut self, input: &mut impl Input, envelope: &'n Envelope, value: &ValueShape, position: &mut Position) -> Decoded<(Verb, Option<(usize, &'n Node)>)> {
+    fn envelope<'n>(
+        &mut self,
+        input: &mut impl Input,
+        envelope: &'n Envelope,
+        value: &ValueShape,
+        position: &mut Position,
+    ) -> Decoded<(Verb, Option<(usize, &'n Node)>)> {
         let (mut verb, mut before, mut after) = (None, None, Image::Null);
         if input.is_null(&envelope.node)? {
             return Err(Refusal::new("its value is null inside, which is no tombstone"));
         }
-        input.fields(&envelope.node, |_| Ok(()), |input, at| {
-            let node = &envelope.node.fields()[at].node;
-            match envelope.roles[at] {
-                Role::Before => {
-                    before = Some((input.mark(), node));
-                    input.skip(node)
+        input.fields(
+            &envelope.node,
+            |_| Ok(()),
+            |input, at| {
+                let node = &envelope.node.fields()[at].node;
+                match envelope.roles[at] {
+                    Role::Before => {
+                        before = Some((input.mark(), node));
+                        input.skip(node)
+                    }
+                    Role::After => {
+                        self.image(input, node, &value.row, &value.for_upsert, None).map(|image| after = image)
+                    }
+                    Role::Source => position.read(input, node, &envelope.source_roles),
+                    Role::Op => read_verb(input, node).map(|found| verb = found),
+                    Role::Other => input.skip(node),
                 }
-                Role::After => self.image(input, node, &value.row, &value.for_upsert, None).map(|image| after = image),
-                Role::Source => position.read(input, node, &envelope.source_roles),
-                Role::Op => read_verb(input, node).map(|found| verb = found),
-                Role::Other => input.skip(node),
-            }
-        })?;
+            },
+        )?;
         match verb {
             None => Err(Refusal::new("its `op` is none of c, u, d, r, t and m")),
-            Some(Verb::Read | Verb::Write) if after == Image::Null => Err(Refusal::new("it writes a row, but its `after` is null")),
+            Some(Verb::Read | Verb::Write) if after == Image::Null => {
+                Err(Refusal::new("it writes a row, but its `after` is null"))
+            }
             Some(verb) => Ok((verb, before)),
         }
     }
 
     /// Reads a row's fields into their targets. `outer` says how its null is encoded, which `before` and `after` may do differently.
     #[inline]
-    fn image<I: Input>(&mut self, input: &mut I, outer: &Node, row: &Node, targets: &Targets, deleted_field: Option<usize>) -> Decoded<Image> {
+    fn image<I: Input>(
+        &mut self,
+        input: &mut I,
+        outer: &Node,
+        row: &Node,
+        targets: &Targets,
+        deleted_field: Option<usize>,
+    ) -> Decoded<Image> {
         let Self { settings, shape, columns, row: at_row } = self;
         let mut read = |input: &mut I, node: &Node, target: Option<usize>| match target {
-            Some(at) => read_field(input, node, &mut columns[at], *at_row).map_err(|refusal| refusal.within(format!("column `{}`", shape.columns[at].name))),
+            Some(at) => read_field(input, node, &mut columns[at], *at_row)
+                .map_err(|refusal| refusal.within(format!("column `{}`", shape.columns[at].name))),
             None => input.skip(node),
         };
         let start = input.mark();
@@ -122,7 +146,13 @@ impl RowReader<'_> {
         };
         let mut image = Image::Row;
         // The flattening transform's own fields start with two underscores.
-        let unknown = |name: &str| if name.starts_with("__") || settings.exclude.contains(&stored_name(name)) { Ok(()) } else { Err(unknown_field(name)) };
+        let unknown = |name: &str| {
+            if name.starts_with("__") || settings.exclude.contains(&stored_name(name)) {
+                Ok(())
+            } else {
+                Err(unknown_field(name))
+            }
+        };
         input.fields(row, unknown, |input, at| {
             let node = &fields[at].node;
             if Some(at) != deleted_field {
@@ -142,9 +172,15 @@ impl RowReader<'_> {
 
     /// Under PostgreSQL's default replica identity, a delete's other columns hold their default, or 0, "" or the epoch.
     fn drop_made_up_ordering(&mut self) {
-        let Some((at, default)) = self.shape.ordering.as_ref().filter(|(at, _)| !self.shape.key_columns.contains(at)) else { return };
+        let Some((at, default)) = self.shape.ordering.as_ref().filter(|(at, _)| !self.shape.key_columns.contains(at))
+        else {
+            return;
+        };
         let value = self.columns[*at].cell(self.row);
-        let is_zero = matches!(value, Some(Cell::Int(0) | Cell::Decimal(0) | Cell::Float(0.0) | Cell::Bytes([]) | Cell::Boolean(false)));
+        let is_zero = matches!(
+            value,
+            Some(Cell::Int(0) | Cell::Decimal(0) | Cell::Float(0.0) | Cell::Bytes([]) | Cell::Boolean(false))
+        );
         if is_zero || value == default.cell(0) {
             self.columns[*at].truncate(self.row);
         }

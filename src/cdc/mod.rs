@@ -118,7 +118,12 @@ impl Decoder {
     }
 
     #[inline]
-    fn open<'a>(&self, record: &Record<'a>, key: &mut Framing, value: &mut Framing) -> Decoded<(Option<Body<'a>>, Option<Body<'a>>)> {
+    fn open<'a>(
+        &self,
+        record: &Record<'a>,
+        key: &mut Framing,
+        value: &mut Framing,
+    ) -> Decoded<(Option<Body<'a>>, Option<Body<'a>>)> {
         if [record.key, record.value].into_iter().flatten().map(<[u8]>::len).sum::<usize>() > MAX_RECORD_BYTES {
             return Err(Refusal::new(format!("it is larger than the limit of {} MiB", MAX_RECORD_BYTES >> 20)));
         }
@@ -137,16 +142,26 @@ impl Decoder {
         records.iter().find_map(|record| {
             let mut framing = Framing::new(Side::Value);
             let opened = framing.open(self, &record);
-            let names: Vec<String> = match framing.node.filter(|_| self.declared.is_none() || matches!(opened, Ok(Some(Body::Avro(_))))) {
-                Some(node) => node.fields().iter().map(|field| field.name.clone()).collect(),
-                None => {
-                    let outer = framing::members(record.value?).ok()?;
-                    let inner = framing::unwrap(&outer).map(|(_, payload)| framing::members(payload.as_bytes())).transpose().ok()?;
-                    inner.unwrap_or(outer).into_iter().map(|(name, _)| name).collect()
-                }
-            };
+            let names: Vec<String> =
+                match framing.node.filter(|_| self.declared.is_none() || matches!(opened, Ok(Some(Body::Avro(_))))) {
+                    Some(node) => node.fields().iter().map(|field| field.name.clone()).collect(),
+                    None => {
+                        let outer = framing::members(record.value?).ok()?;
+                        let inner = framing::unwrap(&outer)
+                            .map(|(_, payload)| framing::members(payload.as_bytes()))
+                            .transpose()
+                            .ok()?;
+                        inner.unwrap_or(outer).into_iter().map(|(name, _)| name).collect()
+                    }
+                };
             let has = |wanted: &[&str]| wanted.iter().all(|wanted| names.iter().any(|name| name == wanted));
-            let marks: [&[&str]; 5] = [&["status", "id", "event_count", "data_collections"], &["op", "source", "message"], &["source", "ddl"], &["source", "tableChanges"], &["source", "position", "databaseName"]];
+            let marks: [&[&str]; 5] = [
+                &["status", "id", "event_count", "data_collections"],
+                &["op", "source", "message"],
+                &["source", "ddl"],
+                &["source", "tableChanges"],
+                &["source", "position", "databaseName"],
+            ];
             Some(names == ["ts_ms"] || marks.into_iter().any(has))
         })
     }
@@ -156,7 +171,10 @@ impl Decoder {
     }
 
     fn registered(&self, id: &SchemaId) -> Decoded<Arc<Node>> {
-        let registry = self.registry.as_ref().ok_or_else(|| Refusal::new("it looks like Avro, but the config has no `[registry] url`"))?;
+        let registry = self
+            .registry
+            .as_ref()
+            .ok_or_else(|| Refusal::new("it looks like Avro, but the config has no `[registry] url`"))?;
         registry.schema(id)
     }
 

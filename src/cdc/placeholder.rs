@@ -27,7 +27,9 @@ impl Placeholder {
     pub fn is_at(&self, column: &ColumnBuilder, row: usize) -> bool {
         match (&column.values, column.cell(row)) {
             (_, Some(Cell::Bytes(value))) => self.texts.iter().any(|text| text == value),
-            (Values::List { ends, items }, _) if column.is_valid(row) => self.is_list(items, ends[row] as usize..ends[row + 1] as usize),
+            (Values::List { ends, items }, _) if column.is_valid(row) => {
+                self.is_list(items, ends[row] as usize..ends[row + 1] as usize)
+            }
             _ => false,
         }
     }
@@ -35,11 +37,15 @@ impl Placeholder {
     fn is_list(&self, items: &ColumnBuilder, range: std::ops::Range<usize>) -> bool {
         let is_alone = range.len() == 1;
         match &items.values {
-            Values::Bytes { .. } => is_alone && (self.is_at(items, range.start) || items.cell(range.start) == Some(Cell::Bytes(&self.uuid))),
+            Values::Bytes { .. } => {
+                is_alone && (self.is_at(items, range.start) || items.cell(range.start) == Some(Cell::Bytes(&self.uuid)))
+            }
             // An hstore as a map.
             Values::Struct(entry) => is_alone && entry.iter().all(|half| self.is_at(half, range.start)),
             // Java's bytes have a sign.
-            _ => range.map(|item| items.cell(item)).eq(self.bytes.iter().map(|&byte| Some(Cell::Int((byte as i8).into())))),
+            _ => range
+                .map(|item| items.cell(item))
+                .eq(self.bytes.iter().map(|&byte| Some(Cell::Int((byte as i8).into())))),
         }
     }
 }

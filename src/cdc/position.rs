@@ -36,20 +36,26 @@ impl Position {
             return Ok(());
         }
         self.fields.iter_mut().for_each(String::clear);
-        input.fields(source, |_| Ok(()), |input, at| {
-            let node = &source.fields()[at].node;
-            let Some(role) = roles[at] else { return input.skip(node) };
-            if input.is_null(node)? {
-                return Ok(());
-            }
-            match input.scalar(node)? {
-                Scalar::Int(number) => self.fields[role].push_str(itoa::Buffer::new().format(number)),
-                Scalar::Text(name) if role == FILE => self.fields[role].push_str(name.rsplit('.').next().unwrap_or(name)),
-                Scalar::Text(text) | Scalar::Number(text) => self.fields[role].push_str(text),
-                _ => {}
-            }
-            Ok(())
-        })?;
+        input.fields(
+            source,
+            |_| Ok(()),
+            |input, at| {
+                let node = &source.fields()[at].node;
+                let Some(role) = roles[at] else { return input.skip(node) };
+                if input.is_null(node)? {
+                    return Ok(());
+                }
+                match input.scalar(node)? {
+                    Scalar::Int(number) => self.fields[role].push_str(itoa::Buffer::new().format(number)),
+                    Scalar::Text(name) if role == FILE => {
+                        self.fields[role].push_str(name.rsplit('.').next().unwrap_or(name))
+                    }
+                    Scalar::Text(text) | Scalar::Number(text) => self.fields[role].push_str(text),
+                    _ => {}
+                }
+                Ok(())
+            },
+        )?;
 
         let place = PLACES.into_iter().find(|place| !self.fields[place.start].is_empty()).unwrap_or(0..0);
         for (at, field) in self.fields[place].iter().enumerate() {

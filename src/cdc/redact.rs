@@ -13,8 +13,12 @@ pub fn redact(settings: &Settings, letter: DeadLetter) -> DeadLetter {
     if settings.exclude.is_empty() && settings.hash.is_empty() {
         return letter;
     }
-    let is_private = |name: &str| settings.exclude.iter().chain(&settings.hash).any(|private| private.eq_ignore_ascii_case(&stored_name(name)));
-    let clean = |bytes: &Option<Vec<u8>>| bytes.as_deref().map_or(Some(None), |bytes| message(bytes, &is_private).map(|text| Some(text.into_bytes())));
+    let is_private = |name: &str| {
+        settings.exclude.iter().chain(&settings.hash).any(|private| private.eq_ignore_ascii_case(&stored_name(name)))
+    };
+    let clean = |bytes: &Option<Vec<u8>>| {
+        bytes.as_deref().map_or(Some(None), |bytes| message(bytes, &is_private).map(|text| Some(text.into_bytes())))
+    };
     let (key, payload) = clean(&letter.key).zip(clean(&letter.payload)).unwrap_or_default();
     // A key change's headers hold keys.
     DeadLetter { redacted: true, key, payload, headers: Vec::new(), ..letter }
@@ -53,6 +57,7 @@ fn row(bytes: &[u8], is_private: &dyn Fn(&str) -> bool) -> Option<String> {
 }
 
 fn object(members: Vec<(String, String)>) -> String {
-    let members: Vec<String> = members.into_iter().map(|(name, value)| format!("{}:{value}", serde_json::Value::from(name))).collect();
+    let members: Vec<String> =
+        members.into_iter().map(|(name, value)| format!("{}:{value}", serde_json::Value::from(name))).collect();
     format!("{{{}}}", members.join(","))
 }

@@ -50,7 +50,8 @@ impl SchemaId {
             (None, None, None) => {
                 let Some(framed) = bytes.strip_prefix(&[0]) else { return Ok(None) };
                 let width = if kind == RegistryKind::Apicurio2 { 8 } else { 4 };
-                let (id, datum) = framed.split_at_checked(width).ok_or_else(|| Refusal::new("it ends within its schema's id"))?;
+                let (id, datum) =
+                    framed.split_at_checked(width).ok_or_else(|| Refusal::new("it ends within its schema's id"))?;
                 let id = match kind {
                     RegistryKind::Confluent => Self::Confluent(number(id) as u32),
                     RegistryKind::Apicurio2 => Self::ApicurioGlobal(number(id) as u64),
@@ -79,15 +80,19 @@ pub struct Registry {
     /// It has no password.
     url: String,
     login: Option<(String, Option<String>)>,
-    schemas: Mutex<LruCache<SchemaId, (Decoded<Arc<Node>>, Instant)>>,
+    schemas: Mutex<LruCache<SchemaId, Answer>>,
 }
+
+/// What the registry said of a schema, and when.
+type Answer = (Decoded<Arc<Node>>, Instant);
 
 /// A client that trusts the system's certificates, and those in a file.
 pub fn http_client(ca_file: Option<&str>) -> Result<reqwest::Client> {
     let mut builder = reqwest::Client::builder().timeout(REQUEST_TIMEOUT);
     if let Some(path) = ca_file {
         let bad = |cause: &dyn std::fmt::Display| Error::config(format!("cannot use the `ca_file` {path}: {cause}"));
-        let certificates = reqwest::Certificate::from_pem_bundle(&std::fs::read(path).map_err(|error| bad(&error))?).map_err(|error| bad(&error))?;
+        let certificates = reqwest::Certificate::from_pem_bundle(&std::fs::read(path).map_err(|error| bad(&error))?)
+            .map_err(|error| bad(&error))?;
         if certificates.is_empty() {
             return Err(bad(&"it holds no PEM certificate"));
         }
@@ -101,8 +106,10 @@ impl Registry {
         let url = Url::parse(config.url.expose()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let mut url = url.ok_or_else(|| Error::config("`registry.url` is no http:// or https:// URL"))?;
         let unescape = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let username = config.username.clone().or_else(|| Some(unescape(url.username())).filter(|name| !name.is_empty()));
-        let password = config.password.as_ref().map(|secret| secret.expose().to_string()).or_else(|| url.password().map(unescape));
+        let username =
+            config.username.clone().or_else(|| Some(unescape(url.username())).filter(|name| !name.is_empty()));
+        let password =
+            config.password.as_ref().map(|secret| secret.expose().to_string()).or_else(|| url.password().map(unescape));
         if username.is_none() && password.is_some() {
             return Err(Error::config("`registry.password` has no use without `registry.username`"));
         }
@@ -128,12 +135,17 @@ impl Registry {
 
     /// Returns once the registry has answered for every schema that the records name.
     pub(super) async fn fetch_for(&self, env: &Env, records: &Records) {
-        let ids = records.iter().flat_map(|record| [Side::Key, Side::Value].map(|side| SchemaId::find(self.kind, side, &record)));
+        let ids = records
+            .iter()
+            .flat_map(|record| [Side::Key, Side::Value].map(|side| SchemaId::find(self.kind, side, &record)));
         let mut distinct = BTreeSet::new();
-        ids.flatten().flatten().for_each(|(id, _)| drop(distinct.insert(id)));
+        distinct.extend(ids.flatten().flatten().map(|(id, _)| id));
         for id in distinct {
             let mut backoff = Backoff::default();
-            while !lock(&self.schemas).get(&id).is_some_and(|(schema, asked)| schema.is_ok() || asked.elapsed() < ABSENCE_HOLDS) {
+            while !lock(&self.schemas)
+                .get(&id)
+                .is_some_and(|(schema, asked)| schema.is_ok() || asked.elapsed() < ABSENCE_HOLDS)
+            {
                 match self.fetch(id).await {
                     Ok(schema) => self.remember(id, schema.map(Arc::new)),
                     Err(error) => {
@@ -160,7 +172,8 @@ impl Registry {
 
     /// Checks that the registry answers, and accepts the login.
     pub async fn check(&self) -> Result<()> {
-        let id = if self.kind == RegistryKind::Confluent { SchemaId::Confluent(1) } else { SchemaId::ApicurioGlobal(1) };
+        let id =
+            if self.kind == RegistryKind::Confluent { SchemaId::Confluent(1) } else { SchemaId::ApicurioGlobal(1) };
         self.fetch(id).await.map(drop)
     }
 
@@ -171,7 +184,8 @@ impl Registry {
             let Some(body) = self.get(&format!("{}{query}", id.path())).await? else {
                 return Ok(Err(Refusal::new(format!("the registry has no schema at {}", id.path()))));
             };
-            let reply: Value = serde_json::from_str(&body).map_err(|_| Error::unavailable(format!("{} does not answer with JSON", self.url)))?;
+            let reply: Value = serde_json::from_str(&body)
+                .map_err(|_| Error::unavailable(format!("{} does not answer with JSON", self.url)))?;
             if !is_confluent {
                 return Ok(avro_schema::parse(&body));
             }
@@ -182,7 +196,10 @@ impl Registry {
             return match (reply["schema"].as_str(), reply["schemaType"].as_str().unwrap_or("AVRO")) {
                 (Some(schema), "AVRO") => Ok(avro_schema::parse(schema)),
                 (Some(_), other) => Ok(Err(Refusal::new(format!("its schema is {other}, and only Avro is read")))),
-                (None, _) => Err(Error::unavailable(format!("{} does not answer as Confluent's registry does; set `registry.kind`", self.url))),
+                (None, _) => Err(Error::unavailable(format!(
+                    "{} does not answer as Confluent's registry does; set `registry.kind`",
+                    self.url
+                ))),
             };
         }
     }
@@ -194,13 +211,17 @@ impl Registry {
         if let Some((username, password)) = &self.login {
             request = request.basic_auth(username, password.as_ref());
         }
-        let failed = |error: reqwest::Error| Error::unavailable(format!("cannot reach {url}: {}", with_causes(&error.without_url())));
+        let failed = |error: reqwest::Error| {
+            Error::unavailable(format!("cannot reach {url}: {}", with_causes(&error.without_url())))
+        };
         let response = request.send().await.map_err(failed)?;
         let (status, body) = (response.status(), response.text().await.map_err(failed)?);
         match status {
             StatusCode::OK => Ok(Some(body)),
             StatusCode::NOT_FOUND => Ok(None),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Error::unavailable(format!("{url} answers {status}; check `registry.username` and `registry.password`"))),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Error::unavailable(format!(
+                "{url} answers {status}; check `registry.username` and `registry.password`"
+            ))),
             _ => Err(Error::unavailable(format!("{url} answers {status}; check `registry.url`"))),
         }
     }

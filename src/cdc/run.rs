@@ -37,7 +37,15 @@ impl<'a> Run<'a> {
     pub fn new(decoder: &'a Decoder, shape: Arc<Shape>, rows: usize) -> Self {
         let columns = shape.columns.iter().map(|column| ColumnBuilder::new(&column.kind, rows)).collect();
         let positions = ColumnBuilder::new(&Kind::String, rows);
-        Self { decoder, shape, columns, positions, position: Position::default(), events: Vec::with_capacity(rows), is_used: false }
+        Self {
+            decoder,
+            shape,
+            columns,
+            positions,
+            position: Position::default(),
+            events: Vec::with_capacity(rows),
+            is_used: false,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -80,7 +88,10 @@ impl<'a> Run<'a> {
     fn read(&mut self, record: &Record<'_>, key: Option<&Body<'_>>, value: Option<&Body<'_>>) -> Decoded<Event> {
         let (shape, row) = (&*self.shape, self.events.len());
         let mut reader = RowReader { settings: &self.decoder.settings, shape, columns: &mut self.columns, row };
-        let verb = value.zip(shape.value.as_ref()).map(|(body, value)| reader.value(value, body, &mut self.position)).transpose()?;
+        let verb = value
+            .zip(shape.value.as_ref())
+            .map(|(body, value)| reader.value(value, body, &mut self.position))
+            .transpose()?;
         let op = match verb {
             Some(Verb::Read | Verb::Write) => Op::Upsert,
             Some(Verb::Delete) => Op::Delete,
@@ -93,7 +104,9 @@ impl<'a> Run<'a> {
                 return Err(Refusal::new("its Kafka key is null; give the source table a primary key, or set `key`"));
             }
             Some((body, key)) if op != Op::Upsert && key.is_complete => reader.key(key, body, &key.all)?,
-            Some((body, key)) if op == Op::Upsert && key.for_upsert.iter().any(Option::is_some) => reader.key(key, body, &key.for_upsert)?,
+            Some((body, key)) if op == Op::Upsert && key.for_upsert.iter().any(Option::is_some) => {
+                reader.key(key, body, &key.for_upsert)?
+            }
             _ => {}
         }
         self.check_key(row)?;
@@ -113,7 +126,9 @@ impl<'a> Run<'a> {
         if !self.shape.schema.is_defined() || cells().next().is_none() {
             return Err(Refusal::new("its key is null"));
         }
-        if cells().map(|cell| if let Cell::Bytes(bytes) = cell { bytes.len() } else { 0 }).sum::<usize>() > MAX_KEY_BYTES {
+        if cells().map(|cell| if let Cell::Bytes(bytes) = cell { bytes.len() } else { 0 }).sum::<usize>()
+            > MAX_KEY_BYTES
+        {
             return Err(Refusal::new(format!("its key is longer than {MAX_KEY_BYTES} bytes")));
         }
         Ok(())
@@ -129,12 +144,17 @@ impl<'a> Run<'a> {
                 let mut folder = String::new();
                 write_partition_folder(&mut folder, name(at), &String::from_utf8_lossy(value));
                 if folder.len() > MAX_FOLDER_BYTES {
-                    return Err(Refusal::new(format!("column `{}` makes a partition's name longer than {MAX_FOLDER_BYTES} bytes", name(at))));
+                    return Err(Refusal::new(format!(
+                        "column `{}` makes a partition's name longer than {MAX_FOLDER_BYTES} bytes",
+                        name(at)
+                    )));
                 }
             }
         }
         match &self.shape.ordering {
-            Some((at, _)) if !self.columns[*at].is_valid(row) => Err(Refusal::new(format!("its ordering field `{}` is null", name(*at)))),
+            Some((at, _)) if !self.columns[*at].is_valid(row) => {
+                Err(Refusal::new(format!("its ordering field `{}` is null", name(*at))))
+            }
             _ => Ok(()),
         }
     }
@@ -143,8 +163,17 @@ impl<'a> Run<'a> {
     fn note_placeholders(&self, record: &Record<'_>, row: usize) -> Option<Arc<Note>> {
         let is_unavailable = |at: &&usize| self.decoder.placeholder.is_at(&self.columns[**at], row);
         self.shape.large_columns.iter().find(is_unavailable)?;
-        let unavailable: Vec<String> = self.shape.large_columns.iter().filter(is_unavailable).map(|&at| self.shape.columns[at].name.clone()).collect();
-        let reason = format!("the source left out the unchanged `{}`, and the table has no earlier row to take it from", unavailable.join("`, `"));
+        let unavailable: Vec<String> = self
+            .shape
+            .large_columns
+            .iter()
+            .filter(is_unavailable)
+            .map(|&at| self.shape.columns[at].name.clone())
+            .collect();
+        let reason = format!(
+            "the source left out the unchanged `{}`, and the table has no earlier row to take it from",
+            unavailable.join("`, `")
+        );
         let old_key = record.header(OLD_KEY_HEADER).and_then(|header| self.key_in_header(header));
         Some(Arc::new(Note { letter: self.decoder.dead_letter(record, &Refusal::new(reason)), unavailable, old_key }))
     }
@@ -155,7 +184,9 @@ impl<'a> Run<'a> {
         let body = Body::Json(framing::unwrap(&members).map_or(header, |(_, payload)| payload.as_bytes()).into());
         let key = self.shape.key.as_ref().filter(|key| key.is_complete)?;
         let mut alone = Self::new(self.decoder, self.shape.clone(), 1);
-        RowReader { settings: &self.decoder.settings, shape: &self.shape, columns: &mut alone.columns, row: 0 }.key(key, &body, &key.all).ok()?;
+        RowReader { settings: &self.decoder.settings, shape: &self.shape, columns: &mut alone.columns, row: 0 }
+            .key(key, &body, &key.all)
+            .ok()?;
         alone.is_used = true;
         alone.add(Event::new(0, 0, Op::Delete));
         let changes = alone.finish().ok()?;
@@ -166,7 +197,8 @@ impl<'a> Run<'a> {
         let shape = &self.shape;
         let mut arrays = Vec::new();
         // A schema that came only with refused records must not shape the table.
-        for (at, (builder, column)) in self.columns.into_iter().zip(&shape.columns).enumerate().filter(|_| self.is_used) {
+        for (at, (builder, column)) in self.columns.into_iter().zip(&shape.columns).enumerate().filter(|_| self.is_used)
+        {
             let array = builder.finish(&column.kind.arrow())?;
             arrays.push(match &self.decoder.hash_key {
                 Some(key) if shape.hashed.contains(&at) => keyed_hashes(key, &column.kind, &array),

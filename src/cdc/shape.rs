@@ -94,14 +94,17 @@ impl Shape {
         let ordering = settings.ordering_field.as_ref().and_then(find);
         let has_whole_key = key.as_ref().is_some_and(|key| key.is_complete);
         if let Some(value) = &mut value {
-            let is_read = |at: &usize| (key_columns.contains(at) && !has_whole_key) || (Some(*at) == ordering && !key_columns.contains(at));
+            let is_read = |at: &usize| {
+                (key_columns.contains(at) && !has_whole_key) || (Some(*at) == ordering && !key_columns.contains(at))
+            };
             value.for_delete = value.for_upsert.iter().map(|target| target.filter(is_read)).collect();
         }
 
         let mut stored = columns.clone();
         hashed.iter().for_each(|&at| stored[at].kind = Kind::String);
         let key_names = if key_columns.len() == key_names.len() { key_names } else { Vec::new() };
-        let can_be_large = |at: &usize| matches!(columns[*at].kind, Kind::String | Kind::Bytes | Kind::List(_) | Kind::Map(_));
+        let can_be_large =
+            |at: &usize| matches!(columns[*at].kind, Kind::String | Kind::Bytes | Kind::List(_) | Kind::Map(_));
         Ok(Self {
             schema: Arc::new(Schema { columns: stored, key: key_names }),
             partition_columns: find_all(&settings.partition_by).into_iter().filter(|at| !hashed.contains(at)).collect(),
@@ -118,9 +121,12 @@ impl Shape {
 
 fn default_of(value: Option<&ValueShape>, column: usize, kind: &Kind) -> ColumnBuilder {
     let mut default = ColumnBuilder::new(kind, 1);
-    let field = value.and_then(|value| value.row.fields().get(value.for_upsert.iter().position(|&target| target == Some(column))?));
+    let field = value
+        .and_then(|value| value.row.fields().get(value.for_upsert.iter().position(|&target| target == Some(column))?));
     if let Some(Field { node, default: Some(json), .. }) = field
-        && JsonInput::new(json.as_bytes()).and_then(|mut input| read_value(&mut input, node, &mut default).and(input.finish())).is_err()
+        && JsonInput::new(json.as_bytes())
+            .and_then(|mut input| read_value(&mut input, node, &mut default).and(input.finish()))
+            .is_err()
     {
         default.truncate(0);
     }
@@ -140,7 +146,9 @@ impl ValueShape {
     fn new(settings: &Settings, value: &Node, columns: &mut Vec<Column>) -> Decoded<Self> {
         let looks_enveloped = is_envelope(|name| value.field(name).is_some());
         let envelope = match (settings.format, looks_enveloped) {
-            (Some(Format::Debezium), false) => return Err(Refusal::new("it is no Debezium envelope, though `format` says so")),
+            (Some(Format::Debezium), false) => {
+                return Err(Refusal::new("it is no Debezium envelope, though `format` says so"));
+            }
             (Some(Format::Rows), _) | (None, false) => None,
             (_, true) => Some(Envelope::new(value)),
         };
@@ -155,12 +163,15 @@ impl ValueShape {
                     let marks_deletes = envelope.is_none() && field.name == DELETED_FIELD;
                     deleted_field = deleted_field.or(marks_deletes.then_some(at));
                     let is_stored = !marks_deletes && !settings.exclude.contains(&name);
-                    for_upsert.push(is_stored.then(|| add_field(settings, &name, &mut field.node, columns)).transpose()?);
+                    for_upsert
+                        .push(is_stored.then(|| add_field(settings, &name, &mut field.node, columns)).transpose()?);
                 }
             }
             Wire::Text if envelope.is_some() => {
                 let is_stored = !settings.exclude.iter().any(|name| name == DOCUMENT_COLUMN);
-                for_upsert.push(is_stored.then(|| add_column(columns, Column::new(DOCUMENT_COLUMN, Kind::String))).transpose()?);
+                for_upsert.push(
+                    is_stored.then(|| add_column(columns, Column::new(DOCUMENT_COLUMN, Kind::String))).transpose()?,
+                );
             }
             _ => return Err(Refusal::new("its value is no struct")),
         }
@@ -186,7 +197,9 @@ impl KeyShape {
     fn new(settings: &Settings, key: &Node, names: &[String], columns: &mut Vec<Column>) -> Decoded<Self> {
         let mut node = key.clone();
         let parts: Vec<(String, &mut Node)> = match (&mut node, names) {
-            (Node { wire: Wire::Struct(fields), .. }, _) => fields.iter_mut().map(|field| (stored_name(&field.name), &mut field.node)).collect(),
+            (Node { wire: Wire::Struct(fields), .. }, _) => {
+                fields.iter_mut().map(|field| (stored_name(&field.name), &mut field.node)).collect()
+            }
             (plain, [only]) => vec![(only.clone(), plain)],
             (_, []) => return Err(Refusal::new("its Kafka key names no columns; set `key`")),
             _ => Vec::new(),
@@ -196,7 +209,9 @@ impl KeyShape {
             let in_row = columns.iter().position(|column| column.name == name);
             let target = match in_row {
                 _ if !names.contains(&name) => None,
-                _ if settings.exclude.contains(&name) => return Err(Refusal::new(format!("`exclude` names the key column `{name}`; use `hash`"))),
+                _ if settings.exclude.contains(&name) => {
+                    return Err(Refusal::new(format!("`exclude` names the key column `{name}`; use `hash`")));
+                }
                 Some(_) => {
                     add_field(settings, &name, part, &mut Vec::new())?;
                     in_row

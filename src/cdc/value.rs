@@ -60,7 +60,11 @@ fn read_nested<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder)
             read_value(input, value, &mut entry[1]).map(|()| items.close(true))
         })?,
         (_, Wire::Struct(fields) | Wire::Pair(fields), Values::Struct(columns)) if columns.len() == fields.len() => {
-            input.fields(node, |name| Err(unknown_field(name)), |input, at| read_field(input, &fields[at].node, &mut columns[at], row))?;
+            input.fields(
+                node,
+                |name| Err(unknown_field(name)),
+                |input, at| read_field(input, &fields[at].node, &mut columns[at], row),
+            )?;
         }
         _ => return Err(is_no("of its column's type")),
     }
@@ -86,7 +90,9 @@ fn plain<'a>(scalar: Scalar<'a>, column: &Values) -> Decoded<Cell<'a>> {
         (Values::Int(_) | Values::Long(_), _) => Cell::Int(integer(scalar)?),
         (Values::Boolean(_), Scalar::Boolean(value)) => Cell::Boolean(value),
         (Values::Boolean(_), _) => return Err(is_no("a boolean")),
-        (Values::Float(_) | Values::Double(_), _) => Cell::Float(float(scalar, matches!(column, Values::Float(_))).ok_or_else(|| is_no("a float"))?),
+        (Values::Float(_) | Values::Double(_), _) => {
+            Cell::Float(float(scalar, matches!(column, Values::Float(_))).ok_or_else(|| is_no("a float"))?)
+        }
         _ => return Err(is_no("of its column's type")),
     })
 }
@@ -95,7 +101,9 @@ fn plain<'a>(scalar: Scalar<'a>, column: &Values) -> Decoded<Cell<'a>> {
 fn integer(scalar: Scalar<'_>) -> Decoded<i64> {
     match scalar {
         Scalar::Int(number) => Ok(number),
-        Scalar::Number(text) => decimal::parse(text, 0).and_then(|number| number.try_into().ok()).ok_or_else(|| is_no("an integer of 64 bits")),
+        Scalar::Number(text) => decimal::parse(text, 0)
+            .and_then(|number| number.try_into().ok())
+            .ok_or_else(|| is_no("an integer of 64 bits")),
         _ => Err(is_no("an integer")),
     }
 }
@@ -124,7 +132,9 @@ fn temporal(scalar: Scalar<'_>, kind: &Kind, unit_us: i64) -> Decoded<i64> {
     let number = integer(scalar)?;
     match kind {
         Kind::Date if INFINITE_DATES.contains(&number) => Ok(number.signum() * i64::from(INFINITE_DAYS)),
-        Kind::Timestamp | Kind::TimestampTz if number.unsigned_abs() >= INFINITE_TIMESTAMP => Ok(number.signum() * INFINITE_US),
+        Kind::Timestamp | Kind::TimestampTz if number.unsigned_abs() >= INFINITE_TIMESTAMP => {
+            Ok(number.signum() * INFINITE_US)
+        }
         Kind::Date => Ok(number),
         _ => number.checked_mul(unit_us).ok_or_else(|| is_no("within the range of microseconds")),
     }
@@ -139,31 +149,39 @@ fn micros(count: i128, per_micro: i128) -> Decoded<i64> {
 
 /// A date, time or timestamp from a struct of its calendar parts.
 fn structured(input: &mut impl Input, node: &Node, kind: &Kind) -> Decoded<i64> {
-    const PARTS: [&str; 9] = ["year", "month", "day", "hour", "minute", "second", "nanos", "picoseconds", "offsetSeconds"];
+    const PARTS: [&str; 9] =
+        ["year", "month", "day", "hour", "minute", "second", "nanos", "picoseconds", "offsetSeconds"];
     let (mut parts, mut infinity) = ([0i64; PARTS.len()], 0);
-    input.fields(node, |name| Err(unknown_field(name)), |input, at| {
-        let field = &node.fields()[at];
-        let part = PARTS.iter().position(|part| *part == field.name);
-        if part.is_none() && field.name != "specialValue" {
-            return input.skip(&field.node);
-        }
-        if !input.is_null(&field.node)? {
-            match (part, input.scalar(&field.node)?) {
-                (Some(part), scalar) => parts[part] = integer(scalar)?,
-                (None, Scalar::Text("POSITIVE_INFINITY")) => infinity = 1,
-                (None, Scalar::Text("NEGATIVE_INFINITY")) => infinity = -1,
-                (None, _) => return Err(is_no("a known special value")),
+    input.fields(
+        node,
+        |name| Err(unknown_field(name)),
+        |input, at| {
+            let field = &node.fields()[at];
+            let part = PARTS.iter().position(|part| *part == field.name);
+            if part.is_none() && field.name != "specialValue" {
+                return input.skip(&field.node);
             }
-        }
-        Ok(())
-    })?;
+            if !input.is_null(&field.node)? {
+                match (part, input.scalar(&field.node)?) {
+                    (Some(part), scalar) => parts[part] = integer(scalar)?,
+                    (None, Scalar::Text("POSITIVE_INFINITY")) => infinity = 1,
+                    (None, Scalar::Text("NEGATIVE_INFINITY")) => infinity = -1,
+                    (None, _) => return Err(is_no("a known special value")),
+                }
+            }
+            Ok(())
+        },
+    )?;
     if infinity != 0 {
         return Ok(infinity * if *kind == Kind::Date { INFINITE_DAYS.into() } else { INFINITE_US });
     }
     let [hour, minute, second, nanos, picos, offset] = [3, 4, 5, 6, 7, 8].map(|at| i128::from(parts[at]));
     let time_ps = (hour * 3600 + minute * 60 + second - offset) * 1_000_000_000_000 + nanos * 1000 + picos;
     let day_ps = i128::from(DAY_US) * 1_000_000;
-    let days = || calendar::days_from_date(parts[0], parts[1], parts[2]).ok_or_else(|| is_no("a date of the calendar; list the column in `raw`"));
+    let days = || {
+        calendar::days_from_date(parts[0], parts[1], parts[2])
+            .ok_or_else(|| is_no("a date of the calendar; list the column in `raw`"))
+    };
     match kind {
         Kind::Date => days(),
         Kind::Time => micros(if offset == 0 { time_ps } else { time_ps.rem_euclid(day_ps) }, 1_000_000),
@@ -182,7 +200,11 @@ fn exact(scalar: Scalar<'_>, precision: u8, scale: i32, spelled: Option<Decimals
         Scalar::Text(text) => {
             let as_base64 = (spelled != Some(Decimals::Text)).then(|| from_bytes(&BASE64.decode(text).ok()?)).flatten();
             match (as_base64, (spelled != Some(Decimals::Base64)).then(|| from_text(text)).flatten()) {
-                (Some(_), Some(_)) => return Err(Refusal::new("it reads both as base64 and as digits; set `decimals` to \"base64\" or \"text\"")),
+                (Some(_), Some(_)) => {
+                    return Err(Refusal::new(
+                        "it reads both as base64 and as digits; set `decimals` to \"base64\" or \"text\"",
+                    ));
+                }
                 (as_base64, as_text) => as_base64.or(as_text),
             }
         }
@@ -194,7 +216,9 @@ fn exact(scalar: Scalar<'_>, precision: u8, scale: i32, spelled: Option<Decimals
 fn decimal_text(scalar: Scalar<'_>, scale: i32) -> Decoded<String> {
     let mut text = String::new();
     match scalar {
-        Scalar::Bytes(bytes @ [_, ..]) if bytes.len() <= MAX_DECIMAL_BYTES => decimal::write(&mut text, &BigInt::from_signed_bytes_be(bytes).to_string(), scale),
+        Scalar::Bytes(bytes @ [_, ..]) if bytes.len() <= MAX_DECIMAL_BYTES => {
+            decimal::write(&mut text, &BigInt::from_signed_bytes_be(bytes).to_string(), scale)
+        }
         Scalar::Int(number) => text = number.to_string(),
         Scalar::Number(number) => text += number,
         _ => return Err(is_no("a decimal")),
@@ -204,23 +228,31 @@ fn decimal_text(scalar: Scalar<'_>, scale: i32) -> Decoded<String> {
 
 fn variable_decimal(input: &mut impl Input, node: &Node) -> Decoded<String> {
     let (mut scale, mut unscaled) = (None, Vec::new());
-    input.fields(node, |name| Err(unknown_field(name)), |input, at| {
-        let field = &node.fields()[at];
-        if !input.is_null(&field.node)? {
-            match input.scalar(&field.node)? {
-                Scalar::Int(number) if field.name == "scale" && number.unsigned_abs() <= MAX_SCALE as u64 => scale = Some(number as i32),
-                Scalar::Bytes(bytes) if field.name == "value" => unscaled = bytes.to_vec(),
-                _ => return Err(is_no("a decimal")),
+    input.fields(
+        node,
+        |name| Err(unknown_field(name)),
+        |input, at| {
+            let field = &node.fields()[at];
+            if !input.is_null(&field.node)? {
+                match input.scalar(&field.node)? {
+                    Scalar::Int(number) if field.name == "scale" && number.unsigned_abs() <= MAX_SCALE as u64 => {
+                        scale = Some(number as i32)
+                    }
+                    Scalar::Bytes(bytes) if field.name == "value" => unscaled = bytes.to_vec(),
+                    _ => return Err(is_no("a decimal")),
+                }
             }
-        }
-        Ok(())
-    })?;
+            Ok(())
+        },
+    )?;
     decimal_text(Scalar::Bytes(&unscaled), scale.ok_or_else(|| is_no("a decimal"))?)
 }
 
 fn bits(scalar: Scalar<'_>, kind: &Kind) -> Decoded<Cell<'static>> {
     let Scalar::Bytes(bytes) = scalar else { return Err(is_no("bits")) };
     let number = bytes.iter().rev().try_fold(0u64, |number, &byte| Some(number.checked_mul(256)? | u64::from(byte)));
-    let cell = number.and_then(|number| if *kind == Kind::Long { number.try_into().ok().map(Cell::Int) } else { Some(Cell::Decimal(number.into())) });
+    let cell = number.and_then(|number| {
+        if *kind == Kind::Long { number.try_into().ok().map(Cell::Int) } else { Some(Cell::Decimal(number.into())) }
+    });
     cell.ok_or_else(|| is_no("within its length of bits"))
 }

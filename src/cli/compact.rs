@@ -17,7 +17,11 @@ pub struct Compact {
 impl Compact {
     pub async fn run(self) -> Result<()> {
         let table = self.table.open().await?;
-        let (verb, instants) = if self.plan_only { ("planned", Vec::from_iter(table.plan_compaction().await?)) } else { ("completed", table.compact().await?) };
+        let (verb, instants) = if self.plan_only {
+            ("planned", Vec::from_iter(table.plan_compaction().await?))
+        } else {
+            ("completed", table.compact().await?)
+        };
         instants.iter().for_each(|instant| eprintln!("{verb} the compaction {instant}"));
         if instants.is_empty() {
             eprintln!("there is nothing more to compact");

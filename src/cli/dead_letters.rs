@@ -10,8 +10,7 @@ use super::TableArgument;
 use super::output::Output;
 use crate::{Config, DeadLetter, Error, Result};
 
-const LETTER_COLUMNS: &str =
-    "topic string, partition int, offset bigint, reason string, redacted boolean, key string, payload string, key_base64 string, payload_base64 string";
+const LETTER_COLUMNS: &str = "topic string, partition int, offset bigint, reason string, redacted boolean, key string, payload string, key_base64 string, payload_base64 string";
 const REPLAY_COLUMNS: &str = "topic string, partition int, offset bigint, outcome string, reason string";
 
 #[derive(Subcommand)]
@@ -51,7 +50,8 @@ impl DeadLetters {
             Self::Replay(Replay { table, config, output }) => {
                 let config = config.map(Config::load).transpose()?;
                 let report = table.open().await?.replay_dead_letters(config.as_ref()).await?;
-                let [stored, skipped, refused] = ["stored", "skipped", "refused"].map(|outcome| report.iter().filter(|one| one.outcome == outcome).count());
+                let [stored, skipped, refused] = ["stored", "skipped", "refused"]
+                    .map(|outcome| report.iter().filter(|one| one.outcome == outcome).count());
                 output.list(REPLAY_COLUMNS, report).await?;
                 eprintln!("{stored} stored, {skipped} skipped, {refused} refused again");
                 Ok(())

@@ -6,7 +6,8 @@ use super::TableArgument;
 use super::output::Output;
 use crate::{Error, Result};
 
-const COLUMNS: &str = "key string, file string, commit string, topic string, partition int, offset bigint, position string";
+const COLUMNS: &str =
+    "key string, file string, commit string, topic string, partition int, offset bigint, position string";
 
 #[derive(Args)]
 pub struct Locate {
@@ -22,7 +23,8 @@ pub struct Locate {
 impl Locate {
     pub async fn run(self) -> Result<()> {
         let found = self.table.open().await?.locate(&self.key).await?;
-        let location = found.ok_or_else(|| Error::input(format!("{} has no row with the key {}", self.table.table, self.key)))?;
+        let location =
+            found.ok_or_else(|| Error::input(format!("{} has no row with the key {}", self.table.table, self.key)))?;
         self.output.list(COLUMNS, vec![location]).await
     }
 }

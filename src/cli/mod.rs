@@ -79,12 +79,22 @@ impl TableArgument {
 pub fn main() -> ExitCode {
     let command = Command::parse();
     let level = if matches!(command, Command::Demo(_)) { "warn" } else { "info" };
-    let filter = EnvFilter::try_from_env("VARVED_LOG").unwrap_or_else(|_| EnvFilter::new(format!("off,varved={level}")));
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).with_target(false).init();
+    let filter =
+        EnvFilter::try_from_env("VARVED_LOG").unwrap_or_else(|_| EnvFilter::new(format!("off,varved={level}")));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .init();
 
     // These threads only wait and pass things on. The cores' work is done by `Cpu`'s.
     let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(4));
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).max_blocking_threads(BLOCKING_THREADS).enable_all().build();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers)
+        .max_blocking_threads(BLOCKING_THREADS)
+        .enable_all()
+        .build();
     let result = runtime.map_err(Error::internal).and_then(|runtime| {
         let result = runtime.block_on(command.run());
         runtime.shutdown_background();

@@ -37,7 +37,8 @@ impl Read {
             ViewName::Snapshot => View::Snapshot,
             ViewName::ReadOptimized => View::ReadOptimized,
         };
-        let options = self.as_of.into_iter().fold(ReadOptions::default().view(view).meta(self.meta), ReadOptions::as_of);
+        let options =
+            self.as_of.into_iter().fold(ReadOptions::default().view(view).meta(self.meta), ReadOptions::as_of);
         self.output.rows(self.table.open().await?.read(options).await?).await
     }
 }

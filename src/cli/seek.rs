@@ -19,7 +19,9 @@ pub struct Seek {
 }
 
 fn partition_and_offset(text: &str) -> Result<(i32, i64), &'static str> {
-    let parsed = text.split_once([':', '=']).and_then(|(partition, offset)| Some((partition.parse().ok()?, offset.parse().ok()?)));
+    let parsed = text
+        .split_once([':', '='])
+        .and_then(|(partition, offset)| Some((partition.parse().ok()?, offset.parse().ok()?)));
     parsed.ok_or("give a partition and an offset, such as 0:1500")
 }
 
@@ -27,13 +29,17 @@ impl Seek {
     pub async fn run(self) -> Result<()> {
         let table = self.table.open().await?;
         let before = table.offsets().await?;
-        let target = if self.earliest { crate::Seek::Earliest } else { crate::Seek::To(self.to.iter().copied().collect()) };
+        let target =
+            if self.earliest { crate::Seek::Earliest } else { crate::Seek::To(self.to.iter().copied().collect()) };
         table.seek(&target).await?;
         if self.earliest {
             eprintln!("the table goes on from the oldest record; its offsets by partition were {before:?}");
         }
         for (partition, offset) in self.to {
-            eprintln!("partition {partition} goes on from offset {offset}, not {}", before.get(&partition).unwrap_or(&0));
+            eprintln!(
+                "partition {partition} goes on from offset {offset}, not {}",
+                before.get(&partition).unwrap_or(&0)
+            );
         }
         Ok(())
     }

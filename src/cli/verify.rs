@@ -40,7 +40,8 @@ impl Verify {
             return Ok(());
         };
         let mendable = faults.iter().filter(|found| found.is_mendable()).count();
-        let count = format!("{} has {} fault(s), of which `varved repair` can mend {mendable}", self.table.table, faults.len());
+        let count =
+            format!("{} has {} fault(s), of which `varved repair` can mend {mendable}", self.table.table, faults.len());
         Err(Error::damaged(format!("{count}; the first: {} {}", first.path, first.problem)))
     }
 }
@@ -52,7 +53,9 @@ impl Repair {
             return self.verify.report(table.repair().await?).await;
         }
         let mut findings = table.verify().await?;
-        findings.iter_mut().for_each(|found| found.problem += if found.is_mendable() { " (would be mended)" } else { " (cannot be mended)" });
+        findings.iter_mut().for_each(|found| {
+            found.problem += if found.is_mendable() { " (would be mended)" } else { " (cannot be mended)" }
+        });
         self.verify.output.list(COLUMNS, findings).await
     }
 }

@@ -12,13 +12,16 @@ use crate::error::{Error, Result};
 type Variables = BTreeMap<String, String>;
 
 pub fn environment() -> Variables {
-    std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?))).collect()
+    std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+        .collect()
 }
 
 pub fn file(path: &Path, variables: &Variables) -> Result<Config> {
     let bytes = std::fs::read(path).map_err(|error| Error::config(format!("cannot read the config: {error}")))?;
     let content = decode(&bytes)?;
-    let format = match path.extension().and_then(|extension| extension.to_str()).map(str::to_ascii_lowercase).as_deref() {
+    let format = match path.extension().and_then(|extension| extension.to_str()).map(str::to_ascii_lowercase).as_deref()
+    {
         Some("yaml" | "yml") => FileFormat::Yaml,
         Some("toml") => FileFormat::Toml,
         _ if content.lines().any(|line| line.starts_with("warehouse:")) => FileFormat::Yaml,
@@ -51,7 +54,8 @@ pub fn text(text: &str, format: FileFormat, variables: &Variables) -> Result<Con
         let Some(path) = name.strip_prefix("VARVED_").map(str::to_ascii_lowercase) else { continue };
         // Other programs have `VARVED_` variables too.
         if path.contains("__") || path == "warehouse" || path == "memory" {
-            set(&mut root, &path.split("__").collect::<Vec<_>>(), value).ok_or_else(|| Error::config(format!("{name} names no setting")))?;
+            set(&mut root, &path.split("__").collect::<Vec<_>>(), value)
+                .ok_or_else(|| Error::config(format!("{name} names no setting")))?;
         }
     }
     root.try_deserialize().map_err(|error| explain(&error, None))
@@ -59,8 +63,12 @@ pub fn text(text: &str, format: FileFormat, variables: &Variables) -> Result<Con
 
 /// The parser quotes the line, which may hold a password. Only its number and the cause are kept.
 fn syntax_error(message: &str) -> Error {
-    let is_quote = |line: &&str| line.split_once('|').is_some_and(|(gutter, _)| gutter.trim().bytes().all(|byte| byte.is_ascii_digit()));
-    Error::config(message.lines().filter(|line| !is_quote(line) && !line.trim().is_empty()).collect::<Vec<_>>().join(": "))
+    let is_quote = |line: &&str| {
+        line.split_once('|').is_some_and(|(gutter, _)| gutter.trim().bytes().all(|byte| byte.is_ascii_digit()))
+    };
+    Error::config(
+        message.lines().filter(|line| !is_quote(line) && !line.trim().is_empty()).collect::<Vec<_>>().join(": "),
+    )
 }
 
 /// Replaces each `${NAME}`. `$${` stands for a plain `${`.
@@ -76,8 +84,12 @@ fn expand(value: &mut Value, variables: &Variables) -> Result<()> {
                     (expanded, rest) = (expanded + "{", after);
                     continue;
                 }
-                let (name, after) = after.split_once('}').ok_or_else(|| Error::config("a value has `${` without `}`; write `$${` for a plain one"))?;
-                expanded += variables.get(name).ok_or_else(|| Error::config(format!("the environment variable {name} is not set")))?;
+                let (name, after) = after
+                    .split_once('}')
+                    .ok_or_else(|| Error::config("a value has `${` without `}`; write `$${` for a plain one"))?;
+                expanded += variables
+                    .get(name)
+                    .ok_or_else(|| Error::config(format!("the environment variable {name} is not set")))?;
                 rest = after;
             }
             *text = expanded + rest;
@@ -95,7 +107,11 @@ fn set(value: &mut Value, path: &[&str], to: &str) -> Option<()> {
     match &mut value.kind {
         ValueKind::Table(table) => {
             // librdkafka's names have dots, which a variable's name cannot.
-            let (step, rest) = if *step == "options" { (*step, vec![rest.join(".").replace('_', ".")]) } else { (*step, rest.iter().map(|s| s.to_string()).collect()) };
+            let (step, rest) = if *step == "options" {
+                (*step, vec![rest.join(".").replace('_', ".")])
+            } else {
+                (*step, rest.iter().map(|s| s.to_string()).collect())
+            };
             let child = table.entry(step.into()).or_insert_with(|| Map::<String, Value>::new().into());
             set(child, &rest.iter().map(String::as_str).collect::<Vec<_>>(), to)
         }
@@ -110,14 +126,20 @@ fn explain(error: &ConfigError, key: Option<&str>) -> Error {
         ConfigError::At { error, key: inner, .. } => return explain(error, inner.as_deref().or(key)),
         ConfigError::NotFound(missing) => format!("`{missing}` is missing"),
         // The message would quote the value.
-        ConfigError::Type { expected, key: inner, .. } => format!("expected {expected}{}", at(inner.as_deref().or(key))),
+        ConfigError::Type { expected, key: inner, .. } => {
+            format!("expected {expected}{}", at(inner.as_deref().or(key)))
+        }
         other => {
             let message = other.to_string();
             let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
             match quoted.split_first().filter(|_| message.starts_with("unknown field")) {
                 Some((unknown, known)) => {
                     let likeness = |name: &&&str| (strsim::jaro_winkler(&unknown.to_lowercase(), name) * 1e6) as u32;
-                    format!("unknown key `{unknown}`{}; the nearest known key is `{}`", at(key), known.iter().max_by_key(likeness).unwrap_or(&""))
+                    format!(
+                        "unknown key `{unknown}`{}; the nearest known key is `{}`",
+                        at(key),
+                        known.iter().max_by_key(likeness).unwrap_or(&"")
+                    )
                 }
                 None => format!("{message}{}", at(key)),
             }

@@ -163,7 +163,9 @@ impl Config {
     pub fn table_for(&self, topic: &str) -> Option<&TableConfig> {
         let named = self.tables.iter().find(|table| table.topic.as_deref() == Some(topic));
         // Kafka's own topics and Debezium's heartbeats start with two underscores.
-        let matches = |table: &&TableConfig| !topic.starts_with("__") && table.pattern.as_ref().is_some_and(|pattern| pattern.is_match(topic));
+        let matches = |table: &&TableConfig| {
+            !topic.starts_with("__") && table.pattern.as_ref().is_some_and(|pattern| pattern.is_match(topic))
+        };
         named.or_else(|| self.tables.iter().find(matches))
     }
 
@@ -182,14 +184,22 @@ impl Config {
         }
         let (mut names, mut topics) = (BTreeSet::new(), BTreeSet::new());
         for (number, table) in self.tables.iter_mut().enumerate() {
-            let place = format!("table {}", table.topic.as_ref().or(table.topic_pattern.as_ref()).unwrap_or(&(number + 1).to_string()));
+            let place = format!(
+                "table {}",
+                table.topic.as_ref().or(table.topic_pattern.as_ref()).unwrap_or(&(number + 1).to_string())
+            );
             table.check().map_err(|error| error.within(&place))?;
             let Some(topic) = &table.topic else { continue };
             if !topics.insert(topic.clone()) {
-                return Err(Error::config(format!("two tables read the topic `{topic}`; run a second daemon for the other")));
+                return Err(Error::config(format!(
+                    "two tables read the topic `{topic}`; run a second daemon for the other"
+                )));
             }
             if !names.insert(table.name_for(topic)) {
-                return Err(Error::config(format!("two tables are named `{}`; give one another `name`", table.name_for(topic))));
+                return Err(Error::config(format!(
+                    "two tables are named `{}`; give one another `name`",
+                    table.name_for(topic)
+                )));
             }
         }
         Ok(self)
@@ -231,29 +241,46 @@ impl TableConfig {
     }
 
     fn check(&mut self) -> Result<()> {
-        let is_made_of = |text: &str, others: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c));
+        let is_made_of = |text: &str, others: &str| {
+            !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
+        };
         match (&self.topic, &self.topic_pattern) {
             (Some(_), Some(_)) => return Err(Error::config("`topic` and `topic_pattern` are both set; keep one")),
             (None, None) => return Err(Error::config("it needs a `topic` or a `topic_pattern`")),
             (Some(topic), None) if !is_made_of(topic, "._-") => {
-                return Err(Error::config("a `topic` holds only letters, digits, `.`, `_` and `-`; for a regex use `topic_pattern`"));
+                return Err(Error::config(
+                    "a `topic` holds only letters, digits, `.`, `_` and `-`; for a regex use `topic_pattern`",
+                ));
             }
             (None, Some(pattern)) => {
                 let whole = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
-                self.pattern = Some(whole.map_err(|error| Error::config(format!("`topic_pattern` is no regex: {error}")))?);
+                self.pattern =
+                    Some(whole.map_err(|error| Error::config(format!("`topic_pattern` is no regex: {error}")))?);
             }
             _ => {}
         }
         let unusable = [
-            (self.name.is_some() && self.pattern.is_some(), "`name` and `topic_pattern` are both set, but each topic names its own table"),
-            (self.name.as_ref().is_some_and(|name| !is_made_of(name, "_-")), "`name` may hold only letters, digits, `_` and `-`"),
+            (
+                self.name.is_some() && self.pattern.is_some(),
+                "`name` and `topic_pattern` are both set, but each topic names its own table",
+            ),
+            (
+                self.name.as_ref().is_some_and(|name| !is_made_of(name, "_-")),
+                "`name` may hold only letters, digits, `_` and `-`",
+            ),
             (self.commit_records == Some(0), "`commit_records` must be at least 1"),
             (self.commit_interval().is_zero(), "`commit_interval` must be more than 0"),
             (self.file_group_size.is_some_and(|size| size.0 == 0), "`file_group_size` must be more than 0"),
             (self.hash_key.is_some() && self.hash.is_empty(), "`hash_key` has no use without `hash`"),
             (self.decimals.is_some() && self.columns.is_none(), "`decimals` has no use without `columns`"),
-            (self.remember_deletes.is_some() && self.ordering_field.is_none(), "`remember_deletes` has no use without `ordering_field`"),
-            (self.partition_by.iter().any(|name| name.contains('(')), "`partition_by` takes plain columns, not transforms"),
+            (
+                self.remember_deletes.is_some() && self.ordering_field.is_none(),
+                "`remember_deletes` has no use without `ordering_field`",
+            ),
+            (
+                self.partition_by.iter().any(|name| name.contains('(')),
+                "`partition_by` takes plain columns, not transforms",
+            ),
         ];
         if let Some((_, why)) = unusable.iter().find(|(is_so, _)| *is_so) {
             return Err(Error::config(why));

@@ -96,7 +96,8 @@ impl Settings {
     /// These settings as the successor of the stored ones. Once a table has rows, some can no longer change.
     pub fn succeeding(mut self, stored: Option<&Self>, has_rows: bool, fresh_key: &str) -> Result<Self> {
         if !self.hash.is_empty() && self.hash_key_digest.is_none() {
-            self.generated_hash_key = stored.and_then(|stored| stored.generated_hash_key.clone()).or(Some(fresh_key.into()));
+            self.generated_hash_key =
+                stored.and_then(|stored| stored.generated_hash_key.clone()).or(Some(fresh_key.into()));
         }
         let Some(stored) = stored else { return Ok(self) };
         let sorted = |names: &[String]| format!("{:?}", names.iter().collect::<std::collections::BTreeSet<_>>());
@@ -106,10 +107,14 @@ impl Settings {
             ("hash", sorted(&stored.hash), sorted(&self.hash), has_rows),
         ];
         if let Some((setting, old, new, _)) = fixed.iter().find(|(_, old, new, is_fixed)| *is_fixed && old != new) {
-            return Err(Error::config(format!("`{setting}` is {new}, but the table was made with {old}; put it back, or choose a new `name`")));
+            return Err(Error::config(format!(
+                "`{setting}` is {new}, but the table was made with {old}; put it back, or choose a new `name`"
+            )));
         }
         if has_rows && self.hash_key_digest != stored.hash_key_digest {
-            return Err(Error::config("`hash_key` is not the one that the table was made with; put it back, or choose a new `name`"));
+            return Err(Error::config(
+                "`hash_key` is not the one that the table was made with; put it back, or choose a new `name`",
+            ));
         }
         // Hudi's properties hold the name, and are written once.
         self.name = stored.name.clone();
@@ -120,7 +125,12 @@ impl Settings {
     pub(super) fn check(&self, declared: Option<&[Declared]>) -> Result<()> {
         self.unavailable_value()?;
         let ordering = self.ordering_field.as_slice();
-        let lists = [("key", &self.key[..]), ("partition_by", &self.partition_by), ("ordering_field", ordering), ("hash", &self.hash)];
+        let lists = [
+            ("key", &self.key[..]),
+            ("partition_by", &self.partition_by),
+            ("ordering_field", ordering),
+            ("hash", &self.hash),
+        ];
         for (setting, names) in lists {
             for (at, name) in names.iter().enumerate() {
                 let clash = if names[..at].contains(name) {

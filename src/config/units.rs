@@ -14,7 +14,8 @@ impl TryFrom<String> for Size {
 
     fn try_from(text: String) -> Result<Self, String> {
         let text = text.trim();
-        let (number, unit) = text.split_at(text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').unwrap_or(text.len()));
+        let (number, unit) =
+            text.split_at(text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').unwrap_or(text.len()));
         let unit = unit.trim().to_ascii_lowercase();
         let factor = match unit.strip_suffix('b').unwrap_or(&unit).as_bytes() {
             [] => Some(1u64),
@@ -24,7 +25,8 @@ impl TryFrom<String> for Size {
             }
             _ => None,
         };
-        let bytes = number.parse::<f64>().ok().zip(factor).map(|(number, factor)| Self((number * factor as f64) as u64));
+        let bytes =
+            number.parse::<f64>().ok().zip(factor).map(|(number, factor)| Self((number * factor as f64) as u64));
         bytes.ok_or_else(|| format!("`{text}` is no size such as \"512MiB\""))
     }
 }
@@ -39,7 +41,8 @@ impl TryFrom<String> for Span {
 
     fn try_from(text: String) -> Result<Self, String> {
         const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-        let span = humantime::parse_duration(text.trim()).map_err(|_| format!("`{text}` is no span of time such as \"10s\""))?;
+        let span = humantime::parse_duration(text.trim())
+            .map_err(|_| format!("`{text}` is no span of time such as \"10s\""))?;
         Ok(Self(span.min(CENTURY)))
     }
 }

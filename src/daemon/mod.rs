@@ -54,9 +54,19 @@ impl Daemon {
     pub fn on(config: Config, warehouse: Storage, env: Arc<Env>) -> Result<Self> {
         config.kafka.iter().try_for_each(Kafka::check)?;
         let registry = config.registry.as_ref().map(Registry::new).transpose()?.map(Arc::new);
-        let named = config.tables.iter().filter_map(|table| table.topic.as_ref().map(|topic| (table.settings(topic).name, topic.clone())));
+        let named = config
+            .tables
+            .iter()
+            .filter_map(|table| table.topic.as_ref().map(|topic| (table.settings(topic).name, topic.clone())));
         let names = Mutex::new(named.collect());
-        Ok(Self(Arc::new(Shared { config: Arc::new(config), env, warehouse, registry, stop: CancellationToken::new(), names })))
+        Ok(Self(Arc::new(Shared {
+            config: Arc::new(config),
+            env,
+            warehouse,
+            registry,
+            stop: CancellationToken::new(),
+            names,
+        })))
     }
 
     /// Reads from Kafka until [`Self::stop`]. A table that fails says why in the log, and waits to be mended.
@@ -86,7 +96,11 @@ impl Daemon {
     }
 
     async fn connect(&self, is_bounded: bool) -> Result<Option<Kafka>> {
-        self.0.stop.run_until_cancelled(Kafka::connect(self.0.config.clone(), &self.0.env, is_bounded)).await.transpose()
+        self.0
+            .stop
+            .run_until_cancelled(Kafka::connect(self.0.config.clone(), &self.0.env, is_bounded))
+            .await
+            .transpose()
     }
 
     async fn supervise(&self, mut source: impl Source, is_bounded: bool, mut failures: Vec<Error>) -> Result<()> {

@@ -49,7 +49,9 @@ pub(super) async fn keep(daemon: Arc<Shared>, topic: Box<dyn Topic>, is_bounded:
             match ending {
                 Ok(Ending::Finished | Ending::Cancelled) => return Some(Ok(())),
                 Ok(Ending::Restart) => backoff.wait(&daemon.env).await,
-                Err(error) if error.is_transient() && (!is_bounded || has_run || began.elapsed() < START_PATIENCE) => backoff.after(&error, &name, &daemon.env).await,
+                Err(error) if error.is_transient() && (!is_bounded || has_run || began.elapsed() < START_PATIENCE) => {
+                    backoff.after(&error, &name, &daemon.env).await
+                }
                 Err(error) if is_bounded => return Some(Err(supervisor.explain(error))),
                 Err(error) => {
                     tracing::error!("{}", supervisor.explain(error));
@@ -87,9 +89,15 @@ impl Supervisor<'_> {
         if is_matched && self.early.is_none() && !Table::exists(&storage).await? && !self.holds_rows().await? {
             return Ok(None);
         }
-        let owner = lock(&self.daemon.names).entry(self.settings.name.clone()).or_insert_with(|| self.topic.name().into()).clone();
+        let owner = lock(&self.daemon.names)
+            .entry(self.settings.name.clone())
+            .or_insert_with(|| self.topic.name().into())
+            .clone();
         if owner != self.topic.name() {
-            return Err(Error::input(format!("the topics {owner} and {} both make this name; give one a [[table]] with another `name`", self.topic.name())));
+            return Err(Error::input(format!(
+                "the topics {owner} and {} both make this name; give one a [[table]] with another `name`",
+                self.topic.name()
+            )));
         }
         let table = Table::open_or_create(storage, env, &self.settings).await?;
         self.table = Some(table.clone());
@@ -112,7 +120,10 @@ impl Supervisor<'_> {
                 Message::Records(records) => {
                     decoder.fetch_schemas(&self.daemon.env, records).await;
                     records_seen += records.iter().filter(|record| !record.is_marker).count();
-                    decoder.is_side_topic(records).map(|is_side| !is_side).or((records_seen >= RECORDS_TO_TELL).then_some(true))
+                    decoder
+                        .is_side_topic(records)
+                        .map(|is_side| !is_side)
+                        .or((records_seen >= RECORDS_TO_TELL).then_some(true))
                 }
                 Message::Changed => return Err(Error::conflict("the topic changed before its first record")),
                 Message::Failed(error) => return Err(error.clone()),

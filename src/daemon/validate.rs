@@ -41,8 +41,11 @@ impl Daemon {
         if !Table::exists(&storage).await? {
             return kafka.check_topic(topic, &Cursor::default()).await;
         }
-        let (state, place) = (Table::open_in(storage, self.0.env.clone()).await?.state(), format!("table {}", settings.name));
-        settings.succeeding(Some(&state.settings), state.schema.is_defined(), "").map_err(|error| error.within(place))?;
+        let (state, place) =
+            (Table::open_in(storage, self.0.env.clone()).await?.state(), format!("table {}", settings.name));
+        settings
+            .succeeding(Some(&state.settings), state.schema.is_defined(), "")
+            .map_err(|error| error.within(place))?;
         kafka.check_topic(topic, &state.cursor).await
     }
 }

@@ -47,9 +47,7 @@ pub fn schema(table: &str, columns: &[Column]) -> String {
 
 fn record(namespace: &str, name: &str, columns: &[Column]) -> Value {
     let inner = format!("{namespace}.{name}");
-    let field = |column: &Column| {
-        json!({"name": column.name, "type": nullable(&column.kind, &inner, &column.name), "default": null})
-    };
+    let field = |column: &Column| json!({"name": column.name, "type": nullable(&column.kind, &inner, &column.name), "default": null});
     json!({"type": "record", "name": name, "namespace": namespace, "fields": columns.iter().map(field).collect::<Vec<_>>()})
 }
 

@@ -73,7 +73,9 @@ impl FromStr for Instant {
     fn from_str(text: &str) -> Result<Self> {
         let parsed = Self::from_digits(text).or_else(|| Self::from_digits(&format!("{text}000")));
         parsed.or_else(|| Self::from_iso(text)).ok_or_else(|| {
-            Error::config(format!("`{text}` is no instant: give 17 or 14 digits, or a time such as 2026-03-01T12:00:00Z"))
+            Error::config(format!(
+                "`{text}` is no instant: give 17 or 14 digits, or a time such as 2026-03-01T12:00:00Z"
+            ))
         })
     }
 }

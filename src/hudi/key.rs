@@ -8,8 +8,6 @@
 //! misread, and no other, is written as `__escaped__` and then its text with `%` and `,` percent-encoded. So a record
 //! key parses back to exactly one key, which is how the bare texts in a delete block find their place in a merge.
 
-use std::fmt::Write;
-
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryBuilder, StringArray, StringBuilder};
 use arrow::datatypes::{
     Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType,
@@ -44,7 +42,8 @@ struct Part {
 impl KeyCodec {
     pub fn new(schema: &Schema) -> Result<Self> {
         let part = |(at, name): (usize, &String)| {
-            let column = schema.index_of(name).ok_or_else(|| Error::input(format!("the rows lack the key column `{name}`")))?;
+            let column =
+                schema.index_of(name).ok_or_else(|| Error::input(format!("the rows lack the key column `{name}`")))?;
             let kind = schema.columns[column].kind.clone();
             if kind.is_nested() {
                 return Err(Error::input(format!("key column `{name}` is of type {kind}; set `key` to plain columns")));
@@ -171,7 +170,9 @@ impl KeyCodec {
 /// As Hudi spells a value in a key: dates in ISO form, times and timestamps as their number, bytes in hex.
 fn write_value(out: &mut String, kind: &Kind, array: &dyn Array, row: usize) {
     match (kind, Sortable::of(kind, array, row)) {
-        (Kind::Time | Kind::Timestamp | Kind::TimestampTz, Some(Sortable::Long(number))) => drop(write!(out, "{number}")),
+        (Kind::Time | Kind::Timestamp | Kind::TimestampTz, Some(Sortable::Long(number))) => {
+            out.push_str(itoa::Buffer::new().format(number))
+        }
         (Kind::Bytes, Some(Sortable::Bytes(bytes))) => write_hex(out, bytes),
         _ => write_text(out, kind, array, row),
     }
@@ -196,7 +197,9 @@ impl<'a> Sortable<'a> {
             Kind::Int => Self::Long(array.as_primitive::<Int32Type>().value(row).into()),
             Kind::Date => Self::Long(array.as_primitive::<Date32Type>().value(row).into()),
             Kind::Long | Kind::Time => Self::Long(array.as_primitive::<Int64Type>().value(row)),
-            Kind::Timestamp | Kind::TimestampTz => Self::Long(array.as_primitive::<TimestampMicrosecondType>().value(row)),
+            Kind::Timestamp | Kind::TimestampTz => {
+                Self::Long(array.as_primitive::<TimestampMicrosecondType>().value(row))
+            }
             Kind::Float => Self::float(array.as_primitive::<Float32Type>().value(row).into()),
             Kind::Double => Self::float(array.as_primitive::<Float64Type>().value(row)),
             Kind::Decimal(..) => Self::Wide(array.as_primitive::<Decimal128Type>().value(row)),
@@ -273,8 +276,12 @@ mod tests {
         assert_eq!(alone.iter().collect::<BTreeSet<_>>().len(), values.len());
 
         let values: Vec<Option<String>> = [None].into_iter().chain(values.into_iter().map(Some)).collect();
-        let (a, b): (Vec<_>, Vec<_>) = values.iter().flat_map(|a| values.iter().map(|b| (a.clone(), b.clone()))).skip(1).unzip();
-        let paired = record_keys(vec![(Kind::String, Arc::new(StringArray::from(a))), (Kind::String, Arc::new(StringArray::from(b)))]);
+        let (a, b): (Vec<_>, Vec<_>) =
+            values.iter().flat_map(|a| values.iter().map(|b| (a.clone(), b.clone()))).skip(1).unzip();
+        let paired = record_keys(vec![
+            (Kind::String, Arc::new(StringArray::from(a))),
+            (Kind::String, Arc::new(StringArray::from(b))),
+        ]);
         assert_eq!(paired.iter().collect::<BTreeSet<_>>().len(), paired.len());
         assert!(paired.contains(&"a:1,,b:1,b:".to_string()), "a harmless comma or label stays as it is");
     }

@@ -189,7 +189,11 @@ fn new_decoder(schema: &[u8]) -> Result<Decoder> {
     let schema = AvroSchema::new(String::from_utf8(schema.to_vec()).map_err(Error::damaged)?);
     let fingerprint = store.register(schema).map_err(Error::damaged)?;
     let builder = ReaderBuilder::new().with_writer_schema_store(store).with_active_fingerprint(fingerprint);
-    builder.with_decoder_mode(DecoderMode::UnframedDatum).with_batch_size(MAX_BLOCK_ROWS).build_decoder().map_err(Error::damaged)
+    builder
+        .with_decoder_mode(DecoderMode::UnframedDatum)
+        .with_batch_size(MAX_BLOCK_ROWS)
+        .build_decoder()
+        .map_err(Error::damaged)
 }
 
 fn deleted_keys(mut datum: &[u8]) -> Option<Vec<String>> {

@@ -128,8 +128,12 @@ fn map_of(values: Value) -> Value {
 fn write_stat_schema() -> Value {
     let texts = ["fileId", "path", "partitionPath", "prevCommit"].map(|name| (name, string()));
     let counts = ["numWrites", "numInserts", "numUpdateWrites", "numDeletes", "totalWriteBytes", "fileSizeInBytes"];
-    let of_logs =
-        [("logVersion", json!("int")), ("logOffset", json!("long")), ("baseFile", string()), ("logFiles", array_of(string()))];
+    let of_logs = [
+        ("logVersion", json!("int")),
+        ("logOffset", json!("long")),
+        ("baseFile", string()),
+        ("logFiles", array_of(string())),
+    ];
     record("HoodieWriteStat", &[&texts[..], &counts.map(|name| (name, json!("long"))), &of_logs].concat())
 }
 
@@ -140,9 +144,12 @@ impl WriteStat<'_> {
         let counts = [self.rows, self.inserts, self.rows - self.inserts, self.deletes, self.size, self.size];
         fields.extend(counts.map(|count| Datum::Number(count as i64)));
         fields.extend(match self.base {
-            Some((_, base)) => {
-                [Datum::Number(1), Datum::Number(0), text(file_name(base)), Datum::Array(vec![text(file_name(self.path))])]
-            }
+            Some((_, base)) => [
+                Datum::Number(1),
+                Datum::Number(0),
+                text(file_name(base)),
+                Datum::Array(vec![text(file_name(self.path))]),
+            ],
             None => [Datum::Null, Datum::Null, Datum::Null, Datum::Null],
         });
         Datum::Record(fields)
@@ -176,7 +183,9 @@ pub fn completed(operation: &Operation<'_>, stats: &[WriteStat<'_>], schema: Opt
     ];
     if let Operation::Replace(replaced) = operation {
         fields.push(("partitionToReplaceFileIds", map_of(array_of(string()))));
-        let ids = replaced.iter().map(|(partition, ids)| (partition.to_string(), Datum::Array(ids.iter().map(text).collect())));
+        let ids = replaced
+            .iter()
+            .map(|(partition, ids)| (partition.to_string(), Datum::Array(ids.iter().map(text).collect())));
         values.push(Datum::Map(ids.collect()));
     }
     container(&record(name, &fields), &Datum::Record(values))
@@ -243,17 +252,35 @@ mod tests {
     #[test]
     fn the_avro_library_reads_a_commit() {
         let base = Some((Instant::EARLIEST, "p=1/base"));
-        let stat = WriteStat { file_id: "f", partition: "p=1", path: "p=1/.log", rows: 5, inserts: 2, deletes: 1, size: 99, base };
+        let stat = WriteStat {
+            file_id: "f",
+            partition: "p=1",
+            path: "p=1/.log",
+            rows: 5,
+            inserts: 2,
+            deletes: 1,
+            size: 99,
+            base,
+        };
         let replaced = Operation::Replace([("p=1", vec!["old"])].into());
         let commit = read_back(&completed(&replaced, &[stat], Some("{}".into())));
         let stat = &commit["partitionToWriteStats"]["p=1"][0];
         assert_eq!(json!([stat["numUpdateWrites"], stat["baseFile"], stat["logFiles"]]), json!([3, "base", [".log"]]));
-        assert_eq!(json!([commit["extraMetadata"], commit["partitionToReplaceFileIds"]]), json!([{"schema": "{}"}, {"p=1": ["old"]}]));
+        assert_eq!(
+            json!([commit["extraMetadata"], commit["partitionToReplaceFileIds"]]),
+            json!([{"schema": "{}"}, {"p=1": ["old"]}])
+        );
     }
 
     #[test]
     fn the_avro_library_reads_a_plan() {
-        let slice = PlannedSlice { file_id: "f", partition: "", base_instant: Instant::EARLIEST, base: ("b", 7), logs: vec![("l", 9)] };
+        let slice = PlannedSlice {
+            file_id: "f",
+            partition: "",
+            base_instant: Instant::EARLIEST,
+            base: ("b", 7),
+            logs: vec![("l", 9)],
+        };
         let plan = read_back(&compaction_plan(&[slice]));
         assert_eq!(json!([plan["version"], plan["operations"][0]["metrics"]["TOTAL_LOG_FILES_SIZE"]]), json!([2, 9.0]));
         assert_eq!(read_back(&requested_replace())["operationType"], OVERWRITE);

@@ -66,7 +66,8 @@ impl Committer {
         if force && !self.pending.parts.is_empty() {
             self.writer.commit(&mut self.pending.parts, true, done).await?;
         }
-        self.pending.memory = self.pending.parts.iter().map(|part| self.table().env().memory.reserve(part.bytes())).collect();
+        self.pending.memory =
+            self.pending.parts.iter().map(|part| self.table().env().memory.reserve(part.bytes())).collect();
         self.plan().await?;
         if self.recovered.elapsed() > RECOVERY_INTERVAL {
             self.table().recover(RollBack::Overtaken).await?;

@@ -47,7 +47,9 @@ impl Compactor {
             }
             match compact::run_pending(&self.table).await {
                 Ok(_) => backoff = Backoff::default(),
-                Err(error) if error.is_transient() => backoff.after(&error, &self.table.state().settings.name, self.table.env()).await,
+                Err(error) if error.is_transient() => {
+                    backoff.after(&error, &self.table.state().settings.name, self.table.env()).await
+                }
                 Err(error) => return error.within("compaction"),
             }
         }

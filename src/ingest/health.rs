@@ -34,7 +34,10 @@ impl Health {
             self.bad.push_back((self.records, self.events));
             while self.bad.pop_front_if(|(number, _)| *number + WINDOW <= self.records).is_some() {}
             if self.bad.len() >= TOO_MANY {
-                let error = Error::input(format!("{TOO_MANY} of its last {WINDOW} records are bad, such as {}", note.letter.describe()));
+                let error = Error::input(format!(
+                    "{TOO_MANY} of its last {WINDOW} records are bad, such as {}",
+                    note.letter.describe()
+                ));
                 return Some(Verdict { error, events: end + 1 - self.bad[0].1 });
             }
         }
@@ -48,7 +51,10 @@ impl Health {
             return None;
         }
         let (records, dead_letters) = std::mem::take(&mut self.committed);
-        (dead_letters * WINDOW as usize >= records * TOO_MANY)
-            .then(|| Error::input(format!("{dead_letters} of its last {records} records are bad; `varved dead-letters list` says why")))
+        (dead_letters * WINDOW as usize >= records * TOO_MANY).then(|| {
+            Error::input(format!(
+                "{dead_letters} of its last {records} records are bad; `varved dead-letters list` says why"
+            ))
+        })
     }
 }

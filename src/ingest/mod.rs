@@ -82,7 +82,13 @@ struct Pipeline {
 }
 
 /// Feeds a table from a subscription. However it ends, what has been read and can be committed is.
-pub async fn run(table: &Table, config: &TableConfig, decoder: Arc<Decoder>, subscription: Subscription, stop: &CancellationToken) -> Result<Ending> {
+pub async fn run(
+    table: &Table,
+    config: &TableConfig,
+    decoder: Arc<Decoder>,
+    subscription: Subscription,
+    stop: &CancellationToken,
+) -> Result<Ending> {
     let Subscription { origin, progress, inbox } = subscription;
     let (env, max_records) = (table.env(), config.commit_records.unwrap_or(usize::MAX));
     let compactor = Arc::new(Compactor::new(table.clone()));
@@ -116,7 +122,9 @@ fn decoded(inbox: Inbox, decoder: Arc<Decoder>, env: Arc<Env>) -> BoxStream<'sta
         let (decoder, env) = (decoder.clone(), env.clone());
         async move {
             match message {
-                Message::Records(records) => decoder.decode_on(env, records).await.map_or_else(|error| Input::Last(Err(error)), Input::Changes),
+                Message::Records(records) => {
+                    decoder.decode_on(env, records).await.map_or_else(|error| Input::Last(Err(error)), Input::Changes)
+                }
                 Message::Drained(held) => Input::Drained(held),
                 Message::Changed => Input::Last(Ok(Ending::Restart)),
                 Message::End => Input::Last(Ok(Ending::Finished)),
@@ -140,7 +148,8 @@ impl Pipeline {
                     }
                     return ending;
                 }
-                let is_pressed = self.ending.is_some() || self.buffer.is_full() || (is_short_of_memory && !self.buffer.is_empty());
+                let is_pressed =
+                    self.ending.is_some() || self.buffer.is_full() || (is_short_of_memory && !self.buffer.is_empty());
                 if is_pressed || self.next_job_at() <= Instant::now() {
                     self.start_job(committer);
                 } else {
@@ -150,6 +159,7 @@ impl Pipeline {
             // A table that holds nothing may always take one chunk, so that another's outage cannot starve it.
             let holds_nothing = self.buffer.is_empty() && self.committer.is_some();
             let has_room = !self.buffer.is_full() && (!is_short_of_memory || holds_nothing);
+            let next_job_at = self.next_job_at();
             tokio::select! {
                 biased;
                 Some(job) = self.job.join_next() => {
@@ -159,7 +169,7 @@ impl Pipeline {
                 }
                 () = stop.cancelled(), if self.ending.is_none() => self.ending = Some(Ok(Ending::Cancelled)),
                 Some(input) = inputs.next(), if has_room && self.ending.is_none() => self.accept(input),
-                () = sleep_until(self.next_job_at()), if self.committer.is_some() => {}
+                () = sleep_until(next_job_at), if self.committer.is_some() => {}
                 () = env.memory.until_buffers_full_is(!is_short_of_memory), if !holds_nothing => {}
             }
         }
@@ -213,7 +223,14 @@ impl Pipeline {
         let name = &self.table.state().settings.name;
         if done.records > 0 {
             let elapsed_ms = self.job_began.elapsed().as_millis() as u64;
-            tracing::debug!(table = name, records = done.records, files = done.files, probes = done.probes, elapsed_ms, "committed");
+            tracing::debug!(
+                table = name,
+                records = done.records,
+                files = done.files,
+                probes = done.probes,
+                elapsed_ms,
+                "committed"
+            );
         }
         if let Some(letter) = &done.first_dead_letter {
             tracing::warn!(table = name, "{} record(s) became dead letters, the first at {letter}", done.dead_letters);

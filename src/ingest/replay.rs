@@ -37,13 +37,24 @@ pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
         let records = decode(table, decoder, &letters).await?;
         let is_hopeless = records.iter().flat_map(|part| &part.events).all(|event| event.op == Op::Refused);
         let (skipped, refused) = if is_hopeless {
-            (Vec::new(), records.iter().flat_map(|part| &part.events).flat_map(|event| &event.note).map(|note| note.letter.clone()).collect())
+            (
+                Vec::new(),
+                records
+                    .iter()
+                    .flat_map(|part| &part.events)
+                    .flat_map(|event| &event.note)
+                    .map(|note| note.letter.clone())
+                    .collect(),
+            )
         } else {
             let done = commit(&mut writer, &records, &file).await?;
             (done.superseded, done.refused_again)
         };
         for DeadLetter { topic, partition, offset, .. } in letters {
-            let (outcome, reason) = match refused.iter().find(|again: &&DeadLetter| (again.partition, again.offset) == (partition, offset)) {
+            let (outcome, reason) = match refused
+                .iter()
+                .find(|again: &&DeadLetter| (again.partition, again.offset) == (partition, offset))
+            {
                 Some(again) => ("refused", Some(again.reason.clone())),
                 None if skipped.contains(&(partition, offset)) => ("skipped", Some("its key has changed since".into())),
                 None => ("stored", None),
@@ -57,7 +68,8 @@ pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
 async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Result<Vec<Changes>> {
     let mut parts = Vec::new();
     // The bytes of a redacted letter are not the record: its hashed columns are null, and a tombstone may be none.
-    let is_lost = |letter: &DeadLetter| letter.redacted && (letter.payload.is_none() || !table.state().settings.hash.is_empty());
+    let is_lost =
+        |letter: &DeadLetter| letter.redacted && (letter.payload.is_none() || !table.state().settings.hash.is_empty());
     for run in letters.chunk_by(|a, b| is_lost(a) == is_lost(b)) {
         if is_lost(&run[0]) {
             parts.push(Changes::refused(run)?);
@@ -65,12 +77,23 @@ async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Res
         }
         let mut records = Records::default();
         for letter in run {
-            records.push(letter.partition, letter.offset, letter.key.as_deref(), letter.payload.as_deref(), letter.headers.clone());
+            records.push(
+                letter.partition,
+                letter.offset,
+                letter.key.as_deref(),
+                letter.payload.as_deref(),
+                letter.headers.clone(),
+            );
         }
         decoder.fetch_schemas(table.env(), &records).await;
         let mut decoded = decoder.decode(&records)?;
-        for (event, letter) in decoded.iter_mut().flat_map(|part| &mut part.events).zip(run).filter(|(event, _)| event.op == Op::Truncate) {
-            event.refuse(DeadLetter { reason: "it is a truncate, which cannot be replayed over later rows".into(), ..letter.clone() });
+        for (event, letter) in
+            decoded.iter_mut().flat_map(|part| &mut part.events).zip(run).filter(|(event, _)| event.op == Op::Truncate)
+        {
+            event.refuse(DeadLetter {
+                reason: "it is a truncate, which cannot be replayed over later rows".into(),
+                ..letter.clone()
+            });
         }
         parts.extend(decoded);
     }
@@ -81,7 +104,9 @@ async fn commit(writer: &mut Writer, records: &[Changes], letters: &Arc<DataFile
     let mut backoff = Backoff::default();
     loop {
         match writer.replay(records, letters).await {
-            Err(error) if error.is_transient() && backoff.tries() < TRIES => backoff.wait_briefly(writer.table().env()).await,
+            Err(error) if error.is_transient() && backoff.tries() < TRIES => {
+                backoff.wait_briefly(writer.table().env()).await
+            }
             done => return done,
         }
     }

@@ -36,13 +36,23 @@ pub enum Change {
     Configure(Arc<Settings>),
     Commit(Arc<Commit>),
     /// Plans the compaction of these file groups' slices, as they are now.
-    Plan { instant: Instant, groups: Vec<String> },
+    Plan {
+        instant: Instant,
+        groups: Vec<String>,
+    },
     /// Completes a plan, with a new base file for each of its groups.
-    Compacted { instant: Instant, completed: Instant, bases: Vec<GroupFile> },
+    Compacted {
+        instant: Instant,
+        completed: Instant,
+        bases: Vec<GroupFile>,
+    },
     /// The instant will never commit, so its files may be deleted.
     Abort(Instant),
     /// An operator moved the offsets.
-    Seek { at: Instant, cursor: Cursor },
+    Seek {
+        at: Instant,
+        cursor: Cursor,
+    },
 }
 
 /// New rows, and the offsets that they came from.
@@ -90,7 +100,12 @@ impl Commit {
 
     /// Every file that it wrote, apart from filters.
     pub fn data_files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
-        self.files.iter().map(|written| &written.file).chain(&self.deletes).chain(&self.kept_rows).chain(&self.dead_letters)
+        self.files
+            .iter()
+            .map(|written| &written.file)
+            .chain(&self.deletes)
+            .chain(&self.kept_rows)
+            .chain(&self.dead_letters)
     }
 }
 

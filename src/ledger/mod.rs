@@ -65,14 +65,18 @@ struct Sealed<'a> {
 
 pub fn seal(content: &impl Serialize) -> Result<Bytes> {
     let content = serde_json::value::to_raw_value(content).map_err(Error::internal)?;
-    let sealed = Sealed { version: FORMAT_VERSION, crc32: crc32fast::hash(content.get().as_bytes()), content: &content };
+    let sealed =
+        Sealed { version: FORMAT_VERSION, crc32: crc32fast::hash(content.get().as_bytes()), content: &content };
     Ok(serde_json::to_vec(&sealed).map_err(Error::internal)?.into())
 }
 
 pub fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let sealed: Sealed<'_> = serde_json::from_slice(bytes).map_err(Error::damaged)?;
     if sealed.version > FORMAT_VERSION {
-        return Err(Error::input(format!("it has format version {}, from a newer varved; upgrade this one", sealed.version)));
+        return Err(Error::input(format!(
+            "it has format version {}, from a newer varved; upgrade this one",
+            sealed.version
+        )));
     }
     if sealed.crc32 != crc32fast::hash(sealed.content.get().as_bytes()) {
         return Err(Error::damaged("it fails its checksum"));

@@ -50,7 +50,10 @@ pub fn is_over_cap(state: &State) -> bool {
 /// Plans the compaction of the chosen slices that have logs and are in no plan yet. `None` if there are none.
 pub async fn plan(table: &Table, choose: impl Fn(&Slice) -> bool) -> Result<Option<Instant>> {
     let based_on = table.state();
-    let chosen = based_on.slices.values().filter(|slice| !slice.logs.is_empty() && choose(slice) && !based_on.is_planned(&slice.group));
+    let chosen = based_on
+        .slices
+        .values()
+        .filter(|slice| !slice.logs.is_empty() && choose(slice) && !based_on.is_planned(&slice.group));
     let groups: Vec<String> = chosen.map(|slice| slice.group.clone()).collect();
     if groups.is_empty() {
         return Ok(None);
@@ -70,7 +73,9 @@ pub async fn plan_all(table: &Table) -> Result<Option<Instant>> {
     loop {
         table.refresh().await?;
         match plan(table, |_| true).await {
-            Err(error) if error.kind() == ErrorKind::Conflict && backoff.tries() < PLAN_TRIES => backoff.wait_briefly(table.env()).await,
+            Err(error) if error.kind() == ErrorKind::Conflict && backoff.tries() < PLAN_TRIES => {
+                backoff.wait_briefly(table.env()).await
+            }
             planned => return planned,
         }
     }
@@ -96,7 +101,11 @@ async fn execute(table: &Table, plan: &Plan) -> Result<()> {
     let bases: Vec<GroupFile> = slices.buffered(2 * table.env().cpu.cores()).try_collect().await?;
     let complete = |state: &State| {
         let completed = state.latest.next(table.env().clock.now_ms());
-        Ok(state.plans.contains_key(&plan.instant).then(|| Change::Compacted { instant: plan.instant, completed, bases: bases.clone() }))
+        Ok(state.plans.contains_key(&plan.instant).then(|| Change::Compacted {
+            instant: plan.instant,
+            completed,
+            bases: bases.clone(),
+        }))
     };
     let state = table.decide(complete).await?;
     plan.slices.iter().flat_map(|slice| slice.files()).for_each(|file| index::forget(table, file));
@@ -109,7 +118,9 @@ async fn compact_slice(reader: &Reader, plan: &Plan, slice: Arc<Slice>) -> Resul
     let _memory = table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
     let path = paths::base_file(&slice.partition, &slice.group, plan.instant);
     let name = paths::file_name(&path).to_string();
-    let rows = reader.merge(slice.files().cloned().collect()).and_then(move |rows| future::ready(rows.with_constant(meta::FILE_NAME, &name)));
+    let rows = reader
+        .merge(slice.files().cloned().collect())
+        .and_then(move |rows| future::ready(rows.with_constant(meta::FILE_NAME, &name)));
     let mut writer = FileWriter::base(table, &plan.schema, plan.instant, path);
     writer.write_all(rows.boxed()).await?;
     let written = writer.finish().await?;

@@ -19,10 +19,15 @@ pub async fn seek(table: &Table, to: &Seek) -> Result<()> {
     table.refresh().await?;
     let moved = |state: &State| {
         let old = &state.cursor;
-        let mut cursor = Cursor { seeks: old.seeks + 1, schema_position: old.schema_position.clone(), ..Cursor::default() };
+        let mut cursor =
+            Cursor { seeks: old.seeks + 1, schema_position: old.schema_position.clone(), ..Cursor::default() };
         if let Seek::To(offsets) = to {
-            if let Some((partition, offset)) = offsets.iter().find(|(partition, offset)| **partition < 0 || **offset < 0) {
-                return Err(Error::config(format!("cannot seek partition {partition} to offset {offset}: both count from 0")));
+            if let Some((partition, offset)) =
+                offsets.iter().find(|(partition, offset)| **partition < 0 || **offset < 0)
+            {
+                return Err(Error::config(format!(
+                    "cannot seek partition {partition} to offset {offset}: both count from 0"
+                )));
             }
             cursor = Cursor { seeks: cursor.seeks, ..old.clone() };
             cursor.offsets.extend(offsets);

@@ -89,7 +89,9 @@ fn common_kind(old: &Kind, new: &Kind, is_older: bool) -> Option<Kind> {
         _ => {
             let ((old_whole, old_scale), (new_whole, new_scale)) = (exact_digits(old)?, exact_digits(new)?);
             let scale = old_scale.max(new_scale);
-            Some(old_whole.max(new_whole) + scale).filter(|&digits| digits <= MAX_PRECISION).map(|p| Decimal(p, scale))?
+            Some(old_whole.max(new_whole) + scale)
+                .filter(|&digits| digits <= MAX_PRECISION)
+                .map(|p| Decimal(p, scale))?
         }
     })
 }
@@ -153,7 +155,9 @@ mod tests {
 
     #[test]
     fn a_lossy_change_names_the_column() {
-        for (old, new) in [("string", "int"), ("bigint", "double"), ("decimal(38,0)", "decimal(38,2)"), ("time", "bigint")] {
+        for (old, new) in
+            [("string", "int"), ("bigint", "double"), ("decimal(38,0)", "decimal(38,2)"), ("time", "bigint")]
+        {
             let grown = schema(&format!("id int, v {old}")).grown_to(&schema(&format!("id int, v {new}")), false);
             assert!(grown.unwrap_err().to_string().starts_with("column `v` changed"));
         }

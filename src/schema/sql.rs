@@ -167,7 +167,7 @@ fn plain_type(name: &str, arguments: &[u32]) -> Result<DeclaredType> {
     };
     match (&kind, arguments) {
         (Kind::Time | Kind::Timestamp | Kind::TimestampTz, [0..=3]) => Ok(DeclaredType::Millis(kind)),
-        (Kind::Time | Kind::Timestamp | Kind::TimestampTz, [7..]) => {
+        (Kind::Time | Kind::Timestamp | Kind::TimestampTz, [7..=u32::MAX]) => {
             Err(Error::config(format!("`columns`: {name} holds microseconds; declare nanoseconds as bigint")))
         }
         _ => Ok(DeclaredType::Plain(kind)),
@@ -180,10 +180,12 @@ mod tests {
 
     #[test]
     fn reads_nested_and_quoted_columns() {
-        let text = "id UUID, \"unit price\" numeric(10, 2), tags text[],\n at struct<x: double precision, m map<string, int>>";
+        let text =
+            "id UUID, \"unit price\" numeric(10, 2), tags text[],\n at struct<x: double precision, m map<string, int>>";
         let columns = parse_columns(text).unwrap();
         let spelled: Vec<String> = columns.iter().map(|c| format!("{} {}", c.column().name, c.of.kind())).collect();
-        let want = ["id string", "unit_price decimal(10,2)", "tags array<string>", "at struct<x: double, m: map<string,int>>"];
+        let want =
+            ["id string", "unit_price decimal(10,2)", "tags array<string>", "at struct<x: double, m: map<string,int>>"];
         assert_eq!(spelled, want);
     }
 

@@ -30,11 +30,15 @@ impl Files {
     /// `-` is the standard input.
     pub fn open(config: Arc<Config>, env: &Env, paths: Vec<PathBuf>) -> Result<Self> {
         for path in paths.iter().filter(|path| !is_stdin(path)) {
-            std::fs::metadata(path).map_err(|error| Error::input(format!("cannot read {}: {error}", path.display())))?;
+            std::fs::metadata(path)
+                .map_err(|error| Error::input(format!("cannot read {}: {error}", path.display())))?;
         }
         let (found, topics) = mpsc::channel(1);
         let reader = Reader { config, source_bytes: env.memory.source_bytes(), found, feeds: BTreeMap::new() };
-        std::thread::Builder::new().name("varved-files".into()).spawn(move || reader.run(&paths)).map_err(Error::internal)?;
+        std::thread::Builder::new()
+            .name("varved-files".into())
+            .spawn(move || reader.run(&paths))
+            .map_err(Error::internal)?;
         Ok(Self { topics })
     }
 }
@@ -58,9 +62,12 @@ impl Topic for SavedTopic {
     }
 
     async fn subscribe(&mut self, cursor: &Cursor) -> Result<Subscription> {
-        let reader = self.reader.take().ok_or_else(|| Error::input("its offsets were moved meanwhile; run `ingest` again"))?;
+        let reader =
+            self.reader.take().ok_or_else(|| Error::input("its offsets were moved meanwhile; run `ingest` again"))?;
         let (outbox, subscription) = subscription(Origin { seeks: cursor.seeks, ..Origin::default() });
-        reader.send((outbox, cursor.offsets.clone())).map_err(|_| Error::internal("the reader of the files has ended"))?;
+        reader
+            .send((outbox, cursor.offsets.clone()))
+            .map_err(|_| Error::internal("the reader of the files has ended"))?;
         Ok(subscription)
     }
 }
@@ -85,7 +92,9 @@ impl Reader {
     /// What lies before a bad line is committed, so that the same command goes on from there once it is mended.
     fn run(mut self, paths: &[PathBuf]) {
         let result = paths.iter().try_for_each(|path| self.read_file(path));
-        for topic in self.config.tables.iter().flat_map(|table| &table.topic).filter(|topic| !self.feeds.contains_key(*topic)) {
+        for topic in
+            self.config.tables.iter().flat_map(|table| &table.topic).filter(|topic| !self.feeds.contains_key(*topic))
+        {
             tracing::warn!("no record of the topic {topic} was read");
         }
         for mut feed in self.feeds.into_values().flatten() {
@@ -105,7 +114,11 @@ impl Reader {
         for number in 1u64.. {
             let at_line = |error: Error| error.within(format!("{name} line {number}"));
             line.clear();
-            let length = input.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut line).map_err(|error| at_line(Error::input(error)))?;
+            let length = input
+                .by_ref()
+                .take(MAX_LINE_BYTES as u64)
+                .read_until(b'\n', &mut line)
+                .map_err(|error| at_line(Error::input(error)))?;
             if length == 0 || self.found.is_closed() {
                 break;
             }
@@ -116,7 +129,9 @@ impl Reader {
 
     fn read_line(&mut self, line: &[u8]) -> Result<()> {
         let text = match line {
-            _ if line.len() == MAX_LINE_BYTES => return Err(Error::input(format!("it is longer than {} MiB", MAX_LINE_BYTES >> 20))),
+            _ if line.len() == MAX_LINE_BYTES => {
+                return Err(Error::input(format!("it is longer than {} MiB", MAX_LINE_BYTES >> 20)));
+            }
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Err(Error::input("it is UTF-16; save the file as UTF-8")),
             [0xef, 0xbb, 0xbf, text @ ..] | text => text.trim_ascii(),
         };
@@ -156,7 +171,10 @@ impl Feed {
             // A repeat does no harm. A record that was passed over can no longer be put in its place.
             if gaps.get(gaps.partition_point(|gap| gap.end <= offset)).is_some_and(|gap| gap.contains(&offset)) {
                 let place = format!("offset {offset} of {topic} partition {partition}");
-                return Err(Error::input(format!("{place} comes after offset {}; put the records in order, and `varved seek` back to it", *next - 1)));
+                return Err(Error::input(format!(
+                    "{place} comes after offset {}; put the records in order, and `varved seek` back to it",
+                    *next - 1
+                )));
             }
             return Ok(());
         }

@@ -86,7 +86,11 @@ impl Inbox {
     pub async fn next(&mut self) -> Message {
         match self.unread.pop_front() {
             Some(message) => message,
-            None => self.messages.recv().await.unwrap_or_else(|| Message::Failed(Error::internal("its source ended without a word"))),
+            None => self
+                .messages
+                .recv()
+                .await
+                .unwrap_or_else(|| Message::Failed(Error::internal("its source ended without a word"))),
         }
     }
 }

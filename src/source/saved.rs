@@ -49,7 +49,9 @@ impl SavedRecord {
         if line.partition < 0 || !(0..i64::MAX).contains(&line.offset) {
             return Err(Error::input("its `partition` and `offset` must count from 0"));
         }
-        let decode = |name: &str, text: &[u8]| BASE64.decode(text).map_err(|_| Error::input(format!("its `{name}` is not base64")));
+        let decode = |name: &str, text: &[u8]| {
+            BASE64.decode(text).map_err(|_| Error::input(format!("its `{name}` is not base64")))
+        };
         let key = match (line.key_base64, line.key) {
             (Some(text), _) => Some(decode("key_base64", text.as_bytes())?),
             (None, Body::Bytes(bytes)) => Some(bytes),
@@ -61,7 +63,8 @@ impl SavedRecord {
             (Body::Absent, Body::Absent) => return Err(Error::input("it has no `payload`; a tombstone's is null")),
             _ => None,
         };
-        let headers = headers(&line.headers).ok_or_else(|| Error::input("its `headers` are no list of names and values"))?;
+        let headers =
+            headers(&line.headers).ok_or_else(|| Error::input("its `headers` are no list of names and values"))?;
         Ok(Self { topic: line.topic, partition: line.partition, offset: line.offset, key, value, headers })
     }
 }
@@ -81,12 +84,18 @@ fn explain(error: serde_json::Error) -> Error {
 fn headers(saved: &Value) -> Option<Headers> {
     let pairs: Vec<(&str, &Value)> = match saved {
         Value::Null => Vec::new(),
-        Value::Array(items) => items.chunks(2).map(|pair| Some((pair[0].as_str()?, pair.get(1)?))).collect::<Option<_>>()?,
+        Value::Array(items) => {
+            items.chunks(2).map(|pair| Some((pair[0].as_str()?, pair.get(1)?))).collect::<Option<_>>()?
+        }
         Value::Object(members) => members.iter().map(|(name, value)| (name.as_str(), value)).collect(),
         _ => return None,
     };
     let wanted = pairs.into_iter().filter(|(name, value)| is_wanted_header(name.as_bytes()) && !value.is_null());
-    Some(wanted.map(|(name, value)| (name.into(), value.as_str().map_or_else(|| value.to_string(), String::from).into())).collect())
+    Some(
+        wanted
+            .map(|(name, value)| (name.into(), value.as_str().map_or_else(|| value.to_string(), String::from).into()))
+            .collect(),
+    )
 }
 
 impl<'a> Deserialize<'a> for Body {

@@ -136,7 +136,9 @@ impl FileReader {
             let end = range.end.max(start + self.readahead).next_multiple_of(chunk).min(self.file.size);
             let fetched = self.fetch(start..end).await?;
             if is_continued {
-                let joined = [&self.held.1[(range.start - held.start) as usize..], &fetched[..(range.end - start) as usize]].concat();
+                let joined =
+                    [&self.held.1[(range.start - held.start) as usize..], &fetched[..(range.end - start) as usize]]
+                        .concat();
                 self.held = (start, fetched);
                 return Ok(joined.into());
             }
@@ -167,13 +169,16 @@ impl FileReader {
             self.read(start..self.file.size.min(start + PART_BYTES as u64)).await?;
         }
         match self.storage.size(&self.file.path).await? {
-            Some(size) if size != self.file.size => Err(self.damaged(format!("has {size} bytes, not {}", self.file.size))),
+            Some(size) if size != self.file.size => {
+                Err(self.damaged(format!("has {size} bytes, not {}", self.file.size)))
+            }
             _ => Ok(()),
         }
     }
 
     async fn fetch(&self, range: Range<u64>) -> Result<Bytes> {
-        let bytes = self.storage.get_range(&self.file.path, range.clone()).await?.ok_or_else(|| self.damaged("is missing"))?;
+        let bytes =
+            self.storage.get_range(&self.file.path, range.clone()).await?.ok_or_else(|| self.damaged("is missing"))?;
         if (bytes.len() as u64) < range.end - range.start {
             return Err(self.damaged(format!("is cut short: it should have {} bytes", self.file.size)));
         }

@@ -57,7 +57,12 @@ impl Storage {
 
     pub fn child(&self, name: &str) -> Result<Self> {
         let local_folder = self.local_folder.as_ref().map(|folder| Arc::new(folder.join(name)));
-        Ok(Self { store: self.store.clone(), root: self.resolve(name)?, location: self.locate(name).into(), local_folder })
+        Ok(Self {
+            store: self.store.clone(),
+            root: self.resolve(name)?,
+            location: self.locate(name).into(),
+            local_folder,
+        })
     }
 
     /// A path as the user would write it.
@@ -72,9 +77,10 @@ impl Storage {
     fn failure(&self, verb: &str, path: &str, error: &object_store::Error) -> Error {
         use object_store::Error as E;
         let kind = match error {
-            E::PermissionDenied { .. } | E::Unauthenticated { .. } | E::NotImplemented { .. } | E::NotSupported { .. } => {
-                ErrorKind::Input
-            }
+            E::PermissionDenied { .. }
+            | E::Unauthenticated { .. }
+            | E::NotImplemented { .. }
+            | E::NotSupported { .. } => ErrorKind::Input,
             _ if local::is_permanent(error) => ErrorKind::Input,
             _ => ErrorKind::Unavailable,
         };
@@ -93,7 +99,9 @@ impl Storage {
         let start = range.start;
         match self.unless_missing(path, self.store.get_range(&self.resolve(path)?, range).await) {
             // Stores refuse a range that starts past the end, each with an error of its own.
-            Err(_) if self.size(path).await.is_ok_and(|size| size.is_some_and(|size| size <= start)) => Ok(Some(Bytes::new())),
+            Err(_) if self.size(path).await.is_ok_and(|size| size.is_some_and(|size| size <= start)) => {
+                Ok(Some(Bytes::new()))
+            }
             other => other,
         }
     }
@@ -174,7 +182,8 @@ impl Storage {
         let root_bytes = self.root.as_ref().len();
         let listing = self.store.list_with_offset(Some(&self.resolve(folder)?), &self.resolve(after)?);
         let relative = listing.map_ok(|meta| meta.location.as_ref()[root_bytes..].trim_start_matches('/').to_string());
-        let mut paths: Vec<String> = relative.try_collect().await.map_err(|error| self.failure("list", folder, &error))?;
+        let mut paths: Vec<String> =
+            relative.try_collect().await.map_err(|error| self.failure("list", folder, &error))?;
         paths.sort_unstable();
         Ok(paths)
     }

@@ -20,13 +20,16 @@ use crate::error::{Error, Result};
 impl Storage {
     /// Opens a folder, or an `s3://`, `gs://` or `az://` URL. The options override `object_store`'s variables.
     pub fn open(location: &str, options: &BTreeMap<String, Secret>) -> Result<Self> {
-        let bad = |cause: &dyn std::fmt::Display| Error::config(format!("cannot use the location `{location}`: {cause}"));
+        let bad =
+            |cause: &dyn std::fmt::Display| Error::config(format!("cannot use the location `{location}`: {cause}"));
         if !location.contains("://") {
             return Self::on_disk(location, location.as_ref(), options);
         }
         let url = Url::parse(location).map_err(|error| bad(&error))?;
         let store = match url.scheme() {
-            "file" => return Self::on_disk(location, &url.to_file_path().map_err(|()| bad(&"it names a host"))?, options),
+            "file" => {
+                return Self::on_disk(location, &url.to_file_path().map_err(|()| bad(&"it names a host"))?, options);
+            }
             "s3" | "s3a" => {
                 let builder = AmazonS3Builder::from_env().with_url(location).with_retry(retries());
                 configure(builder, options, AmazonS3Builder::with_config)?.build().map(shared)
@@ -47,7 +50,9 @@ impl Storage {
 
     fn on_disk(location: &str, path: &std::path::Path, options: &BTreeMap<String, Secret>) -> Result<Self> {
         if let Some(name) = options.keys().next() {
-            return Err(Error::config(format!("`storage.{name}` has no use with the local folder `{location}`; remove it")));
+            return Err(Error::config(format!(
+                "`storage.{name}` has no use with the local folder `{location}`; remove it"
+            )));
         }
         let bad = |cause: &dyn std::fmt::Display| Error::config(format!("cannot use the folder `{location}`: {cause}"));
         let folder = local::absolute(path).map_err(|error| bad(&error))?;
@@ -66,13 +71,21 @@ fn retries() -> RetryConfig {
     RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(30), ..Default::default() }
 }
 
-fn configure<B, K: FromStr>(mut builder: B, options: &BTreeMap<String, Secret>, set: fn(B, K, String) -> B) -> Result<B> {
-    let endpoint = options.iter().find(|(name, _)| name.contains("endpoint")).map(|(_, value)| value.expose().to_string());
-    let endpoint = endpoint.or_else(|| ["AWS_ENDPOINT", "AWS_ENDPOINT_URL"].into_iter().find_map(|name| std::env::var(name).ok()));
+fn configure<B, K: FromStr>(
+    mut builder: B,
+    options: &BTreeMap<String, Secret>,
+    set: fn(B, K, String) -> B,
+) -> Result<B> {
+    let endpoint =
+        options.iter().find(|(name, _)| name.contains("endpoint")).map(|(_, value)| value.expose().to_string());
+    let endpoint =
+        endpoint.or_else(|| ["AWS_ENDPOINT", "AWS_ENDPOINT_URL"].into_iter().find_map(|name| std::env::var(name).ok()));
     // Whoever writes `http://` means it.
     let implied = endpoint.filter(|url| url.starts_with("http://")).map(|_| ("allow_http", "true"));
-    for (name, value) in implied.into_iter().chain(options.iter().map(|(name, value)| (name.as_str(), value.expose()))) {
-        let key = name.parse().map_err(|_| Error::config(format!("`storage.{name}` is no option of this kind of store")))?;
+    for (name, value) in implied.into_iter().chain(options.iter().map(|(name, value)| (name.as_str(), value.expose())))
+    {
+        let key =
+            name.parse().map_err(|_| Error::config(format!("`storage.{name}` is no option of this kind of store")))?;
         builder = set(builder, key, value.into());
     }
     Ok(builder)

@@ -80,9 +80,16 @@ pub struct Changes {
 }
 
 impl Changes {
-    pub fn new(schema: Arc<Schema>, has_row_shape: bool, events: Vec<Event>, rows: RecordBatch, positions: StringArray) -> Result<Self> {
+    pub fn new(
+        schema: Arc<Schema>,
+        has_row_shape: bool,
+        events: Vec<Event>,
+        rows: RecordBatch,
+        positions: StringArray,
+    ) -> Result<Self> {
         let codec = KeyCodec::new(&schema)?;
-        let (sort_keys, record_keys) = (codec.sort_keys(rows.columns(), events.len()), codec.record_keys(rows.columns(), events.len()));
+        let (sort_keys, record_keys) =
+            (codec.sort_keys(rows.columns(), events.len()), codec.record_keys(rows.columns(), events.len()));
         Ok(Self { schema, has_row_shape, events, rows, positions, sort_keys, record_keys })
     }
 
@@ -95,7 +102,13 @@ impl Changes {
         };
         let options = RecordBatchOptions::new().with_row_count(Some(letters.len()));
         let rows = RecordBatch::try_new_with_options(arrow_schema(&[]), Vec::new(), &options)?;
-        Self::new(Arc::default(), false, letters.iter().map(event).collect(), rows, StringArray::new_null(letters.len()))
+        Self::new(
+            Arc::default(),
+            false,
+            letters.iter().map(event).collect(),
+            rows,
+            StringArray::new_null(letters.len()),
+        )
     }
 
     /// Stored rows, as the records that wrote them.
@@ -130,8 +143,14 @@ impl Changes {
         const WORKING_BYTES: usize = 120;
         let notes: usize = self.events.iter().flat_map(|event| &event.note).map(|note| note.letter.bytes()).sum();
         const ARRAY_BYTES: usize = 300;
-        let keys = span(self.sort_keys.value_offsets()) + span(self.record_keys.value_offsets()) + span(self.positions.value_offsets());
-        batch_bytes(&self.rows) + keys + (self.rows.num_columns() + 3) * ARRAY_BYTES + self.len() * WORKING_BYTES + notes
+        let keys = span(self.sort_keys.value_offsets())
+            + span(self.record_keys.value_offsets())
+            + span(self.positions.value_offsets());
+        batch_bytes(&self.rows)
+            + keys
+            + (self.rows.num_columns() + 3) * ARRAY_BYTES
+            + self.len() * WORKING_BYTES
+            + notes
     }
 
     pub fn position(&self, row: usize) -> Option<&str> {

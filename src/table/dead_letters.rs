@@ -34,7 +34,9 @@ pub struct DeadLetter {
 
 impl DeadLetter {
     pub(crate) fn bytes(&self) -> usize {
-        size_of::<Self>() + self.reason.len() + [&self.key, &self.payload].into_iter().flatten().map(Vec::len).sum::<usize>()
+        size_of::<Self>()
+            + self.reason.len()
+            + [&self.key, &self.payload].into_iter().flatten().map(Vec::len).sum::<usize>()
     }
 
     /// Where it is in Kafka, and what is wrong.

@@ -54,7 +54,17 @@ impl TimelineRow {
 
     fn of_plan(instant: Instant, entry: u64) -> Self {
         let action = Action::Compaction.pending_word();
-        Self { instant, completed: None, entry, action, state: "requested", upserts: 0, deletes: 0, dead_letters: 0, offsets: Vec::new() }
+        Self {
+            instant,
+            completed: None,
+            entry,
+            action,
+            state: "requested",
+            upserts: 0,
+            deletes: 0,
+            dead_letters: 0,
+            offsets: Vec::new(),
+        }
     }
 }
 
@@ -92,7 +102,8 @@ impl Table {
         if head.last_instant() <= instant {
             return Ok(head);
         }
-        let mut state = self.checkpoint_where(|state| state.entry <= head.entry && state.last_instant() <= instant).await?;
+        let mut state =
+            self.checkpoint_where(|state| state.entry <= head.entry && state.last_instant() <= instant).await?;
         let mut entries = std::pin::pin!(self.entries(state.entry + 1..=head.entry));
         let mut is_past = false;
         while !(is_past && state.plans.is_empty())
@@ -104,7 +115,8 @@ impl Table {
                     Change::Plan { instant: planned, .. } => *planned > instant,
                     _ => false,
                 };
-                if !is_past || matches!(change, Change::Compacted { instant, .. } if state.plans.contains_key(instant)) {
+                if !is_past || matches!(change, Change::Compacted { instant, .. } if state.plans.contains_key(instant))
+                {
                     state.apply_change(change)?;
                 }
             }

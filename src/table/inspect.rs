@@ -75,10 +75,18 @@ impl Table {
     pub async fn locate(&self, record_key: &str) -> Result<Option<Location>> {
         let state = self.refresh().await?;
         let Some(sort_key) = KeyCodec::new(&state.schema)?.parse(record_key) else {
-            let columns = state.schema.key.iter().filter_map(|name| state.schema.index_of(name)).map(|at| &state.schema.columns[at]);
+            let columns = state
+                .schema
+                .key
+                .iter()
+                .filter_map(|name| state.schema.index_of(name))
+                .map(|at| &state.schema.columns[at]);
             let label = |name: &str| if state.schema.key.len() > 1 { format!("{name}:") } else { String::new() };
             let form: Vec<String> = columns.map(|column| format!("{}<{}>", label(&column.name), column.kind)).collect();
-            return Err(Error::config(format!("`{record_key}` is no key of this table, whose keys look like {}", form.join(","))));
+            return Err(Error::config(format!(
+                "`{record_key}` is no key of this table, whose keys look like {}",
+                form.join(",")
+            )));
         };
         let keys = Arc::new(KeySet::from_sorted([(&sort_key[..], key::hash(record_key))].into_iter()));
         let Some(found) = Reader::new(self, &state.schema)?.find(&state, &keys).await?.pop() else { return Ok(None) };

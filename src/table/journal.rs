@@ -39,9 +39,14 @@ impl Table {
     pub async fn open_or_create(storage: Storage, env: Arc<Env>, settings: &Settings) -> Result<Self> {
         let table = Self::load(storage, env).await?;
         // A rival may be making the table right now, and its entries come before its properties.
-        if table.state().entry == 0 && table.storage().size(properties::PATH).await?.is_some() && table.refresh().await?.entry == 0 {
+        if table.state().entry == 0
+            && table.storage().size(properties::PATH).await?.is_some()
+            && table.refresh().await?.entry == 0
+        {
             let location = table.storage().location();
-            return Err(Error::input(format!("{location} holds a Hudi table that varved did not write; choose another `name`")));
+            return Err(Error::input(format!(
+                "{location} holds a Hudi table that varved did not write; choose another `name`"
+            )));
         }
         table.storage().require_create_only(&format!("{OWN_FOLDER}/probe")).await?;
         table.configure(settings).await?;
@@ -86,7 +91,10 @@ impl Table {
                 Ok(state) if fits(&state) => return Ok(state),
                 Ok(_) => {}
                 Err(error) if error.kind() == ErrorKind::Damaged => {
-                    tracing::warn!("{}: passing over the damaged checkpoint {number}: {error}", self.storage().location());
+                    tracing::warn!(
+                        "{}: passing over the damaged checkpoint {number}: {error}",
+                        self.storage().location()
+                    );
                 }
                 Err(error) => return Err(error.within(self.storage().location())),
             }
@@ -96,11 +104,14 @@ impl Table {
 
     async fn entry_if_any(&self, number: u64) -> Result<Option<Entry>> {
         let bytes = self.0.ledger.read(number).await?;
-        bytes.map(|bytes| ledger::unseal(&bytes).map_err(|error| error.within(self.0.ledger.locate(number)))).transpose()
+        bytes
+            .map(|bytes| ledger::unseal(&bytes).map_err(|error| error.within(self.0.ledger.locate(number))))
+            .transpose()
     }
 
     async fn entry(&self, number: u64) -> Result<Entry> {
-        let missing = || Error::damaged(format!("{} is missing; restore it from a backup", self.0.ledger.locate(number)));
+        let missing =
+            || Error::damaged(format!("{} is missing; restore it from a backup", self.0.ledger.locate(number)));
         self.entry_if_any(number).await?.ok_or_else(missing)
     }
 
@@ -166,7 +177,11 @@ impl Table {
             }
             let Some(change) = make(&state)? else { return Ok(state) };
             let table = if state.id.is_empty() { self.env().uuid() } else { state.id.clone() };
-            let entry = Entry { number: state.entry + 1, writer: self.0.writer.clone(), changes: vec![TableChange { table, change }] };
+            let entry = Entry {
+                number: state.entry + 1,
+                writer: self.0.writer.clone(),
+                changes: vec![TableChange { table, change }],
+            };
             let mut next = State::clone(&state);
             next.apply(&entry).map_err(Error::internal)?;
             if self.0.ledger.append(entry.number, ledger::seal(&entry)?).await? == Created::Lost {

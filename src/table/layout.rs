@@ -29,7 +29,9 @@ pub fn dead_letters(instant: Instant) -> String {
 /// The instant that wrote a file, Hudi's or ours. The ledger's own files belong to none.
 pub fn instant_of(path: &str) -> Option<Instant> {
     if let Some(own) = path.strip_prefix(OWN_FOLDER) {
-        let name = ["/index/", "/deletes/", "/kept/", "/dead-letters/"].into_iter().find_map(|folder| own.strip_prefix(folder))?;
+        let name = ["/index/", "/deletes/", "/kept/", "/dead-letters/"]
+            .into_iter()
+            .find_map(|folder| own.strip_prefix(folder))?;
         return Instant::from_digits(name.get(..17)?);
     }
     if path.starts_with(".hoodie/") {

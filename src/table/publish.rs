@@ -27,11 +27,14 @@ pub fn publication(entry: &Entry, state: &State) -> Vec<(String, Vec<u8>)> {
             Change::Commit(commit) => {
                 files.push(completed_commit(commit, state));
                 if commit.defines_table {
-                    let text = properties::encode(&state.settings.name, &state.schema.key, &state.settings.partition_by);
+                    let text =
+                        properties::encode(&state.settings.name, &state.schema.key, &state.settings.partition_by);
                     files.push((properties::PATH.into(), text.into()));
                 }
             }
-            Change::Plan { instant, .. } => files.extend(state.plans.get(instant).map(|plan| requested_compaction(plan))),
+            Change::Plan { instant, .. } => {
+                files.extend(state.plans.get(instant).map(|plan| requested_compaction(plan)))
+            }
             Change::Compacted { instant, completed, bases } => {
                 let bytes = metadata::completed(&Operation::Compact, &write_stats(bases, state), table_schema(state));
                 files.push((Action::Compaction.completed(*instant, *completed), bytes));
@@ -81,5 +84,8 @@ fn write_stats<'a>(files: &'a [GroupFile], state: &'a State) -> Vec<WriteStat<'a
 
 /// To Hudi, `_varved_position` is one of the table's own columns.
 fn table_schema(state: &State) -> Option<String> {
-    state.schema.is_defined().then(|| avro::schema(&state.settings.name, &state.schema.stored_columns()[meta::POSITION..]))
+    state
+        .schema
+        .is_defined()
+        .then(|| avro::schema(&state.settings.name, &state.schema.stored_columns()[meta::POSITION..]))
 }

@@ -36,11 +36,16 @@ impl Table {
         let head = self.refresh().await?;
         let state = self.state_as_of(head.clone(), until.unwrap_or(head.latest)).await?;
         let reader = Reader::new(self, &state.schema)?;
-        let mut columns = vec![Column::new(CHANGE_COLUMN, Kind::String), Column::new(META_COLUMNS[meta::COMMIT_TIME], Kind::String)];
+        let mut columns =
+            vec![Column::new(CHANGE_COLUMN, Kind::String), Column::new(META_COLUMNS[meta::COMMIT_TIME], Kind::String)];
         columns.extend(state.schema.columns.iter().cloned());
 
-        let newer = state.slices.values().map(|slice| slice.files().filter(|file| file.instant > since).cloned().collect::<Vec<_>>());
-        let newer: Vec<Vec<Arc<DataFile>>> = newer.filter(|files| !files.is_empty() && state.last_commit > since).collect();
+        let newer = state
+            .slices
+            .values()
+            .map(|slice| slice.files().filter(|file| file.instant > since).cloned().collect::<Vec<_>>());
+        let newer: Vec<Vec<Arc<DataFile>>> =
+            newer.filter(|files| !files.is_empty() && state.last_commit > since).collect();
         let (schema, since_text) = (arrow_schema(&columns), since.to_string());
         let upserts = reader.scan(newer.clone()).and_then(move |batch| {
             let changed = batch.filter(|row| batch.text(meta::COMMIT_TIME).value(row) > since_text.as_str());

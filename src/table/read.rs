@@ -106,10 +106,11 @@ impl Reader {
     pub fn scan(&self, slices: Vec<Vec<Arc<DataFile>>>) -> KeyedStream {
         let reader = self.clone();
         let opened = stream::iter(slices).map(move |files| reader.merge(files).into_future()).buffered(SLICES_AHEAD);
-        opened.flat_map(|(first, rest)| match first {
-            Some(first) => stream::iter([first]).chain(rest).boxed(),
-            None => stream::empty().boxed(),
-        })
-        .boxed()
+        opened
+            .flat_map(|(first, rest)| match first {
+                Some(first) => stream::iter([first]).chain(rest).boxed(),
+                None => stream::empty().boxed(),
+            })
+            .boxed()
     }
 }

@@ -36,8 +36,10 @@ impl Table {
     pub async fn recover(&self, which: RollBack) -> Result<()> {
         let state = self.publish_head().await?;
         let files = self.own_timeline().await?;
-        let completed: BTreeSet<Instant> = files.iter().filter(|file| file.is_completed).map(|file| file.instant).collect();
-        let writes = files.iter().filter(|file| file.action != Some(timeline::Action::Compaction)).map(|file| file.instant);
+        let completed: BTreeSet<Instant> =
+            files.iter().filter(|file| file.is_completed).map(|file| file.instant).collect();
+        let writes =
+            files.iter().filter(|file| file.action != Some(timeline::Action::Compaction)).map(|file| file.instant);
         let unfinished: BTreeSet<Instant> = writes.filter(|instant| !completed.contains(instant)).collect();
 
         let recent = Instant::from_unix_ms(self.env().clock.now_ms() - LATE_PUTS.as_millis() as i64);
@@ -58,9 +60,12 @@ impl Table {
     pub(crate) async fn own_timeline(&self) -> Result<Vec<TimelineFile>> {
         let foreign = |what: String| {
             let location = self.storage().location();
-            Err(Error::input(format!("another engine has written to {location}: {what}; undo that, or load the topic into a new table")))
+            Err(Error::input(format!(
+                "another engine has written to {location}: {what}; undo that, or load the topic into a new table"
+            )))
         };
-        let files: Vec<TimelineFile> = self.storage().list(timeline::FOLDER).await?.iter().filter_map(|path| TimelineFile::parse(path)).collect();
+        let files: Vec<TimelineFile> =
+            self.storage().list(timeline::FOLDER).await?.iter().filter_map(|path| TimelineFile::parse(path)).collect();
         // Claims and entries come before their files, so they are read after them.
         let state = self.refresh().await?;
         let claims = self.claims().await?;
@@ -69,7 +74,10 @@ impl Table {
         }
         if let Some(ahead) = files.iter().find(|file| file.is_completed && file.instant > state.latest) {
             let entry = self.0.ledger.locate(state.entry + 1);
-            return Err(Error::damaged(format!("{entry} is missing, since instant {} is completed; restore it from a backup", ahead.instant)));
+            return Err(Error::damaged(format!(
+                "{entry} is missing, since instant {} is completed; restore it from a backup",
+                ahead.instant
+            )));
         }
         if !self.storage().list(properties::METADATA_TABLE).await?.is_empty() {
             return foreign(format!("it has a metadata table, {}", properties::METADATA_TABLE));
@@ -93,10 +101,12 @@ impl Table {
                 return Ok(true);
             }
             let just_before = Instant::from_unix_ms(instant.unix_ms() - 1);
-            if self.commits_after(&checked, just_before).await?.first().is_some_and(|commit| commit.instant == instant) {
+            if self.commits_after(&checked, just_before).await?.first().is_some_and(|commit| commit.instant == instant)
+            {
                 return Ok(false);
             }
-            let unless_moved = |state: &State| Ok((state.last_commit == checked.last_commit).then_some(Change::Abort(instant)));
+            let unless_moved =
+                |state: &State| Ok((state.last_commit == checked.last_commit).then_some(Change::Abort(instant)));
             self.decide(unless_moved).await?;
         }
         Err(Error::conflict(format!("other writers kept committing while instant {instant} was being rolled back")))
@@ -119,7 +129,9 @@ impl Table {
     pub(crate) async fn sweep_staging_files(&self) -> Result<()> {
         let state = self.state();
         for file in self.storage().staging_files().await? {
-            if file.age > LATE_PUTS || layout::instant_of(&file.target).is_some_and(|instant| state.aborted.contains(&instant)) {
+            if file.age > LATE_PUTS
+                || layout::instant_of(&file.target).is_some_and(|instant| state.aborted.contains(&instant))
+            {
                 file.delete().await?;
             }
         }

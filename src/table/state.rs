@@ -156,7 +156,10 @@ impl State {
         }
         for range in &commit.offsets {
             if self.cursor.offsets.get(&range.partition).is_some_and(|&stored| stored != range.from) {
-                return Err(Error::damaged(format!("its offsets of partition {} do not follow the stored ones", range.partition)));
+                return Err(Error::damaged(format!(
+                    "its offsets of partition {} do not follow the stored ones",
+                    range.partition
+                )));
             }
         }
         self.last_commit = commit.instant;
@@ -169,10 +172,14 @@ impl State {
         }
         for GroupFile { group, partition, file } in &commit.files {
             if file.is_base() {
-                let slice = Slice { group: group.clone(), partition: partition.clone(), base: file.clone(), logs: Vec::new() };
+                let slice =
+                    Slice { group: group.clone(), partition: partition.clone(), base: file.clone(), logs: Vec::new() };
                 self.slices.insert(group.clone(), Arc::new(slice));
             } else {
-                let slice = self.slices.get_mut(group).ok_or_else(|| Error::damaged("it adds a log to an unknown file group"))?;
+                let slice = self
+                    .slices
+                    .get_mut(group)
+                    .ok_or_else(|| Error::damaged("it adds a log to an unknown file group"))?;
                 Arc::make_mut(slice).logs.push(file.clone());
             }
         }
@@ -194,7 +201,8 @@ impl State {
         }
         self.kept_rows.extend(commit.kept_rows.clone());
 
-        let horizon = Instant::from_unix_ms(commit.instant.unix_ms().saturating_sub(self.settings.remember_deletes_ms()));
+        let horizon =
+            Instant::from_unix_ms(commit.instant.unix_ms().saturating_sub(self.settings.remember_deletes_ms()));
         let orders_by_deletes = self.settings.ordering_field.is_some() || !self.cursor.settles_at.is_empty();
         forget(&mut self.remembered_deletes, if orders_by_deletes { horizon } else { commit.instant });
         forget(&mut self.kept_rows, horizon);

@@ -99,7 +99,12 @@ impl Input for AvroInput<'_> {
     }
 
     #[inline]
-    fn fields(&mut self, node: &Node, _: impl Fn(&str) -> Decoded<()>, mut each: impl FnMut(&mut Self, usize) -> Decoded<()>) -> Decoded<()> {
+    fn fields(
+        &mut self,
+        node: &Node,
+        _: impl Fn(&str) -> Decoded<()>,
+        mut each: impl FnMut(&mut Self, usize) -> Decoded<()>,
+    ) -> Decoded<()> {
         let Wire::Struct(fields) = &node.wire else { return Err(malformed()) };
         (0..fields.len()).try_for_each(|at| each(self, at))
     }

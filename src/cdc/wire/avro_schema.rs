@@ -54,7 +54,8 @@ impl<'a> Parser<'a> {
             "record" | "enum" | "fixed" => self.define(schema, type_name, namespace, depth)?,
             name => {
                 let found = self.named.get(&full_name(name, namespace)).or(self.named.get(name)).cloned();
-                let (definition, namespace) = found.ok_or_else(|| Refusal::new(format!("it uses the unknown type `{name}`")))?;
+                let (definition, namespace) =
+                    found.ok_or_else(|| Refusal::new(format!("it uses the unknown type `{name}`")))?;
                 return self.node(definition, &namespace, depth + 1);
             }
         };
@@ -62,7 +63,8 @@ impl<'a> Parser<'a> {
     }
 
     fn union(&mut self, branches: &'a [Value], namespace: &str, depth: usize) -> Decoded<Node> {
-        let mut nodes = branches.iter().map(|branch| self.node(branch, namespace, depth + 1)).collect::<Decoded<Vec<_>>>()?;
+        let mut nodes =
+            branches.iter().map(|branch| self.node(branch, namespace, depth + 1)).collect::<Decoded<Vec<_>>>()?;
         match nodes.iter().position(|node| matches!(node.wire, Wire::Null)) {
             Some(null) if nodes.len() == 2 && nodes[1 - null].null_branch.is_none() => {
                 Ok(Node { null_branch: Some(null as i64), ..nodes.swap_remove(1 - null) })
@@ -72,13 +74,16 @@ impl<'a> Parser<'a> {
     }
 
     fn define(&mut self, schema: &'a Value, type_name: &str, outer: &str, depth: usize) -> Decoded<Wire> {
-        let name = full_name(schema["name"].as_str().unwrap_or_default(), schema["namespace"].as_str().unwrap_or(outer));
+        let name =
+            full_name(schema["name"].as_str().unwrap_or_default(), schema["namespace"].as_str().unwrap_or(outer));
         let namespace = name.rsplit_once('.').map_or("", |(namespace, _)| namespace).to_string();
         self.named.insert(name, (schema, outer.into()));
         let list = |name: &str| schema[name].as_array().into_iter().flatten();
         Ok(match type_name {
             "enum" => Wire::Enum(list("symbols").map(|symbol| symbol.as_str().unwrap_or_default().into()).collect()),
-            "fixed" => Wire::Fixed(schema["size"].as_u64().ok_or_else(|| Refusal::new("a fixed type has no size"))? as usize),
+            "fixed" => {
+                Wire::Fixed(schema["size"].as_u64().ok_or_else(|| Refusal::new("a fixed type has no size"))? as usize)
+            }
             _ => {
                 let field = |field: &'a Value| {
                     let name = field["name"].as_str().ok_or_else(|| Refusal::new("a field has no name"))?;
@@ -92,9 +97,13 @@ impl<'a> Parser<'a> {
 }
 
 fn logical(schema: &Value, wire: &Wire) -> Decoded<Logical> {
-    if let Some(name) = schema["connect.name"].as_str().filter(|name| !name.ends_with(".Decimal") || schema.get("connect.parameters").is_some()) {
+    if let Some(name) = schema["connect.name"]
+        .as_str()
+        .filter(|name| !name.ends_with(".Decimal") || schema.get("connect.parameters").is_some())
+    {
         return Logical::named(name, &schema["connect.parameters"], wire);
     }
-    let parameters = json!({"scale": schema.get("scale").unwrap_or(&json!(0)), "connect.decimal.precision": schema["precision"]});
+    let parameters =
+        json!({"scale": schema.get("scale").unwrap_or(&json!(0)), "connect.decimal.precision": schema["precision"]});
     Logical::named(&format!("avro.{}", schema["logicalType"].as_str().unwrap_or_default()), &parameters, wire)
 }

@@ -6,8 +6,8 @@ use super::{Decoded, Field, MAX_DEPTH, Node, Refusal, Wire};
 use crate::cdc::logical::Logical;
 use crate::cdc::position::POSITION_FIELDS;
 use crate::config::Decimals;
-use crate::schema::sql::{Declared, DeclaredType};
 use crate::schema::Kind;
+use crate::schema::sql::{Declared, DeclaredType};
 
 pub fn parse(schema: &str) -> Decoded<Node> {
     let schema: Value = serde_json::from_str(schema).map_err(|_| Refusal::too_deep())?;
@@ -49,7 +49,9 @@ fn node(schema: &Value, depth: usize) -> Decoded<Node> {
 
 /// A row of declared columns.
 pub fn declared_row(columns: &[Declared], decimals: Option<Decimals>) -> Node {
-    Node::plain(Wire::Struct(columns.iter().map(|column| Field::new(&column.name, declared(&column.of, decimals))).collect()))
+    Node::plain(Wire::Struct(
+        columns.iter().map(|column| Field::new(&column.name, declared(&column.of, decimals))).collect(),
+    ))
 }
 
 fn declared(of: &DeclaredType, decimals: Option<Decimals>) -> Node {
@@ -57,12 +59,16 @@ fn declared(of: &DeclaredType, decimals: Option<Decimals>) -> Node {
         DeclaredType::List(item) => Node::plain(Wire::Array(Box::new(declared(item, decimals)))),
         DeclaredType::Map(value) => Node::plain(Wire::Map(Box::new(declared(value, decimals)))),
         DeclaredType::Struct(fields) => declared_row(fields, decimals),
-        DeclaredType::Millis(kind) => Node { logical: Logical::Temporal(kind.clone(), 1000), ..Node::plain(Wire::Untyped) },
+        DeclaredType::Millis(kind) => {
+            Node { logical: Logical::Temporal(kind.clone(), 1000), ..Node::plain(Wire::Untyped) }
+        }
         DeclaredType::Plain(kind) => {
             let logical = match kind {
                 Kind::Bytes => return Node::plain(Wire::Bytes),
                 Kind::Date | Kind::Time | Kind::Timestamp | Kind::TimestampTz => Logical::Temporal(kind.clone(), 1),
-                Kind::Decimal(precision, scale) => Logical::Decimal { precision: *precision, scale: (*scale).into(), spelled: decimals },
+                Kind::Decimal(precision, scale) => {
+                    Logical::Decimal { precision: *precision, scale: (*scale).into(), spelled: decimals }
+                }
                 _ => Logical::Declared(kind.clone()),
             };
             Node { logical, ..Node::plain(Wire::Untyped) }
@@ -74,6 +80,11 @@ fn declared(of: &DeclaredType, decimals: Option<Decimals>) -> Node {
 pub fn declared_envelope(row: &Node) -> Node {
     let untyped = |name| Field::new(name, Node::plain(Wire::Untyped));
     let source = Node::plain(Wire::Struct(POSITION_FIELDS.map(untyped).into()));
-    let fields = vec![Field::new("before", row.clone()), Field::new("after", row.clone()), Field::new("source", source), untyped("op")];
+    let fields = vec![
+        Field::new("before", row.clone()),
+        Field::new("after", row.clone()),
+        Field::new("source", source),
+        untyped("op"),
+    ];
     Node::plain(Wire::Struct(fields))
 }

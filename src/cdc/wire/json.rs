@@ -89,7 +89,9 @@ impl<'a> JsonInput<'a> {
         let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES * 0x80);
         while let Some(chunk) = self.rest().first_chunk() {
             let word = u64::from_le_bytes(*chunk);
-            let hits = below(word ^ (ONES * u64::from(b'"')), 1) | below(word ^ (ONES * u64::from(b'\\')), 1) | below(word, b' ');
+            let hits = below(word ^ (ONES * u64::from(b'"')), 1)
+                | below(word ^ (ONES * u64::from(b'\\')), 1)
+                | below(word, b' ');
             if hits != 0 {
                 self.at += hits.trailing_zeros() as usize / 8;
                 return;
@@ -152,7 +154,8 @@ impl<'a> JsonInput<'a> {
 
     fn code_unit(&mut self) -> Option<u16> {
         let digits = self.rest().strip_prefix(b"\\u")?.get(..4)?;
-        let unit = digits.iter().try_fold(0, |unit, &digit| Some(unit << 4 | char::from(digit).to_digit(16)? as u16))?;
+        let unit =
+            digits.iter().try_fold(0, |unit, &digit| Some(unit << 4 | char::from(digit).to_digit(16)? as u16))?;
         self.at += 6;
         Some(unit)
     }
@@ -267,7 +270,12 @@ impl Input for JsonInput<'_> {
     }
 
     #[inline]
-    fn fields(&mut self, node: &Node, unknown: impl Fn(&str) -> Decoded<()>, mut each: impl FnMut(&mut Self, usize) -> Decoded<()>) -> Decoded<()> {
+    fn fields(
+        &mut self,
+        node: &Node,
+        unknown: impl Fn(&str) -> Decoded<()>,
+        mut each: impl FnMut(&mut Self, usize) -> Decoded<()>,
+    ) -> Decoded<()> {
         let fields = node.fields();
         let mut next = 0;
         if matches!(node.wire, Wire::Pair(_)) {

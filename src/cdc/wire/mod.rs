@@ -136,7 +136,12 @@ pub trait Input: Sized {
     fn entries(&mut self, each: impl FnMut(&mut Self, &str) -> Decoded<()>) -> Decoded<()>;
 
     /// Calls `each` with the index of every field that is present. One that the type lacks is skipped, if `unknown` agrees.
-    fn fields(&mut self, node: &Node, unknown: impl Fn(&str) -> Decoded<()>, each: impl FnMut(&mut Self, usize) -> Decoded<()>) -> Decoded<()>;
+    fn fields(
+        &mut self,
+        node: &Node,
+        unknown: impl Fn(&str) -> Decoded<()>,
+        each: impl FnMut(&mut Self, usize) -> Decoded<()>,
+    ) -> Decoded<()>;
 
     /// Passes a whole value, null or not.
     fn skip(&mut self, node: &Node) -> Decoded<()>;

@@ -36,10 +36,12 @@ pub struct Demo {
 
 impl Demo {
     pub async fn run(self) -> Result<()> {
-        let temporary = tempfile::tempdir().map_err(|error| Error::input(format!("cannot make a temporary folder: {error}; give --dir")))?;
+        let temporary = tempfile::tempdir()
+            .map_err(|error| Error::input(format!("cannot make a temporary folder: {error}; give --dir")))?;
         let warehouse = self.dir.as_deref().unwrap_or(temporary.path());
         // An earlier demo's table has the offsets of another broker.
-        let mut names = std::iter::once("shop_public_orders".into()).chain((2..).map(|number| format!("shop_public_orders_{number}")));
+        let mut names = std::iter::once("shop_public_orders".into())
+            .chain((2..).map(|number| format!("shop_public_orders_{number}")));
         let name: String = names.find(|name| !warehouse.join(name).exists()).unwrap_or_default();
         let location = warehouse.join(&name).display().to_string();
 
@@ -50,7 +52,10 @@ impl Demo {
             "warehouse = {warehouse}\n[kafka]\nbrokers = \"{brokers}\"\n[[table]]\ntopic = \"{TOPIC}\"\nname = \"{name}\"\n\
              partition_by = [\"region\"]\ncommit_interval = \"250ms\"\ncompact_after_commits = 3\n"
         );
-        println!("Started an embedded Kafka broker, and the daemon with this config:\n\n    {}", config.replace('\n', "\n    ").trim_end());
+        println!(
+            "Started an embedded Kafka broker, and the daemon with this config:\n\n    {}",
+            config.replace('\n', "\n    ").trim_end()
+        );
         let daemon = Daemon::new(Config::from_toml(&config)?)?;
         let producer = ClientConfig::new().set("bootstrap.servers", brokers).create().map_err(Error::internal)?;
         let mut tour = Tour { producer, shop: Shop::new(), sent: 0, location };
@@ -61,7 +66,10 @@ impl Demo {
         };
         futures::try_join!(daemon.run(), touring)?;
         match self.dir {
-            Some(_) => println!("\nThe table is a real Hudi table. Try `varved timeline {0}` and `varved read {0}`.", tour.location),
+            Some(_) => println!(
+                "\nThe table is a real Hudi table. Try `varved timeline {0}` and `varved read {0}`.",
+                tour.location
+            ),
             None => println!("\nGive --dir to keep the table, and to read it with `varved read`, Spark or hudi-rs."),
         }
         Ok(())
@@ -83,14 +91,19 @@ impl Tour {
         let first = table.pull(Instant::EARLIEST, None).await?;
         let (mut copy, mut cursor) = (rows_by_id(first.rows).await?, first.until);
 
-        println!("\nNow orders are placed, updated, moved between regions and deleted. A downstream job pulls after each round.\n");
+        println!(
+            "\nNow orders are placed, updated, moved between regions and deleted. A downstream job pulls after each round.\n"
+        );
         for round in 1..=ROUNDS {
             self.send(CHANGES_PER_ROUND, Shop::change).await?;
             let pull = table.pull(cursor, None).await?;
             let changed = rows_by_id(pull.rows).await?;
             let deletes = changed.values().filter(|row| row["_change"] == "delete").count();
             let logs: usize = table.files().await?.iter().map(|slice| slice.log_files.len()).sum();
-            println!("Round {round}: {CHANGES_PER_ROUND} changes, pulled as {} upserts and {deletes} deletes; {logs} Avro logs are live", changed.len() - deletes);
+            println!(
+                "Round {round}: {CHANGES_PER_ROUND} changes, pulled as {} upserts and {deletes} deletes; {logs} Avro logs are live",
+                changed.len() - deletes
+            );
             copy.extend(changed);
             if round == ROUNDS {
                 println!("\nThe last pull began:\n");
@@ -102,8 +115,15 @@ impl Tour {
         while !table.timeline().await?.iter().any(|instant| instant.action == "commit") {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        println!("\nMeanwhile a compaction folded logs into Parquet. It is the `commit` on the timeline, and no pull saw it as a change:\n");
-        Output::default().list("instant string, action string, state string, upserts bigint, deletes bigint", table.timeline().await?).await?;
+        println!(
+            "\nMeanwhile a compaction folded logs into Parquet. It is the `commit` on the timeline, and no pull saw it as a change:\n"
+        );
+        Output::default()
+            .list(
+                "instant string, action string, state string, upserts bigint, deletes bigint",
+                table.timeline().await?,
+            )
+            .await?;
         self.check(rows_by_id(table.read(ReadOptions::default()).await?).await?, copy)
     }
 
@@ -111,7 +131,9 @@ impl Tour {
     async fn send(&mut self, changes: usize, change: fn(&mut Shop) -> Vec<Message>) -> Result<Table> {
         for Message { id, key, value } in (0..changes).flat_map(|_| change(&mut self.shop)) {
             let record = BaseRecord::to(TOPIC).partition(id as i32 % PARTITIONS).key(&key);
-            self.producer.send(BaseRecord { payload: value.as_ref(), ..record }).map_err(|(error, _)| Error::internal(error))?;
+            self.producer
+                .send(BaseRecord { payload: value.as_ref(), ..record })
+                .map_err(|(error, _)| Error::internal(error))?;
             self.sent += 1;
         }
         tokio::task::block_in_place(|| self.producer.flush(PATIENCE)).map_err(Error::internal)?;
@@ -134,7 +156,11 @@ impl Tour {
         if table != expected || copy != expected {
             return Err(Error::internal("the table, or the copy made from its pulls, differs from what the shop sent"));
         }
-        println!("\nChecked: after {} Kafka records, the table and the job's copy both match the shop's {} orders.", self.sent, expected.len());
+        println!(
+            "\nChecked: after {} Kafka records, the table and the job's copy both match the shop's {} orders.",
+            self.sent,
+            expected.len()
+        );
         Ok(())
     }
 }

@@ -13,13 +13,20 @@ use crate::schema::arrow_schema;
 use crate::{Column, Error, Result};
 
 pub fn parquet(columns: &[Column]) -> Result<Box<dyn Printer>> {
-    let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).set_max_row_group_bytes(Some(64 << 20)).build();
+    let properties = WriterProperties::builder()
+        .set_compression(Compression::SNAPPY)
+        .set_max_row_group_bytes(Some(64 << 20))
+        .build();
     Ok(Box::new(ArrowWriter::try_new(Vec::new(), arrow_schema(columns), Some(properties)).map_err(Error::internal)?))
 }
 
 pub fn arrow(columns: &[Column], is_file: bool) -> Result<Box<dyn Printer>> {
     let schema = arrow_schema(columns);
-    Ok(if is_file { Box::new(FileWriter::try_new(Vec::new(), &schema)?) } else { Box::new(StreamWriter::try_new(Vec::new(), &schema)?) })
+    Ok(if is_file {
+        Box::new(FileWriter::try_new(Vec::new(), &schema)?)
+    } else {
+        Box::new(StreamWriter::try_new(Vec::new(), &schema)?)
+    })
 }
 
 impl Printer for ArrowWriter<Vec<u8>> {

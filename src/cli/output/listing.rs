@@ -19,7 +19,10 @@ pub fn rows(columns: &str, items: BoxStream<'static, Result<Value>>) -> Result<R
     let schema = arrow_schema(&columns);
     let batch = move |items: Vec<Result<Value>>| {
         let items = items.into_iter().collect::<Result<Vec<Value>>>()?;
-        let columns = schema.fields().iter().map(|field| array(field.data_type(), items.iter().map(|item| &item[field.name()]).collect()));
+        let columns = schema
+            .fields()
+            .iter()
+            .map(|field| array(field.data_type(), items.iter().map(|item| &item[field.name()]).collect()));
         Ok(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?)
     };
     Ok(Rows::new(columns, items.chunks(BATCH_ROWS).map(batch).boxed()))
@@ -38,7 +41,9 @@ fn array(of: &DataType, values: Vec<&Value>) -> Result<ArrayRef> {
             Arc::new(ListArray::try_new(item.clone(), offsets, items, None)?)
         }
         DataType::Struct(fields) => {
-            let columns = fields.iter().map(|field| array(field.data_type(), each.clone().map(|value| &value[field.name()]).collect()));
+            let columns = fields
+                .iter()
+                .map(|field| array(field.data_type(), each.clone().map(|value| &value[field.name()]).collect()));
             Arc::new(StructArray::try_new(fields.clone(), columns.collect::<Result<_>>()?, None)?)
         }
         other => return Err(Error::internal(format!("a listing cannot hold {other}"))),

@@ -56,7 +56,11 @@ impl Output {
 
     /// Prints items as rows. `columns` names their fields, in the style of the `columns` setting.
     pub async fn list(&self, columns: &str, items: Vec<impl Serialize + Send + 'static>) -> Result<()> {
-        self.stream(columns, stream::iter(items).map(|item| serde_json::to_value(item).map_err(Error::internal)).boxed()).await
+        self.stream(
+            columns,
+            stream::iter(items).map(|item| serde_json::to_value(item).map_err(Error::internal)).boxed(),
+        )
+        .await
     }
 
     pub async fn stream(&self, columns: &str, items: BoxStream<'static, Result<serde_json::Value>>) -> Result<()> {
@@ -75,7 +79,10 @@ impl Output {
             return print(rows, printer, File::create(path).map_err(failed)?, &name).await;
         }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let draft = tempfile::Builder::new().prefix(".varved").make_in(folder, |path| File::create_new(path)).map_err(failed)?;
+        let draft = tempfile::Builder::new()
+            .prefix(".varved")
+            .make_in(folder, |path| File::create_new(path))
+            .map_err(failed)?;
         print(rows, printer, draft.as_file(), &name).await?;
         draft.persist(path).map(drop).map_err(|error| failed(error.error))
     }
@@ -85,7 +92,9 @@ impl Output {
             Format::Table => Box::new(text::Aligned::new(columns)),
             Format::Jsonl => Box::new(text::JsonLines(columns)),
             Format::Csv => Box::new(text::Csv::new(columns)),
-            _ if self.output.is_none() && io::stdout().is_terminal() => return Err(Error::config("this format is no text; give --output FILE")),
+            _ if self.output.is_none() && io::stdout().is_terminal() => {
+                return Err(Error::config("this format is no text; give --output FILE"));
+            }
             Format::Parquet => binary::parquet(&columns)?,
             Format::Arrow => binary::arrow(&columns, self.output.is_some())?,
         })
@@ -103,7 +112,9 @@ async fn print(mut rows: Rows, mut printer: Box<dyn Printer>, out: impl Write, n
     let last = printer.finish()?;
     match written.and_then(|()| out.write_all(&last)).and_then(|()| out.flush()) {
         // A reader such as `head` has all that it wants.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::input(format!("cannot write {name}: {error}"))),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::input(format!("cannot write {name}: {error}")))
+        }
         _ => Ok(()),
     }
 }

@@ -84,7 +84,10 @@ impl Printer for Aligned {
                 let mut value = String::from(if array.is_null(row) { "null" } else { "" });
                 write_text(&mut value, &column.kind, array, row);
                 // A value must not steer the terminal.
-                value.chars().map(|letter| if letter.is_control() { letter.escape_default().to_string() } else { letter.into() }).collect()
+                value
+                    .chars()
+                    .map(|letter| if letter.is_control() { letter.escape_default().to_string() } else { letter.into() })
+                    .collect()
             };
             self.waiting.push(self.columns.iter().zip(batch.columns()).map(cell).collect());
         }
@@ -93,7 +96,8 @@ impl Printer for Aligned {
 
     fn finish(&mut self) -> Result<Vec<u8>> {
         let widths = self.widths.get_or_insert_with(|| {
-            let width = |at: usize| self.waiting.iter().map(|row| row[at].chars().count()).max().unwrap_or(0).min(MAX_WIDTH);
+            let width =
+                |at: usize| self.waiting.iter().map(|row| row[at].chars().count()).max().unwrap_or(0).min(MAX_WIDTH);
             let widths: Vec<usize> = (0..self.columns.len()).map(width).collect();
             self.waiting.insert(1, widths.iter().map(|&width| "-".repeat(width)).collect());
             widths

@@ -40,7 +40,8 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
         Ok(_) => {}
     }
 
-    let mut expected = Expected { newest_claim: table.claims().await?.pop_last().unwrap_or_default(), ..Expected::default() };
+    let mut expected =
+        Expected { newest_claim: table.claims().await?.pop_last().unwrap_or_default(), ..Expected::default() };
     let mut entries = std::pin::pin!(table.entries(1..=head));
     while let Some(entry) = entries.try_next().await? {
         expected.state.apply(&entry)?;
@@ -55,7 +56,11 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
         let path = paths::join(partition, paths::PARTITION_MARKER);
         if table.storage().size(&path).await?.is_none() {
             let marker = paths::partition_marker(partition, expected.state.last_commit);
-            findings.push(Finding::fault(&path, "is missing, so Spark sees no rows in its folder", Remedy::Put(marker.into())));
+            findings.push(Finding::fault(
+                &path,
+                "is missing, so Spark sees no rows in its folder",
+                Remedy::Put(marker.into()),
+            ));
         }
     }
     findings.extend(check_contents(table, &expected).await?);
@@ -65,24 +70,39 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
 
 async fn check_published(table: &Table, path: &str, bytes: Vec<u8>, is_newest: bool) -> Result<Option<Finding>> {
     Ok(match table.storage().get(path).await? {
-        None if is_newest => Some(Finding::warning(path, "is decided, but not yet published to stock readers", Remedy::Put(bytes))),
+        None if is_newest => {
+            Some(Finding::warning(path, "is decided, but not yet published to stock readers", Remedy::Put(bytes)))
+        }
         None => Some(Finding::fault(path, "is missing, so stock readers miss a commit", Remedy::Put(bytes))),
-        Some(found) if found != bytes && path != properties::PATH => Some(Finding::fault(path, "differs from the ledger", Remedy::Put(bytes))),
+        Some(found) if found != bytes && path != properties::PATH => {
+            Some(Finding::fault(path, "differs from the ledger", Remedy::Put(bytes)))
+        }
         Some(_) => None,
     })
 }
 
 async fn check_contents(table: &Table, expected: &Expected) -> Result<Vec<Finding>> {
-    let live: BTreeSet<&str> = expected.state.slices.values().flat_map(|slice| slice.files()).map(|file| file.path()).collect();
-    let check = |file: Arc<DataFile>| async move { (FileReader::new(table.storage().clone(), file.stored.clone(), 0).check().await, file) };
-    let mut checks = stream::iter(expected.data.values().cloned().collect::<Vec<_>>()).map(check).buffered(PARALLEL_FILES);
+    let live: BTreeSet<&str> =
+        expected.state.slices.values().flat_map(|slice| slice.files()).map(|file| file.path()).collect();
+    let check = |file: Arc<DataFile>| async move {
+        (FileReader::new(table.storage().clone(), file.stored.clone(), 0).check().await, file)
+    };
+    let mut checks =
+        stream::iter(expected.data.values().cloned().collect::<Vec<_>>()).map(check).buffered(PARALLEL_FILES);
     let mut findings = Vec::new();
     while let Some((result, file)) = checks.next().await {
         match result {
             Err(error) if error.kind() == ErrorKind::Damaged => {
                 let message = error.to_string();
-                let cause = message.rsplit_once(file.path()).map_or("", |(_, cause)| cause).split(';').next().unwrap_or("").trim();
-                let loss = if live.contains(file.path()) { "the table's rows" } else { "time travel, pulls or dead letters" };
+                let cause = message
+                    .rsplit_once(file.path())
+                    .map_or("", |(_, cause)| cause)
+                    .split(';')
+                    .next()
+                    .unwrap_or("")
+                    .trim();
+                let loss =
+                    if live.contains(file.path()) { "the table's rows" } else { "time travel, pulls or dead letters" };
                 let problem = format!("{cause}; it is needed for {loss}, so restore it from a backup");
                 findings.push(Finding::fault(file.path(), problem, Remedy::None));
             }
@@ -96,7 +116,9 @@ impl Expected {
     fn add(&mut self, change: &Change) {
         let (instant, action, files): (Instant, Action, Vec<&Arc<DataFile>>) = match change {
             Change::Commit(commit) => (commit.instant, commit.action(), commit.data_files().collect()),
-            Change::Compacted { instant, bases, .. } => (*instant, Action::Compaction, bases.iter().map(|base| &base.file).collect()),
+            Change::Compacted { instant, bases, .. } => {
+                (*instant, Action::Compaction, bases.iter().map(|base| &base.file).collect())
+            }
             _ => return,
         };
         self.completed.insert(instant);
@@ -107,11 +129,15 @@ impl Expected {
 
     /// Stock readers judge a file by the instant in its name, whether or not a commit names it.
     fn judge_stranger(&self, path: &str) -> Option<Finding> {
-        if self.data.contains_key(path) || self.others.contains(path) || paths::file_name(path) == paths::PARTITION_MARKER {
+        if self.data.contains_key(path)
+            || self.others.contains(path)
+            || paths::file_name(path) == paths::PARTITION_MARKER
+        {
             return None;
         }
         let Some(instant) = layout::instant_of(path) else {
-            return (!path.starts_with(".hoodie/")).then(|| Finding::warning(path, "is an orphan that varved did not write", Remedy::None));
+            return (!path.starts_with(".hoodie/"))
+                .then(|| Finding::warning(path, "is an orphan that varved did not write", Remedy::None));
         };
         let is_before_timeline = self.completed.first().is_some_and(|&first| instant < first);
         if !path.starts_with(".hoodie/") && (self.completed.contains(&instant) || is_before_timeline) {
@@ -123,7 +149,11 @@ impl Expected {
         } else if instant > self.newest_claim {
             Some(Finding::warning(path, "is an orphan, of an instant that the ledger does not know", Remedy::Delete))
         } else {
-            Some(Finding::warning(path, "is an orphan, unless its write is still under way", Remedy::AbortAndDelete(instant)))
+            Some(Finding::warning(
+                path,
+                "is an orphan, unless its write is still under way",
+                Remedy::AbortAndDelete(instant),
+            ))
         }
     }
 }

@@ -42,13 +42,25 @@ fn live_rows(reader: &Reader, slice: &Slice) -> KeyedStream {
 }
 
 async fn check_index(reader: &Reader, file: &Arc<DataFile>) -> Result<Option<Finding>> {
-    let gap = |what: &str| Ok(Some(Finding::fault(file.path(), format!("has a gap in the index: {what}"), Remedy::BuildFilter(file.clone()))));
-    let Some(filter) = index::stored_filter(&reader.table, file).await? else { return gap("its filter is missing or damaged") };
+    let gap = |what: &str| {
+        Ok(Some(Finding::fault(
+            file.path(),
+            format!("has a gap in the index: {what}"),
+            Remedy::BuildFilter(file.clone()),
+        )))
+    };
+    let Some(filter) = index::stored_filter(&reader.table, file).await? else {
+        return gap("its filter is missing or damaged");
+    };
     let mut rows = reader.merge(vec![file.clone()]).boxed();
     while let Some(batch) = rows.try_next().await? {
         let keys = batch.key_set();
         if keys.within(file.range.as_ref().map(|(least, greatest)| (least, greatest))).len() != batch.len() {
-            return Ok(Some(Finding::fault(file.path(), format!("has keys outside its range in the ledger; {RELOAD}"), Remedy::None)));
+            return Ok(Some(Finding::fault(
+                file.path(),
+                format!("has keys outside its range in the ledger; {RELOAD}"),
+                Remedy::None,
+            )));
         }
         if !keys.hashes.iter().all(|&hash| filter.may_hold(hash)) {
             return gap("its filter lacks one of its keys");
@@ -58,7 +70,8 @@ async fn check_index(reader: &Reader, file: &Arc<DataFile>) -> Result<Option<Fin
 }
 
 async fn check_partition(reader: &Reader, state: &State, slice: &Slice) -> Result<Option<Finding>> {
-    let columns: Vec<usize> = state.settings.partition_by.iter().filter_map(|name| state.schema.index_of(name)).collect();
+    let columns: Vec<usize> =
+        state.settings.partition_by.iter().filter_map(|name| state.schema.index_of(name)).collect();
     let path_of = |batch: &Keyed, row: usize| {
         let mut path = String::new();
         for &at in &columns {
@@ -72,7 +85,11 @@ async fn check_partition(reader: &Reader, state: &State, slice: &Slice) -> Resul
     while let Some(batch) = rows.try_next().await? {
         if let Some(row) = (0..batch.len()).find(|&row| path_of(&batch, row) != slice.partition) {
             let (key, path) = (batch.text(meta::RECORD_KEY).value(row), path_of(&batch, row));
-            return Ok(Some(Finding::fault(slice.base.path(), format!("has the key {key} in the wrong partition: it belongs in {path}; {RELOAD}"), Remedy::None)));
+            return Ok(Some(Finding::fault(
+                slice.base.path(),
+                format!("has the key {key} in the wrong partition: it belongs in {path}; {RELOAD}"),
+                Remedy::None,
+            )));
         }
     }
     Ok(None)
@@ -95,7 +112,9 @@ async fn find_duplicates(reader: &Reader, state: &State, is_in_pass: impl Fn(u64
         let mut rows = live_rows(reader, slice);
         while let Some(batch) = rows.try_next().await? {
             let (keys, hashes) = (batch.text(meta::RECORD_KEY), batch.key_set().hashes);
-            for key in (0..keys.len()).filter(|&row| twice.binary_search(&hashes[row]).is_ok()).map(|row| keys.value(row)) {
+            for key in
+                (0..keys.len()).filter(|&row| twice.binary_search(&hashes[row]).is_ok()).map(|row| keys.value(row))
+            {
                 if let Some(other) = seen.insert(key.to_string(), &slice.group) {
                     let problem = format!("has the duplicate key {key}, which file group {other} holds too; {RELOAD}");
                     findings.push(Finding::fault(slice.base.path(), problem, Remedy::None));

@@ -28,10 +28,18 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(client: BaseConsumer, brokers: &str) -> Self {
-        Self { client: Arc::new(client), brokers: brokers.into(), turns: Semaphore::new(PARALLEL_QUESTIONS), trouble: Mutex::default() }
+        Self {
+            client: Arc::new(client),
+            brokers: brokers.into(),
+            turns: Semaphore::new(PARALLEL_QUESTIONS),
+            trouble: Mutex::default(),
+        }
     }
 
-    async fn ask<T: Send + 'static>(&self, question: impl FnOnce(&BaseConsumer) -> Result<T, Code> + Send + 'static) -> Result<T> {
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&BaseConsumer) -> Result<T, Code> + Send + 'static,
+    ) -> Result<T> {
         let _turn = self.turns.acquire().await.map_err(Error::internal)?;
         let client = self.client.clone();
         let answer = tokio::task::spawn_blocking(move || question(&client)).await.map_err(Error::internal)?;
@@ -51,7 +59,10 @@ impl Cluster {
             }
             Err(code) => {
                 let cause = trouble.clone().unwrap_or_else(|| code.to_string());
-                Err(Error::unavailable(format!("cannot reach Kafka at {}: {cause}; check `kafka.brokers` and `kafka.options`", self.brokers)))
+                Err(Error::unavailable(format!(
+                    "cannot reach Kafka at {}: {cause}; check `kafka.brokers` and `kafka.options`",
+                    self.brokers
+                )))
             }
         }
     }
@@ -68,24 +79,40 @@ impl Cluster {
         if topics.is_empty() {
             return Ok(Vec::new());
         }
-        self.ask(move |client| native::describe_topics(client, &topics, TIMEOUT)).await
+        self.ask(move |client| {
+            // Any live broker will do. Left to itself, librdkafka waits for the controller, which its mock lacks.
+            let metadata = client.fetch_metadata(Some(&topics[0]), TIMEOUT).map_err(code)?;
+            let brokers = metadata.brokers();
+            let broker = brokers.iter().find(|broker| broker.id() == metadata.orig_broker_id()).or(brokers.first());
+            native::describe_topics(client, broker.ok_or(Code::AllBrokersDown)?.id(), &topics, TIMEOUT)
+        })
+        .await
     }
 
     /// Where reading starts for a table that stands at `cursor`. It is an error if records in between are gone.
     pub async fn origin(&self, topic: &str, cursor: &Cursor) -> Result<(Origin, Description)> {
-        let description = match self.describe(vec![topic.into()]).await?.pop().map_or(Err(Code::UnknownTopicOrPartition), |(_, found)| found) {
+        let description = match self
+            .describe(vec![topic.into()])
+            .await?
+            .pop()
+            .map_or(Err(Code::UnknownTopicOrPartition), |(_, found)| found)
+        {
             Ok(description) => description,
             Err(Code::UnknownTopicOrPartition | Code::UnknownTopic) => return Err(self.missing(topic)),
-            Err(Code::TopicAuthorizationFailed) => return Err(Error::input(format!("this Kafka user may not read the topic {topic}"))),
+            Err(Code::TopicAuthorizationFailed) => {
+                return Err(Error::input(format!("this Kafka user may not read the topic {topic}")));
+            }
             Err(code) => return Err(Error::unavailable(format!("Kafka cannot describe the topic {topic}: {code}"))),
         };
         let (name, partitions) = (topic.to_string(), description.partitions);
         let bounds = move |client: &BaseConsumer| {
-            let bounds = (0..partitions).map(|partition| client.fetch_watermarks(&name, partition, TIMEOUT).map_err(code));
+            let bounds =
+                (0..partitions).map(|partition| client.fetch_watermarks(&name, partition, TIMEOUT).map_err(code));
             Ok((bounds.collect::<Result<Vec<_>, _>>()?, client.client().fetch_cluster_id(Duration::ZERO)))
         };
         let (bounds, cluster_id) = self.ask(bounds).await?;
-        let mut origin = Origin { topic_id: description.id.clone(), cluster_id, seeks: cursor.seeks, ..Origin::default() };
+        let mut origin =
+            Origin { topic_id: description.id.clone(), cluster_id, seeks: cursor.seeks, ..Origin::default() };
         check_identity(topic, cursor, &origin)?;
         origin.starts = starts(topic, &cursor.offsets, &bounds)?;
         origin.ends = (0..).zip(bounds).map(|(partition, (_, end))| (partition, end)).collect();
@@ -93,7 +120,10 @@ impl Cluster {
     }
 
     pub fn missing(&self, topic: &str) -> Error {
-        Error::input(format!("Kafka at {} has no topic {topic}; check its spelling, and that its connector has started", self.brokers))
+        Error::input(format!(
+            "Kafka at {} has no topic {topic}; check its spelling, and that its connector has started",
+            self.brokers
+        ))
     }
 }
 
@@ -102,10 +132,15 @@ fn code(error: rdkafka::error::KafkaError) -> Code {
 }
 
 fn check_identity(topic: &str, stored: &Cursor, found: &Origin) -> Result<()> {
-    let changes = [("is in another Kafka cluster", &stored.cluster_id, &found.cluster_id), ("was deleted and re-created", &stored.topic_id, &found.topic_id)];
+    let changes = [
+        ("is in another Kafka cluster", &stored.cluster_id, &found.cluster_id),
+        ("was deleted and re-created", &stored.topic_id, &found.topic_id),
+    ];
     for (change, stored, found) in changes {
         if let Some((stored, found)) = stored.as_ref().zip(found.as_ref()).filter(|(stored, found)| stored != found) {
-            return Err(Error::input(format!("the topic {topic} {change} (id {found}, not {stored}), so the stored offsets mean nothing in it; {START_OVER}")));
+            return Err(Error::input(format!(
+                "the topic {topic} {change} (id {found}, not {stored}), so the stored offsets mean nothing in it; {START_OVER}"
+            )));
         }
     }
     Ok(())
@@ -114,14 +149,17 @@ fn check_identity(topic: &str, stored: &Cursor, found: &Origin) -> Result<()> {
 /// `bounds` are each partition's first offset and its end.
 fn starts(topic: &str, stored: &Offsets, bounds: &[(i64, i64)]) -> Result<Offsets> {
     if let Some(partition) = stored.keys().find(|&&partition| partition as usize >= bounds.len()) {
-        return Err(Error::input(format!("the topic {topic} has no partition {partition}, so it was re-created; {START_OVER}")));
+        return Err(Error::input(format!(
+            "the topic {topic} has no partition {partition}, so it was re-created; {START_OVER}"
+        )));
     }
     let (mut starts, mut gaps, mut seek) = (Offsets::new(), Vec::new(), String::new());
     for (partition, &(first, end)) in (0..).zip(bounds) {
         // A new table takes what there is. To an old one, all of a new partition is due.
         let next = stored.get(&partition).copied().unwrap_or(if stored.is_empty() { first } else { 0 });
         if next > end {
-            let fact = format!("the table stands at offset {next} of {topic} partition {partition}, which ends at {end}");
+            let fact =
+                format!("the table stands at offset {next} of {topic} partition {partition}, which ends at {end}");
             return Err(Error::input(format!("{fact}: the topic was re-created or cut back; {START_OVER}")));
         }
         if next < first {
@@ -131,7 +169,10 @@ fn starts(topic: &str, stored: &Offsets, bounds: &[(i64, i64)]) -> Result<Offset
         starts.insert(partition, next);
     }
     if !gaps.is_empty() {
-        return Err(Error::input(format!("records of {topic} expired unread, which leaves a gap: {}; to go on without them, run `varved seek TABLE{seek}`", gaps.join(", "))));
+        return Err(Error::input(format!(
+            "records of {topic} expired unread, which leaves a gap: {}; to go on without them, run `varved seek TABLE{seek}`",
+            gaps.join(", ")
+        )));
     }
     Ok(starts)
 }

@@ -61,7 +61,9 @@ impl Dealer {
             let Some(mut first) = queue.poll(tick) else { continue };
             self.deal(first.content());
             let (start, mut events) = (Instant::now(), 0);
-            while let Some(mut event) = queue.poll(Duration::ZERO).or_else(|| queue.poll(LINGER.saturating_sub(start.elapsed()))) {
+            while let Some(mut event) =
+                queue.poll(Duration::ZERO).or_else(|| queue.poll(LINGER.saturating_sub(start.elapsed())))
+            {
                 self.deal(event.content());
                 events += 1;
                 if events % EVENTS_PER_LOOK == 0 && start.elapsed() > LINGER {
@@ -85,7 +87,10 @@ impl Dealer {
                     for (topic, now) in topics {
                         let Some(feed) = self.feeds.get_mut(topic.as_bytes()) else { continue };
                         // A broker that lags may still count the partitions of before.
-                        if now.map_or_else(|code| code == Code::UnknownTopicOrPartition, |now| now.id != feed.description.id || now.partitions > feed.description.partitions) {
+                        if now.map_or_else(
+                            |code| code == Code::UnknownTopicOrPartition,
+                            |now| now.id != feed.description.id || now.partitions > feed.description.partitions,
+                        ) {
                             feed.end(Message::Changed);
                         }
                     }
@@ -137,7 +142,11 @@ impl Dealer {
         let failure = format!("cannot read {topic} partition {partition} at offset {offset}: {message}");
         match code {
             Code::PartitionEOF => feed.reach(*partition, *offset),
-            Code::BadMessage | Code::BadCompression | Code::NotImplemented | Code::InvalidMessage | Code::LogTruncation => {
+            Code::BadMessage
+            | Code::BadCompression
+            | Code::NotImplemented
+            | Code::InvalidMessage
+            | Code::LogTruncation => {
                 feed.end(Message::Failed(Error::input(format!("{failure}; `varved seek` goes past it"))));
             }
             Code::TopicAuthorizationFailed => feed.end(Message::Failed(Error::input(failure))),
@@ -164,14 +173,17 @@ fn follow(client: &BaseConsumer, topic: &str, feed: &mut Feed) {
             return Ok(());
         }
         let mut list = TopicPartitionList::new();
-        offsets.into_iter().try_for_each(|(partition, offset)| list.add_partition_offset(topic, partition, Offset::Offset(offset)))?;
+        offsets
+            .into_iter()
+            .try_for_each(|(partition, offset)| list.add_partition_offset(topic, partition, Offset::Offset(offset)))?;
         call(&list)
     };
     // The group's offsets are for dashboards. Nothing reads them back.
     if let Err(error) = with(commit, &|list| client.commit(list, CommitMode::Async)) {
         tracing::debug!("cannot commit the offsets of {topic} to the group: {error}");
     }
-    let assigned = with(unassign, &|list| client.incremental_unassign(list)).and_then(|()| with(assign, &|list| client.incremental_assign(list)));
+    let assigned = with(unassign, &|list| client.incremental_unassign(list))
+        .and_then(|()| with(assign, &|list| client.incremental_assign(list)));
     if let Err(error) = assigned {
         feed.end(Message::Failed(Error::internal(format!("cannot assign the partitions of {topic}: {error}"))));
     }

@@ -56,7 +56,17 @@ impl Feed {
         };
         let partitions = origin.starts.iter().map(partition).collect();
         let (filling, overflow, progress) = Default::default();
-        Self { description, outbox, partitions, filling, overflow, progress, is_drained: false, is_bounded, is_over: false }
+        Self {
+            description,
+            outbox,
+            partitions,
+            filling,
+            overflow,
+            progress,
+            is_drained: false,
+            is_bounded,
+            is_over: false,
+        }
     }
 
     /// Whether the table has let go of its subscription.
@@ -71,7 +81,9 @@ impl Feed {
 
     /// Returns true once there is a whole chunk to hand over.
     pub fn push(&mut self, record: Record<'_>, chunk_bytes: usize) -> bool {
-        let Some(partition) = self.partitions.get_mut(record.partition as usize).filter(|_| !self.is_over) else { return false };
+        let Some(partition) = self.partitions.get_mut(record.partition as usize).filter(|_| !self.is_over) else {
+            return false;
+        };
         if self.is_bounded && record.offset >= partition.end {
             self.reach(record.partition, record.offset);
         } else if record.offset >= partition.next {
@@ -139,7 +151,9 @@ impl Feed {
 
         let held = &self.progress.held;
         let is_reading = !self.is_over && !self.is_dropped() && self.overflow.is_empty();
-        let old_are_drained = (0..).zip(&self.partitions).all(|(number, old)| old.is_new || old.next >= old.end || held.contains(&number));
+        let old_are_drained = (0..)
+            .zip(&self.partitions)
+            .all(|(number, old)| old.is_new || old.next >= old.end || held.contains(&number));
         for (number, partition) in (0..).zip(&mut self.partitions) {
             let is_done = self.is_bounded && partition.next >= partition.end;
             let is_wanted = is_reading && !is_done && !held.contains(&number) && (old_are_drained || !partition.is_new);
@@ -152,8 +166,13 @@ impl Feed {
     }
 
     fn announce(&mut self) {
-        let has_more = |partition: &Partition| if self.is_bounded { partition.next < partition.end } else { !partition.is_at_end };
-        let unread: BTreeSet<i32> = (0..).zip(&self.partitions).filter(|(_, partition)| has_more(partition)).map(|(number, _)| number).collect();
+        let has_more =
+            |partition: &Partition| if self.is_bounded { partition.next < partition.end } else { !partition.is_at_end };
+        let unread: BTreeSet<i32> = (0..)
+            .zip(&self.partitions)
+            .filter(|(_, partition)| has_more(partition))
+            .map(|(number, _)| number)
+            .collect();
         if self.is_bounded && unread.is_empty() {
             self.end(Message::End);
         } else if !self.is_drained && !self.progress.held.is_empty() && unread.is_subset(&self.progress.held) {

@@ -87,7 +87,14 @@ impl Kafka {
         };
         std::thread::Builder::new().name("varved-kafka".into()).spawn(deal).map_err(Error::internal)?;
 
-        let mut source = Self { config, shared, known: BTreeSet::new(), untaken: VecDeque::new(), closed: Some(closed), token_renewal };
+        let mut source = Self {
+            config,
+            shared,
+            known: BTreeSet::new(),
+            untaken: VecDeque::new(),
+            closed: Some(closed),
+            token_renewal,
+        };
         source.discover().await?;
         Ok(source)
     }
@@ -136,7 +143,10 @@ impl Source for Kafka {
                 tracing::warn!("{error}");
             }
         }
-        Ok(self.untaken.pop_front().map(|name| Box::new(KafkaTopic { name, shared: self.shared.clone() }) as Box<dyn Topic>))
+        Ok(self
+            .untaken
+            .pop_front()
+            .map(|name| Box::new(KafkaTopic { name, shared: self.shared.clone() }) as Box<dyn Topic>))
     }
 
     async fn close(&mut self) {

@@ -62,7 +62,12 @@ impl Drop for Event<'_> {
 pub enum Content<'a> {
     Record(Record<'a>),
     /// The end of a partition comes as one too.
-    Error { code: Code, message: Cow<'a, str>, place: Option<Place>, is_fatal: bool },
+    Error {
+        code: Code,
+        message: Cow<'a, str>,
+        place: Option<Place>,
+        is_fatal: bool,
+    },
     Log(Cow<'a, str>),
     Other,
 }
@@ -87,23 +92,30 @@ impl Event<'_> {
         // SAFETY: each call fits the event's type, and what it returns lives as long as the event.
         unsafe {
             match c::rd_kafka_event_type(self.0) {
-                c::RD_KAFKA_EVENT_FETCH => c::rd_kafka_event_message_next(self.0).as_ref().map_or(Content::Other, |message| {
-                    Content::Record(Record {
-                        topic: CStr::from_ptr(c::rd_kafka_topic_name(message.rkt)).to_bytes(),
-                        partition: message.partition,
-                        offset: message.offset,
-                        key: bytes(message.key, message.key_len),
-                        value: bytes(message.payload, message.len),
-                        headers: wanted_headers(message),
+                c::RD_KAFKA_EVENT_FETCH => {
+                    c::rd_kafka_event_message_next(self.0).as_ref().map_or(Content::Other, |message| {
+                        Content::Record(Record {
+                            topic: CStr::from_ptr(c::rd_kafka_topic_name(message.rkt)).to_bytes(),
+                            partition: message.partition,
+                            offset: message.offset,
+                            key: bytes(message.key, message.key_len),
+                            value: bytes(message.payload, message.len),
+                            headers: wanted_headers(message),
+                        })
                     })
-                }),
+                }
                 c::RD_KAFKA_EVENT_ERROR => {
                     let copy = c::rd_kafka_event_topic_partition(self.0);
-                    let place = copy.as_ref().map(|at| Place { topic: text(at.topic).into(), partition: at.partition, offset: at.offset });
+                    let place = copy.as_ref().map(|at| Place {
+                        topic: text(at.topic).into(),
+                        partition: at.partition,
+                        offset: at.offset,
+                    });
                     if place.is_some() {
                         c::rd_kafka_topic_partition_destroy(copy);
                     }
-                    let (code, message) = (c::rd_kafka_event_error(self.0).into(), text(c::rd_kafka_event_error_string(self.0)));
+                    let (code, message) =
+                        (c::rd_kafka_event_error(self.0).into(), text(c::rd_kafka_event_error_string(self.0)));
                     Content::Error { code, message, place, is_fatal: c::rd_kafka_event_error_is_fatal(self.0) != 0 }
                 }
                 c::RD_KAFKA_EVENT_LOG => {
@@ -137,7 +149,9 @@ unsafe fn wanted_headers(message: &c::rd_kafka_message_t) -> Headers {
         }
         for at in 0..c::rd_kafka_header_cnt(all) {
             let (mut name, mut value, mut length) = (null(), null(), 0);
-            if c::rd_kafka_header_get_all(all, at, &mut name, &mut value, &mut length) == FOUND && is_wanted_header(CStr::from_ptr(name).to_bytes()) {
+            if c::rd_kafka_header_get_all(all, at, &mut name, &mut value, &mut length) == FOUND
+                && is_wanted_header(CStr::from_ptr(name).to_bytes())
+            {
                 wanted.extend(bytes(value, length).map(|value| (text(name).into(), value.into())));
             }
         }
@@ -154,9 +168,18 @@ pub struct Description {
 
 pub type Descriptions = Vec<(String, Result<Description, Code>)>;
 
-/// Blocks until the brokers answer. It creates no topic.
-pub fn describe_topics(client: &BaseConsumer, topics: &[String], timeout: Duration) -> Result<Descriptions, Code> {
-    let names = topics.iter().map(|name| CString::new(name.as_str())).collect::<Result<Vec<_>, _>>().map_err(|_| Code::InvalidTopic)?;
+/// Blocks until the broker answers. It creates no topic.
+pub fn describe_topics(
+    client: &BaseConsumer,
+    broker: i32,
+    topics: &[String],
+    timeout: Duration,
+) -> Result<Descriptions, Code> {
+    let names = topics
+        .iter()
+        .map(|name| CString::new(name.as_str()))
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(|_| Code::InvalidTopic)?;
     let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
     let native = client.client().native_ptr();
     // SAFETY: the request copies its arguments, and the descriptions are read while the reply is live.
@@ -165,19 +188,29 @@ pub fn describe_topics(client: &BaseConsumer, topics: &[String], timeout: Durati
         let collection = c::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
         let options = c::rd_kafka_AdminOptions_new(native, c::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS);
         let mut complaint = [0; 256];
-        c::rd_kafka_AdminOptions_set_request_timeout(options, timeout.as_millis() as i32, complaint.as_mut_ptr(), complaint.len());
+        c::rd_kafka_AdminOptions_set_request_timeout(
+            options,
+            timeout.as_millis() as i32,
+            complaint.as_mut_ptr(),
+            complaint.len(),
+        );
+        c::rd_kafka_AdminOptions_set_broker(options, broker, complaint.as_mut_ptr(), complaint.len());
         c::rd_kafka_DescribeTopics(native, collection, options, replies.0);
         c::rd_kafka_AdminOptions_destroy(options);
         c::rd_kafka_TopicCollection_destroy(collection);
 
         let reply = replies.poll(timeout * 2).ok_or(Code::OperationTimedOut)?;
-        let (code, result) = (Code::from(c::rd_kafka_event_error(reply.0)), c::rd_kafka_event_DescribeTopics_result(reply.0));
+        let (code, result) =
+            (Code::from(c::rd_kafka_event_error(reply.0)), c::rd_kafka_event_DescribeTopics_result(reply.0));
         if code != Code::NoError || result.is_null() {
             return Err(code);
         }
         let mut count = 0;
         let all = c::rd_kafka_DescribeTopics_result_topics(result, &mut count);
-        Ok((0..count).map(|at| *all.add(at)).map(|topic| (text(c::rd_kafka_TopicDescription_name(topic)).into(), description(topic))).collect())
+        Ok((0..count)
+            .map(|at| *all.add(at))
+            .map(|topic| (text(c::rd_kafka_TopicDescription_name(topic)).into(), description(topic)))
+            .collect())
     }
 }
 
@@ -190,7 +223,8 @@ unsafe fn description(topic: *const c::rd_kafka_TopicDescription_t) -> Result<De
         }
         let (id, mut partitions) = (c::rd_kafka_TopicDescription_topic_id(topic), 0);
         c::rd_kafka_TopicDescription_partitions(topic, &mut partitions);
-        let has_id = c::rd_kafka_Uuid_most_significant_bits(id) != 0 || c::rd_kafka_Uuid_least_significant_bits(id) != 0;
+        let has_id =
+            c::rd_kafka_Uuid_most_significant_bits(id) != 0 || c::rd_kafka_Uuid_least_significant_bits(id) != 0;
         // Kafka's own tools spell an id in the base64 of URLs.
         let id = has_id.then(|| text(c::rd_kafka_Uuid_base64str(id)).replace('+', "-").replace('/', "_"));
         Ok(Description { id, partitions: partitions as i32 })
@@ -204,7 +238,16 @@ pub fn set_token(client: &BaseConsumer, token: &str, expires_unix_ms: i64) -> bo
     // SAFETY: the call copies the strings, and writes no more of the complaint than fits.
     let code = unsafe {
         let native = client.client().native_ptr();
-        c::rd_kafka_oauthbearer_set_token(native, token.as_ptr(), expires_unix_ms, c"varved".as_ptr(), null_mut(), 0, complaint.as_mut_ptr(), complaint.len())
+        c::rd_kafka_oauthbearer_set_token(
+            native,
+            token.as_ptr(),
+            expires_unix_ms,
+            c"varved".as_ptr(),
+            null_mut(),
+            0,
+            complaint.as_mut_ptr(),
+            complaint.len(),
+        )
     };
     Code::from(code) == Code::NoError
 }

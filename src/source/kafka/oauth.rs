@@ -25,7 +25,9 @@ pub fn check(config: &OauthConfig) -> Result<()> {
     match (&config.token_file, &config.token_url, &config.client_id, &config.client_secret) {
         (Some(_), None, None, None) if config.scope.is_none() && config.ca_file.is_none() => Ok(()),
         (None, Some(_), Some(_), Some(_)) => http_client(config.ca_file.as_deref()).map(drop),
-        _ => Err(Error::config("`[kafka.oauth]` takes either `token_file` alone, or `token_url`, `client_id` and `client_secret`")),
+        _ => Err(Error::config(
+            "`[kafka.oauth]` takes either `token_file` alone, or `token_url`, `client_id` and `client_secret`",
+        )),
     }
 }
 
@@ -57,14 +59,27 @@ pub async fn keep_renewing(config: OauthConfig, env: Arc<Env>, clients: Vec<Arc<
 async fn fetch(config: &OauthConfig) -> Result<Token> {
     let (Some(url), Some(id), Some(secret)) = (&config.token_url, &config.client_id, &config.client_secret) else {
         let path = config.token_file.as_deref().unwrap_or_default();
-        let text = tokio::fs::read_to_string(path).await.map_err(|error| Error::input(format!("cannot read the `token_file` {path}: {error}")))?;
+        let text = tokio::fs::read_to_string(path)
+            .await
+            .map_err(|error| Error::input(format!("cannot read the `token_file` {path}: {error}")))?;
         return Ok(Token { access_token: text, expires_in: None });
     };
-    let fields = [("grant_type", "client_credentials")].into_iter().chain(config.scope.as_deref().map(|scope| ("scope", scope)));
+    let fields =
+        [("grant_type", "client_credentials")].into_iter().chain(config.scope.as_deref().map(|scope| ("scope", scope)));
     let form = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
     let request = http_client(config.ca_file.as_deref())?.post(url.expose()).basic_auth(id, Some(secret.expose()));
     let request = request.header("content-type", "application/x-www-form-urlencoded").body(form);
-    let failed = |error: reqwest::Error| Error::unavailable(format!("`kafka.oauth.token_url` gives no token: {}", with_causes(&error.without_url())));
-    let body = request.send().await.and_then(reqwest::Response::error_for_status).map_err(failed)?.bytes().await.map_err(failed)?;
-    serde_json::from_slice(&body).map_err(|_| Error::unavailable("`kafka.oauth.token_url` answers without an `access_token`"))
+    let failed = |error: reqwest::Error| {
+        Error::unavailable(format!("`kafka.oauth.token_url` gives no token: {}", with_causes(&error.without_url())))
+    };
+    let body = request
+        .send()
+        .await
+        .and_then(reqwest::Response::error_for_status)
+        .map_err(failed)?
+        .bytes()
+        .await
+        .map_err(failed)?;
+    serde_json::from_slice(&body)
+        .map_err(|_| Error::unavailable("`kafka.oauth.token_url` answers without an `access_token`"))
 }

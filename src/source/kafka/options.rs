@@ -63,7 +63,10 @@ fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientCo
         let refusal = match name.as_str() {
             "group.id" => Some("set `kafka.group`"),
             "bootstrap.servers" | "metadata.broker.list" => Some("set `kafka.brokers`"),
-            _ => PINNED.iter().find(|(pinned, to, _)| pinned == name && !to.eq_ignore_ascii_case(value.expose())).map(|(.., why)| *why),
+            _ => PINNED
+                .iter()
+                .find(|(pinned, to, _)| pinned == name && !to.eq_ignore_ascii_case(value.expose()))
+                .map(|(.., why)| *why),
         };
         if let Some(why) = refusal {
             return Err(Error::config(format!("`kafka.options` cannot set `{name}`: {why}")));
@@ -79,9 +82,14 @@ fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientCo
 
 /// librdkafka would take these, and then never log in.
 fn check_login(config: &KafkaConfig, client: &ClientConfig) -> Result<()> {
-    let is = |name: &str, test: fn(&str) -> bool| client.get(name).is_some_and(|value| test(&value.to_ascii_lowercase()));
-    if !is("security.protocol", |protocol| protocol.starts_with("sasl_")) && client.config_map().keys().any(|name| name.starts_with("sasl.")) {
-        return Err(Error::config("SASL's settings have no use unless `kafka.options` sets `security.protocol` to sasl_ssl or sasl_plaintext"));
+    let is =
+        |name: &str, test: fn(&str) -> bool| client.get(name).is_some_and(|value| test(&value.to_ascii_lowercase()));
+    if !is("security.protocol", |protocol| protocol.starts_with("sasl_"))
+        && client.config_map().keys().any(|name| name.starts_with("sasl."))
+    {
+        return Err(Error::config(
+            "SASL's settings have no use unless `kafka.options` sets `security.protocol` to sasl_ssl or sasl_plaintext",
+        ));
     }
     let has_tokens = config.oauth.is_some() || is("enable.sasl.oauthbearer.unsecure.jwt", |value| value == "true");
     if is("sasl.mechanism", |mechanism| mechanism == "oauthbearer") != has_tokens {

@@ -47,14 +47,18 @@ impl Filter {
     /// The one page of a base file that can hold a key.
     pub fn page_of(&self, sort_key: &[u8]) -> usize {
         match self {
-            Self::Base { page_starts, .. } => page_starts.partition_point(|start| &start[..] <= sort_key).saturating_sub(1),
+            Self::Base { page_starts, .. } => {
+                page_starts.partition_point(|start| &start[..] <= sort_key).saturating_sub(1)
+            }
             Self::Log { .. } => 0,
         }
     }
 
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Base { bloom, page_starts } => bloom.as_slice().len() + page_starts.iter().map(|key| key.len() + 24).sum::<usize>(),
+            Self::Base { bloom, page_starts } => {
+                bloom.as_slice().len() + page_starts.iter().map(|key| key.len() + 24).sum::<usize>()
+            }
             Self::Log { rows, deletes } => (rows.len() + deletes.len()) * 8,
         }
     }
@@ -93,11 +97,13 @@ impl Filter {
         let input = &mut content;
         match input.split_off(..2)? {
             [VERSION, BASE] => {
-                let page_starts = (0..take_count(input)?).map(|_| Some(take_list(input, 1)?.to_vec())).collect::<Option<_>>()?;
+                let page_starts =
+                    (0..take_count(input)?).map(|_| Some(take_list(input, 1)?.to_vec())).collect::<Option<_>>()?;
                 Some(Self::Base { bloom: Bloom::from_slice(input).ok()?, page_starts })
             }
             [VERSION, LOG] => {
-                let mut hashes = || Some(take_list(input, 8)?.as_chunks().0.iter().map(|hash| u64::from_le_bytes(*hash)).collect());
+                let mut hashes =
+                    || Some(take_list(input, 8)?.as_chunks().0.iter().map(|hash| u64::from_le_bytes(*hash)).collect());
                 Some(Self::Log { rows: hashes()?, deletes: hashes()? })
             }
             _ => None,
@@ -134,7 +140,8 @@ pub struct FilterBuilder {
 impl FilterBuilder {
     pub fn add_rows(&mut self, batch: &Keyed) {
         let first_page_start = self.rows.len().next_multiple_of(PAGE_ROWS) - self.rows.len();
-        self.page_starts.extend((first_page_start..batch.len()).step_by(PAGE_ROWS).map(|row| batch.keys.value(row).to_vec()));
+        self.page_starts
+            .extend((first_page_start..batch.len()).step_by(PAGE_ROWS).map(|row| batch.keys.value(row).to_vec()));
         let record_keys = batch.text(meta::RECORD_KEY);
         self.rows.extend((0..batch.len()).map(|row| key::hash(record_keys.value(row))));
     }

@@ -135,7 +135,11 @@ impl LoggedKeys {
 
     fn cache(self, table: &Table, slice: &Slice) -> Arc<Self> {
         let keys = Arc::new(self);
-        table.env().memory.cache.insert(cache_name(table, &slice.group), keys.clone(), (keys.long.len() + keys.short.len()) * 8);
+        table.env().memory.cache.insert(
+            cache_name(table, &slice.group),
+            keys.clone(),
+            (keys.long.len() + keys.short.len()) * 8,
+        );
         keys
     }
 
@@ -181,7 +185,11 @@ pub async fn probe(reader: &Reader, slice: &Slice, keys: &Arc<KeySet>) -> Result
         let (base, logged, keys) = (base.clone(), logged.clone(), keys.clone());
         let places = start as u32..in_range.end.min(start + KEYS_PER_JOB) as u32;
         let may_hold = move |hash| base.may_hold(hash) || logged.contains(hash);
-        reader.table.env().cpu.run(move || Ok(places.filter(|&at| may_hold(keys.hashes[at as usize])).collect::<Vec<u32>>()))
+        reader
+            .table
+            .env()
+            .cpu
+            .run(move || Ok(places.filter(|&at| may_hold(keys.hashes[at as usize])).collect::<Vec<u32>>()))
     });
     Ok((futures::future::try_join_all(jobs).await?.concat(), in_range.len()))
 }

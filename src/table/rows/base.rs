@@ -58,7 +58,9 @@ impl BaseScan {
                 let reader = self.reader.clone();
                 let decode = move || Ok((row_group.next().map(|rows| reader.keyed(&rows?)).transpose()?, row_group));
                 let decoded = self.reader.table.env().cpu.run(decode).await;
-                if let (Some(keyed), row_group) = decoded.map_err(|error| self.file.damaged(format!("cannot be read: {error}")))? {
+                if let (Some(keyed), row_group) =
+                    decoded.map_err(|error| self.file.damaged(format!("cannot be read: {error}")))?
+                {
                     self.row_group = Some(row_group);
                     return Ok(Some((keyed, self)));
                 }

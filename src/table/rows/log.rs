@@ -62,7 +62,8 @@ impl LogScan {
         let block = self.file.read(self.at..end).await?;
         self.at = end;
         let (reader, mut blocks) = (self.reader.clone(), std::mem::take(&mut self.blocks));
-        let decoded = self.reader.table.env().cpu.run(move || Ok((finish(&reader, blocks.decode(&block)?)?, blocks))).await;
+        let decoded =
+            self.reader.table.env().cpu.run(move || Ok((finish(&reader, blocks.decode(&block)?)?, blocks))).await;
         let (content, blocks) = decoded.map_err(|error| self.unreadable(error))?;
         self.blocks = blocks;
         Ok(content)

@@ -37,7 +37,11 @@ impl Reader {
             let rows = self.find_in(slice.files().cloned().collect(), keys).await?;
             Ok::<Vec<Found>, crate::Error>(rows.into_iter().map(|rows| Found { slice: slice.clone(), rows }).collect())
         };
-        stream::iter(state.slices.values().cloned().collect::<Vec<_>>()).map(in_slice).buffered(PARALLEL_FILES).try_concat().await
+        stream::iter(state.slices.values().cloned().collect::<Vec<_>>())
+            .map(in_slice)
+            .buffered(PARALLEL_FILES)
+            .try_concat()
+            .await
     }
 
     /// The live rows of these keys in some files, which are given oldest first.
@@ -45,7 +49,8 @@ impl Reader {
         let mut settled = vec![false; keys.hashes.len()];
         let mut found = Vec::new();
         let (bases, logs): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| file.is_base());
-        let mut newest_first = stream::iter(logs.into_iter().rev()).map(|log| self.in_log(log, keys)).buffered(PARALLEL_FILES);
+        let mut newest_first =
+            stream::iter(logs.into_iter().rev()).map(|log| self.in_log(log, keys)).buffered(PARALLEL_FILES);
         while let Some(mentions) = newest_first.try_next().await? {
             mentions.settle(&mut settled, &mut found)?;
         }
@@ -63,7 +68,8 @@ impl Reader {
     async fn in_log(&self, file: Arc<DataFile>, keys: &Arc<KeySet>) -> Result<Mentions> {
         let Some((filter, wanted)) = self.filter_for(&file, keys).await? else { return Ok(Mentions::default()) };
         let asked = keys.clone();
-        let is_mentioned = move || Ok(asked.hashes[wanted].iter().any(|&hash| filter.may_hold(hash) || filter.may_delete(hash)));
+        let is_mentioned =
+            move || Ok(asked.hashes[wanted].iter().any(|&hash| filter.may_hold(hash) || filter.may_delete(hash)));
         if !self.table.env().cpu.run(is_mentioned).await? {
             return Ok(Mentions::default());
         }
@@ -74,7 +80,8 @@ impl Reader {
 
     async fn in_base(&self, file: &Arc<DataFile>, keys: &Arc<KeySet>, settled: &[bool]) -> Result<Mentions> {
         let Some((filter, wanted)) = self.filter_for(file, keys).await? else { return Ok(Mentions::default()) };
-        let (open, asked, rows): (Vec<usize>, _, _) = (wanted.filter(|&at| !settled[at]).collect(), keys.clone(), file.rows as usize);
+        let (open, asked, rows): (Vec<usize>, _, _) =
+            (wanted.filter(|&at| !settled[at]).collect(), keys.clone(), file.rows as usize);
         let choose_pages = move || {
             let likely = open.into_iter().filter(|&at| filter.may_hold(asked.hashes[at]));
             let mut pages: Vec<usize> = likely.map(|at| filter.page_of(asked.sort_keys.value(at))).collect();

@@ -35,7 +35,10 @@ struct Run {
 
 impl Run {
     fn of_rows(rows: KeyedStream) -> Self {
-        Self { current: None, rest: rows.map_ok(|keyed| Piece { keys: keyed.keys, rows: Some(keyed.rows) }).fuse().boxed() }
+        Self {
+            current: None,
+            rest: rows.map_ok(|keyed| Piece { keys: keyed.keys, rows: Some(keyed.rows) }).fuse().boxed(),
+        }
     }
 
     async fn fill(&mut self) -> Result<()> {
@@ -51,7 +54,10 @@ impl Run {
 
 impl Piece {
     fn slice(&self, from: usize, to: usize) -> Self {
-        Self { keys: self.keys.slice(from, to - from), rows: self.rows.as_ref().map(|rows| rows.slice(from, to - from)) }
+        Self {
+            keys: self.keys.slice(from, to - from),
+            rows: self.rows.as_ref().map(|rows| rows.slice(from, to - from)),
+        }
     }
 }
 
@@ -60,7 +66,10 @@ impl Reader {
     pub fn merge(&self, files: Vec<Arc<DataFile>>) -> KeyedStream {
         let (reader, opener) = (self.clone(), self.clone());
         let readahead = (READAHEAD_BYTES / files.len().max(1)).min(READAHEAD_BYTES / 4);
-        let runs = stream::iter(files).map(move |file| opener.clone().runs(file, readahead)).buffered(PARALLEL_REQUESTS).try_concat();
+        let runs = stream::iter(files)
+            .map(move |file| opener.clone().runs(file, readahead))
+            .buffered(PARALLEL_REQUESTS)
+            .try_concat();
         let steps = stream::once(runs).map_ok(move |runs| stream::try_unfold((reader.clone(), runs), step));
         steps.try_flatten().try_filter_map(future::ok).boxed()
     }
@@ -70,7 +79,8 @@ impl Reader {
             return Ok(vec![Run::of_rows(self.base(&file, None))]);
         }
         let log = self.log(&file, readahead).await?;
-        let deletes = Run { current: Some(Piece { keys: log.deleted_sort_keys, rows: None }), rest: stream::empty().boxed() };
+        let deletes =
+            Run { current: Some(Piece { keys: log.deleted_sort_keys, rows: None }), rest: stream::empty().boxed() };
         Ok(vec![deletes, Run::of_rows(log.rows)])
     }
 
@@ -124,7 +134,8 @@ fn newest_rows(reader: &Reader, pieces: &[Piece]) -> Result<Option<Keyed>> {
     // A stable sort finds the runs, and keeps a key's versions in the order of the pieces.
     versions.sort_by_key(|&(key, _, _)| key);
     let newest = versions.chunk_by(|a, b| a.0 == b.0).filter_map(<[_]>::last);
-    let live: Vec<(usize, usize)> = newest.filter(|last| last.1 != DELETED).map(|last| (last.1 as usize, last.2 as usize)).collect();
+    let live: Vec<(usize, usize)> =
+        newest.filter(|last| last.1 != DELETED).map(|last| (last.1 as usize, last.2 as usize)).collect();
     if live.is_empty() {
         return Ok(None);
     }

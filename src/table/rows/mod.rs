@@ -59,7 +59,10 @@ impl Keyed {
 
     pub fn key_set(&self) -> KeySet {
         let record_keys = self.text(meta::RECORD_KEY);
-        KeySet { sort_keys: self.keys.clone(), hashes: (0..self.len()).map(|row| key::hash(record_keys.value(row))).collect() }
+        KeySet {
+            sort_keys: self.keys.clone(),
+            hashes: (0..self.len()).map(|row| key::hash(record_keys.value(row))).collect(),
+        }
     }
 }
 
@@ -84,7 +87,9 @@ impl KeySet {
     /// Where the keys from the least to the greatest, both included, lie.
     pub fn within(&self, range: Option<(&SortKey, &SortKey)>) -> Range<usize> {
         range.map_or(0..0, |(least, greatest)| {
-            count_while(&self.sort_keys, |key| key < &least.0[..])..count_while(&self.sort_keys, |key| key <= &greatest.0[..])
+            count_while(&self.sort_keys, |key| key < &least.0[..])..count_while(&self.sort_keys, |key| {
+                key <= &greatest.0[..]
+            })
         })
     }
 }
@@ -117,7 +122,8 @@ pub fn constant(text: &str, rows: usize) -> ArrayRef {
 
 /// The bytes of a batch's own rows, even if it is a slice of a larger one.
 pub fn batch_bytes(rows: &RecordBatch) -> usize {
-    let bytes = |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
+    let bytes =
+        |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
     rows.columns().iter().map(bytes).sum()
 }
 
@@ -142,7 +148,8 @@ impl Reader {
 
     /// The rows' keys alone: every other column of the table's own is null.
     pub fn keys_only(&self, keyed: Keyed) -> Result<Keyed> {
-        let kept: Vec<usize> = (0..meta::COUNT).chain(self.codec.columns().map(|column| column + meta::COUNT)).collect();
+        let kept: Vec<usize> =
+            (0..meta::COUNT).chain(self.codec.columns().map(|column| column + meta::COUNT)).collect();
         Ok(Keyed { rows: conform(&keyed.rows.project(&kept)?, &self.stored_schema)?, keys: keyed.keys })
     }
 }

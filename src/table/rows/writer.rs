@@ -50,7 +50,8 @@ impl FileWriter {
 
     pub fn log(table: &Table, schema: &Schema, instant: Instant, path: String) -> Result<Self> {
         let columns = schema.stored_columns();
-        let blocks = BlockWriter::new(instant, &arrow_schema(&columns), avro::schema(&table.state().settings.name, &columns))?;
+        let blocks =
+            BlockWriter::new(instant, &arrow_schema(&columns), avro::schema(&table.state().settings.name, &columns))?;
         Ok(Self::new(table, instant, path, Format::Log(Box::new(blocks))))
     }
 
@@ -60,8 +61,12 @@ impl FileWriter {
     }
 
     /// Runs a step of the encoder on a worker thread, and uploads the bytes that it gives.
-    async fn encode<T: Send + 'static>(&mut self, step: impl FnOnce(&mut Encoder) -> Result<(Vec<u8>, T)> + Send + 'static) -> Result<T> {
-        let mut encoder = self.encoder.take().ok_or_else(|| Error::internal("a file was written to after a failure"))?;
+    async fn encode<T: Send + 'static>(
+        &mut self,
+        step: impl FnOnce(&mut Encoder) -> Result<(Vec<u8>, T)> + Send + 'static,
+    ) -> Result<T> {
+        let mut encoder =
+            self.encoder.take().ok_or_else(|| Error::internal("a file was written to after a failure"))?;
         let ((bytes, result), encoder) = self.table.env().cpu.run(move || Ok((step(&mut encoder)?, encoder))).await?;
         self.upload.write(&bytes).await?;
         self.encoder = Some(encoder);
@@ -89,16 +94,19 @@ impl FileWriter {
 
     pub async fn finish(mut self) -> Result<Written> {
         let false_positive_rate = self.table.env().false_positive_rate;
-        let ((rows, deletes), range, filter) = self.encode(move |encoder| {
-            let builder = std::mem::take(&mut encoder.filter);
-            let counts = builder.counts();
-            let (bytes, filter) = match &mut encoder.format {
-                Format::Log(_) => (Vec::new(), builder.for_log()),
-                Format::Base(schema, writer) => (close(schema, writer.take())?, builder.for_base(false_positive_rate)?),
-            };
-            Ok((bytes, (counts, encoder.range.take(), filter)))
-        })
-        .await?;
+        let ((rows, deletes), range, filter) = self
+            .encode(move |encoder| {
+                let builder = std::mem::take(&mut encoder.filter);
+                let counts = builder.counts();
+                let (bytes, filter) = match &mut encoder.format {
+                    Format::Log(_) => (Vec::new(), builder.for_log()),
+                    Format::Base(schema, writer) => {
+                        (close(schema, writer.take())?, builder.for_base(false_positive_rate)?)
+                    }
+                };
+                Ok((bytes, (counts, encoder.range.take(), filter)))
+            })
+            .await?;
         let stored = self.upload.finish().await?;
         let file = DataFile { instant: self.instant, stored, rows, inserts: 0, deletes, range, filter_at: None };
         Ok(Written { file, filter: Arc::new(filter) })

@@ -37,7 +37,8 @@ impl Attempt {
     pub async fn mark_pending(&self, table: &Table) -> Result<()> {
         let request = if self.action == Action::ReplaceCommit { metadata::requested_replace() } else { Vec::new() };
         let (requested, inflight) = (self.action.requested(self.instant), self.action.inflight(self.instant));
-        let (first, second) = future::join(table.storage().put(&requested, request), table.storage().put(&inflight, Vec::new())).await;
+        let (first, second) =
+            future::join(table.storage().put(&requested, request), table.storage().put(&inflight, Vec::new())).await;
         first.and(second)
     }
 

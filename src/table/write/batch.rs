@@ -110,7 +110,8 @@ impl Batch {
     /// About what one row takes in memory. With fills, it is nearer to what the stored rows take.
     pub fn row_bytes(&self) -> usize {
         let mean = |parts: &[Changes]| {
-            parts.iter().map(|part| batch_bytes(&part.rows)).sum::<usize>() / parts.iter().map(Changes::len).sum::<usize>().max(1)
+            parts.iter().map(|part| batch_bytes(&part.rows)).sum::<usize>()
+                / parts.iter().map(Changes::len).sum::<usize>().max(1)
         };
         let (records, stored) = self.parts.split_at(self.record_parts);
         mean(records).max(mean(stored)).max(1)
@@ -154,7 +155,8 @@ impl Batch {
 
     fn seqnos(&self, rows: &[(At, At)], instant: &str) -> Result<ArrayRef> {
         let mut text = Vec::with_capacity(rows.len() * 32);
-        let coordinates: Vec<(i32, i64)> = rows.iter().map(|&(at, _)| self.event(at)).map(|event| (event.partition, event.offset)).collect();
+        let coordinates: Vec<(i32, i64)> =
+            rows.iter().map(|&(at, _)| self.event(at)).map(|event| (event.partition, event.offset)).collect();
         let offsets = OffsetBuffer::from_lengths(coordinates.into_iter().map(|(partition, offset)| {
             let start = text.len();
             write_seqno(&mut text, instant, partition, offset);

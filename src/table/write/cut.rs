@@ -23,7 +23,10 @@ pub struct Cut {
 }
 
 pub fn stopped_by(letter: &DeadLetter) -> Error {
-    Error::input(format!("{}; set `on_bad_record = \"dead-letter\"` to go on, or skip it with `varved seek`", letter.describe()))
+    Error::input(format!(
+        "{}; set `on_bad_record = \"dead-letter\"` to go on, or skip it with `varved seek`",
+        letter.describe()
+    ))
 }
 
 impl Cut {
@@ -86,7 +89,8 @@ impl Cut {
         }
         let position = part.positions.iter().flatten().next();
         let is_older = position::precedes(position, self.schema_position.as_deref());
-        let first = part.events.iter().find(|event| !matches!(event.op, Op::Refused | Op::Skip)).unwrap_or(&part.events[0]);
+        let first =
+            part.events.iter().find(|event| !matches!(event.op, Op::Refused | Op::Skip)).unwrap_or(&part.events[0]);
         let at_record = |error: Error| error.within(format!("partition {} offset {}", first.partition, first.offset));
         let grown = self.schema.grown_to(&part.schema, is_older).map_err(at_record)?;
         if grown != *self.schema {
@@ -113,7 +117,9 @@ fn check_settings(settings: &Settings, old: &Schema, new: &Schema) -> Result<()>
     let kind_in = |schema: &Schema, name: &str| schema.index_of(name).map(|at| schema.columns[at].kind.clone());
     let kind_of = |setting: &str, name: &str| {
         let names: Vec<&str> = new.columns.iter().map(|column| column.name.as_str()).collect();
-        kind_in(new, name).ok_or_else(|| Error::input(format!("`{setting}` names `{name}`, but the columns are {}", names.join(", "))))
+        kind_in(new, name).ok_or_else(|| {
+            Error::input(format!("`{setting}` names `{name}`, but the columns are {}", names.join(", ")))
+        })
     };
     for name in settings.hash.iter().filter(|_| !old.is_defined()) {
         // A misspelled name would leave the real column in the clear.
@@ -127,7 +133,9 @@ fn check_settings(settings: &Settings, old: &Schema, new: &Schema) -> Result<()>
             )));
         }
         if kind_in(old, name) == Some(Kind::Boolean) && kind != Kind::Boolean {
-            return Err(Error::input(format!("partition column `{name}` changed from boolean to {kind}; load the topic into a new table")));
+            return Err(Error::input(format!(
+                "partition column `{name}` changed from boolean to {kind}; load the topic into a new table"
+            )));
         }
     }
     match &settings.ordering_field {

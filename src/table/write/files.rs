@@ -27,14 +27,22 @@ struct Files<'a> {
     gather_rows: usize,
 }
 
-pub async fn write(table: &Table, attempt: &Attempt, resolved: &Arc<Resolved>, routes: &Routes, commit: &mut Commit) -> Result<()> {
+pub async fn write(
+    table: &Table,
+    attempt: &Attempt,
+    resolved: &Arc<Resolved>,
+    routes: &Routes,
+    commit: &mut Commit,
+) -> Result<()> {
     let gather_rows = (GATHER_BYTES / resolved.batch.row_bytes()).clamp(1, MAX_BLOCK_ROWS);
     let files = Files { table, attempt, resolved, gather_rows };
-    let deletes: Vec<(At, At)> = resolved.winners.iter().filter(|&&at| !resolved.is_upsert(at)).map(|&at| (at, at)).collect();
+    let deletes: Vec<(At, At)> =
+        resolved.winners.iter().filter(|&&at| !resolved.is_upsert(at)).map(|&at| (at, at)).collect();
     commit.upserts = (resolved.winners.len() - deletes.len()) as u64;
     commit.owners = routes.owners.clone();
 
-    let groups = stream::iter(0..routes.groups.len()).map(|at| files.group(&routes.groups[at])).buffered(PARALLEL_REQUESTS);
+    let groups =
+        stream::iter(0..routes.groups.len()).map(|at| files.group(&routes.groups[at])).buffered(PARALLEL_REQUESTS);
     let (groups, deletes, kept, dead_letters, ()) = future::try_join5(
         groups.try_collect::<Vec<Written>>(),
         files.own_log(layout::deletes(attempt.instant, 0), deletes),
@@ -55,7 +63,11 @@ pub async fn write(table: &Table, attempt: &Attempt, resolved: &Arc<Resolved>, r
         Arc::new(file)
     };
     for (route, written) in routes.groups.iter().zip(groups) {
-        commit.files.push(GroupFile { group: route.id.clone(), partition: route.partition.clone(), file: pack(written) });
+        commit.files.push(GroupFile {
+            group: route.id.clone(),
+            partition: route.partition.clone(),
+            file: pack(written),
+        });
     }
     commit.deletes.extend(deletes.map(&mut pack));
     commit.kept_rows = kept.map(&mut pack);
@@ -82,7 +94,8 @@ impl Files<'_> {
         }
         let path = self.attempt.path(paths::log_file(&route.partition, &route.id, instant));
         let mut writer = FileWriter::log(self.table, &batch.schema, instant, path)?;
-        let deletes = route.deletes.iter().map(winner).map(|at| (batch.sort_key(at).to_vec(), batch.record_key(at).to_string()));
+        let deletes =
+            route.deletes.iter().map(winner).map(|at| (batch.sort_key(at).to_vec(), batch.record_key(at).to_string()));
         writer.write_deletes(route.partition.clone(), deletes.collect()).await?;
         let mut written = self.fill(writer, rows, &route.partition, &route.id).await?;
         written.file.inserts = route.new_keys.len() as u64;
@@ -94,11 +107,18 @@ impl Files<'_> {
         if rows.is_empty() {
             return Ok(None);
         }
-        let writer = FileWriter::log(self.table, &self.resolved.batch.schema, self.attempt.instant, self.attempt.path(path))?;
+        let writer =
+            FileWriter::log(self.table, &self.resolved.batch.schema, self.attempt.instant, self.attempt.path(path))?;
         self.fill(writer, rows, "", "").await.map(Some)
     }
 
-    async fn fill(&self, mut writer: FileWriter, rows: Vec<(At, At)>, partition: &str, file_name: &str) -> Result<Written> {
+    async fn fill(
+        &self,
+        mut writer: FileWriter,
+        rows: Vec<(At, At)>,
+        partition: &str,
+        file_name: &str,
+    ) -> Result<Written> {
         for rows in rows.chunks(self.gather_rows) {
             let (resolved, rows, instant) = (self.resolved.clone(), rows.to_vec(), self.attempt.instant);
             let (partition, file_name) = (partition.to_string(), file_name.to_string());
@@ -123,7 +143,8 @@ impl Files<'_> {
     /// A marker outlives a rollback, since a rival may have committed to the partition meanwhile.
     async fn mark_new_partitions(&self, routes: &Routes) -> Result<()> {
         let state = self.table.state();
-        let new: BTreeSet<String> = routes.owners.keys().filter(|path| !state.owners.contains_key(*path)).cloned().collect();
+        let new: BTreeSet<String> =
+            routes.owners.keys().filter(|path| !state.owners.contains_key(*path)).cloned().collect();
         let mark = |partition: String| async move {
             let marker = paths::partition_marker(&partition, self.attempt.instant);
             self.table.storage().put(&paths::join(&partition, paths::PARTITION_MARKER), marker).await

@@ -82,7 +82,7 @@ impl Writer {
     /// Whatever happens, `pending` keeps what is not known to be committed, and the call can be made again. After a
     /// success that is only the partitions that wait for the other half of a key change. `force` ends such waits.
     pub async fn commit(&mut self, pending: &mut Vec<Changes>, force: bool, done: &mut Committed) -> Result<()> {
-        let mut waiting = BTreeSet::new();
+        let mut waiting: BTreeSet<i32> = BTreeSet::new();
         loop {
             let state = self.settle().await?;
             if self.is_overtaken_by_seek() {
@@ -160,7 +160,12 @@ impl Writer {
     async fn reshape(&mut self, state: &State, cut: &Cut) -> Result<bool> {
         let defines_table = cut.schema.is_defined() && !state.schema.is_defined();
         let must_rewrite = state.schema.growth_to(&cut.schema) == Growth::Rewrite && !state.slices.is_empty();
-        let mut commit = Commit { cursor: state.cursor.clone(), schema: Some(cut.schema.clone()), defines_table, ..Commit::default() };
+        let mut commit = Commit {
+            cursor: state.cursor.clone(),
+            schema: Some(cut.schema.clone()),
+            defines_table,
+            ..Commit::default()
+        };
         commit.cursor.schema_position = cut.schema_position.clone();
         if must_rewrite {
             tracing::info!(table = state.settings.name, "rewriting the table's files, since a column's type changed");
@@ -177,7 +182,11 @@ impl Writer {
 
     async fn truncate(&mut self, state: &State, record: &Changes) -> Result<()> {
         let event = &record.events[0];
-        let truncate = Truncate { partition: event.partition, offset: event.offset, position: record.position(0).map(String::from) };
+        let truncate = Truncate {
+            partition: event.partition,
+            offset: event.offset,
+            position: record.position(0).map(String::from),
+        };
         let mut commit = Commit::default();
         (commit.cursor, commit.offsets) = self.origin.advance(state, [(record, 0)].into_iter());
         commit.cursor.truncate = Some(truncate.clone());
@@ -185,21 +194,37 @@ impl Writer {
         self.decide(state, commit).await
     }
 
-    async fn rewrite(&mut self, state: &State, schema: &Schema, truncate: Option<&Truncate>, commit: &mut Commit) -> Result<()> {
+    async fn rewrite(
+        &mut self,
+        state: &State,
+        schema: &Schema,
+        truncate: Option<&Truncate>,
+        commit: &mut Commit,
+    ) -> Result<()> {
         let reader = Reader::new(&self.table, schema)?;
         let attempt = self.begin(state, Action::ReplaceCommit).await?;
         rewrite::Rewrite { reader, schema, attempt, truncate }.run(state, commit).await
     }
 
     /// Returns the partitions that were held back.
-    async fn commit_rows(&mut self, state: &Arc<State>, cut: Cut, rules: Rules, replayed: Vec<String>, done: &mut Committed) -> Result<BTreeSet<i32>> {
+    async fn commit_rows(
+        &mut self,
+        state: &Arc<State>,
+        cut: Cut,
+        rules: Rules,
+        replayed: Vec<String>,
+        done: &mut Committed,
+    ) -> Result<BTreeSet<i32>> {
         let table = self.table.clone();
         let reader = Reader::new(&table, &cut.schema)?;
         let is_replay = rules.replay.is_some();
         let cursor = self.origin.cursor_before(state);
-        let resolved = Arc::new(resolve::resolve(&reader, state, cursor, Batch::new(cut.schema.clone(), cut.parts), rules).await?);
+        let resolved =
+            Arc::new(resolve::resolve(&reader, state, cursor, Batch::new(cut.schema.clone(), cut.parts), rules).await?);
         let held = resolved.held_from.keys().copied().collect();
-        if let (OnBadRecord::Stop, Some(letter), false) = (state.settings.on_bad_record, resolved.dead_letters.first(), is_replay) {
+        if let (OnBadRecord::Stop, Some(letter), false) =
+            (state.settings.on_bad_record, resolved.dead_letters.first(), is_replay)
+        {
             return Err(cut::stopped_by(letter));
         }
 
@@ -236,7 +261,8 @@ impl Committed {
         self.files += files;
         self.probes += probes;
         self.dead_letters += resolved.dead_letters.len();
-        self.first_dead_letter = self.first_dead_letter.take().or_else(|| resolved.dead_letters.first().map(DeadLetter::describe));
+        self.first_dead_letter =
+            self.first_dead_letter.take().or_else(|| resolved.dead_letters.first().map(DeadLetter::describe));
         self.superseded.extend(&resolved.superseded);
     }
 }

@@ -38,9 +38,13 @@ impl Origin {
     }
 
     /// The cursor after these records, and the ranges that they cover. Offsets rise, but may have gaps.
-    pub(super) fn advance<'a>(&self, state: &State, records: impl Iterator<Item = (&'a Changes, usize)>) -> (Cursor, Vec<OffsetRange>) {
+    pub(super) fn advance<'a>(
+        &self,
+        state: &State,
+        records: impl Iterator<Item = (&'a Changes, usize)>,
+    ) -> (Cursor, Vec<OffsetRange>) {
         let mut cursor = self.cursor_before(state);
-        let mut spans: BTreeMap<i32, (i64, i64, Option<(&Changes, usize)>)> = BTreeMap::new();
+        let mut spans: BTreeMap<i32, (i64, i64, Option<_>)> = BTreeMap::new();
         for (part, row) in records {
             let event = &part.events[row];
             let (_, last, last_record) = spans.entry(event.partition).or_insert((event.offset, event.offset, None));
@@ -55,7 +59,9 @@ impl Origin {
             ranges.push(OffsetRange { topic: state.settings.topic.clone(), partition, from, to: last + 1 });
             if let Some((part, row)) = last_record {
                 cursor.last_deletes.remove(&partition);
-                cursor.last_deletes.extend(part.key_hash(row).filter(|_| part.events[row].op == Op::Delete).map(|hash| (partition, hash)));
+                cursor.last_deletes.extend(
+                    part.key_hash(row).filter(|_| part.events[row].op == Op::Delete).map(|hash| (partition, hash)),
+                );
             }
         }
         if cursor.settles_at.iter().all(|(partition, end)| cursor.offsets.get(partition) >= Some(end)) {

@@ -52,7 +52,8 @@ impl Resolved {
 }
 
 fn is_held(batch: &Batch, held_from: &Offsets, at: At) -> bool {
-    !held_from.is_empty() && held_from.get(&batch.event(at).partition).is_some_and(|&first| batch.event(at).offset >= first)
+    !held_from.is_empty()
+        && held_from.get(&batch.event(at).partition).is_some_and(|&first| batch.event(at).offset >= first)
 }
 
 /// The records that change a row, sorted out.
@@ -70,7 +71,13 @@ struct Survey {
     superseded: Vec<At>,
 }
 
-pub async fn resolve(reader: &Reader, state: &Arc<State>, cursor: Cursor, mut batch: Batch, rules: Rules) -> Result<Resolved> {
+pub async fn resolve(
+    reader: &Reader,
+    state: &Arc<State>,
+    cursor: Cursor,
+    mut batch: Batch,
+    rules: Rules,
+) -> Result<Resolved> {
     let cpu = reader.table.env().cpu;
     let is_replay = rules.replay.is_some();
     let ordering = state.settings.ordering_field.as_deref().and_then(|name| batch.schema.index_of(name));
@@ -118,7 +125,9 @@ impl Survey {
             let deleted_before = if event.op == Op::Skip { None } else { last_deletes.remove(&event.partition) };
             match event.op {
                 Op::Skip | Op::Truncate => {}
-                Op::Tombstone if deleted_before.is_some() && part.key_hash(row).is_none_or(|hash| Some(hash) == deleted_before) => {}
+                Op::Tombstone
+                    if deleted_before.is_some()
+                        && part.key_hash(row).is_none_or(|hash| Some(hash) == deleted_before) => {}
                 Op::Refused => refused.push(at),
                 Op::Tombstone if event.note.is_some() => refused.push(at),
                 // Before the first row there is nothing to delete.
@@ -138,13 +147,18 @@ impl Survey {
         changes.sort_unstable();
 
         let notes = changes.iter().filter(|_| is_any_tangled).flat_map(|&(_, at)| &batch.event(at).note);
-        let old_keys: BTreeMap<&[u8], u64> = notes.flat_map(|note| &note.old_key).map(|(key, hash)| (&key[..], *hash)).collect();
+        let old_keys: BTreeMap<&[u8], u64> =
+            notes.flat_map(|note| &note.old_key).map(|(key, hash)| (&key[..], *hash)).collect();
         let (mut keys, mut tangled, mut wanted) = (Vec::with_capacity(changes.len()), Vec::new(), Vec::new());
         let mut end = 0;
         for records in changes.chunk_by(|a, b| a.0 == b.0) {
             let first = records[0].1;
-            let in_two_partitions = records[1..].iter().any(|&(_, at)| batch.event(at).partition != batch.event(first).partition);
-            let needs_old_row = || records.iter().any(|&(_, at)| batch.event(at).needs_old_row()) || old_keys.contains_key(batch.sort_key(first));
+            let in_two_partitions =
+                records[1..].iter().any(|&(_, at)| batch.event(at).partition != batch.event(first).partition);
+            let needs_old_row = || {
+                records.iter().any(|&(_, at)| batch.event(at).needs_old_row())
+                    || old_keys.contains_key(batch.sort_key(first))
+            };
             let is_tangled = all_tangled || in_two_partitions || (is_any_tangled && needs_old_row());
             if is_tangled {
                 tangled.extend(records.iter().map(|&(_, at)| at));
@@ -157,8 +171,17 @@ impl Survey {
         wanted.extend(old_keys.iter().map(|(key, hash)| (*key, *hash)));
         wanted.sort();
         wanted.dedup();
-        let (wanted, old_keys) = (Arc::new(KeySet::from_sorted(wanted.into_iter())), Arc::new(KeySet::from_sorted(old_keys.into_iter())));
-        Self { sorted: changes.into_iter().map(|(_, at)| at).collect(), keys, tangled, wanted, old_keys, refused, superseded }
+        let (wanted, old_keys) =
+            (Arc::new(KeySet::from_sorted(wanted.into_iter())), Arc::new(KeySet::from_sorted(old_keys.into_iter())));
+        Self {
+            sorted: changes.into_iter().map(|(_, at)| at).collect(),
+            keys,
+            tangled,
+            wanted,
+            old_keys,
+            refused,
+            superseded,
+        }
     }
 }
 
@@ -171,7 +194,14 @@ fn is_truncated(batch: &Batch, at: At, truncate: &Truncate) -> bool {
     position::precedes(batch.position(at), truncate.position.as_deref())
 }
 
-fn finish(mut batch: Batch, survey: Survey, known: &Known, ordering: Option<usize>, force: bool, is_replay: bool) -> Resolved {
+fn finish(
+    mut batch: Batch,
+    survey: Survey,
+    known: &Known,
+    ordering: Option<usize>,
+    force: bool,
+    is_replay: bool,
+) -> Resolved {
     let mut played = Sequence::new(&batch, known, ordering, is_replay).play(&survey.tangled, force);
     let is_included = |at: &At| !is_held(&batch, &played.held_from, *at);
 
@@ -191,5 +221,13 @@ fn finish(mut batch: Batch, survey: Survey, known: &Known, ordering: Option<usiz
     let superseded = superseded.map(|event| (event.partition, event.offset)).collect();
     let keys = Arc::new(batch.key_set(&winners));
     batch.fills = played.fills;
-    Resolved { batch, winners, keys, kept: played.kept, dead_letters: played.dead_letters, held_from: played.held_from, superseded }
+    Resolved {
+        batch,
+        winners,
+        keys,
+        kept: played.kept,
+        dead_letters: played.dead_letters,
+        held_from: played.held_from,
+        superseded,
+    }
 }

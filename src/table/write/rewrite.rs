@@ -37,25 +37,36 @@ impl Rewrite<'_> {
                 commit.files.push(GroupFile { group, partition: slice.partition.clone(), file });
             }
         }
-        commit.replaced = Some(state.slices.values().map(|slice| (slice.group.clone(), slice.partition.clone())).collect());
+        commit.replaced =
+            Some(state.slices.values().map(|slice| (slice.group.clone(), slice.partition.clone())).collect());
         for (partition, owners) in &state.owners {
-            let inherited = owners.iter().map(|(start, owner)| (start.clone(), owner.as_ref().and_then(|old| successors.get(old)).cloned()));
+            let inherited = owners
+                .iter()
+                .map(|(start, owner)| (start.clone(), owner.as_ref().and_then(|old| successors.get(old)).cloned()));
             commit.owners.insert(partition.clone(), inherited.collect());
         }
         Ok(())
     }
 
     /// The base file of the rows that stay and the file of those that go, if there are any.
-    async fn slice(&self, slice: &Slice, group: &str, number: usize) -> Result<(Option<Arc<DataFile>>, Option<Arc<DataFile>>)> {
+    async fn slice(
+        &self,
+        slice: &Slice,
+        group: &str,
+        number: usize,
+    ) -> Result<(Option<Arc<DataFile>>, Option<Arc<DataFile>>)> {
         let (table, instant) = (&self.reader.table, self.attempt.instant);
         let _memory = table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
         let path = self.attempt.path(paths::base_file(&slice.partition, group, instant));
         let mut staying = FileWriter::base(table, self.schema, instant, path.clone());
-        let mut going = FileWriter::log(table, self.schema, instant, self.attempt.path(layout::deletes(instant, number)))?;
+        let mut going =
+            FileWriter::log(table, self.schema, instant, self.attempt.path(layout::deletes(instant, number)))?;
         let (mut stayed, mut went) = (0, 0);
         let mut rows = self.reader.merge(slice.files().cloned().collect());
         while let Some(batch) = rows.try_next().await? {
-            let stays: Vec<bool> = (0..batch.len()).map(|row| self.truncate.is_none_or(|truncate| outlives(&batch, row, truncate))).collect();
+            let stays: Vec<bool> = (0..batch.len())
+                .map(|row| self.truncate.is_none_or(|truncate| outlives(&batch, row, truncate)))
+                .collect();
             let kept = batch.filter(|row| stays[row])?.with_constant(meta::FILE_NAME, paths::file_name(&path))?;
             let gone = self.as_deletes(batch.filter(|row| !stays[row])?)?;
             (stayed, went) = (stayed + kept.len(), went + gone.len());
@@ -69,7 +80,8 @@ impl Rewrite<'_> {
         let Some(Truncate { partition, offset, position }) = self.truncate else { return Ok(rows) };
         let instant = self.attempt.instant;
         let keys = self.reader.keys_only(rows)?.with_constant(meta::COMMIT_TIME, &instant.to_string())?;
-        keys.with_constant(meta::SEQNO, &format!("{instant}_{partition}_{offset}"))?.with_constant(meta::POSITION, position.as_deref().unwrap_or("@"))
+        keys.with_constant(meta::SEQNO, &format!("{instant}_{partition}_{offset}"))?
+            .with_constant(meta::POSITION, position.as_deref().unwrap_or("@"))
     }
 
     async fn finish(&self, writer: FileWriter, rows: usize) -> Result<Option<Arc<DataFile>>> {

@@ -62,13 +62,22 @@ pub async fn route(reader: &Reader, state: &Arc<State>, resolved: &Arc<Resolved>
     let env = reader.table.env().clone();
     let (for_paths, names) = (resolved.clone(), state.settings.partition_by.clone());
     let partitions = env.cpu.run(move || Ok(Partitions::of(&for_paths, &names)));
-    let probe = |slice: Arc<Slice>| async move { Ok::<_, crate::Error>((index::probe(reader, &slice, &resolved.keys).await?, slice)) };
+    let probe = |slice: Arc<Slice>| async move {
+        Ok::<_, crate::Error>((index::probe(reader, &slice, &resolved.keys).await?, slice))
+    };
     let slices: Vec<Arc<Slice>> = state.slices.values().cloned().collect();
     let matches: Vec<_> = stream::iter(slices).map(probe).buffered(PARALLEL_PROBES).try_collect().await?;
 
     let group_rows = (state.settings.file_group_bytes() / resolved.batch.row_bytes() as u64).clamp(1, MAX_GROUP_ROWS);
     let (keys, partitions) = (resolved.keys.clone(), partitions.await?);
-    let mut router = Router { env: env.clone(), state: state.clone(), keys, group_rows, routes: Routes::default(), places: HashMap::default() };
+    let mut router = Router {
+        env: env.clone(),
+        state: state.clone(),
+        keys,
+        group_rows,
+        routes: Routes::default(),
+        places: HashMap::default(),
+    };
     let mut homes: Vec<Option<u32>> = vec![None; resolved.winners.len()];
     let mut contested: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
     for ((matched, probes), slice) in matches {
@@ -79,7 +88,9 @@ pub async fn route(reader: &Reader, state: &Arc<State>, resolved: &Arc<Resolved>
         let (group, partition) = (router.place_of(&slice), partitions.numbers.get(&slice.partition).copied());
         for winner in matched {
             match &mut homes[winner as usize] {
-                _ if Some(partitions.of_winner[winner as usize]) != partition => router.routes.groups[group].deletes.push(winner),
+                _ if Some(partitions.of_winner[winner as usize]) != partition => {
+                    router.routes.groups[group].deletes.push(winner)
+                }
                 Some(_) => contested.entry(group as u32).or_default().push(winner as usize),
                 home => *home = Some(group as u32),
             }
@@ -87,7 +98,8 @@ pub async fn route(reader: &Reader, state: &Arc<State>, resolved: &Arc<Resolved>
     }
     // The first match keeps a key, unless a later one really holds it.
     for (group, winners) in contested {
-        let files = router.routes.groups[group as usize].slice.iter().flat_map(|slice| slice.files()).cloned().collect();
+        let files =
+            router.routes.groups[group as usize].slice.iter().flat_map(|slice| slice.files()).cloned().collect();
         for found in reader.find_in(files, &Arc::new(resolved.keys.subset(winners))).await? {
             for key in found.keys.iter().flatten() {
                 homes[crate::table::rows::count_while(&resolved.keys.sort_keys, |other| other < key)] = Some(group);
@@ -108,7 +120,11 @@ impl Partitions {
     fn of(resolved: &Resolved, names: &[String]) -> Self {
         let (batch, schema) = (&resolved.batch, &resolved.batch.schema);
         let columns: Vec<usize> = names.iter().filter_map(|name| schema.index_of(name)).collect();
-        let mut found = Self { numbers: HashMap::default(), paths: Vec::new(), of_winner: Vec::with_capacity(resolved.winners.len()) };
+        let mut found = Self {
+            numbers: HashMap::default(),
+            paths: Vec::new(),
+            of_winner: Vec::with_capacity(resolved.winners.len()),
+        };
         let (mut path, mut value) = (String::new(), String::new());
         for &at in &resolved.winners {
             if !resolved.is_upsert(at) {
@@ -148,7 +164,14 @@ impl Router {
     fn place_of(&mut self, slice: &Arc<Slice>) -> usize {
         *self.places.entry(slice.group.clone()).or_insert_with(|| {
             let (id, partition, slice) = (slice.group.clone(), slice.partition.clone(), Some(slice.clone()));
-            self.routes.groups.push(Route { id, partition, slice, upserts: Vec::new(), deletes: Vec::new(), new_keys: Vec::new() });
+            self.routes.groups.push(Route {
+                id,
+                partition,
+                slice,
+                upserts: Vec::new(),
+                deletes: Vec::new(),
+                new_keys: Vec::new(),
+            });
             self.routes.groups.len() - 1
         })
     }
@@ -180,9 +203,14 @@ impl Router {
         let owners = self.state.owners.get(partition).cloned().unwrap_or_default();
         while let Some(&first) = inserts.first() {
             let first = SortKey(self.key(first).into());
-            let (start, owner) = owners.range(..=&first).next_back().map(|(start, owner)| (start.clone(), owner.clone())).unwrap_or_default();
+            let (start, owner) = owners
+                .range(..=&first)
+                .next_back()
+                .map(|(start, owner)| (start.clone(), owner.clone()))
+                .unwrap_or_default();
             let end = owners.range((Bound::Excluded(&first), Bound::Unbounded)).next().map(|(end, _)| &end.0[..]);
-            let (within, rest) = inserts.split_at(inserts.partition_point(|&winner| end.is_none_or(|end| self.key(winner) < end)));
+            let (within, rest) =
+                inserts.split_at(inserts.partition_point(|&winner| end.is_none_or(|end| self.key(winner) < end)));
             match owner.and_then(|owner| self.state.slices.get(&owner).cloned()) {
                 Some(slice) => self.fill_or_split(&slice, start, within),
                 None => self.open_groups(partition, start, within, 1),
@@ -197,7 +225,8 @@ impl Router {
         // Rising or falling keys are cut off at the group's edge a little early, which leaves room for stragglers.
         match slice.range().filter(|_| rows * 5 > self.group_rows * 4) {
             Some((_, greatest)) if median > &greatest.0[..] && *greatest >= start => {
-                let (old, new) = inserts.split_at(inserts.partition_point(|&winner| self.key(winner) <= &greatest.0[..]));
+                let (old, new) =
+                    inserts.split_at(inserts.partition_point(|&winner| self.key(winner) <= &greatest.0[..]));
                 self.insert(slice, old);
                 self.open_groups(&slice.partition, SortKey([&greatest.0[..], &[0]].concat()), new, 1);
             }
@@ -233,7 +262,14 @@ impl Router {
             let id = (from < to).then(|| new_group_id(&self.env));
             self.set_owner(partition, start, id.clone());
             let upserts = inserts[from..to].to_vec();
-            let route = |id| Route { id, partition: partition.into(), slice: None, upserts, deletes: Vec::new(), new_keys: Vec::new() };
+            let route = |id| Route {
+                id,
+                partition: partition.into(),
+                slice: None,
+                upserts,
+                deletes: Vec::new(),
+                new_keys: Vec::new(),
+            };
             self.routes.groups.extend(id.map(route));
         }
     }

@@ -119,7 +119,11 @@ impl<'a> Sequence<'a> {
             self.delete(at, before);
         } else if let Some(note) = &event.note {
             match self.source_for(at, before, note, force) {
-                Source::Row(row) => note.unavailable.iter().filter_map(|name| self.batch.schema.index_of(name)).for_each(|column| self.fill(at, column, row)),
+                Source::Row(row) => note
+                    .unavailable
+                    .iter()
+                    .filter_map(|name| self.batch.schema.index_of(name))
+                    .for_each(|column| self.fill(at, column, row)),
                 Source::Wait => return false,
                 Source::Redelivered => return true,
                 Source::Missing => {
