@@ -209,7 +209,8 @@ impl<'a> Run<'a> {
         let options = RecordBatchOptions::new().with_row_count(Some(self.events.len()));
         let rows = RecordBatch::try_new_with_options(arrow_schema(&schema.columns), arrays, &options)?;
         let positions = self.positions.finish(&Kind::String.arrow())?.as_string().clone();
-        Changes::new(schema, self.is_used && shape.value.is_some(), self.events, rows, positions)
+        let changes = Changes::new(schema, self.is_used && shape.value.is_some(), self.events, rows, positions)?;
+        Ok(Changes { excluded: shape.excluded.clone(), ..changes })
     }
 }
 

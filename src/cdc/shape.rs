@@ -25,6 +25,7 @@ pub struct Shape {
     pub value: Option<ValueShape>,
     pub key: Option<KeyShape>,
     pub key_columns: Vec<usize>,
+    pub excluded: Arc<[String]>,
     pub hashed: Vec<usize>,
     pub partition_columns: Vec<usize>,
     /// The columns that can hold a placeholder.
@@ -106,6 +107,7 @@ impl Shape {
         let can_be_large =
             |at: &usize| matches!(columns[*at].kind, Kind::String | Kind::Bytes | Kind::List(_) | Kind::Map(_));
         Ok(Self {
+            excluded: value.iter().flat_map(ValueShape::names).filter(|name| settings.exclude.contains(name)).collect(),
             schema: Arc::new(Schema { columns: stored, key: key_names }),
             partition_columns: find_all(&settings.partition_by).into_iter().filter(|at| !hashed.contains(at)).collect(),
             large_columns: (0..columns.len()).filter(|at| can_be_large(at) && !key_columns.contains(at)).collect(),
@@ -143,6 +145,13 @@ fn add_field(settings: &Settings, name: &str, node: &mut Node, columns: &mut Vec
 }
 
 impl ValueShape {
+    fn names(&self) -> Vec<String> {
+        match &self.row.wire {
+            Wire::Struct(fields) => fields.iter().map(|field| stored_name(&field.name)).collect(),
+            _ => vec![DOCUMENT_COLUMN.into()],
+        }
+    }
+
     fn new(settings: &Settings, value: &Node, columns: &mut Vec<Column>) -> Decoded<Self> {
         let looks_enveloped = is_envelope(|name| value.field(name).is_some());
         let envelope = match (settings.format, looks_enveloped) {

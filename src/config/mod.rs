@@ -221,6 +221,7 @@ impl TableConfig {
         Settings {
             name: self.name_for(topic),
             topic: topic.into(),
+            is_matched: self.topic_pattern.is_some(),
             key: stored(&self.key),
             columns: self.columns.clone(),
             format: self.format,

@@ -18,6 +18,8 @@ const DEFAULT_UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
 pub struct Settings {
     pub name: String,
     pub topic: String,
+    /// Whether a `topic_pattern` made the table, so that its settings may name columns that only other tables have.
+    pub is_matched: bool,
     /// Empty if the Kafka key names the columns.
     pub key: Vec<String>,
     pub columns: Option<String>,

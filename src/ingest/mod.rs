@@ -28,7 +28,7 @@ use crate::cdc::Decoder;
 use crate::config::TableConfig;
 use crate::env::Env;
 use crate::error::{Error, Result};
-use crate::source::{Inbox, Message, Progress, Subscription};
+use crate::source::{Inbox, Message, Progress, Subscription, Witness};
 use crate::table::write::{Committed, Writer};
 use crate::table::{Changes, Table};
 use buffer::Buffer;
@@ -61,12 +61,14 @@ enum Input {
     Last(Result<Ending>),
 }
 
-type Job = (Committer, Result<Committed>);
+/// `None` if the topic was replaced, so that the records may be another's.
+type Job = Option<(Committer, Result<Committed>)>;
 
 struct Pipeline {
     table: Table,
     interval: Duration,
     progress: watch::Sender<Progress>,
+    witness: Option<Arc<dyn Witness>>,
     buffer: Buffer,
     health: Health,
     /// It is away while it works on a job.
@@ -89,7 +91,7 @@ pub async fn run(
     subscription: Subscription,
     stop: &CancellationToken,
 ) -> Result<Ending> {
-    let Subscription { origin, progress, inbox } = subscription;
+    let Subscription { origin, progress, inbox, witness } = subscription;
     let (env, max_records) = (table.env(), config.commit_records.unwrap_or(usize::MAX));
     let compactor = Arc::new(Compactor::new(table.clone()));
     let mut compacting = JoinSet::new();
@@ -98,6 +100,7 @@ pub async fn run(
         table: table.clone(),
         interval: config.commit_interval(),
         progress,
+        witness,
         buffer: Buffer::new(max_records, env.memory.batch_bytes()),
         health: Health::default(),
         committer: Some(Committer::new(Writer::new(table, origin, max_records), compactor)),
@@ -208,16 +211,22 @@ impl Pipeline {
         // Files cannot leave one partition unread, so theirs pile up.
         let is_overfull = committer.held_bytes() > 2 * self.table.env().memory.batch_bytes();
         self.job_began = Instant::now();
+        let witness = self.witness.clone().filter(|_| !batch.parts.is_empty());
         self.job.spawn(async move {
+            if let Some(witness) = witness
+                && witness.is_topic_replaced().await
+            {
+                return None;
+            }
             let done = committer.work(batch, is_last || has_waited || is_overfull).await;
-            (committer, done)
+            Some((committer, done))
         });
     }
 
-    fn finish_job(&mut self, (committer, done): Job) -> Result<Option<Ending>> {
-        if committer.writer.is_overtaken_by_seek() {
+    fn finish_job(&mut self, job: Job) -> Result<Option<Ending>> {
+        let Some((committer, done)) = job.filter(|(committer, _)| !committer.writer.is_overtaken_by_seek()) else {
             return Ok(Some(Ending::Restart));
-        }
+        };
         self.report(committer.held());
         let done = done?;
         let name = &self.table.state().settings.name;

@@ -5,6 +5,7 @@ mod kafka;
 mod saved;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
@@ -61,6 +62,13 @@ pub struct Subscription {
     pub origin: Origin,
     pub progress: watch::Sender<Progress>,
     pub inbox: Inbox,
+    pub witness: Option<Arc<dyn Witness>>,
+}
+
+/// A Kafka client reads on by name and offset when a topic is made again, so a commit first asks whether that happened.
+#[async_trait]
+pub trait Witness: Send + Sync {
+    async fn is_topic_replaced(&self) -> bool;
 }
 
 pub struct Inbox {
@@ -79,7 +87,7 @@ fn subscription(origin: Origin) -> (Outbox, Subscription) {
     let (sender, messages) = mpsc::channel(QUEUED_CHUNKS);
     let (progress, receiver) = watch::channel(Progress::default());
     let inbox = Inbox { unread: VecDeque::new(), messages };
-    (Outbox { messages: sender, progress: receiver }, Subscription { origin, progress, inbox })
+    (Outbox { messages: sender, progress: receiver }, Subscription { origin, progress, inbox, witness: None })
 }
 
 impl Inbox {

@@ -70,6 +70,8 @@ pub struct Changes {
     pub schema: Arc<Schema>,
     /// False if the schema is only that of a key, or nothing at all.
     pub has_row_shape: bool,
+    /// The columns that the records had, and that `exclude` took out.
+    pub excluded: Arc<[String]>,
     pub events: Vec<Event>,
     /// A delete has only its key, and its ordering value if it has one.
     pub rows: RecordBatch,
@@ -90,7 +92,7 @@ impl Changes {
         let codec = KeyCodec::new(&schema)?;
         let (sort_keys, record_keys) =
             (codec.sort_keys(rows.columns(), events.len()), codec.record_keys(rows.columns(), events.len()));
-        Ok(Self { schema, has_row_shape, events, rows, positions, sort_keys, record_keys })
+        Ok(Self { schema, has_row_shape, excluded: Arc::default(), events, rows, positions, sort_keys, record_keys })
     }
 
     /// Dead letters that stay as they are.
@@ -127,6 +129,7 @@ impl Changes {
             sort_keys: stored.keys.clone(),
             schema,
             has_row_shape: true,
+            excluded: Arc::default(),
         })
     }
 
@@ -166,6 +169,7 @@ impl Changes {
         Self {
             schema: self.schema.clone(),
             has_row_shape: self.has_row_shape,
+            excluded: self.excluded.clone(),
             events: self.events[from..to].to_vec(),
             rows: self.rows.slice(from, length),
             positions: self.positions.slice(from, length),
@@ -179,6 +183,7 @@ impl Changes {
         Ok(Self {
             schema: self.schema.clone(),
             has_row_shape: self.has_row_shape,
+            excluded: self.excluded.clone(),
             events: self.events.iter().filter(|event| keep(event)).cloned().collect(),
             rows: filter_record_batch(&self.rows, &mask)?,
             positions: filter(&self.positions, &mask)?.as_string().clone(),

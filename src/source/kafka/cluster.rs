@@ -21,7 +21,7 @@ const START_OVER: &str = "`varved seek TABLE --earliest` goes on from the oldest
 pub struct Cluster {
     pub client: Arc<BaseConsumer>,
     brokers: String,
-    turns: Semaphore,
+    turns: Arc<Semaphore>,
     /// Why the last connection failed. A question itself only times out.
     trouble: Mutex<Option<String>>,
 }
@@ -31,7 +31,7 @@ impl Cluster {
         Self {
             client: Arc::new(client),
             brokers: brokers.into(),
-            turns: Semaphore::new(PARALLEL_QUESTIONS),
+            turns: Arc::new(Semaphore::new(PARALLEL_QUESTIONS)),
             trouble: Mutex::default(),
         }
     }
@@ -40,9 +40,11 @@ impl Cluster {
         &self,
         question: impl FnOnce(&BaseConsumer) -> Result<T, Code> + Send + 'static,
     ) -> Result<T> {
-        let _turn = self.turns.acquire().await.map_err(Error::internal)?;
+        let turn = self.turns.clone().acquire_owned().await.map_err(Error::internal)?;
         let client = self.client.clone();
-        let answer = tokio::task::spawn_blocking(move || question(&client)).await.map_err(Error::internal)?;
+        // The turn lasts as long as the thread is blocked, even if the caller stops waiting.
+        let (answer, _) =
+            tokio::task::spawn_blocking(move || (question(&client), turn)).await.map_err(Error::internal)?;
         let mut trouble = lock(&self.trouble);
         let queue = Queue::of(&self.client);
         while let Some(mut event) = queue.poll(Duration::ZERO) {
@@ -57,6 +59,12 @@ impl Cluster {
                 *trouble = None;
                 Ok(answer)
             }
+            Err(
+                code @ (Code::NotLeaderForPartition
+                | Code::LeaderNotAvailable
+                | Code::UnknownPartition
+                | Code::UnknownTopicOrPartition),
+            ) => Err(Error::conflict(format!("a partition has no leader just now: {code}"))),
             Err(code) => {
                 let cause = trouble.clone().unwrap_or_else(|| code.to_string());
                 Err(Error::unavailable(format!(
@@ -163,7 +171,7 @@ fn starts(topic: &str, stored: &Offsets, bounds: &[(i64, i64)]) -> Result<Offset
             return Err(Error::input(format!("{fact}: the topic was re-created or cut back; {START_OVER}")));
         }
         if next < first {
-            gaps.push(format!("partition {partition} was read up to offset {next}, but now starts at {first}"));
+            gaps.push(format!("partition {partition} is to go on at offset {next}, but now starts at {first}"));
             seek += &format!(" --to {partition}:{first}");
         }
         starts.insert(partition, next);

@@ -16,7 +16,7 @@ use rdkafka::consumer::BaseConsumer;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use super::{Source, Subscription, Topic, subscription};
+use super::{Source, Subscription, Topic, Witness, subscription};
 use crate::config::{Config, KafkaConfig};
 use crate::env::Env;
 use crate::error::{Error, Result};
@@ -27,6 +27,8 @@ use feed::Feed;
 
 /// How often the brokers are asked for new topics and partitions.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(3);
+/// How long a commit waits to hear that its topic is the same. Without brokers, no other can have been read either.
+const WITNESS_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the last offsets may take to reach the group.
 const CLOSING: Duration = Duration::from_secs(3);
 
@@ -171,9 +173,26 @@ impl Topic for KafkaTopic {
 
     async fn subscribe(&mut self, cursor: &Cursor) -> Result<Subscription> {
         let (origin, description) = self.shared.cluster.origin(&self.name, cursor).await?;
-        let (outbox, subscription) = subscription(origin);
+        let (outbox, mut subscription) = subscription(origin);
+        let reading = Reading { topic: self.name.clone(), id: description.id.clone(), shared: self.shared.clone() };
+        subscription.witness = Some(Arc::new(reading));
         let feed = Feed::new(outbox, description, &subscription.origin, &cursor.offsets, self.shared.is_bounded);
         self.shared.command(Command::Subscribe(self.name.clone(), Box::new(feed)));
         Ok(subscription)
+    }
+}
+
+struct Reading {
+    topic: String,
+    id: Option<String>,
+    shared: Arc<Shared>,
+}
+
+#[async_trait]
+impl Witness for Reading {
+    async fn is_topic_replaced(&self) -> bool {
+        let answer =
+            tokio::time::timeout(WITNESS_TIMEOUT, self.shared.cluster.describe(vec![self.topic.clone()])).await;
+        answer.into_iter().flatten().flatten().any(|(_, now)| now.is_ok_and(|now| now.id != self.id))
     }
 }

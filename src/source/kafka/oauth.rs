@@ -36,7 +36,8 @@ pub async fn renew(config: &OauthConfig, env: &Env, clients: &[Arc<BaseConsumer>
     let token = fetch(config).await?;
     let life = token.expires_in.map_or(ASSUMED_LIFE, |seconds| Duration::from_secs(seconds.max(1).into()));
     let expires_ms = env.clock.now_ms() + life.as_millis() as i64;
-    if !clients.iter().all(|client| native::set_token(client, token.access_token.trim(), expires_ms)) {
+    let text = token.access_token.trim();
+    if text.is_empty() || !clients.iter().all(|client| native::set_token(client, text, expires_ms)) {
         return Err(Error::input("the OAuth token is empty, or has characters that a bearer token cannot"));
     }
     Ok(life / 2)

@@ -1,6 +1,7 @@
 //! librdkafka's settings: our defaults, the user's, and those that the guarantees rest on.
 
 use rdkafka::ClientConfig;
+use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
 
@@ -55,6 +56,9 @@ fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientCo
     }
     if config.options.contains_key("ssl.ca.pem") {
         client.remove("ssl.ca.location");
+    }
+    if config.options.contains_key("debug") {
+        client.set_log_level(RDKafkaLogLevel::Debug);
     }
     if config.oauth.is_some() {
         client.set("security.protocol", "sasl_ssl").set("sasl.mechanism", "OAUTHBEARER");

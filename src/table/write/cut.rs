@@ -94,7 +94,7 @@ impl Cut {
         let at_record = |error: Error| error.within(format!("partition {} offset {}", first.partition, first.offset));
         let grown = self.schema.grown_to(&part.schema, is_older).map_err(at_record)?;
         if grown != *self.schema {
-            check_settings(settings, &self.schema, &grown).map_err(at_record)?;
+            check_settings(settings, &self.schema, &grown, &part.excluded).map_err(at_record)?;
             (self.schema, self.schema_position) = (Arc::new(grown), position.map(String::from));
         }
         Ok(())
@@ -113,7 +113,7 @@ fn stored_row_bytes(state: &State) -> usize {
 }
 
 /// Whether the columns that the settings name exist, and are of types that serve.
-fn check_settings(settings: &Settings, old: &Schema, new: &Schema) -> Result<()> {
+fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded: &[String]) -> Result<()> {
     let kind_in = |schema: &Schema, name: &str| schema.index_of(name).map(|at| schema.columns[at].kind.clone());
     let kind_of = |setting: &str, name: &str| {
         let names: Vec<&str> = new.columns.iter().map(|column| column.name.as_str()).collect();
@@ -121,9 +121,14 @@ fn check_settings(settings: &Settings, old: &Schema, new: &Schema) -> Result<()>
             Error::input(format!("`{setting}` names `{name}`, but the columns are {}", names.join(", ")))
         })
     };
-    for name in settings.hash.iter().filter(|_| !old.is_defined()) {
-        // A misspelled name would leave the real column in the clear.
-        kind_of("hash", name)?;
+    // A misspelled name would leave the real column in the clear. With `columns`, it need not be declared.
+    if !old.is_defined() && !settings.is_matched {
+        let unseen = settings.exclude.iter().filter(|name| !excluded.contains(name) && settings.columns.is_none());
+        for (setting, name) in
+            settings.hash.iter().map(|name| ("hash", name)).chain(unseen.map(|name| ("exclude", name)))
+        {
+            kind_of(setting, name)?;
+        }
     }
     for name in &settings.partition_by {
         let kind = kind_of("partition_by", name)?;

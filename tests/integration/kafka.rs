@@ -1,0 +1,196 @@
+//! The daemon on librdkafka's embedded broker. The interop suite has what that cannot show, such as transactions.
+
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use rdkafka::ClientConfig;
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::mocking::MockCluster;
+use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
+use serde_json::json;
+use varved::internals::SavedRecord;
+
+use crate::support::{Lake, Outcome, PLACEHOLDER, Server, Topic, eventually};
+
+const CATCH_UP: &str = "run --config varved.toml --until-caught-up";
+
+struct Broker(MockCluster<'static, DefaultProducerContext>);
+
+impl Broker {
+    fn with_topics(topics: &[&str]) -> Self {
+        let cluster = MockCluster::new(1).unwrap();
+        topics.iter().for_each(|topic| cluster.create_topic(topic, 2, 1).unwrap());
+        Self(cluster)
+    }
+
+    fn config(&self, settings: &str) -> String {
+        format!("{settings}\n[kafka]\nbrokers = \"{}\"", self.0.bootstrap_servers())
+    }
+
+    /// Sends the records that the topic has gathered.
+    fn send(&self, topic: &mut Topic) {
+        let producer: BaseProducer =
+            ClientConfig::new().set("bootstrap.servers", self.0.bootstrap_servers()).create().unwrap();
+        for line in topic.records.drain(..) {
+            let saved = SavedRecord::parse(line.to_string().as_bytes()).unwrap();
+            let headers = saved
+                .headers
+                .iter()
+                .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(value) }));
+            let record = BaseRecord::to(&saved.topic).partition(saved.partition).headers(headers);
+            producer.send(BaseRecord { key: saved.key.as_ref(), payload: saved.value.as_ref(), ..record }).unwrap();
+        }
+        producer.flush(Duration::from_secs(60)).unwrap();
+    }
+}
+
+struct Daemon(Child);
+
+impl Daemon {
+    fn start(lake: &Lake) -> Self {
+        Self(
+            lake.command(&["run", "--config", "varved.toml"])
+                .stderr(Stdio::from(std::fs::File::create(lake.path("log")).unwrap()))
+                .spawn()
+                .unwrap(),
+        )
+    }
+
+    fn terminate(mut self) -> Option<i32> {
+        assert!(
+            std::process::Command::new("sh").args(["-c", &format!("kill {}", self.0.id())]).status().unwrap().success()
+        );
+        self.0.wait().unwrap().code()
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+fn wait_for_rows(lake: &Lake, rows: serde_json::Value) {
+    eventually(&rows.to_string(), || lake.run("read TABLE").code == Some(0) && lake.rows() == rows);
+}
+
+#[test]
+fn the_daemon_follows_a_topic_through_an_outage_and_stops_on_sigterm() {
+    let (broker, mut topic) = (Broker::with_topics(&["t"]), Topic::new("id:int64"));
+    let lake = Lake::new(&broker.config("commit_interval = \"50ms\""));
+    let daemon = Daemon::start(&lake);
+    broker.send(topic.upsert(json!([1])));
+    wait_for_rows(&lake, json!([[1]]));
+    broker.0.broker_down(1).unwrap();
+    eventually("a warning", || std::fs::read_to_string(lake.path("log")).unwrap().contains("WARN"));
+    broker.0.broker_up(1).unwrap();
+    broker.send(topic.on(1).upsert(json!([2])));
+    wait_for_rows(&lake, json!([[1], [2]]));
+    assert_eq!(daemon.terminate(), Some(0));
+}
+
+#[test]
+fn sigterm_commits_what_is_buffered() {
+    let (broker, mut topic) = (Broker::with_topics(&["t"]), Topic::new("id:int64"));
+    let lake = Lake::new(&broker.config("commit_interval = \"1h\"\ncommit_records = 2"));
+    broker.send(topic.upsert(json!([1])).upsert(json!([2])).upsert(json!([3])));
+    let daemon = Daemon::start(&lake);
+    wait_for_rows(&lake, json!([[1], [2]]));
+    assert_eq!((daemon.terminate(), lake.rows()), (Some(0), json!([[1], [2], [3]])));
+}
+
+#[test]
+fn a_key_change_holds_its_partition_until_its_delete_comes() {
+    let (broker, mut topic) = (Broker::with_topics(&["t"]), Topic::new("id:int64 body:string"));
+    let lake = Lake::new(&broker.config("commit_interval = \"50ms\""));
+    broker.send(
+        topic
+            .upsert(json!([1, "older"]))
+            .on(1)
+            .upsert(json!([3, "x"]))
+            .at(500)
+            .take_key(&json!([1]), json!([2, PLACEHOLDER])),
+    );
+    let _daemon = Daemon::start(&lake);
+    wait_for_rows(&lake, json!([[1, "older"], [3, "x"]]));
+    broker.send(
+        topic
+            .upsert(json!([4, "y"]))
+            .on(0)
+            .at(400)
+            .upsert(json!([1, "newer"]))
+            .at(500)
+            .give_up_key(json!([1]), &json!([2])),
+    );
+    wait_for_rows(&lake, json!([[2, "newer"], [3, "x"], [4, "y"]]));
+}
+
+#[test]
+fn expired_offsets_stop_that_table_alone_until_a_seek() {
+    let (broker, mut topic) = (Broker::with_topics(&["t", "u"]), Topic::new("id:int64 v:string"));
+    let mut lake = Lake::new(&broker.config("[[table]]\ntopic = \"u\""));
+    broker.send(topic.upsert(json!([1, ""])));
+    lake.run(CATCH_UP).ok();
+    // The embedded broker keeps 5 MiB of a partition.
+    (0..12).for_each(|_| _ = topic.upsert(json!([2, "x".repeat(600_000)])));
+    topic.upsert(json!([2, ""])).name = "u".into();
+    broker.send(topic.upsert(json!([7, ""])));
+
+    let outcome = lake.run(CATCH_UP);
+    let advice = outcome.stderr.split('`').find_map(|quoted| quoted.strip_prefix("varved ")).unwrap().to_string();
+    outcome.fails(1, &["table t stopped", "partition 0 is to go on at offset 1, but now starts at"]);
+    assert_eq!(lake.rows(), json!([[1, ""]]));
+    lake.run(&advice).ok();
+    lake.run(CATCH_UP).ok();
+    assert_eq!(lake.rows(), json!([[1, ""], [2, ""]]));
+    lake.table = "u".into();
+    assert_eq!(lake.rows(), json!([[7, ""]]));
+}
+
+#[test]
+fn another_topic_of_the_same_name_stops_the_table_and_a_seek_resumes_the_running_daemon() {
+    let (old, new, mut topic) = (Broker::with_topics(&["t"]), Broker::with_topics(&["t"]), Topic::new("id:int64"));
+    let lake = Lake::new(&old.config(""));
+    old.send(topic.upsert(json!([1])));
+    lake.run(CATCH_UP).ok();
+    new.send(topic.upsert(json!([2])).upsert(json!([3])));
+    lake.configure(&new.config("commit_interval = \"50ms\""));
+    lake.run("validate --config varved.toml").fails(1, &["stored offsets mean nothing"]);
+
+    let _daemon = Daemon::start(&lake);
+    eventually("the stop", || std::fs::read_to_string(lake.path("log")).unwrap().contains("table t stopped"));
+    lake.run("seek TABLE --earliest").ok();
+    wait_for_rows(&lake, json!([[1], [2], [3]]));
+}
+
+#[test]
+fn a_missing_topic_and_an_unreachable_broker_are_named() {
+    let broker = Broker::with_topics(&["other"]);
+    let lake = Lake::new(&broker.config(""));
+    lake.run(CATCH_UP).fails(1, &["has no topic t"]);
+    assert!(!lake.table_path().exists());
+    broker.0.broker_down(1).unwrap();
+    lake.run("run --config varved.toml")
+        .fails(1, &["cannot reach Kafka", &broker.0.bootstrap_servers(), "`kafka.brokers`"]);
+}
+
+#[test]
+fn an_oauth_token_is_asked_for_with_client_credentials_and_never_logged() {
+    let (broker, server) =
+        (Broker::with_topics(&["t"]), Server::start(|_, _| (200, json!({"access_token": "SECRET"}).to_string())));
+    let login = format!(
+        "[kafka.oauth]\ntoken_url = \"{}/token\"\nclient_id = \"id\"\nclient_secret = \"SECRET\"\nscope = \"a b\"",
+        server.url
+    );
+    let lake = Lake::new(&format!("{}\n{login}", broker.config("")));
+    let outcome: Outcome =
+        lake.command(&["validate", "--config", "varved.toml"]).env("VARVED_LOG", "trace").output().unwrap().into();
+    assert!(!outcome.stderr.contains("SECRET"), "{}", outcome.stderr);
+    // The embedded broker speaks neither TLS nor SASL, so the login itself is the interop suite's to test.
+    outcome.fails(1, &["cannot reach Kafka", "SSL"]);
+    let request = &server.requests.lock().unwrap()[0];
+    assert!(
+        request.contains("Basic aWQ6U0VDUkVU") && request.ends_with("grant_type=client_credentials&scope=a+b"),
+        "{request}"
+    );
+}

@@ -1,0 +1,23 @@
+//! Every test that needs no server, in one binary, which saves linking.
+
+mod avro;
+mod commands;
+mod config;
+mod damage;
+mod dead_letters;
+mod deletes;
+mod files;
+mod garbage;
+mod index;
+mod kafka;
+mod offsets;
+mod order;
+mod privacy;
+mod pulls;
+mod recordings;
+mod released;
+mod schemas;
+mod simulation;
+mod support;
+mod toast;
+mod types;

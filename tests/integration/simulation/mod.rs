@@ -1,0 +1,60 @@
+//! A deterministic simulation of the real table code: two writers, a compactor and a puller, which crash at random, on a
+//! store that fails, under clocks that jump. Then the faults stop, and the table must catch up and equal a model.
+//!
+//! `VARVED_SEEDS=17..18` chooses the seeds. `plant-bugs` shows that the checks can fail.
+
+mod judge;
+mod model;
+mod store;
+mod world;
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use rayon::prelude::*;
+use world::{Shape, Tally, run};
+
+/// Short runs on few keys, so that many seeds fit and most steps collide.
+const STORMY: Shape = Shape { keys: 8, changes: 24, commit_records: 10, max_fault_rate: 0.1 };
+/// Long runs on a store that works, so that file groups fill and split.
+const LONG: Shape = Shape { keys: 120, changes: 400, commit_records: 40, max_fault_rate: 0.0 };
+
+fn run_all(default_seeds: Range<u64>, shape: Shape) -> Tally {
+    let chosen = std::env::var("VARVED_SEEDS").ok().map(|text| {
+        let (from, to) = text.split_once("..").expect("VARVED_SEEDS is a range, such as 0..1000");
+        from.parse().unwrap()..to.parse().unwrap()
+    });
+    let seeds = chosen.unwrap_or(default_seeds);
+    let one = |seed| {
+        catch_unwind(|| run(seed, shape))
+            .unwrap_or_else(|_| panic!("run it again with VARVED_SEEDS={seed}..{}", seed + 1))
+    };
+    let total = seeds.clone().into_par_iter().map(one).reduce(Tally::default, |a, b| Tally {
+        trace: a.trace ^ b.trace,
+        calls: a.calls + b.calls,
+        faults: a.faults + b.faults,
+        crashes: a.crashes + b.crashes,
+        commits: a.commits + b.commits,
+        pulls: a.pulls + b.pulls,
+    });
+    println!("seeds {seeds:?}: {total:?}");
+    total
+}
+
+#[test]
+fn every_record_takes_effect_once_under_any_fault() {
+    assert!(run_all(0..300, STORMY).commits > 0);
+}
+
+#[test]
+fn random_changes_compactions_and_restarts_agree_with_a_map() {
+    assert!(run_all(0..16, LONG).commits > 0);
+}
+
+#[test]
+fn one_seed_gives_one_run() {
+    for seed in 0..5 {
+        assert_eq!(run(seed, STORMY), run(seed, STORMY));
+    }
+    assert_ne!(run(5, STORMY).trace, run(6, STORMY).trace);
+}
