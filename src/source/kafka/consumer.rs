@@ -82,6 +82,11 @@ impl Dealer {
                         old.end(Message::Changed);
                         follow(&self.client, &topic, &mut old);
                     }
+                    // Unasked, librdkafka takes up to a second to look for a new topic's leaders. The answer is its own
+                    // to keep, so only a first topic, which holds up no other, waits for the connection.
+                    let _ = self
+                        .client
+                        .fetch_metadata(Some(&topic), if self.feeds.len() == 1 { IDLE_TICK } else { Duration::ZERO });
                 }
                 Ok(Command::Compare(topics)) => {
                     for (topic, now) in topics {
