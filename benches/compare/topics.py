@@ -1,0 +1,69 @@
+"""Puts the workload's events in Kafka."""
+
+import multiprocessing
+import time
+from collections.abc import Iterable
+from itertools import repeat
+from typing import Literal
+
+from confluent_kafka import KafkaError, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
+from confluent_kafka.cimpl import NewTopic
+
+from digest import Digest, Failure
+from wire import ENCODINGS
+from workload import Event, Orders, Shape
+
+PARTITIONS = 4
+# Processes that generate. Each has its own rows and its own partitions, so the topic is the same in every run.
+SHARDS = 2
+Phase = Literal["snapshot", "changes"]
+
+
+def recreate(brokers: str, topic: str) -> None:
+    admin = AdminClient({"bootstrap.servers": brokers, "log_level": 3})
+    if topic in admin.list_topics(timeout=30).topics:
+        admin.delete_topics([topic])[topic].result()
+    while True:
+        try:
+            admin.create_topics([NewTopic(topic, PARTITIONS, 1)])[topic].result()
+            return
+        except KafkaException as error:
+            if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                raise
+            time.sleep(0.2)
+
+
+def send(brokers: str, topic: str, encoding: str, events: Iterable[tuple[int, Event]], linger_ms: int) -> None:
+    """Each event comes with its shard, within whose partitions its key picks one. A tombstone follows a delete."""
+    settings = {"compression.type": "lz4", "linger.ms": linger_ms, "enable.idempotence": True}
+    # Errors only: a new broker makes the first producer warn that it retries.
+    producer = Producer({"bootstrap.servers": brokers, "log_level": 3, **settings})
+    producer.list_topics(topic, timeout=30)
+    encode, each = ENCODINGS[encoding], PARTITIONS // SHARDS
+    for shard, event in events:
+        key, value = encode(event)
+        partition = shard * each + int(event[1][-1], 16) % each
+        for payload in (value,) if event[2] else (value, None):
+            while True:
+                try:
+                    producer.produce(topic, payload, key, partition)
+                    break
+                except BufferError:
+                    producer.poll(0.01)
+    if producer.flush(120):
+        raise Failure(f"some records did not reach {topic}")
+
+
+def fill_shard(brokers: str, topic: str, shape: Shape, phase: Phase, shard: int) -> Digest:
+    orders = Orders(shape, shard, SHARDS)
+    events = orders.snapshot() if phase == "snapshot" else orders.changes()
+    send(brokers, topic, shape.encoding, zip(repeat(shard), events), linger_ms=100)
+    return orders.digest
+
+
+def fill(brokers: str, topic: str, shape: Shape, phase: Phase) -> Digest:
+    """Produces one phase, and returns what it adds to the table."""
+    with multiprocessing.get_context("spawn").Pool(SHARDS) as pool:
+        digests = pool.starmap(fill_shard, [(brokers, topic, shape, phase, shard) for shard in range(SHARDS)])
+    return sum(digests, Digest())
