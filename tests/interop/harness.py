@@ -1,5 +1,6 @@
 """Drives the binary, the rig and the stock readers."""
 
+import gzip
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 from compare import differences
 
 RIG = Path(__file__).resolve().parents[1] / "rig"
+STREAMS = RIG.with_name("streams")
 DEADLINE_S = 120
 STOCK_READERS = ["spark", "hudi-rs"]
 
@@ -33,6 +35,10 @@ def wait_for(what, look, every_s=0.2):
 
 def json_lines(text):
     return [json.loads(line) for line in text.split("\n") if line]
+
+
+def recording(name):
+    return json_lines(gzip.decompress((STREAMS / name / "records.jsonl.gz").read_bytes()).decode())
 
 
 def assert_same_rows(expected, actual):
@@ -148,9 +154,10 @@ class Lake:
         return self.varved("run", "--config", self.config, "--until-caught-up", status=status).stderr
 
     def ingest(self, records):
+        """Returns the log."""
         file = self.folder / "records.jsonl"
         file.write_text("".join(json.dumps(record) + "\n" for record in records))
-        self.varved("ingest", "--config", self.config, file)
+        return self.varved("ingest", "--config", self.config, file).stderr
 
     def start(self):
         command = [os.environ["VARVED_BIN"], "run", "--config", self.config]

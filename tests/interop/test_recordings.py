@@ -1,44 +1,23 @@
 """What Debezium really sent, through real Kafka in small commits, reads the same in varved and the stock readers."""
 
-import gzip
-import json
-import re
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
-from harness import STOCK_READERS, Judge, Lake, assert_same_rows, json_lines
+from harness import STOCK_READERS, STREAMS, Judge, Lake, assert_same_rows, json_lines, recording
+from mocks import Registry, serving
 
-STREAMS = Path(__file__).resolve().parents[1] / "streams"
 EXPECTED = {file.stem: file for file in sorted(STREAMS.glob("*/expected/*.jsonl"))}
 STATES = ["logs", "pending", "compacted"]
 PARTITIONED = {"shop.public.orders": ["region"]}
 WITH_HISTORY = ["shop.public.orders", "myshop.myshop.order_items", "ddl.public.products"]
 
 
-class Registry(BaseHTTPRequestHandler):
-    """The one call of Confluent's schema registry that a consumer needs."""
-
-    def do_GET(self):
-        asked = re.match(r"/schemas/ids/(\d+)", self.path)
-        file = asked and STREAMS / "pg-avro/schemas" / f"{asked[1]}.avsc"
-        if not file or not file.exists():
-            return self.send_error(404)
-        self.send_response(200)
-        self.send_header("Content-Type", "application/vnd.schemaregistry.v1+json")
-        self.end_headers()
-        self.wfile.write(json.dumps({"schema": file.read_text()}).encode())
-
-
 @pytest.fixture(scope="module")
 def registry():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Registry) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    with serving(Registry) as url:
+        yield url
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +27,7 @@ def lakes(kafka, registry, tmp_path_factory):
     logs, pending, compacted = (Lake(folder / state, kafka.address) for state in STATES)
     tables, early, late = [], [], []
     for file in sorted(STREAMS.glob("*/records.jsonl.gz")):
-        records = json_lines(gzip.decompress(file.read_bytes()).decode())
+        records = recording(file.parent.name)
         topics = sorted({record["topic"] for record in records})
         kafka.create(*topics)
         small = {"commit_records": len(records) // 50, "compact_after_commits": 0}

@@ -1,0 +1,69 @@
+"""HTTP servers that the rig has no real one of."""
+
+import base64
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from harness import STREAMS
+
+
+@contextmanager
+def serving(handler, tls=None):
+    """Yields the server's URL."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def has_login(self):
+        return self.headers["Authorization"] == "Basic " + base64.b64encode(b"varved:varved-secret").decode()
+
+    def answer(self, value):
+        body = json.dumps(value).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+class Registry(Handler):
+    """The one call of Confluent's schema registry that a consumer needs, with the schemas of `pg-avro`."""
+
+    def do_GET(self):
+        asked = re.match(r"/schemas/ids/(\d+)", self.path)
+        file = asked and STREAMS / "pg-avro/schemas" / f"{asked[1]}.avsc"
+        if not file or not file.exists():
+            return self.send_error(404)
+        self.answer({"schema": file.read_text()})
+
+
+class RegistryWithLogin(Registry):
+    def do_GET(self):
+        return super().do_GET() if self.has_login() else self.send_error(401)
+
+
+def unsigned_jwt(**claims):
+    parts = (base64.urlsafe_b64encode(json.dumps(part).encode()).decode() for part in ({"alg": "none"}, claims))
+    return "".join(f"{part.rstrip('=')}." for part in parts)
+
+
+class TokenServer(Handler):
+    """OAuth 2's client-credentials grant."""
+
+    TOKEN = unsigned_jwt(sub="varved", exp=4_000_000_000)
+
+    def do_POST(self):
+        form = self.rfile.read(int(self.headers["Content-Length"]))
+        if not self.has_login() or b"grant_type=client_credentials" not in form:
+            return self.send_error(401)
+        self.answer({"access_token": self.TOKEN, "token_type": "Bearer", "expires_in": 3600})
