@@ -7,7 +7,9 @@ use futures::TryStreamExt;
 use object_store::memory::InMemory;
 use tokio::runtime::Runtime;
 use varved::ReadOptions;
-use varved::internals::{Changes, Clock, Committed, Decoder, Env, Origin, Records, Settings, Storage, Table, Writer, compact};
+use varved::internals::{
+    Changes, Clock, Committed, Decoder, Env, Origin, Records, Settings, Storage, Table, Writer, compact,
+};
 
 const ROWS: i64 = 50_000;
 const CHUNK_ROWS: i64 = 1000;
@@ -31,10 +33,20 @@ fn chunks(round: i64) -> Vec<Records> {
         let mut records = Records::default();
         for row in first..first + CHUNK_ROWS {
             let (id, offset) = (xxhash_rust::xxh3::xxh3_128(&row.to_le_bytes()), round * ROWS + row);
-            let after = format!(r#"{{"id":"{id:032x}","customer":{row},"status":"paid","discount":0.25,"note":"leave it with the neighbour, reference {offset}","updated_at":1790000000000000}}"#);
-            let source = format!(r#"{{"version":"3.7.1.Final","connector":"postgresql","ts_ms":1790000000000,"db":"shop","table":"orders","lsn":{offset}}}"#);
+            let after = format!(
+                r#"{{"id":"{id:032x}","customer":{row},"status":"paid","discount":0.25,"note":"leave it with the neighbour, reference {offset}","updated_at":1790000000000000}}"#
+            );
+            let source = format!(
+                r#"{{"version":"3.7.1.Final","connector":"postgresql","ts_ms":1790000000000,"db":"shop","table":"orders","lsn":{offset}}}"#
+            );
             let value = format!(r#"{{"before":null,"after":{after},"source":{source},"op":"u"}}"#);
-            records.push(0, offset, Some(format!(r#"{{"id":"{id:032x}"}}"#).as_bytes()), Some(value.as_bytes()), Vec::new());
+            records.push(
+                0,
+                offset,
+                Some(format!(r#"{{"id":"{id:032x}"}}"#).as_bytes()),
+                Some(value.as_bytes()),
+                Vec::new(),
+            );
         }
         records
     };
@@ -47,7 +59,10 @@ fn decode(chunks: &[Records]) -> Vec<Changes> {
 }
 
 async fn commit(table: &Table, mut changes: Vec<Changes>) {
-    Writer::new(table, Origin::default(), usize::MAX).commit(&mut changes, false, &mut Committed::default()).await.unwrap();
+    Writer::new(table, Origin::default(), usize::MAX)
+        .commit(&mut changes, false, &mut Committed::default())
+        .await
+        .unwrap();
 }
 
 async fn table_with(commits: &[Vec<Changes>]) -> Table {
@@ -83,7 +98,9 @@ fn hot_loops(criterion: &mut Criterion) {
         let table = after(2);
         bench.iter(|| runtime.block_on(read(&table)));
     });
-    group.bench_function("compact", |bench| bench.iter_batched(|| after(2), |table| runtime.block_on(fold(&table)), BatchSize::PerIteration));
+    group.bench_function("compact", |bench| {
+        bench.iter_batched(|| after(2), |table| runtime.block_on(fold(&table)), BatchSize::PerIteration)
+    });
 }
 
 criterion_group!(benches, hot_loops);

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::run::stopped_by_signals;
-use crate::{Config, Result};
+use super::run::daemon;
+use super::trim::Trim;
+use crate::Result;
 
 #[derive(Args)]
 pub struct Ingest {
@@ -18,7 +19,7 @@ pub struct Ingest {
 }
 
 impl Ingest {
-    pub async fn run(self) -> Result<()> {
-        stopped_by_signals(Config::load(&self.config)?)?.ingest(self.files).await
+    pub async fn run(self, trim: Trim) -> Result<()> {
+        daemon(&self.config, trim)?.ingest(self.files).await
     }
 }

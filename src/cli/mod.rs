@@ -14,6 +14,7 @@ mod read;
 mod run;
 mod seek;
 mod timeline;
+mod trim;
 mod validate;
 mod verify;
 
@@ -24,6 +25,7 @@ use clap::{Args, Parser};
 use tracing_subscriber::EnvFilter;
 
 use crate::{Error, ErrorKind, Result, Table};
+use trim::Trim;
 
 /// The threads that wait for a disk or for Kafka's answers, however many tables there are.
 const BLOCKING_THREADS: usize = 24;
@@ -76,7 +78,7 @@ impl TableArgument {
 }
 
 /// Runs the command that the process was started with.
-pub fn main() -> ExitCode {
+pub fn main(trim: Trim) -> ExitCode {
     let command = Command::parse();
     let level = if matches!(command, Command::Demo(_)) { "warn" } else { "info" };
     let filter =
@@ -96,7 +98,7 @@ pub fn main() -> ExitCode {
         .enable_all()
         .build();
     let result = runtime.map_err(Error::internal).and_then(|runtime| {
-        let result = runtime.block_on(command.run());
+        let result = runtime.block_on(command.run(trim));
         runtime.shutdown_background();
         result
     });
@@ -110,11 +112,11 @@ pub fn main() -> ExitCode {
 }
 
 impl Command {
-    async fn run(self) -> Result<()> {
+    async fn run(self, trim: Trim) -> Result<()> {
         match self {
             Self::Demo(command) => command.run().await,
-            Self::Run(command) => command.run().await,
-            Self::Ingest(command) => command.run().await,
+            Self::Run(command) => command.run(trim).await,
+            Self::Ingest(command) => command.run(trim).await,
             Self::Validate(command) => command.run().await,
             Self::Read(command) => command.run().await,
             Self::Pull(command) => command.run().await,

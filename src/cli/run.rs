@@ -1,10 +1,11 @@
 //! `varved run`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::trim::{Trim, keep_within};
 use crate::{Config, Daemon, Error, Result};
 
 #[derive(Args)]
@@ -18,16 +19,18 @@ pub struct Run {
 }
 
 impl Run {
-    pub async fn run(self) -> Result<()> {
-        let daemon = stopped_by_signals(Config::load(&self.config)?)?;
+    pub async fn run(self, trim: Trim) -> Result<()> {
+        let daemon = daemon(&self.config, trim)?;
         if self.until_caught_up { daemon.run_until_caught_up().await } else { daemon.run().await }
     }
 }
 
 /// A daemon that SIGTERM or Ctrl-C stops after a last commit. A second Ctrl-C does not wait for that.
-pub fn stopped_by_signals(config: Config) -> Result<Daemon> {
+pub fn daemon(config: &Path, trim: Trim) -> Result<Daemon> {
     let listen = |kind| signal(kind).map_err(Error::internal);
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let config = Config::load(config)?;
+    tokio::spawn(keep_within(config.memory_bytes(), trim));
     let daemon = Daemon::new(config)?;
     let stopper = daemon.clone();
     tokio::spawn(async move {

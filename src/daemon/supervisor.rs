@@ -22,6 +22,7 @@ const SEEK_INTERVAL: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_secs(300);
 /// A topic whose first records tell nothing becomes a table, whose dead letters then say what is wrong.
 const RECORDS_TO_TELL: usize = 100;
+const TIME_TO_TELL: Duration = Duration::from_secs(5);
 
 struct Supervisor<'a> {
     daemon: &'a Shared,
@@ -115,7 +116,8 @@ impl Supervisor<'_> {
         let mut subscription = self.topic.subscribe(&Cursor::default()).await?;
         let (mut seen, mut records_seen) = (Vec::new(), 0);
         let holds_rows = loop {
-            let message = subscription.inbox.next().await;
+            let patience = if records_seen == 0 { Duration::MAX } else { TIME_TO_TELL };
+            let Ok(message) = tokio::time::timeout(patience, subscription.inbox.next()).await else { break true };
             let verdict = match &message {
                 Message::Records(records) => {
                     decoder.fetch_schemas(&self.daemon.env, records).await;

@@ -3,8 +3,8 @@
 //! | Share | Holds | When it is full |
 //! |---|---|---|
 //! | 1/4 | Decoded changes, until they are committed | Tables commit early, and stop reading |
-//! | 1/5 | Cached filters | The least recently used is dropped |
-//! | 1/5 | Merges of file slices | The next merge waits |
+//! | 1/6 | Cached filters | The least recently used is dropped |
+//! | 1/4 | Merges of file slices | The next merge waits |
 //! | 1/8 | Kafka's prefetch, and records waiting to be decoded | Fetching stops |
 //!
 //! The rest is for the program itself, a commit's working space and the allocator's slack.
@@ -32,10 +32,10 @@ impl Memory {
     pub fn new(budget_bytes: usize) -> Self {
         let shared_bytes = budget_bytes.max(MIN_MEMORY_BYTES) - PROGRAM_BYTES;
         Self {
-            cache: Cache::new(shared_bytes / 5),
+            cache: Cache::new(shared_bytes / 6),
             shared_bytes,
             buffered: Arc::new(watch::Sender::new(0)),
-            merges_kib: Arc::new(Semaphore::new(shared_bytes / 5 / 1024)),
+            merges_kib: Arc::new(Semaphore::new(shared_bytes / 4 / 1024)),
         }
     }
 
@@ -74,7 +74,7 @@ impl Memory {
 
     /// Waits for room to merge a file slice. One that needs more than the whole share runs alone.
     pub async fn reserve_merge(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
-        let kib = (bytes.min(self.shared_bytes / 5) / 1024).min(u32::MAX as usize);
+        let kib = (bytes.min(self.shared_bytes / 4) / 1024).min(u32::MAX as usize);
         self.merges_kib.clone().acquire_many_owned(kib as u32).await.map_err(Error::internal)
     }
 }

@@ -38,8 +38,8 @@ pub struct Env {
     pub clock: Arc<dyn Clock>,
     pub cpu: Cpu,
     pub memory: Memory,
-    /// How often the bloom filter of a new base file may claim a key that it lacks.
-    pub false_positive_rate: f64,
+    /// Bits that are set in every word of a new bloom filter. Tests set some, so that filters are often wrong.
+    pub bloom_noise: u64,
     random: Mutex<StdRng>,
 }
 
@@ -56,7 +56,7 @@ impl Env {
 
     fn new(clock: Arc<dyn Clock>, random: StdRng, cpu: Cpu, memory_bytes: usize) -> Self {
         let memory = Memory::new(memory_bytes);
-        Self { clock, cpu, memory, false_positive_rate: 1e-6, random: Mutex::new(random) }
+        Self { clock, cpu, memory, bloom_noise: 0, random: Mutex::new(random) }
     }
 
     pub fn random(&self) -> u128 {

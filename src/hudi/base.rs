@@ -1,6 +1,7 @@
 //! How base files are encoded as Parquet.
 
 use std::collections::HashSet;
+use std::io;
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType};
@@ -19,8 +20,28 @@ const PAGE_BYTES: usize = 512 << 10;
 /// A row group is held in memory while it is written or read.
 pub const ROW_GROUP_BYTES: usize = 8 << 20;
 
+/// Bytes in buffers of one size. A row group comes all at once, and one growing buffer would copy it again and again.
+#[derive(Default)]
+pub struct Pieces(pub Vec<Vec<u8>>);
+
+impl io::Write for Pieces {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        const PIECE_BYTES: usize = 256 << 10;
+        let mut last =
+            self.0.pop_if(|last| last.len() < PIECE_BYTES).unwrap_or_else(|| Vec::with_capacity(PIECE_BYTES));
+        let taken = bytes.len().min(PIECE_BYTES - last.len());
+        last.extend_from_slice(&bytes[..taken]);
+        self.0.push(last);
+        Ok(taken)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 /// A writer for rows like these. The same rows in the same batches always give the same bytes.
-pub fn writer(sample: &RecordBatch) -> Result<ArrowWriter<Vec<u8>>> {
+pub fn writer(sample: &RecordBatch) -> Result<ArrowWriter<Pieces>> {
     // Without this, Spark refuses dates before 1582 and old timestamps.
     let footer = vec![KeyValue::new("org.apache.spark.version".into(), "3.5.0".to_string())];
     let mut properties = WriterProperties::builder()
@@ -33,13 +54,29 @@ pub fn writer(sample: &RecordBatch) -> Result<ArrowWriter<Vec<u8>>> {
     for (field, column) in sample.schema().fields().iter().zip(sample.columns()) {
         if is_mostly_distinct(column) {
             properties = properties.set_column_dictionary_enabled(field.name().as_str().into(), false);
+            if is_incompressible(column) {
+                properties = properties.set_column_compression(field.name().as_str().into(), Compression::UNCOMPRESSED);
+            }
         }
     }
     for unsearched in [meta::SEQNO, meta::PARTITION_PATH, meta::FILE_NAME, meta::POSITION] {
         properties = properties.set_column_statistics_enabled(META_COLUMNS[unsearched].into(), EnabledStatistics::None);
     }
     let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-    ArrowWriter::try_new_with_options(Vec::new(), sample.schema(), options).map_err(Error::internal)
+    ArrowWriter::try_new_with_options(Pieces::default(), sample.schema(), options).map_err(Error::internal)
+}
+
+/// Whether Snappy would save less than an eighth. It is slowest on just such values, as UUIDs and hashes are.
+fn is_incompressible(column: &dyn Array) -> bool {
+    const SAMPLE_BYTES: usize = 16 << 10;
+    let (ends, bytes) = match column.data_type() {
+        DataType::Utf8 => (column.as_string::<i32>().value_offsets(), column.as_string::<i32>().value_data()),
+        DataType::Binary => (column.as_binary::<i32>().value_offsets(), column.as_binary::<i32>().value_data()),
+        _ => return false,
+    };
+    let sample = bytes[ends[0] as usize..ends[column.len()] as usize].get(..SAMPLE_BYTES);
+    let packed = sample.and_then(|sample| snap::raw::Encoder::new().compress_vec(sample).ok());
+    packed.is_some_and(|packed| packed.len() * 8 > SAMPLE_BYTES * 7)
 }
 
 /// Whether a dictionary would only cost time.

@@ -21,8 +21,14 @@ const NULL: &str = "__null__";
 const EMPTY: &str = "__empty__";
 const ESCAPED: &str = "__escaped__";
 
+#[inline]
 pub fn hash(record_key: &str) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(record_key.as_bytes())
+    hash_bytes(record_key.as_bytes())
+}
+
+#[inline]
+pub fn hash_bytes(record_key: &[u8]) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(record_key)
 }
 
 /// Makes the keys of one schema's rows.
@@ -56,6 +62,10 @@ impl KeyCodec {
             Ok(Part { column, kind, label })
         };
         Ok(Self { parts: schema.key.iter().enumerate().map(part).collect::<Result<_>>()? })
+    }
+
+    pub fn is_one_text(&self) -> bool {
+        matches!(self.parts.as_slice(), [Part { kind: Kind::String, .. }])
     }
 
     /// Where the key's columns lie among the table's own.

@@ -52,17 +52,15 @@ impl BlockWriter {
         Ok(Self { instant: instant.to_string(), avro_schema, encoder })
     }
 
-    /// Appends a data block.
-    pub fn data(&mut self, rows: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
+    pub fn data(&mut self, rows: &RecordBatch) -> Result<Vec<u8>> {
         self.encoder.encode(rows).map_err(Error::internal)?;
         let datums = self.encoder.flush();
-        self.block(out, DATA_BLOCK, 4 + datums.len() * 4 + datums.bytes().len(), |out| {
+        Ok(self.block(DATA_BLOCK, 4 + datums.len() * 4 + datums.bytes().len(), |out| {
             put_i32(out, datums.len() as i32);
             for ends in datums.offsets().windows(2) {
                 put_sized(out, &datums.bytes()[ends[0]..ends[1]]);
             }
-        });
-        Ok(())
+        }))
     }
 
     pub fn deletes<'a>(&self, partition: &str, keys: impl ExactSizeIterator<Item = &'a str>) -> Vec<u8> {
@@ -77,14 +75,12 @@ impl BlockWriter {
             avro::write_long(&mut datum, 0);
         }
         avro::write_long(&mut datum, 0);
-        let mut out = Vec::new();
-        self.block(&mut out, DELETE_BLOCK, 4 + datum.len(), |out| put_sized(out, &datum));
-        out
+        self.block(DELETE_BLOCK, 4 + datum.len(), |out| put_sized(out, &datum))
     }
 
-    fn block(&self, out: &mut Vec<u8>, kind: i32, body_bytes: usize, write_body: impl FnOnce(&mut Vec<u8>)) {
-        let start = out.len();
-        out.reserve(body_bytes + self.avro_schema.len() + 100);
+    fn block(&self, kind: i32, body_bytes: usize, write_body: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+        let mut block = Vec::with_capacity(body_bytes + self.avro_schema.len() + 100);
+        let out = &mut block;
         out.extend(MAGIC);
         out.extend([0; 8]);
         for number in [FORMAT_VERSION, kind, 2] {
@@ -98,9 +94,10 @@ impl BlockWriter {
         put_i32(out, CONTENT_VERSION);
         write_body(out);
         put_i32(out, 0);
-        out.extend(((out.len() - start) as u64).to_be_bytes());
-        let following = (out.len() - start - PREFIX_BYTES) as u64;
-        out[start..][MAGIC.len()..PREFIX_BYTES].copy_from_slice(&following.to_be_bytes());
+        out.extend((out.len() as u64).to_be_bytes());
+        let following = (out.len() - PREFIX_BYTES) as u64;
+        out[MAGIC.len()..PREFIX_BYTES].copy_from_slice(&following.to_be_bytes());
+        block
     }
 }
 
@@ -139,9 +136,19 @@ pub enum Block {
 #[derive(Default)]
 pub struct BlockReader {
     decoder: Option<(Vec<u8>, Decoder)>,
+    unread: &'static [usize],
+    /// Says by its record key whether a row is wanted.
+    pub choose: Option<Chooser>,
 }
 
+type Chooser = Box<dyn Fn(&[u8]) -> bool + Send + Sync>;
+
 impl BlockReader {
+    /// A reader that passes over these columns.
+    pub fn without(unread: &'static [usize]) -> Self {
+        Self { decoder: None, unread, choose: None }
+    }
+
     pub fn decode(&mut self, block: &[u8]) -> Result<Block> {
         require(block_length(block)? == block.len())?;
         let input = &mut &block[PREFIX_BYTES..];
@@ -166,29 +173,45 @@ impl BlockReader {
         // A decoder that failed holds half a row, so it is kept only after a success.
         let (schema, mut decoder) = match self.decoder.take() {
             Some((known, decoder)) if known == schema => (known, decoder),
-            _ => (schema.to_vec(), new_decoder(schema)?),
+            _ => (schema.to_vec(), new_decoder(schema, self.unread)?),
         };
         let count = take_length::<4>(content)?;
         require((1..=MAX_BLOCK_ROWS).contains(&count))?;
         for _ in 0..count {
             let datum = take_sized::<4>(content)?;
-            require(decoder.decode(datum).map_err(Error::damaged)? == datum.len())?;
+            if self.choose.as_ref().is_none_or(|choose| record_key(datum).is_none_or(choose)) {
+                require(decoder.decode(datum).map_err(Error::damaged)? == datum.len())?;
+            }
         }
         require(content.is_empty())?;
-        let rows = decoder.flush().map_err(Error::damaged)?.ok_or_else(torn)?;
+        let rows = decoder.flush().map_err(Error::damaged)?.unwrap_or_else(|| RecordBatch::new_empty(decoder.schema()));
         self.decoder = Some((schema, decoder));
         Ok(rows)
     }
 }
 
+/// A row starts with its commit time, sequence number and record key, each a string that is not null.
+fn record_key(mut datum: &[u8]) -> Option<&[u8]> {
+    let mut next = || (avro::read_long(&mut datum)? == 1).then(|| avro::read_bytes(&mut datum))?;
+    next().and_then(|_| next()).and_then(|_| next())
+}
+
 /// The most rows in a data block.
 pub const MAX_BLOCK_ROWS: usize = 4096;
 
-fn new_decoder(schema: &[u8]) -> Result<Decoder> {
+fn new_decoder(schema: &[u8], unread: &[usize]) -> Result<Decoder> {
+    #[derive(serde::Deserialize)]
+    struct Record {
+        fields: Vec<serde::de::IgnoredAny>,
+    }
+    let columns = serde_json::from_slice::<Record>(schema).map_err(Error::damaged)?.fields.len();
     let mut store = SchemaStore::new();
     let schema = AvroSchema::new(String::from_utf8(schema.to_vec()).map_err(Error::damaged)?);
     let fingerprint = store.register(schema).map_err(Error::damaged)?;
-    let builder = ReaderBuilder::new().with_writer_schema_store(store).with_active_fingerprint(fingerprint);
+    let mut builder = ReaderBuilder::new().with_writer_schema_store(store).with_active_fingerprint(fingerprint);
+    if !unread.is_empty() {
+        builder = builder.with_projection((0..columns).filter(|column| !unread.contains(column)).collect());
+    }
     builder
         .with_decoder_mode(DecoderMode::UnframedDatum)
         .with_batch_size(MAX_BLOCK_ROWS)

@@ -1,13 +1,18 @@
 //! Runs a table's pending compactions beside its commits.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use tokio::sync::Notify;
 
 use crate::env::Backoff;
-use crate::error::Error;
+use crate::error::{Error, Result};
+use crate::hudi::Instant;
 use crate::maintain::compact;
 use crate::table::Table;
+use crate::table::state::Plan;
 
 pub struct Compactor {
     table: Table,
@@ -36,21 +41,40 @@ impl Compactor {
         }
     }
 
-    /// It returns only with what stops the table.
+    /// It returns only with what stops the table. Plans have no file group in common, so they run side by side.
     pub async fn run(self: Arc<Self>) -> Error {
-        let mut backoff = Backoff::default();
+        let (mut running, mut begun) = (FuturesUnordered::new(), BTreeSet::new());
         loop {
             if self.is_idle() {
                 self.finished.notify_one();
-                self.planned.notified().await;
-                continue;
+            } else {
+                let state = self.table.state();
+                running.extend(
+                    state
+                        .plans
+                        .values()
+                        .filter(|plan| begun.insert(plan.instant))
+                        .map(|plan| self.execute(plan.clone())),
+                );
             }
-            match compact::run_pending(&self.table).await {
-                Ok(_) => backoff = Backoff::default(),
+            tokio::select! {
+                Some(done) = running.next() => match done {
+                    Ok(instant) => _ = begun.remove(&instant),
+                    Err(error) => return error.within("compaction"),
+                },
+                () = self.planned.notified() => {}
+            }
+        }
+    }
+
+    async fn execute(&self, plan: Arc<Plan>) -> Result<Instant> {
+        let mut backoff = Backoff::default();
+        loop {
+            match compact::execute(&self.table, &plan).await {
                 Err(error) if error.is_transient() => {
                     backoff.after(&error, &self.table.state().settings.name, self.table.env()).await
                 }
-                Err(error) => return error.within("compaction"),
+                done => return done.map(|()| plan.instant),
             }
         }
     }

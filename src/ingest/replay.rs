@@ -1,5 +1,6 @@
 //! Giving dead letters another try, after the config or the registry has been mended.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -50,12 +51,12 @@ pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
             let done = commit(&mut writer, &records, &file).await?;
             (done.superseded, done.refused_again)
         };
+        let skipped: BTreeSet<(i32, i64)> = skipped.into_iter().collect();
+        let refused: BTreeMap<(i32, i64), String> =
+            refused.into_iter().map(|again: DeadLetter| ((again.partition, again.offset), again.reason)).collect();
         for DeadLetter { topic, partition, offset, .. } in letters {
-            let (outcome, reason) = match refused
-                .iter()
-                .find(|again: &&DeadLetter| (again.partition, again.offset) == (partition, offset))
-            {
-                Some(again) => ("refused", Some(again.reason.clone())),
+            let (outcome, reason) = match refused.get(&(partition, offset)) {
+                Some(reason) => ("refused", Some(reason.clone())),
                 None if skipped.contains(&(partition, offset)) => ("skipped", Some("its key has changed since".into())),
                 None => ("stored", None),
             };

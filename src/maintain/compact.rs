@@ -15,7 +15,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::hudi::timeline::Action;
 use crate::hudi::{Instant, paths};
 use crate::ledger::{Change, GroupFile};
-use crate::schema::meta;
 use crate::table::rows::{FileWriter, Reader};
 use crate::table::state::{Plan, Slice, State};
 use crate::table::{Table, index};
@@ -84,13 +83,12 @@ pub async fn plan_all(table: &Table) -> Result<Option<Instant>> {
 /// Completes the pending plans, and returns their instants.
 pub async fn run_pending(table: &Table) -> Result<Vec<Instant>> {
     let state = table.state();
-    for plan in state.plans.values() {
-        execute(table, plan).await?;
-    }
+    future::try_join_all(state.plans.values().map(|plan| execute(table, plan))).await?;
     Ok(state.plans.keys().copied().collect())
 }
 
-async fn execute(table: &Table, plan: &Plan) -> Result<()> {
+/// Completes one plan, unless another process has.
+pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
     // Whoever made the plan may have died before it was on the timeline.
     if !table.publish_head().await?.plans.contains_key(&plan.instant) {
         return Ok(());
@@ -117,12 +115,8 @@ async fn compact_slice(reader: &Reader, plan: &Plan, slice: Arc<Slice>) -> Resul
     let table = &reader.table;
     let _memory = table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
     let path = paths::base_file(&slice.partition, &slice.group, plan.instant);
-    let name = paths::file_name(&path).to_string();
-    let rows = reader
-        .merge(slice.files().cloned().collect())
-        .and_then(move |rows| future::ready(rows.with_constant(meta::FILE_NAME, &name)));
     let mut writer = FileWriter::base(table, &plan.schema, plan.instant, path);
-    writer.write_all(rows.boxed()).await?;
+    writer.write_all(reader.merge(slice.files().cloned().collect())).await?;
     let written = writer.finish().await?;
     index::store_base(table, &written).await?;
     Ok(GroupFile { group: slice.group.clone(), partition: slice.partition.clone(), file: Arc::new(written.file) })

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use object_store::{MultipartUpload, ObjectStoreExt};
+use object_store::{MultipartUpload, ObjectStoreExt, PutPayload};
 use serde::{Deserialize, Serialize};
 
 use super::Storage;
@@ -16,6 +16,8 @@ use crate::schema::text::write_hex;
 pub const CHUNK_BYTES: usize = 256 << 10;
 /// S3 wants 5 MiB at least, and some stores want all parts but the last to be of one size.
 const PART_BYTES: usize = 8 << 20;
+/// A disk takes any size, and this much is still in the CPU's cache.
+const LOCAL_PART_BYTES: usize = 1 << 20;
 
 /// What the ledger knows of a file's bytes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,39 +34,55 @@ fn write_checksums(out: &mut String, bytes: &[u8]) {
     }
 }
 
-/// Streams a file to the store: in one put if it is small, else in parts.
+/// Streams a file to the store: in one put if it is small, else in parts. It copies no bytes.
 pub struct Upload {
     storage: Storage,
     file: StoredFile,
-    buffer: Vec<u8>,
+    /// Of the last chunk, as far as it goes.
+    checksum: crc32fast::Hasher,
+    waiting: Vec<Bytes>,
+    waiting_bytes: usize,
     parts: Option<Box<dyn MultipartUpload>>,
 }
 
 impl Upload {
     pub fn new(storage: Storage, path: String) -> Self {
-        Self { storage, file: StoredFile { path, size: 0, checksums: String::new() }, buffer: Vec::new(), parts: None }
+        let file = StoredFile { path, size: 0, checksums: String::new() };
+        Self { storage, file, checksum: Default::default(), waiting: Vec::new(), waiting_bytes: 0, parts: None }
     }
 
-    pub async fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+    pub async fn write(&mut self, bytes: Vec<u8>) -> Result<()> {
+        let part_bytes = if self.storage.local_folder.is_some() { LOCAL_PART_BYTES } else { PART_BYTES };
+        let mut bytes = Bytes::from(bytes);
         while !bytes.is_empty() {
-            if self.buffer.len() == PART_BYTES {
+            if self.waiting_bytes == part_bytes {
                 self.send_part().await?;
             }
-            let (now, later) = bytes.split_at(bytes.len().min(PART_BYTES - self.buffer.len()));
-            self.buffer.extend_from_slice(now);
-            bytes = later;
+            let piece = bytes.split_to(bytes.len().min(CHUNK_BYTES - self.waiting_bytes % CHUNK_BYTES));
+            self.checksum.update(&piece);
+            self.waiting_bytes += piece.len();
+            self.waiting.push(piece);
+            if self.waiting_bytes.is_multiple_of(CHUNK_BYTES) {
+                self.end_chunk();
+            }
         }
         Ok(())
     }
 
-    fn take_buffer(&mut self) -> Bytes {
-        self.file.size += self.buffer.len() as u64;
-        write_checksums(&mut self.file.checksums, &self.buffer);
-        std::mem::take(&mut self.buffer).into()
+    fn end_chunk(&mut self) {
+        write_hex(&mut self.file.checksums, &std::mem::take(&mut self.checksum).finalize().to_be_bytes());
+    }
+
+    fn take_waiting(&mut self) -> PutPayload {
+        if !self.waiting_bytes.is_multiple_of(CHUNK_BYTES) {
+            self.end_chunk();
+        }
+        self.file.size += std::mem::take(&mut self.waiting_bytes) as u64;
+        self.waiting.drain(..).collect()
     }
 
     async fn send_part(&mut self) -> Result<()> {
-        let part = self.take_buffer();
+        let part = self.take_waiting();
         let parts = match &mut self.parts {
             Some(parts) => parts,
             None => {
@@ -72,13 +90,13 @@ impl Upload {
                 self.parts.insert(begun.map_err(|error| self.storage.failure("write", &self.file.path, &error))?)
             }
         };
-        parts.put_part(part.into()).await.map_err(|error| self.storage.failure("write", &self.file.path, &error))
+        parts.put_part(part).await.map_err(|error| self.storage.failure("write", &self.file.path, &error))
     }
 
     /// The file exists only once this has returned.
     pub async fn finish(mut self) -> Result<StoredFile> {
         if self.parts.is_none() {
-            let whole = self.take_buffer();
+            let whole = self.take_waiting();
             self.storage.put(&self.file.path, whole).await?;
             return Ok(self.file.clone());
         }
@@ -203,7 +221,7 @@ mod tests {
         let mut content: Vec<u8> = (0..PART_BYTES + 600_000).map(|at| (at % 251) as u8).collect();
         let mut upload = Upload::new(storage.clone(), "file".into());
         for piece in content.chunks(3_000_001) {
-            upload.write(piece).await.unwrap();
+            upload.write(piece.to_vec()).await.unwrap();
         }
         let file = upload.finish().await.unwrap();
 

@@ -15,7 +15,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 
 use crate::error::{Error, ErrorKind, Result, with_causes};
 pub use file::{CHUNK_BYTES, FileReader, StoredFile, Upload};
@@ -119,8 +119,8 @@ impl Storage {
     }
 
     /// Stores a file whole and durably, in place of any other.
-    pub async fn put(&self, path: &str, bytes: impl Into<Bytes>) -> Result<()> {
-        let put = self.store.put(&self.resolve(path)?, bytes.into().into()).await;
+    pub async fn put(&self, path: &str, bytes: impl Into<PutPayload>) -> Result<()> {
+        let put = self.store.put(&self.resolve(path)?, bytes.into()).await;
         put.map(drop).map_err(|error| self.failure("write", path, &error))
     }
 

@@ -94,9 +94,11 @@ impl Table {
         let is_read = |file: &&Arc<DataFile>| options.view == View::Snapshot || file.is_base();
         let slices = state.slices.values().map(|slice| slice.files().filter(is_read).cloned().collect()).collect();
         let first = if options.meta { 0 } else { meta::COUNT };
-        let batches = Reader::new(self, &state.schema)?.scan(slices).and_then(move |batch| async move {
-            Ok(batch.rows.project(&(first..batch.rows.num_columns()).collect::<Vec<_>>())?)
-        });
+        let reader = Reader::new(self, &state.schema)?;
+        let batches =
+            if options.meta { reader.whole() } else { reader }.scan(slices).and_then(move |batch| async move {
+                Ok(batch.rows.project(&(first..batch.rows.num_columns()).collect::<Vec<_>>())?)
+            });
         Ok(Rows::new(state.schema.stored_columns().split_off(first), batches.boxed()))
     }
 }

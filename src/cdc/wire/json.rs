@@ -35,7 +35,7 @@ impl<'a> JsonInput<'a> {
     }
 
     /// The next byte after any spaces, or 0 at the end.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> u8 {
         loop {
             match self.text.as_bytes().get(self.at) {
@@ -46,7 +46,7 @@ impl<'a> JsonInput<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn eat(&mut self, byte: u8) -> bool {
         // Not `at += usize::from(found)`: where a caller branches on `found` too, optimised builds of Rust 1.95 lose it.
         if self.peek() != byte {
@@ -56,12 +56,12 @@ impl<'a> JsonInput<'a> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn require(&mut self, byte: u8, what: &str) -> Decoded<()> {
         if self.eat(byte) { Ok(()) } else { Err(self.expected(what)) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn word(&mut self, word: &str) -> Decoded<()> {
         if !self.rest().starts_with(word.as_bytes()) {
             return Err(self.expected("a value"));
@@ -86,7 +86,7 @@ impl<'a> JsonInput<'a> {
     }
 
     /// Moves to the next quote, backslash or control character, eight bytes at a time.
-    #[inline]
+    #[inline(always)]
     fn pass_plain_text(&mut self) {
         const ONES: u64 = u64::MAX / 255;
         let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES * 0x80);
@@ -105,7 +105,7 @@ impl<'a> JsonInput<'a> {
     }
 
     /// Reads a string. One with escapes is left in `self.unescaped`, if `keep` asks for it, and gives `None`.
-    #[inline]
+    #[inline(always)]
     fn string(&mut self, keep: bool) -> Decoded<Option<&'a str>> {
         self.require(b'"', "a string")?;
         let start = self.at;
@@ -117,6 +117,7 @@ impl<'a> JsonInput<'a> {
         self.escaped_string(start, keep).map(|()| None)
     }
 
+    #[inline(never)]
     fn escaped_string(&mut self, mut start: usize, keep: bool) -> Decoded<()> {
         self.unescaped.clear();
         loop {
@@ -163,7 +164,7 @@ impl<'a> JsonInput<'a> {
         Some(unit)
     }
 
-    #[inline]
+    #[inline(always)]
     fn digits(&mut self) -> Decoded<(u64, usize)> {
         let (mut value, mut count) = (0u64, 0);
         for digit in self.rest().iter().map(|byte| byte.wrapping_sub(b'0')).take_while(|&digit| digit < 10) {
@@ -173,7 +174,7 @@ impl<'a> JsonInput<'a> {
         if count == 0 { Err(self.expected("a value")) } else { Ok((value, count)) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn number(&mut self) -> Decoded<Scalar<'a>> {
         let start = self.at;
         let is_negative = self.rest().first() == Some(&b'-');
@@ -198,7 +199,7 @@ impl<'a> JsonInput<'a> {
         Ok(Scalar::Number(&self.text[start..self.at]))
     }
 
-    #[inline]
+    #[inline(always)]
     fn skip_value(&mut self, depth: usize) -> Decoded<()> {
         match self.peek() {
             b'"' => self.string(false).map(drop),
@@ -234,12 +235,12 @@ impl<'a> JsonInput<'a> {
 }
 
 impl Input for JsonInput<'_> {
-    #[inline]
+    #[inline(always)]
     fn is_null(&mut self, _: &Node) -> Decoded<bool> {
         if self.peek() == b'n' { self.word("null").map(|()| true) } else { Ok(false) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn scalar(&mut self, node: &Node) -> Decoded<Scalar<'_>> {
         match self.peek() {
             b'"' => {

@@ -20,7 +20,7 @@ const HASHES_PER_PASS: u64 = 16 << 20;
 const RELOAD: &str = "load the topic into a new table";
 
 pub async fn check(table: &Table, state: &State) -> Result<Vec<Finding>> {
-    let reader = Reader::new(table, &state.schema)?;
+    let reader = Reader::new(table, &state.schema)?.whole();
     let mut findings = Vec::new();
     for slice in state.slices.values() {
         for file in slice.files() {

@@ -3,13 +3,14 @@
 //! It is global, because a delete carries only its key and a row can change partition. Every file has a key range in
 //! the ledger and a filter beside it. The index is a function of the live files, so whatever is missing is built again.
 
+mod bloom;
 mod filter;
 
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-pub use filter::{Filter, FilterBuilder};
+pub use filter::{Filter, FilterBuilder, contains};
 
 use super::rows::{KeySet, Reader, Written};
 use super::state::Slice;
@@ -68,8 +69,8 @@ pub async fn rebuild(reader: &Reader, file: &DataFile) -> Result<Filter> {
         builder.add_rows(&batch);
     }
     let (is_base, env) = (file.is_base(), reader.table.env());
-    let rate = env.false_positive_rate;
-    env.cpu.run(move || if is_base { builder.for_base(rate) } else { Ok(builder.for_log()) }).await
+    let noise = env.bloom_noise;
+    env.cpu.run(move || Ok(if is_base { builder.for_base(noise) } else { builder.for_log() })).await
 }
 
 pub async fn store_own(table: &Table, file: &DataFile, filter: &Filter) -> Result<()> {
@@ -109,7 +110,7 @@ struct LoggedKeys {
 
 impl LoggedKeys {
     fn contains(&self, hash: u64) -> bool {
-        filter::contains(&self.short, hash) || filter::contains(&self.long, hash)
+        contains(&self.short, hash) || contains(&self.long, hash)
     }
 
     fn extended(&self, logs: usize, mut short: Vec<u64>) -> Self {
@@ -154,7 +155,7 @@ impl LoggedKeys {
             let (filter, base) = (load(reader, &log).await?, base.clone());
             cpu.run(move || match &*filter {
                 Filter::Log { rows, .. } => Ok(rows.iter().copied().filter(|&hash| !base.may_hold(hash)).collect()),
-                Filter::Base { .. } => Err(crate::Error::damaged(format!("{} has a base file's filter", log.path()))),
+                _ => Err(crate::Error::damaged(format!("{} has a base file's filter", log.path()))),
             })
             .await
         };
@@ -174,6 +175,9 @@ pub async fn note_log(table: &Table, slice: &Slice, new_keys: Vec<u64>) -> Resul
 }
 
 /// The places of the keys that a slice may hold, and how many keys its filters were asked about. No row is read.
+///
+/// Partitions overlap in their keys, so in a thousand of them each key would meet a thousand filters. But such slices are
+/// small, and when a slice has fewer keys than the batch, it is the slice's keys that are looked for in the batch.
 pub async fn probe(reader: &Reader, slice: &Slice, keys: &Arc<KeySet>) -> Result<(Vec<u32>, usize)> {
     let in_range = keys.within(slice.range());
     if in_range.is_empty() {
@@ -181,6 +185,14 @@ pub async fn probe(reader: &Reader, slice: &Slice, keys: &Arc<KeySet>) -> Result
     }
     let base = filter_of(reader, &slice.base).await?;
     let logged = LoggedKeys::of(reader, slice, &base).await?;
+    if let Filter::SmallBase { rows, .. } = &*base
+        && let listed = rows.len() + logged.long.len() + logged.short.len()
+        && listed < in_range.len()
+    {
+        let (base, keys) = (base.clone(), keys.clone());
+        let find = move || Ok((keys.places_of(base.listed().iter().chain(&*logged.long).chain(&logged.short)), listed));
+        return reader.table.env().cpu.run(find).await;
+    }
     let jobs = in_range.clone().step_by(KEYS_PER_JOB).map(|start| {
         let (base, logged, keys) = (base.clone(), logged.clone(), keys.clone());
         let places = start as u32..in_range.end.min(start + KEYS_PER_JOB) as u32;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use parquet::DecodeResult;
+use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowSelection};
 use parquet::arrow::push_decoder::{ParquetPushDecoder, ParquetPushDecoderBuilder};
 use parquet::errors::ParquetError;
@@ -21,8 +22,17 @@ const BATCH_BYTES: usize = 2 << 20;
 impl Reader {
     /// All rows of a base file, or only these ranges of rows.
     pub fn base(&self, file: &DataFile, only: Option<Vec<Range<usize>>>) -> KeyedStream {
+        self.base_columns(file, only, false)
+    }
+
+    /// The same with only the key's columns read, and the others null.
+    pub fn base_keys(&self, file: &DataFile, only: Vec<Range<usize>>) -> KeyedStream {
+        self.base_columns(file, Some(only), true)
+    }
+
+    fn base_columns(&self, file: &DataFile, only: Option<Vec<Range<usize>>>, keys_only: bool) -> KeyedStream {
         let (reader, file) = (self.clone(), FileReader::new(self.table.storage().clone(), file.stored.clone(), 0));
-        let scan = stream::once(BaseScan::open(reader, file, only));
+        let scan = stream::once(BaseScan::open(reader, file, only, keys_only));
         scan.map_ok(|scan| stream::try_unfold(scan, BaseScan::next)).try_flatten().boxed()
     }
 }
@@ -39,12 +49,28 @@ fn unreadable(file: &FileReader) -> impl Fn(ParquetError) -> Error {
 }
 
 impl BaseScan {
-    async fn open(reader: Reader, mut file: FileReader, only: Option<Vec<Range<usize>>>) -> Result<Self> {
+    async fn open(
+        reader: Reader,
+        mut file: FileReader,
+        only: Option<Vec<Range<usize>>>,
+        keys_only: bool,
+    ) -> Result<Self> {
         let metadata = read_footer(&mut file, only.is_some()).await?;
         let rows = metadata.file_metadata().num_rows() as usize;
         let bytes: i64 = metadata.row_groups().iter().map(|group| group.total_byte_size()).sum();
-        let batch_rows = (BATCH_BYTES / (bytes as usize / rows.max(1)).max(1)).clamp(1, PAGE_ROWS);
+        let batch_rows = if keys_only {
+            PAGE_ROWS
+        } else {
+            (BATCH_BYTES / (bytes as usize / rows.max(1)).max(1)).clamp(1, PAGE_ROWS)
+        };
         let mut builder = ParquetPushDecoderBuilder::try_new_decoder(Arc::new(metadata)).map_err(unreadable(&file))?;
+        let stored = builder.parquet_schema();
+        let read = (0..stored.root_schema().get_fields().len()).filter(|column| match keys_only {
+            true => reader.is_key(stored.root_schema().get_fields()[*column].name()),
+            false => !reader.unread.contains(column),
+        });
+        let projection = ProjectionMask::roots(stored, read);
+        builder = builder.with_projection(projection);
         if let Some(ranges) = only {
             builder = builder.with_row_selection(RowSelection::from_consecutive_ranges(ranges.into_iter(), rows));
         }

@@ -1,10 +1,13 @@
 //! Reading a log, a block at a time. Its one delete block comes first, and then its rows in key order.
 
+use std::sync::Arc;
+
 use arrow::array::BinaryArray;
 use futures::{StreamExt, stream};
 
-use super::{Keyed, KeyedStream, Reader};
+use super::{KeySet, Keyed, KeyedStream, Reader};
 use crate::error::{Error, Result};
+use crate::hudi::key;
 use crate::hudi::log::{self, Block, BlockReader};
 use crate::ledger::DataFile;
 use crate::storage::FileReader;
@@ -18,8 +21,17 @@ pub struct OpenLog {
 
 impl Reader {
     pub async fn log(&self, file: &DataFile, readahead_bytes: usize) -> Result<OpenLog> {
+        self.log_of(file, readahead_bytes, None).await
+    }
+
+    /// With `only`, rows of other keys are passed over without being decoded, unless their hashes collide.
+    pub async fn log_of(&self, file: &DataFile, readahead_bytes: usize, only: Option<Arc<KeySet>>) -> Result<OpenLog> {
+        let mut blocks = BlockReader::without(self.unread);
+        if let Some(keys) = only {
+            blocks.choose = Some(Box::new(move |record_key| keys.has_hash(key::hash_bytes(record_key))));
+        }
         let bytes = FileReader::new(self.table.storage().clone(), file.stored.clone(), readahead_bytes);
-        let mut scan = LogScan { reader: self.clone(), file: bytes, at: 0, blocks: BlockReader::default() };
+        let mut scan = LogScan { reader: self.clone(), file: bytes, at: 0, blocks };
         let (deleted, deleted_sort_keys) = match file.deletes {
             0 => (Vec::new(), BinaryArray::new_null(0)),
             _ => scan.decode_next(deletes).await?,

@@ -73,7 +73,7 @@ impl Reader {
         if !self.table.env().cpu.run(is_mentioned).await? {
             return Ok(Mentions::default());
         }
-        let log = self.log(&file, READAHEAD_BYTES).await?;
+        let log = self.log_of(&file, READAHEAD_BYTES, Some(keys.clone())).await?;
         let deleted = places_in(keys, &log.deleted_sort_keys).into_iter().flatten().collect();
         Ok(Mentions { deleted, rows: self.wanted_rows(log.rows, keys).await? })
     }
@@ -92,7 +92,32 @@ impl Reader {
         if pages.is_empty() {
             return Ok(Mentions::default());
         }
-        Ok(Mentions { deleted: Vec::new(), rows: self.wanted_rows(self.base(file, Some(pages)), keys).await? })
+        let exact = self.row_numbers(file, pages, keys, settled).await?;
+        if exact.is_empty() {
+            return Ok(Mentions::default());
+        }
+        Ok(Mentions { deleted: Vec::new(), rows: self.wanted_rows(self.base(file, Some(exact)), keys).await? })
+    }
+
+    /// Where the keys that are not settled lie in these pages. Reading the keys first spares decoding the wide values
+    /// of their neighbours.
+    async fn row_numbers(
+        &self,
+        file: &DataFile,
+        pages: Vec<Range<usize>>,
+        keys: &Arc<KeySet>,
+        settled: &[bool],
+    ) -> Result<Vec<Range<usize>>> {
+        let (mut numbers, mut found) = (pages.clone().into_iter().flatten(), Vec::new());
+        let mut batches = self.base_keys(file, pages);
+        while let Some(batch) = batches.try_next().await? {
+            let keys = keys.clone();
+            let places = self.table.env().cpu.run(move || Ok(places_in(&keys, &batch.keys))).await?;
+            let wanted =
+                places.into_iter().zip(&mut numbers).filter(|(place, _)| place.is_some_and(|place| !settled[place]));
+            found.extend(wanted.map(|(_, row)| row..row + 1));
+        }
+        Ok(found)
     }
 
     /// A file's filter and the keys in its range, unless there are none.

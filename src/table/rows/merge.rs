@@ -4,10 +4,12 @@
 //! keys. No run has a smaller key still to come, so everything up to that key can be merged now, and at least one batch
 //! is used up.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, BinaryArray, RecordBatch};
-use arrow::compute::interleave_record_batch;
+use arrow::array::{Array, BinaryArray, RecordBatch, new_null_array};
+use arrow::compute::interleave;
+use arrow::datatypes::FieldRef;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
@@ -15,17 +17,21 @@ use super::{FastKey, Keyed, KeyedStream, Reader, count_while};
 use crate::error::Result;
 use crate::hudi::base::ROW_GROUP_BYTES;
 use crate::ledger::DataFile;
-use crate::schema::meta;
 use crate::storage::{CHUNK_BYTES, PARALLEL_REQUESTS};
 
 /// What the logs of one merge may read ahead, together.
-const READAHEAD_BYTES: usize = 8 << 20;
+const READAHEAD_BYTES: usize = 4 << 20;
 
 /// Keys in order, with their rows, or with none if they are deletes.
-#[derive(Clone)]
-struct Piece {
+struct Batch {
     keys: BinaryArray,
     rows: Option<RecordBatch>,
+}
+
+/// Some rows of a batch. Slicing its every column at every step would show in a profile.
+struct Piece {
+    batch: Arc<Batch>,
+    range: Range<usize>,
 }
 
 struct Run {
@@ -35,14 +41,11 @@ struct Run {
 
 impl Run {
     fn of_rows(rows: KeyedStream) -> Self {
-        Self {
-            current: None,
-            rest: rows.map_ok(|keyed| Piece { keys: keyed.keys, rows: Some(keyed.rows) }).fuse().boxed(),
-        }
+        Self { current: None, rest: rows.map_ok(|keyed| Piece::new(keyed.keys, Some(keyed.rows))).fuse().boxed() }
     }
 
     async fn fill(&mut self) -> Result<()> {
-        while self.current.as_ref().is_none_or(|piece| piece.keys.is_empty()) {
+        while self.current.as_ref().is_none_or(|piece| piece.range.is_empty()) {
             self.current = self.rest.try_next().await?;
             if self.current.is_none() {
                 break;
@@ -53,11 +56,8 @@ impl Run {
 }
 
 impl Piece {
-    fn slice(&self, from: usize, to: usize) -> Self {
-        Self {
-            keys: self.keys.slice(from, to - from),
-            rows: self.rows.as_ref().map(|rows| rows.slice(from, to - from)),
-        }
+    fn new(keys: BinaryArray, rows: Option<RecordBatch>) -> Self {
+        Self { range: 0..keys.len(), batch: Arc::new(Batch { keys, rows }) }
     }
 }
 
@@ -79,8 +79,7 @@ impl Reader {
             return Ok(vec![Run::of_rows(self.base(&file, None))]);
         }
         let log = self.log(&file, readahead).await?;
-        let deletes =
-            Run { current: Some(Piece { keys: log.deleted_sort_keys, rows: None }), rest: stream::empty().boxed() };
+        let deletes = Run { current: Some(Piece::new(log.deleted_sort_keys, None)), rest: stream::empty().boxed() };
         Ok(vec![deletes, Run::of_rows(log.rows)])
     }
 
@@ -89,9 +88,9 @@ impl Reader {
         let (mut total, mut buffers) = (0, 0);
         for file in files {
             total += file.stored.size as usize;
-            buffers += (file.stored.size as usize).min(CHUNK_BYTES) * 3 + (file.deletes * 64 + file.rows * 12) as usize;
+            buffers += (file.stored.size as usize).min(CHUNK_BYTES) * 3 + (file.deletes * 64 + file.rows * 10) as usize;
         }
-        buffers + (total * 4).min(4 * ROW_GROUP_BYTES + READAHEAD_BYTES)
+        buffers + (total * 4).min(3 * ROW_GROUP_BYTES + READAHEAD_BYTES)
     }
 }
 
@@ -100,19 +99,22 @@ type Merge = (Reader, Vec<Run>);
 async fn step((reader, mut runs): Merge) -> Result<Option<(Option<Keyed>, Merge)>> {
     future::try_join_all(runs.iter_mut().map(Run::fill)).await?;
     runs.retain(|run| run.current.is_some());
-    let last_keys = runs.iter().flat_map(|run| &run.current).map(|piece| piece.keys.value(piece.keys.len() - 1));
+    let last_keys = runs.iter().flat_map(|run| &run.current).map(|piece| piece.batch.keys.value(piece.range.end - 1));
     let Some(bound) = last_keys.min().map(<[u8]>::to_vec) else { return Ok(None) };
 
     let mut pieces = Vec::new();
-    for piece in runs.iter_mut().flat_map(|run| &mut run.current) {
-        let ready = count_while(&piece.keys, |key| key <= &bound[..]);
-        if ready > 0 {
-            pieces.push(piece.slice(0, ready));
-            *piece = piece.slice(ready, piece.keys.len());
+    for Piece { batch, range } in runs.iter_mut().flat_map(|run| &mut run.current) {
+        let ready = count_while(&batch.keys, |key| key <= &bound[..]);
+        if ready > range.start {
+            pieces.push(Piece { batch: batch.clone(), range: range.start..ready });
+            range.start = ready;
         }
     }
     let merged = match pieces.as_slice() {
-        [alone] => alone.rows.clone().map(|rows| Keyed { keys: alone.keys.clone(), rows }),
+        [Piece { batch, range }] => batch.rows.as_ref().map(|rows| Keyed {
+            keys: batch.keys.slice(range.start, range.len()),
+            rows: rows.slice(range.start, range.len()),
+        }),
         _ => {
             let (cpu, reader) = (reader.table.env().cpu, reader.clone());
             cpu.run(move || newest_rows(&reader, &pieces)).await?
@@ -125,11 +127,11 @@ async fn step((reader, mut runs): Merge) -> Result<Option<(Option<Keyed>, Merge)
 fn newest_rows(reader: &Reader, pieces: &[Piece]) -> Result<Option<Keyed>> {
     const DELETED: u32 = u32::MAX;
     let mut batches = Vec::new();
-    let mut versions = Vec::with_capacity(pieces.iter().map(|piece| piece.keys.len()).sum());
-    for piece in pieces {
-        let batch = if piece.rows.is_some() { batches.len() as u32 } else { DELETED };
-        batches.extend(&piece.rows);
-        versions.extend((0..piece.keys.len()).map(|row| (FastKey::new(piece.keys.value(row)), batch, row as u32)));
+    let mut versions = Vec::with_capacity(pieces.iter().map(|piece| piece.range.len()).sum());
+    for Piece { batch, range } in pieces {
+        let number = if batch.rows.is_some() { batches.len() as u32 } else { DELETED };
+        batches.extend(&batch.rows);
+        versions.extend(range.clone().map(|row| (FastKey::new(batch.keys.value(row)), number, row as u32)));
     }
     // A stable sort finds the runs, and keeps a key's versions in the order of the pieces.
     versions.sort_by_key(|&(key, _, _)| key);
@@ -139,6 +141,9 @@ fn newest_rows(reader: &Reader, pieces: &[Piece]) -> Result<Option<Keyed>> {
     if live.is_empty() {
         return Ok(None);
     }
-    let rows = interleave_record_batch(&batches, &live)?;
-    Ok(Some(Keyed { keys: reader.codec.sort_keys(&rows.columns()[meta::COUNT..], live.len()), rows }))
+    let column = |(at, field): (usize, &FieldRef)| match reader.unread.contains(&at) {
+        true => Ok(new_null_array(field.data_type(), live.len())),
+        false => interleave(&batches.iter().map(|rows| rows.column(at).as_ref()).collect::<Vec<_>>(), &live),
+    };
+    reader.with_keys(reader.stored_schema.fields().iter().enumerate().map(column).collect::<Result<_, _>>()?).map(Some)
 }

@@ -1,12 +1,12 @@
 //! Stored rows, as streams of Arrow batches in key order: reading files, merging them, finding rows, writing files.
 
 mod base;
+mod keys;
 mod log;
 mod lookup;
 mod merge;
 mod writer;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch, StringArray};
@@ -15,12 +15,12 @@ use arrow::compute::{filter, filter_record_batch};
 use arrow::datatypes::SchemaRef;
 use futures::stream::BoxStream;
 
+pub use keys::{FastKey, KeySet, count_while};
 pub use writer::{FileWriter, Written};
 
 use super::Table;
 use crate::error::Result;
 use crate::hudi::key::{self, KeyCodec};
-use crate::ledger::SortKey;
 use crate::schema::{Schema, arrow_schema, conform, meta};
 
 /// Stored rows in key order, with their sort keys.
@@ -59,59 +59,7 @@ impl Keyed {
 
     pub fn key_set(&self) -> KeySet {
         let record_keys = self.text(meta::RECORD_KEY);
-        KeySet {
-            sort_keys: self.keys.clone(),
-            hashes: (0..self.len()).map(|row| key::hash(record_keys.value(row))).collect(),
-        }
-    }
-}
-
-/// Distinct keys, in order.
-#[derive(Debug)]
-pub struct KeySet {
-    pub sort_keys: BinaryArray,
-    pub hashes: Vec<u64>,
-}
-
-impl KeySet {
-    pub fn from_sorted<'a>(keys: impl Iterator<Item = (&'a [u8], u64)>) -> Self {
-        let (sort_keys, hashes): (Vec<&[u8]>, Vec<u64>) = keys.unzip();
-        Self { sort_keys: BinaryArray::from_vec(sort_keys), hashes }
-    }
-
-    /// The keys at these places, which are given in order.
-    pub fn subset(&self, places: impl IntoIterator<Item = usize>) -> Self {
-        Self::from_sorted(places.into_iter().map(|at| (self.sort_keys.value(at), self.hashes[at])))
-    }
-
-    /// Where the keys from the least to the greatest, both included, lie.
-    pub fn within(&self, range: Option<(&SortKey, &SortKey)>) -> Range<usize> {
-        range.map_or(0..0, |(least, greatest)| {
-            count_while(&self.sort_keys, |key| key < &least.0[..])..count_while(&self.sort_keys, |key| {
-                key <= &greatest.0[..]
-            })
-        })
-    }
-}
-
-/// How many of these sorted keys pass a test that only leading keys pass.
-pub fn count_while(keys: &BinaryArray, test: impl Fn(&[u8]) -> bool) -> usize {
-    let (mut low, mut high) = (0, keys.len());
-    while low < high {
-        let middle = low.midpoint(high);
-        if test(keys.value(middle)) { low = middle + 1 } else { high = middle }
-    }
-    low
-}
-
-/// A key with its first bytes as a number, which settles most comparisons without following the pointer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FastKey<'a>(u64, &'a [u8]);
-
-impl<'a> FastKey<'a> {
-    pub fn new(key: &'a [u8]) -> Self {
-        let padded = || key.iter().enumerate().fold(0, |prefix, (at, &byte)| prefix | u64::from(byte) << (56 - 8 * at));
-        Self(key.first_chunk().map_or_else(padded, |first| u64::from_be_bytes(*first)), key)
+        KeySet::new(self.keys.clone(), (0..self.len()).map(|row| key::hash(record_keys.value(row))).collect())
     }
 }
 
@@ -128,22 +76,46 @@ pub fn batch_bytes(rows: &RecordBatch) -> usize {
 }
 
 /// Reads a table's files as rows of one schema, whichever schema they were written in.
+///
+/// Meta columns are half of a narrow row. So a row's partition and file name, which are its file's, are left null, and a
+/// record key that is one text column is taken from that.
 #[derive(Clone)]
 pub struct Reader {
     pub table: Table,
     pub stored_schema: SchemaRef,
     codec: Arc<KeyCodec>,
+    unread: &'static [usize],
 }
 
 impl Reader {
     pub fn new(table: &Table, schema: &Schema) -> Result<Self> {
-        let stored_schema = arrow_schema(&schema.stored_columns());
-        Ok(Self { table: table.clone(), stored_schema, codec: Arc::new(KeyCodec::new(schema)?) })
+        let (stored_schema, codec) = (arrow_schema(&schema.stored_columns()), Arc::new(KeyCodec::new(schema)?));
+        let unread = &[meta::RECORD_KEY, meta::PARTITION_PATH, meta::FILE_NAME][usize::from(!codec.is_one_text())..];
+        Ok(Self { table: table.clone(), stored_schema, codec, unread })
+    }
+
+    /// A reader of every column as it is stored.
+    pub fn whole(self) -> Self {
+        Self { unread: &[], ..self }
+    }
+
+    fn is_key(&self, name: &str) -> bool {
+        self.codec.columns().any(|column| self.stored_schema.field(meta::COUNT + column).name() == name)
     }
 
     fn keyed(&self, rows: &RecordBatch) -> Result<Keyed> {
-        let rows = conform(rows, &self.stored_schema)?;
-        Ok(Keyed { keys: self.codec.sort_keys(&rows.columns()[meta::COUNT..], rows.num_rows()), rows })
+        self.with_keys(conform(rows, &self.stored_schema)?.into_parts().1)
+    }
+
+    fn with_keys(&self, mut columns: Vec<ArrayRef>) -> Result<Keyed> {
+        let rows = columns[meta::COMMIT_TIME].len();
+        if self.unread.contains(&meta::RECORD_KEY) {
+            columns[meta::RECORD_KEY] = Arc::new(self.codec.record_keys(&columns[meta::COUNT..], rows));
+        }
+        Ok(Keyed {
+            keys: self.codec.sort_keys(&columns[meta::COUNT..], rows),
+            rows: RecordBatch::try_new(self.stored_schema.clone(), columns)?,
+        })
     }
 
     /// The rows' keys alone: every other column of the table's own is null.

@@ -9,10 +9,11 @@ use parquet::arrow::ArrowWriter;
 
 use super::{Keyed, KeyedStream, batch_bytes};
 use crate::error::{Error, Result};
+use crate::hudi::base::Pieces;
 use crate::hudi::log::{BlockWriter, MAX_BLOCK_ROWS};
 use crate::hudi::{Instant, avro, base};
 use crate::ledger::{DataFile, SortKey};
-use crate::schema::{Schema, arrow_schema};
+use crate::schema::{Schema, arrow_schema, meta};
 use crate::storage::{CHUNK_BYTES, Upload};
 use crate::table::Table;
 use crate::table::index::{Filter, FilterBuilder};
@@ -40,12 +41,25 @@ struct Encoder {
 enum Format {
     Log(Box<BlockWriter>),
     /// The writer is made from the first rows.
-    Base(SchemaRef, Option<Box<ArrowWriter<Vec<u8>>>>),
+    Base {
+        schema: SchemaRef,
+        partition: String,
+        name: String,
+        writer: Option<Box<ArrowWriter<Pieces>>>,
+    },
 }
 
 impl FileWriter {
+    /// It fills in the rows' partition and file name.
     pub fn base(table: &Table, schema: &Schema, instant: Instant, path: String) -> Self {
-        Self::new(table, instant, path, Format::Base(arrow_schema(&schema.stored_columns()), None))
+        let (partition, name) = path.rsplit_once('/').unwrap_or(("", &path));
+        let format = Format::Base {
+            schema: arrow_schema(&schema.stored_columns()),
+            partition: partition.into(),
+            name: name.into(),
+            writer: None,
+        };
+        Self::new(table, instant, path, format)
     }
 
     pub fn log(table: &Table, schema: &Schema, instant: Instant, path: String) -> Result<Self> {
@@ -63,12 +77,14 @@ impl FileWriter {
     /// Runs a step of the encoder on a worker thread, and uploads the bytes that it gives.
     async fn encode<T: Send + 'static>(
         &mut self,
-        step: impl FnOnce(&mut Encoder) -> Result<(Vec<u8>, T)> + Send + 'static,
+        step: impl FnOnce(&mut Encoder) -> Result<(Pieces, T)> + Send + 'static,
     ) -> Result<T> {
         let mut encoder =
             self.encoder.take().ok_or_else(|| Error::internal("a file was written to after a failure"))?;
         let ((bytes, result), encoder) = self.table.env().cpu.run(move || Ok((step(&mut encoder)?, encoder))).await?;
-        self.upload.write(&bytes).await?;
+        for piece in bytes.0 {
+            self.upload.write(piece).await?;
+        }
         self.encoder = Some(encoder);
         Ok(result)
     }
@@ -93,15 +109,15 @@ impl FileWriter {
     }
 
     pub async fn finish(mut self) -> Result<Written> {
-        let false_positive_rate = self.table.env().false_positive_rate;
+        let bloom_noise = self.table.env().bloom_noise;
         let ((rows, deletes), range, filter) = self
             .encode(move |encoder| {
                 let builder = std::mem::take(&mut encoder.filter);
                 let counts = builder.counts();
                 let (bytes, filter) = match &mut encoder.format {
-                    Format::Log(_) => (Vec::new(), builder.for_log()),
-                    Format::Base(schema, writer) => {
-                        (close(schema, writer.take())?, builder.for_base(false_positive_rate)?)
+                    Format::Log(_) => (Pieces::default(), builder.for_log()),
+                    Format::Base { schema, writer, .. } => {
+                        (close(schema, writer.take())?, builder.for_base(bloom_noise))
                     }
                 };
                 Ok((bytes, (counts, encoder.range.take(), filter)))
@@ -113,7 +129,7 @@ impl FileWriter {
     }
 }
 
-fn close(schema: &SchemaRef, writer: Option<Box<ArrowWriter<Vec<u8>>>>) -> Result<Vec<u8>> {
+fn close(schema: &SchemaRef, writer: Option<Box<ArrowWriter<Pieces>>>) -> Result<Pieces> {
     let writer = writer.map_or_else(|| base::writer(&RecordBatch::new_empty(schema.clone())), |writer| Ok(*writer))?;
     writer.into_inner().map_err(Error::internal)
 }
@@ -127,34 +143,36 @@ impl Encoder {
         });
     }
 
-    fn deletes(&mut self, partition: &str, keys: &[(Vec<u8>, String)]) -> Result<Vec<u8>> {
-        let (Some(first), Some(last)) = (keys.first(), keys.last()) else { return Ok(Vec::new()) };
+    fn deletes(&mut self, partition: &str, keys: &[(Vec<u8>, String)]) -> Result<Pieces> {
+        let (Some(first), Some(last)) = (keys.first(), keys.last()) else { return Ok(Pieces::default()) };
         self.widen_range(&first.0, &last.0);
         let record_keys = keys.iter().map(|(_, record_key)| record_key.as_str());
         self.filter.add_deletes(record_keys.clone());
         match &self.format {
-            Format::Log(blocks) => Ok(blocks.deletes(partition, record_keys)),
-            Format::Base(..) => Err(Error::internal("a base file cannot hold deletes")),
+            Format::Log(blocks) => Ok(Pieces(vec![blocks.deletes(partition, record_keys)])),
+            Format::Base { .. } => Err(Error::internal("a base file cannot hold deletes")),
         }
     }
 
-    fn rows(&mut self, batch: &Keyed) -> Result<Vec<u8>> {
+    fn rows(&mut self, batch: &Keyed) -> Result<Pieces> {
         if batch.is_empty() {
-            return Ok(Vec::new());
+            return Ok(Pieces::default());
         }
         self.widen_range(batch.keys.value(0), batch.keys.value(batch.len() - 1));
         self.filter.add_rows(batch);
         match &mut self.format {
             Format::Log(blocks) => {
                 // A merge holds one block of every log, so blocks are small.
-                let block_rows = (CHUNK_BYTES * batch.len() / batch_bytes(&batch.rows).max(1)).clamp(1, MAX_BLOCK_ROWS);
-                let mut bytes = Vec::new();
-                for start in (0..batch.len()).step_by(block_rows) {
-                    blocks.data(&batch.rows.slice(start, block_rows.min(batch.len() - start)), &mut bytes)?;
-                }
-                Ok(bytes)
+                let count = batch_bytes(&batch.rows).div_ceil(CHUNK_BYTES).max(1);
+                let block_rows = batch.len().div_ceil(count).min(MAX_BLOCK_ROWS);
+                let block = |start: usize| blocks.data(&batch.rows.slice(start, block_rows.min(batch.len() - start)));
+                (0..batch.len()).step_by(block_rows).map(block).collect::<Result<_>>().map(Pieces)
             }
-            Format::Base(_, writer) => {
+            Format::Base { partition, name, writer, .. } => {
+                let batch = batch
+                    .clone()
+                    .with_constant(meta::PARTITION_PATH, partition)?
+                    .with_constant(meta::FILE_NAME, name)?;
                 let writer = match writer {
                     Some(writer) => writer,
                     None => writer.insert(Box::new(base::writer(&batch.rows)?)),

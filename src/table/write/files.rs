@@ -15,7 +15,7 @@ use crate::hudi::paths;
 use crate::ledger::{Commit, DataFile, GroupFile};
 use crate::storage::{PARALLEL_REQUESTS, Upload};
 use crate::table::rows::{FileWriter, Written};
-use crate::table::{Table, index, layout};
+use crate::table::{DeadLetter, Table, index, layout};
 
 /// The rows that one job gathers and encodes.
 const GATHER_BYTES: usize = 512 << 10;
@@ -85,8 +85,8 @@ impl Files<'_> {
         let rows: Vec<(At, At)> = route.upserts.iter().map(winner).map(|at| (at, at)).collect();
         if route.slice.is_none() {
             let path = self.attempt.path(paths::base_file(&route.partition, &route.id, instant));
-            let writer = FileWriter::base(self.table, &batch.schema, instant, path.clone());
-            let mut written = self.fill(writer, rows, &route.partition, paths::file_name(&path)).await?;
+            let writer = FileWriter::base(self.table, &batch.schema, instant, path);
+            let mut written = self.fill(writer, rows, "", "").await?;
             written.file.inserts = written.file.rows;
             self.attempt.path(layout::own_filter(&written.file));
             index::store_base(self.table, &written).await?;
@@ -133,8 +133,8 @@ impl Files<'_> {
             return Ok(None);
         }
         let mut upload = Upload::new(self.table.storage().clone(), self.attempt.path(layout::dead_letters(instant)));
-        for letter in letters {
-            upload.write(&letter.to_line()?).await?;
+        for some in letters.chunks(64) {
+            upload.write(some.iter().map(DeadLetter::to_line).collect::<Result<Vec<_>>>()?.concat()).await?;
         }
         let (stored, rows) = (upload.finish().await?, letters.len() as u64);
         Ok(Some(Arc::new(DataFile { instant, stored, rows, inserts: 0, deletes: 0, range: None, filter_at: None })))

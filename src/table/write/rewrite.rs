@@ -58,7 +58,7 @@ impl Rewrite<'_> {
         let (table, instant) = (&self.reader.table, self.attempt.instant);
         let _memory = table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
         let path = self.attempt.path(paths::base_file(&slice.partition, group, instant));
-        let mut staying = FileWriter::base(table, self.schema, instant, path.clone());
+        let mut staying = FileWriter::base(table, self.schema, instant, path);
         let mut going =
             FileWriter::log(table, self.schema, instant, self.attempt.path(layout::deletes(instant, number)))?;
         let (mut stayed, mut went) = (0, 0);
@@ -67,7 +67,7 @@ impl Rewrite<'_> {
             let stays: Vec<bool> = (0..batch.len())
                 .map(|row| self.truncate.is_none_or(|truncate| outlives(&batch, row, truncate)))
                 .collect();
-            let kept = batch.filter(|row| stays[row])?.with_constant(meta::FILE_NAME, paths::file_name(&path))?;
+            let kept = batch.filter(|row| stays[row])?;
             let gone = self.as_deletes(batch.filter(|row| !stays[row])?)?;
             (stayed, went) = (stayed + kept.len(), went + gone.len());
             staying.write(move || Ok(kept)).await?;

@@ -131,6 +131,10 @@ impl Partitions {
                 found.of_winner.push(DELETED);
                 continue;
             }
+            if columns.is_empty() && !found.paths.is_empty() {
+                found.of_winner.push(0);
+                continue;
+            }
             path.clear();
             for &column in &columns {
                 let (array, row) = batch.cell(at, column);

@@ -41,7 +41,7 @@ struct World {
     model: Model,
     shape: Shape,
     settings: Settings,
-    false_positive_rate: f64,
+    bloom_noise: u64,
     is_calm: AtomicBool,
     began: tokio::time::Instant,
     pulls: Mutex<Vec<Pulled>>,
@@ -80,21 +80,14 @@ impl World {
         let file_group_bytes = Some([200, 600, 1 << 20][random.random_range(0..3)]);
         let settings =
             Settings { name: "t".into(), topic: "t".into(), partition_by, file_group_bytes, ..Settings::default() };
-        let (false_positive_rate, fault_rate) =
-            ([1e-6, 0.3, 0.7][random.random_range(0..3)], shape.max_fault_rate * random.random::<f64>());
+        // Bloom filters are right, or claim a quarter or three quarters of all keys.
+        let (bloom_noise, fault_rate) = (
+            [0, u64::MAX >> 5, u64::MAX >> 1][random.random_range(0..3)],
+            shape.max_fault_rate * random.random::<f64>(),
+        );
         let fate = Arc::new(Mutex::new(Fate { random, fault_rate, trace: 0, calls: 0, faults: 0 }));
         let (store, (is_calm, pulls, crashes)) = (FaultyStore { files: Arc::default(), fate }, Default::default());
-        Self {
-            store,
-            model,
-            shape,
-            settings,
-            false_positive_rate,
-            is_calm,
-            began: tokio::time::Instant::now(),
-            pulls,
-            crashes,
-        }
+        Self { store, model, shape, settings, bloom_noise, is_calm, began: tokio::time::Instant::now(), pulls, crashes }
     }
 
     async fn run(&self) -> Tally {
@@ -148,7 +141,7 @@ impl World {
         let clock =
             JumpyClock { began: self.began, error: Mutex::new((StdRng::seed_from_u64(self.draw(0..u64::MAX)), 0)) };
         let mut env = Env::simulated(Arc::new(clock), self.draw(0..u64::MAX));
-        env.false_positive_rate = self.false_positive_rate;
+        env.bloom_noise = self.bloom_noise;
         (Storage::new(store, "t"), Arc::new(env))
     }
 
