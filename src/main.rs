@@ -7,6 +7,16 @@ use std::process::ExitCode;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
+    varved::cli::main(trim)
+}
+
+fn trim() {
+    // With huge pages, the next touch of any byte that was given back would take 2 MiB again.
+    #[cfg(target_os = "linux")]
+    // SAFETY: it takes no pointer.
+    unsafe {
+        libc::prctl(libc::PR_SET_THP_DISABLE, 1usize, 0usize, 0usize, 0usize);
+    }
     // SAFETY: it may be called from any thread, at any time.
-    varved::cli::main(|| unsafe { libmimalloc_sys::mi_collect(true) })
+    unsafe { libmimalloc_sys::mi_collect(true) }
 }

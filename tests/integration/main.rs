@@ -21,3 +21,7 @@ mod simulation;
 mod support;
 mod toast;
 mod types;
+
+/// As in the binary. The simulation runs much faster on it.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use parquet::DecodeResult;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowSelection};
+use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowSelection, RowSelectionPolicy};
 use parquet::arrow::push_decoder::{ParquetPushDecoder, ParquetPushDecoderBuilder};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder};
@@ -17,7 +17,7 @@ use crate::hudi::base::PAGE_ROWS;
 use crate::ledger::DataFile;
 use crate::storage::FileReader;
 
-const BATCH_BYTES: usize = 2 << 20;
+const BATCH_BYTES: usize = 1 << 20;
 
 impl Reader {
     /// All rows of a base file, or only these ranges of rows.
@@ -72,7 +72,10 @@ impl BaseScan {
         let projection = ProjectionMask::roots(stored, read);
         builder = builder.with_projection(projection);
         if let Some(ranges) = only {
-            builder = builder.with_row_selection(RowSelection::from_consecutive_ranges(ranges.into_iter(), rows));
+            // The default policy may decode every row between two chosen ones, and drop it afterwards.
+            builder = builder
+                .with_row_selection_policy(RowSelectionPolicy::Selectors)
+                .with_row_selection(RowSelection::from_consecutive_ranges(ranges.into_iter(), rows));
         }
         let decoder = builder.with_batch_size(batch_rows).build().map_err(unreadable(&file))?;
         Ok(Self { reader, file, decoder, row_group: None })

@@ -13,7 +13,8 @@ use crate::ledger::DataFile;
 use crate::table::index::{self, Filter};
 use crate::table::state::{Slice, State};
 
-const PARALLEL_FILES: usize = 4;
+const PARALLEL_FILES: usize = 3;
+const BATCHES_PER_JOB: usize = 8;
 const READAHEAD_BYTES: usize = 1 << 20;
 
 /// Live rows, and the slice that they are in.
@@ -129,17 +130,28 @@ impl Reader {
         Ok(Some((index::filter_of(self, file).await?, wanted)))
     }
 
-    async fn wanted_rows(&self, mut rows: KeyedStream, keys: &Arc<KeySet>) -> Result<Vec<(Keyed, Vec<usize>)>> {
-        let mut wanted = Vec::new();
-        while let Some(batch) = rows.try_next().await? {
-            let keys = keys.clone();
-            let keep = move || {
-                let places = places_in(&keys, &batch.keys);
-                Ok((batch.filter(|row| places[row].is_some())?, places.into_iter().flatten().collect()))
-            };
-            wanted.push(self.table.env().cpu.run(keep).await?);
+    async fn wanted_rows(&self, rows: KeyedStream, keys: &Arc<KeySet>) -> Result<Vec<(Keyed, Vec<usize>)>> {
+        let (mut wanted, mut sparse) = (Vec::new(), rows.try_chunks(BATCHES_PER_JOB));
+        while let Some(batches) = sparse.try_next().await.map_err(|failed| failed.1)? {
+            let (reader, keys) = (self.clone(), keys.clone());
+            wanted.extend(self.table.env().cpu.run(move || reader.pick(&batches, &keys)).await?);
         }
         Ok(wanted)
+    }
+
+    /// Copies the wanted rows into one batch of their own size. A decoder's batch holds far more memory than a few rows need.
+    fn pick(&self, batches: &[Keyed], keys: &KeySet) -> Result<Option<(Keyed, Vec<usize>)>> {
+        let (mut rows, mut places) = (Vec::new(), Vec::new());
+        for (number, batch) in batches.iter().enumerate() {
+            for (row, place) in places_in(keys, &batch.keys).into_iter().enumerate() {
+                rows.extend(place.map(|_| (number, row)));
+                places.extend(place);
+            }
+        }
+        if rows.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some((self.gather(&batches.iter().map(|batch| &batch.rows).collect::<Vec<_>>(), &rows)?, places)))
     }
 }
 

@@ -7,9 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, BinaryArray, RecordBatch, new_null_array};
-use arrow::compute::interleave;
-use arrow::datatypes::FieldRef;
+use arrow::array::{Array, BinaryArray, RecordBatch};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
@@ -141,9 +139,5 @@ fn newest_rows(reader: &Reader, pieces: &[Piece]) -> Result<Option<Keyed>> {
     if live.is_empty() {
         return Ok(None);
     }
-    let column = |(at, field): (usize, &FieldRef)| match reader.unread.contains(&at) {
-        true => Ok(new_null_array(field.data_type(), live.len())),
-        false => interleave(&batches.iter().map(|rows| rows.column(at).as_ref()).collect::<Vec<_>>(), &live),
-    };
-    reader.with_keys(reader.stored_schema.fields().iter().enumerate().map(column).collect::<Result<_, _>>()?).map(Some)
+    reader.gather(&batches, &live).map(Some)
 }

@@ -9,10 +9,10 @@ mod writer;
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch, StringArray};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch, StringArray, new_null_array};
 use arrow::buffer::OffsetBuffer;
-use arrow::compute::{filter, filter_record_batch};
-use arrow::datatypes::SchemaRef;
+use arrow::compute::{filter, filter_record_batch, interleave};
+use arrow::datatypes::{FieldRef, SchemaRef};
 use futures::stream::BoxStream;
 
 pub use keys::{FastKey, KeySet, count_while};
@@ -116,6 +116,15 @@ impl Reader {
             keys: self.codec.sort_keys(&columns[meta::COUNT..], rows),
             rows: RecordBatch::try_new(self.stored_schema.clone(), columns)?,
         })
+    }
+
+    /// Rows by their batch and their number in it.
+    fn gather(&self, batches: &[&RecordBatch], rows: &[(usize, usize)]) -> Result<Keyed> {
+        let column = |(at, field): (usize, &FieldRef)| match self.unread.contains(&at) {
+            true => Ok(new_null_array(field.data_type(), rows.len())),
+            false => interleave(&batches.iter().map(|batch| batch.column(at).as_ref()).collect::<Vec<_>>(), rows),
+        };
+        self.with_keys(self.stored_schema.fields().iter().enumerate().map(column).collect::<Result<_, _>>()?)
     }
 
     /// The rows' keys alone: every other column of the table's own is null.
