@@ -9,8 +9,18 @@ use varved::internals::{Decoder, Records, Settings};
 const COLUMNS: &str = "id bigint, region string, total decimal(10,2), day date, at timestamp, tags array<string>, m map<string,struct<a: double>>";
 
 static DECODERS: LazyLock<[Decoder; 3]> = LazyLock::new(|| {
-    let declared = Settings { columns: Some(COLUMNS.into()), partition_by: vec!["region".into()], ordering_field: Some("at".into()), ..Settings::default() };
-    let private = Settings { exclude: vec!["name".into()], hash: vec!["email".into()], generated_hash_key: Some("k".into()), ..Settings::default() };
+    let declared = Settings {
+        columns: Some(COLUMNS.into()),
+        partition_by: vec!["region".into()],
+        ordering_field: Some("at".into()),
+        ..Settings::default()
+    };
+    let private = Settings {
+        exclude: vec!["name".into()],
+        hash: vec!["email".into()],
+        generated_hash_key: Some("k".into()),
+        ..Settings::default()
+    };
     [Settings::default(), declared, private].map(|settings| Decoder::new(Arc::new(settings), None, None).unwrap())
 });
 
