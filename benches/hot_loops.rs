@@ -8,7 +8,7 @@ use object_store::memory::InMemory;
 use tokio::runtime::Runtime;
 use varved::ReadOptions;
 use varved::internals::{
-    Changes, Clock, Committed, Decoder, Env, Origin, Records, Settings, Storage, Table, Writer, compact,
+    Changes, Clock, Committed, Decoder, Env, Force, Origin, Records, Settings, Storage, Table, Writer, compact,
 };
 
 const ROWS: i64 = 50_000;
@@ -60,7 +60,7 @@ fn decode(chunks: &[Records]) -> Vec<Changes> {
 
 async fn commit(table: &Table, mut changes: Vec<Changes>) {
     Writer::new(table, Origin::default(), usize::MAX)
-        .commit(&mut changes, false, &mut Committed::default())
+        .commit(&mut changes, Force::No, &mut Committed::default())
         .await
         .unwrap();
 }

@@ -104,7 +104,11 @@ impl Table {
     pub async fn replay_dead_letters(&self, config: Option<&Config>) -> Result<Vec<Replayed>> {
         let topic = self.0.refresh().await?.settings.topic.clone();
         let Some(config) = config else {
-            return ingest::replay(&self.0, &Decoder::new(self.0.state().settings.clone(), None, None)?).await;
+            return ingest::replay(
+                &self.0,
+                &Decoder::new(self.0.state().settings.clone(), None, None)?.knowing(&self.0.state().schema),
+            )
+            .await;
         };
         let own = config
             .table_for(&topic)
@@ -114,6 +118,10 @@ impl Table {
             registry.check().await?;
         }
         let settings = self.0.configure(&own.settings(&topic)).await?.settings.clone();
-        ingest::replay(&self.0, &Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?).await
+        ingest::replay(
+            &self.0,
+            &Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?.knowing(&self.0.state().schema),
+        )
+        .await
     }
 }

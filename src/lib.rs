@@ -62,6 +62,6 @@ pub mod internals {
     pub use crate::schema::text::write_json_object;
     pub use crate::source::SavedRecord;
     pub use crate::storage::Storage;
-    pub use crate::table::write::{Committed, Origin, Writer};
+    pub use crate::table::write::{Committed, Force, Origin, Writer};
     pub use crate::table::{Changes, Op, RollBack, Table};
 }

@@ -50,6 +50,13 @@ pub enum Cell<'a> {
     Bytes(&'a [u8]),
 }
 
+impl Cell<'_> {
+    /// Whether it is what PostgreSQL's connector makes up for a column of a deleted row.
+    pub fn is_zero(self) -> bool {
+        matches!(self, Self::Int(0) | Self::Decimal(0) | Self::Float(0.0) | Self::Bytes([]) | Self::Boolean(false))
+    }
+}
+
 impl ColumnBuilder {
     pub fn new(kind: &Kind, rows: usize) -> Self {
         let ends = || {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::Decoder;
 use super::records::Record;
 use super::registry::SchemaId;
-use super::shape::is_envelope;
+use super::shape::{image_of, is_envelope};
 use super::wire::{Decoded, Field, Input, JsonInput, Node, Refusal, Wire, connect};
 use crate::config::Format;
 use crate::schema::{Kind, stored_name};
@@ -31,6 +31,8 @@ pub struct Framing {
     pub node: Option<Arc<Node>>,
     /// Set whenever `node` becomes another.
     pub has_changed: bool,
+    /// For keys: the values' schema, which types a key that has none.
+    pub value_schema: Option<Arc<Node>>,
     known_by: KnownBy,
 }
 
@@ -61,7 +63,7 @@ pub fn unwrap<'a>(members: &[(String, &'a str)]) -> Option<(&'a str, &'a str)> {
 
 impl Framing {
     pub fn new(side: Side) -> Self {
-        Self { side, node: None, has_changed: false, known_by: KnownBy::Nothing }
+        Self { side, node: None, has_changed: false, value_schema: None, known_by: KnownBy::Nothing }
     }
 
     fn set(&mut self, node: &Arc<Node>, known_by: KnownBy) {
@@ -119,6 +121,9 @@ impl Framing {
 
     fn open_declared<'a>(&mut self, decoder: &Decoder, bytes: &'a [u8]) -> Decoded<Body<'a>> {
         let Some(declared) = &decoder.declared else {
+            if let Some(value) = self.value_schema.clone() {
+                return self.open_declared_key(decoder, image_of(&value).unwrap_or(&value), bytes);
+            }
             let mut input = JsonInput::new(bytes)?;
             input.raw_value().and(input.finish())?;
             return Err(Refusal::new(
@@ -130,6 +135,7 @@ impl Framing {
         }
         let is_enveloped = match decoder.settings.format {
             Some(format) => format == Format::Debezium,
+            None if is_envelope(|name| declared.row.field(name).is_some()) => false,
             None if bytes.starts_with(b"{\"before\":") && declared.row.field("before").is_none() => true,
             None => {
                 members(bytes).map(|members| is_envelope(|wanted| members.iter().any(|(name, _)| name == wanted)))?
@@ -150,7 +156,7 @@ impl Framing {
                         Some(declared) => Ok(declared.clone()),
                         None if !configured.is_empty() => Ok(Field::new(name, Node::plain(Wire::Untyped))),
                         None => Err(Refusal::new(format!(
-                            "its Kafka key has the field `{name:.100}`, which `columns` lacks"
+                            "its Kafka key has the field `{name:.100}`, which its row or `columns` lacks"
                         ))),
                     };
                     Node::plain(Wire::Struct(members(bytes)?.iter().map(field).collect::<Decoded<_>>()?))

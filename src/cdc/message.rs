@@ -177,11 +177,7 @@ impl RowReader<'_> {
             return;
         };
         let value = self.columns[*at].cell(self.row);
-        let is_zero = matches!(
-            value,
-            Some(Cell::Int(0) | Cell::Decimal(0) | Cell::Float(0.0) | Cell::Bytes([]) | Cell::Boolean(false))
-        );
-        if is_zero || value == default.cell(0) {
+        if value.is_some_and(Cell::is_zero) || value == default.cell(0) {
             self.columns[*at].truncate(self.row);
         }
     }

@@ -30,7 +30,7 @@ pub use registry::{Registry, http_client};
 use crate::config::{RegistryKind, Secret, Settings};
 use crate::env::{Env, lock};
 use crate::error::{Error, Result};
-use crate::schema::sql;
+use crate::schema::{Column, Kind, Schema, sql};
 use crate::table::{Changes, DeadLetter, Op};
 use framing::{Body, Declared, Framing, Side};
 use placeholder::Placeholder;
@@ -51,6 +51,8 @@ pub struct Decoder {
     hash_key: Option<hmac::Key>,
     registry: Option<Arc<Registry>>,
     connect_schemas: Mutex<LruCache<String, Arc<Node>>>,
+    /// The schema of a recent value. A key that has no schema needs it, and a tombstone brings none.
+    recent_value: Mutex<Option<Arc<Node>>>,
 }
 
 impl Decoder {
@@ -62,8 +64,34 @@ impl Decoder {
             hash_key: settings.hash_key(hash_key)?,
             registry,
             connect_schemas: Mutex::new(LruCache::new(CACHED_SCHEMAS)),
+            recent_value: Mutex::default(),
             settings,
         })
+    }
+
+    /// Tells it the table's key, as far as that is text or integers, which every converter spells alike.
+    pub fn knowing(self, schema: &Schema) -> Self {
+        let key = schema.columns.iter().filter(|column| {
+            schema.key.contains(&column.name) && matches!(column.kind, Kind::Int | Kind::Long | Kind::String)
+        });
+        let declare = |column: &Column| sql::Declared {
+            name: column.name.clone(),
+            of: sql::DeclaredType::Plain(column.kind.clone()),
+        };
+        let row = connect::declared_row(&key.map(declare).collect::<Vec<_>>(), None);
+        Self { recent_value: Mutex::new(schema.is_defined().then(|| Arc::new(row))), ..self }
+    }
+
+    /// The schema of the first of these values, or else of an earlier one.
+    fn nearest_value(&self, records: &Records) -> Option<Arc<Node>> {
+        let mut framing = Framing::new(Side::Value);
+        let is_opened = records
+            .iter()
+            .find(|record| record.value.is_some())
+            .is_some_and(|first| framing.open(self, &first).is_ok());
+        let mut recent = lock(&self.recent_value);
+        *recent = framing.node.filter(|_| is_opened).or(recent.take());
+        recent.clone()
     }
 
     /// Fetches the schemas that the records name, waiting out any outage, and then decodes them on a worker thread.
@@ -81,6 +109,7 @@ impl Decoder {
     /// Gives one run of changes for each run of records with the same schemas.
     pub fn decode(&self, records: &Records) -> Result<Vec<Changes>> {
         let (mut key_framing, mut value_framing) = (Framing::new(Side::Key), Framing::new(Side::Value));
+        key_framing.value_schema = self.nearest_value(records);
         let no_shape = || Shape::new(&self.settings, None, None).map(Arc::new).map_err(Error::internal);
         let mut run = Run::new(self, no_shape()?, 0);
         let mut unusable_shape = None;
@@ -127,11 +156,14 @@ impl Decoder {
         if [record.key, record.value].into_iter().flatten().map(<[u8]>::len).sum::<usize>() > MAX_RECORD_BYTES {
             return Err(Refusal::new(format!("it is larger than the limit of {} MiB", MAX_RECORD_BYTES >> 20)));
         }
-        let value = value.open(self, record)?;
+        let (body, framing) = (value.open(self, record)?, value);
+        if framing.has_changed && framing.node.is_some() {
+            key.value_schema.clone_from(&framing.node);
+        }
         match key.open(self, record) {
-            Ok(key) => Ok((key, value)),
+            Ok(key) => Ok((key, body)),
             // With `key` set, the row has the key.
-            Err(_) if !self.settings.key.is_empty() => Ok((None, value)),
+            Err(_) if !self.settings.key.is_empty() => Ok((None, body)),
             Err(refusal) => Err(refusal.within("its key")),
         }
     }

@@ -110,6 +110,9 @@ impl<'a> Run<'a> {
             _ => {}
         }
         self.check_key(row)?;
+        if op == Op::Delete && key.is_some() {
+            self.check_deleted_key(row)?;
+        }
 
         let mut event = Event::new(record.partition, record.offset, op);
         if op == Op::Upsert {
@@ -130,6 +133,18 @@ impl<'a> Run<'a> {
             > MAX_KEY_BYTES
         {
             return Err(Refusal::new(format!("its key is longer than {MAX_KEY_BYTES} bytes")));
+        }
+        Ok(())
+    }
+
+    /// Where `key` is not the Kafka key, a delete's key comes from its old row, in which the source may have made it up.
+    fn check_deleted_key(&self, row: usize) -> Decoded<()> {
+        let Some(key) = self.shape.key.as_ref().filter(|key| !key.is_complete) else { return Ok(()) };
+        let mut others = self.shape.key_columns.iter().filter(|&&at| !key.all.contains(&Some(at)));
+        if others.all(|&at| self.columns[at].cell(row).is_none_or(Cell::is_zero)) {
+            return Err(Refusal::new(
+                "it deletes a row, but its `key` columns are empty; give the source table REPLICA IDENTITY FULL",
+            ));
         }
         Ok(())
     }

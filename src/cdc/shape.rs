@@ -73,6 +73,13 @@ pub fn is_envelope(has: impl Fn(&str) -> bool) -> bool {
     has("op") && (has("after") || has("before"))
 }
 
+/// The row within an envelope. A plain table may have columns called `op` and `after` too, but none that is a struct.
+pub fn image_of(value: &Node) -> Option<&Node> {
+    let is_struct = |field: &Field| matches!(field.node.wire, Wire::Struct(_));
+    let image = value.field("op").and(value.field("after").or(value.field("before")))?;
+    (is_struct(image) || value.field("source").is_some_and(is_struct)).then_some(&image.node)
+}
+
 impl Shape {
     pub fn new(settings: &Settings, key: Option<&Node>, value: Option<&Node>) -> Decoded<Self> {
         let mut columns = Vec::new();
@@ -140,6 +147,13 @@ fn add_field(settings: &Settings, name: &str, node: &mut Node, columns: &mut Vec
     if settings.raw.iter().any(|raw| raw == name) {
         node.logical = Logical::Plain;
     }
+    if settings.ordering_field.as_deref() == Some(name)
+        && matches!(node.logical, Logical::VariableDecimal | Logical::WideDecimal { .. })
+    {
+        return Err(Refusal::new(format!(
+            "`ordering_field` names `{name}`, a number that is stored as text, whose order is not the number's"
+        )));
+    }
     let kind = node.kind().map_err(|refusal| refusal.within(format!("column `{name}`")))?;
     add_column(columns, Column::new(name, kind))
 }
@@ -153,7 +167,8 @@ impl ValueShape {
     }
 
     fn new(settings: &Settings, value: &Node, columns: &mut Vec<Column>) -> Decoded<Self> {
-        let looks_enveloped = is_envelope(|name| value.field(name).is_some());
+        let looks_enveloped =
+            image_of(value).is_some() || (settings.format.is_some() && is_envelope(|name| value.field(name).is_some()));
         let envelope = match (settings.format, looks_enveloped) {
             (Some(Format::Debezium), false) => {
                 return Err(Refusal::new("it is no Debezium envelope, though `format` says so"));

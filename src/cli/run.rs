@@ -30,7 +30,8 @@ pub fn daemon(config: &Path, trim: Trim) -> Result<Daemon> {
     let listen = |kind| signal(kind).map_err(Error::internal);
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let config = Config::load(config)?;
-    tokio::spawn(keep_within(config.memory_bytes(), trim));
+    let budget_bytes = config.memory_bytes();
+    std::thread::spawn(move || keep_within(budget_bytes, trim));
     let daemon = Daemon::new(config)?;
     let stopper = daemon.clone();
     tokio::spawn(async move {

@@ -12,15 +12,15 @@ const WHEN_NEAR: Duration = Duration::from_millis(15);
 const WHEN_FAR: Duration = Duration::from_millis(100);
 
 /// It returns only where the size of a process cannot be read.
-pub async fn keep_within(budget_bytes: usize, trim: Trim) -> Option<()> {
+pub fn keep_within(budget_bytes: usize, trim: Trim) -> Option<()> {
     loop {
         let status = std::fs::read_to_string("/proc/self/status").ok()?;
         let kib: usize =
             status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB")?.trim().parse().ok())?;
         let percent = kib * 1024 / (budget_bytes / 100);
-        if percent >= 70 {
+        if percent >= 65 {
             trim();
         }
-        tokio::time::sleep(if percent >= 50 { WHEN_NEAR } else { WHEN_FAR }).await;
+        std::thread::sleep(if percent >= 40 { WHEN_NEAR } else { WHEN_FAR });
     }
 }

@@ -126,6 +126,9 @@ impl Daemon {
                 }
             }
         }
+        if is_bounded && self.0.stop.is_cancelled() {
+            tracing::warn!("stopped on request, perhaps before the end");
+        }
         source.close().await;
         Error::all(failures)
     }

@@ -32,16 +32,18 @@ struct Supervisor<'a> {
     /// A subscription that was made before the table, to see what the topic holds.
     early: Option<Subscription>,
     table: Option<Table>,
+    has_run: bool,
 }
 
 pub(super) async fn keep(daemon: Arc<Shared>, topic: Box<dyn Topic>, is_bounded: bool) -> Result<()> {
     let config = daemon.config.table_for(topic.name()).ok_or_else(|| Error::internal("a topic has no table"))?;
     let settings = config.settings(topic.name());
     let name = settings.name.clone();
-    let mut supervisor = Supervisor { daemon: &daemon, config, settings, topic, early: None, table: None };
+    let mut supervisor =
+        Supervisor { daemon: &daemon, config, settings, topic, early: None, table: None, has_run: false };
     let (mut backoff, began) = (Backoff::default(), Instant::now());
     loop {
-        let (started, has_run) = (Instant::now(), supervisor.table.is_some());
+        let started = Instant::now();
         let ending = supervisor.run().await;
         if started.elapsed() > START_PATIENCE {
             backoff = Backoff::default();
@@ -50,7 +52,10 @@ pub(super) async fn keep(daemon: Arc<Shared>, topic: Box<dyn Topic>, is_bounded:
             match ending {
                 Ok(Ending::Finished | Ending::Cancelled) => return Some(Ok(())),
                 Ok(Ending::Restart) => backoff.wait(&daemon.env).await,
-                Err(error) if error.is_transient() && (!is_bounded || has_run || began.elapsed() < START_PATIENCE) => {
+                Err(error)
+                    if error.is_transient()
+                        && (!is_bounded || supervisor.has_run || began.elapsed() < START_PATIENCE) =>
+                {
                     backoff.after(&error, &name, &daemon.env).await
                 }
                 Err(error) if is_bounded => return Some(Err(supervisor.explain(error))),
@@ -74,7 +79,8 @@ impl Supervisor<'_> {
         let stop = &self.daemon.stop;
         let Some(started) = stop.run_until_cancelled(self.start()).await else { return Ok(Ending::Cancelled) };
         let Some((table, subscription)) = started? else { return Ok(Ending::Finished) };
-        let decoder = self.decoder(table.state().settings.clone())?;
+        self.has_run = true;
+        let decoder = self.decoder(table.state().settings.clone())?.knowing(&table.state().schema);
         tracing::info!(table = self.settings.name, "reading {} into {}", self.topic.name(), table.storage().location());
         ingest::run(&table, self.config, Arc::new(decoder), subscription, stop).await
     }
@@ -129,7 +135,7 @@ impl Supervisor<'_> {
                 }
                 Message::Changed => return Err(Error::conflict("the topic changed before its first record")),
                 Message::Failed(error) => return Err(error.clone()),
-                Message::End | Message::Drained(_) => Some(records_seen > 0),
+                Message::End | Message::Interrupted | Message::Drained(_) => Some(records_seen > 0),
             };
             seen.push(message);
             if let Some(verdict) = verdict {

@@ -11,7 +11,7 @@ use super::compactor::Compactor;
 use crate::env::Backoff;
 use crate::error::Result;
 use crate::maintain::compact;
-use crate::table::write::{Committed, Writer};
+use crate::table::write::{Committed, Force, Writer};
 use crate::table::{RollBack, Table};
 
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(600);
@@ -41,8 +41,8 @@ impl Committer {
         self.pending.memory.iter().map(|reservation| reservation.bytes()).sum()
     }
 
-    /// Commits a batch, which may be empty, and sees to what is due between commits. With `force`, nothing stays held.
-    pub async fn work(&mut self, batch: Batch, force: bool) -> Result<Committed> {
+    /// Commits a batch, which may be empty, and sees to what is due between commits.
+    pub async fn work(&mut self, batch: Batch, force: Force) -> Result<Committed> {
         self.pending.parts.extend(batch.parts);
         self.pending.memory.extend(batch.memory);
         let (mut done, mut backoff) = (Committed::default(), Backoff::default());
@@ -56,15 +56,15 @@ impl Committer {
         }
     }
 
-    async fn try_work(&mut self, force: bool, done: &mut Committed) -> Result<()> {
+    async fn try_work(&mut self, force: Force, done: &mut Committed) -> Result<()> {
         while !self.pending.parts.is_empty() && compact::is_over_cap(&self.table().state()) {
             self.writer.settle().await?;
             self.plan().await?;
             self.compactor.until_idle().await;
         }
-        self.writer.commit(&mut self.pending.parts, false, done).await?;
-        if force && !self.pending.parts.is_empty() {
-            self.writer.commit(&mut self.pending.parts, true, done).await?;
+        self.writer.commit(&mut self.pending.parts, Force::No, done).await?;
+        if force != Force::No && !self.pending.parts.is_empty() {
+            self.writer.commit(&mut self.pending.parts, force, done).await?;
         }
         self.pending.memory =
             self.pending.parts.iter().map(|part| self.table().env().memory.reserve(part.bytes())).collect();
@@ -86,7 +86,7 @@ impl Committer {
     /// Returns once no compaction is due or pending.
     pub async fn finish_compactions(&mut self) -> Result<()> {
         loop {
-            self.work(Batch::default(), false).await?;
+            self.work(Batch::default(), Force::No).await?;
             if self.compactor.is_idle() {
                 return Ok(());
             }

@@ -29,7 +29,7 @@ use crate::config::TableConfig;
 use crate::env::Env;
 use crate::error::{Error, Result};
 use crate::source::{Inbox, Message, Progress, Subscription, Witness};
-use crate::table::write::{Committed, Writer};
+use crate::table::write::{Committed, Force, Writer};
 use crate::table::{Changes, Table};
 use buffer::Buffer;
 use committer::Committer;
@@ -131,6 +131,7 @@ fn decoded(inbox: Inbox, decoder: Arc<Decoder>, env: Arc<Env>) -> BoxStream<'sta
                 Message::Drained(held) => Input::Drained(held),
                 Message::Changed => Input::Last(Ok(Ending::Restart)),
                 Message::End => Input::Last(Ok(Ending::Finished)),
+                Message::Interrupted => Input::Last(Ok(Ending::Cancelled)),
                 Message::Failed(error) => Input::Last(Err(error)),
             }
         }
@@ -209,7 +210,12 @@ impl Pipeline {
         let is_last = self.buffer.is_empty() && matches!(self.ending, Some(Ok(Ending::Finished)));
         let has_waited = self.force_at.take_if(|at| self.buffer.is_empty() && *at <= Instant::now()).is_some();
         // Files cannot leave one partition unread, so theirs pile up.
-        let is_overfull = committer.held_bytes() > 2 * self.table.env().memory.batch_bytes();
+        let is_overfull = self.witness.is_none() && committer.held_bytes() > 2 * self.table.env().memory.batch_bytes();
+        let force = match (is_last || is_overfull, has_waited) {
+            (true, _) => Force::All,
+            (false, true) => Force::Drained,
+            (false, false) => Force::No,
+        };
         self.job_began = Instant::now();
         let witness = self.witness.clone().filter(|_| !batch.parts.is_empty());
         self.job.spawn(async move {
@@ -218,7 +224,7 @@ impl Pipeline {
             {
                 return None;
             }
-            let done = committer.work(batch, is_last || has_waited || is_overfull).await;
+            let done = committer.work(batch, force).await;
             Some((committer, done))
         });
     }

@@ -100,7 +100,8 @@ impl Reader {
         for mut feed in self.feeds.into_values().flatten() {
             feed.flush();
             // A table that has stopped has said why.
-            let _ = feed.outbox.messages.blocking_send(Message::End);
+            let _ =
+                feed.outbox.messages.blocking_send(if result.is_ok() { Message::End } else { Message::Interrupted });
         }
         if let Err(error) = result {
             let _ = self.found.blocking_send(Err(error));
@@ -123,6 +124,10 @@ impl Reader {
                 break;
             }
             self.read_line(&line).map_err(at_line)?;
+            // A pipe's next line may be long in coming.
+            if input.buffer().is_empty() {
+                self.feeds.values_mut().flatten().for_each(Feed::flush);
+            }
         }
         Ok(())
     }
@@ -199,9 +204,9 @@ fn is_stdin(path: &Path) -> bool {
 }
 
 /// gzip is known by its first bytes, so that it works through a pipe too.
-fn open(path: &Path) -> io::Result<Box<dyn BufRead>> {
+fn open(path: &Path) -> io::Result<BufReader<Box<dyn Read>>> {
     let raw: Box<dyn Read> = if is_stdin(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut input = BufReader::with_capacity(1 << 20, raw);
     let is_gzip = input.fill_buf()?.starts_with(&[0x1f, 0x8b]);
-    Ok(if is_gzip { Box::new(BufReader::with_capacity(1 << 20, MultiGzDecoder::new(input))) } else { Box::new(input) })
+    Ok(if is_gzip { BufReader::with_capacity(1 << 20, Box::new(MultiGzDecoder::new(input))) } else { input })
 }

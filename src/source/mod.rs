@@ -46,6 +46,8 @@ pub enum Message {
     Changed,
     /// Nothing more will come.
     End,
+    /// The source cannot go on, and says why itself. A later run may bring what is missing.
+    Interrupted,
     Failed(Error),
 }
 

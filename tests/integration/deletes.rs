@@ -113,3 +113,34 @@ fn no_value_steers_a_path_out_of_its_table() {
         assert_eq!(file.parent().unwrap().parent().unwrap(), lake.table_path());
     }
 }
+
+#[test]
+fn a_delete_whose_configured_key_is_made_up_removes_no_other_row() {
+    let lake = Lake::new("key = \"code\"");
+    let mut topic = Topic::new("id:int64 code:string");
+    topic
+        .upsert(json!([1, "a"]))
+        .upsert(json!([2, ""]))
+        .upsert(json!([3, "c"]))
+        .event("d", json!([1, ""]))
+        .delete(json!([3, "c"]));
+    lake.ingest(&topic).ok();
+    assert_eq!(
+        (lake.rows(), lake.select("dead-letters list TABLE", "offset")),
+        (json!([[1, "a"], [2, ""]]), json!([[3]]))
+    );
+}
+
+#[test]
+fn a_key_without_a_schema_is_typed_by_the_value() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("id:int32 v:string");
+        let key = |id: i32| format!("{{\"id\":{id}}}").into_bytes();
+        for (op, id) in [("c", 1), ("c", 2), ("c", 3), ("d", 1)] {
+            let value = topic.value(op, &json!([id, "a"]));
+            topic.raw(Some(&key(id)), Some(&value));
+        }
+        lake.expect(&topic, json!([[2, "a"], [3, "a"]]));
+        lake.expect(topic.raw(Some(&key(2)), None), json!([[3, "a"]]));
+    });
+}

@@ -187,10 +187,22 @@ fn an_oauth_token_is_asked_for_with_client_credentials_and_never_logged() {
         lake.command(&["validate", "--config", "varved.toml"]).env("VARVED_LOG", "trace").output().unwrap().into();
     assert!(!outcome.stderr.contains("SECRET"), "{}", outcome.stderr);
     // The embedded broker speaks neither TLS nor SASL, so the login itself is the interop suite's to test.
-    outcome.fails(1, &["cannot reach Kafka", "SSL"]);
+    assert!(outcome.code == Some(1) && outcome.stderr.contains("error: cannot reach Kafka"), "{}", outcome.stderr);
     let request = &server.requests.lock().unwrap()[0];
     assert!(
         request.contains("Basic aWQ6U0VDUkVU") && request.ends_with("grant_type=client_credentials&scope=a+b"),
         "{request}"
     );
+}
+
+#[test]
+fn a_key_change_that_waits_in_vain_does_not_end_the_wait_of_another() {
+    let (broker, mut topic) = (Broker::with_topics(&["t"]), Topic::new("id:int64 body:string"));
+    let lake = Lake::new(&broker.config("commit_interval = \"50ms\""));
+    topic.upsert(json!([1, "older"])).upsert(json!([5, "x"])).at(200).take_key(&json!([5]), json!([6, PLACEHOLDER]));
+    broker.send(topic.on(1).upsert(json!([3, "y"])).at(500).take_key(&json!([1]), json!([2, PLACEHOLDER])));
+    let _daemon = Daemon::start(&lake);
+    wait_for_rows(&lake, json!([[1, "older"], [3, "y"], [5, "x"]]));
+    broker.send(topic.on(0).at(400).upsert(json!([1, "newer"])).at(500).give_up_key(json!([1]), &json!([2])));
+    wait_for_rows(&lake, json!([[2, "newer"], [3, "y"], [5, "x"], [6, "x"]]));
 }

@@ -109,3 +109,13 @@ fn json_without_a_schema_or_columns_is_not_guessed_at() {
     lake.ingest(&bare(&[(json!({"id": 1}), json!({"after": {"id": 1}, "op": "c"}))]))
         .fails(1, &["no schema", "`columns`"]);
 }
+
+#[test]
+fn a_plain_table_with_columns_named_like_an_envelope_is_no_envelope() {
+    let mut topic = Topic::new("id:int64 op:string before:string after:string");
+    let row = json!({"id": 1, "op": "d", "before": "x", "after": "y"});
+    let value = json!({"schema": {"type": "struct", "fields": topic.columns}, "payload": row}).to_string();
+    Lake::new("").expect(topic.raw(Some(&topic.key(&json!([1]))), Some(value.as_bytes())), json!([[1, "d", "x", "y"]]));
+    let declared = Lake::new("columns = \"id bigint, op string, before string, after string\"");
+    declared.expect(&bare(&[(json!({"id": 1}), row)]), json!([[1, "d", "x", "y"]]));
+}

@@ -70,3 +70,24 @@ fn the_placeholder_can_be_another() {
     topic.upsert(json!([1, "a", "long"])).upsert(json!([1, PLACEHOLDER, "?!"]));
     Lake::new("unavailable_value = \"hex:3f21\"").expect(&topic, json!([[1, PLACEHOLDER, "long"]]));
 }
+
+#[test]
+fn a_table_that_stops_at_a_placeholder_commits_the_records_before_it() {
+    Lake::in_any_commits("on_bad_record = \"stop\"", |lake| {
+        let mut topic = documents();
+        topic.upsert(json!([1, "a", "x"])).upsert(json!([2, "b", PLACEHOLDER])).upsert(json!([3, "c", "z"]));
+        lake.ingest(&topic).fails(1, &["offset 1"]);
+        lake.run("seek TABLE --to 0:2").ok();
+        lake.expect(&topic, json!([[1, "a", "x"], [3, "c", "z"]]));
+    });
+}
+
+#[test]
+fn a_bad_line_leaves_a_key_change_waiting_for_the_rest_of_the_file() {
+    let (lake, mut topic) = (Lake::new(""), documents());
+    topic.upsert(json!([1, "a", "older"])).on(1).at(500).take_key(&json!([1]), json!([2, "a", PLACEHOLDER]));
+    lake.write("cut", topic.lines() + "{\n");
+    lake.run("ingest --config varved.toml cut").fails(1, &["line 3"]);
+    topic.on(0).at(400).upsert(json!([1, "a", "newer"])).at(500).give_up_key(json!([1]), &json!([2]));
+    lake.expect(&topic, json!([[2, "a", "newer"]]));
+}

@@ -148,7 +148,7 @@ fn each_source_gives_its_position() {
 #[test]
 fn a_mongodb_document_is_one_column_of_text() {
     let mut topic = Topic::new("id:string");
-    let schema = json!({"type": "struct", "fields": [field("before", "string/data.Json"), field("after", "string/data.Json"), field("op", "string")]});
+    let schema = json!({"type": "struct", "fields": [field("before", "string/data.Json"), field("after", "string/data.Json"), {"field": "source", "type": "struct", "fields": []}, field("op", "string")]});
     for (id, op, after) in [
         ("1", "c", json!("{\"_id\": 1}")),
         ("2", "c", json!("{}")),
@@ -159,4 +159,11 @@ fn a_mongodb_document_is_one_column_of_text() {
         topic.raw(Some(&topic.key(&json!([id]))), Some(value.to_string().as_bytes()));
     }
     Lake::in_any_commits("", |lake| lake.expect(&topic, json!([["{\"_id\": 1, \"a\": 2}", "1"]])));
+}
+
+#[test]
+fn a_number_that_is_stored_as_text_cannot_order_rows() {
+    let lake = Lake::new("ordering_field = \"n\"\non_bad_record = \"stop\"");
+    lake.ingest(Topic::new("id:int64 n:decimal(65,0)").upsert(json!([1, decimal(9)])))
+        .fails(1, &["`ordering_field`", "as text"]);
 }

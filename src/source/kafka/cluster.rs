@@ -122,6 +122,13 @@ impl Cluster {
         let mut origin =
             Origin { topic_id: description.id.clone(), cluster_id, seeks: cursor.seeks, ..Origin::default() };
         check_identity(topic, cursor, &origin)?;
+        let lacking = cursor.offsets.keys().find(|&&partition| partition >= partitions);
+        // Under the same id, such a partition can only be a slip in a seek.
+        if let Some(partition) = lacking.filter(|_| cursor.topic_id.is_none()) {
+            return Err(Error::input(format!(
+                "the topic {topic} has no partition {partition}, so it was re-created; {START_OVER}"
+            )));
+        }
         origin.starts = starts(topic, &cursor.offsets, &bounds)?;
         origin.ends = (0..).zip(bounds).map(|(partition, (_, end))| (partition, end)).collect();
         Ok((origin, description))
@@ -156,11 +163,6 @@ fn check_identity(topic: &str, stored: &Cursor, found: &Origin) -> Result<()> {
 
 /// `bounds` are each partition's first offset and its end.
 fn starts(topic: &str, stored: &Offsets, bounds: &[(i64, i64)]) -> Result<Offsets> {
-    if let Some(partition) = stored.keys().find(|&&partition| partition as usize >= bounds.len()) {
-        return Err(Error::input(format!(
-            "the topic {topic} has no partition {partition}, so it was re-created; {START_OVER}"
-        )));
-    }
     let (mut starts, mut gaps, mut seek) = (Offsets::new(), Vec::new(), String::new());
     for (partition, &(first, end)) in (0..).zip(bounds) {
         // A new table takes what there is. To an old one, all of a new partition is due.

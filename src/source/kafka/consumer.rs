@@ -37,6 +37,7 @@ pub enum Command {
 
 pub struct Dealer {
     client: Arc<BaseConsumer>,
+    reporter: Arc<BaseConsumer>,
     source_bytes: usize,
     /// By the topic's name.
     feeds: HashMap<Vec<u8>, Feed>,
@@ -44,8 +45,8 @@ pub struct Dealer {
 }
 
 impl Dealer {
-    pub fn new(client: Arc<BaseConsumer>, source_bytes: usize) -> Self {
-        Self { client, source_bytes, feeds: HashMap::default(), last_warning: None }
+    pub fn new(client: Arc<BaseConsumer>, reporter: Arc<BaseConsumer>, source_bytes: usize) -> Self {
+        Self { client, reporter, source_bytes, feeds: HashMap::default(), last_warning: None }
     }
 
     pub fn run(mut self, commands: &Receiver<Command>) {
@@ -80,7 +81,7 @@ impl Dealer {
                 Ok(Command::Subscribe(topic, feed)) => {
                     if let Some(mut old) = self.feeds.insert(topic.clone().into(), *feed) {
                         old.end(Message::Changed);
-                        follow(&self.client, &topic, &mut old);
+                        follow(&self.client, &self.reporter, &topic, &mut old);
                     }
                     // Unasked, librdkafka takes up to a second to look for a new topic's leaders. The answer is its own
                     // to keep, so only a first topic, which holds up no other, waits for the connection.
@@ -111,11 +112,13 @@ impl Dealer {
     }
 
     fn tend_feeds(&mut self) {
+        let reports = Queue::of(&self.reporter);
+        while reports.poll(Duration::ZERO).is_some() {}
         let patience = self.patience();
         self.feeds.retain(|topic, feed| {
             let is_dropped = feed.is_dropped();
             feed.hand_over(patience);
-            follow(&self.client, &String::from_utf8_lossy(topic), feed);
+            follow(&self.client, &self.reporter, &String::from_utf8_lossy(topic), feed);
             !is_dropped
         });
     }
@@ -171,7 +174,7 @@ impl Dealer {
 }
 
 /// Carries out a feed's orders.
-fn follow(client: &BaseConsumer, topic: &str, feed: &mut Feed) {
+fn follow(client: &BaseConsumer, reporter: &BaseConsumer, topic: &str, feed: &mut Feed) {
     let Orders { assign, unassign, commit } = feed.orders();
     let with = |offsets: Offsets, call: &dyn Fn(&TopicPartitionList) -> KafkaResult<()>| {
         if offsets.is_empty() {
@@ -184,7 +187,7 @@ fn follow(client: &BaseConsumer, topic: &str, feed: &mut Feed) {
         call(&list)
     };
     // The group's offsets are for dashboards. Nothing reads them back.
-    if let Err(error) = with(commit, &|list| client.commit(list, CommitMode::Async)) {
+    if let Err(error) = with(commit, &|list| reporter.commit(list, CommitMode::Async)) {
         tracing::debug!("cannot commit the offsets of {topic} to the group: {error}");
     }
     let assigned = with(unassign, &|list| client.incremental_unassign(list))

@@ -74,9 +74,10 @@ impl Kafka {
         let source_bytes = env.memory.source_bytes();
         let cluster = Cluster::new(options::inquirer(kafka)?, &kafka.brokers);
         let consumer = Arc::new(options::consumer(kafka, source_bytes / 2)?);
+        let reporter = Arc::new(options::reporter(kafka)?);
         let mut token_renewal = JoinSet::new();
         if let Some(login) = &kafka.oauth {
-            let clients = vec![cluster.client.clone(), consumer.clone()];
+            let clients = vec![cluster.client.clone(), consumer.clone(), reporter.clone()];
             let wait = oauth::renew(login, env, &clients).await?;
             token_renewal.spawn(oauth::keep_renewing(login.clone(), env.clone(), clients, wait));
         }
@@ -84,7 +85,8 @@ impl Kafka {
         let ((commands, inbox), (is_closed, closed)) = (mpsc::channel(), oneshot::channel::<()>());
         let shared = Arc::new(Shared { cluster, consumer: Arc::downgrade(&consumer), commands, is_bounded });
         let deal = move || {
-            Dealer::new(consumer, source_bytes).run(&inbox);
+            Dealer::new(consumer.clone(), reporter, source_bytes).run(&inbox);
+            // The reporter has sent its last offsets. Nobody need wait for the consumer to close.
             drop(is_closed);
         };
         std::thread::Builder::new().name("varved-kafka".into()).spawn(deal).map_err(Error::internal)?;

@@ -25,6 +25,12 @@ pub fn consumer(config: &KafkaConfig, prefetch_bytes: usize) -> Result<BaseConsu
     create(client.set("group.id", config.group.as_deref().unwrap_or("varved")))
 }
 
+/// The client that copies stored offsets to the group. While a commit waits for a coordinator, which may be for ever,
+/// librdkafka starts no partition of the client that made it.
+pub fn reporter(config: &KafkaConfig) -> Result<BaseConsumer> {
+    consumer(config, 0)
+}
+
 /// The client that asks about topics. On the consumer's connection, each question would wait behind a fetch.
 pub fn inquirer(config: &KafkaConfig) -> Result<BaseConsumer> {
     create(&client_config(config, 0)?)

@@ -36,6 +36,7 @@ use batch::Batch;
 use cut::Cut;
 pub use progress::Origin;
 use resolve::{Resolved, Rules};
+pub use sequence::Force;
 
 /// Commits to one table. It holds no lock: the ledger settles any race.
 pub struct Writer {
@@ -63,6 +64,13 @@ pub struct Committed {
     pub superseded: Vec<(i32, i64)>,
 }
 
+enum Outcome {
+    /// The records are committed, apart from those that wait in these partitions.
+    Held(BTreeSet<i32>),
+    /// Nothing is committed, since a record stops the table. This many before it should be committed first.
+    StopsAfter(usize),
+}
+
 impl Writer {
     pub fn new(table: &Table, origin: Origin, max_records: usize) -> Self {
         Self { table: table.clone(), origin, max_records, unfinished: None }
@@ -81,8 +89,9 @@ impl Writer {
     ///
     /// Whatever happens, `pending` keeps what is not known to be committed, and the call can be made again. After a
     /// success that is only the partitions that wait for the other half of a key change. `force` ends such waits.
-    pub async fn commit(&mut self, pending: &mut Vec<Changes>, force: bool, done: &mut Committed) -> Result<()> {
+    pub async fn commit(&mut self, pending: &mut Vec<Changes>, mut force: Force, done: &mut Committed) -> Result<()> {
         let mut waiting: BTreeSet<i32> = BTreeSet::new();
+        let mut max_records = self.max_records;
         loop {
             let state = self.settle().await?;
             if self.is_overtaken_by_seek() {
@@ -92,7 +101,12 @@ impl Writer {
             if pending.iter().flat_map(|part| &part.events).all(|event| waiting.contains(&event.partition)) {
                 return Ok(());
             }
-            let cut = Cut::of(&state, pending, self.max_records, self.table.env().memory.batch_bytes())?;
+            let cut = Cut::of(
+                &state,
+                pending,
+                std::mem::replace(&mut max_records, self.max_records),
+                self.table.env().memory.batch_bytes(),
+            )?;
             if self.reshape(&state, &cut).await? {
                 continue;
             }
@@ -102,7 +116,16 @@ impl Writer {
                 continue;
             }
             let (is_whole, records_before) = (cut.is_whole, done.records);
-            let held = self.commit_rows(&state, cut, Rules { force, replay: None }, Vec::new(), done).await?;
+            let held = match self.commit_rows(&state, cut, Rules { force, replay: None }, Vec::new(), done).await? {
+                Outcome::Held(held) => held,
+                Outcome::StopsAfter(records) => {
+                    max_records = records;
+                    continue;
+                }
+            };
+            if force == Force::Drained {
+                force = Force::No;
+            }
             if done.records > records_before {
                 waiting.clear();
             }
@@ -128,7 +151,7 @@ impl Writer {
                 // An earlier replay moves a letter to a newer file, so any delete in the table's history may be later.
                 let commits = self.table.commits_after(&state, Instant::EARLIEST).await?;
                 let deletes = commits.iter().flat_map(|commit| commit.deletes.clone()).collect();
-                let rules = Rules { force: true, replay: Some(deletes) };
+                let rules = Rules { force: Force::All, replay: Some(deletes) };
                 self.commit_rows(&state, cut, rules, vec![letters.path().into()], &mut done).await?;
             }
         }
@@ -206,7 +229,6 @@ impl Writer {
         rewrite::Rewrite { reader, schema, attempt, truncate }.run(state, commit).await
     }
 
-    /// Returns the partitions that were held back.
     async fn commit_rows(
         &mut self,
         state: &Arc<State>,
@@ -214,18 +236,19 @@ impl Writer {
         rules: Rules,
         replayed: Vec<String>,
         done: &mut Committed,
-    ) -> Result<BTreeSet<i32>> {
+    ) -> Result<Outcome> {
         let table = self.table.clone();
         let reader = Reader::new(&table, &cut.schema)?;
         let is_replay = rules.replay.is_some();
         let cursor = self.origin.cursor_before(state);
         let resolved =
             Arc::new(resolve::resolve(&reader, state, cursor, Batch::new(cut.schema.clone(), cut.parts), rules).await?);
-        let held = resolved.held_from.keys().copied().collect();
-        if let (OnBadRecord::Stop, Some(letter), false) =
-            (state.settings.on_bad_record, resolved.dead_letters.first(), is_replay)
+        let held = Outcome::Held(resolved.held_from.keys().copied().collect());
+        if state.settings.on_bad_record == OnBadRecord::Stop
+            && !is_replay
+            && let Some((before, letter)) = resolved.first_dead_letter()
         {
-            return Err(cut::stopped_by(letter));
+            return if before == 0 { Err(cut::stopped_by(letter)) } else { Ok(Outcome::StopsAfter(before)) };
         }
 
         let mut commit = Commit { replayed, cursor: state.cursor.clone(), ..Commit::default() };

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use super::batch::{At, Batch};
-use super::sequence::{Known, Sequence};
+use super::sequence::{Force, Known, Sequence};
 use crate::error::Result;
 use crate::hudi::key;
 use crate::ledger::{Cursor, DataFile, Offsets, Truncate};
@@ -21,8 +21,7 @@ use crate::table::state::State;
 use crate::table::{Changes, DeadLetter, Op, position};
 
 pub struct Rules {
-    /// Wait no longer for the delete half of a key change.
-    pub force: bool,
+    pub force: Force,
     /// Set for dead letters, which are older than their place in the batch says: the deletes committed since.
     pub replay: Option<Vec<Arc<DataFile>>>,
 }
@@ -44,6 +43,16 @@ impl Resolved {
     /// The records that the commit covers, in the order of reading.
     pub fn records(&self) -> impl Iterator<Item = (&Changes, usize)> {
         self.batch.records().filter(|&at| !is_held(&self.batch, &self.held_from, at)).map(|at| self.batch.locate(at))
+    }
+
+    /// The first dead letter in the order of reading, and how many records come before it.
+    pub fn first_dead_letter(&self) -> Option<(usize, &DeadLetter)> {
+        self.dead_letters.first()?;
+        self.batch.records().enumerate().find_map(|(before, at)| {
+            let place = (self.batch.event(at).partition, self.batch.event(at).offset);
+            let found = self.dead_letters.binary_search_by_key(&place, |letter| (letter.partition, letter.offset));
+            Some((before, &self.dead_letters[found.ok()?]))
+        })
     }
 
     pub fn is_upsert(&self, at: At) -> bool {
@@ -199,7 +208,7 @@ fn finish(
     survey: Survey,
     known: &Known,
     ordering: Option<usize>,
-    force: bool,
+    force: Force,
     is_replay: bool,
 ) -> Resolved {
     let mut played = Sequence::new(&batch, known, ordering, is_replay).play(&survey.tangled, force);

@@ -21,6 +21,16 @@ use crate::hudi::key::Sortable;
 use crate::ledger::Offsets;
 use crate::table::{DeadLetter, Note, Op, position};
 
+/// Whether key changes stop waiting for their deletes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Force {
+    No,
+    /// Every partition that does not wait has been read to its end. One that does may have more than the batch holds.
+    Drained,
+    /// Nothing more will come.
+    All,
+}
+
 /// What was looked up.
 #[derive(Default)]
 pub struct Known {
@@ -71,7 +81,7 @@ impl<'a> Sequence<'a> {
         Self { batch, ordering, is_replay, current, kept, claimed: HashSet::default(), played: Played::default() }
     }
 
-    pub fn play(mut self, records: &[At], force: bool) -> Played {
+    pub fn play(mut self, records: &[At], force: Force) -> Played {
         let mut waiting: BTreeMap<i32, VecDeque<At>> = BTreeMap::new();
         for &at in records {
             let partition = self.batch.event(at).partition;
@@ -79,7 +89,11 @@ impl<'a> Sequence<'a> {
                 waiting.entry(partition).or_default().push_back(at);
             }
         }
-        while self.resume(&mut waiting) || (force && self.force_oldest(&mut waiting)) {}
+        // Once a partition has used up its records, the delete that the oldest wait needs may be the next that it has.
+        let may_force = |waiting: &BTreeMap<i32, VecDeque<At>>| {
+            force == Force::All || (force == Force::Drained && !waiting.values().any(VecDeque::is_empty))
+        };
+        while self.resume(&mut waiting) || (may_force(&waiting) && self.force_oldest(&mut waiting)) {}
 
         let firsts = waiting.values().filter_map(VecDeque::front).map(|&at| self.batch.event(at));
         self.played.held_from = firsts.map(|event| (event.partition, event.offset)).collect();
@@ -181,7 +195,13 @@ impl<'a> Sequence<'a> {
                 match old {
                     Some(old) if is_since(&old) => Source::Missing,
                     _ if !force => Source::Wait,
-                    Some(old) if !is_deleted => Source::Row(old),
+                    Some(old) if !is_deleted => {
+                        let DeadLetter { topic, partition, offset, .. } = &note.letter;
+                        tracing::warn!(
+                            "{topic} partition {partition} offset {offset}: a key change's delete has not come, so its unchanged values are taken from the old key's stored row"
+                        );
+                        Source::Row(old)
+                    }
                     _ => Source::Missing,
                 }
             }

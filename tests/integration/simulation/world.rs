@@ -10,7 +10,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::{sleep, timeout};
 use varved::internals::{
-    Clock, Committed, Decoder, Env, Origin, Records, RollBack, Settings, Storage, Table, Writer, compact,
+    Clock, Committed, Decoder, Env, Force, Origin, Records, RollBack, Settings, Storage, Table, Writer, compact,
 };
 use varved::{ErrorKind, Instant, Result};
 
@@ -187,7 +187,7 @@ impl World {
         let (mut read_to, mut pending) = (table.state().cursor.offsets.clone(), Vec::new());
         while !self.is_complete(&table) {
             pending.extend(decoder.decode(&self.fetch(&mut read_to))?);
-            if let Err(error) = writer.commit(&mut pending, false, &mut Committed::default()).await {
+            if let Err(error) = writer.commit(&mut pending, Force::No, &mut Committed::default()).await {
                 assert!(error.is_transient(), "{error}");
             }
             if self.draw(0..10) == 0 {
