@@ -29,7 +29,7 @@ fn run_all(default_seeds: Range<u64>, shape: Shape) -> Tally {
         catch_unwind(|| run(seed, shape))
             .unwrap_or_else(|_| panic!("run it again with VARVED_SEEDS={seed}..{}", seed + 1))
     };
-    let total = seeds.clone().into_par_iter().map(one).reduce(Tally::default, |a, b| Tally {
+    let total = seeds.clone().into_par_iter().panic_fuse().map(one).reduce(Tally::default, |a, b| Tally {
         trace: a.trace ^ b.trace,
         calls: a.calls + b.calls,
         faults: a.faults + b.faults,
