@@ -6,8 +6,8 @@ from bench import Bench
 from digest import Failure
 
 GROUPS, COMMITS = 1000, 200
-# A little under what varved counts for one of the workload's rows, so that the groups reach their number.
-ROW_BYTES = 230
+# Groups split when they are full, and are then partly empty. This size for each row makes about GROUPS of them.
+ROW_BYTES = 290
 
 
 def groups(bench: Bench) -> None:

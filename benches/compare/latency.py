@@ -57,9 +57,10 @@ def following(lake: Lake) -> Iterator[Output]:
             collector.join()
 
 
-def paced(shards: list[Orders], changes: int) -> Iterator[tuple[int, Event]]:
-    """The changes at a steady rate, each with the time in `updated_at`."""
+def paced(shards: list[Orders], changes: int, began: list[float]) -> Iterator[tuple[int, Event]]:
+    """The changes at a steady rate, each with the time in `updated_at`. `began` gets the time of the first."""
     events, start = [orders.changes() for orders in shards], time.monotonic()
+    began.append(start)
     for number in range(changes):
         if start + number / RATE > time.monotonic():
             time.sleep(0.001)
@@ -123,9 +124,9 @@ def latency(bench: Bench) -> None:
     with following(lake) as output, lake.start(lake.configure(keys)) as daemon:
         daemon.wait_for("reading ")
         time.sleep(1)
-        start = time.monotonic()
-        topics.send(bench.brokers, topic, shape.encoding, paced(shards, shape.changes), linger_ms=5)
-        rate = shape.changes / (time.monotonic() - start)
+        began: list[float] = []
+        topics.send(bench.brokers, topic, shape.encoding, paced(shards, shape.changes, began), linger_ms=5)
+        rate = shape.changes / (time.monotonic() - began[0])
         wait_until_quiet(output)
         daemon.send(signal.SIGTERM)
         run = bench.report.record(daemon.finish())

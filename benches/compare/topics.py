@@ -40,6 +40,8 @@ def send(brokers: str, topic: str, encoding: str, events: Iterable[tuple[int, Ev
     # Errors only: a new broker makes the first producer warn that it retries.
     producer = Producer({"bootstrap.servers": brokers, "log_level": 3, **settings})
     producer.list_topics(topic, timeout=30)
+    # An idempotent producer takes half a second to get its id, and holds every record back until then.
+    time.sleep(1.5)
     encode, each = ENCODINGS[encoding], PARTITIONS // SHARDS
     for shard, event in events:
         key, value = encode(event)

@@ -13,7 +13,7 @@ use crate::ledger::DataFile;
 use crate::table::index::{self, Filter};
 use crate::table::state::{Slice, State};
 
-const PARALLEL_FILES: usize = 3;
+const PARALLEL_FILES: usize = 2;
 const BATCHES_PER_JOB: usize = 8;
 const READAHEAD_BYTES: usize = 1 << 20;
 

@@ -88,7 +88,7 @@ impl Reader {
             total += file.stored.size as usize;
             buffers += (file.stored.size as usize).min(CHUNK_BYTES) * 3 + (file.deletes * 64 + file.rows * 10) as usize;
         }
-        buffers + (total * 4).min(3 * ROW_GROUP_BYTES + READAHEAD_BYTES)
+        buffers + (total * 4).min(5 * ROW_GROUP_BYTES + READAHEAD_BYTES)
     }
 }
 

@@ -5,15 +5,14 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::{TryStreamExt, future};
-use parquet::arrow::ArrowWriter;
 
 use super::{Keyed, KeyedStream, batch_bytes};
 use crate::error::{Error, Result};
-use crate::hudi::base::Pieces;
+use crate::hudi::base::{BaseWriter, Pieces};
 use crate::hudi::log::{BlockWriter, MAX_BLOCK_ROWS};
-use crate::hudi::{Instant, avro, base};
+use crate::hudi::{Instant, avro};
 use crate::ledger::{DataFile, SortKey};
-use crate::schema::{Schema, arrow_schema, meta};
+use crate::schema::{Schema, arrow_schema};
 use crate::storage::{CHUNK_BYTES, Upload};
 use crate::table::Table;
 use crate::table::index::{Filter, FilterBuilder};
@@ -43,22 +42,15 @@ enum Format {
     /// The writer is made from the first rows.
     Base {
         schema: SchemaRef,
-        partition: String,
-        name: String,
-        writer: Option<Box<ArrowWriter<Pieces>>>,
+        path: String,
+        writer: Option<Box<BaseWriter>>,
     },
 }
 
 impl FileWriter {
     /// It fills in the rows' partition and file name.
     pub fn base(table: &Table, schema: &Schema, instant: Instant, path: String) -> Self {
-        let (partition, name) = path.rsplit_once('/').unwrap_or(("", &path));
-        let format = Format::Base {
-            schema: arrow_schema(&schema.stored_columns()),
-            partition: partition.into(),
-            name: name.into(),
-            writer: None,
-        };
+        let format = Format::Base { schema: arrow_schema(&schema.stored_columns()), path: path.clone(), writer: None };
         Self::new(table, instant, path, format)
     }
 
@@ -116,8 +108,8 @@ impl FileWriter {
                 let counts = builder.counts();
                 let (bytes, filter) = match &mut encoder.format {
                     Format::Log(_) => (Pieces::default(), builder.for_log()),
-                    Format::Base { schema, writer, .. } => {
-                        (close(schema, writer.take())?, builder.for_base(bloom_noise))
+                    Format::Base { schema, path, writer } => {
+                        (close(schema, path, writer.take()).map_err(Error::internal)?, builder.for_base(bloom_noise))
                     }
                 };
                 Ok((bytes, (counts, encoder.range.take(), filter)))
@@ -129,9 +121,10 @@ impl FileWriter {
     }
 }
 
-fn close(schema: &SchemaRef, writer: Option<Box<ArrowWriter<Pieces>>>) -> Result<Pieces> {
-    let writer = writer.map_or_else(|| base::writer(&RecordBatch::new_empty(schema.clone())), |writer| Ok(*writer))?;
-    writer.into_inner().map_err(Error::internal)
+fn close(schema: &SchemaRef, path: &str, writer: Option<Box<BaseWriter>>) -> parquet::errors::Result<Pieces> {
+    writer
+        .map_or_else(|| BaseWriter::new(&RecordBatch::new_empty(schema.clone()), path), |writer| Ok(*writer))?
+        .finish()
 }
 
 impl Encoder {
@@ -168,17 +161,12 @@ impl Encoder {
                 let block = |start: usize| blocks.data(&batch.rows.slice(start, block_rows.min(batch.len() - start)));
                 (0..batch.len()).step_by(block_rows).map(block).collect::<Result<_>>().map(Pieces)
             }
-            Format::Base { partition, name, writer, .. } => {
-                let batch = batch
-                    .clone()
-                    .with_constant(meta::PARTITION_PATH, partition)?
-                    .with_constant(meta::FILE_NAME, name)?;
+            Format::Base { path, writer, .. } => {
                 let writer = match writer {
                     Some(writer) => writer,
-                    None => writer.insert(Box::new(base::writer(&batch.rows)?)),
+                    None => writer.insert(Box::new(BaseWriter::new(&batch.rows, path).map_err(Error::internal)?)),
                 };
-                writer.write(&batch.rows).map_err(Error::internal)?;
-                Ok(std::mem::take(writer.inner_mut()))
+                writer.write(&batch.rows).map_err(Error::internal)
             }
         }
     }

@@ -91,7 +91,7 @@ impl Writer {
     /// success that is only the partitions that wait for the other half of a key change. `force` ends such waits.
     pub async fn commit(&mut self, pending: &mut Vec<Changes>, mut force: Force, done: &mut Committed) -> Result<()> {
         let mut waiting: BTreeSet<i32> = BTreeSet::new();
-        let mut max_records = self.max_records;
+        let mut stops_after = None;
         loop {
             let state = self.settle().await?;
             if self.is_overtaken_by_seek() {
@@ -101,12 +101,8 @@ impl Writer {
             if pending.iter().flat_map(|part| &part.events).all(|event| waiting.contains(&event.partition)) {
                 return Ok(());
             }
-            let cut = Cut::of(
-                &state,
-                pending,
-                std::mem::replace(&mut max_records, self.max_records),
-                self.table.env().memory.batch_bytes(),
-            )?;
+            let max_records = stops_after.take().unwrap_or(self.max_records);
+            let cut = Cut::of(&state, pending, max_records, self.table.env().memory.batch_bytes())?;
             if self.reshape(&state, &cut).await? {
                 continue;
             }
@@ -119,7 +115,7 @@ impl Writer {
             let held = match self.commit_rows(&state, cut, Rules { force, replay: None }, Vec::new(), done).await? {
                 Outcome::Held(held) => held,
                 Outcome::StopsAfter(records) => {
-                    max_records = records;
+                    stops_after = Some(records);
                     continue;
                 }
             };

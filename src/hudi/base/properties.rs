@@ -1,47 +1,19 @@
-//! How base files are encoded as Parquet.
+//! How each column of a base file is encoded, as its first rows suggest.
 
 use std::collections::HashSet;
-use std::io;
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType};
-use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
-use crate::error::{Error, Result};
+use super::PAGE_ROWS;
 use crate::schema::{META_COLUMNS, meta};
 
-/// The rows of a page, which is the least that a look-up of one row reads.
-pub const PAGE_ROWS: usize = 4096;
 const PAGE_BYTES: usize = 512 << 10;
-/// A row group is held in memory while it is written or read.
-pub const ROW_GROUP_BYTES: usize = 8 << 20;
 
-/// Bytes in buffers of one size. A row group comes all at once, and one growing buffer would copy it again and again.
-#[derive(Default)]
-pub struct Pieces(pub Vec<Vec<u8>>);
-
-impl io::Write for Pieces {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        const PIECE_BYTES: usize = 256 << 10;
-        let mut last =
-            self.0.pop_if(|last| last.len() < PIECE_BYTES).unwrap_or_else(|| Vec::with_capacity(PIECE_BYTES));
-        let taken = bytes.len().min(PIECE_BYTES - last.len());
-        last.extend_from_slice(&bytes[..taken]);
-        self.0.push(last);
-        Ok(taken)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// A writer for rows like these. The same rows in the same batches always give the same bytes.
-pub fn writer(sample: &RecordBatch) -> Result<ArrowWriter<Pieces>> {
+pub fn for_rows_like(sample: &RecordBatch) -> WriterProperties {
     // Without this, Spark refuses dates before 1582 and old timestamps.
     let footer = vec![KeyValue::new("org.apache.spark.version".into(), "3.5.0".to_string())];
     let mut properties = WriterProperties::builder()
@@ -49,8 +21,7 @@ pub fn writer(sample: &RecordBatch) -> Result<ArrowWriter<Pieces>> {
         .set_key_value_metadata(Some(footer))
         .set_compression(Compression::SNAPPY)
         .set_data_page_row_count_limit(PAGE_ROWS)
-        .set_data_page_size_limit(PAGE_BYTES)
-        .set_max_row_group_bytes(Some(ROW_GROUP_BYTES));
+        .set_data_page_size_limit(PAGE_BYTES);
     for (field, column) in sample.schema().fields().iter().zip(sample.columns()) {
         if is_mostly_distinct(column) {
             properties = properties.set_column_dictionary_enabled(field.name().as_str().into(), false);
@@ -59,11 +30,10 @@ pub fn writer(sample: &RecordBatch) -> Result<ArrowWriter<Pieces>> {
             }
         }
     }
-    for unsearched in [meta::SEQNO, meta::PARTITION_PATH, meta::FILE_NAME, meta::POSITION] {
+    for unsearched in [meta::SEQNO, meta::POSITION] {
         properties = properties.set_column_statistics_enabled(META_COLUMNS[unsearched].into(), EnabledStatistics::None);
     }
-    let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-    ArrowWriter::try_new_with_options(Pieces::default(), sample.schema(), options).map_err(Error::internal)
+    properties.build()
 }
 
 /// Whether Snappy would save less than an eighth. It is slowest on just such values, as UUIDs and hashes are.
