@@ -17,6 +17,8 @@ pub enum ErrorKind {
     Unavailable,
     /// Another writer got there first. Read the table again and redo the work.
     Conflict,
+    /// The history no longer reaches that far back. Start again from a snapshot.
+    Expired,
     /// A stored file is missing or wrong. Run `verify`.
     Damaged,
     /// A bug in varved.

@@ -45,20 +45,22 @@ pub use config::Config;
 pub use daemon::Daemon;
 pub use error::{Error, ErrorKind, Result};
 pub use hudi::Instant;
-pub use ingest::Replayed;
+pub use ingest::{Replayed, UpsertOptions, UpsertProgress};
 pub use ledger::OffsetRange;
-pub use maintain::{Finding, Seek, Severity};
+pub use maintain::{
+    Alteration, CleanOptions, Cleaned, ClusterOptions, Erased, Finding, Restored, SavepointInfo, Seek, Severity,
+};
 pub use schema::{Column, Kind};
-pub use table::{DeadLetter, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow, View};
+pub use table::{ConsumerInfo, DeadLetter, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow, View};
 
 /// For this crate's own tests, benchmarks and fuzz targets. None of it is a promise: any release may change it.
 #[doc(hidden)]
 pub mod internals {
     pub use crate::cdc::{Decoder, Records, Registry};
-    pub use crate::config::{RegistryConfig, Settings};
+    pub use crate::config::{RegistryConfig, Settings, TableType};
     pub use crate::env::{Clock, Env};
     pub use crate::hudi::log::{Block, BlockReader, block_length};
-    pub use crate::maintain::{compact, repair, verify};
+    pub use crate::maintain::{alter, cluster, compact, erase, export, repair, restore, savepoint, upkeep, verify};
     pub use crate::schema::text::write_json_object;
     pub use crate::source::SavedRecord;
     pub use crate::storage::Storage;

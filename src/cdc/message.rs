@@ -15,6 +15,7 @@ pub enum Verb {
     /// A row from a snapshot, which never holds a placeholder.
     Read,
     Write,
+    Update,
     Delete,
     Truncate,
     /// A message that Debezium passes on for an application.
@@ -67,7 +68,7 @@ impl RowReader<'_> {
             }
         };
         input.finish()?;
-        if !matches!(verb, Verb::Read | Verb::Write) {
+        if !matches!(verb, Verb::Read | Verb::Write | Verb::Update) {
             self.clear();
         }
         if let (Verb::Delete, Some((mark, outer)), true) =
@@ -113,7 +114,7 @@ impl RowReader<'_> {
         )?;
         match verb {
             None => Err(Refusal::new("its `op` is none of c, u, d, r, t and m")),
-            Some(Verb::Read | Verb::Write) if after == Image::Null => {
+            Some(Verb::Read | Verb::Write | Verb::Update) if after == Image::Null => {
                 Err(Refusal::new("it writes a row, but its `after` is null"))
             }
             Some(verb) => Ok((verb, before)),
@@ -196,7 +197,8 @@ fn read_verb(input: &mut impl Input, node: &Node) -> Decoded<Option<Verb>> {
         return Ok(None);
     }
     Ok(match input.scalar(node)? {
-        Scalar::Text("c" | "u") => Some(Verb::Write),
+        Scalar::Text("c") => Some(Verb::Write),
+        Scalar::Text("u") => Some(Verb::Update),
         Scalar::Text("r") => Some(Verb::Read),
         Scalar::Text("d") => Some(Verb::Delete),
         Scalar::Text("t") => Some(Verb::Truncate),

@@ -36,6 +36,7 @@ use framing::{Body, Declared, Framing, Side};
 use placeholder::Placeholder;
 use registry::SchemaId;
 use run::Run;
+pub use run::{MAX_KEY_BYTES, keyed_hashes};
 use shape::Shape;
 use wire::{Decoded, Node, Refusal, connect};
 
@@ -196,6 +197,10 @@ impl Decoder {
             ];
             Some(names == ["ts_ms"] || marks.into_iter().any(has))
         })
+    }
+
+    pub fn has_registry(&self) -> bool {
+        self.registry.is_some()
     }
 
     fn registry_kind(&self) -> RegistryKind {

@@ -20,7 +20,7 @@ use crate::schema::{Kind, arrow_schema};
 use crate::table::{Changes, Event, Note, Op};
 
 /// The ledger holds keys, as the bounds of ranges.
-const MAX_KEY_BYTES: usize = 4096;
+pub const MAX_KEY_BYTES: usize = 4096;
 
 pub struct Run<'a> {
     decoder: &'a Decoder,
@@ -93,7 +93,7 @@ impl<'a> Run<'a> {
             .map(|(body, value)| reader.value(value, body, &mut self.position))
             .transpose()?;
         let op = match verb {
-            Some(Verb::Read | Verb::Write) => Op::Upsert,
+            Some(Verb::Read | Verb::Write | Verb::Update) => Op::Upsert,
             Some(Verb::Delete) => Op::Delete,
             Some(Verb::Truncate) => return Ok(Event::new(record.partition, record.offset, Op::Truncate)),
             Some(Verb::Ignore) => return Ok(Event::new(record.partition, record.offset, Op::Skip)),
@@ -117,7 +117,8 @@ impl<'a> Run<'a> {
         let mut event = Event::new(record.partition, record.offset, op);
         if op == Op::Upsert {
             self.check_row(row)?;
-            event.note = if verb == Some(Verb::Write) { self.note_placeholders(record, row) } else { None };
+            event.note = if verb == Some(Verb::Read) { None } else { self.note_placeholders(record, row) };
+            event.is_update = verb == Some(Verb::Update);
         } else {
             event.gives_up_key = record.header(NEW_KEY_HEADER).is_some();
         }
@@ -225,12 +226,12 @@ impl<'a> Run<'a> {
         let rows = RecordBatch::try_new_with_options(arrow_schema(&schema.columns), arrays, &options)?;
         let positions = self.positions.finish(&Kind::String.arrow())?.as_string().clone();
         let changes = Changes::new(schema, self.is_used && shape.value.is_some(), self.events, rows, positions)?;
-        Ok(Changes { excluded: shape.excluded.clone(), ..changes })
+        Changes { excluded: shape.excluded.clone(), ..changes }.renamed(&self.decoder.settings)
     }
 }
 
 /// HMAC-SHA-256 of each value's text, in hex. A null stays null.
-fn keyed_hashes(key: &hmac::Key, kind: &Kind, values: &dyn Array) -> ArrayRef {
+pub fn keyed_hashes(key: &hmac::Key, kind: &Kind, values: &dyn Array) -> ArrayRef {
     let mut text = String::new();
     let hash = |row| {
         text.clear();

@@ -13,12 +13,20 @@ const COLUMNS: &str = "partition string, file_id string, base_instant string, ba
 pub struct Files {
     #[command(flatten)]
     table: TableArgument,
+    /// Only the slices that `read --where` opens for this condition
+    #[arg(long = "where", value_name = "CONDITION")]
+    filter: Option<String>,
     #[command(flatten)]
     output: Output,
 }
 
 impl Files {
     pub async fn run(self) -> Result<()> {
-        self.output.list(COLUMNS, self.table.open().await?.files().await?).await
+        let table = self.table.open().await?;
+        let slices = match &self.filter {
+            Some(condition) => table.files_where(condition).await?,
+            None => table.files().await?,
+        };
+        self.output.list(COLUMNS, slices).await
     }
 }

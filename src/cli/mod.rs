@@ -2,19 +2,28 @@
 //!
 //! Data goes to stdout, and everything else to stderr. Exit 0 is success, 1 a failure, 2 a wrong command line or config.
 
+mod alter;
+mod clean;
+mod cluster;
 mod compact;
+mod consumers;
 mod dead_letters;
 mod demo;
+mod erase;
+mod export;
 mod files;
 mod ingest;
 mod locate;
 mod output;
 mod pull;
 mod read;
+mod restore;
 mod run;
+mod savepoint;
 mod seek;
 mod timeline;
 mod trim;
+mod upsert;
 mod validate;
 mod verify;
 
@@ -42,11 +51,16 @@ enum Command {
     Ingest(ingest::Ingest),
     /// Check a config, and that its brokers, topics and storage answer
     Validate(validate::Validate),
+    /// Write the rows of Parquet, CSV or JSON Lines files, also while the daemon runs
+    Upsert(upsert::Upsert),
     /// Print a table's rows
     Read(read::Read),
     /// Print what changed between two instants, as one row for each key
     Pull(pull::Pull),
-    /// List a table's commits and compactions
+    /// List, reset or delete the named consumers of a table's pulls
+    #[command(subcommand)]
+    Consumers(consumers::Consumers),
+    /// List a table's commits, compactions and cleans
     Timeline(timeline::Timeline),
     /// List a table's live file slices
     Files(files::Files),
@@ -54,6 +68,21 @@ enum Command {
     Locate(locate::Locate),
     /// Fold every slice's logs into Parquet
     Compact(compact::Compact),
+    /// Delete the files that the history no longer needs, as the daemon does by itself
+    Clean(clean::Clean),
+    /// Lay the rows out by some columns, so that filters on those skip files
+    Cluster(cluster::Cluster),
+    /// Rename, reorder or drop columns, or change the partitioning
+    Alter(alter::Alter),
+    /// Keep a state of a table, list those kept, or delete one
+    #[command(subcommand)]
+    Savepoint(savepoint::Savepoint),
+    /// Bring back the rows of a savepoint or an instant, as a new commit
+    Restore(restore::Restore),
+    /// Copy a snapshot into a table of its own
+    Export(export::Export),
+    /// Remove rows and their keys from every file, history included
+    Erase(erase::Erase),
     /// Check every file and row of a table
     Verify(verify::Verify),
     /// Mend what `verify` finds, as far as the ledger allows
@@ -118,13 +147,23 @@ impl Command {
             Self::Run(command) => command.run(trim).await,
             Self::Ingest(command) => command.run(trim).await,
             Self::Validate(command) => command.run().await,
+            Self::Upsert(command) => command.run().await,
             Self::Read(command) => command.run().await,
             Self::Pull(command) => command.run().await,
             Self::Timeline(command) => command.run().await,
             Self::Files(command) => command.run().await,
             Self::Locate(command) => command.run().await,
             Self::Compact(command) => command.run().await,
+            Self::Consumers(command) => command.run().await,
+            Self::Clean(command) => command.run().await,
+            Self::Cluster(command) => command.run().await,
+            Self::Alter(command) => command.run().await,
+            Self::Savepoint(command) => command.run().await,
+            Self::Restore(command) => command.run().await,
+            Self::Export(command) => command.run().await,
+            Self::Erase(command) => command.run().await,
             Self::Verify(command) => command.run().await,
+
             Self::Repair(command) => command.run().await,
             Self::Seek(command) => command.run().await,
             Self::DeadLetters(command) => command.run().await,

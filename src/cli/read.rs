@@ -19,6 +19,9 @@ pub struct Read {
     /// Add the _hoodie_* and _varved_* columns
     #[arg(long)]
     meta: bool,
+    /// Only the rows that pass this, such as "region = 'eu' and total >= 100"
+    #[arg(long = "where", value_name = "CONDITION")]
+    filter: Option<String>,
     #[command(flatten)]
     output: Output,
 }
@@ -39,6 +42,7 @@ impl Read {
         };
         let options =
             self.as_of.into_iter().fold(ReadOptions::default().view(view).meta(self.meta), ReadOptions::as_of);
+        let options = self.filter.into_iter().fold(options, ReadOptions::filter);
         self.output.rows(self.table.open().await?.read(options).await?).await
     }
 }

@@ -156,7 +156,7 @@ pub fn names<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<String>, D::Error> 
         List(Vec<String>),
     }
     Ok(match Names::deserialize(from)? {
-        Names::Joined(text) => text.split(',').map(|name| name.trim().to_string()).collect(),
+        Names::Joined(text) => crate::schema::partition::split_list(&text),
         Names::List(names) => names,
     })
 }

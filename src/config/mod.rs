@@ -14,9 +14,9 @@ use serde::Deserialize;
 
 use crate::env::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES};
 use crate::error::{Error, Result};
-use crate::schema::{sql, stored_name};
-pub use settings::{Decimals, Format, OnBadRecord, Settings};
-use units::{Size, Span};
+use crate::schema::{partition, sql, stored_name};
+pub use settings::{Decimals, Format, OnBadRecord, Settings, TableType};
+pub use units::{Size, Span};
 
 /// A daemon's config. `docs/config.md` lists the keys.
 #[derive(Debug, Clone, Deserialize)]
@@ -90,7 +90,7 @@ pub struct TableConfig {
     columns: Option<String>,
     format: Option<Format>,
     #[serde(rename = "type")]
-    table_type: Option<TableType>,
+    table_type: TableType,
     #[serde(deserialize_with = "load::names")]
     partition_by: Vec<String>,
     ordering_field: Option<String>,
@@ -108,15 +108,12 @@ pub struct TableConfig {
     commit_interval: Option<Span>,
     pub commit_records: Option<usize>,
     compact_after_commits: Option<usize>,
+    compact_after: Option<Span>,
     file_group_size: Option<Size>,
+    retain: Option<Span>,
+    wait_for_consumers: Option<Span>,
     #[serde(skip)]
     pattern: Option<Regex>,
-}
-
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum TableType {
-    MergeOnRead,
 }
 
 /// Text that must not reach a log.
@@ -225,19 +222,28 @@ impl TableConfig {
             key: stored(&self.key),
             columns: self.columns.clone(),
             format: self.format,
-            partition_by: stored(&self.partition_by),
+            table_type: self.table_type,
+            partition_by: self
+                .partition_by
+                .iter()
+                .flat_map(|text| text.parse::<partition::Field>())
+                .map(|field| field.to_string())
+                .collect(),
             ordering_field: self.ordering_field.as_deref().map(stored_name),
-            remember_deletes_ms: self.remember_deletes.map(|span| span.0.as_millis().min(i64::MAX as u128) as i64),
+            remember_deletes_ms: self.remember_deletes.map(Span::ms),
             exclude: stored(&self.exclude),
             hash: stored(&self.hash),
             raw: stored(&self.raw),
-            generated_hash_key: None,
             hash_key_digest: self.hash_key.as_ref().map(settings::digest),
             unavailable_value: self.unavailable_value.clone(),
             decimals: self.decimals,
             on_bad_record: self.on_bad_record,
             compact_after_commits: self.compact_after_commits,
+            compact_after_ms: self.compact_after.map(Span::ms),
             file_group_bytes: self.file_group_size.map(|size| size.0),
+            retain_ms: self.retain.map(Span::ms),
+            wait_for_consumers_ms: self.wait_for_consumers.map(Span::ms),
+            ..Settings::default()
         }
     }
 
@@ -279,13 +285,19 @@ impl TableConfig {
                 "`remember_deletes` has no use without `ordering_field`",
             ),
             (
-                self.partition_by.iter().any(|name| name.contains('(')),
-                "`partition_by` takes plain columns, not transforms",
+                self.table_type == TableType::CopyOnWrite
+                    && (self.compact_after.is_some() || self.compact_after_commits > Some(0)),
+                "a copy-on-write table has no logs, so `compact_after` and `compact_after_commits` have no use",
+            ),
+            (
+                self.compact_after.is_some() && self.compact_after_commits == Some(0),
+                "`compact_after` has no use when `compact_after_commits` is 0",
             ),
         ];
         if let Some((_, why)) = unusable.iter().find(|(is_so, _)| *is_so) {
             return Err(Error::config(why));
         }
+        self.partition_by.iter().try_for_each(|text| text.parse::<partition::Field>().map(drop))?;
         let declared = self.columns.as_deref().map(sql::parse_columns).transpose()?;
         self.settings("").check(declared.as_deref())
     }

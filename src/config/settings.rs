@@ -1,15 +1,19 @@
 //! The part of a table's config that its ledger stores, so that a table describes itself.
 
+use std::collections::BTreeMap;
+
 use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 
 use super::Secret;
 use crate::error::{Error, Result};
+use crate::schema::PARTITION_COLUMN;
+use crate::schema::partition::{Field, Transform};
 use crate::schema::sql::Declared;
 use crate::schema::text::{hex, parse_hex};
 
 const DEFAULT_FILE_GROUP_BYTES: u64 = 128 << 20;
-const DEFAULT_REMEMBER_DELETES_MS: i64 = 24 * 3600 * 1000;
+const DAY_MS: i64 = 24 * 3600 * 1000;
 const DEFAULT_UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
 
 /// Column names here are the stored ones.
@@ -17,7 +21,9 @@ const DEFAULT_UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
 #[serde(default)]
 pub struct Settings {
     pub name: String,
+    /// Empty in a table that `upsert` made, until a daemon takes it on.
     pub topic: String,
+    pub table_type: TableType,
     /// Whether a `topic_pattern` made the table, so that its settings may name columns that only other tables have.
     pub is_matched: bool,
     /// Empty if the Kafka key names the columns.
@@ -39,7 +45,24 @@ pub struct Settings {
     pub decimals: Option<Decimals>,
     pub on_bad_record: OnBadRecord,
     pub compact_after_commits: Option<usize>,
+    pub compact_after_ms: Option<i64>,
     pub file_group_bytes: Option<u64>,
+    pub retain_ms: Option<i64>,
+    pub wait_for_consumers_ms: Option<i64>,
+    /// The rest is set by `alter`, and no config changes it. First, the partitionings that the table has had.
+    pub former_partition_by: Vec<Vec<String>>,
+    /// Whether the folders have a level for transforms, although there may be none now.
+    pub keeps_partition_column: bool,
+    /// What has become of the source's columns: a new name, or none.
+    pub renamed: BTreeMap<String, Option<String>>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum TableType {
+    #[default]
+    MergeOnRead,
+    CopyOnWrite,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,7 +99,38 @@ impl Settings {
     }
 
     pub fn remember_deletes_ms(&self) -> i64 {
-        self.remember_deletes_ms.unwrap_or(DEFAULT_REMEMBER_DELETES_MS)
+        self.remember_deletes_ms.unwrap_or(DAY_MS)
+    }
+
+    pub fn retain_ms(&self) -> i64 {
+        self.retain_ms.unwrap_or(DAY_MS)
+    }
+
+    pub fn wait_for_consumers_ms(&self) -> i64 {
+        self.wait_for_consumers_ms.unwrap_or(7 * DAY_MS)
+    }
+
+    pub fn is_copy_on_write(&self) -> bool {
+        self.table_type == TableType::CopyOnWrite
+    }
+
+    pub fn partition_fields(&self) -> Vec<Field> {
+        self.partition_by.iter().flat_map(|text| text.parse()).collect()
+    }
+
+    pub fn has_partition_column(&self) -> bool {
+        self.keeps_partition_column || self.partition_fields().iter().any(|field| field.transform != Transform::Plain)
+    }
+
+    /// The partition columns as Hudi knows them, one for each level of folders.
+    pub fn partition_folders(&self) -> Vec<String> {
+        let plain = self.partition_fields().into_iter().filter(|field| field.transform == Transform::Plain);
+        plain.map(|field| field.column).chain(self.has_partition_column().then(|| PARTITION_COLUMN.into())).collect()
+    }
+
+    /// The table's name for a column of the source, unless it was dropped.
+    pub fn column_for<'a>(&'a self, source: &'a str) -> Option<&'a str> {
+        self.renamed.get(source).map_or(Some(source), Option::as_deref)
     }
 
     /// The bytes of Debezium's placeholder. As in Debezium, `hex:` may lead.
@@ -103,9 +157,10 @@ impl Settings {
         }
         let Some(stored) = stored else { return Ok(self) };
         let sorted = |names: &[String]| format!("{:?}", names.iter().collect::<std::collections::BTreeSet<_>>());
+        let type_name = |settings: &Self| serde_json::json!(settings.table_type).to_string();
         let fixed = [
-            ("topic", format!("{:?}", stored.topic), format!("{:?}", self.topic), true),
-            ("partition_by", format!("{:?}", stored.partition_by), format!("{:?}", self.partition_by), has_rows),
+            ("topic", format!("{:?}", stored.topic), format!("{:?}", self.topic), !stored.topic.is_empty()),
+            ("type", type_name(stored), type_name(&self), has_rows),
             ("hash", sorted(&stored.hash), sorted(&self.hash), has_rows),
         ];
         if let Some((setting, old, new, _)) = fixed.iter().find(|(_, old, new, is_fixed)| *is_fixed && old != new) {
@@ -118,18 +173,31 @@ impl Settings {
                 "`hash_key` is not the one that the table was made with; put it back, or choose a new `name`",
             ));
         }
-        // Hudi's properties hold the name, and are written once.
+        if has_rows && self.partition_by != stored.partition_by {
+            // A config may lag behind `alter`.
+            if !stored.former_partition_by.contains(&self.partition_by) {
+                return Err(Error::config(format!(
+                    "`partition_by` is {:?}, but the table was made with {:?}; put it back, or run `varved alter` first",
+                    self.partition_by, stored.partition_by
+                )));
+            }
+            self.partition_by = stored.partition_by.clone();
+        }
+        // Hudi's properties hold the name.
         self.name = stored.name.clone();
+        (self.former_partition_by, self.renamed) = (stored.former_partition_by.clone(), stored.renamed.clone());
+        self.keeps_partition_column = stored.keeps_partition_column;
         Ok(self)
     }
 
     /// Checks the column names against each other, and against `columns` if there is one.
-    pub(super) fn check(&self, declared: Option<&[Declared]>) -> Result<()> {
+    pub fn check(&self, declared: Option<&[Declared]>) -> Result<()> {
         self.unavailable_value()?;
         let ordering = self.ordering_field.as_slice();
+        let partition_columns: Vec<String> = self.partition_fields().into_iter().map(|field| field.column).collect();
         let lists = [
             ("key", &self.key[..]),
-            ("partition_by", &self.partition_by),
+            ("partition_by", &partition_columns),
             ("ordering_field", ordering),
             ("hash", &self.hash),
         ];

@@ -36,6 +36,12 @@ impl TryFrom<String> for Size {
 #[serde(try_from = "String")]
 pub struct Span(pub Duration);
 
+impl Span {
+    pub fn ms(self) -> i64 {
+        self.0.as_millis() as i64
+    }
+}
+
 impl TryFrom<String> for Span {
     type Error = String;
 

@@ -32,6 +32,10 @@ impl Instant {
         self.0
     }
 
+    pub(crate) fn plus_ms(self, ms: i64) -> Self {
+        Self::from_unix_ms(self.0.saturating_add(ms))
+    }
+
     /// The clock's time, or the next millisecond if the clock has not passed this instant.
     pub(crate) fn next(self, now_ms: i64) -> Self {
         Self::from_unix_ms(now_ms.max(self.0 + 1))

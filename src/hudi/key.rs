@@ -8,6 +8,8 @@
 //! misread, and no other, is written as `__escaped__` and then its text with `%` and `,` percent-encoded. So a record
 //! key parses back to exactly one key, which is how the bare texts in a delete block find their place in a merge.
 
+use std::borrow::Cow;
+
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryBuilder, StringArray, StringBuilder};
 use arrow::datatypes::{
     Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType,
@@ -99,10 +101,7 @@ impl KeyCodec {
         }
         match value {
             None => {}
-            Some(Sortable::Long(number)) => key.extend((number ^ i64::MIN).to_be_bytes()),
-            Some(Sortable::Wide(number)) => key.extend((number ^ i128::MIN).to_be_bytes()),
-            Some(Sortable::Bytes(bytes)) if !is_composite => key.extend_from_slice(bytes),
-            Some(Sortable::Bytes(bytes)) => {
+            Some(Sortable::Bytes(bytes)) if is_composite => {
                 // 0 0 ends the value and sorts before any byte of a longer one, where 0 is spelled 0 1.
                 for &byte in bytes {
                     key.push(byte);
@@ -110,6 +109,7 @@ impl KeyCodec {
                 }
                 key.extend([0, 0]);
             }
+            Some(value) => value.write(key),
         }
     }
 
@@ -160,20 +160,53 @@ impl KeyCodec {
     /// The sort key of the key that has this record key.
     pub fn parse(&self, record_key: &str) -> Option<Vec<u8>> {
         let mut key = Vec::new();
+        for (part, text) in self.parts.iter().zip(self.values(record_key)?) {
+            let mut bytes = Vec::new();
+            let value = match &text {
+                Some(text) => Some(Sortable::parse(&part.kind, text, &mut bytes)?),
+                None => None,
+            };
+            self.write_sort_part(&mut key, value);
+        }
+        Some(key)
+    }
+
+    /// The text of each of a record key's values, unless it is null.
+    pub fn values<'a>(&self, record_key: &'a str) -> Option<Vec<Option<Cow<'a, str>>>> {
         let mut rest = record_key;
-        for (at, part) in self.parts.iter().enumerate() {
+        let value = |(at, part): (usize, &Part)| {
             rest = rest.strip_prefix(&part.label)?;
             let end = self.parts.get(at + 1).map_or(Some(rest.len()), |next| rest.find(&next.label))?;
             let spelled = &rest[..end];
             rest = &rest[end..];
-            let unescaped = spelled.strip_prefix(ESCAPED).map(|text| text.replace("%2C", ",").replace("%25", "%"));
-            let text = unescaped.as_deref().unwrap_or(if spelled == EMPTY { "" } else { spelled });
-            let mut bytes = Vec::new();
-            let is_null = spelled == NULL && self.parts.len() > 1;
-            let value = if is_null { None } else { Some(Sortable::parse(&part.kind, text, &mut bytes)?) };
-            self.write_sort_part(&mut key, value);
+            let unescaped =
+                spelled.strip_prefix(ESCAPED).map(|text| text.replace("%2C", ",").replace("%25", "%").into());
+            let text = unescaped.unwrap_or(Cow::Borrowed(if spelled == EMPTY { "" } else { spelled }));
+            Some((spelled != NULL || self.parts.len() == 1).then_some(text))
+        };
+        self.parts.iter().enumerate().map(value).collect()
+    }
+
+    /// A record key as the table spells it, from one that a user spelled: `7` from `007`, and `1.50` from `1.5`.
+    pub fn respelled(&self, record_key: &str) -> String {
+        let mut key = String::new();
+        for (at, (part, text)) in self.parts.iter().zip(self.values(record_key).unwrap_or_default()).enumerate() {
+            key.push_str(&part.label);
+            let Some(mut text) = text.map(Cow::into_owned) else {
+                key.push_str(NULL);
+                continue;
+            };
+            let is_number = matches!(part.kind, Kind::Time | Kind::Timestamp | Kind::TimestampTz);
+            let kind = if is_number { &Kind::Long } else { &part.kind };
+            if *kind == Kind::Bytes {
+                text.make_ascii_lowercase();
+            } else if let Ok(value) = crate::schema::parse::column(kind, &[Some(text.clone())]) {
+                text.clear();
+                write_text(&mut text, kind, &value, 0);
+            }
+            self.write_escaped(&mut key, &text, at);
         }
-        Some(key)
+        key
     }
 }
 
@@ -219,13 +252,29 @@ impl<'a> Sortable<'a> {
         })
     }
 
+    /// Appends bytes that compare as the values do.
+    #[inline]
+    pub fn write(self, out: &mut Vec<u8>) {
+        match self {
+            Self::Long(number) => out.extend((number ^ i64::MIN).to_be_bytes()),
+            Self::Wide(number) => out.extend((number ^ i128::MIN).to_be_bytes()),
+            Self::Bytes(bytes) => out.extend_from_slice(bytes),
+        }
+    }
+
+    pub fn to_bytes(self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.write(&mut bytes);
+        bytes
+    }
+
     fn float(value: f64) -> Self {
         // Every NaN has one text, so all must have one sort key.
         let bits = if value.is_nan() { f64::NAN } else { value }.to_bits() as i64;
         Self::Long(if bits < 0 { bits ^ i64::MAX } else { bits })
     }
 
-    fn parse(kind: &Kind, text: &'a str, bytes: &'a mut Vec<u8>) -> Option<Self> {
+    pub fn parse(kind: &Kind, text: &'a str, bytes: &'a mut Vec<u8>) -> Option<Self> {
         Some(match kind {
             Kind::Boolean => Self::Long(text.parse::<bool>().ok()?.into()),
             Kind::Int | Kind::Long | Kind::Time | Kind::Timestamp | Kind::TimestampTz => Self::Long(text.parse().ok()?),

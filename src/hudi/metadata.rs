@@ -1,4 +1,4 @@
-//! The content of timeline files: commit metadata and compaction plans.
+//! The content of timeline files: commit metadata, compaction plans and cleans.
 //!
 //! Each is an Avro container of one record. Anyone may publish an instant, and all must write the same bytes, so the
 //! records are encoded here in a fixed order, with a fixed sync marker. Fields that Hudi has defaults for are left out.
@@ -55,6 +55,8 @@ enum Datum {
     Record(Vec<Datum>),
     /// A field whose union has null second.
     Version(i64),
+    /// A record whose fields are in no union.
+    Bare(Vec<Datum>),
 }
 
 fn text(value: impl ToString) -> Datum {
@@ -74,6 +76,7 @@ impl Datum {
                 write_bytes(out, key.as_bytes());
                 value.write(out);
             }),
+            Self::Bare(fields) => fields.iter().for_each(|field| field.write(out)),
             Self::Record(fields) => {
                 for field in fields {
                     write_long(out, i64::from(!matches!(field, Self::Null | Self::Version(_))));
@@ -197,6 +200,29 @@ const OVERWRITE: &str = "INSERT_OVERWRITE_TABLE";
 pub fn requested_replace() -> Vec<u8> {
     let schema = record("HoodieRequestedReplaceMetadata", &[("operationType", string()), ("version", json!("int"))]);
     container(&schema, &Datum::Record(vec![text(OVERWRITE), Datum::Version(1)]))
+}
+
+/// The file of a completed clean. From it Spark knows to refuse time travel to before `earliest`.
+pub fn clean(instant: Instant, earliest: Instant) -> Vec<u8> {
+    let bare = |name: &str, fields: &[(&str, Value)]| {
+        let fields: Vec<Value> = fields.iter().map(|(name, of)| json!({"name": name, "type": of})).collect();
+        json!({"type": "record", "name": name, "namespace": "org.apache.hudi.avro.model", "fields": fields})
+    };
+    let lists =
+        ["deletePathPatterns", "successDeleteFiles", "failedDeleteFiles"].map(|name| (name, array_of(string())));
+    let partition = [&[("partitionPath", string()), ("policy", string())], &lists[..]].concat();
+    let fields = [
+        ("startCleanTime", string()),
+        ("timeTakenInMillis", json!("long")),
+        ("totalFilesDeleted", json!("int")),
+        ("earliestCommitToRetain", string()),
+        ("partitionMetadata", map_of(bare("HoodieCleanPartitionMetadata", &partition))),
+        ("version", json!(["int", "null"])),
+    ];
+    let version = Datum::Record(vec![Datum::Version(2)]);
+    let values =
+        vec![text(instant), Datum::Number(0), Datum::Number(0), text(earliest), Datum::Map(Vec::new()), version];
+    container(&bare("HoodieCleanMetadata", &fields), &Datum::Bare(values))
 }
 
 /// The file of a requested compaction.

@@ -4,10 +4,12 @@
 
 pub mod avro;
 pub mod base;
+pub mod history;
 mod instant;
 pub mod key;
 pub mod log;
 pub mod metadata;
+pub mod partition;
 pub mod paths;
 pub mod properties;
 pub mod timeline;

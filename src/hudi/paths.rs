@@ -3,14 +3,13 @@
 use std::fmt::Write;
 
 use super::Instant;
-use crate::schema::Kind;
 
 pub const PARTITION_MARKER: &str = ".hoodie_partition_metadata";
 /// The longest name that common file systems allow for a folder.
 pub const MAX_FOLDER_BYTES: usize = 255;
 /// Every try at a file has the same name, so the write token never varies.
 const TOKEN: &str = "0-0-0";
-const NULL_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
+pub const NULL_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
 
 pub fn join(folder: &str, name: &str) -> String {
     if folder.is_empty() { name.into() } else { format!("{folder}/{name}") }
@@ -18,6 +17,11 @@ pub fn join(folder: &str, name: &str) -> String {
 
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
+}
+
+/// Whether stock readers look for rows there.
+pub fn is_visible(path: &str) -> bool {
+    !path.starts_with(".hoodie/")
 }
 
 pub fn base_file(partition: &str, file_id: &str, instant: Instant) -> String {
@@ -39,11 +43,6 @@ pub fn instant_of_data_file(path: &str) -> Option<Instant> {
 pub fn partition_marker(partition: &str, instant: Instant) -> String {
     let depth = partition.split('/').filter(|folder| !folder.is_empty()).count();
     format!("commitTime={instant}\npartitionDepth={depth}\n")
-}
-
-/// Spark takes a partition column's value from the path, and reads only these types back right.
-pub fn can_partition_by(kind: &Kind) -> bool {
-    matches!(kind, Kind::String | Kind::Int | Kind::Long | Kind::Boolean | Kind::Date)
 }
 
 /// Appends `column=value`. Slashes are escaped and the name leads, so no value can leave the table.

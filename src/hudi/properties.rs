@@ -1,12 +1,15 @@
 //! `.hoodie/hoodie.properties`, which tells stock readers what the table is.
 
+use crate::config::Settings;
+
 pub const PATH: &str = ".hoodie/hoodie.properties";
 /// Once this folder exists, stock readers see only the files that it lists.
 pub const METADATA_TABLE: &str = ".hoodie/metadata";
 const DATABASE: &str = "default";
 
 /// Names hold only ASCII letters, digits, `_` and `-`, so nothing needs escaping.
-pub fn encode(name: &str, key: &[String], partition_by: &[String]) -> String {
+pub fn encode(settings: &Settings, key: &[String]) -> String {
+    let (name, partition_by) = (settings.name.as_str(), settings.partition_folders());
     let checksum = crc32fast::hash(format!("{DATABASE}.{name}").as_bytes()).to_string();
     let (key_fields, partition_fields) = (key.join(","), partition_by.join(","));
     let generator = match (key.len(), partition_by.len()) {
@@ -18,7 +21,7 @@ pub fn encode(name: &str, key: &[String], partition_by: &[String]) -> String {
         ("table.name", name),
         ("database.name", DATABASE),
         ("table.checksum", &checksum),
-        ("table.type", "MERGE_ON_READ"),
+        ("table.type", if settings.is_copy_on_write() { "COPY_ON_WRITE" } else { "MERGE_ON_READ" }),
         ("table.version", "8"),
         ("table.initial.version", "8"),
         ("table.timeline.timezone", "UTC"),
@@ -46,4 +49,10 @@ pub fn encode(name: &str, key: &[String], partition_by: &[String]) -> String {
 /// Whether the properties still describe a table of the version that varved writes.
 pub fn is_version_8(properties: &[u8]) -> bool {
     String::from_utf8_lossy(properties).lines().any(|line| line.trim() == "hoodie.table.version=8")
+}
+
+pub fn partition_fields(properties: &[u8]) -> Option<String> {
+    String::from_utf8_lossy(properties)
+        .lines()
+        .find_map(|line| Some(line.strip_prefix("hoodie.table.partition.fields=")?.into()))
 }

@@ -1,6 +1,7 @@
 //! The names of the files in `.hoodie/timeline`.
 
 use super::Instant;
+use crate::config::Settings;
 
 pub const FOLDER: &str = ".hoodie/timeline";
 
@@ -9,19 +10,29 @@ pub const FOLDER: &str = ".hoodie/timeline";
 pub enum Action {
     /// Adds logs, and base files for new file groups.
     DeltaCommit,
+    /// The same on a Copy-on-Write table: it adds base files alone.
+    Commit,
     /// Replaces file groups.
     ReplaceCommit,
     /// Folds logs into new base files.
     Compaction,
+    /// Says how far back the files reach.
+    Clean,
 }
 
 impl Action {
+    pub fn of_writes(settings: &Settings) -> Self {
+        if settings.is_copy_on_write() { Self::Commit } else { Self::DeltaCommit }
+    }
+
     /// Hudi's word while the instant is pending.
     pub fn pending_word(self) -> &'static str {
         match self {
             Self::DeltaCommit => "deltacommit",
             Self::ReplaceCommit => "replacecommit",
+            Self::Commit => "commit",
             Self::Compaction => "compaction",
+            Self::Clean => "clean",
         }
     }
 
@@ -35,7 +46,10 @@ impl Action {
     }
 
     pub fn inflight(self, instant: Instant) -> String {
-        format!("{FOLDER}/{instant}.{}.inflight", self.pending_word())
+        match self {
+            Self::Commit => format!("{FOLDER}/{instant}.inflight"),
+            _ => format!("{FOLDER}/{instant}.{}.inflight", self.pending_word()),
+        }
     }
 
     pub fn completed(self, instant: Instant, completed: Instant) -> String {
@@ -47,9 +61,9 @@ impl Action {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct TimelineFile {
     pub instant: Instant,
-    /// `None` for an action that varved never takes.
+    /// `None` for an action that varved never takes. A completed compaction is a `Commit`.
     pub action: Option<Action>,
-    pub is_completed: bool,
+    pub completed: Option<Instant>,
 }
 
 impl TimelineFile {
@@ -58,8 +72,13 @@ impl TimelineFile {
         let (times, words) = name.split_once('.')?;
         let (instant, completed) = times.split_once('_').map_or((times, None), |(at, done)| (at, Some(done)));
         let word = words.split('.').next()?;
-        let known = [Action::DeltaCommit, Action::ReplaceCommit, Action::Compaction];
-        let action = known.into_iter().find(|action| word == action.pending_word() || word == action.completed_word());
-        Some(Self { instant: Instant::from_digits(instant)?, action, is_completed: completed.is_some() })
+        let known = [Action::DeltaCommit, Action::Commit, Action::ReplaceCommit, Action::Compaction, Action::Clean];
+        let action = known.into_iter().find(|action| word == action.pending_word());
+        let action = action.or((word == "inflight").then_some(Action::Commit));
+        Some(Self {
+            instant: Instant::from_digits(instant)?,
+            action,
+            completed: completed.and_then(Instant::from_digits),
+        })
     }
 }

@@ -2,31 +2,25 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
-
-use tokio::time::Instant;
 
 use super::buffer::Batch;
 use super::compactor::Compactor;
 use crate::env::Backoff;
 use crate::error::Result;
 use crate::maintain::compact;
+use crate::table::Table;
 use crate::table::write::{Committed, Force, Writer};
-use crate::table::{RollBack, Table};
-
-const RECOVERY_INTERVAL: Duration = Duration::from_secs(600);
 
 pub struct Committer {
     pub writer: Writer,
     compactor: Arc<Compactor>,
     /// After a job: the records that wait for the other half of a key change.
     pending: Batch,
-    recovered: Instant,
 }
 
 impl Committer {
     pub fn new(writer: Writer, compactor: Arc<Compactor>) -> Self {
-        Self { writer, compactor, pending: Batch::default(), recovered: Instant::now() }
+        Self { writer, compactor, pending: Batch::default() }
     }
 
     fn table(&self) -> &Table {
@@ -58,22 +52,14 @@ impl Committer {
 
     async fn try_work(&mut self, force: Force, done: &mut Committed) -> Result<()> {
         while !self.pending.parts.is_empty() && compact::is_over_cap(&self.table().state()) {
-            self.writer.settle().await?;
+            self.writer.step_back().await?;
             self.plan().await?;
             self.compactor.until_idle().await;
         }
-        self.writer.commit(&mut self.pending.parts, Force::No, done).await?;
-        if force != Force::No && !self.pending.parts.is_empty() {
-            self.writer.commit(&mut self.pending.parts, force, done).await?;
-        }
+        self.writer.commit(&mut self.pending.parts, force, done).await?;
         self.pending.memory =
             self.pending.parts.iter().map(|part| self.table().env().memory.reserve(part.bytes())).collect();
-        self.plan().await?;
-        if self.recovered.elapsed() > RECOVERY_INTERVAL {
-            self.table().recover(RollBack::Overtaken).await?;
-            self.recovered = Instant::now();
-        }
-        Ok(())
+        self.plan().await
     }
 
     async fn plan(&self) -> Result<()> {

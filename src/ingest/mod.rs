@@ -11,7 +11,10 @@ mod buffer;
 mod committer;
 mod compactor;
 mod health;
+mod janitor;
+mod mentions;
 mod replay;
+mod upsert;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -35,7 +38,9 @@ use buffer::Buffer;
 use committer::Committer;
 use compactor::Compactor;
 use health::Health;
+pub use mentions::Mentions;
 pub use replay::{Replayed, replay};
+pub use upsert::{UpsertOptions, UpsertProgress, upsert};
 
 /// Random updates touch every file group, so commits are spaced out to write no more files than this in a second.
 const FILES_PER_SECOND: u32 = 200;
@@ -111,11 +116,18 @@ pub async fn run(
         ending: None,
     };
     pipeline.report(BTreeSet::new());
-    tokio::select! {
+    let mut cleaning = JoinSet::new();
+    cleaning.spawn(janitor::run(table.clone()));
+    let ending = tokio::select! {
         biased;
         Some(failure) = compacting.join_next() => Err(failure.unwrap_or_else(Error::internal)),
         ending = pipeline.run(decoded(inbox, decoder, env.clone()), stop) => ending,
+    }?;
+    if ending == Ending::Finished {
+        cleaning.shutdown().await;
+        stop.run_until_cancelled(janitor::round(table)).await;
     }
+    Ok(ending)
 }
 
 fn decoded(inbox: Inbox, decoder: Arc<Decoder>, env: Arc<Env>) -> BoxStream<'static, Input> {

@@ -6,13 +6,10 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::cdc::{Decoder, Records};
-use crate::env::Backoff;
 use crate::error::Result;
 use crate::ledger::DataFile;
-use crate::table::write::{Committed, Origin, Writer};
+use crate::table::write::{Committed, Writer};
 use crate::table::{Changes, DeadLetter, Op, Table};
-
-const TRIES: u32 = 20;
 
 /// What became of one dead letter in a replay.
 #[derive(Debug, Clone, Serialize)]
@@ -31,9 +28,9 @@ pub struct Replayed {
 }
 
 pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
-    let mut writer = Writer::new(table, Origin::default(), usize::MAX);
+    let mut writer = Writer::for_batches(table);
     let mut report = Vec::new();
-    for file in table.refresh().await?.dead_letters.clone() {
+    for file in table.refresh().await?.side.dead_letters.clone() {
         let letters = table.dead_letters_in(&file).await?;
         let records = decode(table, decoder, &letters).await?;
         let is_hopeless = records.iter().flat_map(|part| &part.events).all(|event| event.op == Op::Refused);
@@ -102,13 +99,10 @@ async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Res
 }
 
 async fn commit(writer: &mut Writer, records: &[Changes], letters: &Arc<DataFile>) -> Result<Committed> {
-    let mut backoff = Backoff::default();
     loop {
-        match writer.replay(records, letters).await {
-            Err(error) if error.is_transient() && backoff.tries() < TRIES => {
-                backoff.wait_briefly(writer.table().env()).await
-            }
-            done => return done,
+        let result = writer.replay(records, letters).await;
+        if let Some(result) = writer.conclude(result).await {
+            return result;
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Archive, Consumer, Erasure, Floor, Savepoint};
 use crate::config::Settings;
 use crate::hudi::Instant;
 use crate::hudi::timeline::Action;
@@ -53,6 +54,27 @@ pub enum Change {
         at: Instant,
         cursor: Cursor,
     },
+    /// Asks other writers to wait for this one's commit, or with no writer ends that.
+    Reserve(Option<String>),
+    /// Moves a named consumer, or forgets it.
+    Consumer {
+        name: String,
+        to: Option<Consumer>,
+    },
+    /// Makes a savepoint, or deletes it.
+    Savepoint {
+        name: String,
+        to: Option<Savepoint>,
+    },
+    /// Gives up the history before a floor. Its files are deleted afterwards.
+    Clean {
+        instant: Instant,
+        floor: Floor,
+        /// The entries up to this one go at once, without waiting for the archive.
+        pruned: u64,
+    },
+    /// Moves instants to Hudi's history. Their files are deleted afterwards.
+    Archive(Archive),
 }
 
 /// New rows, and the offsets that they came from.
@@ -70,13 +92,19 @@ pub struct Commit {
     /// The commit that first names the key. It has no files, and brings `hoodie.properties`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub defines_table: bool,
-    /// Logs of existing groups, and base files of new ones.
+    /// Set by `alter`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settings: Option<Arc<Settings>>,
+    /// The partitions whose folders no longer fit those settings.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub void_partitions: Vec<String>,
+    /// Logs of existing groups, and base files of new ones. On a Copy-on-Write table all are base files.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<GroupFile>,
     /// In a `replacecommit`: the ids of the groups that end, each with its partition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replaced: Option<BTreeMap<String, String>>,
-    /// Key ranges that changed hands, by partition.
+    /// Key ranges that changed hands, by partition. In a `replacecommit`, all the ranges of those partitions.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub owners: BTreeMap<String, Owners>,
     pub upserts: u64,
@@ -91,11 +119,34 @@ pub struct Commit {
     /// The paths of the files of dead letters that this commit replayed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub replayed: Vec<String>,
+    /// In place of all that the table had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub side_files: Option<SideFiles>,
+    /// No earlier instant can be read after it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ends_history: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub erasures: Vec<Arc<Erasure>>,
+}
+
+/// What a table keeps beside its rows. Each list is oldest first.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SideFiles {
+    pub remembered_deletes: Vec<Arc<DataFile>>,
+    pub kept_rows: Vec<Arc<DataFile>>,
+    pub dead_letters: Vec<Arc<DataFile>>,
+}
+
+impl SideFiles {
+    pub fn all(&self) -> impl Iterator<Item = &Arc<DataFile>> {
+        self.remembered_deletes.iter().chain(&self.kept_rows).chain(&self.dead_letters)
+    }
 }
 
 impl Commit {
-    pub fn action(&self) -> Action {
-        if self.replaced.is_some() { Action::ReplaceCommit } else { Action::DeltaCommit }
+    pub fn action(&self, settings: &Settings) -> Action {
+        if self.replaced.is_some() { Action::ReplaceCommit } else { Action::of_writes(settings) }
     }
 
     /// Every file that it wrote, apart from filters.
@@ -106,6 +157,7 @@ impl Commit {
             .chain(&self.deletes)
             .chain(&self.kept_rows)
             .chain(&self.dead_letters)
+            .chain(self.side_files.iter().flat_map(SideFiles::all).filter(|file| file.instant == self.instant))
     }
 }
 
@@ -182,11 +234,36 @@ pub struct DataFile {
     /// Where its filter lies in its commit's file of filters. Without this, the filter has a file of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub filter_at: Option<Range<u64>>,
+    /// What its rows' own columns take in memory, or 0 if that is unknown.
+    #[serde(default)]
+    pub plain_bytes: u64,
+    /// Of a base file's columns, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub bounds: BTreeMap<String, Bounds>,
+}
+
+/// What some values of a column lie within.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bounds {
+    /// `None` if all are null.
+    pub range: Option<(SortKey, SortKey)>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_nulls: bool,
 }
 
 impl DataFile {
+    /// A file of which only the count of rows is known.
+    pub fn new(instant: Instant, stored: StoredFile, rows: u64) -> Self {
+        let bounds = BTreeMap::new();
+        Self { instant, stored, rows, inserts: 0, deletes: 0, range: None, filter_at: None, plain_bytes: 0, bounds }
+    }
+
     pub fn path(&self) -> &str {
         &self.stored.path
+    }
+
+    pub fn holds_dead_letters(&self) -> bool {
+        self.path().ends_with(".jsonl")
     }
 
     pub fn is_base(&self) -> bool {

@@ -6,6 +6,7 @@
 
 mod entry;
 mod store;
+mod upkeep;
 
 use std::collections::BTreeSet;
 
@@ -20,6 +21,7 @@ use crate::hudi::Instant;
 use crate::storage::Created;
 pub use entry::*;
 pub use store::StoreLedger;
+pub use upkeep::*;
 
 /// Where varved keeps its own files in a table. Stock readers ignore it.
 pub const OWN_FOLDER: &str = ".hoodie/varved";
@@ -49,6 +51,18 @@ pub trait Ledger: Send + Sync {
 
     /// Everyone who writes one checkpoint writes the same content.
     async fn write_checkpoint(&self, number: u64, checkpoint: Bytes) -> Result<()>;
+
+    /// The entries up to this number may be gone. So their numbers may be free again, and one who has created or read
+    /// an entry asks this afterwards, to know that it is the real one.
+    async fn floor(&self) -> Result<u64>;
+
+    /// Raises the floor to an entry that has a checkpoint, unless it is higher.
+    async fn raise_floor(&self, number: u64) -> Result<()>;
+
+    /// Deletes the entries and checkpoints up to a number that is below the floor.
+    async fn prune(&self, number: u64) -> Result<()>;
+
+    async fn forget_claims(&self, table: &str, before: Instant) -> Result<()>;
 
     /// Where an entry is, for messages.
     fn locate(&self, number: u64) -> String;

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use super::{Ledger, OWN_FOLDER};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::hudi::paths::file_name;
 use crate::storage::{Created, Storage};
@@ -14,6 +14,7 @@ use crate::storage::{Created, Storage};
 const ENTRIES: &str = "ledger";
 const CHECKPOINTS: &str = "checkpoints";
 const CLAIMS: &str = "claims";
+const FLOOR: &str = "floor";
 
 /// It serves the one table that it lies in.
 pub struct StoreLedger(Storage);
@@ -64,6 +65,30 @@ impl Ledger for StoreLedger {
 
     async fn write_checkpoint(&self, number: u64, checkpoint: Bytes) -> Result<()> {
         self.0.put(&numbered(CHECKPOINTS, number), checkpoint).await
+    }
+
+    async fn floor(&self) -> Result<u64> {
+        let Some(text) = self.0.get(FLOOR).await? else { return Ok(0) };
+        let number = String::from_utf8_lossy(&text).trim().parse();
+        number
+            .map_err(|_| Error::damaged(format!("{} holds no number; restore it from a backup", self.0.locate(FLOOR))))
+    }
+
+    async fn raise_floor(&self, number: u64) -> Result<()> {
+        if self.floor().await? < number { self.0.put(FLOOR, number.to_string()).await } else { Ok(()) }
+    }
+
+    async fn prune(&self, number: u64) -> Result<()> {
+        for folder in [ENTRIES, CHECKPOINTS] {
+            let old = numbers(self.0.list(folder).await?).filter(|&old| old <= number);
+            self.0.delete_all(old.map(|old| numbered(folder, old)).collect()).await?;
+        }
+        Ok(())
+    }
+
+    async fn forget_claims(&self, table: &str, before: Instant) -> Result<()> {
+        let old = self.claims(table).await?.range(..before).map(|instant| format!("{CLAIMS}/{instant}")).collect();
+        self.0.delete_all(old).await
     }
 
     fn locate(&self, number: u64) -> String {

@@ -5,13 +5,11 @@
 //! Rows keep their commit time and sequence number.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, future, stream};
 
 use crate::config::Settings;
-use crate::env::Backoff;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::hudi::timeline::Action;
 use crate::hudi::{Instant, paths};
 use crate::ledger::{Change, GroupFile};
@@ -21,21 +19,21 @@ use crate::table::{Table, index};
 
 /// By default a slice is due when its logs are this many, this old, or this large and larger than its base file.
 const DUE_LOGS: usize = 32;
-const DUE_AGE: Duration = Duration::from_secs(3600);
+const DUE_AGE_MS: i64 = 3_600_000;
 const DUE_BYTES: u64 = 16 << 20;
 /// Ingestion waits for compaction once a slice has this many times the logs at which it is due, and at least `MIN_CAP`.
 const CAP_FACTOR: usize = 4;
 const MIN_CAP: usize = 64;
-const PLAN_TRIES: u32 = 20;
 
 pub fn is_due(settings: &Settings, slice: &Slice, now_ms: i64) -> bool {
     let Some(oldest) = slice.logs.first() else { return false };
+    let is_older_than = |age_ms| now_ms - oldest.instant.unix_ms() >= age_ms;
     match settings.compact_after_commits {
         Some(0) => false,
-        Some(commits) => slice.logs.len() >= commits,
+        Some(commits) => slice.logs.len() >= commits || settings.compact_after_ms.is_some_and(is_older_than),
         None => {
-            let is_old = now_ms - oldest.instant.unix_ms() >= DUE_AGE.as_millis() as i64;
-            is_old || slice.logs.len() >= DUE_LOGS || slice.log_bytes() >= DUE_BYTES.max(slice.base.stored.size)
+            let is_large = slice.logs.len() >= DUE_LOGS || slice.log_bytes() >= DUE_BYTES.max(slice.base.stored.size);
+            is_large || is_older_than(settings.compact_after_ms.unwrap_or(DUE_AGE_MS))
         }
     }
 }
@@ -46,7 +44,8 @@ pub fn is_over_cap(state: &State) -> bool {
     due_at > 0 && state.slices.values().any(|slice| slice.logs.len() >= MIN_CAP.max(due_at.saturating_mul(CAP_FACTOR)))
 }
 
-/// Plans the compaction of the chosen slices that have logs and are in no plan yet. `None` if there are none.
+/// Plans the compaction of the chosen slices that have logs and are in no plan yet. `None` if there are none, or
+/// if a writer has reserved the table.
 pub async fn plan(table: &Table, choose: impl Fn(&Slice) -> bool) -> Result<Option<Instant>> {
     let based_on = table.state();
     let chosen = based_on
@@ -54,30 +53,23 @@ pub async fn plan(table: &Table, choose: impl Fn(&Slice) -> bool) -> Result<Opti
         .values()
         .filter(|slice| !slice.logs.is_empty() && choose(slice) && !based_on.is_planned(&slice.group));
     let groups: Vec<String> = chosen.map(|slice| slice.group.clone()).collect();
-    if groups.is_empty() {
+    if groups.is_empty() || based_on.reservation.is_some() {
         return Ok(None);
     }
     let instant = table.claim_instant(&based_on).await?;
-    let propose = |state: &State| match state.revision == based_on.revision {
-        true => Ok(Some(Change::Plan { instant, groups: groups.clone() })),
-        false => Err(Error::conflict("another writer changed the table while a compaction was planned")),
-    };
+    let propose =
+        |state: &State| state.admits(&based_on).map(|()| Some(Change::Plan { instant, groups: groups.clone() }));
     table.decide(propose).await?;
     Ok(Some(instant))
 }
 
 /// Plans every slice that has logs, trying again if a running daemon commits in between.
 pub async fn plan_all(table: &Table) -> Result<Option<Instant>> {
-    let mut backoff = Backoff::default();
-    loop {
-        table.refresh().await?;
-        match plan(table, |_| true).await {
-            Err(error) if error.kind() == ErrorKind::Conflict && backoff.tries() < PLAN_TRIES => {
-                backoff.wait_briefly(table.env()).await
-            }
-            planned => return planned,
-        }
-    }
+    let try_once = || async {
+        table.unreserved(None).await?;
+        plan(table, |_| true).await
+    };
+    table.retrying(try_once).await
 }
 
 /// Completes the pending plans, and returns their instants.
@@ -96,7 +88,16 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
     table.storage().put(&Action::Compaction.inflight(plan.instant), Vec::new()).await?;
     let reader = Reader::new(table, &plan.schema)?;
     let slices = stream::iter(plan.slices.clone()).map(|slice| compact_slice(&reader, plan, slice));
-    let bases: Vec<GroupFile> = slices.buffered(2 * table.env().cpu.cores()).try_collect().await?;
+    let bases = slices.buffered(2 * table.env().cpu.cores()).try_collect::<Vec<GroupFile>>().await;
+    let state = table.refresh().await?;
+    if !state.plans.contains_key(&plan.instant) {
+        // Another process was faster. If an erasure has followed, this try may have put back files that it deleted.
+        if state.erased_before > plan.instant {
+            super::clean::sweep(table, &state).await?;
+        }
+        return Ok(());
+    }
+    let bases = bases?;
     let complete = |state: &State| {
         let completed = state.latest.next(table.env().clock.now_ms());
         Ok(state.plans.contains_key(&plan.instant).then(|| Change::Compacted {
@@ -116,7 +117,7 @@ async fn compact_slice(reader: &Reader, plan: &Plan, slice: Arc<Slice>) -> Resul
     let _memory = table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
     let path = paths::base_file(&slice.partition, &slice.group, plan.instant);
     let mut writer = FileWriter::base(table, &plan.schema, plan.instant, path);
-    writer.write_all(reader.merge(slice.files().cloned().collect())).await?;
+    writer.write_all(reader.live(&slice)).await?;
     let written = writer.finish().await?;
     index::store_base(table, &written).await?;
     Ok(GroupFile { group: slice.group.clone(), partition: slice.partition.clone(), file: Arc::new(written.file) })

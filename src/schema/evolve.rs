@@ -41,7 +41,7 @@ impl Schema {
     }
 
     pub fn growth_to(&self, grown: &Schema) -> Growth {
-        let in_place = self.columns.iter().zip(&grown.columns).all(|(old, new)| widens_in_place(&old.kind, &new.kind));
+        let in_place = self.columns.iter().zip(&grown.columns).all(|(old, new)| old.kind.widens_in_place(&new.kind));
         if in_place { Growth::InPlace } else { Growth::Rewrite }
     }
 }
@@ -115,13 +115,16 @@ fn keeps_spelling(old: &Kind, new: &Kind) -> bool {
     }
 }
 
-fn widens_in_place(old: &Kind, new: &Kind) -> bool {
-    match (old, new) {
-        (Kind::Int, Kind::Long) | (Kind::Float, Kind::Double) | (Kind::Timestamp, Kind::TimestampTz) => true,
-        (Kind::Decimal(old_digits, old_scale), Kind::Decimal(new_digits, new_scale)) => {
-            old_scale == new_scale && size_in_bytes(*old_digits) == size_in_bytes(*new_digits)
+impl Kind {
+    /// Whether every reader can read files of this type as the other.
+    pub(crate) fn widens_in_place(&self, new: &Self) -> bool {
+        match (self, new) {
+            (Kind::Int, Kind::Long) | (Kind::Float, Kind::Double) | (Kind::Timestamp, Kind::TimestampTz) => true,
+            (Kind::Decimal(old_digits, old_scale), Kind::Decimal(new_digits, new_scale)) => {
+                old_scale == new_scale && size_in_bytes(*old_digits) == size_in_bytes(*new_digits)
+            }
+            _ => self == new,
         }
-        _ => old == new,
     }
 }
 

@@ -6,6 +6,9 @@ pub mod calendar;
 mod conform;
 pub mod decimal;
 mod evolve;
+pub mod foreign;
+pub mod parse;
+pub mod partition;
 pub mod sql;
 pub mod text;
 
@@ -15,6 +18,7 @@ use std::sync::Arc;
 use arrow::datatypes::{self, DataType, Field, FieldRef, Fields, SchemaRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 pub use conform::conform;
 pub use evolve::Growth;
 
@@ -42,6 +46,9 @@ pub mod meta {
     /// Where the table's own columns start.
     pub const COUNT: usize = 6;
 }
+
+/// The stored column, and the folder, that hold the results of a table's partition transforms.
+pub const PARTITION_COLUMN: &str = "_varved_partition";
 
 /// The column of a pull that says `upsert` or `delete`.
 pub const CHANGE_COLUMN: &str = "_change";
@@ -114,6 +121,14 @@ impl Kind {
         vec![Field::new("key", DataType::Utf8, false), Field::new("value", self.arrow(), true)].into()
     }
 
+    pub(crate) fn is_number(&self) -> bool {
+        matches!(self, Self::Int | Self::Long | Self::Float | Self::Double | Self::Decimal(..))
+    }
+
+    pub(crate) fn is_moment(&self) -> bool {
+        matches!(self, Self::Date | Self::Timestamp | Self::TimestampTz)
+    }
+
     pub(crate) fn is_nested(&self) -> bool {
         matches!(self, Self::List(_) | Self::Map(_) | Self::Struct(_))
     }
@@ -177,6 +192,24 @@ impl Schema {
 
     pub fn index_of(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| column.name == name)
+    }
+
+    /// The column that a user means by a name, whatever its case.
+    pub fn find(&self, name: &str) -> Result<&Column> {
+        let stored = stored_name(name.trim());
+        self.columns.iter().find(|column| column.name.eq_ignore_ascii_case(&stored)).ok_or_else(|| {
+            let names: Vec<&str> = self.columns.iter().map(|column| column.name.as_str()).collect();
+            Error::config(format!("the table has no column `{name}`; its columns are {}", names.join(", ")))
+        })
+    }
+
+    /// The columns of a data file: those of a stored row, and [`PARTITION_COLUMN`] after the meta columns if it has one.
+    pub fn file_columns(&self, has_partition_column: bool) -> Vec<Column> {
+        let mut columns = self.stored_columns();
+        if has_partition_column {
+            columns.insert(meta::COUNT, Column::new(PARTITION_COLUMN, Kind::String));
+        }
+        columns
     }
 
     /// The columns of a stored row: [`META_COLUMNS`], then the table's own.

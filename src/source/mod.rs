@@ -3,6 +3,7 @@
 mod files;
 mod kafka;
 mod saved;
+pub mod sheet;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;

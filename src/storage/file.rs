@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use object_store::{MultipartUpload, ObjectStoreExt, PutPayload};
 use serde::{Deserialize, Serialize};
@@ -51,9 +52,9 @@ impl Upload {
         Self { storage, file, checksum: Default::default(), waiting: Vec::new(), waiting_bytes: 0, parts: None }
     }
 
-    pub async fn write(&mut self, bytes: Vec<u8>) -> Result<()> {
+    pub async fn write(&mut self, bytes: impl Into<Bytes>) -> Result<()> {
         let part_bytes = if self.storage.local_folder.is_some() { LOCAL_PART_BYTES } else { PART_BYTES };
-        let mut bytes = Bytes::from(bytes);
+        let mut bytes = bytes.into();
         while !bytes.is_empty() {
             if self.waiting_bytes == part_bytes {
                 self.send_part().await?;
@@ -125,11 +126,38 @@ pub struct FileReader {
     readahead: u64,
     /// The last bytes fetched, and where they start.
     held: (u64, Bytes),
+    keeper: Option<Box<dyn Keeper>>,
+}
+
+/// Knows what may have become of a file that is not at its path.
+#[async_trait]
+pub trait Keeper: Send + Sync {
+    fn moved_to(&self, path: &str) -> String;
+
+    /// Whether it was deleted on purpose.
+    async fn has_expired(&self, path: &str) -> Result<bool>;
 }
 
 impl FileReader {
     pub fn new(storage: Storage, file: StoredFile, readahead_bytes: usize) -> Self {
-        Self { storage, file, readahead: readahead_bytes as u64, held: (0, Bytes::new()) }
+        Self { storage, file, readahead: readahead_bytes as u64, held: (0, Bytes::new()), keeper: None }
+    }
+
+    pub fn kept_by(self, keeper: impl Keeper + 'static) -> Self {
+        Self { keeper: Some(Box::new(keeper)), ..self }
+    }
+
+    pub async fn whole(&mut self) -> Result<Bytes> {
+        self.read(0..self.file.size).await
+    }
+
+    /// Copies the file, and checks it on the way.
+    pub async fn copy_to(mut self, storage: &Storage, path: String) -> Result<StoredFile> {
+        let mut upload = Upload::new(storage.clone(), path);
+        for start in (0..self.file.size).step_by(PART_BYTES) {
+            upload.write(self.read(start..self.file.size.min(start + PART_BYTES as u64)).await?).await?;
+        }
+        upload.finish().await
     }
 
     pub fn size(&self) -> u64 {
@@ -195,8 +223,17 @@ impl FileReader {
     }
 
     async fn fetch(&self, range: Range<u64>) -> Result<Bytes> {
-        let bytes =
-            self.storage.get_range(&self.file.path, range.clone()).await?.ok_or_else(|| self.damaged("is missing"))?;
+        let mut bytes = self.storage.get_range(&self.file.path, range.clone()).await?;
+        if let (None, Some(keeper)) = (&bytes, &self.keeper) {
+            bytes = self.storage.get_range(&keeper.moved_to(&self.file.path), range.clone()).await?;
+            if bytes.is_none() && keeper.has_expired(&self.file.path).await? {
+                let file = self.storage.locate(&self.file.path);
+                return Err(Error::conflict(format!(
+                    "{file} expired while it was being read; try again, or raise `retain`"
+                )));
+            }
+        }
+        let bytes = bytes.ok_or_else(|| self.damaged("is missing"))?;
         if (bytes.len() as u64) < range.end - range.start {
             return Err(self.damaged(format!("is cut short: it should have {} bytes", self.file.size)));
         }

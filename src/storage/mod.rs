@@ -13,12 +13,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 
 use crate::error::{Error, ErrorKind, Result, with_causes};
-pub use file::{CHUNK_BYTES, FileReader, StoredFile, Upload};
+pub use file::{CHUNK_BYTES, FileReader, Keeper, StoredFile, Upload};
 
 /// How many requests one task keeps in flight.
 pub const PARALLEL_REQUESTS: usize = 16;
@@ -63,6 +63,17 @@ impl Storage {
             location: self.locate(name).into(),
             local_folder,
         })
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.local_folder.is_some()
+    }
+
+    pub fn lies_within(&self, other: &Self) -> bool {
+        match self.local_folder.as_ref().zip(other.local_folder.as_ref()) {
+            Some((inner, outer)) => inner.starts_with(&**outer),
+            None => self.locate("").starts_with(&other.locate("")),
+        }
     }
 
     /// A path as the user would write it.
@@ -170,6 +181,18 @@ impl Storage {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
             Err(error) => Err(self.failure("delete", path, &error)),
         }
+    }
+
+    pub async fn delete_all(&self, paths: Vec<String>) -> Result<()> {
+        let delete = |path: String| async move { self.delete(&path).await };
+        stream::iter(paths).map(delete).buffered(PARALLEL_REQUESTS).try_collect().await
+    }
+
+    /// Stores a small file, and returns what the ledger keeps of it.
+    pub async fn put_checked(&self, path: String, bytes: impl Into<Bytes>) -> Result<StoredFile> {
+        let mut upload = Upload::new(self.clone(), path);
+        upload.write(bytes).await?;
+        upload.finish().await
     }
 
     /// The paths of all files below a folder, sorted.

@@ -7,10 +7,15 @@ use arrow::compute::{filter, filter_record_batch};
 
 use super::DeadLetter;
 use super::rows::{Keyed, batch_bytes};
+use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::hudi::key::{self, KeyCodec};
-use crate::schema::{Schema, arrow_schema, conform, meta};
+use crate::schema::{Column, Schema, arrow_schema, conform, meta};
+
+/// In place of a Kafka partition: the row came from no record, or a restore brought it back.
+pub const NO_PARTITION: i32 = -1;
+pub const RESTORED: i32 = -2;
 
 /// What a record does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,6 +38,8 @@ pub struct Event {
     pub op: Op,
     /// The delete half of a key change.
     pub gives_up_key: bool,
+    /// The source says that the row existed before.
+    pub is_update: bool,
     pub note: Option<Arc<Note>>,
 }
 
@@ -49,7 +56,7 @@ pub struct Note {
 
 impl Event {
     pub fn new(partition: i32, offset: i64, op: Op) -> Self {
-        Self { partition, offset, op, gives_up_key: false, note: None }
+        Self { partition, offset, op, gives_up_key: false, is_update: false, note: None }
     }
 
     pub fn refuse(&mut self, letter: DeadLetter) {
@@ -190,6 +197,31 @@ impl Changes {
             sort_keys: filter(&self.sort_keys, &mask)?.as_binary().clone(),
             record_keys: filter(&self.record_keys, &mask)?.as_string().clone(),
         })
+    }
+
+    /// The same changes under the names that `alter` has given their columns, and without those that it has dropped.
+    pub fn renamed(mut self, settings: &Settings) -> Result<Self> {
+        if !self.schema.columns.iter().any(|column| settings.renamed.contains_key(&column.name)) {
+            return Ok(self);
+        }
+        let (mut columns, mut arrays) = (Vec::<Column>::new(), Vec::new());
+        for (column, array) in self.schema.columns.iter().zip(self.rows.columns()) {
+            let Some(name) = settings.column_for(&column.name) else { continue };
+            if columns.iter().any(|other| other.name == name) {
+                return Err(Error::input(format!(
+                    "two of the source's columns would be stored as `{name}`; rename one with `varved alter`"
+                )));
+            }
+            columns.push(Column { name: name.into(), ..column.clone() });
+            arrays.push(array.clone());
+        }
+        for note in self.events.iter_mut().flat_map(|event| &mut event.note).map(Arc::make_mut) {
+            note.unavailable =
+                note.unavailable.iter().filter_map(|name| settings.column_for(name)).map(String::from).collect();
+        }
+        self.rows = RecordBatch::try_new(arrow_schema(&columns), arrays)?;
+        self.schema = Arc::new(Schema { columns, key: self.schema.key.clone() });
+        Ok(self)
     }
 
     /// The same changes in the table's shape. Widening leaves keys as they are.

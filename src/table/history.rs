@@ -1,16 +1,17 @@
 //! A table's past, read from its ledger.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::TryStreamExt;
 use serde::Serialize;
 
 use super::Table;
-use super::state::State;
-use crate::error::Result;
+use super::state::{Plan, State};
+use crate::error::{Error, ErrorKind, Result};
 use crate::hudi::Instant;
 use crate::hudi::timeline::Action;
-use crate::ledger::{Change, Commit, DataFile, OffsetRange};
+use crate::ledger::{self, Change, Commit, DataFile, OffsetRange, Savepoint};
 
 /// One instant of a table's timeline.
 #[derive(Debug, Clone, Serialize)]
@@ -22,7 +23,8 @@ pub struct TimelineRow {
     pub completed: Option<Instant>,
     /// The ledger entry that last changed it.
     pub entry: u64,
-    /// Hudi's word: `deltacommit`, `replacecommit`, or `compaction`, which becomes `commit` when it completes.
+    /// Hudi's word: `deltacommit` (`commit` on a Copy-on-Write table), `replacecommit`, `clean`, or `compaction`, which
+    /// becomes `commit` when it completes.
     pub action: &'static str,
     /// `requested`, `inflight` or `completed`.
     pub state: &'static str,
@@ -37,13 +39,13 @@ pub struct TimelineRow {
 }
 
 impl TimelineRow {
-    fn of_commit(commit: &Commit, entry: u64) -> Self {
+    fn of_commit(commit: &Commit, state: &State, entry: u64) -> Self {
         let rows = |file: &Arc<DataFile>| file.rows;
         Self {
             instant: commit.instant,
             completed: Some(commit.completed),
             entry,
-            action: commit.action().completed_word(),
+            action: commit.action(&state.settings).completed_word(),
             state: "completed",
             upserts: commit.upserts,
             deletes: commit.deletes.iter().map(rows).sum(),
@@ -52,49 +54,51 @@ impl TimelineRow {
         }
     }
 
-    fn of_plan(instant: Instant, entry: u64) -> Self {
-        let action = Action::Compaction.pending_word();
-        Self {
-            instant,
-            completed: None,
-            entry,
-            action,
-            state: "requested",
-            upserts: 0,
-            deletes: 0,
-            dead_letters: 0,
-            offsets: Vec::new(),
-        }
+    fn of_upkeep(action: Action, instant: Instant, completed: Option<Instant>, entry: u64) -> Self {
+        let (action, state) =
+            completed.map_or((action.pending_word(), "requested"), |_| (action.completed_word(), "completed"));
+        Self { instant, completed, entry, action, state, upserts: 0, deletes: 0, dead_letters: 0, offsets: Vec::new() }
     }
 }
 
+pub(super) fn expired(head: &State, instant: Instant) -> Error {
+    let cause = if instant < head.erased_before { "an erasure ended the history" } else { "a clean ended the history" };
+    Error::new(ErrorKind::Expired, format!("instant {instant} has expired: {cause} before {}", head.earliest()))
+}
+
 impl Table {
-    /// Every commit and compaction, oldest first.
+    /// Every instant that is not archived, oldest first.
     pub async fn timeline(&self) -> Result<Vec<TimelineRow>> {
         let state = self.refresh().await?;
-        let mut rows: Vec<TimelineRow> = Vec::new();
-        let mut entries = std::pin::pin!(self.entries(1..=state.entry));
+        // A plan may be older than the oldest entry.
+        let pending = |plan: &Arc<Plan>| {
+            (plan.instant, TimelineRow::of_upkeep(Action::Compaction, plan.instant, None, plan.entry))
+        };
+        let mut rows: BTreeMap<Instant, TimelineRow> = state.plans.values().map(pending).collect();
+        let mut entries = std::pin::pin!(self.entries(state.pruned + 1..=state.entry));
         while let Some(entry) = entries.try_next().await? {
             for change in state.changes_in(&entry) {
-                match change {
-                    Change::Commit(commit) => rows.push(TimelineRow::of_commit(commit, entry.number)),
-                    Change::Plan { instant, .. } => rows.push(TimelineRow::of_plan(*instant, entry.number)),
+                let upkeep = |action, instant: &Instant, completed| {
+                    TimelineRow::of_upkeep(action, *instant, completed, entry.number)
+                };
+                let row = match change {
+                    Change::Commit(commit) => TimelineRow::of_commit(commit, &state, entry.number),
+
                     Change::Compacted { instant, completed, .. } => {
-                        if let Some(row) = rows.iter_mut().rfind(|row| row.instant == *instant) {
-                            (row.completed, row.entry) = (Some(*completed), entry.number);
-                            (row.action, row.state) = (Action::Compaction.completed_word(), "completed");
-                        }
+                        upkeep(Action::Compaction, instant, Some(*completed))
                     }
-                    _ => {}
-                }
+                    Change::Clean { instant, floor, .. } => upkeep(Action::Clean, instant, Some(floor.set_at)),
+                    _ => continue,
+                };
+                rows.insert(row.instant, row);
             }
         }
-        for row in rows.iter_mut().filter(|row| row.completed.is_none()) {
+        for row in rows.values_mut().filter(|row| row.completed.is_none()) {
             if self.storage().size(&Action::Compaction.inflight(row.instant)).await?.is_some() {
                 row.state = "inflight";
             }
         }
-        Ok(rows)
+        Ok(rows.into_values().collect())
     }
 
     /// The table with only the instants up to this one. As in Hudi, a compaction counts from its planning.
@@ -102,8 +106,15 @@ impl Table {
         if head.last_instant() <= instant {
             return Ok(head);
         }
-        let mut state =
-            self.checkpoint_where(|state| state.entry <= head.entry && state.last_instant() <= instant).await?;
+        if instant < head.earliest() {
+            let saved = head.savepoints.values().find(|saved| (saved.commit..=saved.created).contains(&instant));
+            return self.saved_state(saved.ok_or_else(|| expired(&head, instant))?).await.map(Arc::new);
+        }
+        let fits = |state: &State| state.last_instant() <= instant;
+        let mut state = match self.checkpoint_where(head.floor.entry + 1..=head.entry, fits).await? {
+            Some(state) => state,
+            None => self.state_at_floor(&head).await?,
+        };
         let mut entries = std::pin::pin!(self.entries(state.entry + 1..=head.entry));
         let mut is_past = false;
         while !(is_past && state.plans.is_empty())
@@ -125,10 +136,26 @@ impl Table {
         Ok(Arc::new(state))
     }
 
-    /// The commits later than an instant, oldest first. It reads back from the head, so the cost follows their number.
+    pub(crate) async fn saved_state(&self, savepoint: &Savepoint) -> Result<State> {
+        let mut file = self.open_file(&savepoint.file, 0);
+        ledger::unseal(&file.whole().await?).map_err(|error| file.damaged(error))
+    }
+
+    /// The table at a savepoint or an instant.
+    pub(crate) async fn state_at(&self, point: &str) -> Result<Arc<State>> {
+        let head = self.refresh().await?;
+        if let Some(savepoint) = head.savepoints.get(point) {
+            return self.saved_state(savepoint).await.map(Arc::new);
+        }
+        let instant =
+            point.parse().map_err(|error| Error::input(format!("no savepoint is named `{point}`, and {error}")))?;
+        self.state_as_of(head, instant).await
+    }
+
+    /// The commits later than an instant and the floor, oldest first. It reads back from the head, so the cost follows their number.
     pub(crate) async fn commits_after(&self, head: &State, since: Instant) -> Result<Vec<Arc<Commit>>> {
         let mut commits = Vec::new();
-        let mut entries = std::pin::pin!(self.entries((1..=head.entry).rev()));
+        let mut entries = std::pin::pin!(self.entries((head.floor.entry + 1..=head.entry).rev()));
         let mut is_done = head.last_commit <= since;
         while !is_done && let Some(entry) = entries.try_next().await? {
             for change in head.changes_in(&entry) {

@@ -6,10 +6,11 @@ use serde::Serialize;
 
 use super::Table;
 use super::changes::parse_seqno;
+use super::prune::Predicate;
 use super::rows::{KeySet, Reader};
+use super::state::Slice;
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
-use crate::hudi::key::{self, KeyCodec};
 use crate::schema::meta;
 
 /// The live files of one file group. Paths start at the table's folder.
@@ -46,7 +47,7 @@ pub struct Location {
     pub commit: Instant,
     /// The Kafka topic of its record.
     pub topic: String,
-    /// The Kafka partition of its record.
+    /// The Kafka partition of its record: -1 if `upsert` wrote the row, and -2 if `restore` did.
     pub partition: i32,
     /// The Kafka offset of its record.
     pub offset: i64,
@@ -55,9 +56,13 @@ pub struct Location {
 }
 
 impl Table {
-    pub async fn files(&self) -> Result<Vec<FileSlice>> {
+    /// All slices, or those that a read with this filter opens.
+    pub async fn files(&self, filter: Option<&str>) -> Result<Vec<FileSlice>> {
         let state = self.refresh().await?;
-        let slices = state.slices.values().map(|slice| FileSlice {
+        let predicate = filter.map(|text| Predicate::parse(text, &state.schema)).transpose()?;
+        let is_read =
+            |slice: &&Arc<Slice>| predicate.as_ref().is_none_or(|some| !some.files_of(slice, &state.schema).is_empty());
+        let slices = state.slices.values().filter(is_read).map(|slice| FileSlice {
             partition: slice.partition.clone(),
             file_id: slice.group.clone(),
             base_instant: slice.base.instant,
@@ -74,21 +79,7 @@ impl Table {
 
     pub async fn locate(&self, record_key: &str) -> Result<Option<Location>> {
         let state = self.refresh().await?;
-        let Some(sort_key) = KeyCodec::new(&state.schema)?.parse(record_key) else {
-            let columns = state
-                .schema
-                .key
-                .iter()
-                .filter_map(|name| state.schema.index_of(name))
-                .map(|at| &state.schema.columns[at]);
-            let label = |name: &str| if state.schema.key.len() > 1 { format!("{name}:") } else { String::new() };
-            let form: Vec<String> = columns.map(|column| format!("{}<{}>", label(&column.name), column.kind)).collect();
-            return Err(Error::config(format!(
-                "`{record_key}` is no key of this table, whose keys look like {}",
-                form.join(",")
-            )));
-        };
-        let keys = Arc::new(KeySet::from_sorted([(&sort_key[..], key::hash(record_key))].into_iter()));
+        let keys = Arc::new(KeySet::parse(&[record_key.into()], &state.schema)?);
         let Some(found) = Reader::new(self, &state.schema)?.find(&state, &keys).await?.pop() else { return Ok(None) };
         let seqno = parse_seqno(found.rows.text(meta::SEQNO).value(0));
         let (commit, partition, offset) = seqno.ok_or_else(|| Error::damaged("the row has no sequence number"))?;

@@ -2,16 +2,25 @@
 //!
 //! A writer publishes entry N to the timeline before it creates entry N+1. So instants appear in ledger order, and
 //! after any crash only the newest entry can be unpublished.
+//!
+//! Old entries are pruned, which frees their numbers:
+//!
+//! 1. Writer A reads entry 7, and sleeps.
+//! 2. Others go on to entry 900, and prune the ledger up to 800.
+//! 3. A wakes, finds no entry 8, and creates it.
+//!
+//! So the ledger's floor is raised before any pruning, and is read after every read or write of an entry.
 
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 
 use super::publish::publish;
 use super::state::State;
 use super::{Inner, Table};
 use crate::config::Settings;
-use crate::env::{Env, lock};
+use crate::env::{Backoff, Env, lock};
 use crate::error::{Error, ErrorKind, Result};
 use crate::hudi::{Instant, properties};
 use crate::ledger::{self, Change, Entry, Ledger, OWN_FOLDER, StoreLedger, TableChange};
@@ -73,22 +82,73 @@ impl Table {
         let ledger = Box::new(StoreLedger::new(&storage)?);
         let (writer, state, published) = (env.uuid(), Mutex::default(), tokio::sync::Mutex::new(0));
         let table = Self(Arc::new(Inner { env, storage, ledger, writer, state, published }));
-        let mut state = table.checkpoint_where(|_| true).await?;
-        let head = table.0.ledger.head(state.entry).await?;
-        let mut entries = std::pin::pin!(table.entries(state.entry + 1..=head));
-        while let Some(entry) = entries.try_next().await? {
-            state.apply(&entry)?;
-        }
-        *lock(&table.0.state) = Arc::new(state);
-        Ok(table.clone())
+        table.reload().await?;
+        Ok(table)
     }
 
-    /// The newest checkpoint that fits, or the state before the first entry.
-    pub(super) async fn checkpoint_where(&self, fits: impl Fn(&State) -> bool) -> Result<State> {
-        for number in self.0.ledger.checkpoints().await?.into_iter().rev() {
+    /// Reads the newest checkpoint, and the entries after it.
+    async fn reload(&self) -> Result<Arc<State>> {
+        for _ in 0..MAX_RACES {
+            let mut state = self.checkpoint_where(1..=u64::MAX, |_| true).await?.unwrap_or_default();
+            let (start, head) = (state.entry, self.0.ledger.head(state.entry).await?);
+            let apply = |entry: Entry| future::ready(state.apply(&entry));
+            let applied = self.entries(start + 1..=head).try_for_each(apply).await;
+            let floor = self.0.ledger.floor().await?;
+            if floor <= start {
+                let state = applied.map(|()| Arc::new(state))?;
+                self.advance_to(&state);
+                return Ok(state);
+            }
+            if self.checkpoint_where(floor..=u64::MAX, |_| true).await?.is_none() {
+                return Err(self.lost_checkpoint(floor));
+            }
+        }
+        Err(self.outrun())
+    }
+
+    fn lost_checkpoint(&self, number: u64) -> Error {
+        let location = self.storage().location();
+        Error::damaged(format!("{location} has lost the checkpoint of ledger entry {number}; restore it from a backup"))
+    }
+
+    pub(crate) fn outrun(&self) -> Error {
+        Error::conflict(format!("a clean of {} has overtaken this work; try again", self.storage().location()))
+    }
+
+    /// The table where its history begins.
+    pub(crate) async fn state_at_floor(&self, head: &State) -> Result<State> {
+        let number = head.floor.entry;
+        if number == 0 {
+            return Ok(State::default());
+        }
+        match self.checkpoint_where(number..=number, |_| true).await? {
+            Some(state) => Ok(state),
+            None if self.0.ledger.floor().await? > number => Err(self.outrun()),
+            None => Err(self.lost_checkpoint(number)),
+        }
+    }
+
+    pub(crate) fn ledger(&self) -> &dyn Ledger {
+        &*self.0.ledger
+    }
+
+    /// The newest checkpoint that fits.
+    pub(super) async fn checkpoint_where(
+        &self,
+        within: RangeInclusive<u64>,
+        fits: impl Fn(&State) -> bool,
+    ) -> Result<Option<State>> {
+        let numbers = match within.start() == within.end() {
+            true => vec![*within.start()],
+            false => self.0.ledger.checkpoints().await?,
+        };
+        for number in numbers.into_iter().rev() {
+            if !within.contains(&number) {
+                continue;
+            }
             let Some(bytes) = self.0.ledger.read_checkpoint(number).await? else { continue };
             match ledger::unseal::<State>(&bytes) {
-                Ok(state) if fits(&state) => return Ok(state),
+                Ok(state) if fits(&state) => return Ok(Some(state)),
                 Ok(_) => {}
                 Err(error) if error.kind() == ErrorKind::Damaged => {
                     tracing::warn!(
@@ -99,7 +159,7 @@ impl Table {
                 Err(error) => return Err(error.within(self.storage().location())),
             }
         }
-        Ok(State::default())
+        Ok(None)
     }
 
     async fn entry_if_any(&self, number: u64) -> Result<Option<Entry>> {
@@ -110,9 +170,13 @@ impl Table {
     }
 
     async fn entry(&self, number: u64) -> Result<Entry> {
-        let missing =
-            || Error::damaged(format!("{} is missing; restore it from a backup", self.0.ledger.locate(number)));
-        self.entry_if_any(number).await?.ok_or_else(missing)
+        match self.entry_if_any(number).await? {
+            Some(entry) => Ok(entry),
+            None if self.0.ledger.floor().await? >= number => Err(self.outrun()),
+            None => {
+                Err(Error::damaged(format!("{} is missing; restore it from a backup", self.0.ledger.locate(number))))
+            }
+        }
     }
 
     /// Entries that are known to exist.
@@ -143,9 +207,16 @@ impl Table {
     /// Reads the entries that others have added. It asks for the next one, and never lists.
     pub async fn refresh(&self) -> Result<Arc<State>> {
         let mut state = self.state();
-        while let Some(entry) = self.entry_if_any(state.entry + 1).await? {
-            Arc::make_mut(&mut state).apply(&entry)?;
+        let (start, mut applied) = (state.entry, Ok(()));
+        while applied.is_ok()
+            && let Some(entry) = self.entry_if_any(state.entry + 1).await?
+        {
+            applied = Arc::make_mut(&mut state).apply(&entry);
         }
+        if self.0.ledger.floor().await? > start {
+            return self.reload().await;
+        }
+        applied?;
         self.advance_to(&state);
         Ok(state)
     }
@@ -157,7 +228,8 @@ impl Table {
             // After a clock's jump the ledger runs ahead, and its next milliseconds may all be taken by failed writers.
             instant = instant.next(self.env().clock.now_ms().max(instant.unix_ms() + (tries * tries) as i64));
             if self.0.ledger.claim(&state.id, instant, self.env().uuid()).await? == Created::Won {
-                return Ok(instant);
+                // Old claims are forgotten, so a process that slept for long could win one that a commit has used.
+                return if self.0.ledger.floor().await? > state.entry { Err(self.outrun()) } else { Ok(instant) };
             }
         }
         Err(Error::conflict("other writers took every instant that was tried"))
@@ -172,7 +244,13 @@ impl Table {
         for _ in 0..MAX_RACES {
             let state = self.state();
             if *published < state.entry {
-                publish(self.storage(), &self.entry(state.entry).await?, &state).await?;
+                match self.entry(state.entry).await {
+                    Err(error) if error.kind() == ErrorKind::Conflict => {
+                        self.reload().await?;
+                        continue;
+                    }
+                    entry => publish(self.storage(), &entry?, &state).await?,
+                }
                 *published = state.entry;
             }
             let Some(change) = make(&state)? else { return Ok(state) };
@@ -188,6 +266,10 @@ impl Table {
                 self.refresh().await?;
                 continue;
             }
+            if self.0.ledger.floor().await? >= entry.number {
+                self.reload().await?;
+                return Err(self.outrun());
+            }
             let next = Arc::new(next);
             self.advance_to(&next);
             publish(self.storage(), &entry, &next).await?;
@@ -198,6 +280,20 @@ impl Table {
             return Ok(next);
         }
         Err(Error::conflict("other writers kept taking the ledger's next entry"))
+    }
+
+    /// Does some work again if another writer gets in its way.
+    pub(crate) async fn retrying<T, F: Future<Output = Result<T>>>(&self, work: impl Fn() -> F) -> Result<T> {
+        const TRIES: u32 = 20;
+        let mut backoff = Backoff::default();
+        loop {
+            match work().await {
+                Err(error) if error.kind() == ErrorKind::Conflict && backoff.tries() < TRIES => {
+                    backoff.wait_briefly(self.env()).await
+                }
+                result => return result,
+            }
+        }
     }
 
     /// Reads the newest entry, and makes sure that it is on the timeline.

@@ -18,18 +18,42 @@ pub fn deletes(instant: Instant, number: usize) -> String {
     format!("{OWN_FOLDER}/deletes/{instant}_{number}.blocks")
 }
 
-pub fn kept_rows(instant: Instant) -> String {
-    format!("{OWN_FOLDER}/kept/{instant}.blocks")
+pub fn kept_rows(instant: Instant, number: usize) -> String {
+    format!("{OWN_FOLDER}/kept/{instant}_{number}.blocks")
 }
 
-pub fn dead_letters(instant: Instant) -> String {
-    format!("{OWN_FOLDER}/dead-letters/{instant}.jsonl")
+pub fn dead_letters(instant: Instant, number: usize) -> String {
+    format!("{OWN_FOLDER}/dead-letters/{instant}_{number}.jsonl")
+}
+
+pub fn savepoint(instant: Instant) -> String {
+    format!("{OWN_FOLDER}/savepoints/{instant}.json")
+}
+
+/// Where a data file goes once only a savepoint needs it.
+pub fn held(path: &str) -> String {
+    format!("{OWN_FOLDER}/held/{path}")
+}
+
+pub fn is_for_savepoint(path: &str) -> bool {
+    path.strip_prefix(OWN_FOLDER).is_some_and(|own| own.starts_with("/savepoints/") || own.starts_with("/held/"))
+}
+
+/// The path that a file had before it was held, or else its own.
+pub fn original(path: &str) -> &str {
+    path.strip_prefix(OWN_FOLDER).and_then(|own| own.strip_prefix("/held/")).unwrap_or(path)
+}
+
+/// A file's path, and those at which its filter may be.
+pub fn with_filters(file: &DataFile) -> [String; 3] {
+    [file.path().into(), own_filter(file), commit_filters(file.instant)]
 }
 
 /// The instant that wrote a file, Hudi's or ours. The ledger's own files belong to none.
 pub fn instant_of(path: &str) -> Option<Instant> {
+    let path = original(path);
     if let Some(own) = path.strip_prefix(OWN_FOLDER) {
-        let name = ["/index/", "/deletes/", "/kept/", "/dead-letters/"]
+        let name = ["/index/", "/deletes/", "/kept/", "/dead-letters/", "/savepoints/"]
             .into_iter()
             .find_map(|folder| own.strip_prefix(folder))?;
         return Instant::from_digits(name.get(..17)?);

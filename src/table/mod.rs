@@ -1,34 +1,42 @@
 //! One table: its state, its commits, and every way to read it.
 
 mod changes;
+mod consumers;
 mod dead_letters;
+mod erased;
 mod history;
 pub mod index;
 mod inspect;
 mod journal;
 pub mod layout;
 pub mod position;
+pub mod prune;
 pub mod publish;
 mod pull;
 mod read;
 mod recover;
 pub mod rows;
 pub mod state;
+mod turn;
 pub mod write;
 
 use std::sync::{Arc, Mutex};
 
-pub use changes::{Changes, Event, Note, Op};
+pub use changes::{Changes, Event, NO_PARTITION, Note, Op, RESTORED};
+pub use consumers::{ConsumerInfo, check_name};
 pub use dead_letters::DeadLetter;
 pub use history::TimelineRow;
 pub use inspect::{FileSlice, Location};
 pub use pull::Pull;
 pub use read::{ReadOptions, Rows, View};
-pub use recover::RollBack;
+pub use recover::{LATE_PUTS, RollBack};
+
+use async_trait::async_trait;
 
 use crate::env::Env;
+use crate::error::Result;
 use crate::ledger::Ledger;
-use crate::storage::Storage;
+use crate::storage::{FileReader, Keeper, Storage, StoredFile};
 use state::State;
 
 /// An open table. Clones share what has been read of its ledger.
@@ -53,5 +61,32 @@ impl Table {
 
     pub fn storage(&self) -> &Storage {
         &self.0.storage
+    }
+
+    pub(crate) fn open_file(&self, file: &StoredFile, readahead_bytes: usize) -> FileReader {
+        FileReader::new(self.storage().clone(), file.clone(), readahead_bytes).kept_by(self.clone())
+    }
+}
+
+#[async_trait]
+impl Keeper for Table {
+    /// A file that only a savepoint needs has been moved out of stock readers' sight.
+    fn moved_to(&self, path: &str) -> String {
+        layout::held(path)
+    }
+
+    async fn has_expired(&self, path: &str) -> Result<bool> {
+        let head = self.refresh().await?;
+        let holds = |state: &State| state.files().any(|file| file.path() == path);
+        let is_below_floor = layout::instant_of(path).is_some_and(|instant| instant <= head.floor.commit);
+        if !is_below_floor || holds(&head) || holds(&self.state_at_floor(&head).await?) {
+            return Ok(false);
+        }
+        for savepoint in head.savepoints.values() {
+            if savepoint.file.path == path || holds(&self.saved_state(savepoint).await?) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }

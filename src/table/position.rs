@@ -25,6 +25,10 @@ pub fn precedes(a: Option<&str>, b: Option<&str>) -> bool {
     order(a, b) == Some(Ordering::Less)
 }
 
+pub fn time_ms(position: Option<&str>) -> Option<i64> {
+    split(position?).1
+}
+
 fn split(position: &str) -> (&str, Option<i64>) {
     position.rsplit_once('@').map_or((position, None), |(place, time)| (place, time.parse().ok()))
 }

@@ -6,8 +6,8 @@ use super::state::{Plan, State};
 use crate::error::Result;
 use crate::hudi::metadata::{self, Operation, PlannedSlice, WriteStat};
 use crate::hudi::timeline::Action;
-use crate::hudi::{avro, properties};
-use crate::ledger::{Change, Commit, Entry, GroupFile};
+use crate::hudi::{avro, history, paths, properties};
+use crate::ledger::{Archive, Change, Commit, Entry, GroupFile};
 use crate::schema::meta;
 use crate::storage::Storage;
 
@@ -15,6 +15,15 @@ use crate::storage::Storage;
 pub async fn publish(storage: &Storage, entry: &Entry, state: &State) -> Result<()> {
     for (path, bytes) in publication(entry, state) {
         storage.put(&path, bytes).await?;
+    }
+    for change in state.changes_in(entry) {
+        if let Change::Commit(commit) = change {
+            storage
+                .delete_all(
+                    commit.void_partitions.iter().map(|path| paths::join(path, paths::PARTITION_MARKER)).collect(),
+                )
+                .await?;
+        }
     }
     Ok(())
 }
@@ -25,10 +34,15 @@ pub fn publication(entry: &Entry, state: &State) -> Vec<(String, Vec<u8>)> {
     for change in state.changes_in(entry) {
         match change {
             Change::Commit(commit) => {
+                // Folders of a new partitioning must not show while the properties describe the old one.
+                let altered = commit.owners.keys().filter(|_| commit.settings.is_some());
+                let filled = altered.filter(|path| commit.files.iter().any(|file| file.partition == **path));
+                files.extend(filled.map(|path| {
+                    (paths::join(path, paths::PARTITION_MARKER), paths::partition_marker(path, commit.instant).into())
+                }));
                 files.push(completed_commit(commit, state));
-                if commit.defines_table {
-                    let text =
-                        properties::encode(&state.settings.name, &state.schema.key, &state.settings.partition_by);
+                if commit.defines_table || commit.settings.is_some() {
+                    let text = properties::encode(&state.settings, &state.schema.key);
                     files.push((properties::PATH.into(), text.into()));
                 }
             }
@@ -39,10 +53,27 @@ pub fn publication(entry: &Entry, state: &State) -> Vec<(String, Vec<u8>)> {
                 let bytes = metadata::completed(&Operation::Compact, &write_stats(bases, state), table_schema(state));
                 files.push((Action::Compaction.completed(*instant, *completed), bytes));
             }
-            Change::Configure(_) | Change::Abort(_) | Change::Seek { .. } => {}
+            Change::Clean { instant, floor, .. } => {
+                files.push((Action::Clean.completed(*instant, floor.set_at), metadata::clean(*instant, floor.commit)));
+            }
+            Change::Archive(archive) => files.extend(archive_files(archive)),
+            Change::Configure(_)
+            | Change::Abort(_)
+            | Change::Seek { .. }
+            | Change::Reserve(_)
+            | Change::Consumer { .. }
+            | Change::Savepoint { .. } => {}
         }
     }
     files
+}
+
+/// What points stock readers to the archive's file.
+pub fn archive_files(Archive { version, file, .. }: &Archive) -> [(String, Vec<u8>); 2] {
+    [
+        (history::manifest_path(*version), history::manifest(&file.path, file.size)),
+        (history::VERSION_PATH.into(), version.to_string().into()),
+    ]
 }
 
 fn completed_commit(commit: &Commit, state: &State) -> (String, Vec<u8>) {
@@ -54,7 +85,7 @@ fn completed_commit(commit: &Commit, state: &State) -> (String, Vec<u8>) {
         Operation::Replace(by_partition)
     });
     let bytes = metadata::completed(&operation, &write_stats(&commit.files, state), table_schema(state));
-    (commit.action().completed(commit.instant, commit.completed), bytes)
+    (commit.action(&state.settings).completed(commit.instant, commit.completed), bytes)
 }
 
 fn requested_compaction(plan: &Plan) -> (String, Vec<u8>) {
@@ -82,10 +113,8 @@ fn write_stats<'a>(files: &'a [GroupFile], state: &'a State) -> Vec<WriteStat<'a
     files.iter().map(stat).collect()
 }
 
-/// To Hudi, `_varved_position` is one of the table's own columns.
+/// To Hudi, the `_varved_*` columns are among the table's own columns.
 fn table_schema(state: &State) -> Option<String> {
-    state
-        .schema
-        .is_defined()
-        .then(|| avro::schema(&state.settings.name, &state.schema.stored_columns()[meta::POSITION..]))
+    let columns = state.schema.file_columns(state.settings.has_partition_column());
+    state.schema.is_defined().then(|| avro::schema(&state.settings.name, &columns[meta::POSITION..]))
 }

@@ -24,6 +24,8 @@ pub struct Pull {
     /// One row for each key: `_change` (`upsert` or `delete`), `_hoodie_commit_time`, then the table's own columns.
     /// A delete has only its key, and may be of a key that the consumer never saw.
     pub rows: Rows,
+    /// The instant after which the changes begin.
+    pub since: Instant,
     /// The last commit that the rows cover. Pass it as `since` to get what follows.
     pub until: Instant,
 }
@@ -34,6 +36,13 @@ impl Table {
             return Err(Error::config(format!("the pull ends at {until}, before it starts at {since}")));
         }
         let head = self.refresh().await?;
+        if let Some(&old) = [Some(since), until].iter().flatten().find(|&&instant| head.is_expired(instant)) {
+            let error = super::history::expired(&head, old);
+            return Err(Error::new(
+                error.kind(),
+                format!("{error}; start again from `earliest`, into an empty target"),
+            ));
+        }
         let state = self.state_as_of(head.clone(), until.unwrap_or(head.latest)).await?;
         let reader = Reader::new(self, &state.schema)?;
         let mut columns =
@@ -52,7 +61,7 @@ impl Table {
             future::ready(changed.and_then(|changed| as_changes(&schema, "upsert", &changed)))
         });
 
-        let commits = self.commits_after(&head, since).await?;
+        let commits = self.commits_after(&head, since.max(head.earliest())).await?;
         let in_range = commits.iter().filter(|commit| commit.instant <= state.last_commit);
         let (schema, newer) = (arrow_schema(&columns), Arc::new(newer));
         let deletes = reader.merge(in_range.flat_map(|commit| commit.deletes.clone()).collect()).and_then(move |deleted| {
@@ -61,7 +70,7 @@ impl Table {
         });
 
         let batches = upserts.chain(deletes).try_filter(|batch| future::ready(batch.num_rows() > 0));
-        Ok(Pull { rows: Rows::new(columns, batches.boxed()), until: state.last_commit.max(since) })
+        Ok(Pull { rows: Rows::new(columns, batches.boxed()), since, until: state.last_commit.max(since) })
     }
 }
 

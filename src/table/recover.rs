@@ -20,7 +20,7 @@ use crate::hudi::{Instant, properties};
 use crate::ledger::Change;
 
 /// For this long after an abort, its writer's puts may still land, and are looked for again.
-const LATE_PUTS: Duration = Duration::from_secs(3600);
+pub const LATE_PUTS: Duration = Duration::from_secs(3600);
 
 /// Which unfinished instants to roll back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,10 +37,11 @@ impl Table {
         let state = self.publish_head().await?;
         let files = self.own_timeline().await?;
         let completed: BTreeSet<Instant> =
-            files.iter().filter(|file| file.is_completed).map(|file| file.instant).collect();
+            files.iter().filter(|file| file.completed.is_some()).map(|file| file.instant).collect();
         let writes =
             files.iter().filter(|file| file.action != Some(timeline::Action::Compaction)).map(|file| file.instant);
-        let unfinished: BTreeSet<Instant> = writes.filter(|instant| !completed.contains(instant)).collect();
+        let unfinished: BTreeSet<Instant> =
+            writes.filter(|instant| !completed.contains(instant) && *instant > state.floor.commit).collect();
 
         let recent = Instant::from_unix_ms(self.env().clock.now_ms() - LATE_PUTS.as_millis() as i64);
         let mut must_sweep = state.aborted.last().is_some_and(|&instant| instant > recent);
@@ -53,7 +54,7 @@ impl Table {
         if must_sweep {
             self.sweep_aborted().await?;
         }
-        self.sweep_staging_files().await
+        self.sweep_staging_files(LATE_PUTS).await
     }
 
     /// The timeline's files, after checking that no other engine has written to the table.
@@ -69,10 +70,12 @@ impl Table {
         // Claims and entries come before their files, so they are read after them.
         let state = self.refresh().await?;
         let claims = self.claims().await?;
-        if let Some(unknown) = files.iter().find(|file| !claims.contains(&file.instant) || file.action.is_none()) {
+        let archived_before = self.refresh().await?.archived_before();
+        let mut active = files.iter().filter(|file| file.instant >= archived_before);
+        if let Some(unknown) = active.find(|file| !claims.contains(&file.instant) || file.action.is_none()) {
             return foreign(format!("the ledger does not know the instant {}", unknown.instant));
         }
-        if let Some(ahead) = files.iter().find(|file| file.is_completed && file.instant > state.latest) {
+        if let Some(ahead) = files.iter().find(|file| file.completed.is_some() && file.instant > state.latest) {
             let entry = self.0.ledger.locate(state.entry + 1);
             return Err(Error::damaged(format!(
                 "{entry} is missing, since instant {} is completed; restore it from a backup",
@@ -93,15 +96,20 @@ impl Table {
         self.0.ledger.claims(&self.state().id).await
     }
 
-    /// Decides that an instant will never commit. It returns false if it has committed.
+    /// Decides that an instant will never commit. It returns false if it has committed, or is older than the history: the
+    /// cleaner deletes what such an instant has left.
     pub(crate) async fn abort(&self, instant: Instant) -> Result<bool> {
         for _ in 0..MAX_RACES {
             let checked = self.refresh().await?;
             if checked.aborted.contains(&instant) {
                 return Ok(true);
             }
-            let just_before = Instant::from_unix_ms(instant.unix_ms() - 1);
-            if self.commits_after(&checked, just_before).await?.first().is_some_and(|commit| commit.instant == instant)
+            if instant <= checked.floor.commit
+                || self
+                    .commits_after(&checked, instant.plus_ms(-1))
+                    .await?
+                    .first()
+                    .is_some_and(|commit| commit.instant == instant)
             {
                 return Ok(false);
             }
@@ -126,10 +134,10 @@ impl Table {
 
     /// A young staging file may be a stalled writer's. Were it deleted, another writer could take its name, and the
     /// first would then move that one's bytes into place.
-    pub(crate) async fn sweep_staging_files(&self) -> Result<()> {
+    pub(crate) async fn sweep_staging_files(&self, older_than: Duration) -> Result<()> {
         let state = self.state();
         for file in self.storage().staging_files().await? {
-            if file.age > LATE_PUTS
+            if file.age > older_than
                 || layout::instant_of(&file.target).is_some_and(|instant| state.aborted.contains(&instant))
             {
                 file.delete().await?;

@@ -5,10 +5,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::layout;
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
-use crate::ledger::{Change, Commit, Cursor, DataFile, Entry, GroupFile, Owners, SortKey};
+use crate::ledger::{
+    Archive, Change, Commit, Consumer, Cursor, DataFile, Entry, Erasure, Floor, GroupFile, Owners, Savepoint,
+    SideFiles, SortKey,
+};
 use crate::schema::Schema;
 
 /// However old they are, this many files of deletes and of kept rows are remembered.
@@ -39,10 +43,21 @@ pub struct State {
     pub owners: BTreeMap<String, Arc<Owners>>,
     pub plans: BTreeMap<Instant, Arc<Plan>>,
     pub aborted: BTreeSet<Instant>,
-    /// Oldest first, as are the two below.
-    pub remembered_deletes: Vec<Arc<DataFile>>,
-    pub kept_rows: Vec<Arc<DataFile>>,
-    pub dead_letters: Vec<Arc<DataFile>>,
+    #[serde(flatten)]
+    pub side: SideFiles,
+    /// The writer that the others wait for, and the entry in which it last asked.
+    pub reservation: Option<(String, u64)>,
+    pub consumers: BTreeMap<String, Consumer>,
+    pub savepoints: BTreeMap<String, Savepoint>,
+    pub floor: Floor,
+    /// The floors that the archive has not reached, oldest first.
+    pub recent_floors: Vec<Floor>,
+    pub archive: Option<Archive>,
+    /// The entries up to this one are deleted, or about to be.
+    pub pruned: u64,
+    pub erasures: Vec<Arc<Erasure>>,
+    /// The last erasure that found its keys, before which nothing can be read.
+    pub erased_before: Instant,
 }
 
 /// A base file, and the logs written since.
@@ -58,6 +73,8 @@ pub struct Slice {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Plan {
     pub instant: Instant,
+    #[serde(default)]
+    pub entry: u64,
     /// The schema of its base files. It is fixed, so that every try writes the same bytes.
     pub schema: Arc<Schema>,
     pub slices: Vec<Arc<Slice>>,
@@ -77,6 +94,14 @@ impl Slice {
     /// Exact for a slice without logs. Otherwise a delete of an absent key makes it too low.
     pub fn estimated_rows(&self) -> u64 {
         self.logs.iter().fold(self.base.rows, |rows, log| (rows + log.inserts).saturating_sub(log.deletes))
+    }
+
+    /// About what its live rows take in memory, which is what `file_group_size` bounds.
+    pub fn estimated_bytes(&self) -> u64 {
+        let (bytes, rows) = self.files().fold((0, 0), |(bytes, rows), file| {
+            (bytes + if file.plain_bytes > 0 { file.plain_bytes } else { file.stored.size }, rows + file.rows)
+        });
+        bytes / rows.max(1) * self.estimated_rows()
     }
 
     pub fn log_bytes(&self) -> u64 {
@@ -118,7 +143,10 @@ impl State {
             Change::Plan { instant, groups } => {
                 let slices = groups.iter().map(|group| self.slices.get(group).cloned()).collect::<Option<_>>();
                 let slices = slices.ok_or_else(|| Error::damaged("it plans to compact an unknown file group"))?;
-                self.plans.insert(*instant, Arc::new(Plan { instant: *instant, schema: self.schema.clone(), slices }));
+                self.plans.insert(
+                    *instant,
+                    Arc::new(Plan { instant: *instant, entry: self.entry, schema: self.schema.clone(), slices }),
+                );
                 *instant
             }
             Change::Compacted { instant, completed, bases } => {
@@ -134,9 +162,34 @@ impl State {
                 self.cursor = cursor.clone();
                 *at
             }
+            Change::Reserve(writer) => {
+                self.reservation = writer.clone().map(|writer| (writer, self.entry));
+                self.latest
+            }
+            Change::Consumer { name, to } => {
+                set(&mut self.consumers, name, *to);
+                self.latest
+            }
+            Change::Savepoint { name, to } => {
+                set(&mut self.savepoints, name, to.clone());
+                // So the next commit is later than the savepoint's own file, and lets a clean judge that.
+                to.as_ref().and_then(|saved| layout::instant_of(&saved.file.path)).unwrap_or_default()
+            }
+            Change::Clean { floor, pruned, .. } => {
+                (self.floor, self.pruned) = (*floor, self.pruned.max(*pruned));
+                self.recent_floors.push(*floor);
+                floor.set_at
+            }
+            Change::Archive(archive) => {
+                self.recent_floors.retain(|floor| floor.entry > archive.entry);
+                self.aborted = self.aborted.split_off(&archive.before);
+                self.pruned = self.pruned.max(archive.entry - 1);
+                self.archive = Some(archive.clone());
+                self.latest
+            }
         };
         self.latest = self.latest.max(time);
-        if !matches!(change, Change::Compacted { .. } | Change::Abort(_)) {
+        if matches!(change, Change::Configure(_) | Change::Commit(_) | Change::Plan { .. } | Change::Seek { .. }) {
             self.revision = self.entry;
         }
         Ok(())
@@ -164,6 +217,14 @@ impl State {
         }
         self.last_commit = commit.instant;
         self.cursor = commit.cursor.clone();
+        self.reservation = None;
+        self.erasures.extend(commit.erasures.iter().cloned());
+        if commit.ends_history {
+            self.erased_before = commit.instant;
+        }
+        if let Some(settings) = &commit.settings {
+            self.settings = settings.clone();
+        }
         if let Some(schema) = &commit.schema {
             self.schema = schema.clone();
         }
@@ -184,28 +245,52 @@ impl State {
             }
         }
         for (partition, changed) in &commit.owners {
-            Arc::make_mut(self.owners.entry(partition.clone()).or_default()).extend(changed.clone());
+            if commit.replaced.is_some() {
+                self.owners.remove(partition);
+            }
+            if !changed.is_empty() {
+                Arc::make_mut(self.owners.entry(partition.clone()).or_default()).extend(changed.clone());
+            }
         }
-        self.dead_letters.retain(|file| !commit.replayed.iter().any(|path| path == file.path()));
-        self.dead_letters.extend(commit.dead_letters.clone());
-        self.remember(commit);
+        match &commit.side_files {
+            Some(all) => self.side = all.clone(),
+            None => self.remember(commit),
+        }
         Ok(())
     }
 
     fn remember(&mut self, commit: &Commit) {
+        let side = &mut self.side;
+        side.dead_letters.retain(|file| !commit.replayed.iter().any(|path| path == file.path()));
+        side.dead_letters.extend(commit.dead_letters.clone());
         match (&commit.replaced, commit.offsets.is_empty()) {
-            (None, _) => self.remembered_deletes.extend(commit.deletes.iter().cloned()),
+            (None, _) => side.remembered_deletes.extend(commit.deletes.iter().cloned()),
             // A truncate starts the table afresh.
-            (Some(_), false) => self.remembered_deletes.clear(),
+            (Some(_), false) => side.remembered_deletes.clear(),
             (Some(_), true) => {}
         }
-        self.kept_rows.extend(commit.kept_rows.clone());
+        side.kept_rows.extend(commit.kept_rows.clone());
 
-        let horizon =
-            Instant::from_unix_ms(commit.instant.unix_ms().saturating_sub(self.settings.remember_deletes_ms()));
+        let horizon = commit.instant.plus_ms(-self.settings.remember_deletes_ms());
         let orders_by_deletes = self.settings.ordering_field.is_some() || !self.cursor.settles_at.is_empty();
-        forget(&mut self.remembered_deletes, if orders_by_deletes { horizon } else { commit.instant });
-        forget(&mut self.kept_rows, horizon);
+        forget(&mut side.remembered_deletes, if orders_by_deletes { horizon } else { commit.instant });
+        forget(&mut side.kept_rows, horizon);
+    }
+
+    /// Every file that it needs, apart from filters.
+    pub fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
+        let planned = self.plans.values().flat_map(|plan| &plan.slices);
+        self.slices.values().chain(planned).flat_map(|slice| slice.files()).chain(self.side.all())
+    }
+
+    /// The earliest instant that can be read or pulled from.
+    pub fn earliest(&self) -> Instant {
+        self.floor.commit.max(self.erased_before)
+    }
+
+    /// The instants before this one have left Hudi's active timeline.
+    pub fn archived_before(&self) -> Instant {
+        self.archive.as_ref().map_or(Instant::EARLIEST, |archive| archive.before)
     }
 
     pub fn is_planned(&self, group: &str) -> bool {
@@ -217,6 +302,11 @@ impl State {
         let bases = self.slices.values().map(|slice| slice.base.instant);
         bases.chain(self.plans.keys().copied()).fold(self.last_commit, Instant::max)
     }
+}
+
+fn set<T>(named: &mut BTreeMap<String, T>, name: &str, to: Option<T>) {
+    named.remove(name);
+    named.extend(to.map(|value| (name.into(), value)));
 }
 
 fn forget(files: &mut Vec<Arc<DataFile>>, before: Instant) {

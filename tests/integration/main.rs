@@ -1,15 +1,19 @@
 //! Every test that needs no server, in one binary, which saves linking.
 
 mod avro;
+mod backup;
 mod commands;
 mod config;
+mod consumers;
 mod damage;
 mod dead_letters;
 mod deletes;
+mod erasure;
 mod files;
 mod garbage;
 mod index;
 mod kafka;
+mod layout;
 mod offsets;
 mod order;
 mod privacy;
@@ -21,6 +25,8 @@ mod simulation;
 mod support;
 mod toast;
 mod types;
+mod upkeep;
+mod upsert;
 
 /// As in the binary. The simulation runs much faster on it.
 #[global_allocator]

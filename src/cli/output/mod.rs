@@ -1,6 +1,7 @@
 //! Printing rows, in any of the five formats, to stdout or to a file.
 
 mod binary;
+mod feed;
 mod listing;
 mod text;
 
@@ -37,6 +38,13 @@ enum Format {
     Arrow,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Delivery {
+    Whole,
+    /// A reader such as `head` has all that it wants.
+    Cut,
+}
+
 /// Turns batches into bytes.
 trait Printer {
     fn batch(&mut self, batch: &RecordBatch) -> Result<Vec<u8>>;
@@ -68,23 +76,34 @@ impl Output {
     }
 
     pub async fn rows(&self, rows: Rows) -> Result<()> {
-        let printer = self.printer(rows.columns().to_vec())?;
-        let Some(path) = self.output.as_deref().filter(|path| path.as_os_str() != "-") else {
-            return print(rows, printer, io::stdout(), "the output").await;
-        };
-        let name = path.display().to_string();
-        let failed = |error: io::Error| Error::input(format!("cannot write {name}: {error}"));
+        self.deliver(rows).await.map(drop)
+    }
+
+    /// A file is on disk when this returns.
+    pub async fn deliver(&self, rows: Rows) -> Result<Delivery> {
+        let (printer, failed) = (self.printer(rows.columns().to_vec())?, |error| self.failed(error));
+        let Some(path) = self.path() else { return print(rows, printer, io::stdout()).await?.map_err(failed) };
         // A device or a pipe must be written to, not replaced.
         if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-            return print(rows, printer, File::create(path).map_err(failed)?, &name).await;
+            return print(rows, printer, File::create(path).map_err(failed)?).await?.map_err(failed);
         }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let draft = tempfile::Builder::new()
             .prefix(".varved")
             .make_in(folder, |path| File::create_new(path))
             .map_err(failed)?;
-        print(rows, printer, draft.as_file(), &name).await?;
-        draft.persist(path).map(drop).map_err(|error| failed(error.error))
+        let delivery = print(rows, printer, draft.as_file()).await?.map_err(failed)?;
+        draft.as_file().sync_data().map_err(failed)?;
+        draft.persist(path).map_err(|error| failed(error.error))?;
+        File::open(folder).and_then(|folder| folder.sync_all()).map_err(failed).map(|()| delivery)
+    }
+
+    fn path(&self) -> Option<&Path> {
+        self.output.as_deref().filter(|path| path.as_os_str() != "-")
+    }
+
+    fn failed(&self, error: io::Error) -> Error {
+        Error::input(format!("cannot write {}: {error}", self.path().unwrap_or(Path::new("the output")).display()))
     }
 
     fn printer(&self, columns: Vec<Column>) -> Result<Box<dyn Printer>> {
@@ -101,7 +120,8 @@ impl Output {
     }
 }
 
-async fn print(mut rows: Rows, mut printer: Box<dyn Printer>, out: impl Write, name: &str) -> Result<()> {
+/// The inner error is the output's.
+async fn print(mut rows: Rows, mut printer: Box<dyn Printer>, out: impl Write) -> Result<io::Result<Delivery>> {
     let mut out = BufWriter::new(out);
     let mut written = Ok(());
     while written.is_ok()
@@ -110,11 +130,8 @@ async fn print(mut rows: Rows, mut printer: Box<dyn Printer>, out: impl Write, n
         written = out.write_all(&printer.batch(&batch)?);
     }
     let last = printer.finish()?;
-    match written.and_then(|()| out.write_all(&last)).and_then(|()| out.flush()) {
-        // A reader such as `head` has all that it wants.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::input(format!("cannot write {name}: {error}")))
-        }
-        _ => Ok(()),
-    }
+    Ok(match written.and_then(|()| out.write_all(&last)).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Delivery::Cut),
+        written => written.map(|()| Delivery::Whole),
+    })
 }

@@ -41,6 +41,10 @@ impl Csv {
         let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
         Self { out: names.join(",") + "\n", columns }
     }
+
+    pub fn without_header(columns: Vec<Column>) -> Self {
+        Self { out: String::new(), columns }
+    }
 }
 
 impl Printer for Csv {

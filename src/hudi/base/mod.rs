@@ -9,6 +9,7 @@ use arrow::array::RecordBatch;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves};
 use parquet::errors::Result;
+use parquet::file::metadata::ParquetMetaData;
 use parquet::file::writer::SerializedFileWriter;
 use rayon::prelude::*;
 
@@ -103,10 +104,12 @@ impl BaseWriter {
         group.close().map(drop)
     }
 
-    pub fn finish(mut self) -> Result<Pieces> {
+    /// Returns the last bytes, and the footer.
+    pub fn finish(mut self) -> Result<(Pieces, ParquetMetaData)> {
         if self.rows > 0 {
             self.end_row_group()?;
         }
-        self.file.into_inner()
+        let footer = self.file.finish()?;
+        Ok((std::mem::take(self.file.inner_mut()), footer))
     }
 }

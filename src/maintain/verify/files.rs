@@ -7,11 +7,11 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Finding, Remedy};
 use crate::error::{ErrorKind, Result};
-use crate::hudi::timeline::{self, Action};
+use crate::hudi::timeline::{self, Action, TimelineFile};
 use crate::hudi::{Instant, paths, properties};
 use crate::ledger::{Change, DataFile};
-use crate::storage::FileReader;
-use crate::table::publish::publication;
+use crate::storage::StoredFile;
+use crate::table::publish::{archive_files, publication};
 use crate::table::state::State;
 use crate::table::{Table, layout};
 
@@ -21,18 +21,21 @@ const PARALLEL_FILES: usize = 4;
 #[derive(Default)]
 struct Expected {
     state: State,
-    data: BTreeMap<String, Arc<DataFile>>,
+    data: BTreeMap<String, StoredFile>,
     /// Filters and pending files, which may be there.
     others: BTreeSet<String>,
     /// Every instant that completed.
     completed: BTreeSet<Instant>,
     newest_claim: Instant,
+    /// The commit at the floor.
+    cleaned: Instant,
 }
 
 pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
     // A running daemon's files are listed before its entries are read, so none that is committed looks like an orphan.
     let listed = table.storage().list("").await?;
-    let head = table.refresh().await?.entry;
+    let newest = table.refresh().await?;
+    let head = newest.entry;
     let mut findings = Vec::new();
     match table.own_timeline().await {
         Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
@@ -42,19 +45,43 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
 
     let mut expected =
         Expected { newest_claim: table.claims().await?.pop_last().unwrap_or_default(), ..Expected::default() };
-    let mut entries = std::pin::pin!(table.entries(1..=head));
+    let mut unpublished = BTreeSet::new();
+    expected.start_at(table.state_at_floor(&newest).await?, &listed);
+    let mut entries = std::pin::pin!(table.entries(expected.state.entry + 1..=head));
     while let Some(entry) = entries.try_next().await? {
         expected.state.apply(&entry)?;
         expected.state.changes_in(&entry).into_iter().for_each(|change| expected.add(change));
         for (path, bytes) in publication(&entry, &expected.state) {
-            findings.extend(check_published(table, &path, bytes, entry.number == head).await?);
+            // Later entries write the others again, or delete them.
+            if TimelineFile::parse(&path).is_some_and(|file| file.instant >= newest.archived_before()) {
+                findings.extend(check_published(table, &path, bytes, entry.number == head).await?);
+            }
+            unpublished.extend((entry.number == head).then(|| path.clone()));
             expected.others.insert(path);
         }
+    }
+    if let Some(archive) = &newest.archive {
+        expected.data.insert(archive.file.path.clone(), archive.file.clone());
+        for (path, bytes) in archive_files(archive) {
+            findings.extend(check_published(table, &path, bytes, true).await?);
+        }
+    }
+    for savepoint in newest.savepoints.values() {
+        expected.data.insert(savepoint.file.path.clone(), savepoint.file.clone());
+        for file in table.saved_state(savepoint).await.iter().flat_map(State::files) {
+            expected.add_file(file);
+        }
+    }
+    if newest.schema.is_defined() {
+        let text = properties::encode(&newest.settings, &newest.schema.key);
+        findings.extend(
+            check_published(table, properties::PATH, text.into(), unpublished.contains(properties::PATH)).await?,
+        );
     }
     let partitions: BTreeSet<&String> = expected.state.slices.values().map(|slice| &slice.partition).collect();
     for partition in partitions {
         let path = paths::join(partition, paths::PARTITION_MARKER);
-        if table.storage().size(&path).await?.is_none() {
+        if !unpublished.contains(&path) && table.storage().size(&path).await?.is_none() {
             let marker = paths::partition_marker(partition, expected.state.last_commit);
             findings.push(Finding::fault(
                 &path,
@@ -74,19 +101,25 @@ async fn check_published(table: &Table, path: &str, bytes: Vec<u8>, is_newest: b
             Some(Finding::warning(path, "is decided, but not yet published to stock readers", Remedy::Put(bytes)))
         }
         None => Some(Finding::fault(path, "is missing, so stock readers miss a commit", Remedy::Put(bytes))),
-        Some(found) if found != bytes && path != properties::PATH => {
-            Some(Finding::fault(path, "differs from the ledger", Remedy::Put(bytes)))
+        Some(found) if found == bytes => None,
+        // Hudi's tools may add properties of their own.
+        Some(found)
+            if path == properties::PATH
+                && properties::partition_fields(&found) == properties::partition_fields(&bytes) =>
+        {
+            None
         }
-        Some(_) => None,
+        Some(_) if is_newest && TimelineFile::parse(path).is_none() => {
+            Some(Finding::warning(path, "is behind the ledger", Remedy::Put(bytes)))
+        }
+        Some(_) => Some(Finding::fault(path, "differs from the ledger", Remedy::Put(bytes))),
     })
 }
 
 async fn check_contents(table: &Table, expected: &Expected) -> Result<Vec<Finding>> {
     let live: BTreeSet<&str> =
         expected.state.slices.values().flat_map(|slice| slice.files()).map(|file| file.path()).collect();
-    let check = |file: Arc<DataFile>| async move {
-        (FileReader::new(table.storage().clone(), file.stored.clone(), 0).check().await, file)
-    };
+    let check = |file: StoredFile| async move { (table.open_file(&file, 0).check().await, file) };
     let mut checks =
         stream::iter(expected.data.values().cloned().collect::<Vec<_>>()).map(check).buffered(PARALLEL_FILES);
     let mut findings = Vec::new();
@@ -95,16 +128,19 @@ async fn check_contents(table: &Table, expected: &Expected) -> Result<Vec<Findin
             Err(error) if error.kind() == ErrorKind::Damaged => {
                 let message = error.to_string();
                 let cause = message
-                    .rsplit_once(file.path())
+                    .rsplit_once(&file.path)
                     .map_or("", |(_, cause)| cause)
                     .split(';')
                     .next()
                     .unwrap_or("")
                     .trim();
-                let loss =
-                    if live.contains(file.path()) { "the table's rows" } else { "time travel, pulls or dead letters" };
+                let loss = if live.contains(file.path.as_str()) {
+                    "the table's rows"
+                } else {
+                    "time travel, pulls, savepoints or dead letters"
+                };
                 let problem = format!("{cause}; it is needed for {loss}, so restore it from a backup");
-                findings.push(Finding::fault(file.path(), problem, Remedy::None));
+                findings.push(Finding::fault(&file.path, problem, Remedy::None));
             }
             other => other?,
         }
@@ -115,16 +151,30 @@ async fn check_contents(table: &Table, expected: &Expected) -> Result<Vec<Findin
 impl Expected {
     fn add(&mut self, change: &Change) {
         let (instant, action, files): (Instant, Action, Vec<&Arc<DataFile>>) = match change {
-            Change::Commit(commit) => (commit.instant, commit.action(), commit.data_files().collect()),
+            Change::Commit(commit) => {
+                (commit.instant, commit.action(&self.state.settings), commit.data_files().collect())
+            }
             Change::Compacted { instant, bases, .. } => {
                 (*instant, Action::Compaction, bases.iter().map(|base| &base.file).collect())
             }
             _ => return,
         };
         self.completed.insert(instant);
-        self.others.extend([action.requested(instant), action.inflight(instant), layout::commit_filters(instant)]);
-        self.others.extend(files.iter().map(|file| layout::own_filter(file)));
-        self.data.extend(files.into_iter().map(|file| (file.path().into(), file.clone())));
+        self.others.extend([action.requested(instant), action.inflight(instant)]);
+        files.into_iter().for_each(|file| self.add_file(file));
+    }
+
+    fn add_file(&mut self, file: &DataFile) {
+        self.others.extend(layout::with_filters(file).into_iter().chain([layout::held(file.path())]));
+        self.data.insert(file.path().into(), file.stored.clone());
+    }
+
+    /// Of the instants up to the floor, the ledger knows only the files that are still needed.
+    fn start_at(&mut self, floor: State, listed: &[String]) {
+        floor.files().for_each(|file| self.add_file(file));
+        let is_old = |file: &TimelineFile| file.instant <= floor.latest;
+        self.others.extend(listed.iter().filter(|path| TimelineFile::parse(path).filter(is_old).is_some()).cloned());
+        (self.cleaned, self.state) = (floor.last_commit, floor);
     }
 
     /// Stock readers judge a file by the instant in its name, whether or not a commit names it.
@@ -136,13 +186,20 @@ impl Expected {
             return None;
         }
         let Some(instant) = layout::instant_of(path) else {
-            return (!path.starts_with(".hoodie/"))
+            return paths::is_visible(path)
                 .then(|| Finding::warning(path, "is an orphan that varved did not write", Remedy::None));
         };
-        let is_before_timeline = self.completed.first().is_some_and(|&first| instant < first);
-        if !path.starts_with(".hoodie/") && (self.completed.contains(&instant) || is_before_timeline) {
+        let is_before_timeline = match self.cleaned {
+            Instant::EARLIEST => self.completed.first().is_some_and(|&first| instant < first),
+            _ => instant < self.state.archived_before(),
+        };
+        if paths::is_visible(path) && (self.completed.contains(&instant) || is_before_timeline) {
             Some(Finding::fault(path, "is an orphan that stock readers take as committed", Remedy::Delete))
         } else if self.state.plans.contains_key(&instant) {
+            None
+        } else if instant <= self.cleaned {
+            Some(Finding::warning(path, "is no longer needed, and goes with the next clean", Remedy::None))
+        } else if layout::is_for_savepoint(path) {
             None
         } else if self.state.aborted.contains(&instant) || instant <= self.state.last_commit {
             Some(Finding::warning(path, "is an orphan, left by a write that never committed", Remedy::Delete))

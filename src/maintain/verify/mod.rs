@@ -12,7 +12,7 @@ use crate::hudi::Instant;
 use crate::ledger::DataFile;
 use crate::table::rows::Reader;
 use crate::table::state::State;
-use crate::table::{Table, index};
+use crate::table::{LATE_PUTS, Table, index};
 
 /// How much a [`Finding`] matters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -68,6 +68,23 @@ impl Finding {
 
 /// Reads every file that the ledger names, and every live row.
 pub async fn verify(table: &Table) -> Result<Vec<Finding>> {
+    const TRIES: usize = 5;
+    for _ in 0..TRIES {
+        let before = table.refresh().await?;
+        let findings = verify_once(table).await;
+        let after = table.refresh().await?;
+        let is_sound = findings.as_ref().is_ok_and(|all| all.iter().all(|found| found.severity != Severity::Fault));
+        // A clean that runs meanwhile deletes files that were expected.
+        if is_sound
+            || (before.floor, &before.archive, &before.savepoints) == (after.floor, &after.archive, &after.savepoints)
+        {
+            return findings;
+        }
+    }
+    Err(table.outrun())
+}
+
+async fn verify_once(table: &Table) -> Result<Vec<Finding>> {
     let (state, mut findings) = files::check(table).await?;
     let is_readable = |file: &Arc<DataFile>| !findings.iter().any(|found| found.path == file.path());
     let readable = state.slices.iter().filter(|(_, slice)| slice.files().all(is_readable));
@@ -100,6 +117,6 @@ pub async fn repair(table: &Table) -> Result<Vec<Finding>> {
         }
         found.severity = Severity::Mended;
     }
-    table.sweep_staging_files().await?;
+    table.sweep_staging_files(LATE_PUTS).await?;
     Ok(findings)
 }

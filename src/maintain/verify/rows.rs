@@ -7,10 +7,9 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::{Finding, Remedy};
 use crate::error::Result;
-use crate::hudi::paths::write_partition_folder;
+use crate::hudi::partition::{self, Partitioner};
 use crate::ledger::DataFile;
 use crate::schema::meta;
-use crate::schema::text::write_text;
 use crate::table::rows::{Keyed, KeyedStream, Reader};
 use crate::table::state::{Slice, State};
 use crate::table::{Table, index};
@@ -38,7 +37,7 @@ pub async fn check(table: &Table, state: &State) -> Result<Vec<Finding>> {
 
 fn live_rows(reader: &Reader, slice: &Slice) -> KeyedStream {
     // A merge would fold a key that one base file holds twice.
-    if slice.logs.is_empty() { reader.base(&slice.base, None) } else { reader.merge(slice.files().cloned().collect()) }
+    if slice.logs.is_empty() { reader.base(&slice.base, None) } else { reader.live(slice) }
 }
 
 async fn check_index(reader: &Reader, file: &Arc<DataFile>) -> Result<Option<Finding>> {
@@ -70,15 +69,14 @@ async fn check_index(reader: &Reader, file: &Arc<DataFile>) -> Result<Option<Fin
 }
 
 async fn check_partition(reader: &Reader, state: &State, slice: &Slice) -> Result<Option<Finding>> {
-    let columns: Vec<usize> =
-        state.settings.partition_by.iter().filter_map(|name| state.schema.index_of(name)).collect();
-    let path_of = |batch: &Keyed, row: usize| {
+    // The partition may be of transforms that the table no longer has.
+    if partition::parse(&slice.partition).iter().any(|(field, _)| state.schema.index_of(&field.column).is_none()) {
+        return Ok(None);
+    }
+    let mut partitioner = Partitioner::behind(&slice.partition, &state.schema);
+    let mut path_of = |batch: &Keyed, row: usize| {
         let mut path = String::new();
-        for &at in &columns {
-            let (column, mut value) = (&state.schema.columns[at], String::new());
-            write_text(&mut value, &column.kind, batch.rows.column(meta::COUNT + at), row);
-            write_partition_folder(&mut path, &column.name, &value);
-        }
+        partitioner.write(&mut path, |column| (batch.rows.column(meta::COUNT + column), row));
         path
     };
     let mut rows = live_rows(reader, slice);

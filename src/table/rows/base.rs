@@ -20,7 +20,7 @@ use crate::storage::FileReader;
 const BATCH_BYTES: usize = 1 << 20;
 
 impl Reader {
-    /// All rows of a base file, or only these ranges of rows.
+    /// These ranges of a base file's rows, or else all that may match the reader's predicate.
     pub fn base(&self, file: &DataFile, only: Option<Vec<Range<usize>>>) -> KeyedStream {
         self.base_columns(file, only, false)
     }
@@ -31,7 +31,7 @@ impl Reader {
     }
 
     fn base_columns(&self, file: &DataFile, only: Option<Vec<Range<usize>>>, keys_only: bool) -> KeyedStream {
-        let (reader, file) = (self.clone(), FileReader::new(self.table.storage().clone(), file.stored.clone(), 0));
+        let (reader, file) = (self.clone(), self.table.open_file(&file.stored, 0));
         let scan = stream::once(BaseScan::open(reader, file, only, keys_only));
         scan.map_ok(|scan| stream::try_unfold(scan, BaseScan::next)).try_flatten().boxed()
     }
@@ -55,7 +55,9 @@ impl BaseScan {
         only: Option<Vec<Range<usize>>>,
         keys_only: bool,
     ) -> Result<Self> {
-        let metadata = read_footer(&mut file, only.is_some()).await?;
+        let predicate = reader.predicate.as_ref().filter(|_| only.is_none());
+        let metadata = read_footer(&mut file, only.is_some() || predicate.is_some(), predicate.is_some()).await?;
+        let only = only.or_else(|| Some(predicate?.rows_in(&metadata)));
         let rows = metadata.file_metadata().num_rows() as usize;
         let bytes: i64 = metadata.row_groups().iter().map(|group| group.total_byte_size()).sum();
         let batch_rows = if keys_only {
@@ -106,10 +108,15 @@ impl BaseScan {
     }
 }
 
-async fn read_footer(file: &mut FileReader, with_page_offsets: bool) -> Result<ParquetMetaData> {
-    let offsets = if with_page_offsets { PageIndexPolicy::Optional } else { PageIndexPolicy::Skip };
+async fn read_footer(
+    file: &mut FileReader,
+    with_page_offsets: bool,
+    with_page_bounds: bool,
+) -> Result<ParquetMetaData> {
+    let policy = |is_wanted| if is_wanted { PageIndexPolicy::Optional } else { PageIndexPolicy::Skip };
     let decoder = ParquetMetaDataPushDecoder::try_new(file.size()).map_err(unreadable(file))?;
-    let mut decoder = decoder.with_column_index_policy(PageIndexPolicy::Skip).with_offset_index_policy(offsets);
+    let mut decoder =
+        decoder.with_column_index_policy(policy(with_page_bounds)).with_offset_index_policy(policy(with_page_offsets));
     loop {
         match decoder.try_decode().map_err(unreadable(file))? {
             DecodeResult::NeedsData(ranges) => {

@@ -1,11 +1,16 @@
 //! Sets of keys, and searching and comparing keys.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use arrow::array::{Array, BinaryArray};
 
+use super::Keyed;
+use crate::error::{Error, Result};
+use crate::hudi::key::{self, KeyCodec};
 use crate::ledger::SortKey;
+use crate::schema::Schema;
 use crate::table::index;
 
 /// Distinct keys, in order.
@@ -20,6 +25,31 @@ pub struct KeySet {
 impl KeySet {
     pub fn new(sort_keys: BinaryArray, hashes: Vec<u64>) -> Self {
         Self { sort_keys, hashes, by_hash: OnceLock::new() }
+    }
+
+    /// The keys of batches that follow each other.
+    pub fn of(batches: &[Keyed]) -> Self {
+        let keys = batches.iter().flat_map(|batch| batch.keys.iter().flatten().zip(batch.key_set().hashes));
+        Self::from_sorted(keys)
+    }
+
+    /// From record keys as a user gives them.
+    pub fn parse(record_keys: &[String], schema: &Schema) -> Result<Self> {
+        let (codec, mut keys) = (KeyCodec::new(schema)?, BTreeMap::new());
+        for text in record_keys {
+            let Some(sort_key) = codec.parse(text).filter(|_| schema.is_defined()) else {
+                let columns = schema.key.iter().filter_map(|name| schema.find(name).ok());
+                let label = |name: &str| if schema.key.len() > 1 { format!("{name}:") } else { String::new() };
+                let form: Vec<String> =
+                    columns.map(|column| format!("{}<{}>", label(&column.name), column.kind)).collect();
+                return Err(Error::config(format!(
+                    "`{text}` is no key of this table, whose keys look like {}",
+                    form.join(",")
+                )));
+            };
+            keys.insert(sort_key, key::hash(&codec.respelled(text)));
+        }
+        Ok(Self::from_sorted(keys.iter().map(|(key, hash)| (&key[..], *hash))))
     }
 
     fn by_hash(&self) -> &(Vec<u64>, Vec<u32>) {

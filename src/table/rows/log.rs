@@ -30,7 +30,7 @@ impl Reader {
         if let Some(keys) = only {
             blocks.choose = Some(Box::new(move |record_key| keys.has_hash(key::hash_bytes(record_key))));
         }
-        let bytes = FileReader::new(self.table.storage().clone(), file.stored.clone(), readahead_bytes);
+        let bytes = self.table.open_file(&file.stored, readahead_bytes);
         let mut scan = LogScan { reader: self.clone(), file: bytes, at: 0, blocks };
         let (deleted, deleted_sort_keys) = match file.deletes {
             0 => (Vec::new(), BinaryArray::new_null(0)),

@@ -16,6 +16,7 @@ use crate::error::Result;
 use crate::hudi::base::ROW_GROUP_BYTES;
 use crate::ledger::DataFile;
 use crate::storage::{CHUNK_BYTES, PARALLEL_REQUESTS};
+use crate::table::state::Slice;
 
 /// What the logs of one merge may read ahead, together.
 const READAHEAD_BYTES: usize = 4 << 20;
@@ -42,6 +43,10 @@ impl Run {
         Self { current: None, rest: rows.map_ok(|keyed| Piece::new(keyed.keys, Some(keyed.rows))).fuse().boxed() }
     }
 
+    fn of_deletes(keys: BinaryArray) -> Self {
+        Self { current: Some(Piece::new(keys, None)), rest: stream::empty().boxed() }
+    }
+
     async fn fill(&mut self) -> Result<()> {
         while self.current.as_ref().is_none_or(|piece| piece.range.is_empty()) {
             self.current = self.rest.try_next().await?;
@@ -62,11 +67,28 @@ impl Piece {
 impl Reader {
     /// The live rows of these files, which are given oldest first.
     pub fn merge(&self, files: Vec<Arc<DataFile>>) -> KeyedStream {
+        self.merge_runs(files, Vec::new())
+    }
+
+    pub fn live(&self, slice: &Slice) -> KeyedStream {
+        self.merge(slice.files().cloned().collect())
+    }
+
+    /// The live rows of these files, after these deletes and then these rows, each of which is in key order.
+    pub fn merge_over(&self, files: Vec<Arc<DataFile>>, deletes: BinaryArray, rows: Vec<KeyedStream>) -> KeyedStream {
+        self.merge_runs(
+            files,
+            [Run::of_deletes(deletes)].into_iter().chain(rows.into_iter().map(Run::of_rows)).collect(),
+        )
+    }
+
+    fn merge_runs(&self, files: Vec<Arc<DataFile>>, newer: Vec<Run>) -> KeyedStream {
         let (reader, opener) = (self.clone(), self.clone());
         let readahead = (READAHEAD_BYTES / files.len().max(1)).min(READAHEAD_BYTES / 4);
         let runs = stream::iter(files)
             .map(move |file| opener.clone().runs(file, readahead))
             .buffered(PARALLEL_REQUESTS)
+            .chain(stream::iter([Ok(newer)]))
             .try_concat();
         let steps = stream::once(runs).map_ok(move |runs| stream::try_unfold((reader.clone(), runs), step));
         steps.try_flatten().try_filter_map(future::ok).boxed()
@@ -77,8 +99,7 @@ impl Reader {
             return Ok(vec![Run::of_rows(self.base(&file, None))]);
         }
         let log = self.log(&file, readahead).await?;
-        let deletes = Run { current: Some(Piece::new(log.deleted_sort_keys, None)), rest: stream::empty().boxed() };
-        Ok(vec![deletes, Run::of_rows(log.rows)])
+        Ok(vec![Run::of_deletes(log.deleted_sort_keys), Run::of_rows(log.rows)])
     }
 
     /// About how much memory merging these files into a new base file takes.

@@ -5,23 +5,30 @@ mod keys;
 mod log;
 mod lookup;
 mod merge;
+mod shuffle;
 mod writer;
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch, StringArray, new_null_array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch, StringArray, StringBuilder, new_null_array,
+};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::{filter, filter_record_batch, interleave};
 use arrow::datatypes::{FieldRef, SchemaRef};
 use futures::stream::BoxStream;
 
 pub use keys::{FastKey, KeySet, count_while};
+pub use shuffle::{Shuffle, next_hand};
 pub use writer::{FileWriter, Written};
 
 use super::Table;
+use super::changes::{NO_PARTITION, parse_seqno, write_seqno};
+use super::prune::Predicate;
 use crate::error::Result;
+use crate::hudi::Instant;
 use crate::hudi::key::{self, KeyCodec};
-use crate::schema::{Schema, arrow_schema, conform, meta};
+use crate::schema::{META_COLUMNS, Schema, arrow_schema, conform, meta};
 
 /// Stored rows in key order, with their sort keys.
 #[derive(Debug, Clone)]
@@ -52,8 +59,34 @@ impl Keyed {
 
     /// The same rows, with one text in all of a meta column.
     pub fn with_constant(self, column: usize, text: &str) -> Result<Self> {
+        let texts = constant(text, self.len());
+        self.with_column(column, texts)
+    }
+
+    /// The same rows, as if this commit had written those for which `origin` gives a Kafka partition and offset.
+    pub fn stamped(self, instant: Instant, origin: impl Fn(usize, (i32, i64)) -> Option<(i32, i64)>) -> Result<Self> {
+        let (instant, mut seqno) = (instant.to_string(), Vec::new());
+        let (mut times, mut seqnos) = (StringBuilder::new(), StringBuilder::new());
+        for (row, (time, old)) in self.text(meta::COMMIT_TIME).iter().zip(self.text(meta::SEQNO)).enumerate() {
+            let known =
+                old.and_then(parse_seqno).map_or((NO_PARTITION, 0), |(_, partition, offset)| (partition, offset));
+            let Some((partition, offset)) = origin(row, known) else {
+                times.append_option(time);
+                seqnos.append_option(old);
+                continue;
+            };
+            seqno.clear();
+            write_seqno(&mut seqno, &instant, partition, offset);
+            times.append_value(&instant);
+            seqnos.append_value(String::from_utf8_lossy(&seqno));
+        }
+        self.with_column(meta::COMMIT_TIME, Arc::new(times.finish()))?
+            .with_column(meta::SEQNO, Arc::new(seqnos.finish()))
+    }
+
+    pub fn with_column(self, column: usize, values: ArrayRef) -> Result<Self> {
         let mut columns = self.rows.columns().to_vec();
-        columns[column] = constant(text, self.len());
+        columns[column] = values;
         Ok(Self { rows: RecordBatch::try_new(self.rows.schema(), columns)?, keys: self.keys })
     }
 
@@ -85,18 +118,31 @@ pub struct Reader {
     pub stored_schema: SchemaRef,
     codec: Arc<KeyCodec>,
     unread: &'static [usize],
+    /// Pages of base files that hold no such row are passed over. Other rows that fail it still come.
+    pub predicate: Option<Arc<Predicate>>,
 }
 
 impl Reader {
     pub fn new(table: &Table, schema: &Schema) -> Result<Self> {
         let (stored_schema, codec) = (arrow_schema(&schema.stored_columns()), Arc::new(KeyCodec::new(schema)?));
         let unread = &[meta::RECORD_KEY, meta::PARTITION_PATH, meta::FILE_NAME][usize::from(!codec.is_one_text())..];
-        Ok(Self { table: table.clone(), stored_schema, codec, unread })
+        Ok(Self { table: table.clone(), stored_schema, codec, unread, predicate: None })
     }
 
     /// A reader of every column as it is stored.
     pub fn whole(self) -> Self {
         Self { unread: &[], ..self }
+    }
+
+    pub fn skipping(self, predicate: Option<Arc<Predicate>>) -> Self {
+        Self { predicate, ..self }
+    }
+
+    /// Rows of another day's schema as rows of this one. `names` has the present name of each of their own columns.
+    pub fn converted(&self, batch: &Keyed, names: &[Option<String>]) -> Result<Keyed> {
+        let names = META_COLUMNS.into_iter().map(Some).chain(names.iter().map(Option::as_deref));
+        let columns = names.zip(batch.rows.columns()).filter_map(|(name, column)| Some((name?, column.clone())));
+        self.keyed(&RecordBatch::try_from_iter(columns)?)
     }
 
     fn is_key(&self, name: &str) -> bool {
@@ -119,7 +165,7 @@ impl Reader {
     }
 
     /// Rows by their batch and their number in it.
-    fn gather(&self, batches: &[&RecordBatch], rows: &[(usize, usize)]) -> Result<Keyed> {
+    pub fn gather(&self, batches: &[&RecordBatch], rows: &[(usize, usize)]) -> Result<Keyed> {
         let column = |(at, field): (usize, &FieldRef)| match self.unread.contains(&at) {
             true => Ok(new_null_array(field.data_type(), rows.len())),
             false => interleave(&batches.iter().map(|batch| batch.column(at).as_ref()).collect::<Vec<_>>(), rows),

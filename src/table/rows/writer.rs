@@ -1,21 +1,23 @@
 //! Streaming rows in key order into a base file or a log, and building its filter on the way.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::{TryStreamExt, future};
 
-use super::{Keyed, KeyedStream, batch_bytes};
+use super::{Keyed, KeyedStream, batch_bytes, constant};
 use crate::error::{Error, Result};
 use crate::hudi::base::{BaseWriter, Pieces};
 use crate::hudi::log::{BlockWriter, MAX_BLOCK_ROWS};
+use crate::hudi::partition::transforms_in;
 use crate::hudi::{Instant, avro};
 use crate::ledger::{DataFile, SortKey};
-use crate::schema::{Schema, arrow_schema};
+use crate::schema::{Schema, arrow_schema, meta};
 use crate::storage::{CHUNK_BYTES, Upload};
-use crate::table::Table;
 use crate::table::index::{Filter, FilterBuilder};
+use crate::table::{Table, layout, prune};
 
 pub struct FileWriter {
     table: Table,
@@ -33,15 +35,19 @@ pub struct Written {
 
 struct Encoder {
     format: Format,
+    schema: Schema,
+    /// The file's columns, and the value of `_varved_partition` if that is one of them.
+    file_schema: SchemaRef,
+    transforms: Option<String>,
     filter: FilterBuilder,
     range: Option<(SortKey, SortKey)>,
+    plain_bytes: u64,
 }
 
 enum Format {
     Log(Box<BlockWriter>),
     /// The writer is made from the first rows.
     Base {
-        schema: SchemaRef,
         path: String,
         writer: Option<Box<BaseWriter>>,
     },
@@ -50,20 +56,29 @@ enum Format {
 impl FileWriter {
     /// It fills in the rows' partition and file name.
     pub fn base(table: &Table, schema: &Schema, instant: Instant, path: String) -> Self {
-        let format = Format::Base { schema: arrow_schema(&schema.stored_columns()), path: path.clone(), writer: None };
-        Self::new(table, instant, path, format)
+        let format = Format::Base { path: layout::original(&path).into(), writer: None };
+        Self::new(table, schema, instant, path, format)
     }
 
     pub fn log(table: &Table, schema: &Schema, instant: Instant, path: String) -> Result<Self> {
-        let columns = schema.stored_columns();
+        let columns = schema.file_columns(transforms_in(&path).is_some());
         let blocks =
             BlockWriter::new(instant, &arrow_schema(&columns), avro::schema(&table.state().settings.name, &columns))?;
-        Ok(Self::new(table, instant, path, Format::Log(Box::new(blocks))))
+        Ok(Self::new(table, schema, instant, path, Format::Log(Box::new(blocks))))
     }
 
-    fn new(table: &Table, instant: Instant, path: String, format: Format) -> Self {
-        let encoder = Some(Box::new(Encoder { format, filter: FilterBuilder::default(), range: None }));
+    fn new(table: &Table, schema: &Schema, instant: Instant, path: String, format: Format) -> Self {
+        let transforms = transforms_in(&path).map(String::from);
+        let file_schema = arrow_schema(&schema.file_columns(transforms.is_some()));
+        let (filter, schema) = (FilterBuilder::default(), schema.clone());
+        let encoder =
+            Some(Box::new(Encoder { format, schema, file_schema, transforms, filter, range: None, plain_bytes: 0 }));
         Self { table: table.clone(), instant, upload: Upload::new(table.storage().clone(), path), encoder }
+    }
+
+    /// Its rows so far, and what their own columns take in memory.
+    pub fn size(&self) -> (u64, u64) {
+        self.encoder.as_ref().map_or((0, 0), |encoder| (encoder.filter.counts().0, encoder.plain_bytes))
     }
 
     /// Runs a step of the encoder on a worker thread, and uploads the bytes that it gives.
@@ -101,30 +116,32 @@ impl FileWriter {
     }
 
     pub async fn finish(mut self) -> Result<Written> {
-        let bloom_noise = self.table.env().bloom_noise;
-        let ((rows, deletes), range, filter) = self
+        let (bloom_noise, (_, plain_bytes)) = (self.table.env().bloom_noise, self.size());
+        let ((rows, deletes), range, filter, bounds) = self
             .encode(move |encoder| {
                 let builder = std::mem::take(&mut encoder.filter);
-                let counts = builder.counts();
-                let (bytes, filter) = match &mut encoder.format {
-                    Format::Log(_) => (Pieces::default(), builder.for_log()),
-                    Format::Base { schema, path, writer } => {
-                        (close(schema, path, writer.take()).map_err(Error::internal)?, builder.for_base(bloom_noise))
-                    }
+                let (counts, range) = (builder.counts(), encoder.range.take());
+                let Format::Base { path, writer } = &mut encoder.format else {
+                    return Ok((Pieces::default(), (counts, range, builder.for_log(), BTreeMap::new())));
                 };
-                Ok((bytes, (counts, encoder.range.take(), filter)))
+                let empty = || BaseWriter::new(&RecordBatch::new_empty(encoder.file_schema.clone()), path);
+                let writer = writer.take().map_or_else(empty, |writer| Ok(*writer));
+                let (bytes, footer) = writer.and_then(BaseWriter::finish).map_err(Error::internal)?;
+                Ok((
+                    bytes,
+                    (counts, range, builder.for_base(bloom_noise), prune::bounds_of_file(&footer, &encoder.schema)),
+                ))
             })
             .await?;
-        let stored = self.upload.finish().await?;
-        let file = DataFile { instant: self.instant, stored, rows, inserts: 0, deletes, range, filter_at: None };
+        let file = DataFile {
+            deletes,
+            range,
+            plain_bytes,
+            bounds,
+            ..DataFile::new(self.instant, self.upload.finish().await?, rows)
+        };
         Ok(Written { file, filter: Arc::new(filter) })
     }
-}
-
-fn close(schema: &SchemaRef, path: &str, writer: Option<Box<BaseWriter>>) -> parquet::errors::Result<Pieces> {
-    writer
-        .map_or_else(|| BaseWriter::new(&RecordBatch::new_empty(schema.clone()), path), |writer| Ok(*writer))?
-        .finish()
 }
 
 impl Encoder {
@@ -153,20 +170,27 @@ impl Encoder {
         }
         self.widen_range(batch.keys.value(0), batch.keys.value(batch.len() - 1));
         self.filter.add_rows(batch);
+        self.plain_bytes +=
+            batch_bytes(&batch.rows.project(&Vec::from_iter(meta::COUNT..batch.rows.num_columns()))?) as u64;
+        let mut columns = batch.rows.columns().to_vec();
+        if let Some(value) = &self.transforms {
+            columns.insert(meta::COUNT, constant(value, batch.len()));
+        }
+        let rows = RecordBatch::try_new(self.file_schema.clone(), columns)?;
         match &mut self.format {
             Format::Log(blocks) => {
                 // A merge holds one block of every log, so blocks are small.
-                let count = batch_bytes(&batch.rows).div_ceil(CHUNK_BYTES).max(1);
+                let count = batch_bytes(&rows).div_ceil(CHUNK_BYTES).max(1);
                 let block_rows = batch.len().div_ceil(count).min(MAX_BLOCK_ROWS);
-                let block = |start: usize| blocks.data(&batch.rows.slice(start, block_rows.min(batch.len() - start)));
+                let block = |start: usize| blocks.data(&rows.slice(start, block_rows.min(batch.len() - start)));
                 (0..batch.len()).step_by(block_rows).map(block).collect::<Result<_>>().map(Pieces)
             }
-            Format::Base { path, writer, .. } => {
+            Format::Base { path, writer } => {
                 let writer = match writer {
                     Some(writer) => writer,
-                    None => writer.insert(Box::new(BaseWriter::new(&batch.rows, path).map_err(Error::internal)?)),
+                    None => writer.insert(Box::new(BaseWriter::new(&rows, path).map_err(Error::internal)?)),
                 };
-                writer.write(&batch.rows).map_err(Error::internal)
+                writer.write(&rows).map_err(Error::internal)
             }
         }
     }

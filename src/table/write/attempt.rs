@@ -1,6 +1,7 @@
 //! One try at a commit. It has an instant of its own: stock readers merge any file that bears a committed instant, so
 //! files of a failed try must never share one with a later try.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use futures::future;
@@ -19,12 +20,12 @@ pub struct Attempt {
     /// Every path that a put may have been sent to.
     paths: Mutex<Vec<String>>,
     /// Whether an entry that commits it may have been sent.
-    is_proposed: bool,
+    is_proposed: AtomicBool,
 }
 
 impl Attempt {
     pub fn new(instant: Instant, action: Action) -> Self {
-        Self { instant, action, paths: Mutex::default(), is_proposed: false }
+        Self { instant, action, paths: Mutex::default(), is_proposed: false.into() }
     }
 
     /// Notes a path before it is written to.
@@ -43,16 +44,14 @@ impl Attempt {
     }
 
     /// Commits, unless the table has changed under the work since `based_on`.
-    pub async fn decide(&mut self, table: &Table, based_on: &State, commit: Commit) -> Result<()> {
-        self.is_proposed = true;
+    pub async fn decide(&self, table: &Table, based_on: &State, commit: Commit) -> Result<()> {
+        self.is_proposed.store(true, Ordering::Relaxed);
         let instant = self.instant;
         let propose = |state: &State| {
             if state.aborted.contains(&instant) {
                 return Err(Error::conflict(format!("another writer rolled back instant {instant}")));
             }
-            if state.revision != based_on.revision {
-                return Err(Error::conflict(format!("another writer changed the table during instant {instant}")));
-            }
+            state.admits(based_on)?;
             let completed = state.latest.max(instant).next(table.env().clock.now_ms());
             Ok(Some(Change::Commit(Arc::new(Commit { instant, completed, ..commit.clone() }))))
         };
@@ -62,7 +61,7 @@ impl Attempt {
     /// Removes the attempt, unless the ledger says that it committed after all.
     pub async fn roll_back(&self, table: &Table) -> Result<()> {
         // On a full disk, the abort's entry needs the room that these files take.
-        if !self.is_proposed {
+        if !self.is_proposed.load(Ordering::Relaxed) {
             self.delete_files(table).await?;
         }
         if table.abort(self.instant).await? {
@@ -75,9 +74,6 @@ impl Attempt {
 
     async fn delete_files(&self, table: &Table) -> Result<()> {
         let paths = lock(&self.paths).clone();
-        for path in paths {
-            table.storage().delete(&path).await?;
-        }
-        Ok(())
+        table.storage().delete_all(paths).await
     }
 }

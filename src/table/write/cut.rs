@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::config::{OnBadRecord, Settings};
 use crate::error::{Error, Result};
-use crate::hudi::paths::can_partition_by;
+use crate::schema::partition::Transform;
 use crate::schema::{Kind, Schema};
 use crate::table::state::State;
 use crate::table::{Changes, DeadLetter, Op, position};
@@ -113,7 +113,7 @@ fn stored_row_bytes(state: &State) -> usize {
 }
 
 /// Whether the columns that the settings name exist, and are of types that serve.
-fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded: &[String]) -> Result<()> {
+pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded: &[String]) -> Result<()> {
     let kind_in = |schema: &Schema, name: &str| schema.index_of(name).map(|at| schema.columns[at].kind.clone());
     let kind_of = |setting: &str, name: &str| {
         let names: Vec<&str> = new.columns.iter().map(|column| column.name.as_str()).collect();
@@ -130,16 +130,16 @@ fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded: &[S
             kind_of(setting, name)?;
         }
     }
-    for name in &settings.partition_by {
-        let kind = kind_of("partition_by", name)?;
-        if !can_partition_by(&kind) {
+    for field in settings.partition_fields() {
+        let (name, kind) = (&field.column, kind_of("partition_by", &field.column)?);
+        field.check(&kind)?;
+        let moves_rows = |was: &Kind| match field.transform {
+            Transform::Bucket(_) => !was.widens_in_place(&kind),
+            _ => *was == Kind::Boolean && kind != *was,
+        };
+        if let Some(was) = kind_in(old, name).filter(moves_rows) {
             return Err(Error::input(format!(
-                "`partition_by` names `{name}`, a {kind}; Spark reads back only strings, integers, booleans and dates from a path"
-            )));
-        }
-        if kind_in(old, name) == Some(Kind::Boolean) && kind != Kind::Boolean {
-            return Err(Error::input(format!(
-                "partition column `{name}` changed from boolean to {kind}; load the topic into a new table"
+                "partition column `{name}` changed from {was} to {kind}; take it out of the partitioning with `varved alter`"
             )));
         }
     }

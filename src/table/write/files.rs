@@ -1,8 +1,8 @@
 //! Writing a commit's files. If any write fails, so does the commit.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use arrow::array::BinaryArray;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
 use super::attempt::Attempt;
@@ -11,17 +11,19 @@ use super::resolve::Resolved;
 use super::route::{Route, Routes};
 use crate::error::Result;
 use crate::hudi::log::MAX_BLOCK_ROWS;
-use crate::hudi::paths;
-use crate::ledger::{Commit, DataFile, GroupFile};
-use crate::storage::{PARALLEL_REQUESTS, Upload};
-use crate::table::rows::{FileWriter, Written};
-use crate::table::{DeadLetter, Table, index, layout};
+use crate::hudi::{Instant, paths};
+use crate::ledger::{Commit, GroupFile};
+use crate::storage::PARALLEL_REQUESTS;
+use crate::table::rows::{FileWriter, Reader, Written};
+use crate::table::state::State;
+use crate::table::{Table, index, layout};
 
 /// The rows that one job gathers and encodes.
 const GATHER_BYTES: usize = 512 << 10;
 
 struct Files<'a> {
     table: &'a Table,
+    state: &'a State,
     attempt: &'a Attempt,
     resolved: &'a Arc<Resolved>,
     gather_rows: usize,
@@ -29,13 +31,14 @@ struct Files<'a> {
 
 pub async fn write(
     table: &Table,
+    state: &State,
     attempt: &Attempt,
     resolved: &Arc<Resolved>,
     routes: &Routes,
     commit: &mut Commit,
 ) -> Result<()> {
     let gather_rows = (GATHER_BYTES / resolved.batch.row_bytes()).clamp(1, MAX_BLOCK_ROWS);
-    let files = Files { table, attempt, resolved, gather_rows };
+    let files = Files { table, state, attempt, resolved, gather_rows };
     let deletes: Vec<(At, At)> =
         resolved.winners.iter().filter(|&&at| !resolved.is_upsert(at)).map(|&at| (at, at)).collect();
     commit.upserts = (resolved.winners.len() - deletes.len()) as u64;
@@ -46,9 +49,17 @@ pub async fn write(
     let (groups, deletes, kept, dead_letters, ()) = future::try_join5(
         groups.try_collect::<Vec<Written>>(),
         files.own_log(layout::deletes(attempt.instant, 0), deletes),
-        files.own_log(layout::kept_rows(attempt.instant), resolved.kept.clone()),
-        files.dead_letters(),
-        files.mark_new_partitions(routes),
+        files.own_log(layout::kept_rows(attempt.instant, 0), resolved.kept.clone()),
+        table.write_dead_letters(
+            &resolved.dead_letters,
+            attempt.instant,
+            attempt.path(layout::dead_letters(attempt.instant, 0)),
+        ),
+        mark_partitions(
+            table,
+            attempt.instant,
+            routes.owners.keys().filter(|path| !state.owners.contains_key(*path)).cloned().collect(),
+        ),
     )
     .await?;
 
@@ -83,14 +94,8 @@ impl Files<'_> {
         let (batch, instant) = (&self.resolved.batch, self.attempt.instant);
         let winner = |place: &u32| self.resolved.winners[*place as usize];
         let rows: Vec<(At, At)> = route.upserts.iter().map(winner).map(|at| (at, at)).collect();
-        if route.slice.is_none() {
-            let path = self.attempt.path(paths::base_file(&route.partition, &route.id, instant));
-            let writer = FileWriter::base(self.table, &batch.schema, instant, path);
-            let mut written = self.fill(writer, rows, "", "").await?;
-            written.file.inserts = written.file.rows;
-            self.attempt.path(layout::own_filter(&written.file));
-            index::store_base(self.table, &written).await?;
-            return Ok(written);
+        if route.slice.is_none() || self.state.settings.is_copy_on_write() {
+            return self.base(route, rows).await;
         }
         let path = self.attempt.path(paths::log_file(&route.partition, &route.id, instant));
         let mut writer = FileWriter::log(self.table, &batch.schema, instant, path)?;
@@ -99,6 +104,36 @@ impl Files<'_> {
         writer.write_deletes(route.partition.clone(), deletes.collect()).await?;
         let mut written = self.fill(writer, rows, &route.partition, &route.id).await?;
         written.file.inserts = route.new_keys.len() as u64;
+        Ok(written)
+    }
+
+    /// A new group's first file, or on a Copy-on-Write table any group's next.
+    async fn base(&self, route: &Route, rows: Vec<(At, At)>) -> Result<Written> {
+        let (batch, instant) = (&self.resolved.batch, self.attempt.instant);
+        let path = self.attempt.path(paths::base_file(&route.partition, &route.id, instant));
+        let mut writer = FileWriter::base(self.table, &batch.schema, instant, path);
+        let mut written = match &route.slice {
+            None => self.fill(writer, rows, "", "").await?,
+            Some(slice) => {
+                let _memory = self.table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
+                let deletes = route.deletes.iter().map(|&place| self.resolved.keys.sort_keys.value(place as usize));
+                let (resolved, cpu) = (self.resolved.clone(), self.table.env().cpu);
+                let gather = move |rows: Vec<(At, At)>| {
+                    let resolved = resolved.clone();
+                    cpu.run(move || resolved.batch.gather(&rows, instant, "", ""))
+                };
+                let upserts = stream::iter(rows).chunks(self.gather_rows).then(gather).boxed();
+                let (reader, files) = (Reader::new(self.table, &batch.schema)?, slice.files().cloned().collect());
+                writer
+                    .write_all(reader.merge_over(files, BinaryArray::from_iter_values(deletes), vec![upserts]))
+                    .await?;
+                index::forget(self.table, &slice.base);
+                writer.finish().await?
+            }
+        };
+        written.file.inserts = if route.slice.is_some() { route.new_keys.len() as u64 } else { written.file.rows };
+        self.attempt.path(layout::own_filter(&written.file));
+        index::store_base(self.table, &written).await?;
         Ok(written)
     }
 
@@ -126,29 +161,15 @@ impl Files<'_> {
         }
         writer.finish().await
     }
+}
 
-    async fn dead_letters(&self) -> Result<Option<Arc<DataFile>>> {
-        let (letters, instant) = (&self.resolved.dead_letters, self.attempt.instant);
-        if letters.is_empty() {
-            return Ok(None);
-        }
-        let mut upload = Upload::new(self.table.storage().clone(), self.attempt.path(layout::dead_letters(instant)));
-        for some in letters.chunks(64) {
-            upload.write(some.iter().map(DeadLetter::to_line).collect::<Result<Vec<_>>>()?.concat()).await?;
-        }
-        let (stored, rows) = (upload.finish().await?, letters.len() as u64);
-        Ok(Some(Arc::new(DataFile { instant, stored, rows, inserts: 0, deletes: 0, range: None, filter_at: None })))
-    }
-
-    /// A marker outlives a rollback, since a rival may have committed to the partition meanwhile.
-    async fn mark_new_partitions(&self, routes: &Routes) -> Result<()> {
-        let state = self.table.state();
-        let new: BTreeSet<String> =
-            routes.owners.keys().filter(|path| !state.owners.contains_key(*path)).cloned().collect();
-        let mark = |partition: String| async move {
-            let marker = paths::partition_marker(&partition, self.attempt.instant);
-            self.table.storage().put(&paths::join(&partition, paths::PARTITION_MARKER), marker).await
-        };
-        stream::iter(new).map(mark).buffered(PARALLEL_REQUESTS).try_collect().await
-    }
+/// A marker outlives a rollback, since a rival may have committed to the partition meanwhile.
+pub async fn mark_partitions(table: &Table, instant: Instant, partitions: Vec<String>) -> Result<()> {
+    let mark = |partition: String| async move {
+        table
+            .storage()
+            .put(&paths::join(&partition, paths::PARTITION_MARKER), paths::partition_marker(&partition, instant))
+            .await
+    };
+    stream::iter(partitions).map(mark).buffered(PARALLEL_REQUESTS).try_collect().await
 }

@@ -14,28 +14,35 @@ mod batch;
 mod cut;
 mod files;
 mod progress;
+mod replace;
 mod resolve;
 mod rewrite;
 mod route;
 mod sequence;
+mod transact;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::rows::Reader;
 use super::state::State;
+use super::turn::Turn;
 use super::{Changes, DeadLetter, Table, index};
 use crate::config::OnBadRecord;
+use crate::env::Backoff;
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::hudi::timeline::Action;
-use crate::ledger::{Commit, DataFile, Truncate};
+use crate::ledger::{Commit, Cursor, DataFile, Truncate};
 use crate::schema::{Growth, Schema};
 use attempt::Attempt;
 use batch::Batch;
 use cut::Cut;
+pub use cut::check_settings;
 pub use progress::Origin;
+pub use replace::Replacement;
 use resolve::{Resolved, Rules};
+pub use route::new_group_id;
 pub use sequence::Force;
 
 /// Commits to one table. It holds no lock: the ledger settles any race.
@@ -45,7 +52,9 @@ pub struct Writer {
     /// The most records that one commit covers.
     max_records: usize,
     /// An instant that failed, and is not yet rolled back.
-    unfinished: Option<Attempt>,
+    unfinished: Option<Arc<Attempt>>,
+    turn: Turn,
+    backoff: Backoff,
 }
 
 /// What a call to the writer did.
@@ -72,10 +81,6 @@ enum Outcome {
 }
 
 impl Writer {
-    pub fn new(table: &Table, origin: Origin, max_records: usize) -> Self {
-        Self { table: table.clone(), origin, max_records, unfinished: None }
-    }
-
     pub fn table(&self) -> &Table {
         &self.table
     }
@@ -89,7 +94,15 @@ impl Writer {
     ///
     /// Whatever happens, `pending` keeps what is not known to be committed, and the call can be made again. After a
     /// success that is only the partitions that wait for the other half of a key change. `force` ends such waits.
-    pub async fn commit(&mut self, pending: &mut Vec<Changes>, mut force: Force, done: &mut Committed) -> Result<()> {
+    pub async fn commit(&mut self, pending: &mut Vec<Changes>, force: Force, done: &mut Committed) -> Result<()> {
+        self.commit_ready(pending, Force::No, done).await?;
+        if force != Force::No && !pending.is_empty() {
+            self.commit_ready(pending, force, done).await?;
+        }
+        self.turn.end(&self.table).await
+    }
+
+    async fn commit_ready(&mut self, pending: &mut Vec<Changes>, mut force: Force, done: &mut Committed) -> Result<()> {
         let mut waiting: BTreeSet<i32> = BTreeSet::new();
         let mut stops_after = None;
         loop {
@@ -112,7 +125,7 @@ impl Writer {
                 continue;
             }
             let (is_whole, records_before) = (cut.is_whole, done.records);
-            let held = match self.commit_rows(&state, cut, Rules { force, replay: None }, Vec::new(), done).await? {
+            let held = match self.commit_rows(&state, cut, Rules::Stream(force), done).await? {
                 Outcome::Held(held) => held,
                 Outcome::StopsAfter(records) => {
                     stops_after = Some(records);
@@ -139,90 +152,72 @@ impl Writer {
         let mut done = Committed::default();
         loop {
             let state = self.settle().await?;
-            if !state.dead_letters.iter().any(|file| file.path() == letters.path()) {
+            if !state.side.dead_letters.iter().any(|file| file.path() == letters.path()) {
                 return Ok(done);
             }
             let cut = Cut::whole(&state, records)?;
             if !self.reshape(&state, &cut).await? {
                 // An earlier replay moves a letter to a newer file, so any delete in the table's history may be later.
                 let commits = self.table.commits_after(&state, Instant::EARLIEST).await?;
-                let deletes = commits.iter().flat_map(|commit| commit.deletes.clone()).collect();
-                let rules = Rules { force: Force::All, replay: Some(deletes) };
-                self.commit_rows(&state, cut, rules, vec![letters.path().into()], &mut done).await?;
+                let cleaned = state.side.remembered_deletes.iter().filter(|file| file.instant <= state.floor.commit);
+                let deletes = cleaned.chain(commits.iter().flat_map(|commit| &commit.deletes)).cloned().collect();
+                self.commit_rows(&state, cut, Rules::Replay { path: letters.path().into(), deletes }, &mut done)
+                    .await?;
             }
         }
     }
 
-    /// Rolls back the instant that failed last, if it did not commit after all. Returns the newest state.
-    pub async fn settle(&mut self) -> Result<Arc<State>> {
-        if let Some(attempt) = &self.unfinished {
-            attempt.roll_back(&self.table).await?;
-            self.unfinished = None;
+    /// Commits rows that come from no topic.
+    pub async fn load(&mut self, rows: &[Changes]) -> Result<()> {
+        loop {
+            let state = self.settle().await?;
+            if self.is_overtaken_by_seek() {
+                return Err(Error::input(
+                    "an `alter`, `restore` or `seek` changed the table meanwhile; run this again",
+                ));
+            }
+            let cut = Cut::whole(&state, rows)?;
+            if !self.reshape(&state, &cut).await? {
+                return self.commit_rows(&state, cut, Rules::Batch, &mut Committed::default()).await.map(drop);
+            }
         }
-        self.table.publish_head().await
-    }
-
-    async fn begin(&mut self, state: &State, action: Action) -> Result<&Attempt> {
-        let attempt = self.unfinished.insert(Attempt::new(self.table.claim_instant(state).await?, action));
-        attempt.mark_pending(&self.table).await?;
-        Ok(attempt)
-    }
-
-    async fn decide(&mut self, state: &State, commit: Commit) -> Result<()> {
-        let attempt = self.unfinished.as_mut().ok_or_else(|| Error::internal("a commit has no instant"))?;
-        attempt.decide(&self.table, state, commit).await?;
-        self.unfinished = None;
-        Ok(())
     }
 
     /// Makes the commit that a grown schema needs before any row in it, if it needs one.
-    async fn reshape(&mut self, state: &State, cut: &Cut) -> Result<bool> {
-        let defines_table = cut.schema.is_defined() && !state.schema.is_defined();
-        let must_rewrite = state.schema.growth_to(&cut.schema) == Growth::Rewrite && !state.slices.is_empty();
-        let mut commit = Commit {
-            cursor: state.cursor.clone(),
-            schema: Some(cut.schema.clone()),
-            defines_table,
-            ..Commit::default()
-        };
-        commit.cursor.schema_position = cut.schema_position.clone();
-        if must_rewrite {
-            tracing::info!(table = state.settings.name, "rewriting the table's files, since a column's type changed");
-            self.rewrite(state, &cut.schema, None, &mut commit).await?;
-        } else if defines_table {
-            // Spark takes any file older than the first completed commit as committed, so that commit has none.
-            self.begin(state, Action::DeltaCommit).await?;
-        } else {
+    async fn reshape(&mut self, state: &Arc<State>, cut: &Cut) -> Result<bool> {
+        if cut.schema.is_defined() && !state.schema.is_defined() {
+            let cursor = Cursor { schema_position: cut.schema_position.clone(), ..state.cursor.clone() };
+            return self.define(state, &cut.schema, cursor).await.map(|()| true);
+        }
+        if state.schema.growth_to(&cut.schema) == Growth::InPlace || state.slices.is_empty() {
             return Ok(false);
         }
-        self.decide(state, commit).await?;
-        Ok(true)
+        tracing::info!(table = state.settings.name, "rewriting the table's files, since a column's type changed");
+        let mut replacement = self.begin_replacement(state, &cut.schema).await?;
+        replacement.commit.cursor.schema_position = cut.schema_position.clone();
+        replacement.rewrite(None).await?;
+        self.replace(replacement).await.map(|()| true)
     }
 
-    async fn truncate(&mut self, state: &State, record: &Changes) -> Result<()> {
+    /// Spark takes any file older than the first completed commit as committed, so that commit has none.
+    pub async fn define(&mut self, state: &State, schema: &Arc<Schema>, cursor: Cursor) -> Result<()> {
+        self.begin(state, Action::of_writes(&state.settings)).await?;
+        self.decide(state, Commit { cursor, schema: Some(schema.clone()), defines_table: true, ..Commit::default() })
+            .await
+    }
+
+    async fn truncate(&mut self, state: &Arc<State>, record: &Changes) -> Result<()> {
         let event = &record.events[0];
         let truncate = Truncate {
             partition: event.partition,
             offset: event.offset,
             position: record.position(0).map(String::from),
         };
-        let mut commit = Commit::default();
-        (commit.cursor, commit.offsets) = self.origin.advance(state, [(record, 0)].into_iter());
-        commit.cursor.truncate = Some(truncate.clone());
-        self.rewrite(state, &state.schema, Some(&truncate), &mut commit).await?;
-        self.decide(state, commit).await
-    }
-
-    async fn rewrite(
-        &mut self,
-        state: &State,
-        schema: &Schema,
-        truncate: Option<&Truncate>,
-        commit: &mut Commit,
-    ) -> Result<()> {
-        let reader = Reader::new(&self.table, schema)?;
-        let attempt = self.begin(state, Action::ReplaceCommit).await?;
-        rewrite::Rewrite { reader, schema, attempt, truncate }.run(state, commit).await
+        let mut replacement = self.begin_replacement(state, &state.schema).await?;
+        (replacement.commit.cursor, replacement.commit.offsets) = self.origin.advance(state, [(record, 0)].into_iter());
+        replacement.rewrite(Some(&truncate)).await?;
+        replacement.commit.cursor.truncate = Some(truncate);
+        self.replace(replacement).await
     }
 
     async fn commit_rows(
@@ -230,15 +225,15 @@ impl Writer {
         state: &Arc<State>,
         cut: Cut,
         rules: Rules,
-        replayed: Vec<String>,
         done: &mut Committed,
     ) -> Result<Outcome> {
         let table = self.table.clone();
         let reader = Reader::new(&table, &cut.schema)?;
-        let is_replay = rules.replay.is_some();
+        let (is_stream, is_replay) = (matches!(rules, Rules::Stream(_)), matches!(rules, Rules::Replay { .. }));
         let cursor = self.origin.cursor_before(state);
-        let resolved =
-            Arc::new(resolve::resolve(&reader, state, cursor, Batch::new(cut.schema.clone(), cut.parts), rules).await?);
+        let resolved = Arc::new(
+            resolve::resolve(&reader, state, cursor, Batch::new(cut.schema.clone(), cut.parts), &rules).await?,
+        );
         let held = Outcome::Held(resolved.held_from.keys().copied().collect());
         if state.settings.on_bad_record == OnBadRecord::Stop
             && !is_replay
@@ -247,8 +242,11 @@ impl Writer {
             return if before == 0 { Err(cut::stopped_by(letter)) } else { Ok(Outcome::StopsAfter(before)) };
         }
 
-        let mut commit = Commit { replayed, cursor: state.cursor.clone(), ..Commit::default() };
-        if !is_replay {
+        let mut commit = Commit { cursor: state.cursor.clone(), ..Commit::default() };
+        if let Rules::Replay { path, .. } = rules {
+            commit.replayed.push(path);
+        }
+        if is_stream {
             (commit.cursor, commit.offsets) = self.origin.advance(state, resolved.records());
             if commit.offsets.is_empty() {
                 return Ok(held);
@@ -258,14 +256,14 @@ impl Writer {
             (commit.schema, commit.cursor.schema_position) = (Some(cut.schema), cut.schema_position);
         }
         let routes = route::route(&reader, state, &resolved).await?;
-        let attempt = self.begin(state, Action::DeltaCommit).await?;
-        files::write(&table, attempt, &resolved, &routes, &mut commit).await?;
+        let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
+        files::write(&table, state, &attempt, &resolved, &routes, &mut commit).await?;
         let files = commit.data_files().count();
         self.decide(state, commit).await?;
 
         done.add(&resolved, files, routes.probes);
         done.refused_again.extend(resolved.dead_letters.iter().filter(|_| is_replay).cloned());
-        for group in &routes.groups {
+        for group in routes.groups.iter().filter(|_| !state.settings.is_copy_on_write()) {
             if let Some(slice) = &group.slice {
                 index::note_log(&table, slice, group.new_keys.clone()).await?;
             }

@@ -15,15 +15,19 @@ use super::batch::{At, Batch};
 use super::sequence::{Force, Known, Sequence};
 use crate::error::Result;
 use crate::hudi::key;
-use crate::ledger::{Cursor, DataFile, Offsets, Truncate};
+use crate::ledger::{Cursor, DataFile, Erasure, Offsets, Truncate};
 use crate::table::rows::{FastKey, KeySet, Keyed, Reader};
 use crate::table::state::State;
 use crate::table::{Changes, DeadLetter, Op, position};
 
-pub struct Rules {
-    pub force: Force,
-    /// Set for dead letters, which are older than their place in the batch says: the deletes committed since.
-    pub replay: Option<Vec<Arc<DataFile>>>,
+/// What the records of a commit are.
+pub enum Rules {
+    /// The topic's next. They move the offsets.
+    Stream(Force),
+    /// Rows from no topic.
+    Batch,
+    /// One file's dead letters, which are older than their place in the batch says, and the deletes committed since.
+    Replay { path: String, deletes: Vec<Arc<DataFile>> },
 }
 
 pub struct Resolved {
@@ -85,15 +89,15 @@ pub async fn resolve(
     state: &Arc<State>,
     cursor: Cursor,
     mut batch: Batch,
-    rules: Rules,
+    rules: &Rules,
 ) -> Result<Resolved> {
     let cpu = reader.table.env().cpu;
-    let is_replay = rules.replay.is_some();
-    let ordering = state.settings.ordering_field.as_deref().and_then(|name| batch.schema.index_of(name));
-    let all_tangled = is_replay || ordering.is_some() || !cursor.settles_at.is_empty();
+    let is_replay = matches!(rules, Rules::Replay { .. });
+    let all_tangled = is_replay || state.settings.ordering_field.is_some() || !cursor.settles_at.is_empty();
+    let before = state.clone();
     let sort_out = move || {
         batch.conform()?;
-        Ok((Survey::of(&batch, &cursor, all_tangled, is_replay), batch))
+        Ok((Survey::of(&batch, &cursor, &before.erasures, all_tangled, is_replay), batch))
     };
     let (survey, mut batch) = cpu.run(sort_out).await?;
 
@@ -109,13 +113,15 @@ pub async fn resolve(
         };
         let live: Vec<Keyed> = reader.find(state, &survey.wanted).await?.into_iter().map(|found| found.rows).collect();
         let absent = Arc::new(without(&survey.wanted, &live));
-        let deletes = rules.replay.unwrap_or_else(|| state.remembered_deletes.clone());
-        known.current = [add(live, Op::Upsert)?, add(reader.find_in(deletes, &absent).await?, Op::Delete)?].concat();
-        for file in &state.kept_rows {
+        let deletes = if let Rules::Replay { deletes, .. } = rules { deletes } else { &state.side.remembered_deletes };
+        known.current =
+            [add(live, Op::Upsert)?, add(reader.find_in(deletes.clone(), &absent).await?, Op::Delete)?].concat();
+        for file in &state.side.kept_rows {
             known.kept.extend(add(reader.all_in_log(file.clone(), &survey.old_keys).await?, Op::Upsert)?);
         }
     }
-    cpu.run(move || Ok(finish(batch, survey, &known, ordering, rules.force, is_replay))).await
+    let (state, force) = (state.clone(), if let Rules::Stream(force) = rules { *force } else { Force::All });
+    cpu.run(move || Ok(finish(batch, survey, &known, &state, force, is_replay))).await
 }
 
 fn without(keys: &KeySet, found: &[Keyed]) -> KeySet {
@@ -124,7 +130,7 @@ fn without(keys: &KeySet, found: &[Keyed]) -> KeySet {
 }
 
 impl Survey {
-    fn of(batch: &Batch, cursor: &Cursor, all_tangled: bool, is_replay: bool) -> Self {
+    fn of(batch: &Batch, cursor: &Cursor, erasures: &[Arc<Erasure>], all_tangled: bool, is_replay: bool) -> Self {
         let (mut refused, mut superseded) = (Vec::new(), Vec::new());
         let mut last_deletes = if is_replay { BTreeMap::new() } else { cursor.last_deletes.clone() };
         let mut changes: Vec<(FastKey<'_>, At)> = Vec::with_capacity(batch.records().count());
@@ -168,7 +174,10 @@ impl Survey {
                 records.iter().any(|&(_, at)| batch.event(at).needs_old_row())
                     || old_keys.contains_key(batch.sort_key(first))
             };
-            let is_tangled = all_tangled || in_two_partitions || (is_any_tangled && needs_old_row());
+            let is_tangled = all_tangled
+                || in_two_partitions
+                || (is_any_tangled && needs_old_row())
+                || erasures.iter().any(|erasure| erasure.holds(batch.record_key(first)));
             if is_tangled {
                 tangled.extend(records.iter().map(|&(_, at)| at));
                 wanted.push((batch.sort_key(first), key::hash(batch.record_key(first))));
@@ -203,15 +212,8 @@ fn is_truncated(batch: &Batch, at: At, truncate: &Truncate) -> bool {
     position::precedes(batch.position(at), truncate.position.as_deref())
 }
 
-fn finish(
-    mut batch: Batch,
-    survey: Survey,
-    known: &Known,
-    ordering: Option<usize>,
-    force: Force,
-    is_replay: bool,
-) -> Resolved {
-    let mut played = Sequence::new(&batch, known, ordering, is_replay).play(&survey.tangled, force);
+fn finish(mut batch: Batch, survey: Survey, known: &Known, state: &State, force: Force, is_replay: bool) -> Resolved {
+    let mut played = Sequence::new(&batch, known, state, is_replay).play(&survey.tangled, force);
     let is_included = |at: &At| !is_held(&batch, &played.held_from, *at);
 
     let mut winners = Vec::with_capacity(survey.keys.len());
@@ -224,6 +226,12 @@ fn finish(
 
     let refused = survey.refused.iter().copied().filter(is_included).flat_map(|at| &batch.event(at).note);
     played.dead_letters.extend(refused.map(|note| note.letter.clone()));
+    // A record that is read again after a seek may be an erased key's, and one that is refused does not show its key.
+    for letter in played.dead_letters.iter_mut().filter(|_| !is_replay) {
+        if state.erasures.iter().any(|erasure| erasure.had_read(&state.cursor, letter.partition, letter.offset)) {
+            (letter.key, letter.payload, letter.headers, letter.redacted) = (None, None, Vec::new(), true);
+        }
+    }
     played.dead_letters.sort_by_key(|letter| (letter.partition, letter.offset));
     played.kept.sort_by_key(|&(delete, _)| (batch.sort_key(delete), delete));
     let superseded = survey.superseded.iter().chain(&played.superseded).map(|&at| batch.event(at));

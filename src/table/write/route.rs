@@ -21,15 +21,14 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::resolve::Resolved;
 use crate::env::Env;
 use crate::error::Result;
-use crate::hudi::paths::write_partition_folder;
+use crate::hudi::partition::Partitioner;
 use crate::ledger::{Owners, SortKey};
-use crate::schema::text::write_text;
 use crate::table::index;
 use crate::table::rows::{KeySet, Reader};
 use crate::table::state::{Slice, State};
 
 /// Bounds the filter of a table with very narrow rows.
-const MAX_GROUP_ROWS: u64 = 2_000_000;
+pub const MAX_GROUP_ROWS: u64 = 2_000_000;
 const PARALLEL_PROBES: usize = 8;
 /// In place of a partition: the winner is a delete.
 const DELETED: u32 = u32::MAX;
@@ -60,8 +59,8 @@ pub fn new_group_id(env: &Env) -> String {
 
 pub async fn route(reader: &Reader, state: &Arc<State>, resolved: &Arc<Resolved>) -> Result<Routes> {
     let env = reader.table.env().clone();
-    let (for_paths, names) = (resolved.clone(), state.settings.partition_by.clone());
-    let partitions = env.cpu.run(move || Ok(Partitions::of(&for_paths, &names)));
+    let (for_paths, partitioner) = (resolved.clone(), Partitioner::new(&state.settings, &resolved.batch.schema));
+    let partitions = env.cpu.run(move || Ok(Partitions::of(&for_paths, partitioner)));
     let probe = |slice: Arc<Slice>| async move {
         Ok::<_, crate::Error>((index::probe(reader, &slice, &resolved.keys).await?, slice))
     };
@@ -117,31 +116,23 @@ struct Partitions {
 }
 
 impl Partitions {
-    fn of(resolved: &Resolved, names: &[String]) -> Self {
-        let (batch, schema) = (&resolved.batch, &resolved.batch.schema);
-        let columns: Vec<usize> = names.iter().filter_map(|name| schema.index_of(name)).collect();
+    fn of(resolved: &Resolved, mut partitioner: Partitioner) -> Self {
         let mut found = Self {
             numbers: HashMap::default(),
             paths: Vec::new(),
             of_winner: Vec::with_capacity(resolved.winners.len()),
         };
-        let (mut path, mut value) = (String::new(), String::new());
+        let mut path = String::new();
         for &at in &resolved.winners {
             if !resolved.is_upsert(at) {
                 found.of_winner.push(DELETED);
                 continue;
             }
-            if columns.is_empty() && !found.paths.is_empty() {
+            if partitioner.is_constant() && !found.paths.is_empty() {
                 found.of_winner.push(0);
                 continue;
             }
-            path.clear();
-            for &column in &columns {
-                let (array, row) = batch.cell(at, column);
-                value.clear();
-                write_text(&mut value, &schema.columns[column].kind, array, row);
-                write_partition_folder(&mut path, &schema.columns[column].name, &value);
-            }
+            partitioner.write(&mut path, |column| resolved.batch.cell(at, column));
             let number = found.numbers.get(&path).copied().unwrap_or_else(|| {
                 found.numbers.insert(path.clone(), found.paths.len() as u32);
                 found.paths.push(path.clone());

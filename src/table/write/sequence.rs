@@ -13,13 +13,15 @@
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
 use super::batch::{At, Batch, Fills, source_of};
 use crate::hudi::key::Sortable;
-use crate::ledger::Offsets;
-use crate::table::{DeadLetter, Note, Op, position};
+use crate::ledger::{Erasure, Offsets};
+use crate::table::state::State;
+use crate::table::{DeadLetter, Note, Op, RESTORED, position};
 
 /// Whether key changes stop waiting for their deletes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,6 +56,7 @@ pub struct Played {
 
 pub struct Sequence<'a> {
     batch: &'a Batch,
+    state: &'a State,
     /// The column of `ordering_field`.
     ordering: Option<usize>,
     is_replay: bool,
@@ -75,10 +78,20 @@ enum Source {
 }
 
 impl<'a> Sequence<'a> {
-    pub fn new(batch: &'a Batch, known: &Known, ordering: Option<usize>, is_replay: bool) -> Self {
+    pub fn new(batch: &'a Batch, known: &Known, state: &'a State, is_replay: bool) -> Self {
+        let ordering = state.settings.ordering_field.as_deref().and_then(|name| batch.schema.index_of(name));
         let current = known.current.iter().map(|&at| (batch.sort_key(at), at)).collect();
         let kept = known.kept.iter().map(|&at| ((batch.sort_key(at), batch.position(at)), at)).collect();
-        Self { batch, ordering, is_replay, current, kept, claimed: HashSet::default(), played: Played::default() }
+        Self {
+            batch,
+            state,
+            ordering,
+            is_replay,
+            current,
+            kept,
+            claimed: HashSet::default(),
+            played: Played::default(),
+        }
     }
 
     pub fn play(mut self, records: &[At], force: Force) -> Played {
@@ -125,7 +138,7 @@ impl<'a> Sequence<'a> {
     fn apply(&mut self, at: At, force: bool) -> bool {
         let (event, key) = (self.batch.event(at), self.batch.sort_key(at));
         let before = self.current.get(key).copied();
-        if before.is_some_and(|before| self.loses(at, before)) {
+        if self.is_erased(at, before) || before.is_some_and(|before| self.loses(at, before)) {
             self.played.superseded.extend(self.is_replay.then_some(at));
             return true;
         }
@@ -152,7 +165,7 @@ impl<'a> Sequence<'a> {
 
     fn delete(&mut self, at: At, before: Option<At>) {
         let Some(before) = before else { return };
-        if self.batch.event(at).gives_up_key && self.is_live(before) {
+        if self.batch.event(at).gives_up_key && self.is_live(before) && self.batch.event(before).partition != RESTORED {
             self.kept.insert((self.batch.sort_key(at), self.batch.position(at)), before);
             self.played.kept.push((at, before));
         }
@@ -160,6 +173,14 @@ impl<'a> Sequence<'a> {
         if let Some(column) = self.ordering.filter(|_| self.ordering_value(at).is_none()) {
             self.fill(at, column, before);
         }
+    }
+
+    fn is_erased(&self, at: At, before: Option<At>) -> bool {
+        let (batch, is_live) = (self.batch, before.is_some_and(|before| self.is_live(before)));
+        let blocks = |erasure: &Arc<Erasure>| {
+            erasure.blocks(&self.state.cursor, batch.record_key(at), batch.event(at), batch.position(at), is_live)
+        };
+        self.state.erasures.iter().any(blocks)
     }
 
     fn loses(&self, at: At, before: At) -> bool {
@@ -180,6 +201,8 @@ impl<'a> Sequence<'a> {
         let is_since = |other: &At| matches!(self.order(*other, at), Some(Ordering::Greater | Ordering::Equal));
         // A row at or past this position shows that the connector is sending the record again.
         match (before, &note.old_key) {
+            // The source has moved on from what a restore brought back.
+            (Some(row), None) if self.batch.event(row).partition == RESTORED => Source::Missing,
             (Some(row), old_key) if self.is_live(row) && (old_key.is_none() || is_since(&row)) => Source::Row(row),
             (Some(delete), _) if is_since(&delete) => Source::Redelivered,
             (_, None) => Source::Missing,

@@ -14,7 +14,7 @@ use super::model::{Model, Offsets, Row, Rows};
 pub struct Pulled {
     pub since: Instant,
     pub until: Instant,
-    changes: BTreeMap<i64, (Instant, Option<Row>)>,
+    pub changes: BTreeMap<i64, (Instant, Option<Row>)>,
 }
 
 fn text(batch: &RecordBatch, name: &str, row: usize) -> String {
@@ -33,7 +33,7 @@ fn decode(batch: &RecordBatch, row: usize) -> (i64, (Instant, Option<Row>)) {
     )
 }
 
-async fn collect(mut rows: varved::Rows) -> Result<BTreeMap<i64, (Instant, Option<Row>)>> {
+pub async fn collect(mut rows: varved::Rows) -> Result<BTreeMap<i64, (Instant, Option<Row>)>> {
     let mut found = BTreeMap::new();
     while let Some(batch) = rows.try_next().await? {
         for (id, row) in (0..batch.num_rows()).map(|row| decode(&batch, row)) {
@@ -52,6 +52,13 @@ pub async fn pull(table: &Table, since: Instant, until: Option<Instant>) -> Resu
 pub async fn check_files(table: &Table) {
     let findings = verify(table).await.unwrap();
     assert!(findings.iter().all(|found| found.severity != Severity::Fault), "{findings:#?}");
+}
+
+pub async fn check_dead_letters(table: &Table, model: &Model) {
+    let letters = table.dead_letters().await.unwrap().map_ok(|letter| (letter.partition, letter.offset));
+    let mut letters: Vec<(i32, i64)> = letters.try_collect().await.unwrap();
+    letters.sort();
+    assert_eq!(letters, model.bad_records());
 }
 
 pub struct Judge<'a> {
@@ -75,7 +82,7 @@ impl<'a> Judge<'a> {
                     commit.instant
                 );
             }
-            if commit.action != "commit" {
+            if commit.action != "commit" || table.state().settings.is_copy_on_write() {
                 offsets.insert(commit.instant, at.clone());
             }
         }
@@ -95,10 +102,7 @@ impl<'a> Judge<'a> {
             self.check_pull(&pull(table, pair[0], Some(pair[1])).await.unwrap());
         }
         self.check_rows(table, ReadOptions::default(), instants[instants.len() - 1]).await;
-        let letters = table.dead_letters().await.unwrap().map_ok(|letter| (letter.partition, letter.offset));
-        let mut letters: Vec<(i32, i64)> = letters.try_collect().await.unwrap();
-        letters.sort();
-        assert_eq!(letters, self.model.bad_records());
+        check_dead_letters(table, self.model).await;
     }
 
     async fn check_rows(&self, table: &Table, options: ReadOptions, commit: Instant) {

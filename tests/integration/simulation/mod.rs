@@ -5,7 +5,9 @@
 
 mod judge;
 mod model;
+mod soak;
 mod store;
+mod upkeep;
 mod world;
 
 use std::ops::Range;
@@ -15,9 +17,11 @@ use rayon::prelude::*;
 use world::{Shape, Tally, run};
 
 /// Short runs on few keys, so that many seeds fit and most steps collide.
-const STORMY: Shape = Shape { keys: 8, changes: 24, commit_records: 10, max_fault_rate: 0.1 };
+const STORMY: Shape = Shape { keys: 8, changes: 24, commit_records: 10, max_fault_rate: 0.1, has_upkeep: false };
 /// Long runs on a store that works, so that file groups fill and split.
-const LONG: Shape = Shape { keys: 120, changes: 400, commit_records: 40, max_fault_rate: 0.0 };
+const LONG: Shape = Shape { keys: 120, changes: 400, commit_records: 40, max_fault_rate: 0.0, has_upkeep: false };
+/// Upkeep takes many calls, so it needs a milder storm to get anywhere.
+const UPKEPT: Shape = Shape { keys: 16, changes: 60, commit_records: 8, max_fault_rate: 0.02, has_upkeep: true };
 
 fn run_all(default_seeds: Range<u64>, shape: Shape) -> Tally {
     let chosen = std::env::var("VARVED_SEEDS").ok().map(|text| {
@@ -49,6 +53,11 @@ fn every_record_takes_effect_once_under_any_fault() {
 #[test]
 fn random_changes_compactions_and_restarts_agree_with_a_map() {
     assert!(run_all(0..16, LONG).commits > 0);
+}
+
+#[test]
+fn upkeep_of_every_kind_changes_no_row_and_no_pull() {
+    assert!(run_all(0..100, UPKEPT).commits > 0);
 }
 
 #[test]

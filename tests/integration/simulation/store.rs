@@ -1,5 +1,6 @@
 //! An object store that fails in every way that a real one can.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -29,6 +30,14 @@ pub struct Fate {
     pub trace: u64,
     pub calls: u64,
     pub faults: u64,
+    /// Every ledger entry that was ever decided, by its path.
+    pub entries: BTreeMap<Path, serde_json::Value>,
+}
+
+impl Fate {
+    pub fn new(random: StdRng, fault_rate: f64) -> Self {
+        Self { random, fault_rate, trace: 0, calls: 0, faults: 0, entries: BTreeMap::new() }
+    }
 }
 
 #[derive(Clone)]
@@ -94,10 +103,14 @@ impl FaultyStore {
 #[async_trait]
 impl ObjectStore for FaultyStore {
     async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
-        let path = location.clone();
+        let (path, fate) = (location.clone(), self.fate.clone());
         self.call(location, |files, fault| async move {
             if fault == Fault::Contended && options.mode == PutMode::Create {
                 return Err(Error::AlreadyExists { path: path.to_string(), source: "409".into() });
+            }
+            if path.as_ref().contains("/ledger/") {
+                let entry = || serde_json::from_slice(&bytes::Bytes::from(payload.clone())).unwrap();
+                fate.lock().unwrap().entries.entry(path.clone()).or_insert_with(entry);
             }
             if fault == Fault::Repeated {
                 files.put_opts(&path, payload.clone(), options.clone()).await?;

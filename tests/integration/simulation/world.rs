@@ -10,13 +10,15 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::{sleep, timeout};
 use varved::internals::{
-    Clock, Committed, Decoder, Env, Force, Origin, Records, RollBack, Settings, Storage, Table, Writer, compact,
+    Clock, Committed, Decoder, Env, Force, Origin, Records, RollBack, Settings, Storage, Table, TableType, Writer,
+    compact,
 };
 use varved::{ErrorKind, Instant, Result};
 
 use super::judge::{self, Judge, Pulled};
 use super::model::{Model, Offsets, PARTITIONS};
 use super::store::{Fate, FaultyStore, LATEST_MS};
+use super::upkeep::Chronicle;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -24,6 +26,7 @@ pub struct Shape {
     pub changes: usize,
     pub commit_records: usize,
     pub max_fault_rate: f64,
+    pub has_upkeep: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -36,13 +39,16 @@ pub struct Tally {
     pub pulls: u64,
 }
 
-struct World {
-    store: FaultyStore,
-    model: Model,
+pub struct World {
+    pub store: FaultyStore,
+    pub model: Model,
+    pub chronicle: Mutex<Chronicle>,
     shape: Shape,
     settings: Settings,
     bloom_noise: u64,
     is_calm: AtomicBool,
+    /// Whether the operator has gone, so that nothing rewinds the table any more.
+    is_left_alone: AtomicBool,
     began: tokio::time::Instant,
     pulls: Mutex<Vec<Pulled>>,
     crashes: Mutex<u64>,
@@ -78,16 +84,35 @@ impl World {
         let partition_by = if random.random_bool(0.7) { vec!["region".into()] } else { Vec::new() };
         // From a few rows in a file group to all of them in one.
         let file_group_bytes = Some([200, 600, 1 << 20][random.random_range(0..3)]);
-        let settings =
-            Settings { name: "t".into(), topic: "t".into(), partition_by, file_group_bytes, ..Settings::default() };
+        let table_type = if random.random_bool(0.25) { TableType::CopyOnWrite } else { TableType::MergeOnRead };
+        let settings = Settings {
+            table_type,
+            name: "t".into(),
+            topic: "t".into(),
+            partition_by,
+            file_group_bytes,
+            ..Settings::default()
+        };
         // Bloom filters are right, or claim a quarter or three quarters of all keys.
         let (bloom_noise, fault_rate) = (
             [0, u64::MAX >> 5, u64::MAX >> 1][random.random_range(0..3)],
             shape.max_fault_rate * random.random::<f64>(),
         );
-        let fate = Arc::new(Mutex::new(Fate { random, fault_rate, trace: 0, calls: 0, faults: 0 }));
+        let fate = Arc::new(Mutex::new(Fate::new(random, fault_rate)));
         let (store, (is_calm, pulls, crashes)) = (FaultyStore { files: Arc::default(), fate }, Default::default());
-        Self { store, model, shape, settings, bloom_noise, is_calm, began: tokio::time::Instant::now(), pulls, crashes }
+        Self {
+            store,
+            model,
+            chronicle: Mutex::default(),
+            shape,
+            settings,
+            bloom_noise,
+            is_calm,
+            is_left_alone: (!shape.has_upkeep).into(),
+            began: tokio::time::Instant::now(),
+            pulls,
+            crashes,
+        }
     }
 
     async fn run(&self) -> Tally {
@@ -96,7 +121,16 @@ impl World {
                 self.keep_alive(Self::writer),
                 self.keep_alive(Self::writer),
                 self.keep_alive(Self::compactor),
-                self.keep_alive(Self::puller)
+                async {
+                    if !self.shape.has_upkeep {
+                        return self.keep_alive(Self::puller).await;
+                    }
+                    let operate = async {
+                        self.keep_alive(Self::operator).await;
+                        self.is_left_alone.store(true, Ordering::Relaxed);
+                    };
+                    futures::join!(self.keep_alive(Self::consumer), self.keep_alive(Self::cleaner), operate);
+                }
             )
         };
         let watch = async {
@@ -119,20 +153,28 @@ impl World {
         table.recover(RollBack::All).await.unwrap();
         compact::run_pending(&table).await.unwrap();
         judge::check_files(&table).await;
-        let judge = Judge::of(&table, &self.model).await;
-        judge.check_history(&table).await;
-        let (pulls, fate) = (self.pulls.lock().unwrap(), self.store.fate.lock().unwrap());
-        pulls.iter().for_each(|pulled| judge.check_pull(pulled));
-        let (crashes, commits, pulls) =
-            (*self.crashes.lock().unwrap(), judge.commits() as u64, (judge.commits() + pulls.len()) as u64);
+        let (commits, pulls) = if self.shape.has_upkeep {
+            (self.check_upkept(&table).await as u64, 0)
+        } else {
+            let judge = Judge::of(&table, &self.model).await;
+            judge.check_history(&table).await;
+            let pulls = self.pulls.lock().unwrap();
+            pulls.iter().for_each(|pulled| judge.check_pull(pulled));
+            (judge.commits() as u64, (judge.commits() + pulls.len()) as u64)
+        };
+        let (crashes, fate) = (*self.crashes.lock().unwrap(), self.store.fate.lock().unwrap());
         Tally { trace: fate.trace, calls: fate.calls, faults: fate.faults, crashes, commits, pulls }
     }
 
-    fn draw<T: SampleUniform>(&self, range: impl SampleRange<T>) -> T {
+    pub fn is_calm(&self) -> bool {
+        self.is_calm.load(Ordering::Relaxed)
+    }
+
+    pub fn draw<T: SampleUniform>(&self, range: impl SampleRange<T>) -> T {
         self.store.fate.lock().unwrap().random.random_range(range)
     }
 
-    async fn pause(&self, most_ms: u64) {
+    pub async fn pause(&self, most_ms: u64) {
         sleep(Duration::from_millis(self.draw(1..most_ms))).await;
     }
 
@@ -155,11 +197,7 @@ impl World {
     async fn keep_alive(&self, life: impl AsyncFn(&Self, Storage, Arc<Env>) -> Result<()>) {
         loop {
             let (storage, env) = self.process(Arc::new(self.store.clone()));
-            let lifetime = Duration::from_millis(if self.is_calm.load(Ordering::Relaxed) {
-                u32::MAX.into()
-            } else {
-                self.draw(1..3000)
-            });
+            let lifetime = Duration::from_millis(if self.is_calm() { u32::MAX.into() } else { self.draw(1..3000) });
             match timeout(lifetime, life(self, storage, env)).await {
                 Ok(Ok(())) => return,
                 Ok(Err(error)) => assert!(
@@ -173,9 +211,13 @@ impl World {
         }
     }
 
-    fn is_complete(&self, table: &Table) -> bool {
+    /// Whether this handle has seen all records stored, for good.
+    pub fn is_over(&self, table: &Table) -> bool {
         let state = table.state();
-        self.model.ends().iter().all(|(partition, end)| state.cursor.offsets.get(partition) == Some(end))
+        let is_last = !self.shape.has_upkeep || state.entry as usize == self.store.fate.lock().unwrap().entries.len();
+        is_last
+            && self.is_left_alone.load(Ordering::Relaxed)
+            && self.model.ends().iter().all(|(partition, end)| state.cursor.offsets.get(partition) == Some(end))
     }
 
     async fn writer(&self, storage: Storage, env: Arc<Env>) -> Result<()> {
@@ -183,12 +225,19 @@ impl World {
         table.recover(RollBack::All).await?;
         let decoder = Decoder::new(table.state().settings.clone(), None, None)?;
         let starts: Offsets = (0..PARTITIONS).map(|partition| (partition, 0)).collect();
-        let mut writer = Writer::new(&table, Origin { starts, ..Origin::default() }, self.shape.commit_records);
+        let mut writer = Writer::new(
+            &table,
+            Origin { starts, seeks: table.state().cursor.seeks, ..Origin::default() },
+            self.shape.commit_records,
+        );
         let (mut read_to, mut pending) = (table.state().cursor.offsets.clone(), Vec::new());
-        while !self.is_complete(&table) {
+        while !self.is_over(&table) {
             pending.extend(decoder.decode(&self.fetch(&mut read_to))?);
             if let Err(error) = writer.commit(&mut pending, Force::No, &mut Committed::default()).await {
                 assert!(error.is_transient(), "{error}");
+                if writer.is_overtaken_by_seek() {
+                    return Err(error);
+                }
             }
             if self.draw(0..10) == 0 {
                 table.recover(RollBack::Overtaken).await?;
@@ -223,7 +272,7 @@ impl World {
 
     async fn compactor(&self, storage: Storage, env: Arc<Env>) -> Result<()> {
         let table = Table::open_in(storage, env).await?;
-        while !self.is_complete(&table) {
+        while !self.is_over(&table) {
             self.pause(800).await;
             table.refresh().await?;
             compact::plan(&table, |_| self.draw(0..3) > 0).await?;
@@ -244,7 +293,7 @@ impl World {
             if pulled.until > since {
                 self.pulls.lock().unwrap().push(pulled);
             }
-            if self.is_complete(&table) {
+            if self.is_over(&table) {
                 return Ok(());
             }
             self.pause(1000).await;

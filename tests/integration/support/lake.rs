@@ -70,6 +70,13 @@ impl Lake {
         }
     }
 
+    pub fn of_both_types(settings: &str, test: impl Fn(&Self)) {
+        for table_type in ["merge-on-read", "copy-on-write"] {
+            println!("on a {table_type} table");
+            test(&Self::new(&format!("type = \"{table_type}\"\n{settings}")));
+        }
+    }
+
     pub fn configure(&self, settings: &str) {
         self.write("varved.toml", format!("warehouse = \"lake\"\n[[table]]\ntopic = \"t\"\n{settings}\n"));
     }

@@ -1,5 +1,8 @@
 //! The library's handle on a table.
 
+mod consumers;
+mod upkeep;
+
 use std::collections::BTreeMap;
 
 use futures::StreamExt;
@@ -33,6 +36,10 @@ impl Table {
         table::Table::open_in(Storage::open(location, &options)?, Env::system(DEFAULT_MEMORY_BYTES)).await.map(Self)
     }
 
+    pub(crate) fn inner(&self) -> &table::Table {
+        &self.0
+    }
+
     /// The rows.
     pub async fn read(&self, options: ReadOptions) -> Result<Rows> {
         self.0.read(options).await
@@ -43,14 +50,19 @@ impl Table {
         self.0.pull(since, until).await
     }
 
-    /// Every commit and compaction, oldest first.
+    /// Every instant that is not archived, oldest first.
     pub async fn timeline(&self) -> Result<Vec<TimelineRow>> {
         self.0.timeline().await
     }
 
     /// The live file slices.
     pub async fn files(&self) -> Result<Vec<FileSlice>> {
-        self.0.files().await
+        self.0.files(None).await
+    }
+
+    /// The slices that a read with this [filter](ReadOptions::filter) opens.
+    pub async fn files_where(&self, condition: &str) -> Result<Vec<FileSlice>> {
+        self.0.files(Some(condition)).await
     }
 
     /// Where a row is. The key is spelled as in `_hoodie_record_key`: `7`, or `order_id:7,line:2`.

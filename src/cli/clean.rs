@@ -1,0 +1,56 @@
+//! `varved clean`
+
+use std::time::Duration;
+
+use clap::Args;
+use serde_json::json;
+
+use super::TableArgument;
+use super::output::Output;
+use crate::config::Span;
+use crate::{CleanOptions, Instant, Result};
+
+#[derive(Args)]
+pub struct Clean {
+    #[command(flatten)]
+    table: TableArgument,
+    /// Keep this much history, such as 6h or 0s [default: the table's `retain`]
+    #[arg(long, value_name = "SPAN", value_parser = span)]
+    retain: Option<Duration>,
+    /// Archive instants this long after their clean. Less is safe only while nothing writes [default: 15m]
+    #[arg(long, value_name = "SPAN", value_parser = span)]
+    archive_after: Option<Duration>,
+    /// List the files that would be deleted, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+fn span(text: &str) -> Result<Duration, String> {
+    Span::try_from(text.to_string()).map(|span| span.0)
+}
+
+impl Clean {
+    pub async fn run(self) -> Result<()> {
+        let options = self.retain.into_iter().fold(CleanOptions::default().dry_run(self.dry_run), CleanOptions::retain);
+        let options = self.archive_after.into_iter().fold(options, CleanOptions::archive_after);
+        let cleaned = self.table.open().await?.clean(&options).await?;
+        if self.dry_run || self.output.is_for_programs() {
+            self.output.list("path string", cleaned.deleted.iter().map(|path| json!({"path": path})).collect()).await?;
+        }
+        let history = match cleaned.earliest {
+            Instant::EARLIEST => "the history is whole".into(),
+            earliest => format!("the history starts at {earliest}"),
+        };
+        match self.dry_run {
+            true => eprintln!("would delete {} file(s), so that {history}", cleaned.deleted.len()),
+            false => eprintln!(
+                "deleted {} file(s) and archived {} instant(s); {history}",
+                cleaned.deleted.len(),
+                cleaned.archived
+            ),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! `varved export`
+
+use clap::Args;
+
+use super::TableArgument;
+use crate::Result;
+
+#[derive(Args)]
+pub struct Export {
+    #[command(flatten)]
+    table: TableArgument,
+    /// The folder or URL of the new table
+    #[arg(value_name = "DEST")]
+    destination: String,
+    /// A savepoint's name, or an instant [default: the newest commit]
+    #[arg(long, value_name = "NAME|INSTANT")]
+    as_of: Option<String>,
+}
+
+impl Export {
+    pub async fn run(self) -> Result<()> {
+        let rows = self.table.open().await?.export(&self.destination, self.as_of.as_deref()).await?;
+        eprintln!("wrote {rows} row(s) to {}", self.destination);
+        Ok(())
+    }
+}

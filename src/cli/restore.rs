@@ -1,0 +1,29 @@
+//! `varved restore`
+
+use clap::Args;
+
+use super::TableArgument;
+use crate::Result;
+
+#[derive(Args)]
+pub struct Restore {
+    #[command(flatten)]
+    table: TableArgument,
+    /// A savepoint's name, or an instant
+    #[arg(long, value_name = "NAME|INSTANT")]
+    to: String,
+    /// Move the Kafka offsets back too, so that the daemon reads the later records again
+    #[arg(long)]
+    rewind: bool,
+}
+
+impl Restore {
+    pub async fn run(self) -> Result<()> {
+        let done = self.table.open().await?.restore(&self.to, self.rewind).await?;
+        eprintln!(
+            "commit {} restored {}: {} row(s) brought back, {} removed",
+            done.instant, done.to, done.upserts, done.deletes
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! `varved savepoint`
+
+use clap::Subcommand;
+
+use super::TableArgument;
+use super::output::Output;
+use crate::Result;
+
+#[derive(Subcommand)]
+pub enum Savepoint {
+    /// Keep the table as it is now, whatever is cleaned later, and print the savepoint's name
+    Create {
+        #[command(flatten)]
+        table: TableArgument,
+        /// Its name [default: the newest commit's instant]
+        name: Option<String>,
+    },
+    /// List the savepoints
+    List {
+        #[command(flatten)]
+        table: TableArgument,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Delete a savepoint; the next clean deletes the files that only it held
+    Delete {
+        #[command(flatten)]
+        table: TableArgument,
+        /// Its name
+        name: String,
+    },
+}
+
+impl Savepoint {
+    pub async fn run(self) -> Result<()> {
+        match self {
+            Self::Create { table, name } => {
+                let saved = table.open().await?.create_savepoint(name.as_deref()).await?;
+                eprintln!("saved the commit {}", saved.instant);
+                println!("{}", saved.name);
+                Ok(())
+            }
+            Self::List { table, output } => {
+                output
+                    .list("name string, instant string, created string", table.open().await?.savepoints().await?)
+                    .await
+            }
+            Self::Delete { table, name } => table.open().await?.delete_savepoint(&name).await,
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! `varved upsert`
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::TableArgument;
+use crate::schema::partition::split_list;
+use crate::{Config, Error, Result, Table, UpsertOptions, UpsertProgress};
+
+#[derive(Args)]
+pub struct Upsert {
+    #[command(flatten)]
+    table: TableArgument,
+    /// Parquet, CSV or JSON Lines, gzipped or not; `-` is stdin
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Make the table with this key, unless it exists
+    #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
+    key: Vec<String>,
+    /// Delete the files' keys
+    #[arg(long)]
+    delete: bool,
+    /// Types for new columns, such as "zip string, total decimal(10,2)" [default: from the files]
+    #[arg(long, value_name = "LIST")]
+    columns: Option<String>,
+    /// For a new table, such as "region,day(created_at)"
+    #[arg(long, value_name = "FIELDS")]
+    partition_by: Option<String>,
+    /// For a new table: the column whose greatest value wins
+    #[arg(long, value_name = "COLUMN")]
+    ordering_field: Option<String>,
+    /// For a new table [default: merge-on-read]
+    #[arg(long = "type", value_enum, value_name = "TYPE")]
+    table_type: Option<TableType>,
+    /// How to read 01/02/2024 [default: as the file's other dates show]
+    #[arg(long, value_enum, value_name = "ORDER")]
+    date_order: Option<DateOrder>,
+    /// What marks the decimals in 1,234 [default: as the file's other numbers show]
+    #[arg(long, value_enum, value_name = "MARK")]
+    decimal: Option<Mark>,
+    /// A config with the table's `hash_key`, if it has one
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum TableType {
+    MergeOnRead,
+    CopyOnWrite,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum DateOrder {
+    Dmy,
+    Mdy,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Mark {
+    Point,
+    Comma,
+}
+
+impl Upsert {
+    pub async fn run(self) -> Result<()> {
+        let mut options = UpsertOptions::default().key(self.key).delete(self.delete);
+        options = self.columns.into_iter().fold(options, UpsertOptions::columns);
+        options = self.partition_by.iter().map(|fields| split_list(fields)).fold(options, UpsertOptions::partition_by);
+        options = self.ordering_field.into_iter().fold(options, UpsertOptions::ordering_field);
+        options =
+            self.table_type.iter().map(|&it| it == TableType::CopyOnWrite).fold(options, UpsertOptions::copy_on_write);
+        options = self.date_order.iter().map(|&it| it == DateOrder::Mdy).fold(options, UpsertOptions::month_first);
+        options = self.decimal.iter().map(|&it| it == Mark::Comma).fold(options, UpsertOptions::decimal_comma);
+        options = self.config.map(Config::load).transpose()?.into_iter().fold(options, UpsertOptions::config);
+
+        let style =
+            ProgressStyle::with_template("{msg:8} {wide_bar} {human_pos}/{human_len} rows").map_err(Error::internal)?;
+        let bar = ProgressBar::new(0).with_style(style);
+        let shown = bar.clone();
+        let rows =
+            Table::upsert_into(&self.table.table, self.files, options.on_progress(move |now| show(&shown, now))).await;
+        bar.finish_and_clear();
+        eprintln!("{} {} row(s)", if self.delete { "deleted the keys of" } else { "wrote" }, rows?);
+        Ok(())
+    }
+}
+
+/// A bar at a terminal, and elsewhere a line for each commit.
+fn show(bar: &ProgressBar, progress: UpsertProgress) {
+    let (verb, rows, of) = match progress {
+        UpsertProgress::Read { rows } => ("reading", 0, rows),
+        UpsertProgress::Checked { rows } => ("checking", rows, rows.max(bar.length().unwrap_or(0))),
+        UpsertProgress::Written { rows, of } => ("writing", rows, of),
+    };
+    if bar.is_hidden() && verb == "writing" && rows < of {
+        eprintln!("wrote {rows} of {of} rows");
+    }
+    bar.set_message(verb);
+    bar.set_length(of);
+    bar.set_position(rows);
+}

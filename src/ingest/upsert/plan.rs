@@ -1,0 +1,198 @@
+//! Matching the files' columns to the table's, and turning their rows into changes.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, new_null_array};
+use aws_lc_rs::hmac;
+
+use super::UpsertOptions;
+use super::survey::Survey;
+use super::values::{self, Refusal};
+use crate::cdc::{MAX_KEY_BYTES, keyed_hashes};
+use crate::config::Settings;
+use crate::error::{Error, Result};
+use crate::hudi::partition::Partitioner;
+use crate::hudi::paths::MAX_FOLDER_BYTES;
+use crate::schema::{CHANGE_COLUMN, Column, Kind, Schema, arrow_schema, stored_name};
+use crate::source::sheet::{Cells, Sheet};
+use crate::table::{Changes, Event, NO_PARTITION, Op};
+
+pub struct Plan {
+    pub options: UpsertOptions,
+    pub settings: Arc<Settings>,
+    /// The table's columns, then any new ones.
+    pub schema: Arc<Schema>,
+    pub hash_key: Option<hmac::Key>,
+}
+
+impl Plan {
+    /// The table's name for a file's column. `None` if it is not stored.
+    fn name_of(&self, header: &str) -> Option<String> {
+        let (name, lower) = (stored_name(header), header.to_ascii_lowercase());
+        let is_meta = lower.starts_with("_hoodie_") || lower.starts_with("_varved_") || lower == CHANGE_COLUMN;
+        let is_it = |known: &&String| known.eq_ignore_ascii_case(&name);
+        if is_meta || self.settings.exclude.iter().any(|excluded| is_it(&excluded)) {
+            return None;
+        }
+        let name = match (self.schema.find(&name), self.settings.renamed.iter().find(|(source, _)| is_it(source))) {
+            (Ok(column), _) => column.name.clone(),
+            (_, Some((_, now))) => now.clone()?,
+            _ => self.schema.key.iter().chain(&self.settings.hash).find(is_it).cloned().unwrap_or(name),
+        };
+        let is_needed = self.schema.key.contains(&name) || self.settings.ordering_field.as_ref() == Some(&name);
+        (is_needed || !self.options.delete).then_some(name)
+    }
+
+    /// Adds the columns that only the files have.
+    pub fn grow(&mut self, files: &[(&str, &Survey)], is_new_table: bool) -> Result<()> {
+        let mut new: Vec<(String, Option<Kind>)> = Vec::new();
+        for (file, survey) in files.iter().filter(|(_, survey)| !survey.columns.is_empty()) {
+            let names: Vec<String> = survey.columns.iter().filter_map(|tally| self.name_of(&tally.name)).collect();
+            self.check_names(&names, is_new_table).map_err(|error| error.within(file))?;
+            // `--key id` for a header `ID` says that the capitals are only the file's.
+            let is_lower = |name: &String| !name.contains(char::is_uppercase);
+            let is_recased =
+                |key: &String| is_lower(key) && survey.columns.iter().all(|tally| stored_name(&tally.name) != *key);
+            for tally in &survey.columns {
+                let Some(mut name) = self.name_of(&tally.name).filter(|name| self.schema.index_of(name).is_none())
+                else {
+                    continue;
+                };
+                if self.schema.key.iter().any(is_recased) && !self.schema.key.contains(&name) {
+                    name.make_ascii_lowercase();
+                }
+                let kind = if self.settings.hash.contains(&name) {
+                    Some(Kind::String)
+                } else {
+                    tally.kind(survey.spelling(&tally.name, &self.options))
+                };
+                match new.iter_mut().find(|(known, _)| known.eq_ignore_ascii_case(&name)) {
+                    Some((_, known)) => *known = known.take().into_iter().chain(kind).reduce(wider),
+                    None => new.push((name, kind)),
+                }
+            }
+        }
+        let schema = Arc::make_mut(&mut self.schema);
+        schema.columns.extend(new.into_iter().map(|(name, kind)| Column::new(name, kind.unwrap_or(Kind::String))));
+        if is_new_table {
+            // Declared columns take their places among the file's.
+            let headers = || files.iter().flat_map(|(_, survey)| &survey.columns);
+            schema.columns.sort_by_key(|column| {
+                headers()
+                    .position(|tally| stored_name(&tally.name).eq_ignore_ascii_case(&column.name))
+                    .unwrap_or(usize::MAX)
+            });
+        }
+        Ok(())
+    }
+
+    fn check_names(&self, names: &[String], is_new_table: bool) -> Result<()> {
+        if let Some(key) = self.schema.key.iter().find(|key| !names.contains(key)) {
+            return Err(Error::input(format!("it lacks the key column `{key}`")));
+        }
+        let missing: Vec<&str> = self
+            .schema
+            .columns
+            .iter()
+            .filter(|column| !names.contains(&column.name))
+            .map(|column| column.name.as_str())
+            .collect();
+        match (names.iter().find(|name| self.schema.index_of(name).is_none()), missing.first()) {
+            _ if self.options.delete => {}
+            (Some(unknown), Some(absent)) => {
+                let whose = if is_new_table { "--columns" } else { "the table" };
+                return Err(Error::input(format!(
+                    "it has a column `{unknown}`, which {whose} lacks, and lacks `{absent}`; mend the name, or add an empty `{absent}`"
+                )));
+            }
+            (None, Some(_)) => {
+                tracing::warn!("a file has no `{}`, so that is null in all its rows", missing.join("`, `"))
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// `unit` is what the sheet's lines are called.
+    pub fn changes(&self, sheet: &Sheet, survey: &Survey, unit: &str) -> Result<Changes> {
+        let at_line = |(row, cause): Refusal| Error::input(format!("{unit} {}: {cause}", sheet.lines[row]));
+        let mut arrays: Vec<Option<ArrayRef>> = vec![None; self.schema.columns.len()];
+        let mut ops = vec![if self.options.delete { Op::Delete } else { Op::Upsert }; sheet.lines.len()];
+        for (header, cells) in &sheet.columns {
+            let spelling = survey.spelling(header, &self.options);
+            let read = |kind: &Kind| {
+                values::column(cells, kind, spelling)
+                    .map_err(|(row, cause)| at_line((row, format!("column `{header}`: {cause}"))))
+            };
+            if header.eq_ignore_ascii_case(CHANGE_COLUMN) && !self.options.delete {
+                ops = read(&Kind::String)?
+                    .as_string::<i32>()
+                    .iter()
+                    .enumerate()
+                    .map(op)
+                    .collect::<Result<_, _>>()
+                    .map_err(at_line)?;
+            }
+            let Some(at) = self.name_of(header).and_then(|name| self.schema.index_of(&name)) else { continue };
+            let column = &self.schema.columns[at];
+            let array = match (self.hash_key.as_ref().filter(|_| self.settings.hash.contains(&column.name)), cells) {
+                (Some(key), Cells::Values(kind, array)) => keyed_hashes(key, kind, array),
+                (Some(key), _) => keyed_hashes(key, &Kind::String, &read(&Kind::String)?),
+                (None, _) => read(&column.kind)?,
+            };
+            if arrays[at].replace(array).is_some() {
+                return Err(Error::input(format!("its header names the column `{}` twice", column.name)));
+            }
+        }
+        let arrays = arrays.into_iter().zip(&self.schema.columns);
+        let arrays =
+            arrays.map(|(array, column)| array.unwrap_or_else(|| new_null_array(&column.kind.arrow(), ops.len())));
+        let rows = RecordBatch::try_new(arrow_schema(&self.schema.columns), arrays.collect())?;
+        let events = sheet.lines.iter().zip(ops).map(|(&line, op)| Event::new(NO_PARTITION, line as i64, op)).collect();
+        let changes = Changes::new(self.schema.clone(), true, events, rows, StringArray::new_null(sheet.lines.len()))?;
+        check(&changes, &self.settings).map_err(at_line)?;
+        Ok(Changes { excluded: self.settings.exclude.clone().into(), ..changes })
+    }
+}
+
+fn op((row, change): (usize, Option<&str>)) -> Result<Op, Refusal> {
+    match change.map(|word| word.trim().to_ascii_lowercase()).as_deref() {
+        None | Some("upsert") => Ok(Op::Upsert),
+        Some("delete") => Ok(Op::Delete),
+        Some(_) => Err((row, format!("`{CHANGE_COLUMN}` must be `upsert` or `delete`"))),
+    }
+}
+
+fn wider(one: Kind, other: Kind) -> Kind {
+    let alone = |kind: &Kind| Schema { columns: vec![Column::new("c", kind.clone())], key: Vec::new() };
+    match (&one, &other) {
+        (Kind::Long, Kind::Double) | (Kind::Double, Kind::Long) => Kind::Double,
+        _ => alone(&one).grown_to(&alone(&other), true).map_or(Kind::String, |mut both| both.columns.remove(0).kind),
+    }
+}
+
+/// What the decoder checks of a record.
+pub fn check(changes: &Changes, settings: &Settings) -> Result<(), Refusal> {
+    let (mut partitioner, mut path) = (Partitioner::new(settings, &changes.schema), String::new());
+    let ordering = settings.ordering_field.as_ref().and_then(|name| Some((name, changes.rows.column_by_name(name)?)));
+    for (row, event) in changes.events.iter().enumerate() {
+        if changes.record_keys.is_null(row) {
+            return Err((row, format!("its key ({}) is empty", changes.schema.key.join(", "))));
+        }
+        if changes.sort_keys.value(row).len() > MAX_KEY_BYTES {
+            return Err((row, format!("its key is longer than {MAX_KEY_BYTES} bytes")));
+        }
+        if event.op != Op::Upsert {
+            continue;
+        }
+        if let Some((name, _)) = ordering.filter(|(_, values)| values.is_null(row)) {
+            return Err((row, format!("its ordering field `{name}` is empty")));
+        }
+        path.clear();
+        partitioner.write(&mut path, |column| (changes.rows.column(column), row));
+        if path.split('/').any(|folder| folder.len() > MAX_FOLDER_BYTES) {
+            return Err((row, format!("it makes a partition's name longer than {MAX_FOLDER_BYTES} bytes")));
+        }
+    }
+    Ok(())
+}

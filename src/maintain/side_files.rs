@@ -1,0 +1,82 @@
+//! Carrying rows from one state of a table into a new commit: of the same table on another day, or of a copy.
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+
+use crate::config::Settings;
+use crate::error::Result;
+use crate::hudi::Instant;
+use crate::ledger::{DataFile, Erasure, SideFiles};
+use crate::schema::meta;
+use crate::table::rows::{Keyed, KeyedStream, Reader};
+use crate::table::state::State;
+use crate::table::write::Replacement;
+use crate::table::{Table, layout};
+
+/// Reads the files of one state as rows of a later schema.
+#[derive(Clone)]
+pub struct Carrier {
+    pub from: Reader,
+    to: Reader,
+    /// What has become of each of the old columns.
+    names: Arc<[Option<String>]>,
+    /// Their keys are left behind.
+    erasures: Arc<[Arc<Erasure>]>,
+}
+
+impl Carrier {
+    pub fn new(
+        table: &Table,
+        old: &State,
+        settings: &Settings,
+        to: &Reader,
+        erasures: &[Arc<Erasure>],
+    ) -> Result<Self> {
+        let name_now = |name: &String| {
+            let source =
+                old.settings.renamed.iter().find(|(_, then)| then.as_ref() == Some(name)).map(|(source, _)| source);
+            settings.column_for(source.unwrap_or(name)).map(String::from)
+        };
+        let names = old.schema.columns.iter().map(|column| name_now(&column.name)).collect();
+        Ok(Self { from: Reader::new(table, &old.schema)?, to: to.clone(), names, erasures: erasures.into() })
+    }
+
+    pub fn batch(&self, batch: &Keyed) -> Result<Keyed> {
+        let converted = self.to.converted(batch, &self.names)?;
+        let keys = converted.text(meta::RECORD_KEY);
+        converted.filter(|row| !self.erasures.iter().any(|erasure| erasure.holds(keys.value(row))))
+    }
+
+    pub fn carry(&self, rows: KeyedStream) -> KeyedStream {
+        let carrier = self.clone();
+        rows.map(move |batch| carrier.batch(&batch?)).boxed()
+    }
+
+    /// A log's rows, in which a key may come twice.
+    pub async fn log(&self, file: &DataFile) -> Result<KeyedStream> {
+        Ok(self.carry(self.from.log(file, 1 << 20).await?.rows))
+    }
+
+    /// Writes the remembered deletes and kept rows anew, and keeps the dead letters as they are.
+    pub async fn side_files(&self, side: &SideFiles, into: &mut Replacement) -> Result<SideFiles> {
+        Ok(SideFiles {
+            remembered_deletes: self.logs(&side.remembered_deletes, layout::deletes, into).await?,
+            kept_rows: self.logs(&side.kept_rows, layout::kept_rows, into).await?,
+            dead_letters: side.dead_letters.clone(),
+        })
+    }
+
+    pub async fn logs(
+        &self,
+        files: &[Arc<DataFile>],
+        path: fn(Instant, usize) -> String,
+        into: &mut Replacement,
+    ) -> Result<Vec<Arc<DataFile>>> {
+        let mut copies = Vec::new();
+        for file in files {
+            copies.extend(into.own_log(path, self.log(file).await?).await?);
+        }
+        Ok(copies)
+    }
+}

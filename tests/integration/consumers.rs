@@ -1,0 +1,81 @@
+//! Named consumers, and following a table.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+
+use crate::support::{Lake, Topic};
+
+const PULL: &str = "pull TABLE --consumer job";
+
+#[test]
+fn a_consumer_gets_each_change_once_and_can_be_reset() {
+    Lake::of_both_types("", |lake| {
+        let mut topic = Topic::new("id:int64");
+        lake.ingest(topic.upsert(json!([1])).upsert(json!([2]))).ok();
+        assert_eq!(lake.select(PULL, "id"), json!([[1], [2]]));
+        assert_eq!(lake.select(PULL, "id"), json!([]));
+        lake.ingest(topic.delete(json!([1])).upsert(json!([3]))).ok();
+        assert_eq!(
+            lake.select("consumers list TABLE", "name position state"),
+            json!([["job", lake.commits()[0], "behind"]])
+        );
+        assert_eq!(lake.select(PULL, "id _change"), json!([[1, "delete"], [3, "upsert"]]));
+
+        lake.run(&format!("consumers reset TABLE job --to {}", lake.commits()[0])).ok();
+        assert_eq!(lake.select(PULL, "id"), json!([[1], [3]]));
+        lake.run("consumers reset TABLE late --to latest").ok();
+        assert_eq!(lake.select("pull TABLE --consumer late", "id"), json!([]));
+        lake.run("consumers delete TABLE job").ok();
+        lake.run("consumers delete TABLE job").fails(1, &["`job`"]);
+    });
+}
+
+#[test]
+fn a_consumer_stays_where_it_is_if_its_output_fails() {
+    let lake = Lake::new("");
+    lake.ingest(Topic::new("id:int64").upsert(json!([1]))).ok();
+    lake.run(&format!("{PULL} --output /dev/full")).fails(1, &["/dev/full"]);
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let closed = lake.command(&["pull", "lake/t", "--consumer", "job"]).stdout(writer).output().unwrap();
+    assert_eq!(closed.status.code(), Some(1));
+    assert_eq!(lake.select(PULL, "id"), json!([[1]]));
+}
+
+#[test]
+fn a_paused_consumers_files_are_held_for_the_stated_time_and_then_it_expires() {
+    let (lake, mut topic) =
+        (Lake::new("retain = \"0s\"\ncompact_after_commits = 1\ncommit_records = 1"), Topic::new("id:int64"));
+    lake.ingest(topic.upsert(json!([1])).upsert(json!([2]))).ok();
+    lake.run(PULL).ok();
+    lake.ingest(topic.delete(json!([1])).upsert(json!([3])).upsert(json!([4]))).ok();
+    lake.run("clean TABLE --archive-after 0s").ok();
+    assert_eq!(lake.select(PULL, "id _change"), json!([[1, "delete"], [3, "upsert"], [4, "upsert"]]));
+
+    lake.configure("retain = \"0s\"\nwait_for_consumers = \"0s\"");
+    lake.ingest(topic.delete(json!([2]))).ok();
+    lake.run(PULL).fails(1, &["expired", "consumers reset"]);
+    assert_eq!(lake.select("consumers list TABLE", "state"), json!([["expired"]]));
+    lake.run("consumers reset TABLE job").ok();
+    assert_eq!(lake.select(PULL, "id"), json!([[3], [4]]));
+}
+
+#[test]
+fn a_follower_prints_each_commit_and_ends_with_its_reader() {
+    let (lake, mut topic) = (Lake::new(""), Topic::new("id:int64"));
+    lake.ingest(topic.upsert(json!([0]))).ok();
+    let arguments = ["pull", "lake/t", "--consumer", "job", "--follow", "--format", "jsonl"];
+    let mut follower = lake.command(&arguments).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
+    for id in 0..3 {
+        lake.ingest(topic.upsert(json!([id + 1]))).ok();
+        assert_eq!(serde_json::from_str::<Value>(&lines.next().unwrap().unwrap()).unwrap()["_change"], "upsert");
+    }
+    lines.next().unwrap().unwrap();
+    drop(lines);
+    lake.ingest(topic.upsert(json!([9]))).ok();
+    assert!(follower.wait().unwrap().success());
+    assert_eq!(lake.select(PULL, "id"), json!([[9]]));
+}
