@@ -21,7 +21,7 @@
 #![deny(unsafe_code)]
 
 // Each layer uses only those before it: error, env, schema, config, hudi, storage, ledger, table, maintain, cdc,
-// source, ingest, daemon, api, cli.
+// source, ingest, query, derive, flight, daemon, api, cli.
 mod api;
 mod cdc;
 #[doc(hidden)]
@@ -34,12 +34,13 @@ mod hudi;
 mod ingest;
 mod ledger;
 mod maintain;
+mod query;
 mod schema;
 mod source;
 mod storage;
 mod table;
 
-pub use api::Table;
+pub use api::{Sql, Table};
 pub use arrow;
 pub use config::Config;
 pub use daemon::Daemon;

@@ -1,6 +1,7 @@
 //! The library's handle on a table.
 
 mod consumers;
+mod sql;
 mod upkeep;
 
 use std::collections::BTreeMap;
@@ -17,6 +18,7 @@ use crate::ingest::{self, Replayed};
 use crate::maintain::{self, Finding, Seek, compact};
 use crate::storage::Storage;
 use crate::table::{self, DeadLetter, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow};
+pub use sql::Sql;
 
 /// A table that varved wrote. Every call sees the newest commit, and is safe beside a running daemon.
 ///

@@ -21,6 +21,7 @@ mod restore;
 mod run;
 mod savepoint;
 mod seek;
+mod sql;
 mod timeline;
 mod trim;
 mod upsert;
@@ -57,6 +58,8 @@ enum Command {
     Read(read::Read),
     /// Print what changed between two instants, as one row for each key
     Pull(pull::Pull),
+    /// Query the tables of a warehouse, and plain files, in SQL
+    Sql(sql::Sql),
     /// List, reset or delete the named consumers of a table's pulls
     #[command(subcommand)]
     Consumers(consumers::Consumers),
@@ -150,6 +153,7 @@ impl Command {
             Self::Upsert(command) => command.run().await,
             Self::Read(command) => command.run().await,
             Self::Pull(command) => command.run().await,
+            Self::Sql(command) => command.run(trim).await,
             Self::Timeline(command) => command.run().await,
             Self::Files(command) => command.run().await,
             Self::Locate(command) => command.run().await,
@@ -163,7 +167,6 @@ impl Command {
             Self::Export(command) => command.run().await,
             Self::Erase(command) => command.run().await,
             Self::Verify(command) => command.run().await,
-
             Self::Repair(command) => command.run().await,
             Self::Seek(command) => command.run().await,
             Self::DeadLetters(command) => command.run().await,

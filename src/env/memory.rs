@@ -6,6 +6,7 @@
 //! | 1/6 | Cached filters | The least recently used is dropped |
 //! | 1/4 | Merges of file slices | The next merge waits |
 //! | 1/8 | Kafka's prefetch, and records waiting to be decoded | Fetching stops |
+//! | 1/8 | Queries: Flight SQL and derived tables | They spill to disk, or fail |
 //!
 //! The rest is for the program itself, a commit's working space and the allocator's slack.
 
@@ -40,6 +41,10 @@ impl Memory {
     }
 
     pub fn source_bytes(&self) -> usize {
+        self.shared_bytes / 8
+    }
+
+    pub fn query_bytes(&self) -> usize {
         self.shared_bytes / 8
     }
 

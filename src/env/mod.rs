@@ -54,6 +54,12 @@ impl Env {
         Self::new(clock, StdRng::seed_from_u64(seed), Cpu::Inline, DEFAULT_MEMORY_BYTES)
     }
 
+    /// For queries beside ingestion. They work on their own threads, and cannot push its filters out of the cache.
+    pub fn for_queries(&self) -> Arc<Self> {
+        let seed = self.random() as u64;
+        Arc::new(Self::new(self.clock.clone(), StdRng::seed_from_u64(seed), Cpu::Inline, self.memory.query_bytes()))
+    }
+
     fn new(clock: Arc<dyn Clock>, random: StdRng, cpu: Cpu, memory_bytes: usize) -> Self {
         let memory = Memory::new(memory_bytes);
         Self { clock, cpu, memory, bloom_noise: 0, random: Mutex::new(random) }

@@ -11,6 +11,7 @@
 use std::borrow::Cow;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryBuilder, StringArray, StringBuilder};
+use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{
     Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType,
 };
@@ -78,7 +79,10 @@ impl KeyCodec {
     /// The sort keys of rows with the table's own columns.
     pub fn sort_keys(&self, columns: &[ArrayRef], rows: usize) -> BinaryArray {
         match self.parts.as_slice() {
-            [Part { column, kind: Kind::String, .. }] => return columns[*column].as_string::<i32>().clone().into(),
+            [] => return BinaryArray::new(OffsetBuffer::new_zeroed(rows), Vec::<u8>::new().into(), None),
+            [Part { column, kind: Kind::String, .. }] if columns[*column].null_count() == 0 => {
+                return columns[*column].as_string::<i32>().clone().into();
+            }
             [Part { column, kind: Kind::Bytes, .. }] => return columns[*column].as_binary::<i32>().clone(),
             _ => {}
         }
@@ -100,7 +104,8 @@ impl KeyCodec {
             key.push(u8::from(value.is_some()));
         }
         match value {
-            None => {}
+            // No text has this byte, and no number is empty.
+            None => key.extend(self.is_one_text().then_some(0xff)),
             Some(Sortable::Bytes(bytes)) if is_composite => {
                 // 0 0 ends the value and sorts before any byte of a longer one, where 0 is spelled 0 1.
                 for &byte in bytes {
@@ -113,8 +118,18 @@ impl KeyCodec {
         }
     }
 
-    /// The record keys of rows with the table's own columns. One whose key columns are all null has none.
+    /// The record keys of rows with the table's own columns. Only in a derived table can all key columns be null.
     pub fn record_keys(&self, columns: &[ArrayRef], rows: usize) -> StringArray {
+        let keys = self.record_keys_if_any(columns, rows);
+        if keys.null_count() == 0 {
+            return keys;
+        }
+        let all_null: String = self.parts.iter().flat_map(|part| [&part.label, NULL]).collect();
+        StringArray::from_iter_values(keys.iter().map(|key| key.unwrap_or(&all_null)))
+    }
+
+    /// The same, but a row whose key columns are all null has none.
+    pub fn record_keys_if_any(&self, columns: &[ArrayRef], rows: usize) -> StringArray {
         if let [Part { column, kind: Kind::String, .. }] = self.parts.as_slice() {
             let texts = columns[*column].as_string::<i32>();
             if texts.iter().flatten().all(|text| !text.is_empty() && !text.starts_with("__")) {
@@ -146,10 +161,9 @@ impl KeyCodec {
 
     fn write_escaped(&self, key: &mut String, value: &str, at: usize) {
         let holds_next_label = self.parts.get(at + 1).is_some_and(|next| value.contains(&next.label));
-        let reads_as_null = value == NULL && self.parts.len() > 1;
         if value.is_empty() {
             key.push_str(EMPTY);
-        } else if holds_next_label || reads_as_null || value == EMPTY || value.starts_with(ESCAPED) {
+        } else if holds_next_label || value == NULL || value == EMPTY || value.starts_with(ESCAPED) {
             key.push_str(ESCAPED);
             key.push_str(&value.replace('%', "%25").replace(',', "%2C"));
         } else {
@@ -182,7 +196,7 @@ impl KeyCodec {
             let unescaped =
                 spelled.strip_prefix(ESCAPED).map(|text| text.replace("%2C", ",").replace("%25", "%").into());
             let text = unescaped.unwrap_or(Cow::Borrowed(if spelled == EMPTY { "" } else { spelled }));
-            Some((spelled != NULL || self.parts.len() == 1).then_some(text))
+            Some((spelled != NULL).then_some(text))
         };
         self.parts.iter().enumerate().map(value).collect()
     }
@@ -325,6 +339,15 @@ mod tests {
         assert_eq!(composite, ["a:-1,b:1970-01-01", "a:9,b:__null__", "a:10,b:1969-12-31"]);
         let floats = Arc::new(Float32Array::from(vec![f32::NEG_INFINITY, -2.5, 0.1, f32::NAN]));
         assert_eq!(record_keys(vec![(Kind::Float, floats)]), ["-Infinity", "-2.5", "0.1", "NaN"]);
+    }
+
+    #[test]
+    fn a_null_is_a_key_of_its_own() {
+        let texts = Arc::new(StringArray::from(vec![Some(""), Some(NULL), Some("\u{10ffff}"), None]));
+        assert_eq!(record_keys(vec![(Kind::String, texts)]), [EMPTY, "__escaped____null__", "\u{10ffff}", NULL]);
+        let numbers = Arc::new(Int64Array::from(vec![None, Some(0)]));
+        assert_eq!(record_keys(vec![(Kind::Long, numbers.clone())]), [NULL, "0"]);
+        assert_eq!(record_keys(vec![(Kind::Long, numbers.clone()), (Kind::Long, numbers)])[0], "a:__null__,b:__null__");
     }
 
     #[test]

@@ -136,17 +136,18 @@ pub enum Block {
 #[derive(Default)]
 pub struct BlockReader {
     decoder: Option<(Vec<u8>, Decoder)>,
-    unread: &'static [usize],
+    /// Says by its name whether a column is wanted.
+    columns: Option<Chooser<str>>,
     /// Says by its record key whether a row is wanted.
-    pub choose: Option<Chooser>,
+    pub choose: Option<Chooser<[u8]>>,
 }
 
-type Chooser = Box<dyn Fn(&[u8]) -> bool + Send + Sync>;
+type Chooser<T> = Box<dyn Fn(&T) -> bool + Send + Sync>;
 
 impl BlockReader {
-    /// A reader that passes over these columns.
-    pub fn without(unread: &'static [usize]) -> Self {
-        Self { decoder: None, unread, choose: None }
+    /// A reader of some columns.
+    pub fn of(columns: Chooser<str>) -> Self {
+        Self { decoder: None, columns: Some(columns), choose: None }
     }
 
     pub fn decode(&mut self, block: &[u8]) -> Result<Block> {
@@ -173,7 +174,7 @@ impl BlockReader {
         // A decoder that failed holds half a row, so it is kept only after a success.
         let (schema, mut decoder) = match self.decoder.take() {
             Some((known, decoder)) if known == schema => (known, decoder),
-            _ => (schema.to_vec(), new_decoder(schema, self.unread)?),
+            _ => (schema.to_vec(), new_decoder(schema, self.columns.as_ref())?),
         };
         let count = take_length::<4>(content)?;
         require((1..=MAX_BLOCK_ROWS).contains(&count))?;
@@ -199,18 +200,22 @@ fn record_key(mut datum: &[u8]) -> Option<&[u8]> {
 /// The most rows in a data block.
 pub const MAX_BLOCK_ROWS: usize = 4096;
 
-fn new_decoder(schema: &[u8], unread: &[usize]) -> Result<Decoder> {
+fn new_decoder(schema: &[u8], wanted: Option<&Chooser<str>>) -> Result<Decoder> {
+    #[derive(serde::Deserialize)]
+    struct Field {
+        name: String,
+    }
     #[derive(serde::Deserialize)]
     struct Record {
-        fields: Vec<serde::de::IgnoredAny>,
+        fields: Vec<Field>,
     }
-    let columns = serde_json::from_slice::<Record>(schema).map_err(Error::damaged)?.fields.len();
+    let columns = serde_json::from_slice::<Record>(schema).map_err(Error::damaged)?.fields;
     let mut store = SchemaStore::new();
     let schema = AvroSchema::new(String::from_utf8(schema.to_vec()).map_err(Error::damaged)?);
     let fingerprint = store.register(schema).map_err(Error::damaged)?;
     let mut builder = ReaderBuilder::new().with_writer_schema_store(store).with_active_fingerprint(fingerprint);
-    if !unread.is_empty() {
-        builder = builder.with_projection((0..columns).filter(|column| !unread.contains(column)).collect());
+    if let Some(is_wanted) = wanted.filter(|is_wanted| !columns.iter().all(|column| is_wanted(&column.name))) {
+        builder = builder.with_projection((0..columns.len()).filter(|&at| is_wanted(&columns[at].name)).collect());
     }
     builder
         .with_decoder_mode(DecoderMode::UnframedDatum)

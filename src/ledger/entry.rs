@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Archive, Consumer, Erasure, Floor, Savepoint};
+use super::{Archive, Consumer, Erasure, Floor, Lease, Savepoint};
 use crate::config::Settings;
 use crate::hudi::Instant;
 use crate::hudi::timeline::Action;
@@ -66,6 +66,8 @@ pub enum Change {
         name: String,
         to: Option<Savepoint>,
     },
+    /// Keeps files for a remote reader.
+    Lease(Lease),
     /// Gives up the history before a floor. Its files are deleted afterwards.
     Clean {
         instant: Instant,
@@ -144,7 +146,33 @@ impl SideFiles {
     }
 }
 
+/// What the timeline says of a commit.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Summary {
+    pub instant: Instant,
+    pub completed: Instant,
+    pub entry: u64,
+    pub is_replace: bool,
+    pub upserts: u64,
+    pub deletes: u64,
+    pub dead_letters: u64,
+    pub offsets: Vec<OffsetRange>,
+}
+
 impl Commit {
+    pub fn summary(&self, entry: u64) -> Summary {
+        Summary {
+            instant: self.instant,
+            completed: self.completed,
+            entry,
+            is_replace: self.replaced.is_some(),
+            upserts: self.upserts,
+            deletes: self.deletes.iter().map(|file| file.rows).sum(),
+            dead_letters: self.dead_letters.iter().map(|file| file.rows).sum(),
+            offsets: self.offsets.clone(),
+        }
+    }
+
     pub fn action(&self, settings: &Settings) -> Action {
         if self.replaced.is_some() { Action::ReplaceCommit } else { Action::of_writes(settings) }
     }
@@ -201,6 +229,18 @@ pub struct Cursor {
     /// The source's position when the schema last changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schema_position: Option<String>,
+    /// In a derived table, unless it is only partly up to date.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub derived: Option<Derivation>,
+}
+
+/// What a derived table's rows are the result of.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Derivation {
+    /// Of the query, and of its sources' ids and schemas.
+    pub fingerprint: u64,
+    /// The last commit of each source, by its name.
+    pub sources: BTreeMap<String, Instant>,
 }
 
 /// The last truncate. Older rows may still be waiting in other partitions.

@@ -42,6 +42,14 @@ pub struct Consumer {
     pub seen: Instant,
 }
 
+/// Until a time, the floor stays at or below an entry and a commit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub entry: u64,
+    pub commit: Instant,
+    pub until: Instant,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Savepoint {
     pub commit: Instant,

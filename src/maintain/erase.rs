@@ -274,7 +274,7 @@ impl Eraser<'_> {
         table.recover(RollBack::All).await?;
         let head = table.refresh().await?;
         if head.erased_before > head.floor.commit {
-            let (floor, _) = clean::next_floor(table, &head, head.latest, Some(head.erased_before)).await?;
+            let (floor, _) = clean::next_floor(table, &head, |next| next.last_commit > head.erased_before).await?;
             clean::raise(table, &head, &floor, entry.min(floor.entry) - 1).await?;
         } else if head.floor.entry > head.pruned + 1 {
             clean::raise(table, &head, &table.state_at_floor(&head).await?, head.floor.entry - 1).await?;

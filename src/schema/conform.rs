@@ -6,7 +6,7 @@ use arrow::array::{
     Array, ArrayRef, AsArray, ListArray, MapArray, RecordBatch, RecordBatchOptions, StructArray, new_null_array,
 };
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Date32Type, Fields, SchemaRef, TimestampMicrosecondType};
+use arrow::datatypes::{DataType, Date32Type, Fields, SchemaRef, TimeUnit, TimestampMicrosecondType};
 use arrow::error::ArrowError;
 
 use super::calendar::{DAY_US, INFINITE_DAYS, INFINITE_US};
@@ -27,7 +27,7 @@ fn conform_fields<'a>(to: &Fields, rows: usize, find: impl Fn(&str) -> Option<&'
     conformed.collect()
 }
 
-fn conform_array(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+pub fn conform_array(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let nulls = array.nulls().cloned();
     Ok(match (array.data_type(), to) {
         (from, _) if from == to => array.clone(),
@@ -47,6 +47,10 @@ fn conform_array(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         (DataType::Struct(_), DataType::Struct(fields)) => {
             let columns = conform_fields(fields, array.len(), |name| array.as_struct().column_by_name(name))?;
             Arc::new(StructArray::try_new(fields.clone(), columns, nulls)?)
+        }
+        // A cast would go through the calendar, where infinity has no place.
+        (DataType::Timestamp(TimeUnit::Microsecond, _), DataType::Timestamp(TimeUnit::Microsecond, _)) => {
+            Arc::new(array.as_primitive::<TimestampMicrosecondType>().clone().with_data_type(to.clone()))
         }
         (DataType::Date32, DataType::Timestamp(..)) => {
             let midnights = array.as_primitive::<Date32Type>().try_unary::<_, TimestampMicrosecondType, _>(midnight);

@@ -7,7 +7,7 @@ use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, TimeUnit};
 
 use super::decimal::MAX_PRECISION;
-use super::{Column, Kind, fields, stored_name};
+use super::{Column, Kind, conform_array, fields, stored_name};
 use crate::error::{Error, Result};
 
 fn cast(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
@@ -26,9 +26,10 @@ pub fn adopt(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {
         Time32(_) | Time64(_) => {
             return Ok((Kind::Time, cast(&exactly(array, &Time64(TimeUnit::Microsecond))?, &Int64)?));
         }
-        Timestamp(_, zone) => {
+        Timestamp(unit, zone) => {
             let kind = if zone.is_some() { Kind::TimestampTz } else { Kind::Timestamp };
-            return Ok((kind.clone(), exactly(array, &kind.arrow())?));
+            let convert = if *unit == TimeUnit::Microsecond { conform_array } else { exactly };
+            return Ok((kind.clone(), convert(array, &kind.arrow())?));
         }
         Boolean => Kind::Boolean,
         Int8 | Int16 | Int32 | UInt8 | UInt16 => Kind::Int,

@@ -19,7 +19,7 @@ use arrow::datatypes::{self, DataType, Field, FieldRef, Fields, SchemaRef, TimeU
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-pub use conform::conform;
+pub use conform::{conform, conform_array};
 pub use evolve::Growth;
 
 /// The zone of every timestamp in Arrow. Unlike `UTC`, it needs no zone database.
@@ -49,6 +49,9 @@ pub mod meta {
 
 /// The stored column, and the folder, that hold the results of a table's partition transforms.
 pub const PARTITION_COLUMN: &str = "_varved_partition";
+
+/// The stored column that holds what a rollup's means and variances are made from.
+pub const ROLLUP_COLUMN: &str = "_varved_rollup";
 
 /// The column of a pull that says `upsert` or `delete`.
 pub const CHANGE_COLUMN: &str = "_change";
@@ -201,6 +204,11 @@ impl Schema {
             let names: Vec<&str> = self.columns.iter().map(|column| column.name.as_str()).collect();
             Error::config(format!("the table has no column `{name}`; its columns are {}", names.join(", ")))
         })
+    }
+
+    /// The columns that a user sees.
+    pub fn own_columns(&self) -> Vec<Column> {
+        self.columns.iter().filter(|column| column.name != ROLLUP_COLUMN).cloned().collect()
     }
 
     /// The columns of a data file: those of a stored row, and [`PARTITION_COLUMN`] after the meta columns if it has one.

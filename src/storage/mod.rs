@@ -15,7 +15,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
+use object_store::signer::Signer;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use url::Url;
 
 use crate::error::{Error, ErrorKind, Result, with_causes};
 pub use file::{CHUNK_BYTES, FileReader, Keeper, StoredFile, Upload};
@@ -33,6 +35,7 @@ pub struct Storage {
     location: Arc<str>,
     /// Where it is, if it is on a local disk.
     local_folder: Option<Arc<PathBuf>>,
+    signer: Option<Arc<dyn Signer>>,
 }
 
 /// The outcome of a create-only put.
@@ -48,7 +51,7 @@ pub enum Created {
 impl Storage {
     /// The root of any store.
     pub fn new(store: Arc<dyn ObjectStore>, location: &str) -> Self {
-        Self { store, root: Path::default(), location: location.into(), local_folder: None }
+        Self { store, root: Path::default(), location: location.into(), local_folder: None, signer: None }
     }
 
     pub fn location(&self) -> &str {
@@ -62,6 +65,7 @@ impl Storage {
             root: self.resolve(name)?,
             location: self.locate(name).into(),
             local_folder,
+            signer: self.signer.clone(),
         })
     }
 
@@ -79,6 +83,30 @@ impl Storage {
     /// A path as the user would write it.
     pub fn locate(&self, path: &str) -> String {
         format!("{}/{path}", self.location.trim_end_matches('/'))
+    }
+
+    pub fn store(&self) -> Arc<dyn ObjectStore> {
+        self.store.clone()
+    }
+
+    /// A path as another process would find it.
+    pub fn url(&self, path: &str) -> Result<Url> {
+        let url = match &self.local_folder {
+            Some(folder) => Url::from_file_path(&**folder).ok(),
+            None => Url::parse(&self.location).ok(),
+        };
+        let url = url.and_then(|mut url| {
+            url.path_segments_mut().ok()?.pop_if_empty().extend(path.split('/').filter(|name| !name.is_empty()));
+            Some(url)
+        });
+        url.ok_or_else(|| Error::input(format!("{} has no URL", self.location)))
+    }
+
+    /// An HTTP URL that reads the file for a while, without credentials. A local disk has none.
+    pub async fn presign(&self, path: &str, lifetime: Duration) -> Result<Option<Url>> {
+        let Some(signer) = &self.signer else { return Ok(None) };
+        let signed = signer.signed_url(reqwest::Method::GET, &self.resolve(path)?, lifetime).await;
+        signed.map(Some).map_err(|error| self.failure("presign", path, &error))
     }
 
     fn resolve(&self, path: &str) -> Result<Path> {
@@ -193,6 +221,15 @@ impl Storage {
         let mut upload = Upload::new(self.clone(), path);
         upload.write(bytes).await?;
         upload.finish().await
+    }
+
+    /// The names of the folders right below it, sorted.
+    pub async fn folders(&self) -> Result<Vec<String>> {
+        let listed = self.store.list_with_delimiter(Some(&self.root)).await;
+        let folders = listed.map_err(|error| self.failure("list", "", &error))?.common_prefixes;
+        let mut names: Vec<String> = folders.iter().filter_map(Path::filename).map(String::from).collect();
+        names.sort_unstable();
+        Ok(names)
     }
 
     /// The paths of all files below a folder, sorted.

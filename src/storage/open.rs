@@ -10,6 +10,7 @@ use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
+use object_store::signer::Signer;
 use object_store::{ObjectStore, RetryConfig};
 use url::Url;
 
@@ -45,7 +46,8 @@ impl Storage {
             _ => return Err(bad(&"give a folder, or an s3://, gs:// or az:// URL")),
         };
         let root = Path::from_url_path(url.path()).map_err(|error| bad(&error))?;
-        Ok(Self { root, ..Self::new(store.map_err(|error| bad(&error))?, location) })
+        let (store, signer) = store.map_err(|error| bad(&error))?;
+        Ok(Self { root, signer: Some(signer), ..Self::new(store, location) })
     }
 
     fn on_disk(location: &str, path: &std::path::Path, options: &BTreeMap<String, Secret>) -> Result<Self> {
@@ -57,13 +59,14 @@ impl Storage {
         let bad = |cause: &dyn std::fmt::Display| Error::config(format!("cannot use the folder `{location}`: {cause}"));
         let folder = local::absolute(path).map_err(|error| bad(&error))?;
         let root = Path::from_absolute_path(&folder).map_err(|error| bad(&error))?;
-        let store = shared(LocalFileSystem::new().with_fsync(true));
+        let store = Arc::new(LocalFileSystem::new().with_fsync(true));
         Ok(Self { root, local_folder: Some(Arc::new(folder)), ..Self::new(store, location) })
     }
 }
 
-fn shared(store: impl ObjectStore) -> Arc<dyn ObjectStore> {
-    Arc::new(store)
+fn shared(store: impl ObjectStore + Signer) -> (Arc<dyn ObjectStore>, Arc<dyn Signer>) {
+    let store = Arc::new(store);
+    (store.clone(), store)
 }
 
 /// Short, so that an outage soon shows in the log, and so that a put cannot land long after it was given up.

@@ -98,7 +98,7 @@ impl Changes {
     ) -> Result<Self> {
         let codec = KeyCodec::new(&schema)?;
         let (sort_keys, record_keys) =
-            (codec.sort_keys(rows.columns(), events.len()), codec.record_keys(rows.columns(), events.len()));
+            (codec.sort_keys(rows.columns(), events.len()), codec.record_keys_if_any(rows.columns(), events.len()));
         Ok(Self { schema, has_row_shape, excluded: Arc::default(), events, rows, positions, sort_keys, record_keys })
     }
 

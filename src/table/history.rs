@@ -11,7 +11,7 @@ use super::state::{Plan, State};
 use crate::error::{Error, ErrorKind, Result};
 use crate::hudi::Instant;
 use crate::hudi::timeline::Action;
-use crate::ledger::{self, Change, Commit, DataFile, OffsetRange, Savepoint};
+use crate::ledger::{self, Change, Commit, OffsetRange, Savepoint, Summary};
 
 /// One instant of a table's timeline.
 #[derive(Debug, Clone, Serialize)]
@@ -39,18 +39,20 @@ pub struct TimelineRow {
 }
 
 impl TimelineRow {
-    fn of_commit(commit: &Commit, state: &State, entry: u64) -> Self {
-        let rows = |file: &Arc<DataFile>| file.rows;
+    fn of_commit(summary: Summary, state: &State) -> Self {
+        let Summary { instant, completed, entry, is_replace, upserts, deletes, dead_letters, offsets } = summary;
+        let action =
+            if is_replace { Action::ReplaceCommit } else { Action::of_writes(&state.settings) }.completed_word();
         Self {
-            instant: commit.instant,
-            completed: Some(commit.completed),
+            instant,
+            completed: Some(completed),
             entry,
-            action: commit.action(&state.settings).completed_word(),
+            action,
             state: "completed",
-            upserts: commit.upserts,
-            deletes: commit.deletes.iter().map(rows).sum(),
-            dead_letters: commit.dead_letters.iter().map(rows).sum(),
-            offsets: commit.offsets.clone(),
+            upserts,
+            deletes,
+            dead_letters,
+            offsets,
         }
     }
 
@@ -75,6 +77,9 @@ impl Table {
             (plan.instant, TimelineRow::of_upkeep(Action::Compaction, plan.instant, None, plan.entry))
         };
         let mut rows: BTreeMap<Instant, TimelineRow> = state.plans.values().map(pending).collect();
+        // So may the commit that the history begins with.
+        let first = self.state_at_floor(&state).await?.last_summary;
+        rows.extend(first.map(|summary| (summary.instant, TimelineRow::of_commit(summary, &state))));
         let mut entries = std::pin::pin!(self.entries(state.pruned + 1..=state.entry));
         while let Some(entry) = entries.try_next().await? {
             for change in state.changes_in(&entry) {
@@ -82,8 +87,7 @@ impl Table {
                     TimelineRow::of_upkeep(action, *instant, completed, entry.number)
                 };
                 let row = match change {
-                    Change::Commit(commit) => TimelineRow::of_commit(commit, &state, entry.number),
-
+                    Change::Commit(commit) => TimelineRow::of_commit(commit.summary(entry.number), &state),
                     Change::Compacted { instant, completed, .. } => {
                         upkeep(Action::Compaction, instant, Some(*completed))
                     }
@@ -134,6 +138,27 @@ impl Table {
         }
         state.id = head.id.clone();
         Ok(Arc::new(state))
+    }
+
+    /// The table as this handle, or another, saw it at an entry.
+    pub(crate) async fn state_at_entry(&self, head: Arc<State>, number: u64) -> Result<Arc<State>> {
+        if number == head.entry {
+            return Ok(head);
+        }
+        if !(head.floor.entry..head.entry).contains(&number) {
+            return Err(Error::new(
+                ErrorKind::Expired,
+                format!("ledger entry {number} lies outside the table's history"),
+            ));
+        }
+        let mut state = match self.checkpoint_where(head.floor.entry + 1..=number, |_| true).await? {
+            Some(state) => state,
+            None => self.state_at_floor(&head).await?,
+        };
+        self.entries(state.entry + 1..=number)
+            .try_for_each(|entry| futures::future::ready(state.apply(&entry)))
+            .await?;
+        Ok(Arc::new(State { floor: head.floor, ..state }))
     }
 
     pub(crate) async fn saved_state(&self, savepoint: &Savepoint) -> Result<State> {

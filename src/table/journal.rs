@@ -67,6 +67,12 @@ impl Table {
         Ok(StoreLedger::new(storage)?.head(0).await? > 0)
     }
 
+    /// False if the table has been deleted, or made anew, since this handle opened it.
+    pub(crate) async fn is_still_there(&self) -> Result<bool> {
+        let state = self.refresh().await?;
+        Ok(self.entry_if_any(state.entry).await?.is_some_and(|entry| !state.changes_in(&entry).is_empty()))
+    }
+
     /// Records the settings, if they changed.
     pub(crate) async fn configure(&self, settings: &Settings) -> Result<Arc<State>> {
         let fresh_key = format!("{:032x}", self.env().random());

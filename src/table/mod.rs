@@ -9,6 +9,7 @@ pub mod index;
 mod inspect;
 mod journal;
 pub mod layout;
+mod lease;
 pub mod position;
 pub mod prune;
 pub mod publish;
@@ -16,6 +17,7 @@ mod pull;
 mod read;
 mod recover;
 pub mod rows;
+mod scan;
 pub mod state;
 mod turn;
 pub mod write;
@@ -30,6 +32,7 @@ pub use inspect::{FileSlice, Location};
 pub use pull::Pull;
 pub use read::{ReadOptions, Rows, View};
 pub use recover::{LATE_PUTS, RollBack};
+pub use scan::{Batches, Part, Pending, Scan, Selection, Wanted};
 
 use async_trait::async_trait;
 

@@ -61,6 +61,7 @@ pub fn publication(entry: &Entry, state: &State) -> Vec<(String, Vec<u8>)> {
             | Change::Abort(_)
             | Change::Seek { .. }
             | Change::Reserve(_)
+            | Change::Lease(_)
             | Change::Consumer { .. }
             | Change::Savepoint { .. } => {}
         }

@@ -4,26 +4,22 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use arrow::array::{RecordBatch, StringArray};
+use arrow::array::RecordBatch;
+use arrow::compute::filter_record_batch;
 use arrow::datatypes::SchemaRef;
 use futures::stream::BoxStream;
-use futures::{Stream, StreamExt, TryStreamExt, future, stream};
+use futures::{Stream, StreamExt, TryStreamExt, future};
+use serde::{Deserialize, Serialize};
 
-use super::Table;
 use super::prune::Predicate;
-use super::rows::{Keyed, KeyedStream, Reader};
-use super::state::{Slice, State};
+use super::{Selection, Table};
 use crate::error::Result;
 use crate::hudi::Instant;
-use crate::hudi::partition::transforms_in;
-use crate::ledger::DataFile;
-use crate::schema::{Column, Schema, arrow_schema, meta};
-
-/// How many slices are being opened while one is read.
-const SLICES_AHEAD: usize = 3;
+use crate::schema::{Column, arrow_schema};
 
 /// Which files a read merges.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum View {
     /// Base files and logs: every committed change.
@@ -97,80 +93,18 @@ impl Stream for Rows {
 
 impl Table {
     pub async fn read(&self, options: ReadOptions) -> Result<Rows> {
-        let mut state = self.refresh().await?;
-        if let Some(instant) = options.as_of {
-            state = self.state_as_of(state, instant).await?;
-        }
-        let predicate = options.filter.map(|text| Predicate::parse(&text, &state.schema)).transpose()?.map(Arc::new);
-        let reader = Reader::new(self, &state.schema)?.skipping(predicate.clone());
-        let reader = if options.meta || predicate.is_some() { reader.whole() } else { reader };
-        let columns = match options.meta {
-            true => state.schema.file_columns(state.settings.has_partition_column()),
-            false => state.schema.columns.clone(),
-        };
-        let schema = arrow_schema(&columns);
-        let batches =
-            reader.select(state.files_for(options.view, predicate.as_deref()), &state.schema).and_then(move |batch| {
-                let passes = predicate.as_ref().map(|predicate| predicate.matches(&batch.rows));
-                let passed = passes.map_or_else(|| Ok(batch.clone()), |passes| batch.filter(|row| passes[row]));
-                future::ready(passed.and_then(|passed| shown(&passed, &schema)))
-            });
-        Ok(Rows::new(columns, batches.try_filter(|rows| future::ready(rows.num_rows() > 0)).boxed()))
-    }
-}
-
-/// Some of the rows' columns, by name.
-pub fn shown(batch: &Keyed, schema: &SchemaRef) -> Result<RecordBatch> {
-    let transforms = || {
-        Arc::new(batch.text(meta::PARTITION_PATH).iter().map(|path| transforms_in(path?)).collect::<StringArray>()) as _
-    };
-    let columns =
-        schema.fields().iter().map(|field| batch.rows.column_by_name(field.name()).cloned().unwrap_or_else(transforms));
-    let options = arrow::array::RecordBatchOptions::new().with_row_count(Some(batch.len()));
-    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect(), &options)?)
-}
-
-impl State {
-    /// For each slice that may have such rows, the files to merge.
-    pub fn files_for(&self, view: View, predicate: Option<&Predicate>) -> Vec<Vec<Arc<DataFile>>> {
-        let of_slice = |slice: &Arc<Slice>| {
-            let mut files =
-                predicate.map_or_else(|| slice.files().cloned().collect(), |some| some.files_of(slice, &self.schema));
-            files.retain(|file| view == View::Snapshot || file.is_base());
-            files
-        };
-        self.slices.values().map(of_slice).filter(|files| !files.is_empty()).collect()
-    }
-}
-
-impl Reader {
-    /// Like [`Self::scan`], but by the index if the reader's predicate names its keys.
-    pub fn select(&self, slices: Vec<Vec<Arc<DataFile>>>, schema: &Schema) -> KeyedStream {
-        let Some(keys) = self.predicate.as_ref().and_then(|predicate| predicate.keys(schema)).map(Arc::new) else {
-            return self.scan(slices);
-        };
-        let reader = self.clone().skipping(None);
-        let find = move |files| {
-            let (reader, keys) = (reader.clone(), keys.clone());
-            async move { reader.find_in(files, &keys).await }
-        };
-        stream::iter(slices)
-            .map(find)
-            .buffered(SLICES_AHEAD)
-            .map_ok(|found| stream::iter(found).map(Ok))
-            .try_flatten()
-            .boxed()
-    }
-
-    /// The live rows of each slice's files, slice after slice.
-    pub fn scan(&self, slices: Vec<Vec<Arc<DataFile>>>) -> KeyedStream {
-        let reader = self.clone();
-        let opened = stream::iter(slices).map(move |files| reader.merge(files).into_future()).buffered(SLICES_AHEAD);
-        opened
-            .flat_map(|(first, rest)| match first {
-                Some(first) => stream::iter([first]).chain(rest).boxed(),
-                None => stream::empty().boxed(),
-            })
-            .boxed()
+        let selection = Selection { view: options.view, until: options.as_of, ..Selection::default() };
+        let scan = self.scan(self.refresh().await?, selection).await?;
+        let predicate =
+            options.filter.map(|text| Predicate::parse(&text, &scan.state.schema)).transpose()?.map(Arc::new);
+        let (columns, mut read) = (scan.columns(options.meta), scan.columns(true));
+        read.retain(|column| columns.contains(column) || predicate.as_ref().is_some_and(|some| some.tests(column)));
+        let shown: Vec<usize> = (0..read.len()).filter(|&at| columns.contains(&read[at])).collect();
+        let batches = scan.read(scan.parts(predicate.as_deref()), scan.wanting(arrow_schema(&read), predicate.clone()));
+        let passed = batches.map(move |batch| {
+            let (batch, Some(predicate)) = (batch.clone()?, &predicate) else { return batch };
+            Ok(filter_record_batch(&batch.project(&shown)?, &predicate.matches(&batch).into())?)
+        });
+        Ok(Rows::new(columns, passed.try_filter(|rows| future::ready(rows.num_rows() > 0)).boxed()))
     }
 }

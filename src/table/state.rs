@@ -10,8 +10,8 @@ use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::ledger::{
-    Archive, Change, Commit, Consumer, Cursor, DataFile, Entry, Erasure, Floor, GroupFile, Owners, Savepoint,
-    SideFiles, SortKey,
+    Archive, Change, Commit, Consumer, Cursor, DataFile, Entry, Erasure, Floor, GroupFile, Lease, Owners, Savepoint,
+    SideFiles, SortKey, Summary,
 };
 use crate::schema::Schema;
 
@@ -34,8 +34,12 @@ pub struct State {
     pub revision: u64,
     pub latest: Instant,
     pub last_commit: Instant,
+    /// Of that commit, whose entry may have been pruned.
+    pub last_summary: Option<Summary>,
     pub settings: Arc<Settings>,
     pub schema: Arc<Schema>,
+    /// Files from this instant on have that schema.
+    pub schema_since: Instant,
     pub cursor: Cursor,
     /// The newest slice of each file group, by the group's id.
     pub slices: BTreeMap<String, Arc<Slice>>,
@@ -49,6 +53,7 @@ pub struct State {
     pub reservation: Option<(String, u64)>,
     pub consumers: BTreeMap<String, Consumer>,
     pub savepoints: BTreeMap<String, Savepoint>,
+    pub leases: Vec<Lease>,
     pub floor: Floor,
     /// The floors that the archive has not reached, oldest first.
     pub recent_floors: Vec<Floor>,
@@ -175,6 +180,10 @@ impl State {
                 // So the next commit is later than the savepoint's own file, and lets a clean judge that.
                 to.as_ref().and_then(|saved| layout::instant_of(&saved.file.path)).unwrap_or_default()
             }
+            Change::Lease(lease) => {
+                self.leases.push(*lease);
+                self.latest
+            }
             Change::Clean { floor, pruned, .. } => {
                 (self.floor, self.pruned) = (*floor, self.pruned.max(*pruned));
                 self.recent_floors.push(*floor);
@@ -189,6 +198,7 @@ impl State {
             }
         };
         self.latest = self.latest.max(time);
+        self.leases.retain(|lease| lease.until > time);
         if matches!(change, Change::Configure(_) | Change::Commit(_) | Change::Plan { .. } | Change::Seek { .. }) {
             self.revision = self.entry;
         }
@@ -215,7 +225,7 @@ impl State {
                 )));
             }
         }
-        self.last_commit = commit.instant;
+        (self.last_commit, self.last_summary) = (commit.instant, Some(commit.summary(self.entry)));
         self.cursor = commit.cursor.clone();
         self.reservation = None;
         self.erasures.extend(commit.erasures.iter().cloned());
@@ -225,8 +235,8 @@ impl State {
         if let Some(settings) = &commit.settings {
             self.settings = settings.clone();
         }
-        if let Some(schema) = &commit.schema {
-            self.schema = schema.clone();
+        if let Some(schema) = commit.schema.as_ref().filter(|schema| **schema != self.schema) {
+            (self.schema, self.schema_since) = (schema.clone(), commit.instant);
         }
         for group in commit.replaced.iter().flat_map(BTreeMap::keys) {
             self.slices.remove(group);

@@ -62,6 +62,10 @@ impl Output {
         self.format() != Format::Table || self.output.is_some()
     }
 
+    pub fn holds_one_result(&self) -> bool {
+        self.path().is_some() || matches!(self.format(), Format::Parquet | Format::Arrow)
+    }
+
     /// Prints items as rows. `columns` names their fields, in the style of the `columns` setting.
     pub async fn list(&self, columns: &str, items: Vec<impl Serialize + Send + 'static>) -> Result<()> {
         self.stream(

@@ -38,13 +38,19 @@ pub struct Csv {
 
 impl Csv {
     pub fn new(columns: Vec<Column>) -> Self {
-        let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
+        let names: Vec<String> =
+            columns.iter().map(|column| quoted(&column.name).unwrap_or_else(|| column.name.clone())).collect();
         Self { out: names.join(",") + "\n", columns }
     }
 
     pub fn without_header(columns: Vec<Column>) -> Self {
         Self { out: String::new(), columns }
     }
+}
+
+/// `None` if it needs no quotes.
+fn quoted(text: &str) -> Option<String> {
+    (text.is_empty() || text.contains([',', '"', '\n', '\r'])).then(|| format!("\"{}\"", text.replace('"', "\"\"")))
 }
 
 impl Printer for Csv {
@@ -54,10 +60,7 @@ impl Printer for Csv {
             for (at, (column, array)) in self.columns.iter().zip(batch.columns()).enumerate() {
                 value.clear();
                 write_text(&mut value, &column.kind, array, row);
-                if array.is_valid(row) && (value.is_empty() || value.contains([',', '"', '\n', '\r'])) {
-                    value = format!("\"{}\"", value.replace('"', "\"\""));
-                }
-                self.out += &value;
+                self.out += array.is_valid(row).then(|| quoted(&value)).flatten().as_ref().unwrap_or(&value);
                 self.out.push(if at + 1 == self.columns.len() { '\n' } else { ',' });
             }
         }

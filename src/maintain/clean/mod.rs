@@ -77,7 +77,13 @@ pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     let retain = Duration::from_millis(options.retain_ms(&head) as u64);
     // The ledger's time can run ahead of the clock.
     let cutoff = if retain.is_zero() { head.latest } else { before(retain) };
-    let (floor, has_risen) = next_floor(table, &head, cutoff, head.slowest_consumer(now_ms)).await?;
+    let consumer = head.slowest_consumer(now_ms);
+    let is_too_far = |next: &State| {
+        next.latest > cutoff
+            || consumer.is_some_and(|position| next.last_commit > position)
+            || head.has_lease_below(next, now_ms)
+    };
+    let (floor, has_risen) = next_floor(table, &head, is_too_far).await?;
     let mut cleaned = Cleaned { earliest: head.earliest().max(floor.last_commit), ..Cleaned::default() };
     if options.dry_run {
         return Ok(Cleaned { deleted: sweep::find(table, &head, &floor).await?.deleted, ..cleaned });
@@ -92,12 +98,11 @@ pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     Ok(cleaned)
 }
 
-/// The table at the last entry that is no later than a time and a consumer, and whether that is above the floor.
+/// The table at the last entry that is not too far, and whether that is above the floor.
 pub(super) async fn next_floor(
     table: &Table,
     head: &State,
-    cutoff: Instant,
-    consumer: Option<Instant>,
+    is_too_far: impl Fn(&State) -> bool,
 ) -> Result<(State, bool)> {
     let old = table.state_at_floor(head).await?;
     let (mut state, mut changes_files) = (old.clone(), false);
@@ -105,7 +110,7 @@ pub(super) async fn next_floor(
     while let Some(entry) = entries.try_next().await? {
         let mut next = state.clone();
         next.apply(&entry)?;
-        if next.latest > cutoff || consumer.is_some_and(|position| next.last_commit > position) {
+        if is_too_far(&next) {
             break;
         }
         changes_files |=
@@ -130,8 +135,12 @@ pub(super) async fn raise(table: &Table, head: &State, at: &State, pruned: u64) 
     };
     let propose = |state: &State| {
         let (now_ms, is_overtaken) = (table.env().clock.now_ms(), state.floor != head.floor);
-        if is_overtaken || state.slowest_consumer(now_ms).is_some_and(|position| position < floor.commit) {
-            return Err(Error::conflict("another clean, or a consumer, came first; try again"));
+        let is_newly_leased = state.has_lease_below(at, now_ms) && !head.has_lease_below(at, now_ms);
+        if is_overtaken
+            || is_newly_leased
+            || state.slowest_consumer(now_ms).is_some_and(|position| position < floor.commit)
+        {
+            return Err(Error::conflict("another clean, or a reader, came first; try again"));
         }
         let set_at = state.latest.max(instant).next(now_ms);
         Ok(Some(Change::Clean { instant, floor: Floor { set_at, ..floor }, pruned }))

@@ -113,12 +113,12 @@ impl Predicate {
         };
         let in_file = |file: &DataFile, column: &Column, test: &Test| match &file.range {
             _ if file.rows == 0 => false,
-            _ if column.name == META_COLUMNS[meta::COMMIT_TIME] => {
+            _ if column.name == META_COLUMNS[meta::COMMIT_TIME] && !file.bounds.contains_key(&column.name) => {
                 let instant = file.instant.to_string();
                 test.may_pass_between(if file.is_base() { &[] } else { instant.as_bytes() }, instant.as_bytes())
             }
             Some((least, greatest)) if schema.key == [column.name.as_str()] => {
-                test.may_pass_between(&least.0, &greatest.0)
+                matches!(test, Test::Null) || test.may_pass_between(&least.0, &greatest.0)
             }
             _ => file.bounds.get(&column.name).is_none_or(|bounds| test.may_pass(bounds)),
         };

@@ -13,7 +13,7 @@ use parquet::file::metadata::ParquetMetaData;
 use super::Predicate;
 use crate::hudi::key::Sortable;
 use crate::ledger::{Bounds, SortKey};
-use crate::schema::{Column, Kind, Schema};
+use crate::schema::{Column, Kind, META_COLUMNS, Schema, meta};
 
 /// The ledger keeps the bounds of this many columns. Those of others are in the files alone.
 const LEDGER_COLUMNS: usize = 32;
@@ -32,7 +32,8 @@ pub fn bounds_of_file(footer: &ParquetMetaData, schema: &Schema) -> BTreeMap<Str
     };
     // The bounds of a key of one column are the file's range.
     let columns = schema.columns.iter().filter(|column| schema.key != [column.name.as_str()]);
-    columns.filter_map(of_column).take(LEDGER_COLUMNS).collect()
+    let commit_time = of_column(&Column::new(META_COLUMNS[meta::COMMIT_TIME], Kind::String));
+    columns.filter_map(of_column).take(LEDGER_COLUMNS).chain(commit_time).collect()
 }
 
 impl Predicate {
@@ -54,6 +55,12 @@ impl Predicate {
             })
         };
         cuts.windows(2).map(|pair| pair[0]..pair[1]).filter(may_match).collect()
+    }
+
+    pub fn tests(&self, column: &Column) -> bool {
+        let mut is_tested = false;
+        self.each_column(&mut |tested| is_tested |= tested.name == column.name);
+        is_tested
     }
 
     fn each_column(&self, visit: &mut impl FnMut(&Column)) {

@@ -67,10 +67,9 @@ impl BaseScan {
         };
         let mut builder = ParquetPushDecoderBuilder::try_new_decoder(Arc::new(metadata)).map_err(unreadable(&file))?;
         let stored = builder.parquet_schema();
-        let read = (0..stored.root_schema().get_fields().len()).filter(|column| match keys_only {
-            true => reader.is_key(stored.root_schema().get_fields()[*column].name()),
-            false => !reader.unread.contains(column),
-        });
+        let (fields, is_read) =
+            (stored.root_schema().get_fields(), if keys_only { Reader::is_key } else { Reader::reads });
+        let read = (0..fields.len()).filter(|&column| is_read(&reader, fields[column].name()));
         let projection = ProjectionMask::roots(stored, read);
         builder = builder.with_projection(projection);
         if let Some(ranges) = only {

@@ -26,7 +26,8 @@ impl Reader {
 
     /// With `only`, rows of other keys are passed over without being decoded, unless their hashes collide.
     pub async fn log_of(&self, file: &DataFile, readahead_bytes: usize, only: Option<Arc<KeySet>>) -> Result<OpenLog> {
-        let mut blocks = BlockReader::without(self.unread);
+        let reader = self.clone();
+        let mut blocks = BlockReader::of(Box::new(move |column| reader.reads(column)));
         if let Some(keys) = only {
             blocks.choose = Some(Box::new(move |record_key| keys.has_hash(key::hash_bytes(record_key))));
         }

@@ -117,7 +117,9 @@ pub struct Reader {
     pub table: Table,
     pub stored_schema: SchemaRef,
     codec: Arc<KeyCodec>,
-    unread: &'static [usize],
+    /// The meta columns that are left null, or made from the key.
+    unread: Arc<[usize]>,
+    makes_record_keys: bool,
     /// Pages of base files that hold no such row are passed over. Other rows that fail it still come.
     pub predicate: Option<Arc<Predicate>>,
 }
@@ -125,13 +127,28 @@ pub struct Reader {
 impl Reader {
     pub fn new(table: &Table, schema: &Schema) -> Result<Self> {
         let (stored_schema, codec) = (arrow_schema(&schema.stored_columns()), Arc::new(KeyCodec::new(schema)?));
-        let unread = &[meta::RECORD_KEY, meta::PARTITION_PATH, meta::FILE_NAME][usize::from(!codec.is_one_text())..];
-        Ok(Self { table: table.clone(), stored_schema, codec, unread, predicate: None })
+        let makes_record_keys = codec.is_one_text();
+        let unread =
+            [meta::RECORD_KEY, meta::PARTITION_PATH, meta::FILE_NAME][usize::from(!makes_record_keys)..].into();
+        Ok(Self { table: table.clone(), stored_schema, codec, unread, makes_record_keys, predicate: None })
+    }
+
+    /// A reader of some columns alone. It cannot look keys up, and merges only `with_keys`.
+    pub fn narrow(table: &Table, schema: &Schema, is_wanted: impl Fn(&str) -> bool, with_keys: bool) -> Result<Self> {
+        let key = if with_keys { schema.key.clone() } else { Vec::new() };
+        let columns = schema.columns.iter().filter(|column| is_wanted(&column.name) || key.contains(&column.name));
+        let unread = (0..meta::COUNT).filter(|&column| !is_wanted(META_COLUMNS[column])).collect();
+        let all = Self::new(table, &Schema { columns: columns.cloned().collect(), key })?;
+        Ok(Self { unread, makes_record_keys: false, ..all })
+    }
+
+    fn reads(&self, name: &str) -> bool {
+        self.stored_schema.fields().find(name).is_some_and(|(at, _)| !self.unread.contains(&at))
     }
 
     /// A reader of every column as it is stored.
     pub fn whole(self) -> Self {
-        Self { unread: &[], ..self }
+        Self { unread: Arc::default(), makes_record_keys: false, ..self }
     }
 
     pub fn skipping(self, predicate: Option<Arc<Predicate>>) -> Self {
@@ -155,7 +172,7 @@ impl Reader {
 
     fn with_keys(&self, mut columns: Vec<ArrayRef>) -> Result<Keyed> {
         let rows = columns[meta::COMMIT_TIME].len();
-        if self.unread.contains(&meta::RECORD_KEY) {
+        if self.makes_record_keys {
             columns[meta::RECORD_KEY] = Arc::new(self.codec.record_keys(&columns[meta::COUNT..], rows));
         }
         Ok(Keyed {

@@ -1,0 +1,56 @@
+//! SQL over a warehouse.
+
+use std::collections::BTreeMap;
+
+use futures::TryStreamExt;
+
+use crate::env::{DEFAULT_MEMORY_BYTES, Env};
+use crate::query::{self, Access, Engine, Session, Statement};
+use crate::storage::Storage;
+use crate::{Result, Rows};
+
+/// A SQL session on the tables of a warehouse. `docs/sql.md` describes the dialect.
+///
+/// ```no_run
+/// # async fn example() -> varved::Result<()> {
+/// let mut sql = varved::Sql::open("lake")?;
+/// let rows = sql.run("SELECT region, sum(total) FROM orders GROUP BY region").await?;
+/// # Ok(())
+/// # }
+/// ```
+pub struct Sql(Session);
+
+impl Sql {
+    /// Opens a warehouse by its folder or URL. Its queries may read and write plain files too.
+    pub fn open(warehouse: &str) -> Result<Self> {
+        Self::open_with(warehouse, [], DEFAULT_MEMORY_BYTES)
+    }
+
+    /// The same with `object_store` options, and a memory budget past which sorts, joins and aggregates spill to disk.
+    pub fn open_with<'a>(
+        warehouse: &str,
+        options: impl IntoIterator<Item = (&'a str, &'a str)>,
+        memory_bytes: usize,
+    ) -> Result<Self> {
+        let options: BTreeMap<_, _> = options.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        let (storage, env) = (Storage::open(warehouse, &options)?, Env::system(memory_bytes));
+        let share = env.memory.query_bytes() * 4;
+        Session::new(&Engine::new(storage, env, share, false)?, Access::Local).map(Self)
+    }
+
+    /// Runs statements that `;` separates, and returns the rows of the last, if it has any to show.
+    pub async fn run(&mut self, statements: &str) -> Result<Option<Rows>> {
+        let mut last: Option<Rows> = None;
+        for statement in query::parse(statements)? {
+            if let Some(earlier) = last {
+                earlier.try_for_each(async |_| Ok(())).await?;
+            }
+            last = self.execute(statement).await?;
+        }
+        Ok(last)
+    }
+
+    pub(crate) async fn execute(&mut self, statement: Statement) -> Result<Option<Rows>> {
+        self.0.execute(statement).await
+    }
+}

@@ -1,0 +1,83 @@
+//! `varved sql`
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use clap::Args;
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+
+use super::output::Output;
+use super::trim::{Trim, keep_within};
+use crate::config::Size;
+use crate::query::{is_query, parse};
+use crate::{Error, Result};
+
+#[derive(Args)]
+pub struct Sql {
+    /// The folder or URL that holds the tables
+    #[arg(long, short, env = "VARVED_WAREHOUSE")]
+    warehouse: String,
+    /// Statements, separated by `;` [default: those on stdin, or a prompt]
+    query: Option<String>,
+    /// Take the statements from this file
+    #[arg(long, value_name = "FILE", conflicts_with = "query")]
+    file: Option<PathBuf>,
+    /// Past this budget, sorts, joins and aggregates spill to disk
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = |text: &str| Size::try_from(text.to_string()))]
+    memory: Size,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Sql {
+    pub async fn run(self, trim: Trim) -> Result<()> {
+        let budget_bytes = self.memory.0 as usize;
+        std::thread::spawn(move || keep_within(budget_bytes, trim));
+        let mut session = crate::Sql::open_with(&self.warehouse, [], budget_bytes)?;
+        let text = match (&self.query, &self.file) {
+            (Some(query), _) => Ok(query.clone()),
+            (_, Some(file)) => std::fs::read_to_string(file),
+            _ if io::stdin().is_terminal() => return self.prompt(&mut session).await,
+            _ => io::read_to_string(io::stdin()),
+        };
+        let text = text.map_err(|error| Error::input(format!("cannot read the statements: {error}")))?;
+        self.answer(&mut session, text.trim_start_matches('\u{feff}')).await
+    }
+
+    async fn answer(&self, session: &mut crate::Sql, text: &str) -> Result<()> {
+        let statements = parse(text)?;
+        if statements.iter().filter(|statement| is_query(statement)).count() > 1 && self.output.holds_one_result() {
+            return Err(Error::config("a file, Parquet and Arrow hold the rows of one query; run the others apart"));
+        }
+        for statement in statements {
+            if let Some(rows) = session.execute(statement).await? {
+                self.output.rows(rows).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn prompt(&self, session: &mut crate::Sql) -> Result<()> {
+        let (mut editor, mut text) = (DefaultEditor::new().map_err(Error::input)?, String::new());
+        eprintln!("End a statement with `;`. Try SHOW TABLES; and leave with Ctrl-D.");
+        loop {
+            match editor.readline(if text.is_empty() { "varved> " } else { "     -> " }) {
+                Ok(line) if ["\\q", "quit", "exit"].contains(&line.trim().trim_end_matches(';')) => return Ok(()),
+                Ok(line) => text = format!("{text}\n{line}").trim().into(),
+                Err(ReadlineError::Interrupted) => text.clear(),
+                Err(ReadlineError::Eof) => return Ok(()),
+                Err(error) => return Err(Error::input(error)),
+            }
+            if !text.ends_with(';') {
+                continue;
+            }
+            editor.add_history_entry(&text).map_err(Error::input)?;
+            tokio::select! {
+                answered = self.answer(session, &text) => answered.unwrap_or_else(|error| eprintln!("error: {error}")),
+                _ = tokio::signal::ctrl_c() => eprintln!("cancelled"),
+            }
+            text.clear();
+        }
+    }
+}

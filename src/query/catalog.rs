@@ -1,0 +1,153 @@
+//! From the names in a statement to scans. Within one statement, every mention of a table sees the same commit.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use datafusion::catalog::{MemorySchemaProvider, SchemaProvider, TableProvider};
+use datafusion::error::Result as SqlResult;
+
+use super::Engine;
+use super::provider::Provider;
+use super::syntax::{self, Setting};
+use crate::env::lock;
+use crate::error::{Error, Result};
+use crate::hudi::Instant;
+use crate::table::state::State;
+use crate::table::{Scan, Selection, Table, View};
+
+pub const CATALOG: &str = "varved";
+pub const SCHEMA: &str = "public";
+
+pub struct Catalog {
+    sources: Arc<Sources>,
+    /// The session's views and plain tables.
+    own: MemorySchemaProvider,
+}
+
+/// Providers hold this, so that a view made earlier reads the commit and the settings of the statement that uses it.
+pub struct Sources {
+    engine: Arc<Engine>,
+    modes: Mutex<BTreeMap<String, Mode>>,
+    statement: Mutex<Pinned>,
+}
+
+#[derive(Default)]
+struct Pinned {
+    heads: BTreeMap<String, (Table, Arc<State>)>,
+    /// The meta columns that the statement names.
+    meta: BTreeSet<String>,
+    listed: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Mode {
+    is_incremental: bool,
+    start: Option<Instant>,
+    end: Option<Instant>,
+}
+
+impl Catalog {
+    pub fn new(engine: Arc<Engine>) -> Self {
+        let sources = Arc::new(Sources { engine, modes: Mutex::default(), statement: Mutex::default() });
+        Self { sources, own: MemorySchemaProvider::new() }
+    }
+
+    pub async fn begin(&self, meta: BTreeSet<String>, lists_tables: bool) -> Result<()> {
+        let listed = if lists_tables { self.sources.engine.table_names().await? } else { Vec::new() };
+        *lock(&self.sources.statement) = Pinned { heads: BTreeMap::new(), meta, listed };
+        Ok(())
+    }
+
+    /// Whether a name can only be that of a table in the warehouse.
+    pub fn is_stored(&self, name: &str) -> bool {
+        !self.own.table_exist(name) && !name.contains(['.', '/'])
+    }
+
+    pub async fn set(&self, table: &str, setting: Setting) -> Result<()> {
+        let (name, _) = self.sources.engine.table(table).await?;
+        let mut modes = lock(&self.sources.modes);
+        let mode = modes.entry(name).or_default();
+        match setting {
+            Setting::Incremental(is_so) => mode.is_incremental = is_so,
+            Setting::Start(instant) => mode.start = Some(instant),
+            Setting::End(instant) => mode.end = instant,
+        }
+        Ok(())
+    }
+
+    /// Makes DataFusion's error for an unknown table name the nearest one.
+    pub async fn explain(&self, error: Error) -> Error {
+        let message = error.to_string();
+        let name = message
+            .strip_prefix(&format!("table '{CATALOG}.{SCHEMA}."))
+            .and_then(|rest| rest.strip_suffix("' not found"));
+        match name {
+            Some(file) if file.contains('/') || file.contains('.') => {
+                Error::input(format!("no table or readable file is named `{file}`"))
+            }
+            Some(name) => self.sources.engine.no_table(syntax::selection_in(name).0).await,
+            None => error,
+        }
+    }
+}
+
+impl Sources {
+    /// With the table's name as it is stored.
+    pub async fn scan(&self, name: &str) -> Result<Option<(String, Scan)>> {
+        let (name, mut selection) = syntax::selection_in(name);
+        let mut found = self.engine.find(name).await?;
+        // As Hudi names the two views in Hive.
+        for (suffix, view) in [("_ro", View::ReadOptimized), ("_rt", View::Snapshot)] {
+            if let Some(name) = name.strip_suffix(suffix).filter(|_| found.is_none() && !selection.is_pull) {
+                (found, selection.view) = (self.engine.find(name).await?, view);
+            }
+        }
+        let Some((name, table)) = found else { return Ok(None) };
+        let mode = lock(&self.modes).get(&name).copied().unwrap_or_default();
+        if mode.is_incremental && selection.until.is_none() && !selection.is_pull {
+            let unset = || {
+                Error::input(format!("`{name}` is read incrementally, so SET hoodie.{name}.consume.start.timestamp"))
+            };
+            selection = Selection { since: Some(mode.start.ok_or_else(unset)?), until: mode.end, ..selection };
+        }
+        let head = table.refresh().await?;
+        let (table, head) = lock(&self.statement).heads.entry(name.clone()).or_insert((table, head)).clone();
+        Ok(Some((name, table.scan(head, selection).await?)))
+    }
+}
+
+#[async_trait]
+impl SchemaProvider for Catalog {
+    fn table_names(&self) -> Vec<String> {
+        [lock(&self.sources.statement).listed.clone(), self.own.table_names()].concat()
+    }
+
+    async fn table(&self, name: &str) -> SqlResult<Option<Arc<dyn TableProvider>>> {
+        if let Some(own) = self.own.table(name).await? {
+            return Ok(Some(own));
+        }
+        let Some((stored_name, scan)) = self.sources.scan(name).await? else { return Ok(None) };
+        let meta = lock(&self.sources.statement).meta.clone();
+        Ok(Some(Arc::new(Provider::new(stored_name, scan, &meta).following(self.sources.clone(), name))))
+    }
+
+    fn register_table(&self, name: String, table: Arc<dyn TableProvider>) -> SqlResult<Option<Arc<dyn TableProvider>>> {
+        self.own.register_table(name, table)
+    }
+
+    fn deregister_table(&self, name: &str) -> SqlResult<Option<Arc<dyn TableProvider>>> {
+        self.own.deregister_table(name)
+    }
+
+    fn table_exist(&self, name: &str) -> bool {
+        self.own.table_exist(name)
+    }
+}
+
+impl fmt::Debug for Catalog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Catalog")
+    }
+}

@@ -1,0 +1,191 @@
+//! What all queries of a process share: their threads, their memory and the open tables.
+//!
+//! The threads are not those that ingest, and the system runs them only when those leave it room.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use datafusion::execution::memory_pool::{FairSpillPool, MemoryPool};
+use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStoreRegistry};
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use futures::stream::BoxStream;
+use futures::{StreamExt, stream};
+use object_store::ObjectStore;
+use tokio::runtime::{Handle, Runtime};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use url::Url;
+
+use super::Access;
+use crate::env::{Env, lock};
+use crate::error::{Error, Result};
+use crate::storage::Storage;
+use crate::table::Table;
+
+pub struct Engine {
+    pub warehouse: Storage,
+    pub env: Arc<Env>,
+    /// What joins, sorts and aggregates may hold together, before they spill to disk.
+    pub memory_bytes: usize,
+    pool: Arc<dyn MemoryPool>,
+    tables: Mutex<BTreeMap<String, Table>>,
+    runtime: Option<Runtime>,
+    pub threads: Handle,
+}
+
+impl Engine {
+    /// With `yields`, its threads have the lowest priority.
+    pub fn new(warehouse: Storage, env: Arc<Env>, memory_bytes: usize, yields: bool) -> Result<Arc<Self>> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .thread_name("varved-query")
+            .max_blocking_threads(16)
+            // Planning recurses over the query.
+            .thread_stack_size(16 << 20)
+            .on_thread_start(move || yields.then(lower_priority).unwrap_or_default())
+            .enable_all()
+            .build()
+            .map_err(Error::internal)?;
+        let (pool, threads) = (Arc::new(FairSpillPool::new(memory_bytes)), runtime.handle().clone());
+        Ok(Arc::new(Self {
+            warehouse,
+            env,
+            memory_bytes,
+            pool,
+            tables: Mutex::default(),
+            runtime: Some(runtime),
+            threads,
+        }))
+    }
+
+    pub(super) fn resources(&self, access: Access) -> Result<Arc<RuntimeEnv>> {
+        let stores = Stores { access, known: DefaultObjectStoreRegistry::new() };
+        let builder = RuntimeEnvBuilder::new().with_memory_pool(self.pool.clone());
+        Ok(builder.with_object_store_registry(Arc::new(stores)).build_arc()?)
+    }
+
+    /// The names of the warehouse's tables, sorted.
+    pub async fn table_names(&self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for name in self.warehouse.folders().await? {
+            if is_table_name(&name) && Table::exists(&self.warehouse.child(&name)?).await? {
+                names.push(name);
+            }
+        }
+        Ok(names)
+    }
+
+    /// A table and its name as it is stored, which may differ in case. Nothing outside the warehouse has a name.
+    pub async fn find(&self, name: &str) -> Result<Option<(String, Table)>> {
+        if !is_table_name(name) {
+            return Ok(None);
+        }
+        if let Some(table) = self.open(name).await? {
+            return Ok(Some((name.into(), table)));
+        }
+        let mut folders = self.warehouse.folders().await?.into_iter();
+        let Some(name) = folders.find(|folder| folder.eq_ignore_ascii_case(name)) else { return Ok(None) };
+        Ok(self.open(&name).await?.map(|table| (name, table)))
+    }
+
+    pub async fn table(&self, name: &str) -> Result<(String, Table)> {
+        match self.find(name).await? {
+            Some(found) => Ok(found),
+            None => Err(self.no_table(name).await),
+        }
+    }
+
+    pub async fn no_table(&self, name: &str) -> Error {
+        let likeness = |known: &String| (strsim::jaro_winkler(name, known) * 1e6) as u32;
+        let nearest = self.table_names().await.unwrap_or_default().into_iter().max_by_key(likeness);
+        let hint = nearest.map_or("it has none at all".into(), |known| format!("the nearest name is `{known}`"));
+        Error::input(format!("the warehouse has no table `{name}`; {hint}"))
+    }
+
+    async fn open(&self, name: &str) -> Result<Option<Table>> {
+        let known = lock(&self.tables).get(name).cloned();
+        if let Some(table) = known
+            && table.is_still_there().await?
+        {
+            return Ok(Some(table));
+        }
+        let storage = self.warehouse.child(name)?;
+        if !Table::exists(&storage).await? {
+            return Ok(None);
+        }
+        let table = Table::open_in(storage, self.env.clone()).await?;
+        lock(&self.tables).insert(name.into(), table.clone());
+        Ok(Some(table))
+    }
+
+    /// Does some work on the engine's threads. Dropping the future ends it.
+    pub async fn run<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+        let mut task = JoinSet::new();
+        task.spawn_on(work, &self.threads);
+        task.join_next().await.ok_or_else(|| Error::internal("a task is lost"))?.map_err(Error::internal)?
+    }
+
+    /// The same for a stream, which runs one item ahead of its reader.
+    pub fn stream<T: Send + 'static>(
+        self: &Arc<Self>,
+        mut items: BoxStream<'static, Result<T>>,
+    ) -> BoxStream<'static, Result<T>> {
+        let ((sender, receiver), mut task) = (mpsc::channel(1), JoinSet::new());
+        let send = async move {
+            while let Some(item) = items.next().await
+                && sender.send(item).await.is_ok()
+            {}
+        };
+        task.spawn_on(send, &self.threads);
+        let receive = |(mut receiver, mut task, engine): (mpsc::Receiver<_>, JoinSet<()>, Arc<Self>)| async move {
+            let item = match receiver.recv().await {
+                Some(item) => item,
+                None => Err(Error::internal(task.join_next().await?.err()?)),
+            };
+            Some((item, (receiver, task, engine)))
+        };
+        stream::unfold((receiver, task, self.clone()), receive).fuse().boxed()
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+fn is_table_name(name: &str) -> bool {
+    (1..=255).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+}
+
+/// Only Linux gives each thread a priority of its own.
+#[expect(unsafe_code, reason = "the standard library cannot set a priority")]
+fn lower_priority() {
+    if cfg!(target_os = "linux") {
+        // SAFETY: it takes no pointer. A failure leaves the priority as it was.
+        unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 19) };
+    }
+}
+
+/// Where plain files may be: anywhere that the environment has credentials for, or for a remote caller nowhere.
+#[derive(Debug)]
+struct Stores {
+    access: Access,
+    known: DefaultObjectStoreRegistry,
+}
+
+impl ObjectStoreRegistry for Stores {
+    fn register_store(&self, url: &Url, store: Arc<dyn ObjectStore>) -> Option<Arc<dyn ObjectStore>> {
+        self.known.register_store(url, store)
+    }
+
+    fn get_store(&self, url: &Url) -> datafusion::error::Result<Arc<dyn ObjectStore>> {
+        if self.access == Access::Remote {
+            return Err(Error::input("files cannot be reached from here").into());
+        }
+        self.known.get_store(url).or_else(|_| {
+            let store = Storage::open(url.as_str(), &BTreeMap::new())?.store();
+            self.known.register_store(url, store.clone());
+            Ok(store)
+        })
+    }
+}

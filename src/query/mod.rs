@@ -1,0 +1,157 @@
+//! SQL over a warehouse's tables, on DataFusion.
+//!
+//! `syntax` adapts a statement, `catalog` finds its tables, `provider` scans them with what `pushdown` makes of the
+//! filters, and `results` turns the answer into rows of our own types.
+
+mod catalog;
+mod engine;
+mod provider;
+mod pushdown;
+mod remote;
+mod results;
+mod syntax;
+
+use std::sync::Arc;
+
+use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider};
+use datafusion::common::ScalarValue;
+use datafusion::error::DataFusionError;
+use datafusion::execution::{SendableRecordBatchStream, SessionState};
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::execute_stream;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::table::{Batches, Rows};
+use catalog::Catalog;
+pub use catalog::{CATALOG, SCHEMA};
+pub use engine::Engine;
+pub use provider::Provider;
+pub use pushdown::Among;
+pub use results::{columns_of, in_sql, stored_batch};
+pub use syntax::{Statement, is_query, parse};
+
+/// Who is asking.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// The process's own user, who may also read and write files.
+    Local,
+    /// Someone who may read the warehouse's tables, and nothing else.
+    Remote,
+}
+
+/// A run of statements, which share their settings and views.
+pub struct Session {
+    engine: Arc<Engine>,
+    access: Access,
+    context: SessionContext,
+    catalog: Arc<Catalog>,
+}
+
+impl Session {
+    pub fn new(engine: &Arc<Engine>, access: Access) -> Result<Self> {
+        let mut config = SessionConfig::new()
+            .with_default_catalog_and_schema(CATALOG, SCHEMA)
+            .with_create_default_catalog_and_schema(false)
+            .with_information_schema(true);
+        let options = config.options_mut();
+        options.sql_parser.map_string_types_to_utf8view = false;
+        options.optimizer.expand_views_at_output = true;
+        // Each sort sets this much aside in each partition, whether or not it spills.
+        options.execution.sort_spill_reservation_bytes = engine.memory_bytes / 16 / options.execution.target_partitions;
+        let (catalog, schemas) = (Arc::new(Catalog::new(engine.clone())), MemoryCatalogProvider::new());
+        schemas.register_schema(SCHEMA, catalog.clone())?;
+        let context = SessionContext::new_with_config_rt(config, engine.resources(access)?);
+        context.register_catalog(CATALOG, Arc::new(schemas));
+        let context = if access == Access::Local { context.enable_url_table() } else { context };
+        Ok(Self { engine: engine.clone(), access, context, catalog })
+    }
+
+    pub fn state(&self) -> SessionState {
+        self.context.state()
+    }
+
+    /// Fixes each table that the statement reads at its newest commit. `None` if it was a setting of ours.
+    pub async fn plan(&mut self, mut statement: Statement) -> Result<Option<LogicalPlan>> {
+        if let Some((table, setting)) = syntax::hoodie_setting(&statement)? {
+            return self.catalog.set(&table, setting).await.map(|()| None);
+        }
+        if self.access == Access::Remote {
+            remote::check_statement(&statement)?;
+        }
+        let (state, meta) = (self.state(), syntax::adapt(&mut statement)?);
+        let references = state.resolve_table_references(&statement)?;
+        let named: Vec<&str> = references.iter().map(|reference| reference.table()).collect();
+        syntax::hide_from_wildcards(&mut statement, &meta, |name| {
+            named.contains(&name) && self.catalog.is_stored(name)
+        });
+        let lists_tables = references.iter().any(|reference| reference.schema() == Some("information_schema"));
+        self.catalog.begin(meta, lists_tables).await?;
+        let plan = match state.statement_to_plan(statement).await {
+            Err(error) => return Err(self.catalog.explain(error.into()).await),
+            Ok(plan) => plan,
+        };
+        if self.access == Access::Remote {
+            remote::check_plan(&plan)?;
+        }
+        Ok(Some(plan))
+    }
+
+    /// `None` if the statement has no rows to show.
+    pub async fn execute(&mut self, statement: Statement) -> Result<Option<Rows>> {
+        let Some(plan) = self.plan(statement).await? else { return Ok(None) };
+        let plan = self.context.execute_logical_plan(plan).await?.into_unoptimized_plan();
+        if plan.schema().fields().is_empty() { Ok(None) } else { self.rows(plan, Vec::new()).await.map(Some) }
+    }
+
+    pub async fn rows(&self, plan: LogicalPlan, parameters: Vec<ScalarValue>) -> Result<Rows> {
+        let columns = columns_of(plan.schema().as_arrow())?;
+        let plan = if parameters.is_empty() { plan } else { plan.with_param_values(parameters)? };
+        let (batches, of_rows) = (self.batches(plan).await?, columns.clone());
+        Ok(Rows::new(columns, batches.map(move |batch| stored_batch(&batch?, &of_rows)).boxed()))
+    }
+
+    /// In SQL's types. A join by hashing cannot spill, so a query that runs out of memory is tried again with sorting.
+    pub async fn batches(&self, plan: LogicalPlan) -> Result<Batches> {
+        let mut state = self.state();
+        loop {
+            let may_retry = state.config().options().optimizer.prefer_hash_join;
+            let (first, rest) = self.engine.stream(started(state.clone(), plan.clone())).into_future().await;
+            match first.transpose() {
+                Err(error) if may_retry && error.to_string().starts_with(OUT_OF_MEMORY) => {
+                    state.config_mut().options_mut().optimizer.prefer_hash_join = false;
+                }
+                first => return Ok(stream::iter(first?).map(Ok).chain(rest).boxed()),
+            }
+        }
+    }
+}
+
+fn started(state: SessionState, plan: LogicalPlan) -> Batches {
+    let start = async move {
+        let physical = state.create_physical_plan(&plan).await?;
+        execute_stream(physical, state.task_ctx())
+    };
+    stream::once(start).map_ok(|batches: SendableRecordBatchStream| batches).try_flatten().err_into().boxed()
+}
+
+const OUT_OF_MEMORY: &str = "the query needs more memory than its share of the budget";
+
+impl From<DataFusionError> for Error {
+    fn from(error: DataFusionError) -> Self {
+        match error.find_root() {
+            DataFusionError::External(inner) => inner.downcast_ref().cloned().unwrap_or_else(|| Self::input(inner)),
+            DataFusionError::ResourcesExhausted(_) => Self::input(format!("{OUT_OF_MEMORY}; raise `memory`")),
+            DataFusionError::SQL(cause, _) => Self::input(cause),
+            root @ DataFusionError::Internal(_) => Self::new(ErrorKind::Internal, root.message()),
+            root => Self::input(root.message()),
+        }
+    }
+}
+
+impl From<Error> for DataFusionError {
+    fn from(error: Error) -> Self {
+        Self::External(Box::new(error))
+    }
+}
