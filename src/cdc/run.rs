@@ -226,7 +226,9 @@ impl<'a> Run<'a> {
         let rows = RecordBatch::try_new_with_options(arrow_schema(&schema.columns), arrays, &options)?;
         let positions = self.positions.finish(&Kind::String.arrow())?.as_string().clone();
         let changes = Changes::new(schema, self.is_used && shape.value.is_some(), self.events, rows, positions)?;
-        Changes { excluded: shape.excluded.clone(), ..changes }.renamed(&self.decoder.settings)
+        Changes { excluded: shape.excluded.clone(), ..changes }
+            .renamed(&self.decoder.settings)?
+            .for_rollup(&self.decoder.settings)
     }
 }
 

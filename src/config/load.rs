@@ -147,6 +147,15 @@ fn explain(error: &ConfigError, key: Option<&str>) -> Error {
     })
 }
 
+/// One secret or a list of them.
+pub fn secrets<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<Secret>, D::Error> {
+    let value = Value::deserialize(from)?;
+    let texts = value.clone().into_array().unwrap_or_else(|_| vec![value]).into_iter().map(Value::into_string);
+    texts
+        .map(|text| text.map(Secret).map_err(|_| serde::de::Error::custom("expected text or a list of texts")))
+        .collect()
+}
+
 /// One name or a list of them.
 pub fn names<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<String>, D::Error> {
     #[derive(Deserialize)]

@@ -21,8 +21,11 @@ const DEFAULT_UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
 #[serde(default)]
 pub struct Settings {
     pub name: String,
-    /// Empty in a table that `upsert` made, until a daemon takes it on.
+    /// Empty in a derived table, and in one that `upsert` made until a daemon takes it on.
     pub topic: String,
+    /// The query of a derived table, which has no topic.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sql: Option<String>,
     pub table_type: TableType,
     /// Whether a `topic_pattern` made the table, so that its settings may name columns that only other tables have.
     pub is_matched: bool,
@@ -33,6 +36,8 @@ pub struct Settings {
     pub partition_by: Vec<String>,
     pub ordering_field: Option<String>,
     pub remember_deletes_ms: Option<i64>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rollup: BTreeMap<String, Rollup>,
     pub exclude: Vec<String>,
     pub hash: Vec<String>,
     /// Columns that are stored as they are sent, without their logical type.
@@ -72,6 +77,17 @@ pub enum Format {
     Rows,
 }
 
+/// How a column's values are merged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rollup {
+    Sum,
+    Min,
+    Max,
+    Avg,
+    Var,
+}
+
 /// How a decimal is spelled in a JSON string that has no schema.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -108,6 +124,11 @@ impl Settings {
 
     pub fn wait_for_consumers_ms(&self) -> i64 {
         self.wait_for_consumers_ms.unwrap_or(7 * DAY_MS)
+    }
+
+    /// Whether every record is merged with its key's stored row.
+    pub fn reads_stored_rows(&self) -> bool {
+        self.ordering_field.is_some() || !self.rollup.is_empty()
     }
 
     pub fn is_copy_on_write(&self) -> bool {
@@ -158,7 +179,13 @@ impl Settings {
         let Some(stored) = stored else { return Ok(self) };
         let sorted = |names: &[String]| format!("{:?}", names.iter().collect::<std::collections::BTreeSet<_>>());
         let type_name = |settings: &Self| serde_json::json!(settings.table_type).to_string();
+        let is_set = |settings: &Self| String::from(if settings.sql.is_some() { "a query" } else { "none" });
+        // More columns may be rolled up later.
+        let keeps_rollup = stored.rollup.iter().all(|(name, rollup)| self.rollup.get(name) == Some(rollup));
+        let rollup = |settings: &Self| serde_json::json!(settings.rollup).to_string();
         let fixed = [
+            ("sql", is_set(stored), is_set(&self), has_rows),
+            ("rollup", rollup(stored), rollup(&self), has_rows && !keeps_rollup),
             ("topic", format!("{:?}", stored.topic), format!("{:?}", self.topic), !stored.topic.is_empty()),
             ("type", type_name(stored), type_name(&self), has_rows),
             ("hash", sorted(&stored.hash), sorted(&self.hash), has_rows),
@@ -195,7 +222,9 @@ impl Settings {
         self.unavailable_value()?;
         let ordering = self.ordering_field.as_slice();
         let partition_columns: Vec<String> = self.partition_fields().into_iter().map(|field| field.column).collect();
+        let rolled_up: Vec<String> = self.rollup.keys().cloned().collect();
         let lists = [
+            ("rollup", &rolled_up[..]),
             ("key", &self.key[..]),
             ("partition_by", &partition_columns),
             ("ordering_field", ordering),
@@ -207,7 +236,7 @@ impl Settings {
                     "twice"
                 } else if self.exclude.contains(name) {
                     "and so does `exclude`"
-                } else if setting == "ordering_field" && self.hash.contains(name) {
+                } else if matches!(setting, "ordering_field" | "rollup") && self.hash.contains(name) {
                     "and so does `hash`, which would destroy its order"
                 } else if declared.is_some_and(|columns| columns.iter().all(|column| column.column().name != *name)) {
                     "but `columns` does not"

@@ -1,5 +1,6 @@
-//! Supervision: a task for each topic's table, none of which can stop another.
+//! Supervision: a task for each table, none of which can stop another.
 
+mod derived;
 mod supervisor;
 mod validate;
 
@@ -13,8 +14,12 @@ use tokio_util::sync::CancellationToken;
 
 use crate::cdc::Registry;
 use crate::config::Config;
+use crate::derive::Derived;
 use crate::env::Env;
 use crate::error::{Error, Result};
+use crate::flight;
+use crate::ingest::Pipelines;
+use crate::query::Engine;
 use crate::source::{Files, Kafka, Source};
 use crate::storage::Storage;
 
@@ -37,6 +42,12 @@ struct Shared {
     env: Arc<Env>,
     warehouse: Storage,
     registry: Option<Arc<Registry>>,
+    /// If anything here runs queries.
+    engine: Option<Arc<Engine>>,
+    /// Each after those that it reads.
+    derived: Vec<Derived>,
+    /// If Flight may ask for their buffers.
+    pipelines: Option<Arc<Pipelines>>,
     stop: CancellationToken,
     /// The topic of each table's name.
     names: Mutex<BTreeMap<String, String>>,
@@ -46,13 +57,26 @@ impl Daemon {
     /// Checks what can be checked without the network.
     pub fn new(config: Config) -> Result<Self> {
         let (warehouse, env) = (Storage::open(&config.warehouse, &config.storage)?, Env::system(config.memory_bytes()));
-        Self::on(config, warehouse, env)
+        // A connection stays with the threads that made it, so queries have their own.
+        let for_queries = Storage::open(&config.warehouse, &config.storage)?;
+        Self::with(config, [warehouse, for_queries], env)
     }
 
     /// The same in other surroundings, for tests.
     #[doc(hidden)]
     pub fn on(config: Config, warehouse: Storage, env: Arc<Env>) -> Result<Self> {
+        Self::with(config, [warehouse.clone(), warehouse], env)
+    }
+
+    fn with(config: Config, [warehouse, for_queries]: [Storage; 2], env: Arc<Env>) -> Result<Self> {
         config.kafka.iter().try_for_each(Kafka::check)?;
+        config.flight.iter().try_for_each(|flight| flight::builder(flight).map(drop))?;
+        let derived = Derived::all_in(&config)?;
+        let has_queries = config.flight.is_some() || !derived.is_empty();
+        let engine = has_queries
+            .then(|| Engine::new(for_queries, env.for_queries(), env.memory.query_bytes(), true))
+            .transpose()?;
+        let pipelines = config.flight.as_ref().map(|_| Arc::default());
         let registry = config.registry.as_ref().map(Registry::new).transpose()?.map(Arc::new);
         let named = config
             .tables
@@ -64,13 +88,34 @@ impl Daemon {
             env,
             warehouse,
             registry,
+            engine,
+            derived,
+            pipelines,
             stop: CancellationToken::new(),
             names,
         })))
     }
 
-    /// Reads from Kafka until [`Self::stop`]. A table that fails says why in the log, and waits to be mended.
+    /// Reads from Kafka, keeps the derived tables and serves Flight, until [`Self::stop`].
+    ///
+    /// A table that fails says why in the log, and waits to be mended.
     pub async fn run(&self) -> Result<()> {
+        let daemon = &self.0;
+        self.check_derived().await?;
+        // They end with this call, however it ends.
+        let (serving, mut derived) = (daemon.stop.child_token(), JoinSet::new());
+        let _serving = serving.drop_guard_ref();
+        if let Some(engine) = &daemon.engine {
+            if let Some((flight, pipelines)) = daemon.config.flight.as_ref().zip(daemon.pipelines.clone()) {
+                flight::serve(&daemon.config, flight, engine, pipelines, serving.clone())?;
+            }
+            for table in &daemon.derived {
+                derived.spawn(derived::keep(daemon.clone(), engine.clone(), table.clone(), false));
+            }
+        }
+        if !daemon.config.has_topics() {
+            daemon.stop.cancelled().await;
+        }
         let Some(kafka) = self.connect(false).await? else { return Ok(()) };
         kafka.missing().iter().for_each(|missing| tracing::warn!("waiting for a topic: {missing}"));
         self.supervise(kafka, false, Vec::new()).await
@@ -79,15 +124,17 @@ impl Daemon {
     /// Commits all that the topics hold now, and finishes the compactions that are due. The error names every table
     /// that failed; the others have still been brought up to date.
     pub async fn run_until_caught_up(&self) -> Result<()> {
-        let Some(kafka) = self.connect(true).await? else { return Ok(()) };
+        self.check_derived().await?;
+        let Some(kafka) = self.connect(true).await? else { return self.derive_after(Ok(())).await };
         let missing = kafka.missing();
-        self.supervise(kafka, true, missing).await
+        self.derive_after(self.supervise(kafka, true, missing).await).await
     }
 
     /// The same from files of saved records, in the shape of `kcat -J`. They may be gzipped, and `-` is the standard input.
     pub async fn ingest(&self, files: impl IntoIterator<Item = impl Into<PathBuf>>) -> Result<()> {
+        self.check_derived().await?;
         let files = Files::open(self.0.config.clone(), &self.0.env, files.into_iter().map(Into::into).collect())?;
-        self.supervise(files, true, Vec::new()).await
+        self.derive_after(self.supervise(files, true, Vec::new()).await).await
     }
 
     /// Makes a run commit what it has buffered, and return.
@@ -95,7 +142,27 @@ impl Daemon {
         self.0.stop.cancel();
     }
 
+    async fn check_derived(&self) -> Result<()> {
+        for (engine, table) in self.0.engine.iter().cycle().zip(&self.0.derived) {
+            self.0.stop.run_until_cancelled(derived::check(&self.0, engine, table)).await.transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Brings the derived tables up to date, once the others are.
+    async fn derive_after(&self, ingested: Result<()>) -> Result<()> {
+        let mut failures: Vec<Error> = ingested.err().into_iter().collect();
+        for (engine, table) in self.0.engine.iter().cycle().zip(&self.0.derived) {
+            failures.extend(derived::keep(self.0.clone(), engine.clone(), table.clone(), true).await.err());
+        }
+        Error::all(failures)
+    }
+
+    /// `None` after a stop, or if no table has a topic.
     async fn connect(&self, is_bounded: bool) -> Result<Option<Kafka>> {
+        if !self.0.config.has_topics() {
+            return Ok(None);
+        }
         self.0
             .stop
             .run_until_cancelled(Kafka::connect(self.0.config.clone(), &self.0.env, is_bounded))

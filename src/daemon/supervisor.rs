@@ -82,7 +82,7 @@ impl Supervisor<'_> {
         self.has_run = true;
         let decoder = self.decoder(table.state().settings.clone())?.knowing(&table.state().schema);
         tracing::info!(table = self.settings.name, "reading {} into {}", self.topic.name(), table.storage().location());
-        ingest::run(&table, self.config, Arc::new(decoder), subscription, stop).await
+        ingest::run(&table, self.config, Arc::new(decoder), subscription, self.daemon.pipelines.as_deref(), stop).await
     }
 
     fn decoder(&self, settings: Arc<Settings>) -> Result<Decoder> {

@@ -19,6 +19,10 @@ impl Daemon {
             registry.check().await?;
             checked.push("the schema registry answers".into());
         }
+        self.check_derived().await?;
+        if !daemon.config.has_topics() {
+            return Ok(checked);
+        }
         if daemon.config.kafka.is_none() {
             checked.push("there is no [kafka], so this config serves `ingest` alone".into());
             return Ok(checked);

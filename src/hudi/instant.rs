@@ -21,6 +21,15 @@ impl Instant {
     /// Before every commit.
     pub const EARLIEST: Self = Self(0);
 
+    /// As it parses, or `earliest`, or Hudi's `0` for that.
+    pub(crate) fn or_earliest(text: &str) -> crate::Result<Self> {
+        if text == "0" || text.eq_ignore_ascii_case("earliest") {
+            Ok(Self::EARLIEST)
+        } else {
+            text.parse().map_err(crate::Error::input)
+        }
+    }
+
     /// The instant this many milliseconds after 1970 began.
     pub fn from_unix_ms(ms: i64) -> Self {
         const END_OF_9999_MS: i64 = 253_402_300_799_999;

@@ -40,6 +40,10 @@ impl Buffer {
         self.parts.front().map(|(.., arrival)| *arrival)
     }
 
+    pub fn parts(&self) -> impl Iterator<Item = &Changes> {
+        self.parts.iter().map(|(part, ..)| part)
+    }
+
     /// A part never straddles the end of a commit.
     pub fn push(&mut self, part: &Changes, memory: &Memory) {
         let mut from = 0;

@@ -8,8 +8,8 @@ use super::compactor::Compactor;
 use crate::env::Backoff;
 use crate::error::Result;
 use crate::maintain::compact;
-use crate::table::Table;
 use crate::table::write::{Committed, Force, Writer};
+use crate::table::{Changes, Table};
 
 pub struct Committer {
     pub writer: Writer,
@@ -25,6 +25,10 @@ impl Committer {
 
     fn table(&self) -> &Table {
         self.writer.table()
+    }
+
+    pub fn held_parts(&self) -> &[Changes] {
+        &self.pending.parts
     }
 
     pub fn held(&self) -> BTreeSet<i32> {
@@ -66,6 +70,15 @@ impl Committer {
         let (settings, now_ms) = (self.table().state().settings.clone(), self.table().env().clock.now_ms());
         compact::plan(self.table(), |slice| compact::is_due(&settings, slice, now_ms)).await?;
         self.compactor.wake();
+        Ok(())
+    }
+
+    /// For a table whose commits are made without it: plans what is due, and waits while the logs are over their cap.
+    pub async fn catch_up(&mut self) -> Result<()> {
+        self.plan().await?;
+        if compact::is_over_cap(&self.table().state()) {
+            self.compactor.until_idle().await;
+        }
         Ok(())
     }
 

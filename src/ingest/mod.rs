@@ -11,7 +11,8 @@ mod buffer;
 mod committer;
 mod compactor;
 mod health;
-mod janitor;
+mod hot;
+pub mod janitor;
 mod mentions;
 mod replay;
 mod upsert;
@@ -22,7 +23,7 @@ use std::time::Duration;
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
@@ -32,15 +33,16 @@ use crate::config::TableConfig;
 use crate::env::Env;
 use crate::error::{Error, Result};
 use crate::source::{Inbox, Message, Progress, Subscription, Witness};
-use crate::table::write::{Committed, Force, Writer};
+use crate::table::write::{Committed, Force, Origin, Writer};
 use crate::table::{Changes, Table};
 use buffer::Buffer;
-use committer::Committer;
-use compactor::Compactor;
+pub use committer::Committer;
+pub use compactor::Compactor;
 use health::Health;
+pub use hot::Pipelines;
 pub use mentions::Mentions;
 pub use replay::{Replayed, replay};
-pub use upsert::{UpsertOptions, UpsertProgress, upsert};
+pub use upsert::{UpsertOptions, UpsertProgress, check_rows, upsert};
 
 /// Random updates touch every file group, so commits are spaced out to write no more files than this in a second.
 const FILES_PER_SECOND: u32 = 200;
@@ -86,6 +88,10 @@ struct Pipeline {
     force_at: Option<Instant>,
     /// Set once nothing more is read.
     ending: Option<Result<Ending>>,
+    origin: Origin,
+    hot_reads: Option<mpsc::Receiver<hot::Request>>,
+    /// For those reads: the records that the committer has.
+    handed_over: Vec<Changes>,
 }
 
 /// Feeds a table from a subscription. However it ends, what has been read and can be committed is.
@@ -94,6 +100,7 @@ pub async fn run(
     config: &TableConfig,
     decoder: Arc<Decoder>,
     subscription: Subscription,
+    pipelines: Option<&Pipelines>,
     stop: &CancellationToken,
 ) -> Result<Ending> {
     let Subscription { origin, progress, inbox, witness } = subscription;
@@ -108,12 +115,15 @@ pub async fn run(
         witness,
         buffer: Buffer::new(max_records, env.memory.batch_bytes()),
         health: Health::default(),
-        committer: Some(Committer::new(Writer::new(table, origin, max_records), compactor)),
+        committer: Some(Committer::new(Writer::new(table, origin.clone(), max_records), compactor)),
         job: JoinSet::new(),
         job_began: Instant::now(),
         paced_until: Instant::now(),
         force_at: None,
         ending: None,
+        origin,
+        hot_reads: pipelines.map(|pipelines| pipelines.join(table)),
+        handed_over: Vec::new(),
     };
     pipeline.report(BTreeSet::new());
     let mut cleaning = JoinSet::new();
@@ -187,6 +197,11 @@ impl Pipeline {
                 Some(input) = inputs.next(), if has_room && self.ending.is_none() => self.accept(input),
                 () = sleep_until(next_job_at), if self.committer.is_some() => {}
                 () = env.memory.until_buffers_full_is(!is_short_of_memory), if !holds_nothing => {}
+                Some(request) = async { self.hot_reads.as_mut()?.recv().await } => {
+                    let records = self.handed_over.iter().chain(self.buffer.parts()).cloned().collect();
+                    // The reader may have left.
+                    let _ = request.send((self.origin.clone(), records));
+                }
             }
         }
     }
@@ -219,6 +234,9 @@ impl Pipeline {
 
     fn start_job(&mut self, mut committer: Committer) {
         let batch = self.buffer.take();
+        if self.hot_reads.is_some() {
+            self.handed_over.extend(batch.parts.iter().cloned());
+        }
         let is_last = self.buffer.is_empty() && matches!(self.ending, Some(Ok(Ending::Finished)));
         let has_waited = self.force_at.take_if(|at| self.buffer.is_empty() && *at <= Instant::now()).is_some();
         // Files cannot leave one partition unread, so theirs pile up.
@@ -246,6 +264,9 @@ impl Pipeline {
             return Ok(Some(Ending::Restart));
         };
         self.report(committer.held());
+        if self.hot_reads.is_some() {
+            self.handed_over = committer.held_parts().to_vec();
+        }
         let done = done?;
         let name = &self.table.state().settings.name;
         if done.records > 0 {

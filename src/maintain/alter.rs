@@ -66,6 +66,7 @@ async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: (&Se
     let carrier = Carrier::new(&table, &state, &settings, &replacement.reader, &[])?;
     replacement.commit.settings = Some(Arc::new(settings));
     replacement.commit.cursor.seeks += 1;
+    replacement.commit.cursor.derived = None;
     if moves_rows {
         let mut shuffle = replacement.by_partition();
         for slice in state.slices.values() {
@@ -123,6 +124,8 @@ fn rename(settings: &mut Settings, schema: &mut Schema, from: &str, to: Option<&
         (schema.key.contains(&from), "the key"),
         (settings.partition_fields().iter().any(|field| field.column == from), "the partitioning"),
         (settings.ordering_field.as_ref() == Some(&from), "`ordering_field`"),
+        (settings.rollup.contains_key(&from), "`rollup`"),
+        (settings.sql.is_some() && to.is_some(), "its query"),
     ];
     if let Some((_, by)) = uses.iter().find(|(is_used, _)| *is_used) {
         return Err(Error::input(format!("column `{from}` cannot be renamed or dropped, since {by} needs it")));

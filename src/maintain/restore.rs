@@ -91,6 +91,7 @@ async fn try_restore(writer: &mut Writer, point: &str, rewind: bool) -> Result<R
         let schema_position = head.cursor.schema_position.clone();
         replacement.commit.cursor = Cursor { seeks: head.cursor.seeks + 1, schema_position, ..then.cursor.clone() };
     }
+    replacement.commit.cursor.derived = None;
     let upserts = upserts.load(std::sync::atomic::Ordering::Relaxed);
     replacement.commit.upserts = upserts;
     let deletes = replacement.commit.deletes.iter().map(|file| file.rows).sum();

@@ -108,7 +108,11 @@ impl Session {
     pub async fn rows(&self, plan: LogicalPlan, parameters: Vec<ScalarValue>) -> Result<Rows> {
         let columns = columns_of(plan.schema().as_arrow())?;
         let plan = if parameters.is_empty() { plan } else { plan.with_param_values(parameters)? };
-        let (batches, of_rows) = (self.batches(plan).await?, columns.clone());
+        let explains = matches!(plan, LogicalPlan::Explain(_) | LogicalPlan::Analyze(_));
+        let (mut batches, of_rows) = (self.batches(plan).await?, columns.clone());
+        if explains {
+            batches = batches.map(|plans| results::line_by_line(&plans?)).boxed();
+        }
         Ok(Rows::new(columns, batches.map(move |batch| stored_batch(&batch?, &of_rows)).boxed()))
     }
 

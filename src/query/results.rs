@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, new_empty_array};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StringArray, new_empty_array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 
@@ -62,4 +62,13 @@ pub fn stored_batch(batch: &RecordBatch, columns: &[Column]) -> Result<RecordBat
     let arrays = batch.columns().iter().zip(columns).map(convert).collect::<Result<_>>()?;
     let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
     Ok(RecordBatch::try_new_with_options(arrow_schema(columns), arrays, &options)?)
+}
+
+/// `EXPLAIN`'s rows, with one for each line of each plan.
+pub fn line_by_line(plans: &RecordBatch) -> Result<RecordBatch> {
+    let texts = |column: usize| plans.column(column).as_string::<i32>().iter().map(Option::unwrap_or_default);
+    let lines = texts(0).zip(texts(1)).flat_map(|(stage, plan)| plan.lines().map(move |line| (stage, line)));
+    let (stages, lines): (Vec<&str>, Vec<&str>) = lines.unzip();
+    let columns = [stages, lines].map(|texts| Arc::new(StringArray::from(texts)) as ArrayRef);
+    Ok(RecordBatch::try_new(plans.schema(), columns.into())?)
 }

@@ -30,14 +30,6 @@ pub fn is_query(statement: &Statement) -> bool {
     matches!(statement, Statement::Statement(inner) if matches!(**inner, ast::Statement::Query(_)))
 }
 
-fn instant(text: &str) -> Result<Instant> {
-    if text == "0" || text.eq_ignore_ascii_case("earliest") {
-        Ok(Instant::EARLIEST)
-    } else {
-        text.parse().map_err(Error::input)
-    }
-}
-
 fn folded(name: &Ident) -> String {
     if name.quote_style.is_some() { name.value.clone() } else { name.value.to_lowercase() }
 }
@@ -65,9 +57,9 @@ pub fn hoodie_setting(statement: &Statement) -> Result<Option<(String, Setting)>
         ("mode", "incremental") => Setting::Incremental(true),
         ("mode", "latest" | "snapshot") => Setting::Incremental(false),
         ("mode", _) => return Err(Error::input(format!("{path} must be 'INCREMENTAL' or 'LATEST'"))),
-        ("start.timestamp", _) => Setting::Start(instant(&value)?),
+        ("start.timestamp", _) => Setting::Start(Instant::or_earliest(&value)?),
         ("end.timestamp", "" | "latest") => Setting::End(None),
-        ("end.timestamp", _) => Setting::End(Some(instant(&value)?)),
+        ("end.timestamp", _) => Setting::End(Some(Instant::or_earliest(&value)?)),
         _ => {
             return Err(Error::input(format!(
                 "{path} is no setting; there are hoodie.<table>.consume.mode, .start.timestamp and .end.timestamp"
@@ -81,10 +73,10 @@ pub fn hoodie_setting(statement: &Statement) -> Result<Option<(String, Setting)>
 fn name_for(function: &str, arguments: &[String]) -> Result<String> {
     Ok(match (function, arguments) {
         ("read_optimized", [table]) => format!("{table} read optimized"),
-        ("as_of", [table, until]) => format!("{table} as of {}", instant(until)?),
-        ("changes", [table, since]) => format!("{table} changes after {}", instant(since)?),
+        ("as_of", [table, until]) => format!("{table} as of {}", Instant::or_earliest(until)?),
+        ("changes", [table, since]) => format!("{table} changes after {}", Instant::or_earliest(since)?),
         ("changes", [table, since, until]) => {
-            format!("{table} changes after {} until {}", instant(since)?, instant(until)?)
+            format!("{table} changes after {} until {}", Instant::or_earliest(since)?, Instant::or_earliest(until)?)
         }
         _ => {
             return Err(Error::input(
@@ -124,6 +116,12 @@ fn visit(statement: &mut Statement, visitor: &mut impl VisitorMut<Break = Error>
 
 /// Rewrites table functions and `?`, and returns the meta columns that the statement names.
 pub fn adapt(statement: &mut Statement) -> Result<BTreeSet<String>> {
+    // DataFusion's own would list its system tables too.
+    if matches!(statement, Statement::Statement(inner) if inner.to_string() == "SHOW TABLES") {
+        let own =
+            "SELECT table_name, table_type FROM information_schema.tables WHERE table_schema = 'public' ORDER BY 1";
+        *statement = parse(own)?.remove(0);
+    }
     let mut adapter = Adapter::default();
     visit(statement, &mut adapter)?;
     if !adapter.marks.is_empty() {

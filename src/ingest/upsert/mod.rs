@@ -24,6 +24,7 @@ use crate::table::write::{Writer, check_settings};
 use crate::table::{Changes, Table};
 pub use options::{UpsertOptions, UpsertProgress};
 use plan::Plan;
+pub use plan::check as check_rows;
 use survey::Survey;
 
 struct Load {

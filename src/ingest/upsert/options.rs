@@ -128,6 +128,11 @@ impl UpsertOptions {
                 (settings, Schema::default())
             }
         };
+        if settings.sql.is_some() {
+            return Err(Error::input(format!(
+                "{location} is a derived table; write to the tables that its query reads"
+            )));
+        }
         if !schema.is_defined() {
             schema.key = if self.key.is_empty() { settings.key.clone() } else { self.key.clone() };
             if self.delete || !schema.is_defined() {

@@ -13,7 +13,7 @@ use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::hudi::partition::Partitioner;
 use crate::hudi::paths::MAX_FOLDER_BYTES;
-use crate::schema::{CHANGE_COLUMN, Column, Kind, Schema, arrow_schema, stored_name};
+use crate::schema::{CHANGE_COLUMN, Column, Kind, ROLLUP_COLUMN, Schema, arrow_schema, stored_name};
 use crate::source::sheet::{Cells, Sheet};
 use crate::table::{Changes, Event, NO_PARTITION, Op};
 
@@ -94,7 +94,7 @@ impl Plan {
             .schema
             .columns
             .iter()
-            .filter(|column| !names.contains(&column.name))
+            .filter(|column| !names.contains(&column.name) && column.name != ROLLUP_COLUMN)
             .map(|column| column.name.as_str())
             .collect();
         match (names.iter().find(|name| self.schema.index_of(name).is_none()), missing.first()) {
@@ -151,7 +151,7 @@ impl Plan {
         let events = sheet.lines.iter().zip(ops).map(|(&line, op)| Event::new(NO_PARTITION, line as i64, op)).collect();
         let changes = Changes::new(self.schema.clone(), true, events, rows, StringArray::new_null(sheet.lines.len()))?;
         check(&changes, &self.settings).map_err(at_line)?;
-        Ok(Changes { excluded: self.settings.exclude.clone().into(), ..changes })
+        Changes { excluded: self.settings.exclude.clone().into(), ..changes }.for_rollup(&self.settings)
     }
 }
 

@@ -131,7 +131,8 @@ impl Kafka {
     async fn watch(&mut self) -> Result<()> {
         let topics = self.shared.cluster.describe(self.known.iter().cloned().collect()).await?;
         self.shared.command(Command::Compare(topics));
-        if self.config.tables.iter().any(|table| table.topic.as_ref().is_none_or(|topic| !self.known.contains(topic))) {
+        let mut of_topics = self.config.tables.iter().filter(|table| table.sql.is_none());
+        if of_topics.any(|table| table.topic.as_ref().is_none_or(|topic| !self.known.contains(topic))) {
             self.discover().await?;
         }
         Ok(())

@@ -21,11 +21,17 @@ pub struct Attempt {
     paths: Mutex<Vec<String>>,
     /// Whether an entry that commits it may have been sent.
     is_proposed: AtomicBool,
+    has_committed: AtomicBool,
 }
 
 impl Attempt {
     pub fn new(instant: Instant, action: Action) -> Self {
-        Self { instant, action, paths: Mutex::default(), is_proposed: false.into() }
+        Self { instant, action, paths: Mutex::default(), is_proposed: false.into(), has_committed: false.into() }
+    }
+
+    /// Whether a rollback found that it had.
+    pub fn has_committed(&self) -> bool {
+        self.has_committed.load(Ordering::Relaxed)
     }
 
     /// Notes a path before it is written to.
@@ -68,6 +74,8 @@ impl Attempt {
             self.delete_files(table).await?;
             table.storage().delete(&self.action.inflight(self.instant)).await?;
             table.storage().delete(&self.action.requested(self.instant)).await?;
+        } else {
+            self.has_committed.store(true, Ordering::Relaxed);
         }
         Ok(())
     }

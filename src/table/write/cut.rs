@@ -4,10 +4,11 @@
 
 use std::sync::Arc;
 
-use crate::config::{OnBadRecord, Settings};
+use crate::config::{OnBadRecord, Rollup, Settings};
 use crate::error::{Error, Result};
+use crate::schema::decimal::MAX_PRECISION;
 use crate::schema::partition::Transform;
-use crate::schema::{Kind, Schema};
+use crate::schema::{Kind, ROLLUP_COLUMN, Schema};
 use crate::table::state::State;
 use crate::table::{Changes, DeadLetter, Op, position};
 
@@ -40,7 +41,7 @@ impl Cut {
         let mut cut = Self::empty(state);
         let mut lookups_left = (memory_bytes / stored_row_bytes(state)).max(1);
         let mut records_left = max_records;
-        let looks_up_all = state.settings.ordering_field.is_some() || !state.cursor.settles_at.is_empty();
+        let looks_up_all = state.settings.reads_stored_rows() || !state.cursor.settles_at.is_empty();
         let stops = state.settings.on_bad_record == OnBadRecord::Stop;
         for part in pending {
             if records_left == 0 {
@@ -116,7 +117,8 @@ fn stored_row_bytes(state: &State) -> usize {
 pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded: &[String]) -> Result<()> {
     let kind_in = |schema: &Schema, name: &str| schema.index_of(name).map(|at| schema.columns[at].kind.clone());
     let kind_of = |setting: &str, name: &str| {
-        let names: Vec<&str> = new.columns.iter().map(|column| column.name.as_str()).collect();
+        let names: Vec<&str> =
+            new.columns.iter().map(|column| column.name.as_str()).filter(|name| *name != ROLLUP_COLUMN).collect();
         kind_in(new, name).ok_or_else(|| {
             Error::input(format!("`{setting}` names `{name}`, but the columns are {}", names.join(", ")))
         })
@@ -142,6 +144,20 @@ pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded:
                 "partition column `{name}` changed from {was} to {kind}; take it out of the partitioning with `varved alter`"
             )));
         }
+    }
+    for (name, rollup) in
+        settings.rollup.iter().filter(|(name, _)| !settings.is_matched || new.index_of(name).is_some())
+    {
+        let kind = kind_of("rollup", name)?;
+        let cause = match rollup {
+            _ if new.key.contains(name) => "which is part of the key".into(),
+            Rollup::Min | Rollup::Max if kind.is_nested() => "whose values have no order".into(),
+            Rollup::Min | Rollup::Max => continue,
+            Rollup::Sum if matches!(kind, Kind::Long | Kind::Decimal(MAX_PRECISION, _)) => continue,
+            _ if kind == Kind::Double => continue,
+            _ => format!("but values of type {kind} cannot be added up in it"),
+        };
+        return Err(Error::input(format!("`rollup` names `{name}`, {cause}")));
     }
     match &settings.ordering_field {
         Some(name) if kind_of("ordering_field", name)?.is_nested() => {

@@ -13,10 +13,14 @@ mod attempt;
 mod batch;
 mod cut;
 mod files;
+mod load;
+mod moments;
+mod preview;
 mod progress;
 mod replace;
 mod resolve;
 mod rewrite;
+mod rollup;
 mod route;
 mod sequence;
 mod transact;
@@ -53,6 +57,8 @@ pub struct Writer {
     max_records: usize,
     /// An instant that failed, and is not yet rolled back.
     unfinished: Option<Arc<Attempt>>,
+    /// The instant of a `load` that failed, and may have committed all the same.
+    doubtful_load: Option<Arc<Attempt>>,
     turn: Turn,
     backoff: Backoff,
 }
@@ -60,6 +66,8 @@ pub struct Writer {
 /// What a call to the writer did.
 #[derive(Debug, Clone, Default)]
 pub struct Committed {
+    /// The last commit of rows.
+    pub instant: Instant,
     pub records: usize,
     pub files: usize,
     /// How many times a key was looked for in a file group's filters.
@@ -167,22 +175,6 @@ impl Writer {
         }
     }
 
-    /// Commits rows that come from no topic.
-    pub async fn load(&mut self, rows: &[Changes]) -> Result<()> {
-        loop {
-            let state = self.settle().await?;
-            if self.is_overtaken_by_seek() {
-                return Err(Error::input(
-                    "an `alter`, `restore` or `seek` changed the table meanwhile; run this again",
-                ));
-            }
-            let cut = Cut::whole(&state, rows)?;
-            if !self.reshape(&state, &cut).await? {
-                return self.commit_rows(&state, cut, Rules::Batch, &mut Committed::default()).await.map(drop);
-            }
-        }
-    }
-
     /// Makes the commit that a grown schema needs before any row in it, if it needs one.
     async fn reshape(&mut self, state: &Arc<State>, cut: &Cut) -> Result<bool> {
         if cut.schema.is_defined() && !state.schema.is_defined() {
@@ -242,9 +234,27 @@ impl Writer {
             return if before == 0 { Err(cut::stopped_by(letter)) } else { Ok(Outcome::StopsAfter(before)) };
         }
 
+        if let Some(overflow) = &resolved.overflow {
+            let (before, event) = (
+                resolved.batch.records().take_while(|&at| at != overflow.at).count(),
+                resolved.batch.event(overflow.at),
+            );
+            let cause = format!("the sum of `{}` no longer fits its type", overflow.column);
+            return match (is_stream, before) {
+                (false, _) => Err(Error::input(cause)),
+                (true, 0) => Err(Error::input(format!(
+                    "partition {} offset {}: {cause}; skip the record with `varved seek`",
+                    event.partition, event.offset
+                ))),
+                (true, _) => Ok(Outcome::StopsAfter(before)),
+            };
+        }
+
         let mut commit = Commit { cursor: state.cursor.clone(), ..Commit::default() };
-        if let Rules::Replay { path, .. } = rules {
-            commit.replayed.push(path);
+        match rules {
+            Rules::Replay { path, .. } => commit.replayed.push(path),
+            Rules::Batch(derived) => commit.cursor.derived = derived,
+            Rules::Stream(_) => {}
         }
         if is_stream {
             (commit.cursor, commit.offsets) = self.origin.advance(state, resolved.records());
@@ -261,6 +271,7 @@ impl Writer {
         let files = commit.data_files().count();
         self.decide(state, commit).await?;
 
+        done.instant = attempt.instant;
         done.add(&resolved, files, routes.probes);
         done.refused_again.extend(resolved.dead_letters.iter().filter(|_| is_replay).cloned());
         for group in routes.groups.iter().filter(|_| !state.settings.is_copy_on_write()) {

@@ -12,10 +12,11 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use super::batch::{At, Batch};
+use super::rollup::{self, Overflow};
 use super::sequence::{Force, Known, Sequence};
 use crate::error::Result;
 use crate::hudi::key;
-use crate::ledger::{Cursor, DataFile, Erasure, Offsets, Truncate};
+use crate::ledger::{Cursor, DataFile, Derivation, Erasure, Offsets, Truncate};
 use crate::table::rows::{FastKey, KeySet, Keyed, Reader};
 use crate::table::state::State;
 use crate::table::{Changes, DeadLetter, Op, position};
@@ -24,8 +25,8 @@ use crate::table::{Changes, DeadLetter, Op, position};
 pub enum Rules {
     /// The topic's next. They move the offsets.
     Stream(Force),
-    /// Rows from no topic.
-    Batch,
+    /// Rows from no topic, and in a derived table what they bring it up to.
+    Batch(Option<Derivation>),
     /// One file's dead letters, which are older than their place in the batch says, and the deletes committed since.
     Replay { path: String, deletes: Vec<Arc<DataFile>> },
 }
@@ -41,6 +42,8 @@ pub struct Resolved {
     /// By partition, the first offset that this commit leaves out.
     pub held_from: Offsets,
     pub superseded: Vec<(i32, i64)>,
+    /// With one, the rest is void.
+    pub overflow: Option<Overflow>,
 }
 
 impl Resolved {
@@ -93,7 +96,7 @@ pub async fn resolve(
 ) -> Result<Resolved> {
     let cpu = reader.table.env().cpu;
     let is_replay = matches!(rules, Rules::Replay { .. });
-    let all_tangled = is_replay || state.settings.ordering_field.is_some() || !cursor.settles_at.is_empty();
+    let all_tangled = is_replay || state.settings.reads_stored_rows() || !cursor.settles_at.is_empty();
     let before = state.clone();
     let sort_out = move || {
         batch.conform()?;
@@ -121,7 +124,7 @@ pub async fn resolve(
         }
     }
     let (state, force) = (state.clone(), if let Rules::Stream(force) = rules { *force } else { Force::All });
-    cpu.run(move || Ok(finish(batch, survey, &known, &state, force, is_replay))).await
+    cpu.run(move || finish(batch, survey, &known, &state, force, is_replay)).await
 }
 
 fn without(keys: &KeySet, found: &[Keyed]) -> KeySet {
@@ -212,7 +215,14 @@ fn is_truncated(batch: &Batch, at: At, truncate: &Truncate) -> bool {
     position::precedes(batch.position(at), truncate.position.as_deref())
 }
 
-fn finish(mut batch: Batch, survey: Survey, known: &Known, state: &State, force: Force, is_replay: bool) -> Resolved {
+fn finish(
+    mut batch: Batch,
+    survey: Survey,
+    known: &Known,
+    state: &State,
+    force: Force,
+    is_replay: bool,
+) -> Result<Resolved> {
     let mut played = Sequence::new(&batch, known, state, is_replay).play(&survey.tangled, force);
     let is_included = |at: &At| !is_held(&batch, &played.held_from, *at);
 
@@ -238,7 +248,10 @@ fn finish(mut batch: Batch, survey: Survey, known: &Known, state: &State, force:
     let superseded = superseded.map(|event| (event.partition, event.offset)).collect();
     let keys = Arc::new(batch.key_set(&winners));
     batch.fills = played.fills;
-    Resolved {
+    let overflow =
+        if played.chains.is_empty() { None } else { rollup::fold(&mut batch, &played.chains, &state.settings)? };
+    Ok(Resolved {
+        overflow,
         batch,
         winners,
         keys,
@@ -246,5 +259,5 @@ fn finish(mut batch: Batch, survey: Survey, known: &Known, state: &State, force:
         dead_letters: played.dead_letters,
         held_from: played.held_from,
         superseded,
-    }
+    })
 }

@@ -18,8 +18,10 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::batch::{At, Batch, Fills, source_of};
+use super::rollup::Chain;
 use crate::hudi::key::Sortable;
 use crate::ledger::{Erasure, Offsets};
+use crate::schema::ROLLUP_COLUMN;
 use crate::table::state::State;
 use crate::table::{DeadLetter, Note, Op, RESTORED, position};
 
@@ -52,6 +54,8 @@ pub struct Played {
     pub dead_letters: Vec<DeadLetter>,
     pub held_from: Offsets,
     pub superseded: Vec<At>,
+    /// In a table with a `rollup`: one for each winner that is a row.
+    pub chains: Vec<Chain>,
 }
 
 pub struct Sequence<'a> {
@@ -64,6 +68,7 @@ pub struct Sequence<'a> {
     /// By the old key and the position, which both halves share.
     kept: HashMap<(&'a [u8], Option<&'a str>), At>,
     claimed: HashSet<At>,
+    chains: HashMap<&'a [u8], Chain>,
     played: Played,
 }
 
@@ -90,6 +95,7 @@ impl<'a> Sequence<'a> {
             current,
             kept,
             claimed: HashSet::default(),
+            chains: HashMap::default(),
             played: Played::default(),
         }
     }
@@ -111,6 +117,7 @@ impl<'a> Sequence<'a> {
         let firsts = waiting.values().filter_map(VecDeque::front).map(|&at| self.batch.event(at));
         self.played.held_from = firsts.map(|event| (event.partition, event.offset)).collect();
         self.played.winners = self.current.into_values().filter(|&at| self.batch.is_record(at)).collect();
+        self.played.chains = self.chains.into_values().collect();
         self.played.kept.retain(|(_, row)| !self.claimed.contains(row));
         self.played
     }
@@ -138,12 +145,24 @@ impl<'a> Sequence<'a> {
     fn apply(&mut self, at: At, force: bool) -> bool {
         let (event, key) = (self.batch.event(at), self.batch.sort_key(at));
         let before = self.current.get(key).copied();
-        if self.is_erased(at, before) || before.is_some_and(|before| self.loses(at, before)) {
+        let (lost_to, is_rollup) =
+            (before.filter(|&before| self.loses(at, before)), !self.state.settings.rollup.is_empty());
+        // A rollup counts even a record that comes late.
+        let still_counts = |winner: At| is_rollup && self.is_live(at) && self.is_live(winner);
+        if self.is_erased(at, before) || lost_to.is_some_and(|winner| !still_counts(winner)) {
             self.played.superseded.extend(self.is_replay.then_some(at));
             return true;
         }
         if event.op != Op::Upsert {
+            self.chains.remove(key);
             self.delete(at, before);
+        } else if let Some(winner) = lost_to {
+            let (schema, rollup) = (&self.batch.schema, &self.state.settings.rollup);
+            let is_plain = |&column: &usize| {
+                let name = &schema.columns[column].name;
+                !rollup.contains_key(name) && name != ROLLUP_COLUMN
+            };
+            (0..schema.columns.len()).filter(is_plain).for_each(|column| self.fill(at, column, winner));
         } else if let Some(note) = &event.note {
             match self.source_for(at, before, note, force) {
                 Source::Row(row) => note
@@ -158,6 +177,10 @@ impl<'a> Sequence<'a> {
                     return true;
                 }
             }
+        }
+        if is_rollup && self.is_live(at) {
+            let stored = before.filter(|&before| self.is_live(before));
+            self.chains.entry(key).or_insert_with(|| stored.into_iter().collect()).push(at);
         }
         self.current.insert(key, at);
         true

@@ -31,7 +31,15 @@ impl Writer {
     /// A writer of a topic's records.
     pub fn new(table: &Table, origin: Origin, max_records: usize) -> Self {
         let turn = Turn::new(table, STREAM_PATIENCE);
-        Self { table: table.clone(), origin, max_records, unfinished: None, turn, backoff: Default::default() }
+        Self {
+            table: table.clone(),
+            origin,
+            max_records,
+            unfinished: None,
+            doubtful_load: None,
+            turn,
+            backoff: Default::default(),
+        }
     }
 
     /// A writer beside the stream.

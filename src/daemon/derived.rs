@@ -1,0 +1,115 @@
+//! A derived table's life: wait for its sources, follow them, and start again from what is stored after a failure.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+
+use super::Shared;
+use crate::derive::Derived;
+use crate::env::Backoff;
+use crate::error::{Error, ErrorKind, Result};
+use crate::ingest::{Committer, Compactor, janitor};
+use crate::query::Engine;
+use crate::table::write::Writer;
+use crate::table::{RollBack, Table};
+
+/// How often a stopped table tries again, since a source's next change may mend it.
+const RETRY_INTERVAL: Duration = Duration::from_secs(30);
+/// After so many waits, a run that is meant to end gives up on an outage.
+const BOUNDED_TRIES: u32 = 12;
+
+/// Refuses a query that is new and cannot be kept. One that has run before may only stop its own table.
+pub(super) async fn check(daemon: &Shared, engine: &Arc<Engine>, derived: &Derived) -> Result<()> {
+    let Err(error) = derived.check(engine, &daemon.config).await else { return Ok(()) };
+    let has_run = |stored: &Arc<crate::table::state::State>| {
+        stored.schema.is_defined() && stored.settings.sql == derived.settings.sql
+    };
+    if error.is_transient() || derived.stored(engine).await.is_ok_and(|stored| stored.as_ref().is_some_and(has_run)) {
+        return Ok(());
+    }
+    Err(Error::config(error).within(format!("table {}", derived.settings.name)))
+}
+
+pub(super) async fn keep(daemon: Arc<Shared>, engine: Arc<Engine>, derived: Derived, is_bounded: bool) -> Result<()> {
+    let (name, mut backoff) = (&derived.settings.name, Backoff::default());
+    let life = async {
+        loop {
+            let Err(error) = follow(&daemon, &engine, &derived, is_bounded, &mut backoff).await else { return Ok(()) };
+            if error.is_transient() && (!is_bounded || backoff.tries() < BOUNDED_TRIES) {
+                backoff.after(&error, name, &daemon.env).await;
+                continue;
+            }
+            let error = error.within(format!("table {name} stopped"));
+            if is_bounded {
+                return Err(error);
+            }
+            tracing::error!("{error}");
+            tokio::time::sleep(RETRY_INTERVAL).await;
+        }
+    };
+    // A round that is cut short is rolled back at the next start.
+    daemon.stop.run_until_cancelled(life).await.unwrap_or(Ok(()))
+}
+
+async fn follow(
+    daemon: &Shared,
+    engine: &Arc<Engine>,
+    derived: &Derived,
+    is_bounded: bool,
+    backoff: &mut Backoff,
+) -> Result<()> {
+    let (name, interval) = (&derived.settings.name, derived.config.commit_interval());
+    let mut awaited = None;
+    while let Err(source) = derived.sources_if_ready(engine, &daemon.config).await? {
+        if awaited.replace(source) != Some(source) {
+            tracing::warn!(table = name, "waiting for the first row of {source}, which tells its columns");
+        }
+        if is_bounded {
+            return Ok(());
+        }
+        tokio::time::sleep(interval).await;
+    }
+    derived.check(engine, &daemon.config).await?;
+    let table = Table::open_or_create(daemon.warehouse.child(name)?, daemon.env.clone(), &derived.settings).await?;
+    table.recover(RollBack::All).await?;
+    tracing::info!(table = name, "deriving {}", table.storage().location());
+
+    let (compactor, mut upkeep) = (Arc::new(Compactor::new(table.clone())), JoinSet::new());
+    let mut committer = Committer::new(Writer::for_batches(&table), compactor.clone());
+    if !is_bounded {
+        upkeep.spawn(janitor::run(table.clone()));
+    }
+    let rounds = async {
+        let mut seen = None;
+        loop {
+            let sources = derived.sources_if_ready(engine, &daemon.config).await?.unwrap_or_default();
+            let commits: Vec<_> =
+                sources.iter().chain([&table.refresh().await?]).map(|state| state.last_commit).collect();
+            if seen.as_ref() != Some(&commits) {
+                let done = derived.round(engine, &mut committer.writer).await;
+                committer.writer.step_back().await?;
+                match done {
+                    // The writer that has lost will have the next turn.
+                    Err(error) if error.kind() == ErrorKind::Conflict => {
+                        backoff.after(&error, name, &daemon.env).await;
+                        continue;
+                    }
+                    done => done?,
+                }
+                (seen, *backoff) = (Some(commits), Backoff::default());
+            }
+            if is_bounded {
+                committer.finish_compactions().await?;
+                janitor::round(&table).await;
+                return Ok(());
+            }
+            committer.catch_up().await?;
+            tokio::time::sleep(interval).await;
+        }
+    };
+    tokio::select! {
+        failure = compactor.run() => Err(failure),
+        ended = rounds => ended,
+    }
+}

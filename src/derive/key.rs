@@ -1,0 +1,135 @@
+//! Proves from a plan that some of its columns tell its rows apart, by following the sources' keys up through it.
+
+use std::collections::BTreeSet;
+
+use datafusion::common::{DFSchema, JoinType};
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{BinaryExpr, Expr, Join, LogicalPlan, Operator, Union};
+
+use super::plan::provider_of;
+
+/// Columns, by their places.
+pub type Columns = BTreeSet<usize>;
+
+/// What follows for two rows that agree in some columns.
+struct Known {
+    /// They agree in these too.
+    columns: Columns,
+    /// They are the same row.
+    is_one_row: bool,
+}
+
+pub fn is_key(plan: &LogicalPlan, columns: &Columns) -> bool {
+    follow(plan, columns.clone()).is_one_row
+}
+
+/// A key among these columns from which none can be dropped, as far left as may be.
+pub fn least_key(plan: &LogicalPlan, mut key: Columns) -> Option<Columns> {
+    for column in key.clone().into_iter().rev() {
+        key.remove(&column);
+        if key.is_empty() || !is_key(plan, &key) {
+            key.insert(column);
+        }
+    }
+    (!key.is_empty() && is_key(plan, &key)).then_some(key)
+}
+
+fn follow(plan: &LogicalPlan, given: Columns) -> Known {
+    let known = match plan {
+        LogicalPlan::TableScan(scan) => {
+            let is_given = |name: &String| given.iter().any(|&at| plan.schema().field(at).name() == name);
+            let is_one_row = provider_of(scan).is_some_and(|table| table.scan.state.schema.key.iter().all(is_given));
+            Known { columns: given, is_one_row }
+        }
+        LogicalPlan::Projection(projection) => through(&projection.input, &projection.expr, given),
+        LogicalPlan::Aggregate(aggregate) => {
+            let groups = aggregate.group_expr.len();
+            let columns = through(&aggregate.input, &aggregate.group_expr, given).columns;
+            Known { is_one_row: (0..groups).all(|at| columns.contains(&at)), columns }
+        }
+        LogicalPlan::Filter(filter) => {
+            let fixed = split_conjunction(&filter.predicate).into_iter().filter_map(|test| match test {
+                Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) if right.as_literal().is_some() => {
+                    column_in(left, plan.schema())
+                }
+                _ => None,
+            });
+            follow(&filter.input, given.into_iter().chain(fixed).collect())
+        }
+        LogicalPlan::SubqueryAlias(alias) => follow(&alias.input, given),
+        LogicalPlan::Sort(sort) => follow(&sort.input, given),
+        LogicalPlan::Join(join) => across(join, given),
+        LogicalPlan::Union(union) => Known { is_one_row: is_one_branch(union, &given), columns: given },
+        _ => Known { columns: given, is_one_row: plan.max_rows().is_some_and(|rows| rows <= 1) },
+    };
+    if known.is_one_row { Known { columns: (0..plan.schema().fields().len()).collect(), ..known } } else { known }
+}
+
+/// The column whose value can be told from an expression's.
+fn column_in(expression: &Expr, schema: &DFSchema) -> Option<usize> {
+    match expression {
+        Expr::Column(column) => schema.maybe_index_of_column(column),
+        Expr::Alias(alias) => column_in(&alias.expr, schema),
+        // Such a cast keeps different integers apart, or fails.
+        Expr::Cast(cast) => column_in(&cast.expr, schema).filter(|&at| {
+            let to = cast.field.data_type();
+            schema.field(at).data_type().is_integer() && (to.is_integer() || to.is_string() || to.is_decimal())
+        }),
+        _ => None,
+    }
+}
+
+fn follows_from(expression: &Expr, schema: &DFSchema, columns: &Columns) -> bool {
+    let is_known = |column| schema.maybe_index_of_column(column).is_some_and(|at| columns.contains(&at));
+    expression.column_refs().into_iter().all(is_known)
+}
+
+/// For columns that are expressions over an input.
+fn through(input: &LogicalPlan, expressions: &[Expr], mut columns: Columns) -> Known {
+    let below =
+        follow(input, columns.iter().filter_map(|&at| column_in(expressions.get(at)?, input.schema())).collect());
+    columns.extend((0..expressions.len()).filter(|&at| follows_from(&expressions[at], input.schema(), &below.columns)));
+    Known { columns, is_one_row: below.is_one_row }
+}
+
+fn across(join: &Join, given: Columns) -> Known {
+    let only = |side: &LogicalPlan| follow(side, given.range(..side.schema().fields().len()).copied().collect());
+    // Whether a row of that side is never made up of nulls.
+    let is_real = match join.join_type {
+        JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => return only(&join.left),
+        JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark => return only(&join.right),
+        JoinType::Inner => [true, true],
+        JoinType::Left => [true, false],
+        JoinType::Right => [false, true],
+        JoinType::Full => [false, false],
+    };
+    let (inputs, width) = ([&join.left, &join.right], join.left.schema().fields().len());
+    let mut sides = [only(&join.left), follow(&join.right, given.range(width..).map(|at| at - width).collect())];
+    // Each round that learns anything settles at least one pair of the condition.
+    for (from, to) in [(0, 1), (1, 0)].repeat(join.on.len()).into_iter().filter(|&(from, _)| is_real[from]) {
+        let pairs = || join.on.iter().map(|(left, right)| [left, right]);
+        let is_settled = |pair: &[&Expr; 2]| follows_from(pair[from], inputs[from].schema(), &sides[from].columns);
+        // In an outer join, one of the two rows may have found no match.
+        if is_real[to] || sides[from].is_one_row || (join.filter.is_none() && pairs().all(|pair| is_settled(&pair))) {
+            let learnt = pairs().filter(is_settled).filter_map(|pair| column_in(pair[to], inputs[to].schema()));
+            sides[to] = follow(inputs[to], learnt.chain(sides[to].columns.iter().copied()).collect());
+        }
+    }
+    let [left, right] = sides;
+    let columns = left.columns.into_iter().chain(right.columns.into_iter().map(|at| at + width)).collect();
+    Known { columns, is_one_row: left.is_one_row && right.is_one_row }
+}
+
+/// Whether a constant that differs in each branch says which one the rows are from, and they are one row there.
+fn is_one_branch(union: &Union, given: &Columns) -> bool {
+    let is_tag = |&at: &usize| {
+        let tags = union.inputs.iter().filter_map(|input| match &**input {
+            LogicalPlan::Projection(projection) => {
+                Some(projection.expr[at].clone().unalias_nested().data.as_literal()?.to_string())
+            }
+            _ => None,
+        });
+        tags.collect::<BTreeSet<_>>().len() == union.inputs.len()
+    };
+    given.iter().any(is_tag) && union.inputs.iter().all(|input| is_key(input, given))
+}

@@ -1,0 +1,103 @@
+//! Arrow Flight and Flight SQL, on one port. The server only reads, and all of it runs on the query engine's threads.
+//!
+//! `service` deals the calls out: descriptors that are paths to `tables`, and commands to `sql` and `catalog`. They hand
+//! out a `ticket` for each endpoint, with `locations` where storage can serve it, and `streams` sends the rows.
+
+mod auth;
+mod catalog;
+mod locations;
+mod service;
+mod sql;
+mod streams;
+mod tables;
+mod ticket;
+
+use std::sync::Arc;
+
+use arrow_flight::flight_service_server::FlightServiceServer;
+
+use tokio_util::sync::CancellationToken;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Identity, Server, ServerTlsConfig};
+use tonic::{Code, Status};
+
+use crate::config::{Config, FlightConfig};
+use crate::error::{Error, ErrorKind, Result, with_causes};
+use crate::ingest::Pipelines;
+use crate::query::Engine;
+use locations::Locations;
+use service::Service;
+use streams::Streams;
+use tables::Tables;
+
+/// Frees the streams of a client that has vanished.
+const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(60);
+
+/// A server with the config's certificate, if that can be used.
+pub fn builder(flight: &FlightConfig) -> Result<Server> {
+    let server = Server::builder().http2_keepalive_interval(Some(KEEPALIVE));
+    let Some((cert, key)) = flight.tls_cert.as_ref().zip(flight.tls_key.as_ref()) else { return Ok(server) };
+    let read =
+        |path: &String| std::fs::read(path).map_err(|error| Error::config(format!("cannot read {path}: {error}")));
+    let tls = ServerTlsConfig::new().identity(Identity::from_pem(read(cert)?, read(key)?));
+    server.tls_config(tls).map_err(|error| {
+        Error::config(format!(
+            "`flight.tls_cert` and `tls_key` must be a certificate and its key, in PEM: {}",
+            with_causes(&error)
+        ))
+    })
+}
+
+/// Returns once it listens. It serves until `stop`.
+pub fn serve(
+    config: &Config,
+    flight: &FlightConfig,
+    engine: &Arc<Engine>,
+    pipelines: Arc<Pipelines>,
+    stop: CancellationToken,
+) -> Result<()> {
+    let _on_its_threads = engine.threads.enter();
+    let wanted = flight.address()?;
+    let failed = |error| Error::input(format!("cannot listen on {wanted} for Flight: {error}"));
+    let incoming = TcpIncoming::bind(wanted).map_err(failed)?.with_nodelay(Some(true));
+    let address = incoming.local_addr().map_err(failed)?;
+    let url = format!("{}://{address}", if flight.tls_cert.is_some() { "grpc+tls" } else { "grpc" });
+    if !address.ip().is_loopback() && !flight.tokens.is_empty() && flight.tls_cert.is_none() {
+        tracing::warn!("Flight has no `tls_cert`, so its token crosses the network in the clear");
+    }
+    let locations = Locations::new(config, flight, (!address.ip().is_unspecified()).then_some(&url));
+    let service = Service {
+        engine: engine.clone(),
+        tables: Arc::new(Tables::new(engine.clone(), pipelines, locations)),
+        streams: Arc::new(Streams::new(engine.memory_bytes, stop.clone())),
+    };
+    let tokens = flight.tokens.clone();
+    let service = FlightServiceServer::with_interceptor(service, move |request| auth::admit(&tokens, request));
+    let serving = builder(flight)?.serve_with_incoming_shutdown(service, incoming, stop.cancelled_owned());
+    tracing::info!("serving Flight at {url}");
+    engine.threads.spawn(async {
+        serving.await.unwrap_or_else(|error| tracing::error!("Flight has stopped: {}", with_causes(&error)))
+    });
+    Ok(())
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match error.kind() {
+            ErrorKind::Input if error.to_string().starts_with("the warehouse has no table") => Code::NotFound,
+            ErrorKind::Config | ErrorKind::Input => Code::InvalidArgument,
+            ErrorKind::Unavailable | ErrorKind::Conflict => Code::Unavailable,
+            ErrorKind::Expired => Code::OutOfRange,
+            ErrorKind::Damaged => Code::DataLoss,
+            ErrorKind::Internal => Code::Internal,
+        };
+        // It travels in a header, and clients drop a long one.
+        Self::new(code, error.to_string().chars().take(1000).collect::<String>())
+    }
+}
+
+impl From<arrow_flight::error::FlightError> for Error {
+    fn from(error: arrow_flight::error::FlightError) -> Self {
+        Self::input(error)
+    }
+}

@@ -1,0 +1,37 @@
+//! What a commit would do, worked out and not written.
+
+use std::sync::Arc;
+
+use super::batch::Batch;
+use super::cut::Cut;
+use super::resolve::{Rules, resolve};
+use super::{Force, Origin, progress};
+use crate::error::Result;
+use crate::table::rows::Reader;
+use crate::table::{Changes, Pending, Scan, Selection, Table};
+
+const BATCH_ROWS: usize = 4096;
+
+impl Table {
+    /// The table as its next commit of these records would leave it. Some of them may be stored already.
+    pub(crate) async fn preview(&self, origin: &Origin, mut records: Vec<Changes>) -> Result<Scan> {
+        let state = self.refresh().await?;
+        progress::drop_stored(&mut records, &state.cursor.offsets)?;
+        let cut = Cut::of(&state, &records, usize::MAX, self.env().memory.batch_bytes());
+        // A record that stops the table is no reason to refuse a reader.
+        let is_usable = |cut: &Cut| !cut.is_truncate && cut.schema.is_defined() && origin.seeks == state.cursor.seeks;
+        let Some(Cut { schema, parts, .. }) = cut.ok().filter(is_usable) else {
+            return self.scan(state, Selection::default()).await;
+        };
+        let (reader, batch) = (Reader::new(self, &schema)?, Batch::new(schema.clone(), parts));
+        let resolved = resolve(&reader, &state, origin.cursor_before(&state), batch, &Rules::Stream(Force::No)).await?;
+        if resolved.overflow.is_some() {
+            return self.scan(state, Selection::default()).await;
+        }
+        let upserts: Vec<_> =
+            resolved.winners.iter().filter(|&&at| resolved.is_upsert(at)).map(|&at| (at, at)).collect();
+        let rows = upserts.chunks(BATCH_ROWS).map(|rows| resolved.batch.gather(rows, state.latest, "", ""));
+        let (keys, rows) = (resolved.keys.sort_keys.clone(), rows.collect::<Result<_>>()?);
+        Ok(self.scan_with(&state, Pending { schema: Arc::clone(&schema), keys, rows }))
+    }
+}
