@@ -19,12 +19,13 @@ from large import large
 from latency import latency
 from rig import HERE, Rig, say
 from s3 import s3
+from scan import scan
 from throughput import avro, cores, headline, partitions, schemas, toast
 from workload import Shape
 
 SCENARIOS: dict[str, Callable[[Bench], None]] = {
     scenario.__name__: scenario
-    for scenario in [headline, schemas, avro, cores, large, latency, s3, toast, partitions, groups]
+    for scenario in [headline, schemas, avro, cores, large, latency, s3, toast, partitions, groups, scan]
 }
 ENVIRONMENT = """
 environment:

@@ -43,6 +43,13 @@ HUDI = {
 }
 
 
+def session(jars: str) -> SparkSession:
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    spark = SparkSession.builder.master("local[*]").config(map={**SPARK, "spark.jars": jars}).getOrCreate()
+    spark.sparkContext.setLogLevel("ERROR")
+    return spark
+
+
 def changes(spark: SparkSession, brokers: str, topic: str, batch: int) -> DataFrame:
     source = spark.readStream.format("kafka").option("kafka.bootstrap.servers", brokers)
     raw = source.options(subscribe=topic, startingOffsets="earliest", maxOffsetsPerTrigger=batch).load()
@@ -68,9 +75,7 @@ def main() -> None:
     parser.add_argument("--jars", required=True, help="comma-separated: Hudi's bundle, and Spark's Kafka source")
     args = parser.parse_args()
 
-    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
-    spark = SparkSession.builder.master("local[*]").config(map={**SPARK, "spark.jars": args.jars}).getOrCreate()
-    spark.sparkContext.setLogLevel("ERROR")
+    spark = session(args.jars)
 
     def write(batch: DataFrame, _: int) -> None:
         batch.write.format("hudi").options(**HUDI).mode("append").save(args.table)

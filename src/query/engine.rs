@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use datafusion::execution::memory_pool::{FairSpillPool, MemoryPool};
+use datafusion::execution::memory_pool::MemoryPool;
 use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStoreRegistry};
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use futures::stream::BoxStream;
@@ -17,6 +17,7 @@ use tokio::task::JoinSet;
 use url::Url;
 
 use super::Access;
+use super::pool::Pool;
 use crate::env::{Env, lock};
 use crate::error::{Error, Result};
 use crate::storage::Storage;
@@ -45,7 +46,7 @@ impl Engine {
             .enable_all()
             .build()
             .map_err(Error::internal)?;
-        let (pool, threads) = (Arc::new(FairSpillPool::new(memory_bytes)), runtime.handle().clone());
+        let (pool, threads) = (Arc::new(Pool::new(memory_bytes)), runtime.handle().clone());
         Ok(Arc::new(Self {
             warehouse,
             env,
@@ -59,7 +60,10 @@ impl Engine {
 
     pub(super) fn resources(&self, access: Access) -> Result<Arc<RuntimeEnv>> {
         let stores = Stores { access, known: DefaultObjectStoreRegistry::new() };
-        let builder = RuntimeEnvBuilder::new().with_memory_pool(self.pool.clone());
+        // Without a bound, the first sort to merge its spilled files takes all the memory.
+        let files_at_once = (self.memory_bytes >> 22).clamp(2, 32);
+        let builder =
+            RuntimeEnvBuilder::new().with_memory_pool(self.pool.clone()).with_max_spill_merge_fan_in(files_at_once);
         Ok(builder.with_object_store_registry(Arc::new(stores)).build_arc()?)
     }
 

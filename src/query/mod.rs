@@ -5,6 +5,7 @@
 
 mod catalog;
 mod engine;
+mod pool;
 mod provider;
 mod pushdown;
 mod remote;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider};
 use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::error::DataFusionError;
 use datafusion::execution::{SendableRecordBatchStream, SessionState};
 use datafusion::logical_expr::LogicalPlan;
@@ -59,7 +61,7 @@ impl Session {
         options.sql_parser.map_string_types_to_utf8view = false;
         options.optimizer.expand_views_at_output = true;
         // Each sort sets this much aside in each partition, whether or not it spills.
-        options.execution.sort_spill_reservation_bytes = engine.memory_bytes / 16 / options.execution.target_partitions;
+        options.execution.sort_spill_reservation_bytes = engine.memory_bytes / 64 / options.execution.target_partitions;
         let (catalog, schemas) = (Arc::new(Catalog::new(engine.clone())), MemoryCatalogProvider::new());
         schemas.register_schema(SCHEMA, catalog.clone())?;
         let context = SessionContext::new_with_config_rt(config, engine.resources(access)?);
@@ -116,15 +118,19 @@ impl Session {
         Ok(Rows::new(columns, batches.map(move |batch| stored_batch(&batch?, &of_rows)).boxed()))
     }
 
-    /// In SQL's types. A join by hashing cannot spill, so a query that runs out of memory is tried again with sorting.
+    /// In SQL's types. A query that runs out of memory before its first row is tried again in thriftier ways.
     pub async fn batches(&self, plan: LogicalPlan) -> Result<Batches> {
-        let mut state = self.state();
+        let (mut state, mut batch_rows) = (self.state(), THRIFTY_BATCH_ROWS.into_iter());
         loop {
-            let may_retry = state.config().options().optimizer.prefer_hash_join;
             let (first, rest) = self.engine.stream(started(state.clone(), plan.clone())).into_future().await;
             match first.transpose() {
-                Err(error) if may_retry && error.to_string().starts_with(OUT_OF_MEMORY) => {
-                    state.config_mut().options_mut().optimizer.prefer_hash_join = false;
+                Err(error) if error.to_string().starts_with(OUT_OF_MEMORY) => {
+                    let config = state.config().clone().with_batch_size(batch_rows.next().ok_or(error)?);
+                    // A join by hashing cannot spill. One by sorting is chosen only where there are two partitions.
+                    let joins = plan.exists(|node| Ok(matches!(node, LogicalPlan::Join(_))))?;
+                    *state.config_mut() = config
+                        .with_target_partitions(1 + usize::from(joins))
+                        .set_bool("datafusion.optimizer.prefer_hash_join", false);
                 }
                 first => return Ok(stream::iter(first?).map(Ok).chain(rest).boxed()),
             }
@@ -140,13 +146,18 @@ fn started(state: SessionState, plan: LogicalPlan) -> Batches {
     stream::once(start).map_ok(|batches: SendableRecordBatchStream| batches).try_flatten().err_into().boxed()
 }
 
+/// A sort must hold a few batches at once, however wide their rows are.
+const THRIFTY_BATCH_ROWS: [usize; 2] = [1024, 32];
 const OUT_OF_MEMORY: &str = "the query needs more memory than its share of the budget";
 
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
         match error.find_root() {
             DataFusionError::External(inner) => inner.downcast_ref().cloned().unwrap_or_else(|| Self::input(inner)),
-            DataFusionError::ResourcesExhausted(_) => Self::input(format!("{OUT_OF_MEMORY}; raise `memory`")),
+            DataFusionError::ResourcesExhausted(cause) => {
+                tracing::debug!("{cause}");
+                Self::input(format!("{OUT_OF_MEMORY}; raise `memory`"))
+            }
             DataFusionError::SQL(cause, _) => Self::input(cause),
             root @ DataFusionError::Internal(_) => Self::new(ErrorKind::Internal, root.message()),
             root => Self::input(root.message()),

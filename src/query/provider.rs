@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::take_record_batch;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
@@ -19,7 +21,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, StatisticsArgs,
 };
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream};
 
 use super::catalog::Sources;
 use super::{pushdown, results};
@@ -127,6 +129,17 @@ fn size(part: &Part) -> (usize, usize) {
     }
 }
 
+/// They are copies, since DataFusion charges a slice with the memory of its whole batch.
+fn pieces(batch: RecordBatch, most_rows: usize) -> impl Iterator<Item = Result<RecordBatch, Error>> {
+    let rows = batch.num_rows();
+    (0..rows).step_by(most_rows).map(move |from| {
+        if rows <= most_rows || batch.num_columns() == 0 {
+            return Ok(batch.slice(from, most_rows.min(rows - from)));
+        }
+        Ok(take_record_batch(&batch, &UInt32Array::from_iter_values(from as u32..rows.min(from + most_rows) as u32))?)
+    })
+}
+
 struct ScanExec {
     name: String,
     scan: Scan,
@@ -159,9 +172,11 @@ impl ExecutionPlan for ScanExec {
         Ok(self)
     }
 
-    fn execute(&self, partition: usize, _context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let (parts, schema) = (self.partitions.get(partition).cloned().unwrap_or_default(), self.schema());
         let batches = self.scan.read(parts, self.wanted.clone()).map(move |batch| conform(&batch?, &schema));
+        let most = context.session_config().batch_size();
+        let batches = batches.map_ok(move |batch| stream::iter(pieces(batch, most))).try_flatten();
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches.err_into())))
     }
 

@@ -1,74 +1,10 @@
 //! The daemon on librdkafka's embedded broker. The interop suite has what that cannot show, such as transactions.
 
-use std::process::{Child, Stdio};
-use std::time::Duration;
-
-use rdkafka::ClientConfig;
-use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::mocking::MockCluster;
-use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
 use serde_json::json;
-use varved::internals::SavedRecord;
 
-use crate::support::{Lake, Outcome, PLACEHOLDER, Server, Topic, eventually};
+use crate::support::{Broker, Daemon, Lake, Outcome, PLACEHOLDER, Server, Topic, eventually};
 
 const CATCH_UP: &str = "run --config varved.toml --until-caught-up";
-
-struct Broker(MockCluster<'static, DefaultProducerContext>);
-
-impl Broker {
-    fn with_topics(topics: &[&str]) -> Self {
-        let cluster = MockCluster::new(1).unwrap();
-        topics.iter().for_each(|topic| cluster.create_topic(topic, 2, 1).unwrap());
-        Self(cluster)
-    }
-
-    fn config(&self, settings: &str) -> String {
-        format!("{settings}\n[kafka]\nbrokers = \"{}\"", self.0.bootstrap_servers())
-    }
-
-    /// Sends the records that the topic has gathered.
-    fn send(&self, topic: &mut Topic) {
-        let producer: BaseProducer =
-            ClientConfig::new().set("bootstrap.servers", self.0.bootstrap_servers()).create().unwrap();
-        for line in topic.records.drain(..) {
-            let saved = SavedRecord::parse(line.to_string().as_bytes()).unwrap();
-            let headers = saved
-                .headers
-                .iter()
-                .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(value) }));
-            let record = BaseRecord::to(&saved.topic).partition(saved.partition).headers(headers);
-            producer.send(BaseRecord { key: saved.key.as_ref(), payload: saved.value.as_ref(), ..record }).unwrap();
-        }
-        producer.flush(Duration::from_secs(60)).unwrap();
-    }
-}
-
-struct Daemon(Child);
-
-impl Daemon {
-    fn start(lake: &Lake) -> Self {
-        Self(
-            lake.command(&["run", "--config", "varved.toml"])
-                .stderr(Stdio::from(std::fs::File::create(lake.path("log")).unwrap()))
-                .spawn()
-                .unwrap(),
-        )
-    }
-
-    fn terminate(mut self) -> Option<i32> {
-        assert!(
-            std::process::Command::new("sh").args(["-c", &format!("kill {}", self.0.id())]).status().unwrap().success()
-        );
-        self.0.wait().unwrap().code()
-    }
-}
-
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
-}
 
 fn wait_for_rows(lake: &Lake, rows: serde_json::Value) {
     eventually(&rows.to_string(), || lake.run("read TABLE").code == Some(0) && lake.rows() == rows);

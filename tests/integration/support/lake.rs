@@ -132,6 +132,14 @@ impl Lake {
         rows.into()
     }
 
+    pub fn sql(&self, statements: &str) -> Outcome {
+        self.command(&["sql", "--warehouse", "lake", "--format", "jsonl", statements]).output().unwrap().into()
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.path("log")).unwrap()
+    }
+
     #[track_caller]
     pub fn rows(&self) -> Value {
         self.select("read TABLE", "")

@@ -1,11 +1,15 @@
 //! What the tests share: a topic to write records to, a warehouse to run the binary on, and a web server.
 
+mod broker;
+mod daemon;
 mod lake;
 mod server;
 mod topic;
 
 use std::path::{Path, PathBuf};
 
+pub use broker::Broker;
+pub use daemon::Daemon;
 pub use lake::{Lake, Outcome};
 pub use server::Server;
 pub use topic::{PLACEHOLDER, Topic, decimal, field};

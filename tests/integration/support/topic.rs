@@ -71,6 +71,10 @@ impl Topic {
         self
     }
 
+    pub fn named(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
     pub fn on(&mut self, partition: i32) -> &mut Self {
         self.partition = partition;
         self

@@ -1,0 +1,268 @@
+//! The Flight server, through arrow-rs's client. The interop suite has pyarrow's and ADBC's, TLS and S3.
+
+use arrow::array::RecordBatch;
+use arrow::util::display::array_value_to_string;
+use arrow_flight::decode::DecodedPayload;
+use arrow_flight::error::FlightError;
+use arrow_flight::sql::{CommandStatementQuery, ProstMessageExt};
+use arrow_flight::{FlightClient, FlightDescriptor, FlightInfo, Ticket};
+use futures::{StreamExt, TryStreamExt};
+use prost::Message;
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+use tonic::Code;
+
+use crate::support::{Broker, Daemon, Lake, PLACEHOLDER, Topic, eventually};
+
+const LISTEN: &str = "[flight]\nlisten = \"127.0.0.1:0\"\n";
+
+struct Client {
+    flight: FlightClient,
+    runtime: Runtime,
+}
+
+impl Client {
+    fn of(lake: &Lake) -> Self {
+        eventually("the server", || lake.log().contains("grpc://"));
+        let address = lake.log().split("grpc://").nth(1).unwrap().split_whitespace().next().unwrap().to_string();
+        let (runtime, endpoint) =
+            (Runtime::new().unwrap(), tonic::transport::Channel::from_shared(format!("http://{address}")));
+        Self { flight: FlightClient::new(runtime.block_on(endpoint.unwrap().connect()).unwrap()), runtime }
+    }
+
+    fn ask(&mut self, descriptor: FlightDescriptor) -> Result<FlightInfo, FlightError> {
+        self.runtime.block_on(self.flight.get_flight_info(descriptor))
+    }
+
+    fn info(&mut self, path: &str) -> Result<FlightInfo, FlightError> {
+        self.ask(FlightDescriptor::new_path(path.split(' ').map(String::from).collect()))
+    }
+
+    fn get(&mut self, ticket: Ticket) -> Result<Vec<RecordBatch>, FlightError> {
+        self.runtime.block_on(async { self.flight.do_get(ticket).await?.try_collect().await })
+    }
+
+    fn fetch(&mut self, info: &FlightInfo) -> Vec<String> {
+        let batches = info.endpoint.iter().flat_map(|endpoint| self.get(endpoint.ticket.clone().unwrap()).unwrap());
+        lines(&batches.collect::<Vec<_>>())
+    }
+
+    fn rows(&mut self, path: &str) -> Vec<String> {
+        let info = self.info(path).unwrap();
+        self.fetch(&info)
+    }
+
+    fn sql(&mut self, query: &str) -> Result<Vec<String>, FlightError> {
+        let command = CommandStatementQuery { query: query.into(), transaction_id: None };
+        let info = self.ask(FlightDescriptor::new_cmd(command.as_any().encode_to_vec()))?;
+        Ok(lines(&self.get(info.endpoint[0].ticket.clone().unwrap())?))
+    }
+}
+
+/// Sorted, and without commit times.
+fn lines(batches: &[RecordBatch]) -> Vec<String> {
+    let line = |batch: &RecordBatch, row| {
+        let values = batch.columns().iter().map(|column| array_value_to_string(column, row).unwrap());
+        values.filter(|value| !value.is_empty() && value.len() != 17).collect::<Vec<_>>().join(" ")
+    };
+    let mut lines: Vec<String> =
+        batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| line(batch, row))).collect();
+    lines.sort();
+    lines
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: Result<T, FlightError>, code: Code, words: &str) {
+    let Err(FlightError::Tonic(status)) = result else { panic!("{result:?}") };
+    assert!(status.code() == code && status.message().contains(words), "{status:?}");
+}
+
+/// The partition `a` has a log, and `b` has none. The daemon only serves.
+fn served(flight: &str) -> (Lake, Topic, Daemon) {
+    let (lake, mut topic) =
+        (Lake::new("partition_by = \"part\"\ncompact_after_commits = 0"), Topic::new("id:int64 part:string"));
+    lake.ingest(topic.upsert(json!([1, "a"])).upsert(json!([2, "a"])).upsert(json!([3, "b"]))).ok();
+    lake.ingest(topic.delete(json!([1])).upsert(json!([4, "a"]))).ok();
+    std::fs::rename(lake.path("varved.toml"), lake.path("sources.toml")).unwrap();
+    lake.write("varved.toml", format!("warehouse = \"lake\"\n{LISTEN}{flight}"));
+    let daemon = Daemon::start(&lake);
+    (lake, topic, daemon)
+}
+
+fn ingest(lake: &Lake, topic: &Topic) {
+    lake.write("records.jsonl", topic.lines());
+    lake.run("ingest --config sources.toml records.jsonl").ok();
+}
+
+fn locations(info: &FlightInfo) -> Vec<usize> {
+    let mut counts: Vec<usize> = info.endpoint.iter().map(|endpoint| endpoint.location.len()).collect();
+    counts.sort();
+    counts
+}
+
+#[test]
+fn paths_name_snapshots_the_past_and_pulls() {
+    let (lake, mut topic, daemon) = served("");
+    let (mut client, first) = (Client::of(&lake), lake.commits().remove(0));
+    assert_eq!(client.rows("t"), ["2 a", "3 b", "4 a"]);
+    assert_eq!(client.rows("t hudi"), client.rows("t"));
+    assert_eq!(client.rows(&format!("t as-of {first}")), ["1 a", "2 a", "3 b"]);
+    assert_eq!(client.rows("t read-optimized"), ["1 a", "2 a", "3 b"]);
+    assert_eq!(client.rows(&format!("t changes {first}")), ["delete 1", "upsert 4 a"]);
+    assert_refused(client.info("u"), Code::NotFound, "`t`");
+    assert_refused(client.info("t changes"), Code::InvalidArgument, "an instant");
+
+    // Only a lone Parquet file in the present schema can be read from storage.
+    assert_eq!(locations(&client.info("t").unwrap()), [0, 3]);
+    assert_eq!(locations(&client.info("t changes earliest").unwrap()), [0, 0, 0]);
+    ingest(&lake, topic.alter("id:int64 part:string more:int32").upsert(json!([5, "c", 9])));
+    assert_eq!(locations(&client.info("t").unwrap()), [0, 0, 3]);
+    assert_eq!(daemon.terminate(), Some(0));
+}
+
+#[test]
+fn an_endpoint_outlives_a_clean_and_a_restart_until_it_expires() {
+    for (lease, lasts) in [("1h", true), ("1s", false)] {
+        let (lake, mut topic, daemon) = served(&format!("lease = \"{lease}\""));
+        let info = Client::of(&lake).info("t").unwrap();
+        drop(daemon);
+        std::thread::sleep(std::time::Duration::from_millis(if lasts { 0 } else { 2100 }));
+        ingest(&lake, topic.delete(json!([3])).delete(json!([4])));
+        lake.run("compact TABLE").ok();
+        lake.run("clean TABLE --retain 0s").ok();
+        let (_daemon, mut client) = (Daemon::start(&lake), Client::of(&lake));
+        if lasts {
+            assert_eq!(client.fetch(&info), ["2 a", "3 b", "4 a"]);
+            lake.run("erase TABLE --key 2").ok();
+        }
+        assert_refused(client.get(info.endpoint[0].ticket.clone().unwrap()), Code::OutOfRange, "history");
+    }
+}
+
+#[test]
+fn a_forged_ticket_reads_nothing_else() {
+    let (lake, _, _daemon) = served("");
+    lake.run("export TABLE outside").ok();
+    let mut client = Client::of(&lake);
+    let real: Value =
+        serde_json::from_slice(&client.info("t").unwrap().endpoint[0].ticket.clone().unwrap().ticket).unwrap();
+    for (field, value, code) in [
+        ("/rows/table", json!("../outside"), Code::NotFound),
+        ("/rows/table", json!(lake.path("outside")), Code::NotFound),
+        ("/rows/part", json!(99), Code::InvalidArgument),
+        ("/rows/at/entry", json!(u64::MAX), Code::InvalidArgument),
+        ("/rows/at/id", json!("another"), Code::InvalidArgument),
+    ] {
+        let mut forged = real.clone();
+        *forged.pointer_mut(field).unwrap() = value;
+        assert_refused(client.get(Ticket::new(forged.to_string())), code, "no ");
+    }
+    assert_refused(client.get(Ticket::new("varved.toml")), Code::InvalidArgument, "no such ticket");
+    let copy = json!({"sql": {"text": "COPY t TO 'copy.csv'"}}).to_string();
+    assert_refused(client.get(Ticket::new(copy)), Code::InvalidArgument, "read-only");
+}
+
+#[test]
+fn remote_sql_reaches_the_tables_alone() {
+    let (lake, _, _daemon) = served("");
+    lake.write("secret.csv", "a\n1\n");
+    let (mut client, first) = (Client::of(&lake), lake.commits().remove(0));
+    let incremental =
+        format!("SET hoodie.t.consume.mode = 'INCREMENTAL'; SET hoodie.t.consume.start.timestamp = '{first}'");
+    assert_eq!(client.sql(&format!("{incremental}; SELECT id FROM t")).unwrap(), ["4"]);
+    assert_eq!(client.sql("SELECT count(*) FROM t").unwrap(), ["3"]);
+    assert_eq!(client.sql("SHOW TABLES").unwrap(), ["t BASE TABLE"]);
+    for (statement, words) in [
+        ("SELECT * FROM 'secret.csv'", "no table"),
+        ("CREATE EXTERNAL TABLE s STORED AS CSV LOCATION 'secret.csv'", "read-only"),
+        ("COPY t TO 'copy.csv'", "read-only"),
+        ("EXPLAIN ANALYZE COPY t TO 'copy.csv'", "read-only"),
+        ("SELECT * INTO u FROM t", "read-only"),
+        ("INSERT INTO t VALUES (9, 'a')", "read-only"),
+        ("DROP TABLE t", "read-only"),
+        ("SET datafusion.runtime.memory_limit = '99G'", "read-only"),
+        ("SELECT repeat('x', 2000000000)", "repeat()"),
+    ] {
+        assert_refused(client.sql(statement), Code::InvalidArgument, words);
+    }
+    assert!(!lake.path("copy.csv").exists());
+}
+
+#[test]
+fn a_token_guards_every_call() {
+    let (lake, _, _daemon) = served("token = [\"old-secret\", \"new-secret\"]");
+    let mut client = Client::of(&lake);
+    assert_refused(client.info("t"), Code::Unauthenticated, "Bearer");
+    client.flight.add_header("authorization", "Bearer new-secret").unwrap();
+    let ticket = client.info("t").unwrap().endpoint.remove(0).ticket.unwrap();
+    client.flight.add_header("authorization", "Bearer new").unwrap();
+    assert_refused(client.get(ticket), Code::Unauthenticated, "wrong");
+    assert!(!lake.log().contains("-secret"));
+
+    for (settings, words) in
+        [("listen = \"0.0.0.0:1\"", "allow_anonymous"), ("listen = \"8815\"", "address and a port")]
+    {
+        Lake::new(&format!("[flight]\n{settings}")).run("validate --config varved.toml --offline").fails(2, &[words]);
+    }
+}
+
+#[test]
+fn a_subscription_streams_each_commit_and_says_how_far_it_is() {
+    let (lake, mut topic, daemon) = served("");
+    let mut client = Client::of(&lake);
+    let ticket = client.info("t subscribe").unwrap().endpoint.remove(0).ticket.unwrap();
+    let mut stream = client.runtime.block_on(client.flight.do_get(ticket)).unwrap().into_inner();
+    for (row, want) in [(json!([5, "b"]), ["delete 2", "upsert 5 b"]), (json!([2, "b"]), ["delete 5", "upsert 2 b"])] {
+        ingest(&lake, topic.delete(json!([7 - row[0].as_i64().unwrap()])).upsert(row));
+        let mut batches = Vec::new();
+        let mark = loop {
+            let message = client.runtime.block_on(stream.next()).unwrap().unwrap();
+            match message.payload {
+                _ if !message.app_metadata().is_empty() => break message.app_metadata(),
+                DecodedPayload::RecordBatch(batch) => batches.push(batch),
+                _ => {}
+            }
+        };
+        assert_eq!(lines(&batches), want);
+        assert_eq!(serde_json::from_slice::<Value>(&mark).unwrap(), json!({"until": lake.commits().last()}));
+    }
+    assert_eq!(daemon.terminate(), Some(0));
+    assert!(client.runtime.block_on(stream.next()).unwrap().is_err());
+}
+
+#[test]
+fn a_hot_read_merges_the_buffer_by_the_tables_rules() {
+    let (broker, mut topic) = (Broker::with_topics(&["t"]), Topic::new("id:int64 body:string n:int64"));
+    let lake = Lake::new(&broker.config(&format!("commit_interval = \"1h\"\nrollup = {{ n = \"sum\" }}\n{LISTEN}")));
+    broker.send(topic.upsert(json!([1, "long", 1])).upsert(json!([2, "b", 1])).upsert(json!([3, "c", 1])));
+    lake.run("run --config varved.toml --until-caught-up").ok();
+    let (daemon, mut client) = (Daemon::start(&lake), Client::of(&lake));
+    topic.upsert(json!([1, PLACEHOLDER, 5])).delete(json!([2]));
+    broker.send(topic.alter("id:int64 body:string n:int64 more:string").upsert(json!([4, "d", 1, "new"])));
+    let hot = ["1 long 6", "3 c 1", "4 d 1 new"];
+    eventually("the buffered rows", || client.rows("t hot") == hot);
+    assert_eq!(client.rows("t"), ["1 long 1", "2 b 1", "3 c 1"]);
+    assert_eq!(daemon.terminate(), Some(0));
+    let (_daemon, mut client) = (Daemon::start(&lake), Client::of(&lake));
+    assert_eq!([client.rows("t"), client.rows("t hot")], [hot, hot]);
+}
+
+#[test]
+fn heavy_queries_and_stalled_clients_stall_neither_ingestion_nor_other_readers() {
+    let (broker, mut topic) = (Broker::with_topics(&["t"]), Topic::new("id:int64"));
+    let lake = Lake::new(&broker.config(&format!("commit_interval = \"50ms\"\n{LISTEN}")));
+    lake.write(
+        "varved.toml",
+        format!("memory = \"128MiB\"\n{}", std::fs::read_to_string(lake.path("varved.toml")).unwrap()),
+    );
+    let _daemon = Daemon::start(&lake);
+    let endless = ["*"; 5].into_iter().chain(["sum(value % 7)"; 2]).map(|select| {
+        let ticket = json!({"sql": {"text": format!("SELECT {select} FROM generate_series(1, 1000000000000000)")}});
+        let mut client = Client::of(&lake);
+        (client.runtime.block_on(client.flight.do_get(Ticket::new(ticket.to_string()))).unwrap(), client)
+    });
+    let _unread: Vec<_> = endless.collect();
+    broker.send(topic.upsert(json!([1])));
+    eventually("the row", || lake.run("read TABLE").code == Some(0) && lake.rows() == json!([[1]]));
+    assert_eq!(Client::of(&lake).rows("t"), ["1"]);
+}
