@@ -33,7 +33,9 @@ def from_storage(place: dict[str, Any]) -> pa.Table:
         return pq.ParquetFile(file).read(columns=options["columns"])
 
 
-def read_endpoint(client: flight.FlightClient, endpoint: flight.FlightEndpoint, call: flight.FlightCallOptions) -> pa.Table:
+def read_endpoint(
+    client: flight.FlightClient, endpoint: flight.FlightEndpoint, call: flight.FlightCallOptions
+) -> pa.Table:
     failures = []
     for uri in (location.uri.decode() for location in endpoint.locations):
         if uri.startswith(DESCRIBED):

@@ -32,7 +32,8 @@ def scan(bench: Bench) -> None:
     for reader in ["spark", "hudi-rs"] * bench.with_peers:
         say(f"{reader} scans {lake.table}")
         command = [sys.executable, str(HERE / "stock_scan.py"), reader, lake.table, str(bench.runs), spark_jars()]
-        done = subprocess.run(command, cwd=bench.rig.folder(f"runs/scan-{reader}"), capture_output=True, text=True)
+        folder = bench.rig.folder(f"runs/scan-{reader}")
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise Failure(f"{reader} ended with {done.returncode}; its log ends:\n{done.stderr[-1500:]}")
         result = json.loads(done.stdout.splitlines()[-1])

@@ -80,7 +80,11 @@ def test_locations_on_s3_and_presigned(lake, s3, monkeypatch):
         place, by_ticket = described(endpoint), client.do_get(endpoint.ticket).read_all()
         assert place["options"]["endpoint"] == s3 and "varved-secret" not in str(place)
         signed = build_opener(ProxyHandler({})).open(endpoint.locations[1].uri.decode()).read()
-        assert by_ticket == example["from_storage"](place) == pq.read_table(pa.BufferReader(signed), columns=by_ticket.column_names)
+        assert (
+            by_ticket
+            == example["from_storage"](place)
+            == pq.read_table(pa.BufferReader(signed), columns=by_ticket.column_names)
+        )
         rows.append(by_ticket)
     assert len(endpoints) == 2
     assert_same_rows(accounts.rows, pa.concat_tables(rows))
@@ -115,7 +119,9 @@ def test_adbc_joins_prepares_and_browses_over_tls_with_a_token(lake):
     for login in {"adbc.flight.sql.authorization_header": "Bearer s3cret"}, {"username": "me", "password": "s3cret"}:
         with adbc.connect(url, db_kwargs=trust | login, autocommit=True) as connection, connection.cursor() as cursor:
             cursor.execute("SELECT id, a.region, b.version FROM a JOIN b USING (id)")
-            both = [row | {"version": right.by_key[row["id"]]["version"]} for row in left.rows if row["id"] in right.by_key]
+            both = [
+                row | {"version": right.by_key[row["id"]]["version"]} for row in left.rows if row["id"] in right.by_key
+            ]
             assert_same_rows(both, cursor.fetch_arrow_table())
             for region, below in ("eu", 50), ("us", 80):
                 cursor.execute("SELECT count(*) FROM a WHERE region = ? AND id < ?", (region, below))
