@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use crate::env::{DEFAULT_MEMORY_BYTES, Env};
 use crate::query::{self, Access, Engine, Session, Statement};
 use crate::storage::Storage;
-use crate::{Result, Rows};
+use crate::{Error, Result, Rows};
 
 /// A SQL session on the tables of a warehouse. `docs/sql.md` describes the dialect.
 ///
@@ -34,6 +34,9 @@ impl Sql {
     ) -> Result<Self> {
         let options: BTreeMap<_, _> = options.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
         let (storage, env) = (Storage::open(warehouse, &options)?, Env::system(memory_bytes));
+        if storage.url("")?.to_file_path().is_ok_and(|folder| !folder.is_dir()) {
+            return Err(Error::input(format!("there is no folder `{warehouse}`")));
+        }
         let share = env.memory.query_bytes() * 4;
         Session::new(&Engine::new(storage, env, share, false)?, Access::Local).map(Self)
     }

@@ -11,6 +11,7 @@ use crate::env::Backoff;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ingest::{Committer, Compactor, janitor};
 use crate::query::Engine;
+use crate::table::state::State;
 use crate::table::write::Writer;
 use crate::table::{RollBack, Table};
 
@@ -20,15 +21,26 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 const BOUNDED_TRIES: u32 = 12;
 
 /// Refuses a query that is new and cannot be kept. One that has run before may only stop its own table.
-pub(super) async fn check(daemon: &Shared, engine: &Arc<Engine>, derived: &Derived) -> Result<()> {
-    let Err(error) = derived.check(engine, &daemon.config).await else { return Ok(()) };
-    let has_run = |stored: &Arc<crate::table::state::State>| {
-        stored.schema.is_defined() && stored.settings.sql == derived.settings.sql
-    };
-    if error.is_transient() || derived.stored(engine).await.is_ok_and(|stored| stored.as_ref().is_some_and(has_run)) {
-        return Ok(());
+pub(super) async fn check(daemon: &Shared, engine: &Arc<Engine>) -> Result<()> {
+    let mut changing: Vec<&Derived> = Vec::new();
+    for derived in &daemon.derived {
+        // The columns of such a source are not yet those that this query will see.
+        let must_wait = changing.iter().any(|source| derived.reads(source));
+        let is_new = |stored: Option<Arc<State>>| {
+            stored.is_none_or(|stored| !stored.schema.is_defined() || stored.settings.sql != derived.settings.sql)
+        };
+        if !must_wait && !derived.stored(engine).await.is_ok_and(is_new) {
+            continue;
+        }
+        changing.push(derived);
+        if !must_wait
+            && let Err(error) = derived.check(engine, &daemon.config).await
+            && !error.is_transient()
+        {
+            return Err(Error::config(error).within(format!("table {}", derived.settings.name)));
+        }
     }
-    Err(Error::config(error).within(format!("table {}", derived.settings.name)))
+    Ok(())
 }
 
 pub(super) async fn keep(daemon: Arc<Shared>, engine: Arc<Engine>, derived: Derived, is_bounded: bool) -> Result<()> {

@@ -143,10 +143,8 @@ impl Daemon {
     }
 
     async fn check_derived(&self) -> Result<()> {
-        for (engine, table) in self.0.engine.iter().cycle().zip(&self.0.derived) {
-            self.0.stop.run_until_cancelled(derived::check(&self.0, engine, table)).await.transpose()?;
-        }
-        Ok(())
+        let Some(engine) = &self.0.engine else { return Ok(()) };
+        self.0.stop.run_until_cancelled(derived::check(&self.0, engine)).await.unwrap_or(Ok(()))
     }
 
     /// Brings the derived tables up to date, once the others are.

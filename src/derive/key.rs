@@ -105,19 +105,28 @@ fn across(join: &Join, given: Columns) -> Known {
     };
     let (inputs, width) = ([&join.left, &join.right], join.left.schema().fields().len());
     let mut sides = [only(&join.left), follow(&join.right, given.range(width..).map(|at| at - width).collect())];
+    let pairs = || join.on.iter().map(|(left, right)| [left, right]);
+    let is_settled = |sides: &[Known; 2], from: usize, pair: &[&Expr; 2]| {
+        follows_from(pair[from], inputs[from].schema(), &sides[from].columns)
+    };
+    // In an outer join, one of the two rows may otherwise have found no match.
+    let match_alike = |sides: &[Known; 2], from: usize| {
+        sides[from].is_one_row || (join.filter.is_none() && pairs().all(|pair| is_settled(sides, from, &pair)))
+    };
     // Each round that learns anything settles at least one pair of the condition.
     for (from, to) in [(0, 1), (1, 0)].repeat(join.on.len()).into_iter().filter(|&(from, _)| is_real[from]) {
-        let pairs = || join.on.iter().map(|(left, right)| [left, right]);
-        let is_settled = |pair: &[&Expr; 2]| follows_from(pair[from], inputs[from].schema(), &sides[from].columns);
-        // In an outer join, one of the two rows may have found no match.
-        if is_real[to] || sides[from].is_one_row || (join.filter.is_none() && pairs().all(|pair| is_settled(&pair))) {
-            let learnt = pairs().filter(is_settled).filter_map(|pair| column_in(pair[to], inputs[to].schema()));
+        if is_real[to] || match_alike(&sides, from) {
+            let learnt = pairs()
+                .filter(|pair| is_settled(&sides, from, pair))
+                .filter_map(|pair| column_in(pair[to], inputs[to].schema()));
             sides[to] = follow(inputs[to], learnt.chain(sides[to].columns.iter().copied()).collect());
         }
     }
-    let [left, right] = sides;
-    let columns = left.columns.into_iter().chain(right.columns.into_iter().map(|at| at + width)).collect();
-    Known { columns, is_one_row: left.is_one_row && right.is_one_row }
+    // What is known of a side's rows says nothing of one that was made up of nulls.
+    let holds = |side: &usize| is_real[*side] || (is_real[1 - side] && match_alike(&sides, 1 - side));
+    let learnt =
+        [0, 1].into_iter().filter(holds).flat_map(|side| sides[side].columns.iter().map(move |at| at + side * width));
+    Known { columns: learnt.chain(given).collect(), is_one_row: sides.iter().all(|side| side.is_one_row) }
 }
 
 /// Whether a constant that differs in each branch says which one the rows are from, and they are one row there.

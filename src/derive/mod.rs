@@ -55,7 +55,7 @@ impl Derived {
         Ok(ordered)
     }
 
-    fn reads(&self, other: &Self) -> bool {
+    pub fn reads(&self, other: &Self) -> bool {
         let is_it = |name: &str| name.eq_ignore_ascii_case(&other.settings.name);
         self.sources.iter().any(|name| is_it(name) || name.strip_suffix("_rt").is_some_and(is_it))
     }
@@ -64,7 +64,8 @@ impl Derived {
     pub async fn check(&self, engine: &Arc<Engine>, config: &Config) -> Result<()> {
         let stored = self.stored(engine).await?.unwrap_or_default();
         if self.sources_if_ready(engine, config).await?.is_ok() {
-            let grown = stored.schema.grown_to(&*self.plan(engine, &stored).await?.schema, true)?;
+            let plan = self.plan(engine, &stored).await?;
+            let grown = plan.kept_of(&stored.schema)?.grown_to(&plan.schema, false)?;
             crate::table::write::check_settings(&self.settings, &stored.schema, &grown, &[])?;
         }
         Ok(())
@@ -99,6 +100,7 @@ impl Derived {
     /// Brings the table up to its sources' newest commits.
     pub async fn round(&self, engine: &Arc<Engine>, writer: &mut Writer) -> Result<()> {
         let plan = self.plan(engine, &*writer.settle().await?).await?;
+        writer.shrink_to(plan.kept_of(&writer.table().state().schema)?).await?;
         writer.grow_to(&plan.schema).await?;
         match writer.table().state().cursor.derived.as_ref() {
             Some(last) if *last == plan.derivation => return Ok(()),

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
+use datafusion::common::Column as SqlColumn;
 use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
-use datafusion::common::{Column as SqlColumn, ScalarValue};
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableScan};
@@ -53,7 +54,6 @@ pub fn column_named(name: &str) -> Expr {
 }
 
 impl Plan {
-    /// `stored_key` serves if the settings name none.
     pub async fn new(
         engine: Arc<Engine>,
         statement: Statement,
@@ -69,15 +69,20 @@ impl Plan {
             sources: sources.iter().map(|(name, scan)| (name.clone(), scan.state.last_commit)).collect(),
         };
         let mut plan = Self { session, query: reading(query, &sources)?, sources, schema: Arc::default(), derivation };
-        plan.schema = Arc::new(plan.keyed(if settings.key.is_empty() { stored_key } else { &settings.key })?);
+        plan.schema = Arc::new(plan.keyed(&settings.key, stored_key)?);
         Ok(plan)
     }
 
-    fn keyed(&self, key: &[String]) -> Result<Schema> {
+    fn keyed(&self, key: &[String], stored_key: &[String]) -> Result<Schema> {
         let mut schema = Schema::default();
         for (column, field) in columns_of(self.query.schema().as_arrow())?.into_iter().zip(self.query.schema().fields())
         {
             let name = stored_name(field.name());
+            if matches!(field.data_type(), DataType::Duration(_) | DataType::Interval(_)) {
+                return Err(refusal(format!(
+                    "a table cannot hold the span `{name}`; select extract(epoch FROM …) of it"
+                )));
+            }
             if schema.find(&name).is_ok() {
                 return Err(refusal(format!("it has two columns named `{name}`; rename one with AS")));
             }
@@ -90,14 +95,32 @@ impl Plan {
         let least = key::least_key(&optimized, (0..schema.columns.len()).filter(may_be_key).collect())
             .or_else(|| key::least_key(&optimized, (0..schema.columns.len()).collect()))
             .map(names);
-        let advice = least.as_ref().map_or("select the key of each table that it reads, or GROUP BY".into(), |key| {
-            format!("set `key = {key:?}`")
-        });
-        let key: Vec<String> = match key {
-            [] => least.ok_or_else(|| refusal(format!("no columns are sure to tell its rows apart; {advice}")))?,
-            _ => key.iter().map(|name| Ok(schema.find(name)?.name.clone())).collect::<Result<_>>()?,
+        let advice = least
+            .as_ref()
+            .map_or("select the key of each table that it reads, or set `key` if you are sure of one".into(), |key| {
+                format!("set `key = {key:?}`")
+            });
+
+        let places = |key: &[String]| {
+            key.iter().map(|name| schema.index_of(&schema.find(name).ok()?.name)).collect::<Option<Columns>>()
         };
-        if !key::is_key(&optimized, &key.iter().filter_map(|name| schema.index_of(name)).collect()) {
+        // Where no key can be proved, the user's word is taken. Each round checks it.
+        let serves =
+            |key: &[String]| places(key).is_some_and(|places| least.is_none() || key::is_key(&optimized, &places));
+        let is_same = |key: &[String]| key.is_empty() || places(key) == places(stored_key);
+        if !stored_key.is_empty() && !(serves(stored_key) && is_same(key)) {
+            return Err(refusal(format!(
+                "it needs another key than the table's ({}); give the table a new `name`",
+                stored_key.join(", ")
+            )));
+        }
+        let key: Vec<String> = match if stored_key.is_empty() { key } else { stored_key } {
+            [] => {
+                least.clone().ok_or_else(|| refusal(format!("no columns are sure to tell its rows apart; {advice}")))?
+            }
+            key => key.iter().map(|name| Ok(schema.find(name)?.name.clone())).collect::<Result<_>>()?,
+        };
+        if !serves(&key) {
             return Err(refusal(format!("two of its rows may have the same key ({}); {advice}", key.join(", "))));
         }
         let schema = Schema { key, ..schema };
@@ -117,15 +140,33 @@ impl Plan {
         Ok(SessionStateBuilder::new_from_existing(state).with_optimizer_rules(rules).build().optimize(plan)?)
     }
 
-    /// The query's rows in a table's columns, which may be more, and wider.
+    /// A table's columns, less those that the query no longer has in that type or a wider one.
+    pub fn kept_of(&self, table: &Schema) -> Result<Schema> {
+        let alone = |column: &Column| Schema { columns: vec![column.clone()], key: Vec::new() };
+        let mut kept = table.clone();
+        kept.columns.retain(|old| {
+            let new = self.schema.index_of(&old.name).map(|at| &self.schema.columns[at]);
+            new.is_some_and(|new| {
+                alone(old).grown_to(&alone(new), false).is_ok_and(|both| both.columns[0].kind == new.kind)
+            })
+        });
+        match table.key.iter().find(|name| kept.index_of(name).is_none()) {
+            Some(name) => {
+                Err(refusal(format!("it changes the type of the key's `{name}`; give the table a new `name`")))
+            }
+            None => Ok(kept),
+        }
+    }
+
+    /// The query's rows in a table's columns.
     pub fn shaped(&self, table: &Schema) -> Result<LogicalPlan> {
         let (schema, selected) = (self.query.schema(), self.query.schema().columns());
         let value = |column: &Column| {
-            let value = match self.schema.index_of(&column.name) {
-                Some(at) => Expr::Column(selected[at].clone()).cast_to(&in_sql(&column.kind), schema)?,
-                None => Expr::Literal(ScalarValue::try_from(in_sql(&column.kind))?, None),
-            };
-            Ok(value.alias(&column.name))
+            let at = self
+                .schema
+                .index_of(&column.name)
+                .ok_or_else(|| Error::conflict("the table's columns were changed"))?;
+            Ok(Expr::Column(selected[at].clone()).cast_to(&in_sql(&column.kind), schema)?.alias(&column.name))
         };
         let values: Vec<Expr> = table.columns.iter().map(value).collect::<Result<_>>()?;
         Ok(LogicalPlanBuilder::from(self.query.clone()).project(values)?.build()?)

@@ -32,12 +32,18 @@ pub async fn answer(engine: &Engine, command: Command) -> Result<RecordBatch> {
             rows.build()?
         }
         Command::CommandGetTables(asked) => {
-            let mut rows = asked.into_builder();
+            let (pattern, mut rows) = (asked.table_name_filter_pattern.clone(), asked.into_builder());
             for name in engine.table_names().await? {
-                let columns = if rows.include_schema() {
-                    engine.table(&name).await?.1.state().schema.own_columns()
-                } else {
-                    Vec::new()
+                let is_wanted = rows.include_schema() && pattern.as_ref().is_none_or(|pattern| is_like(&name, pattern));
+                let columns = match is_wanted.then(|| engine.table(&name)) {
+                    None => Vec::new(),
+                    Some(opening) => match opening.await {
+                        Err(error) if !error.is_transient() => {
+                            tracing::warn!("Flight SQL does not list {name}: {error}");
+                            continue;
+                        }
+                        opened => opened?.1.state().schema.own_columns(),
+                    },
                 };
                 rows.append(CATALOG, SCHEMA, name, TABLE_TYPE, &sql_schema(&columns))?;
             }
@@ -53,6 +59,11 @@ pub async fn answer(engine: &Engine, command: Command) -> Result<RecordBatch> {
             return Err(Error::input(format!("this server is read-only, and does not answer {}", other.type_url())));
         }
     })
+}
+
+fn is_like(name: &str, pattern: &str) -> bool {
+    arrow::compute::like(&StringArray::new_scalar(name), &StringArray::new_scalar(pattern))
+        .is_ok_and(|found| found.value(0))
 }
 
 async fn primary_keys(engine: &Engine, table: &str) -> Result<RecordBatch> {

@@ -126,7 +126,10 @@ impl FlightService for Service {
     async fn list_flights(&self, _request: Request<Criteria>) -> Reply<Self::ListFlightsStream> {
         let mut infos = Vec::new();
         for name in self.engine.table_names().await? {
-            infos.push(self.tables.listed(name).await?);
+            match self.tables.listed(name.clone()).await {
+                Err(error) if !error.is_transient() => tracing::warn!("Flight does not list {name}: {error}"),
+                listed => infos.push(listed?),
+            }
         }
         Ok(items(infos))
     }

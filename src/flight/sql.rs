@@ -10,6 +10,7 @@ use arrow::ipc::writer::StreamWriter;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::Transformed;
 use datafusion::logical_expr::LogicalPlan;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,14 @@ pub struct Planned {
 
 pub fn sql_schema(columns: &[Column]) -> Schema {
     Schema::new(columns.iter().map(|column| Field::new(&column.name, in_sql(&column.kind), true)).collect::<Vec<_>>())
+}
+
+fn with_values(plan: &LogicalPlan, parameters: Vec<ScalarValue>) -> Result<LogicalPlan> {
+    if parameters.is_empty() {
+        return Ok(plan.clone());
+    }
+    let retyped = |node: LogicalPlan| node.recompute_schema().map(Transformed::yes);
+    Ok(plan.clone().with_param_values(parameters)?.transform_up_with_subqueries(retyped)?.data)
 }
 
 impl Query {
@@ -86,7 +95,9 @@ impl Query {
         }
         let one = "send one query at a time, after any SET that it needs: a setting lasts only for its own text";
         let [plan] = plans.try_into().map_err(|_| Error::input(one))?;
-        let schema = Arc::new(sql_schema(&columns_of(plan.schema().as_arrow())?));
+        // The types of a result may follow from those of its parameters.
+        let first = self.parameter_rows()?.into_iter().next().unwrap_or_default();
+        let schema = Arc::new(sql_schema(&columns_of(with_values(&plan, first)?.schema().as_arrow())?));
         Ok(Planned { session, plan, schema })
     }
 
@@ -95,7 +106,7 @@ impl Query {
         let schema = planned.schema.clone();
         let run = move |parameters| {
             let planned = planned.clone();
-            async move { planned.session.rows(planned.plan.clone(), parameters).await }
+            async move { planned.session.rows(with_values(&planned.plan, parameters)?).await }
         };
         Ok(Answer::of(schema, stream::iter(self.parameter_rows()?).then(run).try_flatten().boxed()))
     }

@@ -9,6 +9,7 @@ use arrow_flight::{FlightDescriptor, FlightEndpoint, FlightInfo};
 use futures::{StreamExt, stream};
 use lru::LruCache;
 use serde_json::json;
+use tokio::time::timeout;
 
 use super::locations::Locations;
 use super::streams::{Answer, Run};
@@ -22,7 +23,8 @@ use crate::schema::arrow_schema;
 use crate::table::{Part, Scan, Selection, Table};
 
 const REMEMBERED_SCANS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// How often an idle subscription makes sure that its table is still the same.
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Tables {
     engine: Arc<Engine>,
@@ -174,8 +176,10 @@ impl Tables {
         let next = move |since: Instant| {
             let (table, columns) = (first.table.clone(), columns.clone());
             async move {
-                while table.refresh().await?.last_commit <= since {
-                    tokio::time::sleep(POLL_INTERVAL).await;
+                while timeout(CHECK_INTERVAL, table.wait_for_commit_after(since)).await.ok().transpose()?.is_none() {
+                    if !table.is_still_there().await? {
+                        return Err(Error::input("the table has been deleted"));
+                    }
                 }
                 let scan = table.scan(table.state(), Selection::pull(since, None)).await?;
                 if scan.columns(false) != columns {

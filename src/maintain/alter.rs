@@ -125,7 +125,7 @@ fn rename(settings: &mut Settings, schema: &mut Schema, from: &str, to: Option<&
         (settings.partition_fields().iter().any(|field| field.column == from), "the partitioning"),
         (settings.ordering_field.as_ref() == Some(&from), "`ordering_field`"),
         (settings.rollup.contains_key(&from), "`rollup`"),
-        (settings.sql.is_some() && to.is_some(), "its query"),
+        (settings.sql.is_some(), "its query"),
     ];
     if let Some((_, by)) = uses.iter().find(|(is_used, _)| *is_used) {
         return Err(Error::input(format!("column `{from}` cannot be renamed or dropped, since {by} needs it")));

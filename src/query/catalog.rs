@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use datafusion::catalog::{MemorySchemaProvider, SchemaProvider, TableProvider};
 use datafusion::error::Result as SqlResult;
+use datafusion::logical_expr::TableType;
 
 use super::Engine;
 use super::provider::Provider;
@@ -131,6 +132,11 @@ impl SchemaProvider for Catalog {
         let Some((stored_name, scan)) = self.sources.scan(name).await? else { return Ok(None) };
         let meta = lock(&self.sources.statement).meta.clone();
         Ok(Some(Arc::new(Provider::new(stored_name, scan, &meta).following(self.sources.clone(), name))))
+    }
+
+    /// Without opening the table, so that a damaged one does not hide the others.
+    async fn table_type(&self, name: &str) -> SqlResult<Option<TableType>> {
+        Ok(self.own.table_type(name).await?.or(Some(TableType::Base)))
     }
 
     fn register_table(&self, name: String, table: Arc<dyn TableProvider>) -> SqlResult<Option<Arc<dyn TableProvider>>> {

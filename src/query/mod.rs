@@ -5,22 +5,26 @@
 
 mod catalog;
 mod engine;
+mod limits;
 mod pool;
 mod provider;
 mod pushdown;
 mod remote;
 mod results;
 mod syntax;
+mod times;
+mod wildcards;
 
 use std::sync::Arc;
 
 use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider};
-use datafusion::common::ScalarValue;
-use datafusion::common::tree_node::TreeNode;
+
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::DataFusionError;
 use datafusion::execution::{SendableRecordBatchStream, SessionState};
-use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_plan::execute_stream;
+use datafusion::logical_expr::{DdlStatement, LogicalPlan};
+use datafusion::physical_plan::coop::CooperativeExec;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -85,17 +89,31 @@ impl Session {
         let (state, meta) = (self.state(), syntax::adapt(&mut statement)?);
         let references = state.resolve_table_references(&statement)?;
         let named: Vec<&str> = references.iter().map(|reference| reference.table()).collect();
-        syntax::hide_from_wildcards(&mut statement, &meta, |name| {
+        let is_query = is_query(&statement);
+        let unselected = wildcards::hide_from_wildcards(&mut statement, &meta, |name| {
             named.contains(&name) && self.catalog.is_stored(name)
         });
         let lists_tables = references.iter().any(|reference| reference.schema() == Some("information_schema"));
         self.catalog.begin(meta, lists_tables).await?;
         let plan = match state.statement_to_plan(statement).await {
             Err(error) => return Err(self.catalog.explain(error.into()).await),
+            Ok(plan) if is_query => wildcards::hide_from_result(plan, &unselected)?,
             Ok(plan) => plan,
         };
+        let plan = times::compare_in_microseconds(plan)?;
         if self.access == Access::Remote {
             remote::check_plan(&plan)?;
+        }
+        let written = match &plan {
+            LogicalPlan::Dml(change) => Some(change.table_name.table()),
+            LogicalPlan::Ddl(DdlStatement::DropTable(drop)) => Some(drop.name.table()),
+            _ => None,
+        };
+        if let Some(name) = written
+            && self.catalog.is_stored(name)
+            && self.engine.find(name).await?.is_some()
+        {
+            return Err(Error::input(format!("SQL only reads `{name}`; `varved upsert` writes and deletes rows")));
         }
         Ok(Some(plan))
     }
@@ -104,12 +122,12 @@ impl Session {
     pub async fn execute(&mut self, statement: Statement) -> Result<Option<Rows>> {
         let Some(plan) = self.plan(statement).await? else { return Ok(None) };
         let plan = self.context.execute_logical_plan(plan).await?.into_unoptimized_plan();
-        if plan.schema().fields().is_empty() { Ok(None) } else { self.rows(plan, Vec::new()).await.map(Some) }
+        if plan.schema().fields().is_empty() { Ok(None) } else { self.rows(plan).await.map(Some) }
     }
 
-    pub async fn rows(&self, plan: LogicalPlan, parameters: Vec<ScalarValue>) -> Result<Rows> {
+    pub async fn rows(&self, plan: LogicalPlan) -> Result<Rows> {
         let columns = columns_of(plan.schema().as_arrow())?;
-        let plan = if parameters.is_empty() { plan } else { plan.with_param_values(parameters)? };
+
         let explains = matches!(plan, LogicalPlan::Explain(_) | LogicalPlan::Analyze(_));
         let (mut batches, of_rows) = (self.batches(plan).await?, columns.clone());
         if explains {
@@ -140,8 +158,12 @@ impl Session {
 
 fn started(state: SessionState, plan: LogicalPlan) -> Batches {
     let start = async move {
-        let physical = state.create_physical_plan(&plan).await?;
-        execute_stream(physical, state.task_ctx())
+        // A join can make rows for ever without asking a scan for more, and only scans give the thread up by themselves.
+        let yielding = |node: Arc<dyn ExecutionPlan>| match node.name().ends_with("JoinExec") {
+            true => Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as Arc<dyn ExecutionPlan>)),
+            false => Ok(Transformed::no(node)),
+        };
+        execute_stream(state.create_physical_plan(&plan).await?.transform_up(yielding)?.data, state.task_ctx())
     };
     stream::once(start).map_ok(|batches: SendableRecordBatchStream| batches).try_flatten().err_into().boxed()
 }

@@ -42,7 +42,15 @@ pub fn check_plan(plan: &LogicalPlan) -> Result<()> {
             .and_then(|number| i64::try_from(number).ok())
             .is_some_and(|number| (-MAX_COUNT..=MAX_COUNT).contains(&number))
     };
+    let is_repeater = |part: &Expr| {
+        Ok(matches!(part, Expr::ScalarFunction(call) if ["repeat", "array_repeat"].contains(&call.name())))
+    };
     let check = |expression: &Expr| match expression {
+        Expr::ScalarFunction(call)
+            if is_repeater(expression)? && call.args.iter().any(|inner| inner.exists(is_repeater).unwrap_or(true)) =>
+        {
+            Err(Error::input(format!("on this server, {}() cannot be nested", call.name())).into())
+        }
         Expr::ScalarFunction(call) if REPEATERS.iter().chain(&SERIES).any(|name| *name == call.name()) => {
             let counts = if REPEATERS.contains(&call.name()) { call.args.get(1..2) } else { call.args.get(..) };
             match counts.unwrap_or_default().iter().all(is_small) {

@@ -14,6 +14,10 @@ pub fn in_sql(kind: &Kind) -> DataType {
     match kind {
         Kind::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
         Kind::Time => DataType::Time64(TimeUnit::Microsecond),
+        Kind::List(item) => DataType::List(Arc::new(Field::new("element", in_sql(item), true))),
+        Kind::Struct(members) => DataType::Struct(
+            members.iter().map(|member| Field::new(&member.name, in_sql(&member.kind), true)).collect(),
+        ),
         _ => kind.arrow(),
     }
 }

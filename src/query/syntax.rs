@@ -1,4 +1,4 @@
-//! What we add to DataFusion's SQL: table functions, Hudi's settings, meta columns on request, and `?` parameters.
+//! What we add to DataFusion's SQL: table functions, Hudi's settings, `?` parameters, and literals that lose nothing.
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
@@ -6,14 +6,15 @@ use std::ops::ControlFlow;
 use datafusion::sql::parser::DFParser;
 pub use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{
-    self, ExcludeSelectItem, Expr, FunctionArg, FunctionArgExpr, Ident, ObjectName, Select, SelectItem,
-    SelectItemQualifiedWildcardKind, Set, TableAlias, TableFactor, Value, ValueWithSpan, VisitMut, VisitorMut,
+    self, DataType, ExactNumberInfo, Expr, FunctionArg, FunctionArgExpr, Ident, JoinConstraint, JoinOperator, Select,
+    SelectItem, Set, TableAlias, TableFactor, TypedString, Value, ValueWithSpan, VisitMut, VisitorMut,
 };
 use datafusion::sql::sqlparser::tokenizer::Location;
 
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::schema::META_COLUMNS;
+use crate::schema::decimal::MAX_PRECISION;
 use crate::table::{Selection, View};
 
 pub enum Setting {
@@ -23,6 +24,7 @@ pub enum Setting {
 }
 
 pub fn parse(text: &str) -> Result<Vec<Statement>> {
+    super::limits::check_depth(text)?;
     Ok(DFParser::parse_sql(text)?.into())
 }
 
@@ -30,7 +32,7 @@ pub fn is_query(statement: &Statement) -> bool {
     matches!(statement, Statement::Statement(inner) if matches!(**inner, ast::Statement::Query(_)))
 }
 
-fn folded(name: &Ident) -> String {
+pub fn folded(name: &Ident) -> String {
     if name.quote_style.is_some() { name.value.clone() } else { name.value.to_lowercase() }
 }
 
@@ -80,7 +82,7 @@ fn name_for(function: &str, arguments: &[String]) -> Result<String> {
         }
         _ => {
             return Err(Error::input(
-                "write read_optimized(table), as_of(table, 'instant') or changes(table, 'since' [, 'until'])",
+                "write read_optimized(table), as_of(table, 'instant') or changes(table, 'since' [, 'until']), without parameters",
             ));
         }
     })
@@ -101,7 +103,7 @@ pub fn selection_in(name: &str) -> (&str, Selection) {
     selected().map_or((name, Selection::default()), |selection| (words[0], selection))
 }
 
-fn visit(statement: &mut Statement, visitor: &mut impl VisitorMut<Break = Error>) -> Result<()> {
+pub fn visit(statement: &mut Statement, visitor: &mut impl VisitorMut<Break = Error>) -> Result<()> {
     let flow = match statement {
         Statement::Statement(inner) => inner.visit(visitor),
         Statement::Explain(explain) => return visit(&mut explain.statement, visitor),
@@ -132,6 +134,20 @@ pub fn adapt(statement: &mut Statement) -> Result<BTreeSet<String>> {
     Ok(adapter.meta)
 }
 
+/// A number with a point is a double, unless it has more digits than one holds.
+fn as_decimal(text: &str) -> Option<Expr> {
+    let (whole, fraction) = text.split_once('.').filter(|_| !text.contains(['e', 'E']))?;
+    let precision = whole.len() + fraction.len();
+    let data_type = DataType::Decimal(ExactNumberInfo::PrecisionAndScale(precision as u64, fraction.len() as i64));
+    let value = Value::SingleQuotedString(text.into()).into();
+    let is_long = text.trim_matches(['0', '.']).replace('.', "").len() > f64::DIGITS as usize;
+    (is_long && precision <= MAX_PRECISION.into()).then_some(Expr::TypedString(TypedString {
+        data_type,
+        value,
+        uses_odbc_syntax: false,
+    }))
+}
+
 #[derive(Default)]
 struct Adapter {
     meta: BTreeSet<String>,
@@ -144,6 +160,54 @@ impl VisitorMut for Adapter {
 
     fn pre_visit_ident(&mut self, name: &mut Ident) -> ControlFlow<Error> {
         self.meta.extend(Some(folded(name)).filter(|name| META_COLUMNS.contains(&name.as_str())));
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, expression: &mut Expr) -> ControlFlow<Error> {
+        match expression {
+            Expr::Cast { data_type, .. } | Expr::TypedString(TypedString { data_type, .. }) => {
+                if let DataType::Timestamp(precision, _) = data_type {
+                    precision.get_or_insert(6);
+                }
+            }
+            Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) => {
+                if let Some(exact) = as_decimal(digits) {
+                    *expression = exact
+                }
+            }
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// In such a join DataFusion takes the shared column from the left, where it may be null.
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        let is_named = |name: &str| {
+            ast::visit_expressions(&*select, |part| match part {
+                Expr::Identifier(found) if found.value.eq_ignore_ascii_case(name) => ControlFlow::Break(()),
+                _ => ControlFlow::Continue(()),
+            })
+            .is_break()
+        };
+        let has_wildcard = select.projection.iter().any(|item| matches!(item, SelectItem::Wildcard(_)));
+        for join in select.from.iter().flat_map(|from| &from.joins) {
+            let (JoinOperator::Right(how) | JoinOperator::RightOuter(how) | JoinOperator::FullOuter(how)) =
+                &join.join_operator
+            else {
+                continue;
+            };
+            let is_wrong = match how {
+                JoinConstraint::Using(names) => {
+                    has_wildcard || names.iter().any(|name| is_named(name.to_string().trim_matches('"')))
+                }
+                how => *how == JoinConstraint::Natural,
+            };
+            if is_wrong {
+                return ControlFlow::Break(Error::input(
+                    "a RIGHT or FULL JOIN cannot merge its shared column; select coalesce(a.id, b.id) in its place",
+                ));
+            }
+        }
         ControlFlow::Continue(())
     }
 
@@ -178,58 +242,6 @@ impl VisitorMut for Adapter {
         }
         let name = Ident::with_quote('"', &arguments[0]);
         alias.get_or_insert(TableAlias { explicit: true, name, columns: Vec::new(), at: None });
-        ControlFlow::Continue(())
-    }
-}
-
-/// Keeps a meta column out of the `*` of a `SELECT` that names it. DataFusion allows this only where the `*` is one table's.
-pub fn hide_from_wildcards(statement: &mut Statement, meta: &BTreeSet<String>, is_stored: impl Fn(&str) -> bool) {
-    if !meta.is_empty() {
-        // It never breaks.
-        let _ = visit(statement, &mut Hider { meta, is_stored });
-    }
-}
-
-struct Hider<'a, F> {
-    meta: &'a BTreeSet<String>,
-    is_stored: F,
-}
-
-impl<F: Fn(&str) -> bool> VisitorMut for Hider<'_, F> {
-    type Break = Error;
-
-    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
-        let last = |name: &ObjectName| name.0.last().and_then(|part| part.as_ident()).map(folded).unwrap_or_default();
-        let text = select.to_string().to_lowercase();
-        let factors = select
-            .from
-            .iter()
-            .flat_map(|from| [&from.relation].into_iter().chain(from.joins.iter().map(|join| &join.relation)));
-        let tables: Vec<Option<(String, String)>> = factors
-            .map(|factor| match factor {
-                TableFactor::Table { name, alias, .. } if (self.is_stored)(&last(name)) => {
-                    Some((alias.as_ref().map_or_else(|| last(name), |alias| folded(&alias.name)), last(name)))
-                }
-                _ => None,
-            })
-            .collect();
-        for item in &mut select.projection {
-            let (table, options) = match item {
-                SelectItem::Wildcard(options) if tables.len() == 1 => (tables[0].as_ref(), options),
-                SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), options) => {
-                    (tables.iter().flatten().find(|(alias, _)| *alias == last(name)), options)
-                }
-                _ => continue,
-            };
-            let Some((_, table)) = table.filter(|_| options.opt_exclude.is_none() && options.opt_except.is_none())
-            else {
-                continue;
-            };
-            let is_own = |name: &str| selection_in(table).1.is_pull && name == META_COLUMNS[0];
-            let hidden = self.meta.iter().filter(|name| text.contains(*name) && !is_own(name));
-            options.opt_exclude =
-                Some(ExcludeSelectItem::Multiple(hidden.map(|name| Ident::new(name).into()).collect()));
-        }
         ControlFlow::Continue(())
     }
 }

@@ -103,7 +103,11 @@ impl Table {
                 format!("{error}; start again from `earliest`, into an empty target"),
             ));
         }
-        let state = self.state_as_of(head.clone(), until.unwrap_or(head.latest)).await?;
+        let mut state = self.state_as_of(head.clone(), until.unwrap_or(head.latest)).await?;
+        if !state.schema.is_defined() {
+            // Before its first commit a table has no rows, in the columns that it has now.
+            Arc::make_mut(&mut state).schema = head.schema.clone();
+        }
         let mut deletes = Vec::new();
         if let Some(since) = since.filter(|_| is_pull) {
             let commits = self.commits_after(&head, since.max(head.earliest())).await?;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::{Daemon, Lake, Outcome, Topic, eventually};
 
 /// A change to one row reaches only a few of their rows, so the whole query must never be run again.
-const NARROW: [&str; 13] = [
+const NARROW: [&str; 14] = [
     "SELECT id, upper(note) AS note, total * 2 AS twice FROM t WHERE total > 3",
     "SELECT t.id, total, region FROM t JOIN c ON t.customer = c.id",
     "SELECT t.id, c.region, r.name FROM t LEFT JOIN c ON t.customer = c.id AND total > 2 LEFT JOIN r ON r.id = c.region",
@@ -21,6 +21,7 @@ const NARROW: [&str; 13] = [
     "SELECT 't' AS source, id, total AS v FROM t UNION ALL SELECT 'c', id, region FROM c",
     "SELECT a.id, b.total FROM t a JOIN t b ON a.total = b.id",
     "SELECT region, sum(total) AS total FROM d1 GROUP BY region",
+    "SELECT note, region, count(*) AS n FROM t LEFT JOIN c ON customer = c.id AND region = 1 GROUP BY 1, 2",
 ];
 const WIDE: [&str; 4] = [
     "SELECT count(*) AS n, sum(total) AS total FROM t",
@@ -188,6 +189,28 @@ fn it_follows_new_columns_and_a_new_query() {
     lake.configure(&derived("d", "SELECT id, -v AS v, w FROM t WHERE id = 1"));
     lake.ingest(&topic).ok();
     assert_eq!(lake.select("read lake/d", ""), json!([[1, -1, null]]));
+    let chain = |first: &str| derived("d", first) + &derived("e", "SELECT id, x FROM d");
+    for (value, want) in [("'a'", json!("a")), ("v + 1", json!(2))] {
+        lake.configure(&chain(&format!("SELECT id, {value} AS x FROM t WHERE id = 1")));
+        lake.ingest(&topic).ok();
+        assert_eq!(
+            [lake.select("read lake/d", ""), lake.select("read lake/e", "")],
+            [json!([[1, want]]), json!([[1, want]])]
+        );
+    }
+    lake.run("pull lake/d --since 2020-01-01").ok();
+    lake.configure(&chain("SELECT v AS id, count(*) AS n, w AS x FROM t GROUP BY v, w"));
+    lake.ingest(&topic).fails(2, &["another key", "new `name`"]);
+}
+
+#[test]
+fn a_key_that_cannot_be_proved_is_taken_on_trust_and_checked() {
+    let lake = Lake::new(&(derived("d", "SELECT md5(v) AS k, length(v) AS n FROM t") + "key = \"k\""));
+    let mut topic = Topic::new("id:int64 v:string");
+    lake.ingest(topic.upsert(json!([1, "a"])).upsert(json!([2, "bb"]))).ok();
+    lake.ingest(topic.upsert(json!([3, "a"]))).fails(1, &["two rows with the key 0cc175b9c0f1b6a831c399e269772661"]);
+    lake.ingest(topic.delete(json!([2])).upsert(json!([3, "ccc"]))).ok();
+    assert_eq!(lake.select("read lake/d", "n"), json!([[1], [3]]));
 }
 
 #[test]
@@ -227,7 +250,7 @@ fn a_query_that_does_not_fit_its_sources_is_refused_at_start() {
     for (sql, settings, reason) in [
         ("SELECT kind, v FROM t", "", "tell its rows apart"),
         ("SELECT * FROM t", "key = \"kind\"", "set `key = [\"id\"]`"),
-        ("SELECT a.id, b.v FROM t a JOIN t b ON a.kind = b.kind", "key = \"id\"", "same key"),
+        ("SELECT a.id, b.id AS other FROM t a JOIN t b ON a.kind = b.kind", "key = \"id\"", "same key"),
         ("SELECT id FROM t UNION ALL SELECT id FROM t", "", "tell its rows apart"),
         ("SELECT * FROM t JOIN d ON t.kind = d.kind", "", "two columns named `kind`"),
         ("SELECT id, w FROM t", "", "No field named w"),

@@ -182,10 +182,14 @@ fn remote_sql_reaches_the_tables_alone() {
         ("DROP TABLE t", "read-only"),
         ("SET datafusion.runtime.memory_limit = '99G'", "read-only"),
         ("SELECT repeat('x', 2000000000)", "repeat()"),
+        ("SELECT repeat(repeat('x', 1000), 1000)", "nested"),
+        (&format!("SELECT id FROM t WHERE {}true", "id = 1 OR ".repeat(5000)), "IN (…)"),
+        (&format!("SELECT 1{}", " UNION ALL SELECT 1".repeat(3000)), "IN (…)"),
     ] {
         assert_refused(client.sql(statement), Code::InvalidArgument, words);
     }
     assert!(!lake.path("copy.csv").exists());
+    assert_eq!(client.sql(&format!("SELECT id{} FROM t", " + 0".repeat(1490))).unwrap(), ["2", "3", "4"]);
 }
 
 #[test]
@@ -256,8 +260,9 @@ fn heavy_queries_and_stalled_clients_stall_neither_ingestion_nor_other_readers()
         format!("memory = \"128MiB\"\n{}", std::fs::read_to_string(lake.path("varved.toml")).unwrap()),
     );
     let _daemon = Daemon::start(&lake);
-    let endless = ["*"; 5].into_iter().chain(["sum(value % 7)"; 2]).map(|select| {
-        let ticket = json!({"sql": {"text": format!("SELECT {select} FROM generate_series(1, 1000000000000000)")}});
+    let joined = "count(*) FROM range(999) a, range(999) b, range(999) c, range(999) d WHERE a.value + b.value + c.value + d.value < 0";
+    let endless = ["* FROM generate_series(1, 1000000000000000)"; 5].into_iter().chain([joined; 2]).map(|select| {
+        let ticket = json!({"sql": {"text": format!("SELECT {select}")}});
         let mut client = Client::of(&lake);
         (client.runtime.block_on(client.flight.do_get(Ticket::new(ticket.to_string()))).unwrap(), client)
     });

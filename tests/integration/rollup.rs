@@ -78,6 +78,16 @@ fn decimals_add_up_exactly_past_their_own_precision() {
 }
 
 #[test]
+fn results_follow_a_new_type_and_a_column_can_be_rolled_up_later() {
+    let (lake, mut topic) =
+        (Lake::new("rollup = { a = \"sum\", b = \"sum\" }"), Topic::new("id:int64 a:decimal(4,2) b:int32 c:int64"));
+    lake.ingest(topic.upsert(json!([1, decimal(150), 1, 1]))).ok();
+    lake.configure("rollup = { a = \"sum\", b = \"sum\", c = \"avg\" }");
+    topic.alter("id:int64 a:decimal(8,4) b:double c:int64").upsert(json!([1, decimal(1), 0.5, 2]));
+    lake.expect(&topic, json!([[1, "1.5001", 1.5, 1.5]]));
+}
+
+#[test]
 fn an_overflow_stops_the_table_at_its_record() {
     Lake::in_any_commits("rollup = { n = \"sum\" }", |lake| {
         let mut topic = Topic::new("id:int64 n:int64");

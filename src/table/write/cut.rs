@@ -93,7 +93,8 @@ impl Cut {
         let first =
             part.events.iter().find(|event| !matches!(event.op, Op::Refused | Op::Skip)).unwrap_or(&part.events[0]);
         let at_record = |error: Error| error.within(format!("partition {} offset {}", first.partition, first.offset));
-        let grown = self.schema.grown_to(&part.schema, is_older).map_err(at_record)?;
+        let [stored, incoming] = super::rollup::agreed(settings, &self.schema, &part.schema);
+        let grown = stored.grown_to(&incoming, is_older).map_err(at_record)?;
         if grown != *self.schema {
             check_settings(settings, &self.schema, &grown, &part.excluded).map_err(at_record)?;
             (self.schema, self.schema_position) = (Arc::new(grown), position.map(String::from));

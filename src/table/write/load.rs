@@ -33,11 +33,23 @@ impl Writer {
         }
     }
 
+    /// Takes columns out of a derived table, and out of its files, so that their names are free again.
+    pub async fn shrink_to(&mut self, schema: Schema) -> Result<()> {
+        let state = self.settle().await?;
+        if schema == *state.schema {
+            return Ok(());
+        }
+        let mut replacement = self.begin_replacement(&state, &Arc::new(schema)).await?;
+        replacement.commit.cursor.derived = None;
+        replacement.rewrite(None).await?;
+        self.replace(replacement).await
+    }
+
     /// Gives a derived table a grown schema.
     pub async fn grow_to(&mut self, schema: &Arc<Schema>) -> Result<()> {
         loop {
             let state = self.settle().await?;
-            let grown = Arc::new(state.schema.grown_to(schema, true)?);
+            let grown = Arc::new(state.schema.grown_to(schema, false)?);
             if grown == state.schema {
                 return Ok(());
             }

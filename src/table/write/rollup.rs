@@ -55,6 +55,24 @@ impl Changes {
     }
 }
 
+/// Both schemas, with one type for each column that is added up. A result need not keep its whole range, as a row must.
+pub fn agreed(settings: &Settings, stored: &Schema, incoming: &Schema) -> [Schema; 2] {
+    let mut both = [stored.clone(), incoming.clone()];
+    for (name, _) in settings.rollup.iter().filter(|(_, rollup)| !matches!(rollup, Rollup::Min | Rollup::Max)) {
+        let Some((old, new)) = stored.index_of(name).zip(incoming.index_of(name)) else { continue };
+        let scale = |kind: &Kind| if let Kind::Decimal(_, scale) = kind { Some(*scale) } else { None };
+        let kinds = [&stored.columns[old].kind, &incoming.columns[new].kind];
+        let common = match kinds.into_iter().filter_map(scale).max() {
+            _ if !kinds.iter().all(|kind| kind.is_number()) => continue,
+            _ if kinds.contains(&&Kind::Double) => Kind::Double,
+            Some(scale) => Kind::Decimal(MAX_PRECISION, scale),
+            None => continue,
+        };
+        (both[0].columns[old].kind, both[1].columns[new].kind) = (common.clone(), common);
+    }
+    both
+}
+
 /// Makes each chain's last row take the results. Returns the first record that overflows, if any does.
 pub fn fold(batch: &mut Batch, chains: &[Chain], settings: &Settings) -> Result<Option<Overflow>> {
     let schema = batch.schema.clone();
