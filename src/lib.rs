@@ -42,7 +42,7 @@ mod source;
 mod storage;
 mod table;
 
-pub use api::{Sql, Table};
+pub use api::{Sql, Table, Transaction};
 pub use arrow;
 pub use config::Config;
 pub use daemon::Daemon;
@@ -50,6 +50,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use hudi::Instant;
 pub use ingest::{Replayed, UpsertOptions, UpsertProgress};
 pub use ledger::OffsetRange;
+pub use maintain::redirect::{RedirectOptions, RedirectProgress, RedirectStatus};
 pub use maintain::{
     Alteration, CleanOptions, Cleaned, ClusterOptions, Erased, Finding, Restored, SavepointInfo, Seek, Severity,
 };
@@ -63,10 +64,13 @@ pub mod internals {
     pub use crate::config::{RegistryConfig, Settings, TableType};
     pub use crate::env::{Clock, Env};
     pub use crate::hudi::log::{Block, BlockReader, block_length};
-    pub use crate::maintain::{alter, cluster, compact, erase, export, repair, restore, savepoint, upkeep, verify};
+    pub use crate::ledger::{Home, Ledger, Member, Site, move_ledger};
+    pub use crate::maintain::{
+        alter, cluster, compact, erase, export, redirect, repair, restore, savepoint, upkeep, verify,
+    };
     pub use crate::schema::text::write_json_object;
     pub use crate::source::SavedRecord;
-    pub use crate::storage::Storage;
+    pub use crate::storage::{Created, Storage};
     pub use crate::table::write::{Committed, Force, Origin, Writer};
     pub use crate::table::{Changes, Op, RollBack, Table};
 }

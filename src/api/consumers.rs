@@ -6,31 +6,37 @@ use crate::{ConsumerInfo, Instant, Pull, Result};
 impl Table {
     /// What changed since a consumer's position. A new name gets every row. The position stays until [`Self::acknowledge`].
     pub async fn pull_as(&self, consumer: &str, until: Option<Instant>) -> Result<Pull> {
-        self.0.pull_as(consumer, until).await
+        self.live().await?.pull_as(consumer, until).await
     }
 
     /// Moves a consumer past a pull, given that pull's `since` and `until`. It fails if another has moved it meanwhile.
     pub async fn acknowledge(&self, consumer: &str, since: Instant, until: Instant) -> Result<()> {
-        self.0.advance_consumer(consumer, since, until).await
+        self.live().await?.advance_consumer(consumer, since, until).await
     }
 
-    /// Returns once there is a commit later than this instant. It asks ten times a second, and lists nothing.
+    /// Returns once there is a commit later than this instant. It lists nothing: PostgreSQL tells it, and a store is asked ten times a second.
     pub async fn wait_for_commit_after(&self, instant: Instant) -> Result<()> {
-        self.0.wait_for_commit_after(instant).await
+        loop {
+            let table = self.live().await?;
+            match table.wait_for_commit_after(instant).await {
+                Err(_) if table.has_moved() => {}
+                waited => return waited,
+            }
+        }
     }
 
     /// The named consumers.
     pub async fn consumers(&self) -> Result<Vec<ConsumerInfo>> {
-        self.0.consumers().await
+        self.live().await?.consumers().await
     }
 
     /// Makes a consumer's next pull start after this instant, or after the newest commit if that is earlier.
     pub async fn reset_consumer(&self, consumer: &str, to: Instant) -> Result<()> {
-        self.0.reset_consumer(consumer, Some(to)).await
+        self.live().await?.reset_consumer(consumer, Some(to)).await
     }
 
     /// Forgets a consumer, so that the cleaner no longer waits for it.
     pub async fn delete_consumer(&self, consumer: &str) -> Result<()> {
-        self.0.reset_consumer(consumer, None).await
+        self.live().await?.reset_consumer(consumer, None).await
     }
 }

@@ -1,17 +1,20 @@
 //! The library's handle on a table.
 
 mod consumers;
+mod moves;
 mod sql;
+mod transaction;
 mod upkeep;
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
 
 use crate::cdc::{Decoder, Registry};
 use crate::config::Config;
-use crate::env::{DEFAULT_MEMORY_BYTES, Env};
+use crate::env::{DEFAULT_MEMORY_BYTES, Env, lock};
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::ingest::{self, Replayed};
@@ -19,12 +22,16 @@ use crate::maintain::{self, Finding, Seek, compact};
 use crate::storage::Storage;
 use crate::table::{self, DeadLetter, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow};
 pub use sql::Sql;
+pub use transaction::Transaction;
 
 /// A table that varved wrote. Every call sees the newest commit, and is safe beside a running daemon.
 ///
 /// Clones are cheap. Reading needs no right to write.
 #[derive(Clone)]
-pub struct Table(table::Table);
+pub struct Table {
+    opened_at: Storage,
+    handle: Arc<Mutex<table::Table>>,
+}
 
 impl Table {
     /// Opens a table by its folder, or by an `s3://`, `gs://` or `az://` URL with `object_store`'s environment variables.
@@ -35,80 +42,90 @@ impl Table {
     /// The same with `object_store` options, such as `endpoint`, which override the environment.
     pub async fn open_with<'a>(location: &str, options: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let options = options.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
-        table::Table::open_in(Storage::open(location, &options)?, Env::system(DEFAULT_MEMORY_BYTES)).await.map(Self)
+        let opened_at = Storage::open(location, &options)?;
+        let handle = table::Table::open_in(opened_at.clone(), Env::system(DEFAULT_MEMORY_BYTES)).await?;
+        Ok(Self { opened_at, handle: Arc::new(Mutex::new(handle)) })
     }
 
-    pub(crate) fn inner(&self) -> &table::Table {
-        &self.0
+    pub(crate) fn inner(&self) -> table::Table {
+        lock(&self.handle).clone()
+    }
+
+    /// The table where it is now.
+    async fn live(&self) -> Result<table::Table> {
+        let table = self.inner().followed().await?;
+        *lock(&self.handle) = table.clone();
+        Ok(table)
     }
 
     /// The rows.
     pub async fn read(&self, options: ReadOptions) -> Result<Rows> {
-        self.0.read(options).await
+        self.live().await?.read(options).await
     }
 
     /// What changed after `since`, up to and including `until` or else the newest commit.
     pub async fn pull(&self, since: Instant, until: Option<Instant>) -> Result<Pull> {
-        self.0.pull(since, until).await
+        self.live().await?.pull(since, until).await
     }
 
     /// Every instant that is not archived, oldest first.
     pub async fn timeline(&self) -> Result<Vec<TimelineRow>> {
-        self.0.timeline().await
+        self.live().await?.timeline().await
     }
 
     /// The live file slices.
     pub async fn files(&self) -> Result<Vec<FileSlice>> {
-        self.0.files(None).await
+        self.live().await?.files(None).await
     }
 
     /// The slices that a read with this [filter](ReadOptions::filter) opens.
     pub async fn files_where(&self, condition: &str) -> Result<Vec<FileSlice>> {
-        self.0.files(Some(condition)).await
+        self.live().await?.files(Some(condition)).await
     }
 
     /// Where a row is. The key is spelled as in `_hoodie_record_key`: `7`, or `order_id:7,line:2`.
     pub async fn locate(&self, key: &str) -> Result<Option<Location>> {
-        self.0.locate(key).await
+        self.live().await?.locate(key).await
     }
 
     /// The next Kafka offset to read, by partition.
     pub async fn offsets(&self) -> Result<BTreeMap<i32, i64>> {
-        Ok(self.0.refresh().await?.cursor.offsets.clone())
+        Ok(self.live().await?.refresh().await?.cursor.offsets.clone())
     }
 
     /// Moves the offsets, and records that in the ledger. A running daemon follows.
     pub async fn seek(&self, to: &Seek) -> Result<()> {
-        maintain::seek(&self.0, to).await
+        maintain::seek(&self.live().await?, to).await
     }
 
     /// Plans the compaction of every slice that has logs and is in no plan, and returns the plan's instant.
     pub async fn plan_compaction(&self) -> Result<Option<Instant>> {
-        compact::plan_all(&self.0).await
+        compact::plan_all(&self.live().await?).await
     }
 
     /// Compacts every slice that has logs, and returns the instants of the compactions that this took.
     pub async fn compact(&self) -> Result<Vec<Instant>> {
-        self.0.refresh().await?;
-        let mut instants = compact::run_pending(&self.0).await?;
-        compact::plan_all(&self.0).await?;
-        instants.extend(compact::run_pending(&self.0).await?);
+        let table = self.live().await?;
+        table.refresh().await?;
+        let mut instants = compact::run_pending(&table).await?;
+        compact::plan_all(&table).await?;
+        instants.extend(compact::run_pending(&table).await?);
         Ok(instants)
     }
 
     /// Reads every file and every row, and returns what is wrong.
     pub async fn verify(&self) -> Result<Vec<Finding>> {
-        maintain::verify(&self.0).await
+        maintain::verify(&self.live().await?).await
     }
 
     /// Verifies, and mends what the ledger has enough to mend.
     pub async fn repair(&self) -> Result<Vec<Finding>> {
-        maintain::repair(&self.0).await
+        maintain::repair(&self.live().await?).await
     }
 
     /// The refused records that no replay has settled, oldest first.
     pub async fn dead_letters(&self) -> Result<BoxStream<'static, Result<DeadLetter>>> {
-        Ok(self.0.dead_letters().await?.boxed())
+        Ok(self.live().await?.dead_letters().await?.boxed())
     }
 
     /// Decodes the dead letters again, and commits those that are now good.
@@ -116,11 +133,12 @@ impl Table {
     /// A config brings the registry, the `hash_key`, and the table's settings, which the table then keeps. Without one,
     /// the stored settings serve.
     pub async fn replay_dead_letters(&self, config: Option<&Config>) -> Result<Vec<Replayed>> {
-        let topic = self.0.refresh().await?.settings.topic.clone();
+        let table = self.live().await?;
+        let topic = table.refresh().await?.settings.topic.clone();
         let Some(config) = config else {
             return ingest::replay(
-                &self.0,
-                &Decoder::new(self.0.state().settings.clone(), None, None)?.knowing(&self.0.state().schema),
+                &table,
+                &Decoder::new(table.state().settings.clone(), None, None)?.knowing(&table.state().schema),
             )
             .await;
         };
@@ -131,10 +149,10 @@ impl Table {
         if let Some(registry) = &registry {
             registry.check().await?;
         }
-        let settings = self.0.configure(&own.settings(&topic)).await?.settings.clone();
+        let settings = table.configure(&own.settings(&topic)).await?.settings.clone();
         ingest::replay(
-            &self.0,
-            &Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?.knowing(&self.0.state().schema),
+            &table,
+            &Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?.knowing(&table.state().schema),
         )
         .await
     }

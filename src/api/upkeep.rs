@@ -22,8 +22,9 @@ impl Table {
         files: impl IntoIterator<Item = impl Into<PathBuf>>,
         options: UpsertOptions,
     ) -> Result<u64> {
+        let table = self.live().await?;
         let files = files.into_iter().map(Into::into).collect();
-        ingest::upsert(self.0.storage().clone(), self.0.env().clone(), files, options).await
+        ingest::upsert(table.storage().clone(), table.env().clone(), files, options).await
     }
 
     /// The same for a table that may not exist yet, which [`UpsertOptions::key`] then makes.
@@ -40,42 +41,44 @@ impl Table {
     /// Does what a daemon does now and then: merges small file groups, deletes what the history no longer needs, and
     /// archives old instants.
     pub async fn clean(&self, options: &CleanOptions) -> Result<Cleaned> {
-        self.0.retrying(|| maintain::upkeep(&self.0, options)).await
+        let table = self.live().await?;
+        table.retrying(|| maintain::upkeep(&table, options)).await
     }
 
     /// Deals the rows into new file groups by some columns, so that filters on those skip files. Returns how many groups.
     pub async fn cluster(&self, options: &ClusterOptions) -> Result<usize> {
-        maintain::cluster(&self.0, options).await
+        maintain::cluster(&self.live().await?, options).await
     }
 
     /// Makes these changes in one commit, and returns its instant unless the table was already so.
     pub async fn alter(&self, alterations: &[Alteration]) -> Result<Option<Instant>> {
-        maintain::alter(&self.0, alterations).await
+        maintain::alter(&self.live().await?, alterations).await
     }
 
     /// Keeps the table as it is now, until the savepoint is deleted. Without a name, its instant is the name.
     pub async fn create_savepoint(&self, name: Option<&str>) -> Result<SavepointInfo> {
-        self.0.retrying(|| savepoint::create(&self.0, name)).await
+        let table = self.live().await?;
+        table.retrying(|| savepoint::create(&table, name)).await
     }
 
     /// The savepoints, oldest first.
     pub async fn savepoints(&self) -> Result<Vec<SavepointInfo>> {
-        savepoint::list(&self.0).await
+        savepoint::list(&self.live().await?).await
     }
 
     /// Deletes a savepoint. The next clean deletes the files that only it held.
     pub async fn delete_savepoint(&self, name: &str) -> Result<()> {
-        savepoint::delete(&self.0, name).await
+        savepoint::delete(&self.live().await?, name).await
     }
 
     /// Brings back the rows of a savepoint or an instant, as a new commit. `rewind` also moves the Kafka offsets back.
     pub async fn restore(&self, to: &str, rewind: bool) -> Result<Restored> {
-        maintain::restore(&self.0, to, rewind).await
+        maintain::restore(&self.live().await?, to, rewind).await
     }
 
     /// Copies the newest snapshot, or that of a savepoint or an instant, into a new table. Returns how many rows it has.
     pub async fn export(&self, destination: &str, as_of: Option<&str>) -> Result<u64> {
-        maintain::export(&self.0, as_of, Storage::open(destination, &BTreeMap::new())?).await
+        maintain::export(&self.live().await?, as_of, Storage::open(destination, &BTreeMap::new())?).await
     }
 
     /// Removes these keys from every file of the table. Keys are spelled as for [`Self::locate`].
@@ -92,7 +95,8 @@ impl Table {
     }
 
     async fn erase_or_survey(&self, keys: &[String], config: Option<&Config>, dry_run: bool) -> Result<Erased> {
-        let state = self.0.refresh().await?;
+        let table = self.live().await?;
+        let state = table.refresh().await?;
         let hash_key = config.and_then(|config| config.table_for(&state.settings.topic)?.hash_key.as_ref());
         let registry = config.and_then(|config| config.registry.as_ref()).map(Registry::new).transpose()?;
         if let Some(registry) = &registry {
@@ -100,7 +104,7 @@ impl Table {
         }
         // Without the `hash_key` nothing can be decoded, and the letters are searched as text.
         let decoder = Decoder::new(state.settings.clone(), hash_key, registry.map(Into::into)).ok();
-        let mentions = Mentions::new(&self.0, decoder.map(|decoder| decoder.knowing(&state.schema)), keys).await?;
-        maintain::erase(&self.0, keys, &|letter| mentions.is_about(letter), dry_run).await
+        let mentions = Mentions::new(&table, decoder.map(|decoder| decoder.knowing(&state.schema)), keys).await?;
+        maintain::erase(&table, keys, &|letter| mentions.is_about(letter), dry_run).await
     }
 }

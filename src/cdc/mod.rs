@@ -15,6 +15,7 @@ mod redact;
 mod registry;
 mod run;
 mod shape;
+mod transactions;
 mod value;
 mod wire;
 
@@ -38,6 +39,7 @@ use registry::SchemaId;
 use run::Run;
 pub use run::{MAX_KEY_BYTES, keyed_hashes};
 use shape::Shape;
+pub use transactions::{Boundary, Stamp};
 use wire::{Decoded, Node, Refusal, connect};
 
 /// The largest key and value, together, that are decoded.

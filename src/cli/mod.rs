@@ -13,10 +13,12 @@ mod erase;
 mod export;
 mod files;
 mod ingest;
+mod ledger;
 mod locate;
 mod output;
 mod pull;
 mod read;
+mod redirect;
 mod restore;
 mod run;
 mod savepoint;
@@ -84,6 +86,12 @@ enum Command {
     Restore(restore::Restore),
     /// Copy a snapshot into a table of its own
     Export(export::Export),
+    /// Move a live table to other storage, or bring it back
+    #[command(subcommand)]
+    Redirect(redirect::Redirect),
+    /// Show where a table's ledger is, or move it between its store and PostgreSQL
+    #[command(subcommand)]
+    Ledger(ledger::Ledger),
     /// Remove rows and their keys from every file, history included
     Erase(erase::Erase),
     /// Check every file and row of a table
@@ -165,6 +173,8 @@ impl Command {
             Self::Savepoint(command) => command.run().await,
             Self::Restore(command) => command.run().await,
             Self::Export(command) => command.run().await,
+            Self::Redirect(command) => command.run().await,
+            Self::Ledger(command) => command.run().await,
             Self::Erase(command) => command.run().await,
             Self::Verify(command) => command.run().await,
             Self::Repair(command) => command.run().await,

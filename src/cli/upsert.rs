@@ -31,6 +31,9 @@ pub struct Upsert {
     /// For a new table: the column whose greatest value wins
     #[arg(long, value_name = "COLUMN")]
     ordering_field: Option<String>,
+    /// For a new table: the group whose ledger it shares
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
     /// For a new table [default: merge-on-read]
     #[arg(long = "type", value_enum, value_name = "TYPE")]
     table_type: Option<TableType>,
@@ -68,6 +71,7 @@ impl Upsert {
         let mut options = UpsertOptions::default().key(self.key).delete(self.delete);
         options = self.columns.into_iter().fold(options, UpsertOptions::columns);
         options = self.partition_by.iter().map(|fields| split_list(fields)).fold(options, UpsertOptions::partition_by);
+        options = self.group.into_iter().fold(options, UpsertOptions::group);
         options = self.ordering_field.into_iter().fold(options, UpsertOptions::ordering_field);
         options =
             self.table_type.iter().map(|&it| it == TableType::CopyOnWrite).fold(options, UpsertOptions::copy_on_write);

@@ -1,6 +1,7 @@
 //! The config file: what it may say, and whether that makes sense.
 
 mod flight;
+mod groups;
 mod load;
 mod settings;
 mod table;
@@ -30,6 +31,7 @@ pub struct Config {
     pub(crate) storage: BTreeMap<String, Secret>,
     pub(crate) registry: Option<RegistryConfig>,
     pub(crate) flight: Option<FlightConfig>,
+    pub(crate) ledger: Option<LedgerConfig>,
     #[serde(default, rename = "table")]
     pub(crate) tables: Vec<TableConfig>,
 }
@@ -67,6 +69,13 @@ pub struct RegistryConfig {
     pub username: Option<String>,
     pub password: Option<Secret>,
     pub ca_file: Option<String>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LedgerConfig {
+    /// It may hold a password.
+    pub url: Secret,
 }
 
 /// Which registry it is, and so how messages name their schemas.
@@ -175,6 +184,11 @@ impl Config {
                 return Err(Error::config(format!("two tables are named `{name}`; give one another `name`")));
             }
         }
-        Ok(self)
+        self.check_groups().map(|()| self)
     }
+}
+
+/// Whether it can name a table or a group, and so a folder.
+pub fn is_plain_name(name: &str) -> bool {
+    (1..=255).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }

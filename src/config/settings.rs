@@ -26,6 +26,9 @@ pub struct Settings {
     /// The query of a derived table, which has no topic.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sql: Option<String>,
+    /// The tables of one group share a ledger.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
     pub table_type: TableType,
     /// Whether a `topic_pattern` made the table, so that its settings may name columns that only other tables have.
     pub is_matched: bool,

@@ -6,7 +6,9 @@ use std::time::Duration;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::{Decimals, Format, OnBadRecord, Rollup, Secret, Settings, Size, Span, TableType, load, settings};
+use super::{
+    Decimals, Format, OnBadRecord, Rollup, Secret, Settings, Size, Span, TableType, is_plain_name, load, settings,
+};
 use crate::error::{Error, Result};
 use crate::schema::{partition, sql, stored_name};
 
@@ -16,6 +18,8 @@ pub struct TableConfig {
     pub topic: Option<String>,
     pub(super) topic_pattern: Option<String>,
     pub sql: Option<String>,
+    pub group: Option<String>,
+    pub(super) transaction_topic: Option<String>,
     pub(super) name: Option<String>,
     #[serde(deserialize_with = "load::names")]
     key: Vec<String>,
@@ -70,6 +74,7 @@ impl TableConfig {
             name: self.name_for(topic),
             topic: topic.into(),
             sql: self.sql.clone(),
+            group: self.group.clone(),
             rollup: self.rollup.iter().map(|(name, rollup)| (stored_name(name), *rollup)).collect(),
             is_matched: self.topic_pattern.is_some(),
             key: stored(&self.key),
@@ -126,12 +131,20 @@ impl TableConfig {
                 "`name` and `topic_pattern` are both set, but each topic names its own table",
             ),
             (
-                self.name.as_ref().is_some_and(|name| !is_made_of(name, "_-")),
+                self.name.as_ref().is_some_and(|name| !is_plain_name(name)),
                 "`name` may hold only letters, digits, `_` and `-`",
             ),
             (
                 !self.rollup.is_empty() && self.ordering_field.is_some(),
                 "a `rollup` counts every record, so it cannot have an `ordering_field`",
+            ),
+            (
+                self.group.as_ref().is_some_and(|name| !is_plain_name(name)),
+                "`group` may hold only letters, digits, `_` and `-`",
+            ),
+            (
+                self.transaction_topic.is_some() && self.group.is_none(),
+                "`transaction_topic` has no use without `group`",
             ),
             (self.commit_records == Some(0), "`commit_records` must be at least 1"),
             (self.commit_interval().is_zero(), "`commit_interval` must be more than 0"),
@@ -164,6 +177,7 @@ impl TableConfig {
         let of_topics = [
             ("topic", self.topic.is_some()),
             ("topic_pattern", self.topic_pattern.is_some()),
+            ("group", self.group.is_some()),
             ("columns", self.columns.is_some()),
             ("format", self.format.is_some()),
             ("ordering_field", self.ordering_field.is_some()),

@@ -95,6 +95,9 @@ async fn follow(
     let rounds = async {
         let mut seen = None;
         loop {
+            if table.has_moved() {
+                return Err(table.moved());
+            }
             let sources = derived.sources_if_ready(engine, &daemon.config).await?.unwrap_or_default();
             let commits: Vec<_> =
                 sources.iter().chain([&table.refresh().await?]).map(|state| state.last_commit).collect();

@@ -1,6 +1,7 @@
 //! Supervision: a task for each table, none of which can stop another.
 
 mod derived;
+mod group;
 mod supervisor;
 mod validate;
 
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
@@ -19,6 +21,7 @@ use crate::env::Env;
 use crate::error::{Error, Result};
 use crate::flight;
 use crate::ingest::Pipelines;
+use crate::ledger::Database;
 use crate::query::Engine;
 use crate::source::{Files, Kafka, Source};
 use crate::storage::Storage;
@@ -71,6 +74,10 @@ impl Daemon {
     fn with(config: Config, [warehouse, for_queries]: [Storage; 2], env: Arc<Env>) -> Result<Self> {
         config.kafka.iter().try_for_each(Kafka::check)?;
         config.flight.iter().try_for_each(|flight| flight::builder(flight).map(drop))?;
+        if let Some(url) = config.ledger.as_ref().map(|ledger| ledger.url.expose()) {
+            env.ledger_url.get_or_init(|| url.into());
+            Database::at(url, &env).map_err(|error| error.within("`ledger.url`"))?;
+        }
         let derived = Derived::all_in(&config)?;
         let has_queries = config.flight.is_some() || !derived.is_empty();
         let engine = has_queries
@@ -169,14 +176,26 @@ impl Daemon {
     }
 
     async fn supervise(&self, mut source: impl Source, is_bounded: bool, mut failures: Vec<Error>) -> Result<()> {
-        let mut tables = JoinSet::new();
+        let (mut tables, mut groups) = (JoinSet::new(), BTreeMap::new());
         while let Some(found) = self.0.stop.run_until_cancelled(source.next_topic()).await {
             match found {
-                Ok(Some(topic)) => drop(tables.spawn(supervisor::keep(self.0.clone(), topic, is_bounded))),
+                Ok(Some(topic)) => match self.0.config.group_reading(topic.name()) {
+                    None => drop(tables.spawn(supervisor::keep(self.0.clone(), topic, is_bounded))),
+                    Some(name) => {
+                        let group = groups.entry(name).or_insert_with(|| {
+                            let (sender, topics) = mpsc::unbounded_channel();
+                            tables.spawn(group::keep(self.0.clone(), name.into(), topics, is_bounded));
+                            sender
+                        });
+                        // A group that has stopped has said why.
+                        let _ = group.send(topic);
+                    }
+                },
                 Ok(None) => break,
                 Err(error) => failures.push(error),
             }
         }
+        drop(groups);
         let too_late = async {
             self.0.stop.cancelled().await;
             tokio::time::sleep(LAST_COMMITS).await;

@@ -16,7 +16,7 @@ use crate::source::{Message, Subscription, Topic};
 use crate::table::{RollBack, Table};
 
 /// A run that is meant to end gives up on a table that it cannot start for this long. One under way waits for ever.
-const START_PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const START_PATIENCE: Duration = Duration::from_secs(30);
 /// How often a stopped table looks for a seek, and how often it tries again without one.
 const SEEK_INTERVAL: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_secs(300);
@@ -24,9 +24,9 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(300);
 const RECORDS_TO_TELL: usize = 100;
 const TIME_TO_TELL: Duration = Duration::from_secs(5);
 
-struct Supervisor<'a> {
+pub(super) struct Supervisor<'a> {
     daemon: &'a Shared,
-    config: &'a TableConfig,
+    pub config: &'a TableConfig,
     settings: Settings,
     topic: Box<dyn Topic>,
     /// A subscription that was made before the table, to see what the topic holds.
@@ -36,11 +36,8 @@ struct Supervisor<'a> {
 }
 
 pub(super) async fn keep(daemon: Arc<Shared>, topic: Box<dyn Topic>, is_bounded: bool) -> Result<()> {
-    let config = daemon.config.table_for(topic.name()).ok_or_else(|| Error::internal("a topic has no table"))?;
-    let settings = config.settings(topic.name());
-    let name = settings.name.clone();
-    let mut supervisor =
-        Supervisor { daemon: &daemon, config, settings, topic, early: None, table: None, has_run: false };
+    let mut supervisor = Supervisor::new(&daemon, topic)?;
+    let name = supervisor.settings.name.clone();
     let (mut backoff, began) = (Backoff::default(), Instant::now());
     loop {
         let started = Instant::now();
@@ -61,7 +58,7 @@ pub(super) async fn keep(daemon: Arc<Shared>, topic: Box<dyn Topic>, is_bounded:
                 Err(error) if is_bounded => return Some(Err(supervisor.explain(error))),
                 Err(error) => {
                     tracing::error!("{}", supervisor.explain(error));
-                    supervisor.until_mended().await;
+                    until_mended(Vec::from_iter(supervisor.table.clone())).await;
                 }
             }
             None
@@ -74,14 +71,34 @@ pub(super) async fn keep(daemon: Arc<Shared>, topic: Box<dyn Topic>, is_bounded:
     }
 }
 
-impl Supervisor<'_> {
+impl<'a> Supervisor<'a> {
+    pub fn new(daemon: &'a Shared, topic: Box<dyn Topic>) -> Result<Self> {
+        let config = daemon.config.table_for(topic.name()).ok_or_else(|| Error::internal("a topic has no table"))?;
+        Ok(Self {
+            daemon,
+            config,
+            settings: config.settings(topic.name()),
+            topic,
+            early: None,
+            table: None,
+            has_run: false,
+        })
+    }
+
+    pub fn topic_name(&self) -> &str {
+        self.topic.name()
+    }
+
+    pub fn decoder_for(&self, table: &Table) -> Result<Decoder> {
+        Ok(self.decoder(table.state().settings.clone())?.knowing(&table.state().schema))
+    }
+
     async fn run(&mut self) -> Result<Ending> {
         let stop = &self.daemon.stop;
         let Some(started) = stop.run_until_cancelled(self.start()).await else { return Ok(Ending::Cancelled) };
         let Some((table, subscription)) = started? else { return Ok(Ending::Finished) };
         self.has_run = true;
-        let decoder = self.decoder(table.state().settings.clone())?.knowing(&table.state().schema);
-        tracing::info!(table = self.settings.name, "reading {} into {}", self.topic.name(), table.storage().location());
+        let decoder = self.decoder_for(&table)?;
         ingest::run(&table, self.config, Arc::new(decoder), subscription, self.daemon.pipelines.as_deref(), stop).await
     }
 
@@ -90,10 +107,10 @@ impl Supervisor<'_> {
     }
 
     /// `None` if the topic is no table's.
-    async fn start(&mut self) -> Result<Option<(Table, Subscription)>> {
+    pub async fn start(&mut self) -> Result<Option<(Table, Subscription)>> {
         let (storage, env) = (self.daemon.warehouse.child(&self.settings.name)?, self.daemon.env.clone());
         let is_matched = self.config.topic.is_none();
-        if is_matched && self.early.is_none() && !Table::exists(&storage).await? && !self.holds_rows().await? {
+        if is_matched && self.early.is_none() && !Table::exists(&storage, &env).await? && !self.holds_rows().await? {
             return Ok(None);
         }
         let owner = lock(&self.daemon.names)
@@ -108,11 +125,15 @@ impl Supervisor<'_> {
         }
         let table = Table::open_or_create(storage, env, &self.settings).await?;
         self.table = Some(table.clone());
+        if self.daemon.config.ledger.is_some() && table.site().url().is_none() {
+            tracing::warn!(table = self.settings.name, "its ledger stays in its store until `varved ledger move`");
+        }
         table.recover(RollBack::All).await?;
         let subscription = match self.early.take() {
             Some(early) => early,
             None => self.topic.subscribe(&table.state().cursor).await?,
         };
+        tracing::info!(table = self.settings.name, "reading {} into {}", self.topic.name(), table.storage().location());
         Ok(Some((table, subscription)))
     }
 
@@ -152,20 +173,21 @@ impl Supervisor<'_> {
     }
 
     /// Names the table, and makes the commands in the message ones that can be pasted.
-    fn explain(&self, error: Error) -> Error {
+    pub fn explain(&self, error: Error) -> Error {
         let location = self.daemon.warehouse.locate(&self.settings.name);
         let message = error.to_string().replace("`varved seek TABLE", &format!("`varved seek {location}"));
         Error::new(error.kind(), format!("table {} stopped: {message}", self.settings.name))
     }
+}
 
-    /// Returns after a seek, or when it is time to see whether the cause has gone away.
-    async fn until_mended(&self) {
-        let (seeks, began) = (self.table.as_ref().map(|table| table.state().cursor.seeks), Instant::now());
-        while began.elapsed() < RETRY_INTERVAL {
-            tokio::time::sleep(SEEK_INTERVAL).await;
-            if let Some(table) = &self.table
-                && table.refresh().await.is_ok_and(|state| Some(state.cursor.seeks) != seeks)
-            {
+/// Returns after a seek or a move, or when it is time to see whether the cause has gone away.
+pub(super) async fn until_mended(tables: Vec<Table>) {
+    let (seeks, began): (Vec<u64>, _) =
+        (tables.iter().map(|table| table.state().cursor.seeks).collect(), Instant::now());
+    while began.elapsed() < RETRY_INTERVAL {
+        tokio::time::sleep(SEEK_INTERVAL).await;
+        for (table, seeks) in tables.iter().zip(&seeks) {
+            if table.refresh().await.is_ok_and(|state| state.cursor.seeks != *seeks) || table.has_moved() {
                 return;
             }
         }

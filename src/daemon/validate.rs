@@ -1,8 +1,10 @@
 //! Asking every server in a config whether a run could start. It changes no table.
 
+use std::collections::BTreeSet;
+
 use super::Daemon;
 use crate::error::{Error, Result};
-use crate::ledger::Cursor;
+use crate::ledger::{Cursor, Database, without_password};
 use crate::source::{Kafka, Source};
 use crate::table::Table;
 
@@ -12,9 +14,16 @@ impl Daemon {
     pub async fn validate(&self) -> Result<Vec<String>> {
         let daemon = &self.0;
         let probe = format!(".varved-probe-{}", daemon.env.uuid());
-        let is_safe = daemon.warehouse.require_create_only(&probe).await;
+        let is_safe = match &daemon.config.ledger {
+            Some(_) => daemon.warehouse.put(&probe, "probe").await,
+            None => daemon.warehouse.require_create_only(&probe).await,
+        };
         is_safe.and(daemon.warehouse.delete(&probe).await)?;
         let mut checked = vec![format!("the warehouse {} can be written", daemon.warehouse.location())];
+        if let Some(ledger) = &daemon.config.ledger {
+            Database::at(ledger.url.expose(), &daemon.env)?.check().await?;
+            checked.push(format!("the ledger at {} answers", without_password(ledger.url.expose())?));
+        }
         if let Some(registry) = &daemon.registry {
             registry.check().await?;
             checked.push("the schema registry answers".into());
@@ -29,6 +38,16 @@ impl Daemon {
         }
         let mut kafka = Kafka::connect(daemon.config.clone(), &daemon.env, true).await?;
         let mut failures = kafka.missing();
+        let groups: BTreeSet<&str> = daemon.config.tables.iter().filter_map(|table| table.group.as_deref()).collect();
+        for topic in groups.into_iter().filter_map(|group| daemon.config.transaction_topic(group)) {
+            failures.extend(
+                kafka
+                    .check_topic(&topic, &Cursor::default())
+                    .await
+                    .err()
+                    .map(|error| error.within("a group needs its transaction topic")),
+            );
+        }
         for topic in kafka.topics() {
             match self.validate_table(&kafka, topic).await {
                 Ok(()) => checked.push(format!("the topic {topic} can be read")),
@@ -42,11 +61,10 @@ impl Daemon {
     async fn validate_table(&self, kafka: &Kafka, topic: &str) -> Result<()> {
         let Some(settings) = self.0.config.table_for(topic).map(|table| table.settings(topic)) else { return Ok(()) };
         let storage = self.0.warehouse.child(&settings.name)?;
-        if !Table::exists(&storage).await? {
+        let Some(table) = Table::find(&storage, &self.0.env).await? else {
             return kafka.check_topic(topic, &Cursor::default()).await;
-        }
-        let (state, place) =
-            (Table::open_in(storage, self.0.env.clone()).await?.state(), format!("table {}", settings.name));
+        };
+        let (state, place) = (table.state(), format!("table {}", settings.name));
         settings
             .succeeding(Some(&state.settings), state.schema.is_defined(), "")
             .map_err(|error| error.within(place))?;

@@ -7,7 +7,7 @@ mod cache;
 mod cpu;
 mod memory;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use rand::rngs::StdRng;
@@ -40,6 +40,8 @@ pub struct Env {
     pub memory: Memory,
     /// Bits that are set in every word of a new bloom filter. Tests set some, so that filters are often wrong.
     pub bloom_noise: u64,
+    /// The database for the ledgers of new tables, with its password.
+    pub ledger_url: OnceLock<String>,
     random: Mutex<StdRng>,
 }
 
@@ -57,12 +59,13 @@ impl Env {
     /// For queries beside ingestion. They work on their own threads, and cannot push its filters out of the cache.
     pub fn for_queries(&self) -> Arc<Self> {
         let seed = self.random() as u64;
-        Arc::new(Self::new(self.clock.clone(), StdRng::seed_from_u64(seed), Cpu::Inline, self.memory.query_bytes()))
+        let env = Self::new(self.clock.clone(), StdRng::seed_from_u64(seed), Cpu::Inline, self.memory.query_bytes());
+        Arc::new(Self { ledger_url: self.ledger_url.clone(), ..env })
     }
 
     fn new(clock: Arc<dyn Clock>, random: StdRng, cpu: Cpu, memory_bytes: usize) -> Self {
         let memory = Memory::new(memory_bytes);
-        Self { clock, cpu, memory, bloom_noise: 0, random: Mutex::new(random) }
+        Self { clock, cpu, memory, bloom_noise: 0, ledger_url: OnceLock::new(), random: Mutex::new(random) }
     }
 
     pub fn random(&self) -> u128 {

@@ -178,7 +178,9 @@ impl Tables {
             async move {
                 while timeout(CHECK_INTERVAL, table.wait_for_commit_after(since)).await.ok().transpose()?.is_none() {
                     if !table.is_still_there().await? {
-                        return Err(Error::input("the table has been deleted"));
+                        return Err(Error::input(format!(
+                            "the table has been deleted or moved; subscribe again from {since}"
+                        )));
                     }
                 }
                 let scan = table.scan(table.state(), Selection::pull(since, None)).await?;

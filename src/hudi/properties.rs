@@ -5,6 +5,7 @@ use crate::config::Settings;
 pub const PATH: &str = ".hoodie/hoodie.properties";
 /// Once this folder exists, stock readers see only the files that it lists.
 pub const METADATA_TABLE: &str = ".hoodie/metadata";
+pub const MOVED: &str = "# varved has moved this table to";
 const DATABASE: &str = "default";
 
 /// Names hold only ASCII letters, digits, `_` and `-`, so nothing needs escaping.
@@ -44,6 +45,14 @@ pub fn encode(settings: &Settings, key: &[String]) -> String {
     ];
     let set = properties.iter().filter(|(_, value)| !value.is_empty());
     set.map(|(name, value)| format!("hoodie.{name}={value}\n")).collect()
+}
+
+/// Those of a folder that the table has left. Every client refuses a version that it does not know. A writer takes the
+/// table's properties as its defaults, and so fails on a lock provider that does not exist.
+pub fn moved(settings: &Settings, key: &[String], to: &str, stays_readable: bool) -> String {
+    let text = format!("{MOVED} {to}\n{}", encode(settings, key));
+    let lock = "hoodie.write.concurrency.mode=OPTIMISTIC_CONCURRENCY_CONTROL\nhoodie.write.lock.provider=varved.ThisTableHasMoved\n";
+    if stays_readable { text + lock } else { text.replace("hoodie.table.version=8", "hoodie.table.version=9999") }
 }
 
 /// Whether the properties still describe a table of the version that varved writes.

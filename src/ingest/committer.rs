@@ -75,6 +75,7 @@ impl Committer {
 
     /// For a table whose commits are made without it: plans what is due, and waits while the logs are over their cap.
     pub async fn catch_up(&mut self) -> Result<()> {
+        self.table().refresh().await?;
         self.plan().await?;
         if compact::is_over_cap(&self.table().state()) {
             self.compactor.until_idle().await;

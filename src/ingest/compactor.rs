@@ -71,7 +71,7 @@ impl Compactor {
         let mut backoff = Backoff::default();
         loop {
             match compact::execute(&self.table, &plan).await {
-                Err(error) if error.is_transient() => {
+                Err(error) if error.is_transient() && !self.table.has_moved() => {
                     backoff.after(&error, &self.table.state().settings.name, self.table.env()).await
                 }
                 done => return done.map(|()| plan.instant),

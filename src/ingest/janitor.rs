@@ -26,7 +26,7 @@ pub async fn round(table: &Table) {
         Ok(cleaned) => {
             tracing::debug!(table = name, files = cleaned.deleted.len(), archived = cleaned.archived, "cleaned")
         }
-        Err(error) if error.kind() == ErrorKind::Conflict => {
+        Err(error) if error.kind() == ErrorKind::Conflict || table.has_moved() => {
             tracing::debug!(table = name, "upkeep is put off: {error}")
         }
         Err(error) => tracing::warn!(table = name, "upkeep is put off: {error}"),

@@ -10,6 +10,7 @@
 mod buffer;
 mod committer;
 mod compactor;
+mod group;
 mod health;
 mod hot;
 pub mod janitor;
@@ -38,11 +39,12 @@ use crate::table::{Changes, Table};
 use buffer::Buffer;
 pub use committer::Committer;
 pub use compactor::Compactor;
+pub use group::Group;
 use health::Health;
 pub use hot::Pipelines;
 pub use mentions::Mentions;
 pub use replay::{Replayed, replay};
-pub use upsert::{UpsertOptions, UpsertProgress, check_rows, upsert};
+pub use upsert::{UpsertOptions, UpsertProgress, check_rows, upsert, upsert_to};
 
 /// Random updates touch every file group, so commits are spaced out to write no more files than this in a second.
 const FILES_PER_SECOND: u32 = 200;
@@ -140,6 +142,15 @@ pub async fn run(
     Ok(ending)
 }
 
+fn ending_of(last: Message) -> Result<Ending> {
+    match last {
+        Message::End => Ok(Ending::Finished),
+        Message::Interrupted => Ok(Ending::Cancelled),
+        Message::Failed(error) => Err(error),
+        Message::Changed | Message::Records(_) | Message::Drained(_) => Ok(Ending::Restart),
+    }
+}
+
 fn decoded(inbox: Inbox, decoder: Arc<Decoder>, env: Arc<Env>) -> BoxStream<'static, Input> {
     let jobs = env.cpu.cores().min(8) + 1;
     let messages = stream::unfold(inbox, |mut inbox| async { Some((inbox.next().await, inbox)) });
@@ -151,10 +162,7 @@ fn decoded(inbox: Inbox, decoder: Arc<Decoder>, env: Arc<Env>) -> BoxStream<'sta
                     decoder.decode_on(env, records).await.map_or_else(|error| Input::Last(Err(error)), Input::Changes)
                 }
                 Message::Drained(held) => Input::Drained(held),
-                Message::Changed => Input::Last(Ok(Ending::Restart)),
-                Message::End => Input::Last(Ok(Ending::Finished)),
-                Message::Interrupted => Input::Last(Ok(Ending::Cancelled)),
-                Message::Failed(error) => Input::Last(Err(error)),
+                last => Input::Last(ending_of(last)),
             }
         }
     };
@@ -300,6 +308,6 @@ impl Pipeline {
         if !held.is_empty() {
             tracing::debug!(table = state.settings.name, "partitions {held:?} wait for the other half of a key change");
         }
-        self.progress.send_replace(Progress { stored: state.cursor.offsets.clone(), held });
+        self.progress.send_replace(Progress { stored: state.cursor.offsets.clone(), held, wants_drained: false });
     }
 }

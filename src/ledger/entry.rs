@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Archive, Consumer, Erasure, Floor, Lease, Savepoint};
+use super::{Archive, Consumer, Erasure, Floor, Lease, Redirect, Savepoint};
 use crate::config::Settings;
 use crate::hudi::Instant;
 use crate::hudi::timeline::Action;
@@ -77,6 +77,8 @@ pub enum Change {
     },
     /// Moves instants to Hudi's history. Their files are deleted afterwards.
     Archive(Archive),
+    /// Takes a move to its next stage. With none, the table has arrived, or a move is cancelled and cleared up.
+    Redirect(Option<Redirect>),
 }
 
 /// New rows, and the offsets that they came from.
@@ -232,6 +234,18 @@ pub struct Cursor {
     /// In a derived table, unless it is only partly up to date.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub derived: Option<Derivation>,
+    /// In a group: the furthest record of each partition, by which those that are sent again are known.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub marks: BTreeMap<i32, Mark>,
+    /// In a group: the transaction topic has nothing before these offsets that is still needed.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub boundaries: Offsets,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    pub place: Option<String>,
+    pub source_ms: i64,
 }
 
 /// What a derived table's rows are the result of.

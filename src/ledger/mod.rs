@@ -4,69 +4,32 @@
 //! fences nobody. Here they do collide: whoever creates entry N+1 has decided what follows entry N. Hudi's timeline is
 //! written afterwards, from the entry.
 
+mod backend;
 mod entry;
+mod postgres;
+mod site;
 mod store;
+mod transfer;
 mod upkeep;
 
-use std::collections::BTreeSet;
-
-use async_trait::async_trait;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::error::{Error, Result};
-use crate::hudi::Instant;
-use crate::storage::Created;
+pub use backend::{Ledger, Member, SEALED};
 pub use entry::*;
-pub use store::StoreLedger;
+pub use postgres::{Database, without_password};
+pub use site::{Forward, Home, Site};
+use store::StoreLedger;
+pub use transfer::{clear, copy_entries, copy_own, move_ledger};
 pub use upkeep::*;
 
 /// Where varved keeps its own files in a table. Stock readers ignore it.
 pub const OWN_FOLDER: &str = ".hoodie/varved";
 /// The version of entries and checkpoints.
 const FORMAT_VERSION: u32 = 1;
-
-/// All traffic to a ledger's back end. What a call has stored, every later call sees.
-#[async_trait]
-pub trait Ledger: Send + Sync {
-    /// The greatest number of an entry, given one that is known to exist. Entries start at 1, so 0 means none.
-    async fn head(&self, known: u64) -> Result<u64>;
-
-    async fn read(&self, number: u64) -> Result<Option<Bytes>>;
-
-    /// Creates an entry unless it exists. After an error it is unknown whether it did, or still will.
-    async fn append(&self, number: u64, entry: Bytes) -> Result<Created>;
-
-    /// Takes an instant of a table, unless it is taken. `token` is new for every call.
-    async fn claim(&self, table: &str, instant: Instant, token: String) -> Result<Created>;
-
-    async fn claims(&self, table: &str) -> Result<BTreeSet<Instant>>;
-
-    /// The numbers of the entries that have a checkpoint, rising.
-    async fn checkpoints(&self) -> Result<Vec<u64>>;
-
-    async fn read_checkpoint(&self, number: u64) -> Result<Option<Bytes>>;
-
-    /// Everyone who writes one checkpoint writes the same content.
-    async fn write_checkpoint(&self, number: u64, checkpoint: Bytes) -> Result<()>;
-
-    /// The entries up to this number may be gone. So their numbers may be free again, and one who has created or read
-    /// an entry asks this afterwards, to know that it is the real one.
-    async fn floor(&self) -> Result<u64>;
-
-    /// Raises the floor to an entry that has a checkpoint, unless it is higher.
-    async fn raise_floor(&self, number: u64) -> Result<()>;
-
-    /// Deletes the entries and checkpoints up to a number that is below the floor.
-    async fn prune(&self, number: u64) -> Result<()>;
-
-    async fn forget_claims(&self, table: &str, before: Instant) -> Result<()>;
-
-    /// Where an entry is, for messages.
-    fn locate(&self, number: u64) -> String;
-}
 
 /// The wrapping of an entry or a checkpoint.
 #[derive(Serialize, Deserialize)]

@@ -71,3 +71,32 @@ pub struct Erasure {
     /// Each with the source's position of its row.
     pub keys: BTreeMap<String, Option<String>>,
 }
+
+/// A move to other storage. Both places are URLs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Redirect {
+    pub from: String,
+    pub to: String,
+    pub stage: Stage,
+    pub writer_only: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    Copying,
+    Sealed,
+    Active,
+    Cancelled,
+}
+
+impl Stage {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Copying => "copying",
+            Self::Sealed => "sealed",
+            Self::Active => "active",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}

@@ -60,6 +60,7 @@ pub async fn erase(table: &Table, record_keys: &[String], is_about: IsAbout<'_>,
     if dry_run {
         return Ok(eraser.survey(&state).await?.0);
     }
+    state.require_no_redirect()?;
     let (mut writer, mut may_have_rival) = (Writer::reserving(table), false);
     let erased = loop {
         let result = eraser.commit(&mut writer, &mut may_have_rival).await;
@@ -281,7 +282,9 @@ impl Eraser<'_> {
         }
         let head = table.state();
         clean::sweep(table, &head).await?;
-        table.ledger().prune(head.pruned).await?;
+        table.prune_ledger(head.pruned).await?;
+        table.blank_pruned_changes().await?;
+        super::redirect::empty_former_places(table).await?;
         table.sweep_staging_files(began.elapsed()).await
     }
 }

@@ -3,6 +3,7 @@
 use futures::StreamExt;
 
 use super::side_files::Carrier;
+use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::ledger::Cursor;
 use crate::storage::Storage;
@@ -35,18 +36,18 @@ async fn open_empty(table: &Table, state: &State, to: Storage) -> Result<Table> 
     if to.lies_within(table.storage()) {
         return Err(Error::config(format!("{} lies within the table", to.location())));
     }
-    if Table::exists(&to).await? {
-        let copy = Table::open_in(to, table.env().clone()).await?;
+    // It leaves its group's ledger behind.
+    let settings = Settings { group: None, ..Settings::clone(&state.settings) };
+    if let Some(copy) = Table::find(&to, table.env()).await? {
         let found = copy.state();
-        let is_unfinished =
-            found.settings == state.settings && found.slices.is_empty() && found.cursor == Cursor::default();
+        let is_unfinished = *found.settings == settings && found.slices.is_empty() && found.cursor == Cursor::default();
         copy.recover(if is_unfinished { crate::table::RollBack::All } else { return Err(in_use) }).await?;
         return Ok(copy);
     }
     if to.list("").await?.iter().any(|path| !path.starts_with(crate::ledger::OWN_FOLDER)) {
         return Err(in_use);
     }
-    Table::open_or_create(to, table.env().clone(), &state.settings).await
+    Table::open_or_create(to, table.env().clone(), &settings).await
 }
 
 async fn write(table: &Table, head: &State, state: &State, writer: &mut Writer) -> Result<u64> {

@@ -7,6 +7,7 @@ pub mod compact;
 mod erase;
 mod export;
 pub mod merge;
+pub mod redirect;
 mod restore;
 pub mod savepoint;
 mod seek;

@@ -29,7 +29,8 @@ pub async fn seek(table: &Table, to: &Seek) -> Result<()> {
                     "cannot seek partition {partition} to offset {offset}: both count from 0"
                 )));
             }
-            cursor = Cursor { seeks: cursor.seeks, ..old.clone() };
+            cursor = Cursor { seeks: cursor.seeks, boundaries: Offsets::new(), ..old.clone() };
+            cursor.marks.retain(|partition, _| !offsets.contains_key(partition));
             cursor.offsets.extend(offsets);
             cursor.last_deletes.retain(|partition, _| !offsets.contains_key(partition));
         }

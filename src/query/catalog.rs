@@ -1,4 +1,4 @@
-//! From the names in a statement to scans. Within one statement, every mention of a table sees the same commit.
+//! From the names in a statement to scans. Within one statement, all tables of a group are read at one ledger entry.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -113,7 +113,16 @@ impl Sources {
             };
             selection = Selection { since: Some(mode.start.ok_or_else(unset)?), until: mode.end, ..selection };
         }
-        let head = table.refresh().await?;
+        let mut head = table.refresh().await?;
+        let of_group = lock(&self.statement)
+            .heads
+            .values()
+            .find(|(other, _)| other.shares_ledger_with(&table))
+            .map(|(_, state)| state.entry);
+        // A table that joined its group since has no state at that entry.
+        if let Some(entry) = of_group.filter(|entry| (head.floor.entry..head.entry).contains(entry)) {
+            head = table.state_at_entry(head, entry).await?;
+        }
         let (table, head) = lock(&self.statement).heads.entry(name.clone()).or_insert((table, head)).clone();
         Ok(Some((name, table.scan(head, selection).await?)))
     }

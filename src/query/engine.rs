@@ -18,6 +18,7 @@ use url::Url;
 
 use super::Access;
 use super::pool::Pool;
+use crate::config::is_plain_name;
 use crate::env::{Env, lock};
 use crate::error::{Error, Result};
 use crate::storage::Storage;
@@ -71,7 +72,7 @@ impl Engine {
     pub async fn table_names(&self) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for name in self.warehouse.folders().await? {
-            if is_table_name(&name) && Table::exists(&self.warehouse.child(&name)?).await? {
+            if is_plain_name(&name) && Table::exists(&self.warehouse.child(&name)?, &self.env).await? {
                 names.push(name);
             }
         }
@@ -80,7 +81,7 @@ impl Engine {
 
     /// A table and its name as it is stored, which may differ in case. Nothing outside the warehouse has a name.
     pub async fn find(&self, name: &str) -> Result<Option<(String, Table)>> {
-        if !is_table_name(name) {
+        if !is_plain_name(name) {
             return Ok(None);
         }
         if let Some(table) = self.open(name).await? {
@@ -112,11 +113,7 @@ impl Engine {
         {
             return Ok(Some(table));
         }
-        let storage = self.warehouse.child(name)?;
-        if !Table::exists(&storage).await? {
-            return Ok(None);
-        }
-        let table = Table::open_in(storage, self.env.clone()).await?;
+        let Some(table) = Table::find(&self.warehouse.child(name)?, &self.env).await? else { return Ok(None) };
         lock(&self.tables).insert(name.into(), table.clone());
         Ok(Some(table))
     }
@@ -155,10 +152,6 @@ impl Drop for Engine {
     fn drop(&mut self) {
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }
-}
-
-fn is_table_name(name: &str) -> bool {
-    (1..=255).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
 /// Only Linux gives each thread a priority of its own.

@@ -157,7 +157,7 @@ impl Reader {
 
     /// Offers a topic to the daemon, and waits until its table is open.
     fn start(&self, topic: &str) -> Option<Feed> {
-        if self.config.table_for(topic).is_none() {
+        if !self.config.reads(topic) {
             tracing::info!("passing over the topic {topic}, which no table reads");
             return None;
         }

@@ -58,6 +58,8 @@ pub struct Progress {
     pub stored: Offsets,
     /// Partitions that wait for a record in another, so that more of theirs would only fill memory.
     pub held: BTreeSet<i32>,
+    /// Asks for [`Message::Drained`] even if none is held.
+    pub wants_drained: bool,
 }
 
 /// One reading of a topic. It ends when it is dropped.

@@ -7,6 +7,7 @@ mod file;
 mod local;
 mod open;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use object_store::signer::Signer;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 use url::Url;
 
+use crate::config::Secret;
 use crate::error::{Error, ErrorKind, Result, with_causes};
 pub use file::{CHUNK_BYTES, FileReader, Keeper, StoredFile, Upload};
 
@@ -36,6 +38,8 @@ pub struct Storage {
     /// Where it is, if it is on a local disk.
     local_folder: Option<Arc<PathBuf>>,
     signer: Option<Arc<dyn Signer>>,
+    /// Those that it was opened with.
+    options: Arc<BTreeMap<String, Secret>>,
 }
 
 /// The outcome of a create-only put.
@@ -51,7 +55,14 @@ pub enum Created {
 impl Storage {
     /// The root of any store.
     pub fn new(store: Arc<dyn ObjectStore>, location: &str) -> Self {
-        Self { store, root: Path::default(), location: location.into(), local_folder: None, signer: None }
+        Self {
+            store,
+            root: Path::default(),
+            location: location.into(),
+            local_folder: None,
+            signer: None,
+            options: Arc::default(),
+        }
     }
 
     pub fn location(&self) -> &str {
@@ -60,13 +71,14 @@ impl Storage {
 
     pub fn child(&self, name: &str) -> Result<Self> {
         let local_folder = self.local_folder.as_ref().map(|folder| Arc::new(folder.join(name)));
-        Ok(Self {
-            store: self.store.clone(),
-            root: self.resolve(name)?,
-            location: self.locate(name).into(),
-            local_folder,
-            signer: self.signer.clone(),
-        })
+        Ok(Self { root: self.resolve(name)?, location: self.locate(name).into(), local_folder, ..self.clone() })
+    }
+
+    pub fn parent(&self) -> Result<Self> {
+        let root = self.root.parent().ok_or_else(|| Error::input(format!("{} lies in no warehouse", self.location)))?;
+        let local_folder =
+            self.local_folder.as_ref().and_then(|folder| folder.parent()).map(|folder| Arc::new(folder.into()));
+        Ok(Self { root, location: self.locate("..").into(), local_folder, ..self.clone() })
     }
 
     pub fn is_local(&self) -> bool {

@@ -47,7 +47,22 @@ impl Storage {
         };
         let root = Path::from_url_path(url.path()).map_err(|error| bad(&error))?;
         let (store, signer) = store.map_err(|error| bad(&error))?;
-        Ok(Self { root, signer: Some(signer), ..Self::new(store, location) })
+        Ok(Self { root, signer: Some(signer), options: Arc::new(options.clone()), ..Self::new(store, location) })
+    }
+
+    /// Opens another place. This one's options serve if both are in the same kind of store.
+    pub fn elsewhere(&self, location: &str) -> Result<Self> {
+        let scheme = |location: &str| location.split_once("://").map(|(scheme, _)| scheme.to_string());
+        match (self.url(""), Url::parse(location)) {
+            (Ok(here), Ok(there))
+                if !self.is_local() && here.scheme() == there.scheme() && here.authority() == there.authority() =>
+            {
+                let root = Path::from_url_path(there.path()).map_err(Error::config)?;
+                Ok(Self { root, location: location.into(), ..self.clone() })
+            }
+            _ if scheme(&self.location) == scheme(location) => Self::open(location, &self.options),
+            _ => Self::open(location, &BTreeMap::new()),
+        }
     }
 
     fn on_disk(location: &str, path: &std::path::Path, options: &BTreeMap<String, Secret>) -> Result<Self> {

@@ -1,7 +1,5 @@
 //! Named consumers: positions in a table's history, which the ledger keeps and the cleaner waits for.
 
-use std::time::Duration;
-
 use serde::Serialize;
 
 use super::state::State;
@@ -10,8 +8,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::hudi::Instant;
 use crate::ledger::{Change, Consumer};
 
-/// How often a follower asks for the ledger's next entry.
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A consumer that has nothing to pull still says this often that it is alive.
 const SIGN_OF_LIFE_MS: i64 = 3_600_000;
 
@@ -116,7 +112,10 @@ impl Table {
     /// Returns once there is a commit later than this instant. It never lists.
     pub async fn wait_for_commit_after(&self, instant: Instant) -> Result<()> {
         while self.refresh().await?.last_commit <= instant {
-            tokio::time::sleep(POLL_INTERVAL).await;
+            if self.has_moved() {
+                return Err(self.moved());
+            }
+            self.ledger().wait_past(self.state().entry).await?;
         }
         Ok(())
     }

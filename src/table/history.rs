@@ -183,7 +183,7 @@ impl Table {
         let mut entries = std::pin::pin!(self.entries((head.floor.entry + 1..=head.entry).rev()));
         let mut is_done = head.last_commit <= since;
         while !is_done && let Some(entry) = entries.try_next().await? {
-            for change in head.changes_in(&entry) {
+            for change in head.changes_in(&entry).into_iter().rev() {
                 match change {
                     Change::Commit(commit) if commit.instant > since => commits.push(commit.clone()),
                     Change::Commit(_) => is_done = true,

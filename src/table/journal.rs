@@ -1,4 +1,4 @@
-//! Opening a table, following its ledger, and deciding what comes next.
+//! Following a table's ledger, and deciding what comes next.
 //!
 //! A writer publishes entry N to the timeline before it creates entry N+1. So instants appear in ledger order, and
 //! after any crash only the newest entry can be unpublished.
@@ -12,95 +12,46 @@
 //! So the ledger's floor is raised before any pruning, and is read after every read or write of an entry.
 
 use std::ops::RangeInclusive;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 
+use super::Table;
 use super::publish::publish;
 use super::state::State;
-use super::{Inner, Table};
-use crate::config::Settings;
-use crate::env::{Backoff, Env, lock};
+use crate::env::{Backoff, lock};
 use crate::error::{Error, ErrorKind, Result};
-use crate::hudi::{Instant, properties};
-use crate::ledger::{self, Change, Entry, Ledger, OWN_FOLDER, StoreLedger, TableChange};
-use crate::storage::{Created, PARALLEL_REQUESTS, Storage};
+use crate::hudi::Instant;
+use crate::ledger::{self, Change, Entry, Home, Ledger, SEALED, Stage, TableChange};
+use crate::storage::{Created, PARALLEL_REQUESTS};
 
-const ENTRIES_PER_CHECKPOINT: u64 = 100;
+pub(super) const ENTRIES_PER_CHECKPOINT: u64 = 100;
+/// How long, and how often, one waits for the last step of a move of the table or its ledger.
+pub(super) const MOVE_PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const MOVE_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How often one decision may lose to other writers before it gives up.
 pub(super) const MAX_RACES: usize = 100;
 
 impl Table {
-    /// Opens the table that is stored there.
-    pub async fn open_in(storage: Storage, env: Arc<Env>) -> Result<Self> {
-        let table = Self::load(storage, env).await?;
-        if table.state().entry > 0 {
-            return Ok(table);
-        }
-        let hint = match table.storage().size(properties::PATH).await? {
-            Some(_) => "it is a Hudi table that varved did not write",
-            None => "give a table's own folder, which is <warehouse>/<name>",
-        };
-        Err(Error::input(format!("{} is no varved table: {hint}", table.storage().location())))
-    }
-
-    /// Opens the table for writing, makes it if there is none, and records the settings if they changed.
-    pub async fn open_or_create(storage: Storage, env: Arc<Env>, settings: &Settings) -> Result<Self> {
-        let table = Self::load(storage, env).await?;
-        // A rival may be making the table right now, and its entries come before its properties.
-        if table.state().entry == 0
-            && table.storage().size(properties::PATH).await?.is_some()
-            && table.refresh().await?.entry == 0
-        {
-            let location = table.storage().location();
-            return Err(Error::input(format!(
-                "{location} holds a Hudi table that varved did not write; choose another `name`"
-            )));
-        }
-        table.storage().require_create_only(&format!("{OWN_FOLDER}/probe")).await?;
-        table.configure(settings).await?;
-        Ok(table)
-    }
-
-    /// Whether a table has been made there.
-    pub async fn exists(storage: &Storage) -> Result<bool> {
-        Ok(StoreLedger::new(storage)?.head(0).await? > 0)
-    }
-
-    /// False if the table has been deleted, or made anew, since this handle opened it.
-    pub(crate) async fn is_still_there(&self) -> Result<bool> {
-        let state = self.refresh().await?;
-        Ok(self.entry_if_any(state.entry).await?.is_some_and(|entry| !state.changes_in(&entry).is_empty()))
-    }
-
-    /// Records the settings, if they changed.
-    pub(crate) async fn configure(&self, settings: &Settings) -> Result<Arc<State>> {
-        let fresh_key = format!("{:032x}", self.env().random());
-        let configure = |state: &State| {
-            let stored = (state.entry > 0).then_some(&*state.settings);
-            let next = settings.clone().succeeding(stored, state.schema.is_defined(), &fresh_key)?;
-            Ok((stored != Some(&next)).then(|| Change::Configure(Arc::new(next))))
-        };
-        self.decide(configure).await
-    }
-
-    async fn load(storage: Storage, env: Arc<Env>) -> Result<Self> {
-        let ledger = Box::new(StoreLedger::new(&storage)?);
-        let (writer, state, published) = (env.uuid(), Mutex::default(), tokio::sync::Mutex::new(0));
-        let table = Self(Arc::new(Inner { env, storage, ledger, writer, state, published }));
-        table.reload().await?;
-        Ok(table)
-    }
-
     /// Reads the newest checkpoint, and the entries after it.
-    async fn reload(&self) -> Result<Arc<State>> {
+    pub(super) async fn reload(&self) -> Result<Arc<State>> {
         for _ in 0..MAX_RACES {
-            let mut state = self.checkpoint_where(1..=u64::MAX, |_| true).await?.unwrap_or_default();
+            let mut state = self.checkpoint_where(1..=u64::MAX, |_| true).await?.unwrap_or_else(|| self.first_state());
+            if self.0.home.member.is_none() {
+                state.own_entry = state.entry;
+            }
             let (start, head) = (state.entry, self.0.ledger.head(state.entry).await?);
             let apply = |entry: Entry| future::ready(state.apply(&entry));
             let applied = self.entries(start + 1..=head).try_for_each(apply).await;
-            let floor = self.0.ledger.floor().await?;
+            let floor = self.floor().await?;
             if floor <= start {
+                // A folder that the table is being brought back to gets its entries before it gets the table.
+                if !state.former_places.is_empty() && Home::of(self.storage()).await?.forward.is_some() {
+                    self.0.is_left_behind.store(true, Ordering::Relaxed);
+                    return Err(self.moved());
+                }
                 let state = applied.map(|()| Arc::new(state))?;
                 self.advance_to(&state);
                 return Ok(state);
@@ -110,6 +61,22 @@ impl Table {
             }
         }
         Err(self.outrun())
+    }
+
+    async fn floor(&self) -> Result<u64> {
+        let floor = self.0.ledger.floor().await?;
+        if floor < SEALED {
+            return Ok(floor);
+        }
+        self.0.is_left_behind.store(true, Ordering::Relaxed);
+        let location = self.storage().location();
+        Err(Error::unavailable(format!(
+            "the ledger of {location} is being moved; if that was killed, run `varved ledger move` again"
+        )))
+    }
+
+    pub(crate) fn moved(&self) -> Error {
+        Error::conflict(format!("{} has moved; try again", self.storage().location()))
     }
 
     fn lost_checkpoint(&self, number: u64) -> Error {
@@ -124,12 +91,12 @@ impl Table {
     /// The table where its history begins.
     pub(crate) async fn state_at_floor(&self, head: &State) -> Result<State> {
         let number = head.floor.entry;
-        if number == 0 {
-            return Ok(State::default());
+        if number == self.first_state().entry {
+            return Ok(self.first_state());
         }
         match self.checkpoint_where(number..=number, |_| true).await? {
             Some(state) => Ok(state),
-            None if self.0.ledger.floor().await? > number => Err(self.outrun()),
+            None if self.floor().await? > number => Err(self.outrun()),
             None => Err(self.lost_checkpoint(number)),
         }
     }
@@ -168,7 +135,7 @@ impl Table {
         Ok(None)
     }
 
-    async fn entry_if_any(&self, number: u64) -> Result<Option<Entry>> {
+    pub(super) async fn entry_if_any(&self, number: u64) -> Result<Option<Entry>> {
         let bytes = self.0.ledger.read(number).await?;
         bytes
             .map(|bytes| ledger::unseal(&bytes).map_err(|error| error.within(self.0.ledger.locate(number))))
@@ -178,7 +145,7 @@ impl Table {
     async fn entry(&self, number: u64) -> Result<Entry> {
         match self.entry_if_any(number).await? {
             Some(entry) => Ok(entry),
-            None if self.0.ledger.floor().await? >= number => Err(self.outrun()),
+            None if self.floor().await? >= number => Err(self.outrun()),
             None => {
                 Err(Error::damaged(format!("{} is missing; restore it from a backup", self.0.ledger.locate(number))))
             }
@@ -205,7 +172,7 @@ impl Table {
 
     fn advance_to(&self, state: &Arc<State>) {
         let mut current = lock(&self.0.state);
-        if state.entry > current.entry {
+        if state.entry > current.entry || current.id.is_empty() {
             *current = state.clone();
         }
     }
@@ -213,13 +180,17 @@ impl Table {
     /// Reads the entries that others have added. It asks for the next one, and never lists.
     pub async fn refresh(&self) -> Result<Arc<State>> {
         let mut state = self.state();
+        if self.0.staged.is_some() || state.left_for().is_some() {
+            return Ok(state);
+        }
         let (start, mut applied) = (state.entry, Ok(()));
         while applied.is_ok()
+            && state.left_for().is_none()
             && let Some(entry) = self.entry_if_any(state.entry + 1).await?
         {
             applied = Arc::make_mut(&mut state).apply(&entry);
         }
-        if self.0.ledger.floor().await? > start {
+        if self.floor().await? > start {
             return self.reload().await;
         }
         applied?;
@@ -229,13 +200,16 @@ impl Table {
 
     /// Takes an instant that is later than every time in the ledger, and that nobody else will use.
     pub(crate) async fn claim_instant(&self, state: &State) -> Result<Instant> {
+        if self.has_moved() {
+            return Err(self.moved());
+        }
         let mut instant = state.latest;
         for tries in 0..MAX_RACES {
             // After a clock's jump the ledger runs ahead, and its next milliseconds may all be taken by failed writers.
             instant = instant.next(self.env().clock.now_ms().max(instant.unix_ms() + (tries * tries) as i64));
-            if self.0.ledger.claim(&state.id, instant, self.env().uuid()).await? == Created::Won {
+            if self.0.ledger.claim(instant, self.env().uuid()).await? == Created::Won {
                 // Old claims are forgotten, so a process that slept for long could win one that a commit has used.
-                return if self.0.ledger.floor().await? > state.entry { Err(self.outrun()) } else { Ok(instant) };
+                return if self.floor().await? > state.entry { Err(self.outrun()) } else { Ok(instant) };
             }
         }
         Err(Error::conflict("other writers took every instant that was tried"))
@@ -246,11 +220,69 @@ impl Table {
     /// When another writer takes the entry's number, `make` is asked again, and answers with a conflict if its change no
     /// longer holds. After any other error, the change may or may not have been decided.
     pub(crate) async fn decide(&self, make: impl Fn(&State) -> Result<Option<Change>>) -> Result<Arc<State>> {
-        let mut published = self.0.published.lock().await;
+        let Some(staged) = &self.0.staged else {
+            return Ok(Self::decide_together(&[self], |_, state| Ok(Vec::from_iter(make(state)?))).await?.remove(0));
+        };
+        let mut state = lock(&self.0.state);
+        if let Some(change) = make(&state)? {
+            let mut next = State::clone(&state);
+            next.apply_change(&change).map_err(Error::internal)?;
+            *state = Arc::new(next);
+            lock(staged).push(change);
+        }
+        Ok(state.clone())
+    }
+
+    /// The same in one entry for tables that share a ledger, given in the order of their ids.
+    pub(super) async fn decide_together(
+        tables: &[&Self],
+        make: impl Fn(usize, &State) -> Result<Vec<Change>>,
+    ) -> Result<Vec<Arc<State>>> {
+        let Some(first) = tables.first() else { return Ok(Vec::new()) };
+        let (mut published, mut races, began) = (Vec::new(), 0, tokio::time::Instant::now());
+        for table in tables {
+            published.push(table.0.published.lock().await);
+        }
+        while races < MAX_RACES {
+            let (mut states, mut changes) = (Vec::new(), Vec::new());
+            for (at, (table, published)) in tables.iter().zip(&mut published).enumerate() {
+                let state = table.published_state(published).await?;
+                let id = if state.id.is_empty() { table.env().uuid() } else { state.id.clone() };
+                changes.extend(make(at, &state)?.into_iter().map(|change| TableChange { table: id.clone(), change }));
+                states.push(state);
+            }
+            if changes.is_empty() {
+                return Ok(states);
+            }
+            let entry = Entry { number: states[0].entry + 1, writer: first.0.writer.clone(), changes };
+            if !first.admits(&states[0], &entry, began)? {
+                tokio::time::sleep(MOVE_POLL_INTERVAL).await;
+            } else if states.iter().all(|state| state.entry == states[0].entry)
+                && let Some(next) = first.append(&entry, &states).await?
+            {
+                tables.iter().zip(&next).for_each(|(table, next)| table.advance_to(next));
+                for (((table, published), before), next) in tables.iter().zip(&mut published).zip(&states).zip(&next) {
+                    publish(table.storage(), &entry, next).await?;
+                    **published = next.entry;
+                    if next.entry / ENTRIES_PER_CHECKPOINT > before.own_entry / ENTRIES_PER_CHECKPOINT {
+                        table.0.ledger.write_checkpoint(next.entry, ledger::seal(&**next)?).await?;
+                    }
+                }
+                return Ok(next);
+            } else {
+                races += 1;
+            }
+            future::try_join_all(tables.iter().map(|table| table.refresh())).await?;
+        }
+        Err(Error::conflict("other writers kept taking the ledger's next entry"))
+    }
+
+    /// The state that this handle has, once its last change is on the timeline.
+    async fn published_state(&self, published: &mut u64) -> Result<Arc<State>> {
         for _ in 0..MAX_RACES {
             let state = self.state();
-            if *published < state.entry {
-                match self.entry(state.entry).await {
+            if *published < state.own_entry {
+                match self.entry(state.own_entry).await {
                     Err(error) if error.kind() == ErrorKind::Conflict => {
                         self.reload().await?;
                         continue;
@@ -259,33 +291,36 @@ impl Table {
                 }
                 *published = state.entry;
             }
-            let Some(change) = make(&state)? else { return Ok(state) };
-            let table = if state.id.is_empty() { self.env().uuid() } else { state.id.clone() };
-            let entry = Entry {
-                number: state.entry + 1,
-                writer: self.0.writer.clone(),
-                changes: vec![TableChange { table, change }],
-            };
-            let mut next = State::clone(&state);
-            next.apply(&entry).map_err(Error::internal)?;
-            if self.0.ledger.append(entry.number, ledger::seal(&entry)?).await? == Created::Lost {
-                self.refresh().await?;
-                continue;
-            }
-            if self.0.ledger.floor().await? >= entry.number {
-                self.reload().await?;
-                return Err(self.outrun());
-            }
-            let next = Arc::new(next);
-            self.advance_to(&next);
-            publish(self.storage(), &entry, &next).await?;
-            *published = next.entry;
-            if next.entry.is_multiple_of(ENTRIES_PER_CHECKPOINT) {
-                self.0.ledger.write_checkpoint(next.entry, ledger::seal(&*next)?).await?;
-            }
-            return Ok(next);
+            return Ok(state);
         }
-        Err(Error::conflict("other writers kept taking the ledger's next entry"))
+        Err(self.outrun())
+    }
+
+    /// False if the entry must wait for a redirect's last step.
+    fn admits(&self, state: &State, entry: &Entry, began: tokio::time::Instant) -> Result<bool> {
+        let is_redirect = matches!(entry.changes[0].change, Change::Redirect(_));
+        match state.redirect.as_ref().map(|redirect| redirect.stage) {
+            _ if self.has_moved() => Err(self.moved()),
+            Some(Stage::Sealed) if !is_redirect && began.elapsed() > MOVE_PATIENCE => Err(Error::unavailable(format!(
+                "a redirect has sealed {}; if that was killed, run it again, or `varved redirect cancel`",
+                self.storage().location()
+            ))),
+            stage => Ok(is_redirect || stage != Some(Stage::Sealed)),
+        }
+    }
+
+    /// The states after the entry, unless another writer took its number.
+    async fn append(&self, entry: &Entry, states: &[Arc<State>]) -> Result<Option<Vec<Arc<State>>>> {
+        let mut next = states.to_vec();
+        next.iter_mut().try_for_each(|state| Arc::make_mut(state).apply(entry)).map_err(Error::internal)?;
+        if self.0.ledger.append(entry.number, ledger::seal(entry)?).await? == Created::Lost {
+            return Ok(None);
+        }
+        if self.floor().await? >= entry.number {
+            self.reload().await?;
+            return Err(self.outrun());
+        }
+        Ok(Some(next))
     }
 
     /// Does some work again if another writer gets in its way.
@@ -294,7 +329,7 @@ impl Table {
         let mut backoff = Backoff::default();
         loop {
             match work().await {
-                Err(error) if error.kind() == ErrorKind::Conflict && backoff.tries() < TRIES => {
+                Err(error) if error.kind() == ErrorKind::Conflict && backoff.tries() < TRIES && !self.has_moved() => {
                     backoff.wait_briefly(self.env()).await
                 }
                 result => return result,

@@ -10,8 +10,10 @@ mod inspect;
 mod journal;
 pub mod layout;
 mod lease;
+mod open;
 pub mod position;
 pub mod prune;
+mod prune_ledger;
 pub mod publish;
 mod pull;
 mod read;
@@ -19,9 +21,11 @@ mod recover;
 pub mod rows;
 mod scan;
 pub mod state;
+mod transaction;
 mod turn;
 pub mod write;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 pub use changes::{Changes, Event, NO_PARTITION, Note, Op, RESTORED};
@@ -33,12 +37,13 @@ pub use pull::Pull;
 pub use read::{ReadOptions, Rows, View};
 pub use recover::{LATE_PUTS, RollBack};
 pub use scan::{Batches, Part, Pending, Scan, Selection, Wanted};
+pub use transaction::Transaction;
 
 use async_trait::async_trait;
 
 use crate::env::Env;
 use crate::error::Result;
-use crate::ledger::Ledger;
+use crate::ledger::{Change, Home, Ledger, Site};
 use crate::storage::{FileReader, Keeper, Storage, StoredFile};
 use state::State;
 
@@ -49,12 +54,18 @@ pub struct Table(Arc<Inner>);
 struct Inner {
     env: Arc<Env>,
     storage: Storage,
-    ledger: Box<dyn Ledger>,
+    home: Home,
+    site: Site,
+    ledger: Arc<dyn Ledger>,
     /// Signs this handle's ledger entries.
     writer: String,
     state: Mutex<Arc<State>>,
     /// The last entry known to be on the timeline. Its lock makes this handle's decisions take turns.
     published: tokio::sync::Mutex<u64>,
+    /// Whether its ledger, or its folder, has been found to be no longer the table's.
+    is_left_behind: AtomicBool,
+    /// In a [`Transaction`]: its decisions, which nobody else sees yet.
+    staged: Option<Mutex<Vec<Change>>>,
 }
 
 impl Table {

@@ -57,7 +57,18 @@ pub fn publication(entry: &Entry, state: &State) -> Vec<(String, Vec<u8>)> {
                 files.push((Action::Clean.completed(*instant, floor.set_at), metadata::clean(*instant, floor.commit)));
             }
             Change::Archive(archive) => files.extend(archive_files(archive)),
-            Change::Configure(_)
+            Change::Redirect(redirect) if state.schema.is_defined() => {
+                let (settings, key) = (&state.settings, &state.schema.key);
+                files.extend(
+                    match redirect {
+                        None => Some(properties::encode(settings, key)),
+                        Some(left) => state.left_for().map(|to| properties::moved(settings, key, to, left.writer_only)),
+                    }
+                    .map(|text| (properties::PATH.into(), text.into())),
+                );
+            }
+            Change::Redirect(_)
+            | Change::Configure(_)
             | Change::Abort(_)
             | Change::Seek { .. }
             | Change::Reserve(_)

@@ -54,7 +54,25 @@ impl Table {
         if must_sweep {
             self.sweep_aborted().await?;
         }
+        self.unblock().await?;
         self.sweep_staging_files(LATE_PUTS).await
+    }
+
+    /// In a folder that the table has come back to, the put that blocked other clients may have landed late.
+    async fn unblock(&self) -> Result<()> {
+        if self.state().former_places.is_empty() {
+            return Ok(());
+        }
+        let is_blocked = self
+            .storage()
+            .get(properties::PATH)
+            .await?
+            .is_some_and(|text| text.starts_with(properties::MOVED.as_bytes()));
+        let state = self.refresh().await?;
+        if is_blocked && state.redirect.is_none() {
+            self.storage().put(properties::PATH, properties::encode(&state.settings, &state.schema.key)).await?;
+        }
+        Ok(())
     }
 
     /// The timeline's files, after checking that no other engine has written to the table.
@@ -85,15 +103,17 @@ impl Table {
         if !self.storage().list(properties::METADATA_TABLE).await?.is_empty() {
             return foreign(format!("it has a metadata table, {}", properties::METADATA_TABLE));
         }
-        if self.storage().get(properties::PATH).await?.is_some_and(|text| !properties::is_version_8(&text)) {
-            return foreign("its table version is no longer 8".into());
+        match self.storage().get(properties::PATH).await? {
+            Some(text) if !text.starts_with(properties::MOVED.as_bytes()) && !properties::is_version_8(&text) => {
+                foreign("its table version is no longer 8".into())
+            }
+            _ => Ok(files),
         }
-        Ok(files)
     }
 
     /// Every instant that a writer has taken.
     pub(crate) async fn claims(&self) -> Result<BTreeSet<Instant>> {
-        self.0.ledger.claims(&self.state().id).await
+        self.0.ledger.claims().await
     }
 
     /// Decides that an instant will never commit. It returns false if it has committed, or is older than the history: the

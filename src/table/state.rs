@@ -10,8 +10,8 @@ use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::ledger::{
-    Archive, Change, Commit, Consumer, Cursor, DataFile, Entry, Erasure, Floor, GroupFile, Lease, Owners, Savepoint,
-    SideFiles, SortKey, Summary,
+    Archive, Change, Commit, Consumer, Cursor, DataFile, Entry, Erasure, Floor, GroupFile, Lease, Owners, Redirect,
+    Savepoint, SideFiles, SortKey, Stage, Summary,
 };
 use crate::schema::Schema;
 
@@ -30,6 +30,8 @@ pub struct State {
     pub id: String,
     /// The number of the last entry applied.
     pub entry: u64,
+    /// The last that changed this table, and not just others of its group.
+    pub own_entry: u64,
     /// The last entry after which a commit that was under way must be redone.
     pub revision: u64,
     pub latest: Instant,
@@ -63,6 +65,9 @@ pub struct State {
     pub erasures: Vec<Arc<Erasure>>,
     /// The last erasure that found its keys, before which nothing can be read.
     pub erased_before: Instant,
+    pub redirect: Option<Redirect>,
+    /// The folders that it has left, and that lead to it.
+    pub former_places: Vec<String>,
 }
 
 /// A base file, and the logs written since.
@@ -125,6 +130,7 @@ impl State {
             self.id = first.table.clone();
         }
         for change in self.changes_in(entry) {
+            self.own_entry = entry.number;
             self.apply_change(change).map_err(|error| error.within(format!("ledger entry {}", entry.number)))?;
         }
         Ok(())
@@ -194,6 +200,15 @@ impl State {
                 self.aborted = self.aborted.split_off(&archive.before);
                 self.pruned = self.pruned.max(archive.entry - 1);
                 self.archive = Some(archive.clone());
+                self.latest
+            }
+            Change::Redirect(next) => {
+                if let Some(Redirect { from, to, stage: Stage::Active, .. }) =
+                    std::mem::replace(&mut self.redirect, next.clone())
+                {
+                    self.former_places.retain(|place| *place != to);
+                    self.former_places.push(from);
+                }
                 self.latest
             }
         };
@@ -291,6 +306,18 @@ impl State {
     pub fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
         let planned = self.plans.values().flat_map(|plan| &plan.slices);
         self.slices.values().chain(planned).flat_map(|slice| slice.files()).chain(self.side.all())
+    }
+
+    /// Where the table is, if it is no longer here.
+    pub fn left_for(&self) -> Option<&str> {
+        self.redirect.as_ref().filter(|redirect| redirect.stage == Stage::Active).map(|redirect| redirect.to.as_str())
+    }
+
+    pub fn require_no_redirect(&self) -> Result<()> {
+        let unfinished = |Redirect { to, .. }: &Redirect| {
+            Error::input(format!("a redirect to {to} is unfinished; finish it, or run `varved redirect cancel`"))
+        };
+        self.redirect.as_ref().map(unfinished).map_or(Ok(()), Err)
     }
 
     /// The earliest instant that can be read or pulled from.

@@ -24,7 +24,7 @@ fn canonical(value: &Value) -> Value {
 }
 
 #[track_caller]
-fn assert_same(found: &[Value], expected: &[Value], what: &str) {
+pub fn assert_same(found: &[Value], expected: &[Value], what: &str) {
     let names: Vec<&String> = expected[0].as_object().unwrap().keys().collect();
     let spell = |row: &Value| names.iter().map(|name| canonical(&row[name])).collect::<Value>().to_string();
     let (ours, theirs): (BTreeSet<String>, BTreeSet<String>) =

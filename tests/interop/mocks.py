@@ -3,9 +3,13 @@
 import base64
 import json
 import re
+import socket
+import socketserver
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from urllib.parse import urlsplit
 
 from harness import STREAMS
 
@@ -21,6 +25,45 @@ def serving(handler, tls=None):
             yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@contextmanager
+def relay(url, stays_up):
+    """Yields a URL that leads to a server. `stays_up` sees all that is passed on, and may cut the line before the answer."""
+    parts, lines = urlsplit(url), []
+
+    class Line(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError), socket.create_connection((parts.hostname, parts.port)) as server:
+                lines.append(self.request)
+                for end in server, self.request:
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=self.answer, args=[server], daemon=True).start()
+                while sent := self.request.recv(1 << 20):
+                    if not stays_up(sent):
+                        self.request.shutdown(socket.SHUT_RDWR)
+                    server.sendall(sent)
+                server.shutdown(socket.SHUT_WR)
+
+        def answer(self, server):
+            with suppress(OSError):
+                while answer := server.recv(1 << 20):
+                    self.request.sendall(answer)
+            with suppress(OSError):
+                self.request.shutdown(socket.SHUT_RDWR)
+
+    class Server(socketserver.ThreadingTCPServer):
+        daemon_threads, request_queue_size = True, 128
+
+    with Server(("127.0.0.1", 0), Line) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield url.replace(f":{parts.port}", f":{server.server_address[1]}")
+        finally:
+            server.shutdown()
+            for line in lines:
+                with suppress(OSError):
+                    line.shutdown(socket.SHUT_RDWR)
 
 
 class Handler(BaseHTTPRequestHandler):

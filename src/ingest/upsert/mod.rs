@@ -38,13 +38,26 @@ struct Load {
 
 /// Returns how many rows the files held.
 pub async fn upsert(storage: Storage, env: Arc<Env>, paths: Vec<PathBuf>, options: UpsertOptions) -> Result<u64> {
-    let table = match Table::exists(&storage).await? || options.key.is_empty() {
-        true => Some(Table::open_in(storage.clone(), env.clone()).await.map_err(|error| match error.kind() {
-            crate::ErrorKind::Input => Error::input(format!("{error}, or make it with --key")),
-            _ => error,
-        })?),
-        false => None,
+    let table = match Table::find(&storage, &env).await? {
+        None if options.key.is_empty() => {
+            Some(Table::open_in(storage.clone(), env.clone()).await.map_err(|error| match error.kind() {
+                crate::ErrorKind::Input => Error::input(format!("{error}, or make it with --key")),
+                _ => error,
+            })?)
+        }
+        found => found,
     };
+    upsert_to(table, storage, env, paths, options).await
+}
+
+/// The same with the table open, if there is one.
+pub async fn upsert_to(
+    table: Option<Table>,
+    storage: Storage,
+    env: Arc<Env>,
+    paths: Vec<PathBuf>,
+    options: UpsertOptions,
+) -> Result<u64> {
     let stored = table.as_ref().map(Table::state);
     let (settings, schema) = options.applied_to(stored.as_deref(), storage.location())?;
     let hash_key = settings.hash_key(options.hash_key(&settings))?;

@@ -16,6 +16,7 @@ pub struct UpsertOptions {
     columns: Option<String>,
     partition_by: Option<Vec<String>>,
     ordering_field: Option<String>,
+    group: Option<String>,
     table_type: Option<TableType>,
     pub(super) month_first: Option<bool>,
     pub(super) decimal_comma: Option<bool>,
@@ -76,6 +77,11 @@ impl UpsertOptions {
         Self { ordering_field: Some(stored_name(&column.into())), ..self }
     }
 
+    /// Makes a new table in this group of its warehouse, whose tables can be written in one [`Transaction`](crate::Transaction).
+    pub fn group(self, name: impl Into<String>) -> Self {
+        Self { group: Some(name.into()), ..self }
+    }
+
     /// Chooses a new table's type.
     pub fn copy_on_write(self, copy_on_write: bool) -> Self {
         Self { table_type: Some(if copy_on_write { TableType::CopyOnWrite } else { TableType::MergeOnRead }), ..self }
@@ -122,12 +128,20 @@ impl UpsertOptions {
                     name: stored_name(location.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),
                     partition_by: partition_by.clone().unwrap_or_default(),
                     ordering_field: self.ordering_field.clone(),
+                    group: self.group.clone(),
                     table_type: self.table_type.unwrap_or_default(),
                     ..Settings::default()
                 };
                 (settings, Schema::default())
             }
         };
+        if let Some(group) = self
+            .group
+            .as_ref()
+            .filter(|group| settings.group.as_ref() != Some(group) || !crate::config::is_plain_name(group))
+        {
+            return Err(Error::config(format!("`{group}` is no group's name, or {location} was not made in it")));
+        }
         if settings.sql.is_some() {
             return Err(Error::input(format!(
                 "{location} is a derived table; write to the tables that its query reads"

@@ -30,10 +30,10 @@ pub async fn archive(table: &Table, head: &State, settled: Instant) -> Result<us
     };
     let state = table.publish_head().await?;
     table.ledger().raise_floor(state.floor.entry).await?;
-    table.ledger().prune(state.pruned).await?;
+    table.prune_ledger(state.pruned).await?;
     if let Some(archive) = &state.archive {
         clear_timeline(table, archive, listed).await?;
-        table.ledger().forget_claims(&state.id, archive.before).await?;
+        table.ledger().forget_claims(archive.before).await?;
     }
     Ok(archived)
 }

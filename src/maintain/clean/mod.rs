@@ -70,6 +70,7 @@ pub struct Cleaned {
 pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     if !options.dry_run {
         table.recover(RollBack::Overtaken).await?;
+        table.checkpoint_if_idle().await?;
     }
     let (head, now_ms) = (table.refresh().await?, table.env().clock.now_ms());
     let before =

@@ -35,7 +35,7 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
     // A running daemon's files are listed before its entries are read, so none that is committed looks like an orphan.
     let listed = table.storage().list("").await?;
     let newest = table.refresh().await?;
-    let head = newest.entry;
+    let (head, last_own) = (newest.entry, newest.own_entry);
     let mut findings = Vec::new();
     match table.own_timeline().await {
         Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
@@ -54,9 +54,9 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
         for (path, bytes) in publication(&entry, &expected.state) {
             // Later entries write the others again, or delete them.
             if TimelineFile::parse(&path).is_some_and(|file| file.instant >= newest.archived_before()) {
-                findings.extend(check_published(table, &path, bytes, entry.number == head).await?);
+                findings.extend(check_published(table, &path, bytes, entry.number == last_own).await?);
             }
-            unpublished.extend((entry.number == head).then(|| path.clone()));
+            unpublished.extend((entry.number == last_own).then(|| path.clone()));
             expected.others.insert(path);
         }
     }

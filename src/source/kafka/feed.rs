@@ -175,7 +175,10 @@ impl Feed {
             .collect();
         if self.is_bounded && unread.is_empty() {
             self.end(Message::End);
-        } else if !self.is_drained && !self.progress.held.is_empty() && unread.is_subset(&self.progress.held) {
+        } else if !self.is_drained
+            && (self.progress.wants_drained || !self.progress.held.is_empty())
+            && unread.is_subset(&self.progress.held)
+        {
             self.is_drained = true;
             self.seal_chunk();
             self.overflow.push_back(Message::Drained(self.progress.held.clone()));

@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::{Source, Subscription, Topic, Witness, subscription};
-use crate::config::{Config, KafkaConfig};
+use crate::config::{Config, KafkaConfig, TableConfig};
 use crate::env::Env;
 use crate::error::{Error, Result};
 use crate::ledger::Cursor;
@@ -121,7 +121,7 @@ impl Kafka {
 
     async fn discover(&mut self) -> Result<()> {
         for topic in self.shared.cluster.topics().await? {
-            if self.config.table_for(&topic).is_some() && self.known.insert(topic.clone()) {
+            if self.config.reads(&topic) && self.known.insert(topic.clone()) {
                 self.untaken.push_back(topic);
             }
         }
@@ -131,8 +131,12 @@ impl Kafka {
     async fn watch(&mut self) -> Result<()> {
         let topics = self.shared.cluster.describe(self.known.iter().cloned().collect()).await?;
         self.shared.command(Command::Compare(topics));
+        let transactions = |table: &TableConfig| self.config.transaction_topic(table.group.as_ref()?);
         let mut of_topics = self.config.tables.iter().filter(|table| table.sql.is_none());
-        if of_topics.any(|table| table.topic.as_ref().is_none_or(|topic| !self.known.contains(topic))) {
+        if of_topics.any(|table| {
+            table.topic.iter().chain(&transactions(table)).any(|topic| !self.known.contains(topic))
+                || table.topic.is_none()
+        }) {
             self.discover().await?;
         }
         Ok(())

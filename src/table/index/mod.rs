@@ -103,6 +103,8 @@ struct LoggedKeys {
     base: Instant,
     /// How many of the slice's logs it covers.
     logs: usize,
+    /// The last of them, which a transaction may have written and then given up.
+    last: Instant,
     /// Sorted hashes. New ones join the short list, which now and then joins the long one.
     long: Arc<Vec<u64>>,
     short: Vec<u64>,
@@ -113,7 +115,7 @@ impl LoggedKeys {
         contains(&self.short, hash) || contains(&self.long, hash)
     }
 
-    fn extended(&self, logs: usize, mut short: Vec<u64>) -> Self {
+    fn extended(&self, (logs, last): (usize, Instant), mut short: Vec<u64>) -> Self {
         short.sort_unstable();
         let joined = |a: &[u64], b: &[u64]| {
             let mut all = [a, b].concat();
@@ -125,12 +127,15 @@ impl LoggedKeys {
         if short.len() * 8 > long.len() {
             long = Arc::new(joined(&long, &std::mem::take(&mut short)));
         }
-        Self { base: self.base, logs, long, short }
+        Self { base: self.base, logs, last, long, short }
     }
 
     fn cached(table: &Table, slice: &Slice) -> Arc<Self> {
         let cached = table.env().memory.cache.get::<Self>(&cache_name(table, &slice.group));
-        let current = cached.filter(|keys| keys.base == slice.base.instant);
+        let current = cached.filter(|keys| {
+            keys.base == slice.base.instant
+                && slice.logs.get(keys.logs.wrapping_sub(1)).is_some_and(|log| log.instant == keys.last)
+        });
         current.unwrap_or_else(|| Arc::new(Self { base: slice.base.instant, ..Self::default() }))
     }
 
@@ -159,17 +164,18 @@ impl LoggedKeys {
             })
             .await
         };
+        let last = slice.logs[logs - 1].instant;
         let unknown = stream::iter(slice.logs[known.logs..].to_vec());
         let hashes: Vec<u64> = unknown.map(new_keys).buffered(PARALLEL_REQUESTS).try_concat().await?;
-        Ok(cpu.run(move || Ok(known.extended(logs, hashes))).await?.cache(&reader.table, slice))
+        Ok(cpu.run(move || Ok(known.extended((logs, last), hashes))).await?.cache(&reader.table, slice))
     }
 }
 
 /// Tells the cache of a log that was just committed to this slice, and of the keys that were new to it.
-pub async fn note_log(table: &Table, slice: &Slice, new_keys: Vec<u64>) -> Result<()> {
+pub async fn note_log(table: &Table, slice: &Slice, instant: Instant, new_keys: Vec<u64>) -> Result<()> {
     let (known, logs) = (LoggedKeys::cached(table, slice), slice.logs.len());
     if known.logs == logs {
-        table.env().cpu.run(move || Ok(known.extended(logs + 1, new_keys))).await?.cache(table, slice);
+        table.env().cpu.run(move || Ok(known.extended((logs + 1, instant), new_keys))).await?.cache(table, slice);
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ impl Writer {
             }
             if self.is_overtaken_by_seek() {
                 return Err(Error::input(
-                    "an `alter`, `restore` or `seek` changed the table meanwhile; run this again",
+                    "an `alter`, a `restore`, a `seek` or a move changed the table meanwhile; run this again",
                 ));
             }
             let cut = Cut::whole(&state, rows)?;

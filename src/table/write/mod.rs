@@ -93,9 +93,9 @@ impl Writer {
         &self.table
     }
 
-    /// Whether an operator has moved the offsets since the source was started.
+    /// Whether an operator has moved the offsets, or the table itself, since the source was started.
     pub fn is_overtaken_by_seek(&self) -> bool {
-        self.table.state().cursor.seeks != self.origin.seeks
+        self.table.has_moved() || self.table.state().cursor.seeks != self.origin.seeks
     }
 
     /// Commits the changes, in more than one commit if a truncate or a rewrite lies among them.
@@ -116,7 +116,7 @@ impl Writer {
         loop {
             let state = self.settle().await?;
             if self.is_overtaken_by_seek() {
-                return Err(Error::conflict("the table's offsets were moved by a seek"));
+                return Err(Error::conflict("the table or its offsets were moved"));
             }
             progress::drop_stored(pending, &state.cursor.offsets)?;
             if pending.iter().flat_map(|part| &part.events).all(|event| waiting.contains(&event.partition)) {
@@ -276,7 +276,7 @@ impl Writer {
         done.refused_again.extend(resolved.dead_letters.iter().filter(|_| is_replay).cloned());
         for group in routes.groups.iter().filter(|_| !state.settings.is_copy_on_write()) {
             if let Some(slice) = &group.slice {
-                index::note_log(&table, slice, group.new_keys.clone()).await?;
+                index::note_log(&table, slice, attempt.instant, group.new_keys.clone()).await?;
             }
         }
         Ok(held)

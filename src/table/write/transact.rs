@@ -77,7 +77,10 @@ impl Writer {
 
     /// `None` if the work should be tried again. Otherwise it clears up, and hands the result back.
     pub async fn conclude<T>(&mut self, result: Result<T>) -> Option<Result<T>> {
-        if result.as_ref().is_err_and(|error| error.is_transient() && self.backoff.tries() < TRIES) {
+        if result
+            .as_ref()
+            .is_err_and(|error| error.is_transient() && self.backoff.tries() < TRIES && !self.table.has_moved())
+        {
             self.backoff.wait_briefly(self.table.env()).await;
             return None;
         }

@@ -5,6 +5,7 @@
 
 mod judge;
 mod model;
+mod redirects;
 mod soak;
 mod store;
 mod upkeep;
@@ -17,11 +18,17 @@ use rayon::prelude::*;
 use world::{Shape, Tally, run};
 
 /// Short runs on few keys, so that many seeds fit and most steps collide.
-const STORMY: Shape = Shape { keys: 8, changes: 24, commit_records: 10, max_fault_rate: 0.1, has_upkeep: false };
+const STORMY: Shape =
+    Shape { keys: 8, changes: 24, commit_records: 10, max_fault_rate: 0.1, has_upkeep: false, has_moves: false };
 /// Long runs on a store that works, so that file groups fill and split.
-const LONG: Shape = Shape { keys: 120, changes: 400, commit_records: 40, max_fault_rate: 0.0, has_upkeep: false };
+const LONG: Shape =
+    Shape { keys: 120, changes: 400, commit_records: 40, max_fault_rate: 0.0, has_upkeep: false, has_moves: false };
 /// Upkeep takes many calls, so it needs a milder storm to get anywhere.
-const UPKEPT: Shape = Shape { keys: 16, changes: 60, commit_records: 8, max_fault_rate: 0.02, has_upkeep: true };
+const UPKEPT: Shape =
+    Shape { keys: 16, changes: 60, commit_records: 8, max_fault_rate: 0.02, has_upkeep: true, has_moves: false };
+
+/// A move takes many calls too.
+const MOVED: Shape = Shape { max_fault_rate: 0.02, has_moves: true, ..STORMY };
 
 fn run_all(default_seeds: Range<u64>, shape: Shape) -> Tally {
     let chosen = std::env::var("VARVED_SEEDS").ok().map(|text| {
@@ -40,6 +47,7 @@ fn run_all(default_seeds: Range<u64>, shape: Shape) -> Tally {
         crashes: a.crashes + b.crashes,
         commits: a.commits + b.commits,
         pulls: a.pulls + b.pulls,
+        moves: &a.moves | &b.moves,
     });
     println!("seeds {seeds:?}: {total:?}");
     total
@@ -58,6 +66,13 @@ fn random_changes_compactions_and_restarts_agree_with_a_map() {
 #[test]
 fn upkeep_of_every_kind_changes_no_row_and_no_pull() {
     assert!(run_all(0..100, UPKEPT).commits > 0);
+}
+
+#[test]
+fn redirects_that_are_killed_resumed_and_cancelled_lose_nothing() {
+    let moves = Vec::from_iter(run_all(0..60, MOVED).moves);
+    let cancelled = ["cancelled when cancelled", "cancelled when copying", "cancelled when sealed"];
+    assert_eq!(moves, [&cancelled[..], &["dropped", "moved", "resumed when copying", "resumed when sealed"]].concat());
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The processes of one run, on one thread and on tokio's paused clock.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -17,6 +18,7 @@ use varved::{ErrorKind, Instant, Result};
 
 use super::judge::{self, Judge, Pulled};
 use super::model::{Model, Offsets, PARTITIONS};
+use super::redirects::HOME;
 use super::store::{Fate, FaultyStore, LATEST_MS};
 use super::upkeep::Chronicle;
 
@@ -27,6 +29,7 @@ pub struct Shape {
     pub commit_records: usize,
     pub max_fault_rate: f64,
     pub has_upkeep: bool,
+    pub has_moves: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -37,12 +40,15 @@ pub struct Tally {
     pub crashes: u64,
     pub commits: u64,
     pub pulls: u64,
+    /// What has happened to redirects.
+    pub moves: BTreeSet<String>,
 }
 
 pub struct World {
     pub store: FaultyStore,
     pub model: Model,
     pub chronicle: Mutex<Chronicle>,
+    pub moves: Mutex<BTreeSet<String>>,
     shape: Shape,
     settings: Settings,
     bloom_noise: u64,
@@ -104,11 +110,12 @@ impl World {
             store,
             model,
             chronicle: Mutex::default(),
+            moves: Mutex::default(),
             shape,
             settings,
             bloom_noise,
             is_calm,
-            is_left_alone: (!shape.has_upkeep).into(),
+            is_left_alone: (!shape.has_upkeep && !shape.has_moves).into(),
             began: tokio::time::Instant::now(),
             pulls,
             crashes,
@@ -121,6 +128,12 @@ impl World {
                 self.keep_alive(Self::writer),
                 self.keep_alive(Self::writer),
                 self.keep_alive(Self::compactor),
+                async {
+                    if self.shape.has_moves {
+                        self.keep_alive(Self::mover).await;
+                        self.is_left_alone.store(true, Ordering::Relaxed);
+                    }
+                },
                 async {
                     if !self.shape.has_upkeep {
                         return self.keep_alive(Self::puller).await;
@@ -163,7 +176,15 @@ impl World {
             (judge.commits() as u64, (judge.commits() + pulls.len()) as u64)
         };
         let (crashes, fate) = (*self.crashes.lock().unwrap(), self.store.fate.lock().unwrap());
-        Tally { trace: fate.trace, calls: fate.calls, faults: fate.faults, crashes, commits, pulls }
+        Tally {
+            trace: fate.trace,
+            calls: fate.calls,
+            faults: fate.faults,
+            crashes,
+            commits,
+            pulls,
+            moves: self.moves.lock().unwrap().clone(),
+        }
     }
 
     pub fn is_calm(&self) -> bool {
@@ -184,7 +205,8 @@ impl World {
             JumpyClock { began: self.began, error: Mutex::new((StdRng::seed_from_u64(self.draw(0..u64::MAX)), 0)) };
         let mut env = Env::simulated(Arc::new(clock), self.draw(0..u64::MAX));
         env.bloom_noise = self.bloom_noise;
-        (Storage::new(store, "t"), Arc::new(env))
+        let storage = Storage::new(store, "memory://store");
+        (if self.shape.has_moves { storage.elsewhere(HOME).unwrap() } else { storage }, Arc::new(env))
     }
 
     /// The table as it is, with no faults and no delays.
@@ -271,10 +293,10 @@ impl World {
     }
 
     async fn compactor(&self, storage: Storage, env: Arc<Env>) -> Result<()> {
-        let table = Table::open_in(storage, env).await?;
+        let mut table = Table::open_in(storage, env).await?;
         while !self.is_over(&table) {
             self.pause(800).await;
-            table.refresh().await?;
+            table = table.followed().await?;
             compact::plan(&table, |_| self.draw(0..3) > 0).await?;
             self.pause(400).await;
             // Two tries at one plan can run at once, as when a user compacts beside the daemon.
@@ -286,8 +308,11 @@ impl World {
     }
 
     async fn puller(&self, storage: Storage, env: Arc<Env>) -> Result<()> {
-        let table = Table::open_in(storage, env).await?;
+        let mut table = Table::open_in(storage, env).await?;
         loop {
+            if table.has_moved() {
+                table = table.followed().await?;
+            }
             let since = self.pulls.lock().unwrap().last().map_or(Instant::EARLIEST, |last| last.until);
             let pulled = judge::pull(&table, since, None).await?;
             if pulled.until > since {

@@ -8,12 +8,13 @@ pub struct Daemon(Child);
 
 impl Daemon {
     pub fn start(lake: &Lake) -> Self {
-        Self(
-            lake.command(&["run", "--config", "varved.toml"])
-                .stderr(Stdio::from(std::fs::File::create(lake.path("log")).unwrap()))
-                .spawn()
-                .unwrap(),
-        )
+        let log = std::fs::File::create(lake.path("log")).unwrap();
+        Self(lake.command(&["run", "--config", "varved.toml"]).stderr(Stdio::from(log)).spawn().unwrap())
+    }
+
+    /// Any other command line that does not end by itself.
+    pub fn running(lake: &Lake, line: &str) -> Self {
+        Self(lake.command(&line.split(' ').collect::<Vec<_>>()).spawn().unwrap())
     }
 
     pub fn terminate(mut self) -> Option<i32> {

@@ -1,0 +1,102 @@
+//! `varved redirect`
+
+use clap::{Args, Subcommand};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::TableArgument;
+use super::ledger::back_end;
+use super::output::Output;
+use crate::{Error, RedirectOptions, RedirectProgress, Result};
+
+#[derive(Subcommand)]
+pub enum Redirect {
+    /// Move a table while it is written, or go on with a move that was cut short
+    Start {
+        #[command(flatten)]
+        table: TableArgument,
+        /// An empty folder or URL
+        #[arg(value_name = "DEST")]
+        destination: String,
+        #[command(flatten)]
+        source: Source,
+        /// Keep the ledger in this database, or in the destination's `store` [default: as it is now]
+        #[arg(long, value_name = "URL|store")]
+        ledger: Option<String>,
+    },
+    /// Say where a table is, and whether it is being moved
+    Status {
+        #[command(flatten)]
+        table: TableArgument,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Give up a move that is not active yet, and delete its copy
+    Cancel {
+        #[command(flatten)]
+        table: TableArgument,
+    },
+    /// Bring a table back to the folder that it has left
+    Drop {
+        #[command(flatten)]
+        table: TableArgument,
+        #[command(flatten)]
+        source: Source,
+    },
+}
+
+#[derive(Args)]
+pub struct Source {
+    /// Let other Hudi clients go on reading the last state of the folder that the table leaves
+    #[arg(long)]
+    writer_only: bool,
+}
+
+impl Redirect {
+    pub async fn run(self) -> Result<()> {
+        let style = ProgressStyle::with_template("{msg:8} {wide_bar} {human_pos}/{human_len} files")
+            .map_err(Error::internal)?;
+        let bar = ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
+        let options = RedirectOptions::default().on_progress(move |progress| show(&bar, progress));
+        match self {
+            Self::Start { table, destination, source, ledger } => {
+                let options = ledger.iter().map(|text| back_end(text)).fold(options, RedirectOptions::ledger);
+                table.open().await?.redirect(&destination, &options.writer_only(source.writer_only)).await?;
+                eprintln!("the table is at {destination}, and {} leads there", table.table);
+            }
+            Self::Drop { table, source } => {
+                table.open().await?.drop_redirect(&options.writer_only(source.writer_only)).await?;
+                eprintln!("the table is at {}", table.table);
+            }
+            Self::Cancel { table } => match table.open().await?.cancel_redirect().await? {
+                true => eprintln!("cancelled the redirect, and deleted its copy"),
+                false => {
+                    return Err(Error::input(
+                        "no redirect is under way; `varved redirect drop` undoes one that is active",
+                    ));
+                }
+            },
+            Self::Status { table, output } => {
+                let status = table.open().await?.redirect_status().await?;
+                let problem = status.problem.clone();
+                output
+                    .list(
+                        "state string, location string, destination string, writer_only boolean, problem string",
+                        vec![status],
+                    )
+                    .await?;
+                return problem.map_or(Ok(()), |problem| Err(Error::input(problem)));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A bar at a terminal, and elsewhere a line for each thousand files and each round.
+fn show(bar: &ProgressBar, RedirectProgress { stage, files, of }: RedirectProgress) {
+    if bar.is_hidden() && (files == of || files % 1000 == 0) {
+        eprintln!("{stage}: {files} of {of} files");
+    }
+    bar.set_message(stage);
+    bar.set_length(of as u64);
+    bar.set_position(files as u64);
+}

@@ -1,0 +1,158 @@
+//! A group's life. Its tables join as their topics are found, and all start again from what is stored whenever one must.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::Instant;
+
+use super::Shared;
+use super::supervisor::{START_PATIENCE, Supervisor, until_mended};
+use crate::cdc::Decoder;
+use crate::config::{Format, Settings};
+use crate::env::Backoff;
+use crate::error::{Error, ErrorKind, Result};
+use crate::ingest::{Ending, Group};
+use crate::ledger::{Cursor, Site};
+use crate::source::{Subscription, Topic};
+use crate::table::Table;
+
+type Opening<'a> = BoxFuture<'a, (Supervisor<'a>, Result<Option<(Table, Subscription)>>)>;
+
+struct Life<'a> {
+    daemon: &'a Shared,
+    name: &'a str,
+    transaction_topic: String,
+    /// `None` once no more can come.
+    found: Option<UnboundedReceiver<Box<dyn Topic>>>,
+    transactions: Option<Box<dyn Topic>>,
+    opening: FuturesUnordered<Opening<'a>>,
+    opened: Vec<Supervisor<'a>>,
+}
+
+pub(super) async fn keep(
+    daemon: Arc<Shared>,
+    name: String,
+    found: UnboundedReceiver<Box<dyn Topic>>,
+    is_bounded: bool,
+) -> Result<()> {
+    let transaction_topic =
+        daemon.config.transaction_topic(&name).ok_or_else(|| Error::internal("a group has no table"))?;
+    let (transactions, opening, opened) = Default::default();
+    let mut life =
+        Life { daemon: &daemon, name: &name, transaction_topic, found: Some(found), transactions, opening, opened };
+    let (mut backoff, began) = (Backoff::default(), Instant::now());
+    loop {
+        let (mut group, started) =
+            (Group::new(&name, &life.transaction_topic, daemon.config.clone(), daemon.env.clone()), Instant::now());
+        let ending = life.run(&mut group).await;
+        group.abort().await;
+        let tables = group.tables();
+        drop(group);
+        if started.elapsed() > START_PATIENCE {
+            backoff = Backoff::default();
+        }
+        let is_patient = !is_bounded || !tables.is_empty() || began.elapsed() < START_PATIENCE;
+        let wait = match ending {
+            Ok(Ending::Finished | Ending::Cancelled) => return Ok(()),
+            Ok(Ending::Restart) => backoff.wait(&daemon.env).boxed(),
+            Err(error) if error.is_transient() && is_patient => {
+                async { backoff.after(&{ error }, &name, &daemon.env).await }.boxed()
+            }
+            Err(error) => {
+                let error = error.within(format!("group {name} stopped"));
+                if is_bounded {
+                    return Err(error);
+                }
+                tracing::error!("{error}");
+                until_mended(tables).boxed()
+            }
+        };
+        if daemon.stop.run_until_cancelled(wait).await.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+impl<'a> Life<'a> {
+    async fn run(&mut self, group: &mut Group) -> Result<Ending> {
+        for supervisor in std::mem::take(&mut self.opened) {
+            self.open(supervisor, group);
+        }
+        self.read_transactions(group).await?;
+        loop {
+            if self.found.is_none() && self.opening.is_empty() && group.has_read_all() {
+                return group.finish(true).await;
+            }
+            tokio::select! {
+                biased;
+                () = self.daemon.stop.cancelled() => return group.finish(false).await,
+                topic = async { self.found.as_mut()?.recv().await }, if self.found.is_some() => match topic {
+                    None => self.found = None,
+                    Some(topic) if topic.name() == self.transaction_topic => {
+                        self.transactions = Some(topic);
+                        self.read_transactions(group).await?;
+                    }
+                    Some(topic) => self.open(Supervisor::new(self.daemon, topic)?, group),
+                },
+                Some((supervisor, started)) = self.opening.next() => {
+                    let added = started.and_then(|started| {
+                        let Some((table, subscription)) = started else { return Ok(false) };
+                        group.add_table(table.clone(), supervisor.config, supervisor.decoder_for(&table)?, subscription);
+                        Ok(true)
+                    });
+                    let added = added.map_err(|error| supervisor.explain(error));
+                    self.opened.extend((!matches!(added, Ok(false))).then_some(supervisor));
+                    added?;
+                }
+                event = group.next_event() => if let Some(ending) = group.handle(event).await? { return Ok(ending) },
+            }
+        }
+    }
+
+    fn open(&mut self, mut supervisor: Supervisor<'a>, group: &mut Group) {
+        group.expect(supervisor.topic_name());
+        self.opening.push(
+            async move {
+                let started = supervisor.start().await;
+                (supervisor, started)
+            }
+            .boxed(),
+        );
+    }
+
+    async fn read_transactions(&mut self, group: &mut Group) -> Result<()> {
+        let Some(topic) = &mut self.transactions else { return Ok(()) };
+        let subscription = match topic.subscribe(&stored_cursor(self.daemon, self.name).await?).await {
+            // Those offsets only spare reading, so it does no harm if they have expired.
+            Err(error) if error.kind() == ErrorKind::Input => topic.subscribe(&Cursor::default()).await,
+            subscribed => subscribed,
+        }?;
+        // With columns, messages need no schema.
+        let settings =
+            Settings { columns: Some("id string".into()), format: Some(Format::Rows), ..Settings::default() };
+        group
+            .add_transaction_topic(Decoder::new(Arc::new(settings), None, self.daemon.registry.clone())?, subscription);
+        Ok(())
+    }
+}
+
+/// Where the group's last commit stood in the transaction topic. After a seek, that is read from its start.
+async fn stored_cursor(daemon: &Shared, group: &str) -> Result<Cursor> {
+    let mut cursor = Cursor::default();
+    for name in Site::of_group(&daemon.warehouse, group).await?.open(&daemon.env, "")?.members().await?.keys() {
+        let Some(state) = Table::find(&daemon.warehouse.child(name)?, &daemon.env).await?.map(|table| table.state())
+        else {
+            continue;
+        };
+        if state.cursor.seeks > 0 && state.cursor.boundaries.is_empty() {
+            return Ok(Cursor::default());
+        }
+        for (&partition, &offset) in &state.cursor.boundaries {
+            cursor.offsets.entry(partition).and_modify(|next| *next = offset.max(*next)).or_insert(offset);
+        }
+    }
+    Ok(cursor)
+}
