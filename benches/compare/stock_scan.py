@@ -1,4 +1,4 @@
-"""Peer: stock_scan.py spark|hudi-rs TABLE RUNS JARS scans every column of a table, after one scan that warms it up.
+"""Peer: stock_scan.py spark|hudi-rs TABLE RUNS JARS scans every column of a table, once it is warm.
 
 Prints a line of JSON: the seconds of each scan, without the reader's start, and the digest of the rows.
 """

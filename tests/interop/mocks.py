@@ -8,7 +8,6 @@ import socketserver
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 from urllib.parse import urlsplit
 
 from harness import STREAMS
@@ -29,7 +28,7 @@ def serving(handler, tls=None):
 
 @contextmanager
 def relay(url, stays_up):
-    """Yields a URL that leads to a server. `stays_up` sees all that is passed on, and may cut the line before the answer."""
+    """Yields a URL that leads to a server. `stays_up` sees all that is sent, and may cut off the answer."""
     parts, lines = urlsplit(url), []
 
     class Line(socketserver.BaseRequestHandler):

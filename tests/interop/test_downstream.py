@@ -127,7 +127,7 @@ def test_adbc_joins_prepares_and_browses_over_tls_with_a_token(lake):
                 cursor.execute("SELECT count(*) FROM a WHERE region = ? AND id < ?", (region, below))
                 assert cursor.fetchall() == [(sum(row["region"] == region and row["id"] < below for row in left.rows),)]
 
-cursor.execute("SELECT 3 * ?, ?", (1.5, 7))
+            cursor.execute("SELECT 3 * ?, ?", (1.5, 7))
             assert cursor.fetchall() == [(4.5, 7)]
             assert connection.adbc_get_info()["vendor_name"] == "varved"
             assert connection.adbc_get_table_types() == ["TABLE"]

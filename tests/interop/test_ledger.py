@@ -156,7 +156,7 @@ def test_a_ledger_moves_between_back_ends_under_load_and_through_kills(kafka, la
 
 
 def test_a_group_shows_only_whole_transactions(kafka, lake, back_end):
-    """Each order has its items in the same transaction. The topics are fed at different speeds."""
+    """The topics are fed at different speeds, and a query counts the orders that have no item."""
     prefix = "whole_pg" if back_end else "whole"
     records = [record | {"topic": record["topic"].replace("shop", prefix)} for record in recording("pg-shop")]
     topics = {
@@ -166,8 +166,9 @@ def test_a_group_shows_only_whole_transactions(kafka, lake, back_end):
         kafka.create(topic)
     lake.configure({"topic_pattern": rf"{prefix}\.public\..*", "group": "shop", "commit_interval": "50ms"}, **back_end)
     daemon, seen = lake.start(), set()
-    alone = f"SELECT count(*) FROM {prefix}_public_orders WHERE id NOT IN (SELECT order_id FROM {prefix}_public_order_items)"
-    query = f"SELECT ({alone}) AS alone, count(*) AS orders FROM {prefix}_public_orders"
+    orders, items = f"{prefix}_public_orders", f"{prefix}_public_order_items"
+    alone = f"SELECT count(*) FROM {orders} WHERE id NOT IN (SELECT order_id FROM {items})"
+    query = f"SELECT ({alone}) AS alone, count(*) AS orders FROM {orders}"
 
     def look():
         answer = lake.varved("sql", "-w", lake.warehouse, "-f", "jsonl", query, status=None)
