@@ -28,6 +28,8 @@ struct Life<'a> {
     /// `None` once no more can come.
     found: Option<UnboundedReceiver<Box<dyn Topic>>>,
     transactions: Option<Box<dyn Topic>>,
+    /// Whether that is being read from a stored offset, and so too late for a new table.
+    has_skipped: bool,
     opening: FuturesUnordered<Opening<'a>>,
     opened: Vec<Supervisor<'a>>,
 }
@@ -41,8 +43,16 @@ pub(super) async fn keep(
     let transaction_topic =
         daemon.config.transaction_topic(&name).ok_or_else(|| Error::internal("a group has no table"))?;
     let (transactions, opening, opened) = Default::default();
-    let mut life =
-        Life { daemon: &daemon, name: &name, transaction_topic, found: Some(found), transactions, opening, opened };
+    let mut life = Life {
+        daemon: &daemon,
+        name: &name,
+        transaction_topic,
+        found: Some(found),
+        transactions,
+        has_skipped: false,
+        opening,
+        opened,
+    };
     let (mut backoff, began) = (Backoff::default(), Instant::now());
     loop {
         let (mut group, started) =
@@ -106,6 +116,9 @@ impl<'a> Life<'a> {
                     let added = added.map_err(|error| supervisor.explain(error));
                     self.opened.extend((!matches!(added, Ok(false))).then_some(supervisor));
                     added?;
+                    if self.has_skipped && group.tables().iter().any(|table| table.state().cursor.boundaries.is_empty()) {
+                        return Ok(Ending::Restart);
+                    }
                 }
                 event = group.next_event() => if let Some(ending) = group.handle(event).await? { return Ok(ending) },
             }
@@ -125,7 +138,9 @@ impl<'a> Life<'a> {
 
     async fn read_transactions(&mut self, group: &mut Group) -> Result<()> {
         let Some(topic) = &mut self.transactions else { return Ok(()) };
-        let subscription = match topic.subscribe(&stored_cursor(self.daemon, self.name).await?).await {
+        let cursor = if topic.can_rewind() { stored_cursor(self.daemon, self.name).await? } else { Cursor::default() };
+        self.has_skipped = !cursor.offsets.is_empty();
+        let subscription = match topic.subscribe(&cursor).await {
             // Those offsets only spare reading, so it does no harm if they have expired.
             Err(error) if error.kind() == ErrorKind::Input => topic.subscribe(&Cursor::default()).await,
             subscribed => subscribed,
@@ -139,20 +154,24 @@ impl<'a> Life<'a> {
     }
 }
 
-/// Where the group's last commit stood in the transaction topic. After a seek, that is read from its start.
+/// Where the group's last commit stood in the transaction topic, unless a table is new or may have been rewound.
 async fn stored_cursor(daemon: &Shared, group: &str) -> Result<Cursor> {
-    let mut cursor = Cursor::default();
+    let (mut cursor, mut rewound) = (Cursor::default(), Vec::new());
     for name in Site::of_group(&daemon.warehouse, group).await?.open(&daemon.env, "")?.members().await?.keys() {
         let Some(state) = Table::find(&daemon.warehouse.child(name)?, &daemon.env).await?.map(|table| table.state())
         else {
             continue;
         };
-        if state.cursor.seeks > 0 && state.cursor.boundaries.is_empty() {
+        rewound.extend(state.cursor.boundaries.clone().into_iter().filter(|_| state.cursor.seeks > 0));
+        if state.cursor.boundaries.is_empty() {
             return Ok(Cursor::default());
         }
         for (&partition, &offset) in &state.cursor.boundaries {
             cursor.offsets.entry(partition).and_modify(|next| *next = offset.max(*next)).or_insert(offset);
         }
+    }
+    for (partition, offset) in rewound {
+        cursor.offsets.entry(partition).and_modify(|next| *next = offset.min(*next));
     }
     Ok(cursor)
 }

@@ -108,7 +108,8 @@ impl Plan {
         let serves =
             |key: &[String]| places(key).is_some_and(|places| least.is_none() || key::is_key(&optimized, &places));
         let is_same = |key: &[String]| key.is_empty() || places(key) == places(stored_key);
-        if !stored_key.is_empty() && !(serves(stored_key) && is_same(key)) {
+        let stays = stored_key.is_empty() || (serves(stored_key) && is_same(key));
+        if !stays {
             return Err(refusal(format!(
                 "it needs another key than the table's ({}); give the table a new `name`",
                 stored_key.join(", ")

@@ -75,8 +75,23 @@ impl Home {
         if *self == Self::default() { folder.delete(HOME).await } else { folder.put(HOME, seal(self)?).await }
     }
 
+    /// Stores it unless the folder has one, and returns what the folder has then.
+    pub async fn create(&self, table: &Storage, site: &Site, env: &Env) -> Result<Self> {
+        let (folder, bytes) = (table.child(OWN_FOLDER)?, seal(self)?);
+        match site.url() {
+            Some(url) => Database::at(url, env)?.create_file(&folder, HOME, &bytes).await?,
+            None => _ = folder.create(HOME, bytes).await?,
+        }
+        Self::of(table).await
+    }
+
     pub async fn site(&self, table: &Storage) -> Result<Site> {
         match &self.member {
+            // A copy would commit under the original's id.
+            Some(Membership { name, group, .. }) if name != table.name() => Err(Error::input(format!(
+                "{} is the table `{name}` of the group `{group}`, and opens only under that name; `varved export` makes a copy",
+                table.location()
+            ))),
             Some(member) => Site::of_group(&table.parent()?, &member.group).await,
             None => Site::in_folder(table.child(OWN_FOLDER)?).await,
         }
@@ -88,22 +103,18 @@ impl Home {
     }
 
     /// Gives a new table its ledger. Rivals who do this at once all end up with the same one.
-    pub async fn settle(table: &Storage, env: &Env, name: &str, group: Option<&str>) -> Result<()> {
+    pub async fn settle(table: &Storage, env: &Env, group: Option<&str>) -> Result<()> {
         let Some(group) = group else {
             return Site::in_folder(table.child(OWN_FOLDER)?).await?.settle(env).await.map(drop);
         };
         let site = Site::of_group(&table.parent()?, group).await?.settle(env).await?;
-        let (ledger, id) = (site.open(env, "")?, env.uuid());
+        let (ledger, id, name) = (site.open(env, "")?, env.uuid(), table.name());
         // From here on nothing is pruned, so the head stays.
         ledger.set_member(name, &Member { id: id.clone(), pruned: 0 }).await?;
         let member = Membership { group: group.into(), name: name.into(), id, since: ledger.head(0).await? };
-        let home = seal(&Self { member: Some(member), forward: None })?;
-        match &site.postgres {
-            Some(place) => Database::at(&place.url, env)?.create_file(&table.child(OWN_FOLDER)?, HOME, &home).await?,
-            None => _ = table.child(OWN_FOLDER)?.create(HOME, home).await?,
-        }
+        let home = Self { member: Some(member), forward: None }.create(table, &site, env).await?;
         let Membership { id, since, .. } =
-            Self::of(table).await?.member.ok_or_else(|| Error::conflict("the table was made meanwhile"))?;
+            home.member.ok_or_else(|| Error::conflict("the table was made meanwhile"))?;
         ledger.set_member(name, &Member { id, pruned: since.saturating_sub(1) }).await
     }
 }

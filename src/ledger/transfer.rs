@@ -67,6 +67,10 @@ pub async fn move_ledger(table: &Storage, env: &Env, url: Option<&str>) -> Resul
     }
     new.check(env).await?;
     let (sources, targets) = (views(&old)?, views(&new)?);
+    let changed = || Error::conflict("the ledger changed while it was being moved; run this again");
+    if home.site(table).await?.postgres != old.postgres {
+        return Err(changed());
+    }
     for target in &targets {
         clear(&**target).await?;
     }
@@ -85,8 +89,10 @@ pub async fn move_ledger(table: &Storage, env: &Env, url: Option<&str>) -> Resul
     }
     let is_unchanged =
         shared.members().await?.keys().eq(members.keys()) && home.site(table).await?.postgres == old.postgres;
-    if !is_unchanged || sources[0].floor().await? < SEALED {
-        return Err(Error::conflict("the ledger changed while it was being moved; run this again"));
+    // A clean may have put its floor over a seal, or a second move may have cleared the target.
+    let floors = future::try_join_all(sources.iter().map(|source| source.floor())).await?;
+    if !is_unchanged || floors.iter().any(|floor| *floor < SEALED) || targets[0].head(0).await? < head {
+        return Err(changed());
     }
     new.record().await?;
     unseal_all(&targets).await?;

@@ -61,6 +61,10 @@ impl Topic for SavedTopic {
         &self.name
     }
 
+    fn can_rewind(&self) -> bool {
+        false
+    }
+
     async fn subscribe(&mut self, cursor: &Cursor) -> Result<Subscription> {
         let reader =
             self.reader.take().ok_or_else(|| Error::input("its offsets were moved meanwhile; run `ingest` again"))?;

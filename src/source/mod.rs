@@ -35,6 +35,11 @@ pub trait Source: Send {
 pub trait Topic: Send + Sync {
     fn name(&self) -> &str;
 
+    /// Whether it can be subscribed to more than once.
+    fn can_rewind(&self) -> bool {
+        true
+    }
+
     /// Starts reading where a table stands, after checking that the topic can go on from there.
     async fn subscribe(&mut self, cursor: &Cursor) -> Result<Subscription>;
 }

@@ -74,6 +74,10 @@ impl Storage {
         Ok(Self { root: self.resolve(name)?, location: self.locate(name).into(), local_folder, ..self.clone() })
     }
 
+    pub fn name(&self) -> &str {
+        self.root.filename().unwrap_or_default()
+    }
+
     pub fn parent(&self) -> Result<Self> {
         let root = self.root.parent().ok_or_else(|| Error::input(format!("{} lies in no warehouse", self.location)))?;
         let local_folder =

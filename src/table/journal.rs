@@ -71,7 +71,7 @@ impl Table {
         self.0.is_left_behind.store(true, Ordering::Relaxed);
         let location = self.storage().location();
         Err(Error::unavailable(format!(
-            "the ledger of {location} is being moved; if that was killed, run `varved ledger move` again"
+            "the ledger of {location} is being moved; if that process is no longer running, run `varved ledger move` again"
         )))
     }
 

@@ -52,7 +52,7 @@ impl Table {
                     "{location} holds a Hudi table that varved did not write; choose another `name`"
                 )));
             }
-            Home::settle(&storage, &env, &settings.name, settings.group.as_deref()).await?;
+            Home::settle(&storage, &env, settings.group.as_deref()).await?;
             table = Self::load(storage, &env).await?;
         }
         let group = table.0.home.member.as_ref().map(|member| &member.group);
@@ -126,10 +126,11 @@ impl Table {
     }
 
     async fn load(mut storage: Storage, env: &Arc<Env>) -> Result<Self> {
-        let (began, mut hops) = (Instant::now(), 0);
+        let (began, mut hops, mut id) = (Instant::now(), 0, None);
         while hops < MAX_HOPS {
             let home = Home::of(&storage).await?;
             if let Some(forward) = &home.forward {
+                id.get_or_insert(forward.id.clone());
                 (storage, hops) = (follow(storage, forward, env).await?, hops + 1);
                 continue;
             }
@@ -137,14 +138,27 @@ impl Table {
             match table.reload().await {
                 Err(_) if table.has_moved() && began.elapsed() < MOVE_PATIENCE => sleep(MOVE_POLL_INTERVAL).await,
                 state => match state?.left_for() {
-                    Some(to) => (storage, hops) = (storage.elsewhere(to)?, hops + 1),
-                    None if hops > 0 && !table.is_made() => {
+                    Some(to) if id.get_or_insert(table.state().id.clone()) == &table.state().id => {
+                        (storage, hops) = (storage.elsewhere(to)?, hops + 1)
+                    }
+                    _ if id.is_some_and(|id| id != table.state().id) => {
                         return Err(Error::damaged(format!(
-                            "the table has moved to {}, where there is none",
+                            "the table has moved to {}, where it no longer is",
                             storage.location()
                         )));
                     }
-                    None => return Ok(table),
+                    _ if table.0.home.member.is_some()
+                        && !table.is_made()
+                        && storage.size(properties::PATH).await?.is_some()
+                        && !table.refresh().await.is_ok_and(|state| state.own_entry > 0) =>
+                    {
+                        return Err(Error::damaged(format!(
+                            "{} has lost its group's ledger, {}",
+                            storage.location(),
+                            table.site().folder.location()
+                        )));
+                    }
+                    _ => return Ok(table),
                 },
             }
         }

@@ -134,6 +134,18 @@ fn what_a_connector_sends_again_sets_no_row_back() {
 }
 
 #[test]
+fn one_table_can_read_its_topic_again_and_a_new_one_can_join() {
+    let (records, lake) = (recording("pg-shop"), shop("shop", ""));
+    ingest(&lake, &records).ok();
+    lake.run("seek lake/shop_public_orders --earliest").ok();
+    std::fs::remove_dir_all(lake.path("lake/shop_public_customers")).unwrap();
+    ingest(&lake, &records).ok();
+    assert_like_source(&lake, "pg-shop");
+    std::fs::rename(lake.path("lake/shop_public_orders"), lake.path("lake/copy")).unwrap();
+    lake.run("read lake/copy").fails(1, &["only under that name"]);
+}
+
+#[test]
 fn a_missing_transaction_topic_and_a_wrong_group_are_clear_errors() {
     let (mut records, lake) = (recording("pg-shop"), shop("shop", ""));
     records.retain(|record| record["topic"] != "shop.transaction");

@@ -64,7 +64,21 @@ fn cycles_and_places_in_use_are_refused() {
     lake.run("redirect start new TABLE").fails(1, &["cycle", "redirect drop"]);
     lake.run("redirect cancel TABLE").fails(1, &["redirect drop"]);
     std::fs::remove_dir_all(lake.path("new")).unwrap();
-    lake.ingest(&topic).fails(1, &["has moved to", "there is none"]);
+    lake.ingest(&topic).fails(1, &["has moved to", "no longer"]);
+    lake.run("export other new").ok();
+    lake.run("read TABLE").fails(1, &["has moved to", "no longer"]);
+}
+
+#[test]
+fn of_two_tables_that_race_for_one_folder_one_moves() {
+    let lake = Lake::new("");
+    for name in ["a", "b"] {
+        lake.write("row.csv", format!("id\n{name}\n"));
+        lake.run(&format!("upsert {name} row.csv --key id")).ok();
+    }
+    let moves = ["a", "b"].map(|name| lake.command(&["redirect", "start", name, "new"]).spawn().unwrap());
+    assert_eq!(moves.map(|mut one| one.wait().unwrap().success()).iter().filter(|is_moved| **is_moved).count(), 1);
+    assert_eq!([lake.select("read a", ""), lake.select("read b", "")], [json!([["a"]]), json!([["b"]])]);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use lru::LruCache;
 
 use super::lane::{Kind, Lane, Run};
 use crate::cdc::{Boundary, Stamp};
-use crate::ledger::{Mark, Offsets};
+use crate::ledger::{Cursor, Mark, Offsets};
 
 const GRACE_MS: i64 = 30_000;
 /// The same in ticks, which are a second apart.
@@ -42,6 +42,8 @@ pub struct Cutter {
     silent: BTreeMap<usize, Lane>,
     transactions: HashMap<u64, Tally>,
     finished: Option<LruCache<u64, ()>>,
+    /// By topic: its table has all the transactions that end before these offsets.
+    stored: BTreeMap<usize, Offsets>,
     /// How far the transaction topic has been read.
     read_to: Offsets,
     /// The connector's newest time: now, and at the last two ticks.
@@ -58,6 +60,8 @@ struct Tally {
     runs: usize,
     emitted_ms: i64,
     source_ms: i64,
+    /// The tick at which its last record came.
+    tick: u64,
     is_given_up: bool,
     /// Some of it is written though it is incomplete, so nothing can commit before the rest.
     is_open: bool,
@@ -84,6 +88,21 @@ pub struct Take {
     pub boundaries: Offsets,
 }
 
+impl End {
+    /// When one table reads its topic again, the others do not.
+    fn excuse(&mut self, stored: &BTreeMap<usize, Offsets>) {
+        for (topic, count) in &mut self.needs {
+            if stored
+                .get(topic)
+                .and_then(|offsets| offsets.get(&self.partition))
+                .is_some_and(|&next| self.offset < next)
+            {
+                *count = 0;
+            }
+        }
+    }
+}
+
 impl Tally {
     fn lacking(&self) -> Vec<usize> {
         let Some(end) = &self.end else { return vec![BOUNDARIES] };
@@ -107,7 +126,9 @@ impl Tally {
 
 impl Cutter {
     /// `partitions` is empty if they are unknown.
-    pub fn add_topic(&mut self, topic: usize, partitions: &Offsets, marks: &BTreeMap<i32, Mark>) {
+    pub fn add_topic(&mut self, topic: usize, partitions: &Offsets, Cursor { marks, boundaries, .. }: &Cursor) {
+        self.stored.insert(topic, boundaries.clone());
+        self.transactions.values_mut().flat_map(|tally| &mut tally.end).for_each(|end| end.excuse(&self.stored));
         self.silent.remove(&topic);
         self.mapped.extend((!partitions.is_empty()).then_some(topic));
         for &partition in partitions.keys().chain(marks.keys()) {
@@ -139,7 +160,7 @@ impl Cutter {
             self.transactions.entry(id).or_insert_with(|| Tally { is_given_up: is_finished(&id), ..Tally::default() });
         let (word, bit) = (tally.seen.entry((topic, stamp.order / 64)).or_default(), 1 << (stamp.order % 64));
         *tally.counts.entry(topic).or_default() += u64::from(*word & bit == 0);
-        *word |= bit;
+        (*word, tally.tick) = (*word | bit, self.tick);
         tally.runs += usize::from(new_run == Some(Kind::Of(id)));
         (tally.emitted_ms, tally.source_ms) =
             (tally.emitted_ms.max(stamp.emitted_ms), tally.source_ms.max(stamp.source_ms));
@@ -154,7 +175,7 @@ impl Cutter {
         mark.source_ms = mark.source_ms.max(source_ms);
         let id = ends.filter(|id| !self.finished.as_ref().is_some_and(|finished| finished.contains(id)))?;
         let tally = self.transactions.entry(id).or_default();
-        tally.end.get_or_insert(End { needs, partition, offset, source_ms, tick: self.tick });
+        tally.end.get_or_insert(End { needs, partition, offset, source_ms, tick: self.tick }).excuse(&self.stored);
         tally.unlisted()
     }
 
@@ -189,7 +210,11 @@ impl Cutter {
                         lane.mark.source_ms > end.source_ms + COARSE_CLOCK_MS
                             || lane.drained_tick > end.tick + GRACE_TICKS
                     }
-                    None if lane.mark.source_ms > tally.source_ms + LONGEST_PAUSE_MS => true,
+                    None if lane.mark.source_ms > tally.source_ms + LONGEST_PAUSE_MS
+                        && self.tick > tally.tick + GRACE_TICKS =>
+                    {
+                        true
+                    }
                     _ => lane.passed_ms > tally.emitted_ms + GRACE_MS,
                 })
             })

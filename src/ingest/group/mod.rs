@@ -23,7 +23,7 @@ use crate::cdc::{Boundary, Decoder, Stamp};
 use crate::config::{Config, TableConfig};
 use crate::env::Env;
 use crate::error::{Error, Result};
-use crate::ledger::Offsets;
+use crate::ledger::{Cursor, Offsets};
 use crate::source::{Inbox, Message, Progress, Subscription};
 use crate::table::write::Writer;
 use crate::table::{Changes, Op, Table, Transaction};
@@ -31,6 +31,7 @@ use cutter::{BOUNDARIES, Cutter};
 use member::Member;
 
 const TICK: Duration = Duration::from_secs(1);
+const LONGEST_HOLD: Duration = Duration::from_secs(5);
 /// Debezium makes the transaction topic with its first transaction, and we look for new topics every few seconds.
 const TOPIC_PATIENCE: Duration = Duration::from_secs(15);
 
@@ -136,13 +137,13 @@ impl Group {
     /// Notes that a topic exists, though its table is not open yet.
     pub fn expect(&mut self, topic: &str) {
         let number = self.number_of(topic);
-        self.cutter.add_topic(number, &Offsets::new(), &BTreeMap::new());
+        self.cutter.add_topic(number, &Offsets::new(), &Cursor::default());
     }
 
     pub fn add_table(&mut self, table: Table, config: &TableConfig, decoder: Decoder, subscription: Subscription) {
         let (state, Subscription { origin, progress, inbox, witness }) = (table.state(), subscription);
         let (topic, compactor) = (self.number_of(&state.settings.topic), Arc::new(Compactor::new(table.clone())));
-        self.cutter.add_topic(topic, &origin.starts, &state.cursor.marks);
+        self.cutter.add_topic(topic, &origin.starts, &state.cursor);
         self.inputs.push(decoded(topic, inbox, decoder, self.env.clone()));
         self.upkeep.spawn(compactor.clone().run());
         let cleaning = janitor::run(table.clone());
@@ -164,7 +165,7 @@ impl Group {
         decoder: Decoder,
         Subscription { origin, progress, inbox, .. }: Subscription,
     ) {
-        self.cutter.add_topic(BOUNDARIES, &origin.starts, &BTreeMap::new());
+        self.cutter.add_topic(BOUNDARIES, &origin.starts, &Cursor::default());
         self.inputs.push(decoded(BOUNDARIES, inbox, decoder, self.env.clone()));
         self.boundaries_progress = Some(progress);
     }
@@ -294,7 +295,8 @@ impl Group {
     }
 
     fn report(&self) {
-        let (is_short, wants_drained) = (self.is_short_of_memory(), true);
+        // Only reading on can show that a record is lost, so no partition is held back for long.
+        let (is_short, wants_drained) = (self.is_short_of_memory() && self.stored_at.elapsed() < LONGEST_HOLD, true);
         for (&topic, member) in &self.members {
             let stored = member.table.state().cursor.offsets.clone();
             member.progress.send_replace(Progress { stored, held: self.cutter.ahead(topic, is_short), wants_drained });

@@ -114,9 +114,10 @@ async fn run(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<(
         return Err(Error::input("a table of a group shares its ledger, and cannot be moved alone"));
     }
     let (is_return, home) = (state.former_places.contains(&name), Home::of(to).await?);
+    let in_use = Error::input(format!("{} is in use; redirect to an empty folder", to.location()));
     let is_ours = is_return || home.forward.is_some_and(|forward| forward.id == state.id);
     if !is_ours && !to.list("").await?.iter().all(|path| path.ends_with("/probe")) {
-        return Err(Error::input(format!("{} is in use; redirect to an empty folder", to.location())));
+        return Err(in_use);
     }
     let mut site = Home::default().site(to).await?;
     if site.postgres.is_none() && !is_return {
@@ -138,9 +139,24 @@ async fn run(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<(
     if state.left_for().is_none() {
         let forward =
             Forward { to: wanted.from.clone(), here: wanted.to.clone(), id: state.id.clone(), entry: state.entry };
-        Home { member: None, forward: Some(forward) }.store(to).await?;
+        let home = Home { member: None, forward: Some(forward) };
+        if is_return {
+            home.store(to).await?;
+        } else if home.create(to, &site, table.env()).await?.forward.is_some_and(|first| first.id != state.id) {
+            return cancel(table).await.and(Err(in_use));
+        }
         site.record().await?;
-        copy_and_activate(table, to, &site, (&wanted, is_return), options).await?;
+        let moved = copy_and_activate(table, to, &site, (&wanted, is_return), options).await;
+        // A cancel has deleted the copy, and this process may have added to it since.
+        if moved.is_err()
+            && !is_return
+            && table.state().redirect.is_none()
+            && Home::of(to).await? == Home::default()
+            && to.size(properties::PATH).await?.is_none()
+        {
+            delete_copy(table, to).await?;
+        }
+        moved?;
     }
     Table::open_in(to.clone(), table.env().clone()).await?.publish_head().await.map(std::mem::drop)
 }
@@ -169,6 +185,7 @@ async fn copy_and_activate(
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 round => std::mem::drop(round?),
             }
+            stage_of(&*table.refresh().await?)?;
             ledger::copy_entries(source, &*target, std::mem::replace(&mut copied, state.entry), state.entry).await?;
             ledger::copy_own(source, &*target, table.env(), state.entry).await?;
         }
@@ -219,15 +236,20 @@ pub async fn cancel(table: &Table) -> Result<bool> {
     if !state.former_places.contains(&redirect.to)
         && Home::of(&copy).await?.forward.is_some_and(|forward| forward.id == state.id)
     {
-        empty(table, &copy).await?;
-        let mut rest = copy.list("").await?;
-        rest.sort_by_key(|path| path.ends_with("/home.json"));
-        for path in rest {
-            copy.delete(&path).await?;
-        }
+        delete_copy(table, &copy).await?;
     }
     let end = |now: &State| Ok((now.redirect == state.redirect).then_some(Change::Redirect(None)));
     table.decide(end).await.map(|_| true)
+}
+
+async fn delete_copy(table: &Table, copy: &Storage) -> Result<()> {
+    empty(table, copy).await?;
+    let mut rest = copy.list("").await?;
+    rest.sort_by_key(|path| path.ends_with("/home.json"));
+    for path in rest {
+        copy.delete(&path).await?;
+    }
+    Ok(())
 }
 
 /// Deletes a copy's files and its ledger, apart from what points on or keeps other clients out.

@@ -28,6 +28,8 @@ pub type Bucket = (String, u32);
 /// Where a run's blocks lie in the file.
 type Run = Vec<Range<u64>>;
 
+type Dealer = Box<dyn Fn(&Keyed) -> Vec<Bucket> + Send + Sync>;
+
 pub struct Shuffle {
     spill: Arc<Spill>,
     buckets: BTreeMap<Bucket, Vec<Run>>,
@@ -36,7 +38,7 @@ pub struct Shuffle {
 struct Spill {
     reader: Reader,
     file: Mutex<SpooledTempFile>,
-    bucket_of: Box<dyn Fn(&Keyed) -> Vec<Bucket> + Send + Sync>,
+    bucket_of: Dealer,
 }
 
 impl Shuffle {
