@@ -90,7 +90,7 @@ impl Table {
 
     /// The next Kafka offset to read, by partition.
     pub async fn offsets(&self) -> Result<BTreeMap<i32, i64>> {
-        Ok(self.live().await?.refresh().await?.cursor.offsets.clone())
+        Ok(self.live().await?.state().cursor.offsets.clone())
     }
 
     /// Moves the offsets, and records that in the ledger. A running daemon follows.
@@ -106,7 +106,6 @@ impl Table {
     /// Compacts every slice that has logs, and returns the instants of the compactions that this took.
     pub async fn compact(&self) -> Result<Vec<Instant>> {
         let table = self.live().await?;
-        table.refresh().await?;
         let mut instants = compact::run_pending(&table).await?;
         compact::plan_all(&table).await?;
         instants.extend(compact::run_pending(&table).await?);
@@ -134,7 +133,7 @@ impl Table {
     /// the stored settings serve.
     pub async fn replay_dead_letters(&self, config: Option<&Config>) -> Result<Vec<Replayed>> {
         let table = self.live().await?;
-        let topic = table.refresh().await?.settings.topic.clone();
+        let topic = table.state().settings.topic.clone();
         let Some(config) = config else {
             return ingest::replay(
                 &table,

@@ -96,7 +96,7 @@ impl Table {
 
     async fn erase_or_survey(&self, keys: &[String], config: Option<&Config>, dry_run: bool) -> Result<Erased> {
         let table = self.live().await?;
-        let state = table.refresh().await?;
+        let state = table.state();
         let hash_key = config.and_then(|config| config.table_for(&state.settings.topic)?.hash_key.as_ref());
         let registry = config.and_then(|config| config.registry.as_ref()).map(Registry::new).transpose()?;
         if let Some(registry) = &registry {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::error::Error;
+use crate::table::write::Committed;
 use crate::table::{Changes, Op};
 
 const WINDOW: u64 = 1000;
@@ -44,9 +45,12 @@ impl Health {
         None
     }
 
-    /// Some records are found bad only against the stored rows, when they commit.
-    pub fn judge_commit(&mut self, records: usize, dead_letters: usize) -> Option<Error> {
-        self.committed = (self.committed.0 + records, self.committed.1 + dead_letters);
+    /// Some records are found bad only against the stored rows, when they commit. Any dead letter is warned of.
+    pub fn judge_commit(&mut self, table: &str, done: &Committed) -> Option<Error> {
+        if let Some(letter) = &done.first_dead_letter {
+            tracing::warn!(table, "{} record(s) became dead letters, the first at {letter}", done.dead_letters);
+        }
+        self.committed = (self.committed.0 + done.records, self.committed.1 + done.dead_letters);
         if (self.committed.0 as u64) < WINDOW {
             return None;
         }

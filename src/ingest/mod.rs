@@ -288,10 +288,7 @@ impl Pipeline {
                 "committed"
             );
         }
-        if let Some(letter) = &done.first_dead_letter {
-            tracing::warn!(table = name, "{} record(s) became dead letters, the first at {letter}", done.dead_letters);
-        }
-        if let Some(error) = self.health.judge_commit(done.records, done.dead_letters) {
+        if let Some(error) = self.health.judge_commit(name, &done) {
             return Err(error);
         }
         self.paced_until = self.job_began + Duration::from_secs(1) * done.files as u32 / FILES_PER_SECOND;

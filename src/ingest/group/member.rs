@@ -44,7 +44,7 @@ fn is_within(ends: &Ends, event: &Event) -> bool {
 impl Member {
     /// Whether its records must be read again, from what is stored now.
     pub fn is_overtaken(&self) -> bool {
-        self.table.has_moved() || self.table.state().cursor.seeks != self.origin.seeks
+        self.origin.is_overtaken(&self.table)
     }
 
     /// Writes the waiting records up to these ends. `boundaries` is given with the last of a transaction.

@@ -191,16 +191,13 @@ impl Group {
 
     /// Returns why the pipeline must end, if it must.
     pub async fn handle(&mut self, Event(topic, input): Event) -> Result<Option<Ending>> {
-        let accepted = match input {
-            Input::Changes(parts, stamps) => self.accept(topic, parts, &stamps).map(|()| None),
-            Input::Boundaries(boundaries) => self.accept_boundaries(boundaries).map(|()| None),
-            Input::Drained(held) => Ok(None).inspect(|_| self.cutter.drained(topic, &held)),
-            Input::Last(Ok(Ending::Finished)) => Ok(None).inspect(|_| self.cutter.silence(topic)),
+        match input {
+            Input::Changes(parts, stamps) => self.accept(topic, parts, &stamps)?,
+            Input::Boundaries(boundaries) => self.accept_boundaries(boundaries)?,
+            Input::Drained(held) => self.cutter.drained(topic, &held),
+            Input::Last(Ok(Ending::Finished)) => self.cutter.silence(topic),
             Input::Last(ending) => return self.store_due(true).await.and(ending.map(Some)),
-            Input::Time => Ok(None),
-        };
-        if !matches!(accepted, Ok(None)) {
-            return accepted;
+            Input::Time => {}
         }
         if self.tick_at <= Instant::now() {
             self.tick(false)?;

@@ -147,19 +147,7 @@ impl Group {
             let Some(done) = member.staging.take().map(|staging| staging.done) else { continue };
             let name = &member.table.state().settings.name;
             tracing::debug!(table = name, records = done.records, files = done.files, "committed");
-            if let Some(letter) = &done.first_dead_letter {
-                tracing::warn!(
-                    table = name,
-                    "{} record(s) became dead letters, the first at {letter}",
-                    done.dead_letters
-                );
-            }
-            failures.extend(
-                member
-                    .health
-                    .judge_commit(done.records, done.dead_letters)
-                    .map(|error| error.within(format!("table {name}"))),
-            );
+            failures.extend(member.health.judge_commit(name, &done).map(|error| error.within(format!("table {name}"))));
         }
         Error::all(failures)
     }

@@ -130,10 +130,7 @@ async fn run(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<(
     let begin = |state: &State| match &state.redirect {
         None => Ok(Some(Change::Redirect(Some(wanted.clone())))),
         Some(other) if other.to == wanted.to && other.stage != Stage::Cancelled => Ok(None),
-        Some(other) => Err(Error::input(format!(
-            "a redirect to {} is unfinished; finish it, or run `varved redirect cancel`",
-            other.to
-        ))),
+        Some(_) => state.require_no_redirect().map(|()| None),
     };
     let state = table.decide(begin).await?;
     if state.left_for().is_none() {

@@ -95,7 +95,7 @@ impl Writer {
 
     /// Whether an operator has moved the offsets, or the table itself, since the source was started.
     pub fn is_overtaken_by_seek(&self) -> bool {
-        self.table.has_moved() || self.table.state().cursor.seeks != self.origin.seeks
+        self.origin.is_overtaken(&self.table)
     }
 
     /// Commits the changes, in more than one commit if a truncate or a rewrite lies among them.

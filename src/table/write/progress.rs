@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::error::Result;
 use crate::ledger::{Cursor, OffsetRange, Offsets};
 use crate::table::state::State;
-use crate::table::{Changes, Op};
+use crate::table::{Changes, Op, Table};
 
 /// What the source knows of the topic. Saved records know none of it.
 #[derive(Debug, Clone, Default)]
@@ -21,6 +21,11 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// Whether an operator has moved the offsets, or the table itself, since reading began.
+    pub fn is_overtaken(&self, table: &Table) -> bool {
+        table.has_moved() || table.state().cursor.seeks != self.seeks
+    }
+
     /// The table's cursor, with what the source has learnt since.
     ///
     /// Even an empty partition gets an offset, so that records that expire in it before they are read show as a gap.
