@@ -11,6 +11,7 @@
 
 mod attempt;
 mod batch;
+mod check;
 mod cut;
 mod files;
 mod first;
@@ -43,8 +44,8 @@ use crate::ledger::{Commit, Cursor, DataFile, Truncate};
 use crate::schema::{Growth, Schema};
 use attempt::Attempt;
 use batch::Batch;
+pub use check::check_settings;
 use cut::Cut;
-pub use cut::check_settings;
 pub use progress::Origin;
 pub use replace::Replacement;
 use resolve::{Resolved, Rules};
