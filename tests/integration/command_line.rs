@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::net::TcpListener;
-use std::path::Path;
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::support::{Broker, Lake, Monitor, Outcome, Server, Topic};
+use crate::support::{Broker, Lake, Monitor, Outcome, Server, Topic, binary};
 
 /// How clap ends every refusal.
 const WRONG_USAGE: &str = "For more information, try '--help'";
@@ -28,7 +27,8 @@ pub fn helps() -> BTreeMap<String, String> {
 
 /// Runs a script in the lake's folder, which is also its home.
 fn bash(lake: &Lake, script: &str) -> Outcome {
-    let binaries = Path::new(env!("CARGO_BIN_EXE_varved")).parent().unwrap();
+    let binary = binary();
+    let binaries = binary.parent().unwrap();
     let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
     let mut bash = Command::new("bash");
     bash.args(["--norc", "-c", script]).current_dir(lake.path("")).env_clear();

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Lake, Topic, files_in};
+use crate::support::{Lake, Topic, binary, files_in};
 
 /// The script gets the job's file and then its folder's URL, and `$out` is where its result belongs.
 fn lake_with(script: &str, more: &str) -> Lake {
@@ -42,7 +42,7 @@ fn a_job_that_fails_in_any_way_is_tried_again_and_then_done_here() {
 
 #[test]
 fn a_good_result_is_taken_and_its_keys_are_found() {
-    let varved = env!("CARGO_BIN_EXE_varved");
+    let varved = binary().display().to_string();
     let script = format!("{varved} read lake/t --meta --output $out/part.parquet && cp $out/part.parquet result");
     let (lake, (mut topic, rows)) = (lake_with(&script, ""), history());
     let log = lake.ingest(&topic).stderr;

@@ -9,8 +9,13 @@ use tempfile::TempDir;
 
 use super::{Topic, eventually};
 
+/// The binary under test. `VARVED_BIN` names another, such as the last release, to show that a new test fails there.
+pub fn binary() -> PathBuf {
+    std::env::var_os("VARVED_BIN").map_or_else(|| env!("CARGO_BIN_EXE_varved").into(), PathBuf::from)
+}
+
 pub fn varved() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_varved"));
+    let mut command = Command::new(binary());
     command.env_clear();
     command
 }

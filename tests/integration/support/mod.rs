@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 pub use broker::Broker;
 pub use daemon::Daemon;
-pub use lake::{Lake, Outcome};
+pub use lake::{Lake, Outcome, binary};
 pub use monitor::Monitor;
 pub use server::Server;
 pub use topic::{PLACEHOLDER, Topic, decimal, field};
