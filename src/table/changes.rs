@@ -54,6 +54,13 @@ pub struct Note {
     pub old_key: Option<(Vec<u8>, u64)>,
 }
 
+impl Note {
+    /// For a row from no topic, whose file lacks these columns. They keep their values, and are null under a new key.
+    pub fn lacking(columns: Vec<String>) -> Self {
+        Self { letter: DeadLetter::default(), unavailable: columns, old_key: None }
+    }
+}
+
 impl Event {
     pub fn new(partition: i32, offset: i64, op: Op) -> Self {
         Self { partition, offset, op, gives_up_key: false, is_update: false, note: None }

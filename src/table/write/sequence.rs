@@ -23,7 +23,7 @@ use crate::hudi::key::Sortable;
 use crate::ledger::{Erasure, Offsets};
 use crate::schema::ROLLUP_COLUMN;
 use crate::table::state::State;
-use crate::table::{DeadLetter, Note, Op, RESTORED, position};
+use crate::table::{DeadLetter, NO_PARTITION, Note, Op, RESTORED, position};
 
 /// Whether key changes stop waiting for their deletes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -163,6 +163,12 @@ impl<'a> Sequence<'a> {
                 !rollup.contains_key(name) && name != ROLLUP_COLUMN
             };
             (0..schema.columns.len()).filter(is_plain).for_each(|column| self.fill(at, column, winner));
+        } else if let Some(note) = event.note.as_ref().filter(|_| event.partition == NO_PARTITION) {
+            // The row's file lacks these columns. A new key has no values to keep, so its nulls stay.
+            if let Some(row) = before.filter(|&before| self.is_live(before)) {
+                let lacking = note.unavailable.iter().filter_map(|name| self.batch.schema.index_of(name));
+                lacking.for_each(|column| self.fill(at, column, row));
+            }
         } else if let Some(note) = &event.note {
             match self.source_for(at, before, note, force) {
                 Source::Row(row) => note
