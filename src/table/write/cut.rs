@@ -103,7 +103,7 @@ impl Cut {
 }
 
 /// About what one stored row takes in memory.
-fn stored_row_bytes(state: &State) -> usize {
+pub fn stored_row_bytes(state: &State) -> usize {
     const COMPRESSION: u64 = 3;
     let (mut bytes, mut rows) = (0, 1);
     for file in state.slices.values().flat_map(|slice| slice.files()) {
