@@ -55,8 +55,19 @@ impl Derived {
         Ok(ordered)
     }
 
+    /// The derived table that has stored these settings. `None` if they have no query.
+    pub fn from_stored(settings: &Settings) -> Result<Option<Self>> {
+        let Some(sql) = &settings.sql else { return Ok(None) };
+        let (statement, sources) = check::checked(sql)?;
+        Ok(Some(Self { config: TableConfig::default(), settings: settings.clone(), statement, sources }))
+    }
+
     pub fn reads(&self, other: &Self) -> bool {
-        let is_it = |name: &str| name.eq_ignore_ascii_case(&other.settings.name);
+        self.reads_table(&other.settings.name)
+    }
+
+    pub fn reads_table(&self, table: &str) -> bool {
+        let is_it = |name: &str| name.to_lowercase() == table.to_lowercase();
         self.sources.iter().any(|name| is_it(name) || snapshot_in(name).is_some_and(is_it))
     }
 
