@@ -52,7 +52,7 @@ pub enum Change {
         completed: Instant,
         bases: Vec<GroupFile>,
     },
-    /// The instant will never commit, so its files may be deleted.
+    /// The instant will never commit, so its files may be deleted. A pending plan is withdrawn.
     Abort(Instant),
     /// An operator moved the offsets.
     Seek {
@@ -84,6 +84,12 @@ pub enum Change {
     Archive(Archive),
     /// Takes a move to its next stage. With none, the table has arrived, or a move is cancelled and cleared up.
     Redirect(Option<Redirect>),
+}
+
+impl Change {
+    pub fn plan(instant: Instant, groups: Vec<String>, _encoder: u32) -> Self {
+        Self::Plan { instant, groups }
+    }
 }
 
 /// Where a plan's base files come from. Every try must put the same bytes under their names, so it changes only while

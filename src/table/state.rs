@@ -30,6 +30,8 @@ pub struct State {
     pub id: String,
     /// The number of the last entry applied.
     pub entry: u64,
+    /// Who wrote that entry, which tells it from another of its number. Empty if unknown.
+    pub entry_writer: String,
     /// The last that changed this table, and not just others of its group.
     pub own_entry: u64,
     /// The last entry after which a commit that was under way must be redone.
@@ -129,6 +131,7 @@ impl State {
             return Err(Error::damaged(format!("entry {} cannot follow entry {}", entry.number, self.entry)));
         }
         self.entry = entry.number;
+        self.entry_writer.clone_from(&entry.writer);
         if let (true, Some(first)) = (self.id.is_empty(), entry.changes.first()) {
             self.id = first.table.clone();
         }
@@ -182,6 +185,7 @@ impl State {
             }
             Change::Abort(instant) => {
                 self.aborted.insert(*instant);
+                self.plans.remove(instant);
                 *instant
             }
             Change::Seek { at, cursor } => {
