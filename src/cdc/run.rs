@@ -11,7 +11,7 @@ use super::framing::{self, Body};
 use super::message::{RowReader, Verb};
 use super::position::Position;
 use super::records::{NEW_KEY_HEADER, OLD_KEY_HEADER, Record};
-use super::shape::Shape;
+use super::shape::{Shape, Targets};
 use super::wire::{Decoded, Refusal};
 use crate::error::Result;
 use crate::hudi::paths::{MAX_FOLDER_BYTES, write_partition_folder};
@@ -104,8 +104,13 @@ impl<'a> Run<'a> {
                 return Err(Refusal::new("its Kafka key is null; give the source table a primary key, or set `key`"));
             }
             Some((body, key)) if op != Op::Upsert && key.is_complete => reader.key(key, body, &key.all)?,
-            Some((body, key)) if op == Op::Upsert && key.for_upsert.iter().any(Option::is_some) => {
-                reader.key(key, body, &key.for_upsert)?
+            // A key column that the value lacks comes from the Kafka key, as a router's shard does.
+            Some((body, key))
+                if op == Op::Upsert && key.all.iter().flatten().any(|&at| reader.columns[at].len() == row) =>
+            {
+                let is_lacking = |at: &usize| reader.columns[*at].len() == row;
+                let lacking: Targets = key.all.iter().map(|target| target.filter(is_lacking)).collect();
+                reader.key(key, body, &lacking)?
             }
             _ => {}
         }

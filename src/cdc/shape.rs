@@ -63,8 +63,6 @@ pub struct KeyShape {
     /// A struct, or else one plain value.
     pub node: Node,
     pub all: Targets,
-    /// The key columns that the row lacks.
-    pub for_upsert: Targets,
     /// Whether it has every key column.
     pub is_complete: bool,
 }
@@ -115,7 +113,7 @@ impl Shape {
             |at: &usize| matches!(columns[*at].kind, Kind::String | Kind::Bytes | Kind::List(_) | Kind::Map(_));
         Ok(Self {
             excluded: value.iter().flat_map(ValueShape::names).filter(|name| settings.exclude.contains(name)).collect(),
-            schema: Arc::new(Schema { columns: stored, key: key_names, labels_key: settings.labels_key() }),
+            schema: Arc::new(Schema { labels_key: settings.labels_key(), ..Schema::new(stored, key_names) }),
             partition_columns: find_all(&settings.partition_by).into_iter().filter(|at| !hashed.contains(at)).collect(),
             large_columns: (0..columns.len()).filter(|at| can_be_large(at) && !key_columns.contains(at)).collect(),
             ordering: ordering.map(|at| (at, default_of(value.as_ref(), at, &columns[at].kind))),
@@ -228,7 +226,7 @@ impl KeyShape {
             (_, []) => return Err(Refusal::new("its Kafka key names no columns; set `key`")),
             _ => Vec::new(),
         };
-        let (mut all, mut for_upsert) = (Vec::new(), Vec::new());
+        let mut all = Vec::new();
         for (name, part) in parts {
             let in_row = columns.iter().position(|column| column.name == name);
             let target = match in_row {
@@ -243,9 +241,8 @@ impl KeyShape {
                 None => Some(add_field(settings, &name, part, columns)?),
             };
             all.push(target);
-            for_upsert.push(target.filter(|_| in_row.is_none()));
         }
         let is_complete = !names.is_empty() && all.iter().flatten().count() == names.len();
-        Ok(Self { node, all, for_upsert, is_complete })
+        Ok(Self { node, all, is_complete })
     }
 }
