@@ -186,7 +186,7 @@ impl Writer {
             let cursor = Cursor { schema_position: cut.schema_position.clone(), ..state.cursor.clone() };
             return self.define(state, &cut.schema, cursor).await.map(|()| true);
         }
-        if state.schema.growth_to(&cut.schema) == Growth::InPlace || state.slices.is_empty() {
+        if state.schema.growth_to(&cut.schema) == Growth::InPlace {
             return Ok(false);
         }
         tracing::info!(table = state.settings.name, "rewriting the table's files, since a column's type changed");
@@ -267,8 +267,11 @@ impl Writer {
                 return Ok(held);
             }
         }
+        if is_stream || cut.schema != state.schema {
+            commit.cursor.schema_position = cut.schema_position;
+        }
         if cut.schema != state.schema {
-            (commit.schema, commit.cursor.schema_position) = (Some(cut.schema), cut.schema_position);
+            commit.schema = Some(cut.schema);
         }
         let routes = route::route(&reader, state, &resolved).await?;
         let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;

@@ -7,6 +7,7 @@ use super::cut::Cut;
 use super::resolve::{Rules, resolve};
 use super::{Force, Origin, progress};
 use crate::error::Result;
+use crate::schema::Growth;
 use crate::table::rows::Reader;
 use crate::table::{Changes, Pending, Scan, Selection, Table};
 
@@ -19,7 +20,10 @@ impl Table {
         progress::drop_stored(&mut records, &state.cursor.offsets)?;
         let cut = Cut::of(&state, &records, usize::MAX, self.env().memory.batch_bytes());
         // A record that stops the table is no reason to refuse a reader.
-        let is_usable = |cut: &Cut| !cut.is_truncate && cut.schema.is_defined() && origin.seeks == state.cursor.seeks;
+        let is_usable = |cut: &Cut| {
+            let fits_files = cut.schema.is_defined() && state.schema.growth_to(&cut.schema) == Growth::InPlace;
+            fits_files && !cut.is_truncate && origin.seeks == state.cursor.seeks
+        };
         let Some(Cut { schema, parts, .. }) = cut.ok().filter(is_usable) else {
             return self.scan(state, Selection::default()).await;
         };
