@@ -232,10 +232,10 @@ impl Decoder {
             partition: record.partition,
             offset: record.offset,
             reason: refusal.to_string(),
-            redacted: false,
             key: record.key.map(<[u8]>::to_vec),
             payload: record.value.map(<[u8]>::to_vec),
             headers: record.headers.to_vec(),
+            ..DeadLetter::default()
         };
         redact::redact(&self.settings, letter)
     }

@@ -21,19 +21,36 @@ pub const MAX_DEPTH: usize = 64;
 
 /// Why one record cannot be stored. It names columns, and never quotes a value.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Refusal(Box<str>);
+pub struct Refusal(Box<Cause>);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Cause {
+    reason: String,
+    is_stop: bool,
+}
 
 pub type Decoded<T> = Result<T, Refusal>;
 
 impl Refusal {
     #[cold]
     pub fn new(reason: impl fmt::Display) -> Self {
-        Self(reason.to_string().into())
+        Self(Box::new(Cause { reason: reason.to_string(), is_stop: false }))
+    }
+
+    /// The fault lies in the table's settings, so the table stops at the record, whatever `on_bad_record` says.
+    #[cold]
+    pub fn stop(reason: impl fmt::Display) -> Self {
+        Self(Box::new(Cause { reason: reason.to_string(), is_stop: true }))
+    }
+
+    pub fn is_stop(&self) -> bool {
+        self.0.is_stop
     }
 
     #[cold]
-    pub fn within(self, place: impl fmt::Display) -> Self {
-        Self::new(format!("{place}: {self}"))
+    pub fn within(mut self, place: impl fmt::Display) -> Self {
+        self.0.reason = format!("{place}: {self}");
+        self
     }
 
     #[cold]
@@ -44,7 +61,7 @@ impl Refusal {
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.0.reason)
     }
 }
 
