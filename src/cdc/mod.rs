@@ -11,7 +11,7 @@ mod message;
 mod placeholder;
 mod position;
 mod records;
-mod redact;
+pub mod redact;
 mod registry;
 mod run;
 mod shape;
