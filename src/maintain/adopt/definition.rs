@@ -85,7 +85,7 @@ impl Definition {
             retyped.extend(changed_types(name, held, &kind.arrow()));
             columns.push(Column::new(name, kind));
         }
-        let schema = Schema { columns, key: properties.list("table.recordkey.fields"), labels_key: false };
+        let schema = Schema::new(columns, properties.list("table.recordkey.fields"));
 
         // Hudi names a column `ts` by default, whether or not there is one.
         let ordering_field =
