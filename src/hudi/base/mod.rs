@@ -16,6 +16,9 @@ use rayon::prelude::*;
 
 use crate::schema::meta;
 
+/// Raise it whenever the same slices would compact to other bytes, as after a change to the merge or to the Parquet
+/// library. Every try at a plan must write the same bytes, so a plan of another version is not run, but made again.
+pub const ENCODER_VERSION: u32 = 0;
 /// The rows of a page, which is the least that a look-up of one row reads.
 pub const PAGE_ROWS: usize = 4096;
 /// A row group is held in memory while it is written or read.

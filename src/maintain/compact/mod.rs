@@ -2,6 +2,7 @@
 //!
 //! A plan is a ledger entry, made between commits, so every log is clearly before it or after it. Executing a plan
 //! writes the same bytes under the same names whoever does it, so any process may run any pending plan, at any time.
+//! A release that would write other bytes has another [`ENCODER_VERSION`], and withdraws the plan to make a new one.
 //! Rows keep their commit time and sequence number.
 //!
 //! The base files may also come from Spark: from a job that `spark` submits, or from Hudi's own `run_compaction`, which
@@ -17,6 +18,7 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 
 use crate::config::Settings;
 use crate::error::{Error, Result};
+use crate::hudi::base::ENCODER_VERSION;
 use crate::hudi::timeline::Action;
 use crate::hudi::{Instant, paths};
 use crate::ledger::{Change, GroupFile, Runner, Staged};
@@ -67,7 +69,7 @@ pub async fn plan(table: &Table, choose: impl Fn(&Slice) -> bool) -> Result<Opti
     }
     let instant = table.claim_instant(&based_on).await?;
     let propose =
-        |state: &State| state.admits(&based_on).map(|()| Some(Change::Plan { instant, groups: groups.clone() }));
+        |state: &State| state.admits(&based_on).map(|()| Some(Change::plan(instant, groups.clone(), ENCODER_VERSION)));
     table.decide(propose).await?;
     Ok(Some(instant))
 }
