@@ -4,8 +4,11 @@
 //! connector's crash, so a column that stops coming stays, and a narrower type fits into the wider one.
 
 use super::decimal::{MAX_PRECISION, size_in_bytes};
-use super::{Column, Kind, Schema};
+use super::{Column, Kind, Places, Schema, check_limits};
 use crate::error::{Error, Result};
+
+/// A decimal of up to this many digits comes back from a double as it was.
+const DOUBLE_DIGITS: u8 = 15;
 
 /// What stored files need before a grown schema can describe them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,7 +31,12 @@ impl Schema {
                 incoming.key.join(", ")
             )));
         }
-        let columns = grow_columns(&self.columns, &incoming.columns, is_older)?;
+        let rules = Rules { text_takes_others: is_older, is_nested: false };
+        let columns = grow_columns(&self.columns, &incoming.columns, rules)?;
+        // A table that is already past a limit keeps working, as long as it does not grow.
+        if columns != self.columns {
+            check_limits(&columns)?;
+        }
         for (old, new) in self.columns.iter().zip(&columns) {
             if self.key.contains(&old.name) && !keeps_spelling(&old.kind, &new.kind) {
                 return Err(Error::input(format!(
@@ -37,7 +45,7 @@ impl Schema {
                 )));
             }
         }
-        Ok(Schema { columns, key: incoming.key.clone(), labels_key: self.labels_key })
+        Ok(Schema { columns, key: incoming.key.clone(), ..self.clone() })
     }
 
     pub fn growth_to(&self, grown: &Schema) -> Growth {
@@ -46,54 +54,90 @@ impl Schema {
     }
 }
 
-fn grow_columns(stored: &[Column], incoming: &[Column], is_older: bool) -> Result<Vec<Column>> {
+/// Names match in any case, since neither MySQL nor Spark tells `phone` from `Phone`. The stored spelling stays.
+fn grow_columns(stored: &[Column], incoming: &[Column], rules: Rules) -> Result<Vec<Column>> {
     let mut columns = stored.to_vec();
+    let places = Places::of(stored);
     for new in incoming {
-        let Some(old) = columns.iter_mut().find(|old| old.name.eq_ignore_ascii_case(&new.name)) else {
+        let Some(place) = places.find(&new.name) else {
             columns.push(new.clone());
             continue;
         };
-        if old.name != new.name {
-            return Err(Error::input(format!(
-                "columns `{}` and `{}` differ only in case, which Spark cannot tell apart; `exclude` one of them",
-                old.name, new.name
-            )));
+        let old = &mut columns[place];
+        if old != new {
+            *old = old.widened_by(new, rules).ok_or_else(|| {
+                Error::input(format!(
+                    "column `{}` changed from {} to {}, and neither type holds the other's values",
+                    old.name, old.kind, new.kind
+                ))
+            })?;
         }
-        let kind = common_kind(&old.kind, &new.kind, is_older || old.was_integer).ok_or_else(|| {
-            Error::input(format!(
-                "column `{}` changed from {} to {}, which would lose data; `exclude` it, or load the topic into a new table",
-                old.name, old.kind, new.kind
-            ))
-        })?;
-        old.was_integer |= kind == Kind::String && matches!(old.kind, Kind::Int | Kind::Long);
-        old.kind = kind;
     }
     Ok(columns)
 }
 
-fn common_kind(old: &Kind, new: &Kind, is_older: bool) -> Option<Kind> {
+/// What a change of type is judged by, beside the two types.
+#[derive(Clone, Copy)]
+struct Rules {
+    /// Whether a text column takes values of other types.
+    text_takes_others: bool,
+    /// Whether the type lies within a list, a map or a struct.
+    is_nested: bool,
+}
+
+impl Column {
+    /// The least column that holds the values of both, if there is one. `is_older` is as in [`Schema::grown_to`].
+    pub(crate) fn widened(&self, new: &Column, is_older: bool) -> Option<Column> {
+        self.widened_by(new, Rules { text_takes_others: is_older, is_nested: false })
+    }
+
+    fn widened_by(&self, new: &Column, rules: Rules) -> Option<Column> {
+        let is_fitted = self.is_fitted || new.is_fitted;
+        let text_takes_others = rules.text_takes_others || self.became_text || is_fitted;
+        let kind = match &self.kind {
+            Kind::String if self.became_text && !rules.is_nested => Kind::String,
+            old => common_kind(old, &new.kind, Rules { text_takes_others, ..rules })?,
+        };
+        let became_text = self.became_text || (*kind.item() == Kind::String && kind != self.kind);
+        Some(Column { name: self.name.clone(), kind, became_text, is_fitted })
+    }
+}
+
+fn common_kind(old: &Kind, new: &Kind, rules: Rules) -> Option<Kind> {
     use Kind::{Boolean, Date, Decimal, Double, Float, Int, List, Long, Map, String, Struct, Timestamp, TimestampTz};
+    let nested = Rules { is_nested: true, ..rules };
     Some(match (old, new) {
         _ if old == new => old.clone(),
         (Int, Long) | (Long, Int) => Long,
         // MySQL's BOOLEAN is a number in a snapshot and a boolean in the binlog.
-        (Boolean, Int) | (Int, Boolean) => Int,
+        (Boolean, number @ (Int | Long)) | (number @ (Int | Long), Boolean) => number.clone(),
         (Float | Int, Double | Float) | (Double | Float, Float | Int) => Double,
-        (Int | Long, String) => String,
-        (String, Int | Long) if is_older => String,
+        (Decimal(..=DOUBLE_DIGITS, _), Double) | (Double, Decimal(..=DOUBLE_DIGITS, _)) => Double,
+        (other, String) if has_one_text(other, rules) => String,
+        (String, other) if has_one_text(other, rules) && rules.text_takes_others => String,
         (Date, later @ (Timestamp | TimestampTz)) | (later @ (Timestamp | TimestampTz), Date) => later.clone(),
         (Timestamp, TimestampTz) | (TimestampTz, Timestamp) => TimestampTz,
-        (List(old), List(new)) => List(Box::new(common_kind(old, new, is_older)?)),
-        (Map(old), Map(new)) => Map(Box::new(common_kind(old, new, is_older)?)),
-        (Struct(old), Struct(new)) => Struct(grow_columns(old, new, is_older).ok()?),
+        (List(old), List(new)) => List(Box::new(common_kind(old, new, nested)?)),
+        (Map(old), Map(new)) => Map(Box::new(common_kind(old, new, nested)?)),
+        (Struct(old), Struct(new)) => Struct(grow_columns(old, new, nested).ok()?),
         _ => {
-            let ((old_whole, old_scale), (new_whole, new_scale)) = (exact_digits(old)?, exact_digits(new)?);
+            let (old_whole, old_scale) = exact_digits(old)?;
+            let (new_whole, new_scale) = exact_digits(new)?;
             let scale = old_scale.max(new_scale);
-            Some(old_whole.max(new_whole) + scale)
-                .filter(|&digits| digits <= MAX_PRECISION)
-                .map(|p| Decimal(p, scale))?
+            let precision = old_whole.max(new_whole) + scale;
+            if precision <= MAX_PRECISION { Decimal(precision, scale) } else { String }
         }
     })
+}
+
+/// Whether a type's values can become text with no choice to make. Bytes could be UTF-8, hex or base64.
+fn has_one_text(kind: &Kind, rules: Rules) -> bool {
+    match kind {
+        Kind::Bytes | Kind::List(_) | Kind::Map(_) | Kind::Struct(_) => false,
+        // Nested values are converted by their Arrow type, which for a time is a plain integer.
+        Kind::Time => !rules.is_nested,
+        _ => true,
+    }
 }
 
 /// The digits before and after the point.
@@ -116,6 +160,14 @@ fn keeps_spelling(old: &Kind, new: &Kind) -> bool {
 }
 
 impl Kind {
+    /// The type of the values within any lists and maps.
+    fn item(&self) -> &Self {
+        match self {
+            Self::List(inner) | Self::Map(inner) => inner.item(),
+            plain => plain,
+        }
+    }
+
     /// Whether every reader can read files of this type as the other.
     pub(crate) fn widens_in_place(&self, new: &Self) -> bool {
         match (self, new) {
@@ -149,6 +201,9 @@ mod tests {
             ("decimal(10,2)", "decimal(10,4)", "decimal(12,4)", Growth::Rewrite),
             ("int", "decimal(8,2)", "decimal(12,2)", Growth::Rewrite),
             ("date", "timestamp", "timestamp", Growth::Rewrite),
+            ("decimal(10,2)", "string", "string", Growth::Rewrite),
+            ("decimal(10,2)", "double", "double", Growth::Rewrite),
+            ("decimal(38,0)", "decimal(38,2)", "string", Growth::Rewrite),
         ] {
             let old = schema(&format!("id int, v {old}"));
             let grown = old.grown_to(&schema(&format!("id int, v {new}")), false).unwrap();
@@ -158,9 +213,7 @@ mod tests {
 
     #[test]
     fn a_lossy_change_names_the_column() {
-        for (old, new) in
-            [("string", "int"), ("bigint", "double"), ("decimal(38,0)", "decimal(38,2)"), ("time", "bigint")]
-        {
+        for (old, new) in [("string", "int"), ("bigint", "double"), ("decimal(16,2)", "double"), ("time", "bigint")] {
             let grown = schema(&format!("id int, v {old}")).grown_to(&schema(&format!("id int, v {new}")), false);
             assert!(grown.unwrap_err().to_string().starts_with("column `v` changed"));
         }

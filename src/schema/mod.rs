@@ -2,11 +2,13 @@
 //!
 //! Only types that every stock Hudi reader can read are here, and every column may be null.
 
+pub mod assume;
 pub mod calendar;
 mod conform;
 pub mod decimal;
 mod evolve;
 pub mod foreign;
+mod limits;
 pub mod parse;
 pub mod partition;
 pub mod sql;
@@ -16,11 +18,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::{self, DataType, Field, FieldRef, Fields, SchemaRef, TimeUnit};
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-pub use conform::{conform, conform_array};
+pub use conform::{conform, conform_array, convert};
 pub use evolve::Growth;
+pub use limits::{MAX_COLUMNS, MAX_NESTING, check_limits};
 
 /// The zone of every timestamp in Arrow. Unlike `UTC`, it needs no zone database.
 pub const ZONE: &str = "+00:00";
@@ -160,15 +164,18 @@ pub struct Column {
     pub name: String,
     /// Its type.
     pub kind: Kind,
-    /// A text column that held integers before, so that rows of the old shape are still welcome.
+    /// A text column that held another type before, so that values of other types are still welcome, as their text.
+    #[serde(default, rename = "was_integer", skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) became_text: bool,
+    /// Whether its type follows its values, since the source's type has no fixed size, as a plain `numeric` has none.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) was_integer: bool,
+    pub(crate) is_fitted: bool,
 }
 
 impl Column {
     /// A column with this name and type.
     pub fn new(name: impl Into<String>, kind: Kind) -> Self {
-        Self { name: name.into(), kind, was_integer: false }
+        Self { name: name.into(), kind, became_text: false, is_fitted: false }
     }
 
     /// Whether it stays in a table that is handed back. Spark's writer refuses rows that lack a column.
@@ -184,6 +191,30 @@ fn fields(columns: &[Column]) -> Fields {
 /// The Arrow schema of these columns.
 pub fn arrow_schema(columns: &[Column]) -> SchemaRef {
     Arc::new(datatypes::Schema::new(fields(columns)))
+}
+
+/// Finds columns by name, in any case, at a cost that does not grow with their number.
+pub struct Places(HashMap<String, usize>);
+
+impl Places {
+    pub fn of(columns: &[Column]) -> Self {
+        Self::of_names(columns.iter().map(|column| column.name.as_str()))
+    }
+
+    pub fn of_names<'a>(names: impl Iterator<Item = &'a str>) -> Self {
+        Self(names.enumerate().map(|(place, name)| (name.to_ascii_lowercase(), place)).collect())
+    }
+
+    pub fn find(&self, name: &str) -> Option<usize> {
+        if name.bytes().any(|byte| byte.is_ascii_uppercase()) {
+            return self.0.get(&name.to_ascii_lowercase()).copied();
+        }
+        self.0.get(name).copied()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
 }
 
 /// A table's own columns, and which of them make its key. It is empty until the first row arrives.

@@ -29,7 +29,7 @@ use super::prune::Predicate;
 use crate::error::Result;
 use crate::hudi::Instant;
 use crate::hudi::key::{self, KeyCodec};
-use crate::schema::{META_COLUMNS, Schema, arrow_schema, conform, meta};
+use crate::schema::{META_COLUMNS, Places, Schema, arrow_schema, conform, meta};
 
 /// Stored rows in key order, with their sort keys.
 #[derive(Debug, Clone)]
@@ -118,6 +118,8 @@ pub struct Reader {
     pub table: Table,
     pub stored_schema: SchemaRef,
     codec: Arc<KeyCodec>,
+    /// Where each column of `stored_schema` lies.
+    places: Arc<Places>,
     /// The meta columns that are left null, or made from the key.
     unread: Arc<[usize]>,
     makes_record_keys: bool,
@@ -131,7 +133,8 @@ impl Reader {
         let makes_record_keys = codec.is_one_text();
         let unread =
             [meta::RECORD_KEY, meta::PARTITION_PATH, meta::FILE_NAME][usize::from(!makes_record_keys)..].into();
-        Ok(Self { table: table.clone(), stored_schema, codec, unread, makes_record_keys, predicate: None })
+        let places = Arc::new(Places::of_names(stored_schema.fields().iter().map(|field| field.name().as_str())));
+        Ok(Self { table: table.clone(), stored_schema, codec, places, unread, makes_record_keys, predicate: None })
     }
 
     /// A reader of some columns alone. It cannot look keys up, and merges only `with_keys`.
@@ -139,13 +142,15 @@ impl Reader {
         let key = if with_keys { schema.key.clone() } else { Vec::new() };
         let columns = schema.columns.iter().filter(|column| is_wanted(&column.name) || key.contains(&column.name));
         let unread = (0..meta::COUNT).filter(|&column| !is_wanted(META_COLUMNS[column])).collect();
-        let all =
-            Self::new(table, &Schema { columns: columns.cloned().collect(), key, labels_key: schema.labels_key })?;
+        let all = Self::new(
+            table,
+            &Schema { labels_key: schema.labels_key, ..Schema::new(columns.cloned().collect(), key) },
+        )?;
         Ok(Self { unread, makes_record_keys: false, ..all })
     }
 
     fn reads(&self, name: &str) -> bool {
-        self.stored_schema.fields().find(name).is_some_and(|(at, _)| !self.unread.contains(&at))
+        self.places.find(name).is_some_and(|at| !self.unread.contains(&at))
     }
 
     /// A reader of every column as it is stored.
