@@ -252,6 +252,9 @@ pub struct Cursor {
     pub topic_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster_id: Option<String>,
+    /// By partition. A broker that has lost records no longer has these.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub last_records: BTreeMap<i32, LastRecord>,
     /// How many seeks there have been. Records that were read before a seek are void after it.
     pub seeks: u64,
     /// The topic's ends when it was found to have grown. Until they are reached, one key can have records waiting in
@@ -281,6 +284,13 @@ pub struct Cursor {
 pub struct Mark {
     pub place: Option<String>,
     pub source_ms: i64,
+}
+
+/// The last record that a table has read in a partition, with the epoch of the leader that wrote it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LastRecord {
+    pub offset: i64,
+    pub epoch: i32,
 }
 
 /// What a derived table's rows are the result of.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::Epochs;
 use crate::error::Result;
 use crate::ledger::{Cursor, OffsetRange, Offsets};
 use crate::table::state::State;
@@ -18,6 +19,7 @@ pub struct Origin {
     pub ends: Offsets,
     /// The table's count of seeks when reading began.
     pub seeks: u64,
+    pub epochs: Epochs,
 }
 
 impl Origin {
@@ -62,6 +64,10 @@ impl Origin {
         for (partition, (first, last, last_record)) in spans {
             let from = cursor.offsets.insert(partition, last + 1).unwrap_or(first);
             ranges.push(OffsetRange { topic: state.settings.topic.clone(), partition, from, to: last + 1 });
+            match self.epochs.last_record(partition, last) {
+                Some(record) => cursor.last_records.insert(partition, record),
+                None => cursor.last_records.remove(&partition),
+            };
             if let Some((part, row)) = last_record {
                 cursor.last_deletes.remove(&partition);
                 cursor.last_deletes.extend(
