@@ -40,6 +40,9 @@ pub enum Change {
     Plan {
         instant: Instant,
         groups: Vec<String>,
+        /// The planner's `ENCODER_VERSION`.
+        #[serde(default)]
+        encoder: u32,
     },
     /// Says how a pending plan is to be executed from now on.
     Assign {
@@ -87,8 +90,8 @@ pub enum Change {
 }
 
 impl Change {
-    pub fn plan(instant: Instant, groups: Vec<String>, _encoder: u32) -> Self {
-        Self::Plan { instant, groups }
+    pub fn plan(instant: Instant, groups: Vec<String>, encoder: u32) -> Self {
+        Self::Plan { instant, groups, encoder }
     }
 }
 

@@ -93,6 +93,9 @@ pub struct Plan {
     pub slices: Vec<Arc<Slice>>,
     #[serde(default)]
     pub runner: Runner,
+    /// Only a release with this `ENCODER_VERSION` may write its base files.
+    #[serde(default)]
+    pub encoder: u32,
 }
 
 impl Slice {
@@ -157,7 +160,7 @@ impl State {
                 self.apply_commit(commit)?;
                 commit.completed
             }
-            Change::Plan { instant, groups } => {
+            Change::Plan { instant, groups, encoder } => {
                 let slices = groups.iter().map(|group| self.slices.get(group).cloned()).collect::<Option<_>>();
                 let slices = slices.ok_or_else(|| Error::damaged("it plans to compact an unknown file group"))?;
                 let runner =
@@ -170,6 +173,7 @@ impl State {
                         schema: self.schema.clone(),
                         slices,
                         runner,
+                        encoder: *encoder,
                     }),
                 );
                 *instant
