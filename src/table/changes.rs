@@ -31,6 +31,14 @@ pub enum Op {
     Skip,
 }
 
+/// Where a row stands in a snapshot of the whole source table. An incremental snapshot is none.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SnapshotMark {
+    First,
+    Within,
+    Last,
+}
+
 #[derive(Debug, Clone)]
 pub struct Event {
     pub partition: i32,
@@ -52,6 +60,17 @@ pub struct Note {
     pub unavailable: Vec<String>,
     /// In the create half of a key change: the old key's sort key and hash.
     pub old_key: Option<(Vec<u8>, u64)>,
+}
+
+/// Why a record's key may not name one row of the source.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum KeyDoubt {
+    /// A part of it is null, and a unique constraint lets any number of rows share such a key.
+    NullPart,
+    /// It comes from the `key` setting, and the source tells its rows apart by these other columns.
+    Configured(Arc<[String]>),
+    /// A tombstone's Kafka key is a plain value, which no row shows to be the key.
+    Plain,
 }
 
 impl Note {
