@@ -160,8 +160,12 @@ impl<'a> Life<'a> {
             subscribed => subscribed,
         }?;
         // With columns, messages need no schema.
-        let settings =
-            Settings { columns: Some("id string".into()), format: Some(Format::Rows), ..Settings::default() };
+        let settings = Settings {
+            topic: topic.name().into(),
+            columns: Some("id string".into()),
+            format: Some(Format::Rows),
+            ..Settings::default()
+        };
         group
             .add_transaction_topic(Decoder::new(Arc::new(settings), None, self.daemon.registry.clone())?, subscription);
         Ok(())
