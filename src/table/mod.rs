@@ -33,6 +33,7 @@ use std::sync::{Arc, Mutex};
 pub use changes::{Changes, Event, KeyDoubt, NO_PARTITION, Note, Op, RESTORED, SnapshotMark};
 pub use consumers::{ConsumerInfo, check_name};
 pub use dead_letters::DeadLetter;
+pub use erased::ErasedKeys;
 pub use history::TimelineRow;
 pub use inspect::{FileSlice, Location};
 pub use pull::Pull;
