@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use config::{ConfigError, FileFormat, Format, Map, Value, ValueKind};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
-use super::{Config, Secret};
+use super::{Config, Secret, nearest};
 use crate::error::{Error, Result};
 
 type Variables = BTreeMap<String, String>;
@@ -134,17 +135,18 @@ fn explain(error: &ConfigError, key: Option<&str>) -> Error {
             let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
             match quoted.split_first().filter(|_| message.starts_with("unknown field")) {
                 Some((unknown, known)) => {
-                    let likeness = |name: &&&str| (strsim::jaro_winkler(&unknown.to_lowercase(), name) * 1e6) as u32;
-                    format!(
-                        "unknown key `{unknown}`{}; the nearest known key is `{}`",
-                        at(key),
-                        known.iter().max_by_key(likeness).unwrap_or(&"")
-                    )
+                    let nearest = nearest(unknown, known.iter().copied()).unwrap_or_default();
+                    format!("unknown key `{unknown}`{}; the nearest known key is `{nearest}`", at(key))
                 }
                 None => format!("{message}{}", at(key)),
             }
         }
     })
+}
+
+/// A setting whose values are words of an enum. It is read as JSON, whose error for another word lists those allowed.
+pub fn choice<'a, D: Deserializer<'a>, T: DeserializeOwned>(from: D) -> Result<T, D::Error> {
+    serde_json::from_value(serde_json::Value::deserialize(from)?).map_err(serde::de::Error::custom)
 }
 
 /// One secret or a list of them.

@@ -6,6 +6,8 @@ mod groups;
 mod hive;
 mod http;
 mod load;
+mod names;
+mod private;
 mod settings;
 mod spark;
 mod table;
@@ -23,7 +25,8 @@ pub use adoption::{Adoption, Folders};
 pub use flight::FlightConfig;
 pub use hive::HiveConfig;
 pub use http::HttpConfig;
-pub use settings::{CompactOn, Decimals, Format, OnBadRecord, Rollup, Settings, TableType};
+pub use names::{is_near_miss, listed, nearest};
+pub use settings::{CompactOn, Decimals, Format, LargeNulls, OnBadRecord, Rollup, Settings, Snapshots, TableType};
 pub use spark::SparkConfig;
 pub use table::TableConfig;
 pub use units::{Size, Span};
@@ -90,7 +93,7 @@ pub struct OauthConfig {
 pub struct RegistryConfig {
     /// It may hold a password.
     pub url: Secret,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "load::choice")]
     pub kind: RegistryKind,
     pub username: Option<String>,
     pub password: Option<Secret>,

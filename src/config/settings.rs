@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 
-use super::{Adoption, Folders, Secret};
+use super::{Adoption, Folders, nearest};
 use crate::error::{Error, Result};
-use crate::schema::PARTITION_COLUMN;
+use crate::schema::assume::{OnReplacedColumn, OnReturningColumn, OnUnknownDefault};
 use crate::schema::partition::{Field, Transform};
 use crate::schema::sql::Declared;
-use crate::schema::text::{hex, parse_hex};
+use crate::schema::text::parse_hex;
+use crate::schema::{PARTITION_COLUMN, Schema};
 
 const DEFAULT_FILE_GROUP_BYTES: u64 = 128 << 20;
 const DAY_MS: i64 = 24 * 3600 * 1000;
@@ -48,13 +48,32 @@ pub struct Settings {
     pub hash: Vec<String>,
     /// Columns that are stored as they are sent, without their logical type.
     pub raw: Vec<String>,
-    /// The key for `hash`, if the config gave none.
+    /// Those of `exclude` that the source is known to have had, so that a rename of one can be noticed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub excluded_in_source: Vec<String>,
+    /// Whether files may still hold values of a column that has since become private.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_purge_due: bool,
+    /// False if the rows were written when `hash` matched only a name's exact case.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub hashes_any_case: bool,
+    /// The key for `hash`, in a table that was made when the config needed none.
     pub generated_hash_key: Option<String>,
     /// Tells whether the config's `hash_key` is still the same, without storing it.
     pub hash_key_digest: Option<String>,
     pub unavailable_value: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub large_nulls: Option<LargeNulls>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshots: Option<Snapshots>,
     pub decimals: Option<Decimals>,
     pub on_bad_record: OnBadRecord,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_replaced_column: Option<OnReplacedColumn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_returning_column: Option<OnReturningColumn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_unknown_default: Option<OnUnknownDefault>,
     pub compact_after_commits: Option<usize>,
     pub compact_after_ms: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -108,6 +127,26 @@ pub enum Rollup {
     Var,
 }
 
+/// What a null over a stored value of TOAST size means, in a type that has no placeholder.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LargeNulls {
+    /// The update left the value alone.
+    Unchanged,
+    /// The update set it to null.
+    Null,
+}
+
+/// Whether a repeated snapshot holds every row of the source.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Snapshots {
+    /// It does, so the rows that it lacks are deleted.
+    Whole,
+    /// It may be filtered, so the rows that it lacks stay.
+    Partial,
+}
+
 /// How a decimal is spelled in a JSON string that has no schema.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -122,11 +161,6 @@ pub enum OnBadRecord {
     #[default]
     DeadLetter,
     Stop,
-}
-
-pub(super) fn digest(key: &Secret) -> String {
-    // No column's value is hashed to this, since it is not UTF-8.
-    hex(&hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes()), b"\xffvarved").as_ref()[..8])
 }
 
 impl Settings {
@@ -181,46 +215,53 @@ impl Settings {
         bytes.ok_or_else(|| Error::config("`unavailable_value` must be some text, or `hex:` and pairs of hex digits"))
     }
 
-    /// The key for `hash`: the config's, if it is the one that the table was written with, or the table's own.
-    pub fn hash_key(&self, configured: Option<&Secret>) -> Result<Option<hmac::Key>> {
-        if self.hash_key_digest.is_some() && self.hash_key_digest != configured.map(digest) {
-            return Err(Error::config("the table hashes columns with a `hash_key`; give the config that holds it"));
-        }
-        let key = configured.map(Secret::expose).or(self.generated_hash_key.as_deref());
-        Ok(key.map(|key| hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes())))
+    /// Until its callers use `State::settings_after`.
+    pub fn succeeding(self, stored: Option<&Self>, has_rows: bool, _fresh_key: &str) -> Result<Self> {
+        let key = if has_rows { vec![String::new()] } else { Vec::new() };
+        self.following(stored, &Schema::new(Vec::new(), key))
     }
 
-    /// These settings as the successor of the stored ones. Once a table has rows, some can no longer change.
-    pub fn succeeding(mut self, stored: Option<&Self>, has_rows: bool, fresh_key: &str) -> Result<Self> {
+    /// These settings as the successor of the stored ones. Once a table has columns, some can no longer change.
+    pub fn following(mut self, stored: Option<&Self>, schema: &Schema) -> Result<Self> {
         stored.iter().filter(|stored| stored.adoption.is_some()).for_each(|adopted| self.inherit(adopted));
         self.is_type_given = false;
-        if !self.hash.is_empty() && self.hash_key_digest.is_none() {
-            self.generated_hash_key =
-                stored.and_then(|stored| stored.generated_hash_key.clone()).or(Some(fresh_key.into()));
+        if let Some(stored) = stored {
+            self.keep_fixed(stored, schema)?;
         }
-        let Some(stored) = stored else { return Ok(self) };
-        let sorted = |names: &[String]| format!("{:?}", names.iter().collect::<std::collections::BTreeSet<_>>());
+        let none = Self::default();
+        let stored = stored.unwrap_or(&none);
+        self.succeed_in_hashing(stored, schema)?;
+        self.succeed_in_excluding(stored, schema)?;
+        Ok(self)
+    }
+
+    /// Refuses a change of what the stored rows depend on, and takes over what no config sets.
+    fn keep_fixed(&mut self, stored: &Self, schema: &Schema) -> Result<()> {
+        let has_rows = schema.is_defined();
         let type_name = |settings: &Self| serde_json::json!(settings.table_type).to_string();
         let is_set = |settings: &Self| String::from(if settings.sql.is_some() { "a query" } else { "none" });
-        // More columns may be rolled up later.
-        let keeps_rollup = stored.rollup.iter().all(|(name, rollup)| self.rollup.get(name) == Some(rollup));
+        // More columns may be rolled up later, and a rollup that never had an effect may go.
+        let has_effect = |name: &str, rollup: &Rollup| {
+            let column = schema.index_of(name).map(|at| &schema.columns[at]);
+            let is_usable =
+                column.is_some_and(|column| column.kind.is_number() || matches!(rollup, Rollup::Min | Rollup::Max));
+            is_usable && schema.key.iter().all(|key| key != name)
+        };
+        let keeps_rollup = stored
+            .rollup
+            .iter()
+            .all(|(name, rollup)| self.rollup.get(name) == Some(rollup) || !has_effect(name, rollup));
         let rollup = |settings: &Self| serde_json::json!(settings.rollup).to_string();
         let fixed = [
-            ("sql", is_set(stored), is_set(&self), has_rows),
-            ("rollup", rollup(stored), rollup(&self), has_rows && !keeps_rollup),
+            ("sql", is_set(stored), is_set(self), has_rows),
+            ("rollup", rollup(stored), rollup(self), has_rows && !keeps_rollup),
             ("topic", format!("{:?}", stored.topic), format!("{:?}", self.topic), !stored.topic.is_empty()),
-            ("type", type_name(stored), type_name(&self), has_rows),
-            ("hash", sorted(&stored.hash), sorted(&self.hash), has_rows),
+            ("type", type_name(stored), type_name(self), has_rows),
         ];
         if let Some((setting, old, new, _)) = fixed.iter().find(|(_, old, new, is_fixed)| *is_fixed && old != new) {
             return Err(Error::config(format!(
                 "`{setting}` is {new}, but the table was made with {old}; put it back, or choose a new `name`"
             )));
-        }
-        if has_rows && self.hash_key_digest != stored.hash_key_digest {
-            return Err(Error::config(
-                "`hash_key` is not the one that the table was made with; put it back, or choose a new `name`",
-            ));
         }
         if has_rows && self.partition_by != stored.partition_by {
             // A config may lag behind `alter`.
@@ -236,7 +277,7 @@ impl Settings {
         self.name = stored.name.clone();
         (self.former_partition_by, self.renamed) = (stored.former_partition_by.clone(), stored.renamed.clone());
         self.keeps_partition_column = stored.keeps_partition_column;
-        Ok(self)
+        Ok(())
     }
 
     /// Checks the column names against each other, and against `columns` if there is one.
@@ -252,21 +293,35 @@ impl Settings {
             ("ordering_field", ordering),
             ("hash", &self.hash),
         ];
+        let declared: Option<Vec<String>> =
+            declared.map(|columns| columns.iter().map(|column| column.column().name).collect());
+        let declared: Option<Vec<&str>> = declared.as_ref().map(|names| names.iter().map(String::as_str).collect());
         for (setting, names) in lists {
             for (at, name) in names.iter().enumerate() {
+                let is_it = |column: &&str| column == name || (setting == "hash" && self.is_same_column(name, column));
                 let clash = if names[..at].contains(name) {
-                    "twice"
-                } else if self.exclude.contains(name) {
-                    "and so does `exclude`"
-                } else if matches!(setting, "ordering_field" | "rollup") && self.hash.contains(name) {
-                    "and so does `hash`, which would destroy its order"
-                } else if declared.is_some_and(|columns| columns.iter().all(|column| column.column().name != *name)) {
-                    "but `columns` does not"
+                    "twice".into()
+                } else if self.excludes(name) {
+                    "and so does `exclude`".into()
+                } else if matches!(setting, "ordering_field" | "rollup") && self.hashes(name) {
+                    "and so does `hash`, which would destroy its order".into()
+                } else if setting == "rollup" && self.key.contains(name) {
+                    "which is part of the key".into()
+                } else if let Some(columns) = declared.as_ref().filter(|columns| !columns.iter().any(is_it)) {
+                    let nearest = nearest(name, columns.iter().copied()).unwrap_or_default();
+                    format!("but `columns` does not; the nearest is `{nearest}`")
                 } else {
                     continue;
                 };
                 return Err(Error::config(format!("`{setting}` names `{name}` {clash}")));
             }
+        }
+        let Some(columns) = declared else { return Ok(()) };
+        if let Some(name) = self.raw.iter().find(|name| !columns.contains(&name.as_str())) {
+            let nearest = nearest(name, columns).unwrap_or_default();
+            return Err(Error::config(format!(
+                "`raw` names `{name}` but `columns` does not; the nearest is `{nearest}`"
+            )));
         }
         Ok(())
     }

@@ -7,10 +7,11 @@ use regex::Regex;
 use serde::Deserialize;
 
 use super::{
-    CompactOn, Decimals, Format, OnBadRecord, Rollup, Secret, Settings, Size, Span, TableType, is_plain_name, load,
-    settings,
+    CompactOn, Decimals, Format, LargeNulls, OnBadRecord, Rollup, Secret, Settings, Size, Snapshots, Span, TableType,
+    is_plain_name, load, private,
 };
 use crate::error::{Error, Result};
+use crate::schema::assume::{OnReplacedColumn, OnReturningColumn, OnUnknownDefault};
 use crate::schema::{partition, sql, stored_name};
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -25,13 +26,15 @@ pub struct TableConfig {
     #[serde(deserialize_with = "load::names")]
     key: Vec<String>,
     columns: Option<String>,
+    #[serde(deserialize_with = "load::choice")]
     format: Option<Format>,
-    #[serde(rename = "type")]
+    #[serde(rename = "type", deserialize_with = "load::choice")]
     table_type: Option<TableType>,
     #[serde(deserialize_with = "load::names")]
     partition_by: Vec<String>,
     ordering_field: Option<String>,
     remember_deletes: Option<Span>,
+    #[serde(deserialize_with = "load::choice")]
     rollup: BTreeMap<String, Rollup>,
     #[serde(deserialize_with = "load::names")]
     exclude: Vec<String>,
@@ -41,12 +44,25 @@ pub struct TableConfig {
     #[serde(deserialize_with = "load::names")]
     raw: Vec<String>,
     unavailable_value: Option<String>,
+    #[serde(deserialize_with = "load::choice")]
+    large_nulls: Option<LargeNulls>,
+    #[serde(deserialize_with = "load::choice")]
+    snapshots: Option<Snapshots>,
+    #[serde(deserialize_with = "load::choice")]
     decimals: Option<Decimals>,
+    #[serde(deserialize_with = "load::choice")]
     on_bad_record: OnBadRecord,
+    #[serde(deserialize_with = "load::choice")]
+    on_replaced_column: Option<OnReplacedColumn>,
+    #[serde(deserialize_with = "load::choice")]
+    on_returning_column: Option<OnReturningColumn>,
+    #[serde(deserialize_with = "load::choice")]
+    on_unknown_default: Option<OnUnknownDefault>,
     commit_interval: Option<Span>,
     pub commit_records: Option<usize>,
     compact_after_commits: Option<usize>,
     compact_after: Option<Span>,
+    #[serde(deserialize_with = "load::choice")]
     compact_on: Option<CompactOn>,
     file_group_size: Option<Size>,
     retain: Option<Span>,
@@ -110,10 +126,15 @@ impl TableConfig {
             exclude: stored(&self.exclude),
             hash: stored(&self.hash),
             raw: stored(&self.raw),
-            hash_key_digest: self.hash_key.as_ref().map(settings::digest),
+            hash_key_digest: self.hash_key.as_ref().map(private::digest),
             unavailable_value: self.unavailable_value.clone(),
+            large_nulls: self.large_nulls,
+            snapshots: self.snapshots,
             decimals: self.decimals,
             on_bad_record: self.on_bad_record,
+            on_replaced_column: self.on_replaced_column,
+            on_returning_column: self.on_returning_column,
+            on_unknown_default: self.on_unknown_default,
             compact_after_commits: self.compact_after_commits,
             compact_after_ms: self.compact_after.map(Span::ms),
             file_group_bytes: self.file_group_size.map(|size| size.0),
@@ -212,6 +233,11 @@ impl TableConfig {
             ("hash", !self.hash.is_empty()),
             ("raw", !self.raw.is_empty()),
             ("unavailable_value", self.unavailable_value.is_some()),
+            ("large_nulls", self.large_nulls.is_some()),
+            ("snapshots", self.snapshots.is_some()),
+            ("on_replaced_column", self.on_replaced_column.is_some()),
+            ("on_returning_column", self.on_returning_column.is_some()),
+            ("on_unknown_default", self.on_unknown_default.is_some()),
             ("commit_records", self.commit_records.is_some()),
         ];
         match of_topics.iter().find(|(_, is_set)| *is_set) {

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::support::{Lake, PLACEHOLDER, Topic, files_in};
 
-const SETTINGS: &str = "exclude = [\"ssn\"]\nhash = [\"email\"]";
+const SETTINGS: &str = "exclude = [\"ssn\"]\nhash = [\"email\"]\nhash_key = \"k\"";
 
 fn people() -> Topic {
     Topic::new("id:int64 email:string ssn:string age:int32")
@@ -34,7 +34,10 @@ fn private_values_reach_no_file_no_dead_letter_and_no_log() {
     for file in files_in(&lake.path("lake")) {
         assert!(!String::from_utf8_lossy(&std::fs::read(&file).unwrap()).contains("SECRET"), "{file:?}");
     }
-    assert_eq!(lake.select("dead-letters replay TABLE", "outcome"), json!([["refused"], ["refused"]]));
+    assert_eq!(
+        lake.select("dead-letters replay TABLE --config varved.toml", "outcome"),
+        json!([["refused"], ["refused"]])
+    );
 }
 
 #[test]
@@ -52,7 +55,7 @@ fn a_hash_is_hmac_sha256_and_its_key_cannot_change() {
 
 #[test]
 fn a_misspelled_private_column_stops_the_table_before_it_stores_the_real_one() {
-    for settings in ["hash = \"emial\"", "exclude = \"snn\""] {
+    for settings in ["hash = \"emial\"\nhash_key = \"k\"", "exclude = \"snn\""] {
         let lake = Lake::new(settings);
         lake.ingest(people().upsert(json!([1, "a", "b", 1])))
             .fails(1, &[settings.split('"').nth(1).unwrap(), "the columns are"]);
