@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::cdc::redact::{is_replayable, redact};
 use crate::cdc::{Decoder, Records};
 use crate::error::Result;
 use crate::ledger::DataFile;
 use crate::table::write::{Committed, Writer};
 use crate::table::{Changes, DeadLetter, Op, Table};
+
+const REDACTED: &str = "redaction took values from the letter, so only a `varved seek` back to its record can store it";
 
 /// What became of one dead letter in a replay.
 #[derive(Debug, Clone, Serialize)]
@@ -51,8 +54,11 @@ pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
         let skipped: BTreeSet<(i32, i64)> = skipped.into_iter().collect();
         let refused: BTreeMap<(i32, i64), String> =
             refused.into_iter().map(|again: DeadLetter| ((again.partition, again.offset), again.reason)).collect();
-        for DeadLetter { topic, partition, offset, .. } in letters {
+        for letter in letters {
+            let is_lost = !is_replayable(&table.state().settings, &letter);
+            let DeadLetter { topic, partition, offset, .. } = letter;
             let (outcome, reason) = match refused.get(&(partition, offset)) {
+                Some(reason) if is_lost => ("refused", Some(format!("{reason}; {REDACTED}"))),
                 Some(reason) => ("refused", Some(reason.clone())),
                 None if skipped.contains(&(partition, offset)) => ("skipped", Some("its key has changed since".into())),
                 None => ("stored", None),
@@ -65,9 +71,8 @@ pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
 
 async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Result<Vec<Changes>> {
     let mut parts = Vec::new();
-    // The bytes of a redacted letter are not the record: its hashed columns are null, and a tombstone may be none.
-    let is_lost =
-        |letter: &DeadLetter| letter.redacted && (letter.payload.is_none() || !table.state().settings.hash.is_empty());
+    let settings = table.state().settings.clone();
+    let is_lost = |letter: &DeadLetter| !is_replayable(&settings, letter);
     for run in letters.chunk_by(|a, b| is_lost(a) == is_lost(b)) {
         if is_lost(&run[0]) {
             parts.push(Changes::refused(run)?);
@@ -85,13 +90,14 @@ async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Res
         }
         decoder.fetch_schemas(table.env(), &records).await;
         let mut decoded = decoder.decode(&records)?;
-        for (event, letter) in
-            decoded.iter_mut().flat_map(|part| &mut part.events).zip(run).filter(|(event, _)| event.op == Op::Truncate)
-        {
-            event.refuse(DeadLetter {
-                reason: "it is a truncate, which cannot be replayed over later rows".into(),
-                ..letter.clone()
-            });
+        for (event, letter) in decoded.iter_mut().flat_map(|part| &mut part.events).zip(run) {
+            if event.op == Op::Truncate {
+                let reason = "it is a truncate, which cannot be replayed over later rows".into();
+                event.refuse(DeadLetter { reason, ..letter.clone() });
+            } else if let Some(again) = event.note.as_mut().filter(|_| letter.redacted).map(Arc::make_mut) {
+                // The decoder cannot tell the nulls that redaction left from the source's own.
+                again.letter = redact(&settings, DeadLetter { reason: again.letter.reason.clone(), ..letter.clone() });
+            }
         }
         parts.extend(decoded);
     }

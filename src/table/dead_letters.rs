@@ -33,6 +33,12 @@ pub struct DeadLetter {
     pub payload: Option<Vec<u8>>,
     /// The names and values of those headers that decoding reads.
     pub(crate) headers: Vec<(String, Vec<u8>)>,
+    /// In a redacted letter that kept its bytes: the fields whose values were replaced by null.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) nulled: Option<Vec<String>>,
+    /// A hash of its Kafka key, by which a later placeholder knows that its stored row has missed this record.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) key_fingerprint: Option<u64>,
 }
 
 impl DeadLetter {
@@ -40,6 +46,11 @@ impl DeadLetter {
         size_of::<Self>()
             + self.reason.len()
             + [&self.key, &self.payload].into_iter().flatten().map(Vec::len).sum::<usize>()
+    }
+
+    /// The same letter with only its coordinates and its reason.
+    pub(crate) fn without_bytes(self) -> Self {
+        Self { redacted: true, key: None, payload: None, headers: Vec::new(), nulled: None, ..self }
     }
 
     /// Where it is in Kafka, and what is wrong.
