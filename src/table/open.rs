@@ -117,10 +117,9 @@ impl Table {
 
     /// Records the settings, if they changed.
     pub(crate) async fn configure(&self, settings: &Settings) -> Result<Arc<State>> {
-        let fresh_key = format!("{:032x}", self.env().random());
         let configure = |state: &State| {
             let stored = (state.own_entry > 0).then_some(&*state.settings);
-            let next = settings.clone().succeeding(stored, state.schema.is_defined(), &fresh_key)?;
+            let next = state.settings_after(settings)?;
             Ok((stored != Some(&next)).then(|| Change::Configure(Arc::new(next))))
         };
         self.decide(configure).await
