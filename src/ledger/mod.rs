@@ -7,6 +7,7 @@
 mod backend;
 mod entry;
 mod postgres;
+mod seen;
 mod site;
 mod store;
 mod transfer;
@@ -21,6 +22,7 @@ use crate::error::{Error, Result};
 pub use backend::{Ledger, Member, SEALED};
 pub use entry::*;
 pub use postgres::{Database, without_password};
+pub use seen::*;
 pub use site::{Forward, Home, Site};
 use store::StoreLedger;
 pub use transfer::{clear, copy_entries, copy_own, move_ledger};

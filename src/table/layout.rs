@@ -22,6 +22,11 @@ pub fn kept_rows(instant: Instant, number: usize) -> String {
     format!("{OWN_FOLDER}/kept/{instant}_{number}.blocks")
 }
 
+/// The fingerprints of the records that a commit added to a rollup.
+pub fn counted(instant: Instant) -> String {
+    format!("{OWN_FOLDER}/kept/{instant}.counted")
+}
+
 pub fn dead_letters(instant: Instant, number: usize) -> String {
     format!("{OWN_FOLDER}/dead-letters/{instant}_{number}.jsonl")
 }
