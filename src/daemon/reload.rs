@@ -11,6 +11,7 @@ use crate::config::Config;
 use crate::env::lock;
 use crate::error::{Error, Result};
 use crate::table::Table;
+use crate::table::state::State;
 
 impl Daemon {
     /// Makes [`Self::run`] go on with these tables: some may be added, removed, changed, paused or resumed. Stopped tables
@@ -64,7 +65,8 @@ impl Shared {
     pub(super) async fn stored_table(&self, topic: &str) -> Result<Option<Table>> {
         let Some(settings) = self.config.table_for(topic).map(|table| table.settings(topic)) else { return Ok(None) };
         let Some(table) = Table::find(&self.warehouse.child(&settings.name)?, &self.env).await? else {
-            return Ok(None);
+            let fits = State::default().settings_after(&settings);
+            return fits.map(|_| None).map_err(|error| error.within(format!("table {}", settings.name)));
         };
         let (state, place) = (table.state(), format!("table {}", settings.name));
         if settings.group != state.settings.group {
@@ -76,9 +78,7 @@ impl Shared {
                 format!("`key` is {key:?}, but the table was made with {made:?}; put it back, or choose a new `name`");
             return Err(Error::config(cause).within(place));
         }
-        settings
-            .succeeding(Some(&state.settings), state.schema.is_defined(), "")
-            .map_err(|error| error.within(place))?;
+        state.settings_after(&settings).map_err(|error| error.within(place))?;
         Ok(Some(table))
     }
 }
