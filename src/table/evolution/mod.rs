@@ -1,0 +1,1 @@
+//! Following the source's changes of columns, which show only as new shapes of its records.
