@@ -22,6 +22,7 @@ impl Backoff {
 
     /// Logs why a table must try again, and waits as suits the cause.
     pub async fn after(&mut self, error: &Error, table: &str, env: &Env) {
+        let error = error.without_values();
         if error.kind() == ErrorKind::Conflict {
             tracing::info!(table, "trying again: {error}");
             return self.wait_briefly(env).await;

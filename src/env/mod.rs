@@ -5,9 +5,11 @@
 mod backoff;
 mod cache;
 mod cpu;
+mod listener;
 mod memory;
 mod meter;
 mod spark;
+mod tasks;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -18,9 +20,11 @@ use rand::{RngExt, SeedableRng};
 pub use backoff::Backoff;
 pub use cache::Cache;
 pub use cpu::Cpu;
+pub use listener::{Connection, Listener};
 pub use memory::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES, Memory, Reservation, resident_bytes};
 pub use meter::{Call, Meter};
 pub use spark::Spark;
+use tasks::Restarts;
 
 /// The wall clock. It may jump either way: no guarantee rests on it. Waiting uses tokio's clock.
 pub trait Clock: Send + Sync {
@@ -48,6 +52,7 @@ pub struct Env {
     pub ledger_url: OnceLock<String>,
     /// What compacts the tables that ask for it.
     pub spark: OnceLock<Spark>,
+    pub restarts: Restarts,
     random: Mutex<StdRng>,
 }
 
@@ -78,6 +83,7 @@ impl Env {
             bloom_noise: 0,
             ledger_url: OnceLock::new(),
             spark: OnceLock::new(),
+            restarts: Restarts::default(),
             random: Mutex::new(random),
         }
     }
