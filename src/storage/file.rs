@@ -39,7 +39,7 @@ fn write_checksums(out: &mut String, bytes: &[u8]) {
 impl Storage {
     /// Reads a file that another program wrote, for its size and checksums.
     pub async fn survey(&self, path: &str) -> Result<StoredFile> {
-        let missing = || Error::damaged(format!("{} is missing", self.locate(path)));
+        let missing = || Error::damaged(format!("{} is missing", self.locate(path))).naming_file(path);
         let (size, mut checksums) = (self.size(path).await?.ok_or_else(missing)?, String::new());
         for start in (0..size).step_by(PART_BYTES) {
             let part = self.get_range(path, start..size.min(start + PART_BYTES as u64)).await?;
@@ -186,6 +186,7 @@ impl FileReader {
     /// An error that names the file.
     pub fn damaged(&self, cause: impl std::fmt::Display) -> Error {
         Error::damaged(format!("{} {cause}; run `varved verify`", self.storage.locate(&self.file.path)))
+            .naming_file(&self.file.path)
     }
 
     pub async fn read(&mut self, range: Range<u64>) -> Result<Bytes> {
@@ -247,7 +248,8 @@ impl FileReader {
                 let file = self.storage.locate(&self.file.path);
                 return Err(Error::conflict(format!(
                     "{file} expired while it was being read; try again, or raise `retain`"
-                )));
+                ))
+                .naming_file(&self.file.path));
             }
         }
         let Some(bytes) = bytes else { return Ok(Err("is missing".into())) };

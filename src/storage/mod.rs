@@ -171,7 +171,7 @@ impl Storage {
             _ if local::is_permanent(error) => ErrorKind::Input,
             _ => ErrorKind::Unavailable,
         };
-        Error::new(kind, format!("cannot {verb} {}: {}", self.locate(path), with_causes(error)))
+        Error::new(kind, format!("cannot {verb} {}: {}", self.locate(path), with_causes(error))).naming_file(path)
     }
 
     /// A whole file, if it exists.
