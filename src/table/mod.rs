@@ -4,6 +4,7 @@ mod changes;
 mod consumers;
 mod dead_letters;
 mod erased;
+pub mod evolution;
 mod history;
 pub mod index;
 mod inspect;
