@@ -67,6 +67,7 @@ pub struct TableConfig {
     file_group_size: Option<Size>,
     retain: Option<Span>,
     wait_for_consumers: Option<Span>,
+    pub accept_expired_start: bool,
     pub(super) paused: bool,
     #[serde(skip)]
     pub(super) pattern: Option<Pattern>,
@@ -238,6 +239,7 @@ impl TableConfig {
             ("on_replaced_column", self.on_replaced_column.is_some()),
             ("on_returning_column", self.on_returning_column.is_some()),
             ("on_unknown_default", self.on_unknown_default.is_some()),
+            ("accept_expired_start", self.accept_expired_start),
             ("commit_records", self.commit_records.is_some()),
         ];
         match of_topics.iter().find(|(_, is_set)| *is_set) {
