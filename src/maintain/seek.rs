@@ -32,6 +32,7 @@ pub async fn seek(table: &Table, to: &Seek) -> Result<()> {
             cursor = Cursor { seeks: cursor.seeks, boundaries: Offsets::new(), ..old.clone() };
             cursor.marks.retain(|partition, _| !offsets.contains_key(partition));
             cursor.offsets.extend(offsets);
+            cursor.last_records.retain(|partition, _| !offsets.contains_key(partition));
             cursor.last_deletes.retain(|partition, _| !offsets.contains_key(partition));
         }
         Ok(Some(Change::Seek { at: state.latest.next(table.env().clock.now_ms()), cursor }))
