@@ -42,13 +42,22 @@ impl Config {
         self.table_for(topic).is_some() || self.group_reading(topic).is_some()
     }
 
-    /// The topic of a table as a transaction's END names it, if that is in this group.
-    pub(crate) fn topic_in_group(&self, group: &str, collection: &str) -> Option<String> {
-        let transactions = self.transaction_topic(group)?;
-        let prefix = transactions.strip_suffix(SUFFIX).or_else(|| self.members(group).find_map(TableConfig::prefix))?;
-        let topic = format!("{prefix}.{collection}")
-            .replace(|letter: char| !letter.is_ascii_alphanumeric() && !"._-".contains(letter), "_");
-        (self.table_for(&topic)?.group.as_deref() == Some(group)).then_some(topic)
+    /// The topics of this group that a table can have, as a transaction's END names it.
+    ///
+    /// Of `database.schema.table`, SQL Server's topics have all three parts and Oracle's the last two. A pattern can match
+    /// both names, and then only the topic that exists tells.
+    pub(crate) fn topics_in_group(&self, group: &str, collection: &str) -> Vec<String> {
+        let transactions = self.transaction_topic(group).unwrap_or_default();
+        let prefix = transactions.strip_suffix(SUFFIX).or_else(|| self.members(group).find_map(TableConfig::prefix));
+        let Some(prefix) = prefix else { return Vec::new() };
+        let without_database = collection.split_once('.').map(|(_, rest)| rest).filter(|rest| rest.contains('.'));
+        let topic_of = |name: &str| {
+            format!("{prefix}.{name}")
+                .replace(|letter: char| !letter.is_ascii_alphanumeric() && !"._-".contains(letter), "_")
+        };
+        let is_member =
+            |topic: &String| self.table_for(topic).is_some_and(|table| table.group.as_deref() == Some(group));
+        [collection].into_iter().chain(without_database).map(topic_of).filter(is_member).collect()
     }
 
     pub(super) fn check_groups(&self) -> Result<()> {

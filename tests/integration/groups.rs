@@ -283,3 +283,25 @@ fn a_reader_beside_the_daemon_never_sees_half_a_transaction() {
     }
     assert_eq!(daemon.terminate(), Some(0));
 }
+
+#[test]
+fn a_transaction_may_name_a_database_that_the_topics_lack() {
+    // Oracle's topics have no database, and SQL Server's do.
+    for topic in ["p.SHOP.ORDERS", "p.PDB.SHOP.ORDERS"] {
+        for selector in [format!("topic = '{topic}'"), "topic_pattern = 'p\\..*'".into()] {
+            let mut source = Source::default();
+            let counts = json!([{"data_collection": "PDB.SHOP.ORDERS", "event_count": 2}]);
+            let end = json!({"status": "END", "id": "0a00", "event_count": 2, "data_collections": counts, "ts_ms": 1});
+            source.send("p.transaction", 0, json!({"id": "0a00"}), end);
+            for id in [1, 2] {
+                let transaction = json!({"id": "0a00", "data_collection_order": id});
+                let value = json!({"before": null, "after": {"ID": id}, "source": {"ts_ms": 1}, "transaction": transaction, "op": "c"});
+                source.send(topic, id % 2, json!({"ID": id}), value);
+            }
+            let lake = lake(&format!("[[table]]\n{selector}\ngroup = \"g\"\ncolumns = \"ID int\""));
+            ingest(&lake, &source.records).ok();
+            assert_eq!(assert_whole(&lake, &source.records), 1);
+            assert_eq!(lake.select(&format!("read lake/{}", topic.replace('.', "_")), ""), json!([[1], [2]]));
+        }
+    }
+}

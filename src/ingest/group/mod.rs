@@ -41,6 +41,8 @@ pub struct Group {
     env: Arc<Env>,
     /// The transaction topic, and then the tables' topics as they become known.
     topics: Vec<String>,
+    /// The second name that a topic may have, with its number, while only transactions have told of it.
+    other_names: BTreeMap<String, usize>,
     members: BTreeMap<usize, Member>,
     inputs: SelectAll<BoxStream<'static, Event>>,
     boundaries_progress: Option<watch::Sender<Progress>>,
@@ -110,6 +112,7 @@ impl Group {
             config,
             env,
             topics: vec![transaction_topic.into()],
+            other_names: BTreeMap::new(),
             members: BTreeMap::new(),
             inputs: SelectAll::new(),
             boundaries_progress: None,
@@ -127,11 +130,25 @@ impl Group {
     }
 
     fn number_of(&mut self, topic: &str) -> usize {
+        if let Some(number) = self.other_names.remove(topic) {
+            self.topics[number] = topic.into();
+        }
         self.topics.iter().position(|known| known == topic).unwrap_or_else(|| {
             self.cutter.silence(self.topics.len());
             self.topics.push(topic.into());
             self.topics.len() - 1
         })
+    }
+
+    /// The number of the topic of a table that a transaction names, if that is in this group.
+    fn number_of_collection(&mut self, collection: &str) -> Option<usize> {
+        let mut names = self.config.topics_in_group(&self.name, collection);
+        if let Some(known) = names.iter().find_map(|name| self.topics.iter().position(|topic| topic == name)) {
+            return Some(known);
+        }
+        let number = self.number_of(names.first()?);
+        self.other_names.extend(names.drain(1..).map(|name| (name, number)));
+        Some(number)
     }
 
     /// Notes that a topic exists, though its table is not open yet.
@@ -255,9 +272,7 @@ impl Group {
             };
             let mut needs = Vec::new();
             for (collection, count) in &boundary.counts {
-                if let Some(topic) = self.config.topic_in_group(&self.name, collection) {
-                    needs.push((self.number_of(&topic), *count));
-                }
+                needs.extend(self.number_of_collection(collection).map(|topic| (topic, *count)));
             }
             let unlisted = self.cutter.push_boundary(&boundary, needs);
             self.refuse_unlisted(unlisted)?;
