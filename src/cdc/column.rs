@@ -18,6 +18,12 @@ use crate::schema::Kind;
 pub struct ColumnBuilder {
     valid: Vec<bool>,
     pub values: Values,
+    /// Whether it holds text, which `values` does not tell from bytes.
+    pub is_text: bool,
+    /// The scale of its decimals.
+    pub scale: u8,
+    /// The timestamps that are finer than a microsecond: each one's row, and its nanoseconds past the value in `values`.
+    pub finer: Vec<(usize, u16)>,
 }
 
 /// A list of ends starts with 0.
@@ -75,11 +81,16 @@ impl ColumnBuilder {
             Kind::List(item) => Values::List { ends: ends(), items: Box::new(Self::new(item, 0)) },
             Kind::Map(value) => {
                 let entry = Values::Struct(vec![Self::new(&Kind::String, 0), Self::new(value, 0)]);
-                Values::List { ends: ends(), items: Box::new(Self { valid: Vec::new(), values: entry }) }
+                Values::List { ends: ends(), items: Box::new(Self::of(entry, 0)) }
             }
             Kind::Struct(fields) => Values::Struct(fields.iter().map(|field| Self::new(&field.kind, rows)).collect()),
         };
-        Self { valid: Vec::with_capacity(rows), values }
+        let scale = if let Kind::Decimal(_, scale) = kind { *scale } else { 0 };
+        Self { is_text: *kind == Kind::String, scale, ..Self::of(values, rows) }
+    }
+
+    fn of(values: Values, rows: usize) -> Self {
+        Self { valid: Vec::with_capacity(rows), values, is_text: false, scale: 0, finer: Vec::new() }
     }
 
     #[inline]
@@ -147,6 +158,7 @@ impl ColumnBuilder {
 
     pub fn truncate(&mut self, rows: usize) {
         self.valid.truncate(rows);
+        while self.finer.pop_if(|(row, _)| *row >= rows).is_some() {}
         let last_end = |ends: &mut Vec<i32>| {
             ends.truncate(rows + 1);
             ends.last().map_or(0, |&end| end as usize)

@@ -7,14 +7,16 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Decoder;
+use super::cloud_event::{self, CloudEvent};
+use super::notice::could_be_notice;
 use super::records::Record;
 use super::registry::SchemaId;
-use super::shape::{image_of, is_envelope};
+use super::shape::is_envelope;
 use super::wire::{Decoded, Field, Input, JsonInput, Node, Refusal, Wire, connect};
 use crate::config::Format;
-use crate::schema::{Kind, stored_name};
+use crate::schema::Kind;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Side {
     Key,
     Value,
@@ -25,14 +27,24 @@ pub enum Body<'a> {
     Avro(&'a [u8]),
 }
 
+impl Body<'_> {
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Json(bytes) => bytes,
+            Self::Avro(datum) => datum,
+        }
+    }
+}
+
 /// The schema of the last key, or of the last value.
 pub struct Framing {
     side: Side,
+    /// `None` for a key that has no schema.
     pub node: Option<Arc<Node>>,
     /// Set whenever `node` becomes another.
     pub has_changed: bool,
-    /// For keys: the values' schema, which types a key that has none.
-    pub value_schema: Option<Arc<Node>>,
+    /// Whether the last value's fields leave it open that it is a [`Notice`](super::notice::Notice).
+    pub could_be_notice: bool,
     known_by: KnownBy,
 }
 
@@ -41,41 +53,57 @@ enum KnownBy {
     Nothing,
     Prefix(Vec<u8>),
     Id(SchemaId),
-    /// A key without a schema.
-    Names,
+    /// The message has no schema, so the `columns` setting gave it.
+    Columns,
 }
 
 /// The members of a JSON object, each with its value as it is written.
 pub fn members(bytes: &[u8]) -> Decoded<Vec<(String, &str)>> {
     let mut input = JsonInput::new(bytes)?;
     let mut found = Vec::new();
-    input.entries(|input, name| input.raw_value().map(|value| found.push((name.to_string(), value))))?;
+    input.entries(|input, name| {
+        // A CloudEvent has its schema in `data`.
+        let value = if matches!(name, "schema" | "data") { input.raw_schema() } else { input.raw_value() };
+        value.map(|value| found.push((name.to_string(), value)))
+    })?;
     input.finish().map(|()| found)
 }
 
 /// The schema and the payload, if these members are Connect's wrapping.
 pub fn unwrap<'a>(members: &[(String, &'a str)]) -> Option<(&'a str, &'a str)> {
-    let find = |wanted: &str| members.iter().find(|(name, _)| name == wanted).map(|(_, value)| *value);
-    let schema =
-        find("schema").filter(|schema| members.len() == 2 && (schema.starts_with('{') || *schema == "null"))?;
-    Some((schema, find("payload")?))
+    let schema = member(members, "schema")
+        .filter(|schema| members.len() == 2 && (schema.starts_with('{') || *schema == "null"))?;
+    Some((schema, member(members, "payload")?))
+}
+
+/// The value of one of an object's [`members`].
+pub fn member<'a>(members: &[(String, &'a str)], wanted: &str) -> Option<&'a str> {
+    members.iter().find(|(name, _)| name == wanted).map(|(_, value)| *value)
 }
 
 impl Framing {
     pub fn new(side: Side) -> Self {
-        Self { side, node: None, has_changed: false, value_schema: None, known_by: KnownBy::Nothing }
+        Self { side, node: None, has_changed: false, could_be_notice: false, known_by: KnownBy::Nothing }
     }
 
     fn set(&mut self, node: &Arc<Node>, known_by: KnownBy) {
         if !self.node.as_ref().is_some_and(|old| Arc::ptr_eq(old, node)) {
-            (self.node, self.has_changed) = (Some(node.clone()), true);
+            self.node = Some(node.clone());
+            self.has_changed = true;
         }
+        self.could_be_notice =
+            known_by != KnownBy::Columns && could_be_notice(node.fields().iter().map(|field| field.name.as_str()));
         self.known_by = known_by;
     }
 
     pub fn forget(&mut self) {
         self.has_changed |= self.node.take().is_some();
         self.known_by = KnownBy::Nothing;
+    }
+
+    /// Whether the last message brought its own schema, or named one.
+    pub fn has_own_schema(&self) -> bool {
+        self.node.is_some() && !matches!(self.known_by, KnownBy::Columns)
     }
 
     /// `None` if there is no body, or a null one.
@@ -90,11 +118,22 @@ impl Framing {
         }
         if let Some((id, datum)) = SchemaId::find(decoder.registry_kind(), self.side, record)? {
             if !matches!(&self.known_by, KnownBy::Id(known) if *known == id) {
-                self.set(&decoder.registered(&id)?, KnownBy::Id(id));
+                self.set_own(decoder, &decoder.registered(id, self.side)?, KnownBy::Id(id))?;
             }
             return Ok(Some(Body::Avro(datum)));
         }
         self.open_json(decoder, bytes)
+    }
+
+    /// Takes the schema that a message brought or named.
+    fn set_own(&mut self, decoder: &Decoder, node: &Arc<Node>, known_by: KnownBy) -> Decoded<()> {
+        if decoder.settings.format != Some(Format::Rows)
+            && cloud_event::is_cloud_event(|name| node.field(name).is_some())
+        {
+            return Err(cloud_event::not_json());
+        }
+        self.set(node, known_by);
+        Ok(())
     }
 
     fn open_json<'a>(&mut self, decoder: &Decoder, bytes: &'a [u8]) -> Decoded<Option<Body<'a>>> {
@@ -104,7 +143,7 @@ impl Framing {
         let members = if may_be_wrapped { members(bytes)? } else { Vec::new() };
         match unwrap(&members) {
             Some((_, "null")) => Ok(None),
-            Some(("null", payload)) => self.open_declared(decoder, payload.as_bytes()).map(Some),
+            Some(("null", payload)) => self.open_without_schema(decoder, payload.as_bytes()).map(Some),
             Some((schema, payload)) => {
                 let payload_at = payload.as_ptr().addr() - bytes.as_ptr().addr();
                 let known_by = if members[0].0 == "schema" {
@@ -112,98 +151,109 @@ impl Framing {
                 } else {
                     KnownBy::Nothing
                 };
-                self.set(&decoder.connect_schema(schema)?, known_by);
+                self.set_own(decoder, &decoder.connect_schemas.get(schema, connect::parse)?, known_by)?;
                 Ok(Some(Body::Json(payload.as_bytes().into())))
             }
-            None => self.open_declared(decoder, bytes).map(Some),
+            None => self.open_without_schema(decoder, bytes).map(Some),
         }
     }
 
-    fn open_declared<'a>(&mut self, decoder: &Decoder, bytes: &'a [u8]) -> Decoded<Body<'a>> {
-        let Some(declared) = &decoder.declared else {
-            if let Some(value) = self.value_schema.clone() {
-                return self.open_declared_key(decoder, image_of(&value).unwrap_or(&value), bytes);
-            }
+    fn open_without_schema<'a>(&mut self, decoder: &Decoder, bytes: &'a [u8]) -> Decoded<Body<'a>> {
+        let format = decoder.settings.format;
+        if self.side == Side::Key {
+            self.forget();
+            return Ok(Body::Json(bytes.into()));
+        }
+        if let Some(node) = decoder.declared.as_ref().and_then(|declared| declared.at_a_glance(format, bytes)) {
+            self.set(node, KnownBy::Columns);
+            return Ok(Body::Json(bytes.into()));
+        }
+        if decoder.declared.is_none() && !bytes.trim_ascii_start().starts_with(b"{") {
             let mut input = JsonInput::new(bytes)?;
             input.raw_value().and(input.finish())?;
-            return Err(Refusal::new(
-                "it has no schema; set the table's `columns`, or the converter's `schemas.enable=true`",
-            ));
-        };
-        if self.side == Side::Key {
-            return self.open_declared_key(decoder, &declared.row, bytes);
+            return Err(Refusal::no_schema());
         }
-        let is_enveloped = match decoder.settings.format {
-            Some(format) => format == Format::Debezium,
-            None if is_envelope(|name| declared.row.field(name).is_some()) => false,
-            None if bytes.starts_with(b"{\"before\":") && declared.row.field("before").is_none() => true,
-            None => {
-                members(bytes).map(|members| is_envelope(|wanted| members.iter().any(|(name, _)| name == wanted)))?
-            }
+        let members = members(bytes)?;
+        if format != Some(Format::Rows)
+            && let Some(event) = CloudEvent::find(&members)?
+        {
+            return self.open_cloud_event(decoder, &event);
+        }
+        let declared = decoder.declared.as_ref().ok_or_else(Refusal::no_schema)?;
+        let get = |name: &str| member(&members, name);
+        let node = if format == Some(Format::Debezium) || is_envelope(|name| get(name).is_some()) {
+            let connector = || member(&self::members(get("source")?.as_bytes()).ok()?, "connector");
+            declared.envelope_for([get("before"), get("after")], connector)
+        } else {
+            &declared.row
         };
-        self.set(if is_enveloped { &declared.envelope } else { &declared.row }, KnownBy::Nothing);
+        self.set(node, KnownBy::Columns);
+        self.could_be_notice = could_be_notice(members.iter().map(|(name, _)| name.as_str()))
+            && members.iter().any(|(name, _)| declared.row.field(name).is_none());
         Ok(Body::Json(bytes.into()))
     }
 
-    /// A key without a schema names its columns, or is the bare value of the one column that `key` names.
-    fn open_declared_key<'a>(&mut self, decoder: &Decoder, row: &Node, bytes: &'a [u8]) -> Decoded<Body<'a>> {
-        let known = self.node.as_deref().filter(|_| self.known_by == KnownBy::Names);
-        let is_object = bytes.trim_ascii_start().starts_with(b"{");
-        if !known.is_some_and(|node| if is_object { has_fields_of(node, bytes) } else { node.fields().is_empty() }) {
-            let node = match (is_object, decoder.settings.key.as_slice()) {
-                (true, configured) => {
-                    let field = |(name, _): &(String, &str)| match row.field(name) {
-                        Some(declared) => Ok(declared.clone()),
-                        None if !configured.is_empty() => Ok(Field::new(name, Node::plain(Wire::Untyped))),
-                        None => Err(Refusal::new(format!(
-                            "its Kafka key has the field `{name:.100}`, which its row or `columns` lacks"
-                        ))),
-                    };
-                    Node::plain(Wire::Struct(members(bytes)?.iter().map(field).collect::<Decoded<_>>()?))
-                }
-                (false, configured) => {
-                    let only = row.fields().iter().find(|field| configured == [stored_name(&field.name)]);
-                    only.ok_or_else(|| Refusal::new("its Kafka key names no columns; set `key`"))?.node.clone()
-                }
-            };
-            self.set(&Arc::new(node), KnownBy::Names);
-        }
-        let is_number = || self.node.as_ref().is_some_and(|node| matches!(node.kind(), Ok(Kind::Int | Kind::Long)));
-        if is_object || bytes.starts_with(b"\"") || is_number() {
-            return Ok(Body::Json(bytes.into()));
-        }
-        let text = std::str::from_utf8(bytes).map_err(|_| Refusal::new("it is not valid UTF-8"))?;
-        Ok(Body::Json(serde_json::Value::from(text).to_string().into_bytes().into()))
+    fn open_cloud_event(&mut self, decoder: &Decoder, event: &CloudEvent<'_>) -> Decoded<Body<'static>> {
+        let (node, known_by) = match (event.schema, &decoder.declared) {
+            (Some(schema), _) => (decoder.cloud_event_schemas.get(schema, connect::parse_images)?, KnownBy::Nothing),
+            (None, Some(declared)) => {
+                let images = [event.image("before"), event.image("after")];
+                (declared.envelope_for(images, || event.field("connector")).clone(), KnownBy::Columns)
+            }
+            (None, None) => {
+                return Err(Refusal::new(
+                    "it is a CloudEvent whose data has no schema; set the table's `columns`, or the converter's \
+                     `json.schemas.enable=true`",
+                ));
+            }
+        };
+        self.set(&node, known_by);
+        Ok(Body::Json(event.envelope(&node).into()))
     }
-}
-
-fn has_fields_of(node: &Node, bytes: &[u8]) -> bool {
-    let mut count = 0;
-    let walk = |mut input: JsonInput<'_>| {
-        input.fields(
-            node,
-            |_| Err(Refusal::new("")),
-            |input, _| {
-                count += 1;
-                input.skip(node)
-            },
-        )
-    };
-    JsonInput::new(bytes).and_then(walk).is_ok() && count == node.fields().len()
 }
 
 /// The types of messages that have no schema.
 pub struct Declared {
-    row: Arc<Node>,
+    pub row: Arc<Node>,
     envelope: Arc<Node>,
+    /// MongoDB's envelope, whose rows are text, if there is a column for those.
+    document_envelope: Option<Arc<Node>>,
+    /// Whether the columns have the names of an envelope's fields.
+    is_like_envelope: bool,
+    has_before: bool,
 }
 
 impl Declared {
     pub fn new(mut row: Node) -> Self {
+        let has_document = row.field("document").is_some_and(|field| field.node.kind() == Ok(Kind::String));
+        let document_envelope = has_document.then(|| Arc::new(connect::declared_envelope(&Node::plain(Wire::Text))));
         let envelope = Arc::new(connect::declared_envelope(&row));
+        let is_like_envelope = is_envelope(|name| row.field(name).is_some());
+        let has_before = row.field("before").is_some();
         if let (None, Wire::Struct(fields)) = (row.field(super::shape::DELETED_FIELD).map(drop), &mut row.wire) {
             fields.push(Field::new(super::shape::DELETED_FIELD, Node::plain(Wire::Untyped)));
         }
-        Self { row: Arc::new(row), envelope }
+        Self { row: Arc::new(row), envelope, document_envelope, is_like_envelope, has_before }
+    }
+
+    /// A value's type, where the settings or its first bytes show it.
+    #[inline]
+    fn at_a_glance(&self, format: Option<Format>, value: &[u8]) -> Option<&Arc<Node>> {
+        match format {
+            Some(Format::Rows) => Some(&self.row),
+            None if self.is_like_envelope => Some(&self.row),
+            None if self.has_before => None,
+            _ => (value.starts_with(b"{\"before\":") && self.document_envelope.is_none()).then_some(&self.envelope),
+        }
+    }
+
+    /// The envelope for a value with this `before`, `after` and `source.connector`, each as JSON.
+    fn envelope_for<'a>(&self, images: [Option<&str>; 2], connector: impl FnOnce() -> Option<&'a str>) -> &Arc<Node> {
+        let Some(document_envelope) = &self.document_envelope else { return &self.envelope };
+        let is_document = match images.into_iter().flatten().find(|image| *image != "null") {
+            Some(image) => image.starts_with('"'),
+            None => connector() == Some("\"mongodb\""),
+        };
+        if is_document { document_envelope } else { &self.envelope }
     }
 }

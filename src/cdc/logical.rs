@@ -1,11 +1,13 @@
-//! Debezium's and Connect's logical types: which column each becomes. `docs/debezium.md` has the table.
+//! Debezium's and Connect's logical types: which column each becomes. `docs/types.md` has the table.
+
+use std::collections::HashSet;
 
 use serde_json::Value;
 
 use super::wire::{Decoded, Node, Refusal, Wire};
 use crate::config::Decimals;
 use crate::schema::decimal::MAX_PRECISION;
-use crate::schema::{Column, Kind, stored_name};
+use crate::schema::{Column, Kind, MAX_COLUMNS, check_limits, stored_name};
 
 /// PostgreSQL's limit on the digits after the point.
 pub const MAX_SCALE: i32 = 16_383;
@@ -23,7 +25,7 @@ pub enum Logical {
     Decimal { precision: u8, scale: i32, spelled: Option<Decimals> },
     /// Too many digits for a decimal column, so it is stored as exact text.
     WideDecimal { scale: i32 },
-    /// A struct of a scale and unscaled bytes, stored as exact text.
+    /// A struct of a scale and unscaled bytes. It is read as exact text, of which `fitted` makes a decimal.
     VariableDecimal,
     /// Little-endian bytes, stored as the number that they spell.
     Bits(Kind),
@@ -101,6 +103,7 @@ impl Node {
                 for field in fields {
                     add_column(&mut columns, Column::new(stored_name(&field.name), field.node.kind()?))?;
                 }
+                check_names(&columns)?;
                 Kind::Struct(columns)
             }
             _ => {
@@ -114,12 +117,25 @@ impl Node {
 
 /// Returns the column's index.
 pub fn add_column(columns: &mut Vec<Column>, column: Column) -> Decoded<usize> {
-    if columns.iter().any(|other| other.name.eq_ignore_ascii_case(&column.name)) {
-        return Err(Refusal::new(format!(
-            "two columns would be stored as `{}`; leave one out in the connector",
-            column.name
-        )));
+    if columns.len() == MAX_COLUMNS {
+        return Err(Refusal::new(format!("it has more columns than the limit of {MAX_COLUMNS}; `exclude` some")));
     }
     columns.push(column);
     Ok(columns.len() - 1)
+}
+
+/// Refuses the columns of a row if no table can have them.
+pub fn check_columns(columns: &[Column]) -> Decoded<()> {
+    check_limits(columns).map_err(Refusal::new)?;
+    check_names(columns)
+}
+
+fn check_names(columns: &[Column]) -> Decoded<()> {
+    let mut names = HashSet::with_capacity(columns.len());
+    match columns.iter().find(|column| !names.insert(column.name.to_ascii_lowercase())) {
+        Some(Column { name, .. }) => {
+            Err(Refusal::new(format!("two columns would be stored as `{name}`; leave one out in the connector")))
+        }
+        None => Ok(()),
+    }
 }

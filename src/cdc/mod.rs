@@ -1,13 +1,17 @@
 //! Decoding Debezium's messages, straight into Arrow.
 //!
-//! `framing` finds a message's schema, `shape` works out once what that schema means for the table, `message` and
-//! `value` walk the message by it, and `run` collects the rows. A record that cannot be stored becomes a dead letter in
-//! its place, and the records around it go on.
+//! `framing` finds a message's schema and `key` its key's. `shape` works out once what those mean for the table,
+//! `message` and `value` walk the message by them, and `run` collects the rows. A record that cannot be stored becomes a
+//! dead letter in its place, and the records around it go on.
 
+mod cloud_event;
 mod column;
+mod fitted;
 mod framing;
+mod key;
 mod logical;
 mod message;
+mod notice;
 mod placeholder;
 mod position;
 mod records;
@@ -19,7 +23,9 @@ mod transactions;
 mod value;
 mod wire;
 
+use std::collections::HashSet;
 use std::num::NonZeroUsize;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use aws_lc_rs::hmac;
@@ -28,12 +34,14 @@ use lru::LruCache;
 pub use records::{Headers, Record, Records, is_wanted_header};
 pub use registry::{Registry, http_client};
 
-use crate::config::{RegistryKind, Secret, Settings};
+use crate::config::{Format, RegistryKind, Secret, Settings};
 use crate::env::{Env, lock};
 use crate::error::{Error, Result};
 use crate::schema::{Column, Kind, Schema, sql};
 use crate::table::{Changes, DeadLetter, Op};
 use framing::{Body, Declared, Framing, Side};
+use key::Keys;
+use notice::Notice;
 use placeholder::Placeholder;
 use registry::SchemaId;
 use run::Run;
@@ -53,9 +61,44 @@ pub struct Decoder {
     placeholder: Placeholder,
     hash_key: Option<hmac::Key>,
     registry: Option<Arc<Registry>>,
-    connect_schemas: Mutex<LruCache<String, Arc<Node>>>,
+    connect_schemas: SchemaCache,
+    cloud_event_schemas: SchemaCache,
     /// The schema of a recent value. A key that has no schema needs it, and a tombstone brings none.
     recent_value: Mutex<Option<Arc<Node>>>,
+    /// The table's columns that hold text, or lists of it.
+    text_columns: HashSet<String>,
+    /// Set once a Kafka key that names no columns was seen to differ from its row's key.
+    has_other_keys: AtomicBool,
+}
+
+/// The schemas of recent messages, by their text.
+struct SchemaCache(Mutex<LruCache<String, Arc<Node>>>);
+
+impl SchemaCache {
+    fn new() -> Self {
+        Self(Mutex::new(LruCache::new(CACHED_SCHEMAS)))
+    }
+
+    fn get(&self, text: &str, parse: fn(&str) -> Decoded<Node>) -> Decoded<Arc<Node>> {
+        if let Some(node) = lock(&self.0).get(text) {
+            return Ok(node.clone());
+        }
+        let node = Arc::new(parse(text)?);
+        lock(&self.0).put(text.into(), node.clone());
+        Ok(node)
+    }
+}
+
+/// What a record turns out to be, once its schemas are found.
+enum Opened<'a> {
+    Change {
+        key: Option<Body<'a>>,
+        value: Option<Body<'a>>,
+    },
+    /// It tells of something other than a row.
+    Notice,
+    /// It does no harm if it only follows a delete.
+    TombstoneWithoutKey(Refusal),
 }
 
 impl Decoder {
@@ -66,13 +109,17 @@ impl Decoder {
             placeholder: Placeholder::new(settings.unavailable_value()?),
             hash_key: settings.hash_key(hash_key)?,
             registry,
-            connect_schemas: Mutex::new(LruCache::new(CACHED_SCHEMAS)),
+            connect_schemas: SchemaCache::new(),
+            cloud_event_schemas: SchemaCache::new(),
             recent_value: Mutex::default(),
+            text_columns: HashSet::new(),
+            has_other_keys: AtomicBool::new(false),
             settings,
         })
     }
 
-    /// Tells it the table's key, as far as that is text or integers, which every converter spells alike.
+    /// Tells it which of the table's columns are text, and the table's key, as far as that is text or integers, which
+    /// every converter spells alike.
     pub fn knowing(self, schema: &Schema) -> Self {
         let key = schema.columns.iter().filter(|column| {
             schema.key.contains(&column.name) && matches!(column.kind, Kind::Int | Kind::Long | Kind::String)
@@ -82,7 +129,13 @@ impl Decoder {
             of: sql::DeclaredType::Plain(column.kind.clone()),
         };
         let row = connect::declared_row(&key.map(declare).collect::<Vec<_>>(), None);
-        Self { recent_value: Mutex::new(schema.is_defined().then(|| Arc::new(row))), ..self }
+        let text_kinds = [Kind::String, Kind::List(Box::new(Kind::String))];
+        let text_columns = schema.columns.iter().filter(|column| text_kinds.contains(&column.kind));
+        Self {
+            recent_value: Mutex::new(schema.is_defined().then(|| Arc::new(row))),
+            text_columns: text_columns.map(|column| column.name.clone()).collect(),
+            ..self
+        }
     }
 
     /// The schema of the first of these values, or else of an earlier one.
@@ -91,7 +144,7 @@ impl Decoder {
         let is_opened = records
             .iter()
             .find(|record| record.value.is_some())
-            .is_some_and(|first| framing.open(self, &first).is_ok());
+            .is_some_and(|first| framing.open(self, &first).is_ok() && !framing.could_be_notice);
         let mut recent = lock(&self.recent_value);
         *recent = framing.node.filter(|_| is_opened).or(recent.take());
         recent.clone()
@@ -105,14 +158,14 @@ impl Decoder {
 
     pub async fn fetch_schemas(&self, env: &Env, records: &Records) {
         if let Some(registry) = &self.registry {
-            registry.fetch_for(env, records).await;
+            registry.fetch_for(env, &self.settings.topic, records).await;
         }
     }
 
     /// Gives one run of changes for each run of records with the same schemas.
     pub fn decode(&self, records: &Records) -> Result<Vec<Changes>> {
-        let (mut key_framing, mut value_framing) = (Framing::new(Side::Key), Framing::new(Side::Value));
-        key_framing.value_schema = self.nearest_value(records);
+        let mut keys = Keys::new(self.nearest_value(records));
+        let mut values = Framing::new(Side::Value);
         let no_shape = || Shape::new(&self.settings, None, None).map(Arc::new).map_err(Error::internal);
         let mut run = Run::new(self, no_shape()?, 0);
         let mut unusable_shape = None;
@@ -122,10 +175,25 @@ impl Decoder {
                 run.skip(&record);
                 continue;
             }
-            let opened = self.open(&record, &mut key_framing, &mut value_framing);
-            if opened.is_ok() && (key_framing.has_changed || value_framing.has_changed) {
-                (key_framing.has_changed, value_framing.has_changed) = (false, false);
-                match Shape::new(&self.settings, key_framing.node.as_deref(), value_framing.node.as_deref()) {
+            let (key, value) = match self.open(&record, &mut keys, &mut values) {
+                Ok(Opened::Change { key, value }) => (key, value),
+                Ok(Opened::Notice) => {
+                    run.skip(&record);
+                    continue;
+                }
+                Ok(Opened::TombstoneWithoutKey(refusal)) => {
+                    run.refuse(&record, &refusal, Op::Tombstone);
+                    continue;
+                }
+                Err(refusal) => {
+                    run.refuse(&record, &refusal, Op::Refused);
+                    continue;
+                }
+            };
+            if keys.has_changed || values.has_changed {
+                keys.has_changed = false;
+                values.has_changed = false;
+                match self.shape(keys.node.as_deref(), values.node.as_deref()) {
                     Ok(shape) => {
                         // Only the first run can count on the rest of the records: shapes may alternate.
                         let rows = if finished.len() <= 1 { records.len() - number } else { 0 };
@@ -135,70 +203,85 @@ impl Decoder {
                     }
                     Err(refusal) => {
                         // The next record may be a tombstone, which has no part in this value's schema.
-                        value_framing.forget();
+                        values.forget();
                         unusable_shape = Some(refusal);
                     }
                 }
             }
-            match (&opened, &unusable_shape) {
-                (Err(refusal), _) | (_, Some(refusal)) => run.refuse(&record, refusal, Op::Refused),
-                (Ok((key, value)), None) => run.push(&record, key.as_ref(), value.as_ref()),
+            match &unusable_shape {
+                Some(refusal) => run.refuse(&record, refusal, Op::Refused),
+                None => run.push(&record, key.as_ref(), value.as_ref()),
             }
         }
         finished.extend((!run.is_empty()).then(|| run.finish()).transpose()?);
         Ok(finished)
     }
 
+    fn shape(&self, key: Option<&Node>, value: Option<&Node>) -> Decoded<Shape> {
+        let mut shape = Shape::new(&self.settings, key, value)?;
+        logical::check_columns(&shape.columns)?;
+        fitted::mark(&mut shape, &self.settings, &self.text_columns);
+        Ok(shape)
+    }
+
     #[inline]
-    fn open<'a>(
-        &self,
-        record: &Record<'a>,
-        key: &mut Framing,
-        value: &mut Framing,
-    ) -> Decoded<(Option<Body<'a>>, Option<Body<'a>>)> {
+    fn open<'a>(&self, record: &Record<'a>, keys: &mut Keys, values: &mut Framing) -> Decoded<Opened<'a>> {
         if [record.key, record.value].into_iter().flatten().map(<[u8]>::len).sum::<usize>() > MAX_RECORD_BYTES {
             return Err(Refusal::new(format!("it is larger than the limit of {} MiB", MAX_RECORD_BYTES >> 20)));
         }
-        let (body, framing) = (value.open(self, record)?, value);
-        if framing.has_changed && framing.node.is_some() {
-            key.value_schema.clone_from(&framing.node);
+        let value = values.open(self, record)?;
+        if let Some(body) = &value {
+            if values.could_be_notice && self.is_passed_over(record, body, values) {
+                // The next record may be a tombstone, which has no part in this value's schema.
+                values.forget();
+                return Ok(Opened::Notice);
+            }
+            if self.declared.is_some() && values.has_own_schema() {
+                values.forget();
+                return Err(Refusal::stop(
+                    "it has a schema, but `columns` is only for JSON without schemas; take `columns` out of the config",
+                ));
+            }
         }
-        match key.open(self, record) {
-            Ok(key) => Ok((key, body)),
-            // With `key` set, the row has the key.
-            Err(_) if !self.settings.key.is_empty() => Ok((None, body)),
-            Err(refusal) => Err(refusal.within("its key")),
+        if let Some(node) = values.node.as_ref().filter(|_| values.has_changed) {
+            keys.follow(node);
         }
+        match keys.open(self, record, value.as_ref()) {
+            Ok(key) => Ok(Opened::Change { key, value }),
+            Err(refusal) if value.is_none() && !self.settings.key.is_empty() => {
+                Ok(Opened::TombstoneWithoutKey(refusal))
+            }
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    /// Whether a value is a notice among a table's rows.
+    #[cold]
+    fn is_passed_over(&self, record: &Record<'_>, value: &Body<'_>, values: &Framing) -> bool {
+        self.settings.format != Some(Format::Rows)
+            && Notice::of(value, values.node.as_deref(), record.key)
+                .is_some_and(|notice| !notice.is_at_home_in(&self.settings.topic))
     }
 
     /// Whether these records are of one of Debezium's own topics: transactions, heartbeats, messages or schema changes.
     /// `None` if none of them says.
     pub fn is_side_topic(&self, records: &Records) -> Option<bool> {
-        records.iter().find_map(|record| {
-            let mut framing = Framing::new(Side::Value);
-            let opened = framing.open(self, &record);
-            let names: Vec<String> =
-                match framing.node.filter(|_| self.declared.is_none() || matches!(opened, Ok(Some(Body::Avro(_))))) {
-                    Some(node) => node.fields().iter().map(|field| field.name.clone()).collect(),
-                    None => {
-                        let outer = framing::members(record.value?).ok()?;
-                        let inner = framing::unwrap(&outer)
-                            .map(|(_, payload)| framing::members(payload.as_bytes()))
-                            .transpose()
-                            .ok()?;
-                        inner.unwrap_or(outer).into_iter().map(|(name, _)| name).collect()
-                    }
-                };
-            let has = |wanted: &[&str]| wanted.iter().all(|wanted| names.iter().any(|name| name == wanted));
-            let marks: [&[&str]; 5] = [
-                &["status", "id", "event_count", "data_collections"],
-                &["op", "source", "message"],
-                &["source", "ddl"],
-                &["source", "tableChanges"],
-                &["source", "position", "databaseName"],
-            ];
-            Some(names == ["ts_ms"] || marks.into_iter().any(has))
-        })
+        let mut values = Framing::new(Side::Value);
+        let mut is_side = None;
+        for record in records.iter() {
+            let value = match (values.open(self, &record), record.value) {
+                (Ok(Some(body)), _) => body,
+                // JSON with no schema and no `columns` still shows what it is.
+                (Err(_), Some(bytes)) if framing::members(bytes).is_ok() => Body::Json(bytes.into()),
+                _ => continue,
+            };
+            match Notice::of(&value, values.node.as_deref(), record.key) {
+                None => return Some(false),
+                Some(notice) if notice.marks_side_topic(&self.settings.topic) => is_side = Some(true),
+                Some(_) => {}
+            }
+        }
+        is_side
     }
 
     pub fn has_registry(&self) -> bool {
@@ -209,21 +292,12 @@ impl Decoder {
         self.registry.as_ref().map(|registry| registry.kind()).unwrap_or_default()
     }
 
-    fn registered(&self, id: &SchemaId) -> Decoded<Arc<Node>> {
+    fn registered(&self, id: SchemaId, side: Side) -> Decoded<Arc<Node>> {
         let registry = self
             .registry
             .as_ref()
             .ok_or_else(|| Refusal::new("it looks like Avro, but the config has no `[registry] url`"))?;
-        registry.schema(id)
-    }
-
-    fn connect_schema(&self, text: &str) -> Decoded<Arc<Node>> {
-        if let Some(node) = lock(&self.connect_schemas).get(text) {
-            return Ok(node.clone());
-        }
-        let node = Arc::new(connect::parse(text)?);
-        lock(&self.connect_schemas).put(text.into(), node.clone());
-        Ok(node)
+        registry.schema(id, &self.settings.topic, side)
     }
 
     fn dead_letter(&self, record: &Record<'_>, refusal: &Refusal) -> DeadLetter {

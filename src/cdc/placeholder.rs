@@ -6,10 +6,12 @@ use md5::{Digest, Md5};
 
 use super::column::{Cell, ColumnBuilder, Values};
 use crate::env::spell_uuid;
+use crate::schema::decimal;
 
 pub struct Placeholder {
     bytes: Vec<u8>,
-    /// Its spellings in a text column: itself, a binary column in base64 mode, and an hstore as JSON.
+    /// Its spellings in a text column: its bytes as Java reads them, with U+FFFD for what is no UTF-8; a binary column in
+    /// base64 mode; and an hstore as JSON.
     texts: [Vec<u8>; 3],
     /// Its spelling in an array of UUIDs.
     uuid: Vec<u8>,
@@ -20,13 +22,14 @@ impl Placeholder {
         let text = String::from_utf8_lossy(&bytes).into_owned();
         let hstore = serde_json::json!({&text: &text}).to_string();
         let uuid = spell_uuid(u128::from_be_bytes(Md5::digest(&bytes).into()), 3).into();
-        Self { texts: [bytes.clone(), BASE64.encode(&bytes).into(), hstore.into()], uuid, bytes }
+        Self { texts: [text.into(), BASE64.encode(&bytes).into(), hstore.into()], uuid, bytes }
     }
 
     #[inline]
     pub fn is_at(&self, column: &ColumnBuilder, row: usize) -> bool {
         match (&column.values, column.cell(row)) {
-            (_, Some(Cell::Bytes(value))) => self.texts.iter().any(|text| text == value),
+            (_, Some(Cell::Bytes(value))) if column.is_text => self.texts.iter().any(|text| text == value),
+            (_, Some(Cell::Bytes(value))) => self.bytes == value,
             (Values::List { ends, items }, _) if column.is_valid(row) => {
                 self.is_list(items, ends[row] as usize..ends[row + 1] as usize)
             }
@@ -37,15 +40,29 @@ impl Placeholder {
     fn is_list(&self, items: &ColumnBuilder, range: std::ops::Range<usize>) -> bool {
         let is_alone = range.len() == 1;
         match &items.values {
-            Values::Bytes { .. } => {
-                is_alone && (self.is_at(items, range.start) || items.cell(range.start) == Some(Cell::Bytes(&self.uuid)))
+            Values::Bytes { .. } if is_alone => {
+                self.is_at(items, range.start) || items.cell(range.start) == Some(Cell::Bytes(&self.uuid))
             }
             // An hstore as a map.
             Values::Struct(entry) => is_alone && entry.iter().all(|half| self.is_at(half, range.start)),
-            // Java's bytes have a sign.
-            _ => range
-                .map(|item| items.cell(item))
-                .eq(self.bytes.iter().map(|&byte| Some(Cell::Int((byte as i8).into())))),
+            // An array of numbers has one for each byte, and Java's bytes have a sign.
+            _ => {
+                range.len() == self.bytes.len()
+                    && range.zip(&self.bytes).all(|(item, &byte)| is_number(items, item, byte as i8))
+            }
         }
+    }
+}
+
+fn is_number(column: &ColumnBuilder, row: usize, number: i8) -> bool {
+    match column.cell(row) {
+        Some(Cell::Int(value)) => value == i64::from(number),
+        Some(Cell::Float(value)) => value == f64::from(number),
+        Some(Cell::Decimal(unscaled)) => decimal::shift(number.into(), column.scale.into()) == Some(unscaled),
+        // A decimal that is read as text.
+        Some(Cell::Bytes(text)) => {
+            std::str::from_utf8(text).is_ok_and(|text| decimal::parse(text, 0) == Some(number.into()))
+        }
+        _ => false,
     }
 }

@@ -1,12 +1,14 @@
 //! Moves one value from a message into its column. Nothing is rounded or cut: a value is exact, or refused.
 
+use std::sync::LazyLock;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use num_bigint::BigInt;
 
 use super::column::{Cell, ColumnBuilder, Values};
 use super::logical::{Logical, MAX_SCALE};
-use super::wire::{Decoded, Input, Node, Refusal, Scalar, Wire};
+use super::wire::{Decoded, Field, Input, JsonInput, Node, Refusal, Scalar, Wire};
 use crate::config::Decimals;
 use crate::schema::calendar::{self, DAY_US, INFINITE_DAYS, INFINITE_US};
 use crate::schema::{Kind, decimal};
@@ -29,7 +31,10 @@ pub fn read_value<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuild
     let scalar = input.scalar(node)?;
     let cell = match &node.logical {
         Logical::Plain | Logical::Declared(_) => plain(scalar, &column.values)?,
-        Logical::Temporal(kind, unit_us) => Cell::Int(temporal(scalar, kind, *unit_us)?),
+        Logical::Temporal(kind, unit_us) => match scalar {
+            Scalar::Text(text) if node.may_be_finer => return push_timestamp(column, node, iso_timestamp(text)?),
+            _ => Cell::Int(temporal(scalar, kind, *unit_us)?),
+        },
         Logical::Decimal { precision, scale, spelled } => Cell::Decimal(exact(scalar, *precision, *scale, *spelled)?),
         Logical::WideDecimal { scale } => return column.push(Cell::Bytes(decimal_text(scalar, *scale)?.as_bytes())),
         Logical::Bits(kind) => bits(scalar, kind)?,
@@ -44,6 +49,11 @@ fn is_no(what: &str) -> Refusal {
 }
 
 #[cold]
+fn too_fine() -> Refusal {
+    Refusal::new("it is finer than a microsecond; list the column in `raw` to store it as it is sent")
+}
+
+#[cold]
 pub fn unknown_field(name: &str) -> Refusal {
     Refusal::new(format!("it has the field `{name:.100}`, which its schema or `columns` lacks"))
 }
@@ -52,7 +62,7 @@ fn read_nested<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder)
     let row = column.len();
     match (&node.logical, &node.wire, &mut column.values) {
         (Logical::VariableDecimal, ..) => return column.push(Cell::Bytes(variable_decimal(input, node)?.as_bytes())),
-        (Logical::Temporal(kind, _), ..) => return column.push(Cell::Int(structured(input, node, kind)?)),
+        (Logical::Temporal(kind, _), ..) => return read_structured(input, node, kind, column),
         (_, Wire::Array(item), Values::List { items, .. }) => input.items(|input| read_value(input, item, items))?,
         (_, Wire::Map(value), Values::List { items, .. }) => input.entries(|input, key| {
             let Values::Struct(entry) = &mut items.values else { return Err(is_no("a map")) };
@@ -104,6 +114,7 @@ fn integer(scalar: Scalar<'_>) -> Decoded<i64> {
         Scalar::Number(text) => decimal::parse(text, 0)
             .and_then(|number| number.try_into().ok())
             .ok_or_else(|| is_no("an integer of 64 bits")),
+        Scalar::Text(text) => integer(Scalar::Number(&scale_and_value(text).ok_or_else(|| is_no("an integer"))?)),
         _ => Err(is_no("an integer")),
     }
 }
@@ -116,6 +127,7 @@ fn float(scalar: Scalar<'_>, is_single: bool) -> Option<f64> {
         Scalar::Number(text) if is_single => text.parse::<f32>().ok().map(f64::from).filter(|value| value.is_finite()),
         Scalar::Number(text) => text.parse::<f64>().ok().filter(|value| value.is_finite()),
         Scalar::Text(text @ ("NaN" | "Infinity" | "-Infinity")) => text.parse().ok(),
+        Scalar::Text(text) => float(Scalar::Number(&scale_and_value(text)?), is_single),
         _ => None,
     }
 }
@@ -126,7 +138,7 @@ fn temporal(scalar: Scalar<'_>, kind: &Kind, unit_us: i64) -> Decoded<i64> {
         return match kind {
             Kind::Date => calendar::parse_date(text).map(i64::from).ok_or_else(|| is_no("an ISO date")),
             Kind::Time => micros(calendar::parse_time_ns(text).ok_or_else(|| is_no("an ISO time"))?.into(), 1000),
-            _ => micros(calendar::parse_timestamp_ns(text).ok_or_else(|| is_no("an ISO timestamp"))?, 1000),
+            _ => micros(iso_timestamp(text)?, 1000),
         };
     }
     let number = integer(scalar)?;
@@ -140,15 +152,30 @@ fn temporal(scalar: Scalar<'_>, kind: &Kind, unit_us: i64) -> Decoded<i64> {
     }
 }
 
+/// Nanoseconds since 1970.
+fn iso_timestamp(text: &str) -> Decoded<i128> {
+    calendar::parse_timestamp_ns(text).ok_or_else(|| is_no("an ISO timestamp"))
+}
+
+#[inline]
+fn push_timestamp(column: &mut ColumnBuilder, node: &Node, nanos: i128) -> Decoded<()> {
+    let past_micro = if node.may_be_finer { nanos.rem_euclid(1000) } else { 0 };
+    column.push(Cell::Int(micros(nanos - past_micro, 1000)?))?;
+    if past_micro != 0 {
+        column.finer.push((column.len() - 1, past_micro as u16));
+    }
+    Ok(())
+}
+
 fn micros(count: i128, per_micro: i128) -> Decoded<i64> {
     if count % per_micro != 0 {
-        return Err(Refusal::new("it is finer than a microsecond; list the column in `raw` to store it as it is sent"));
+        return Err(too_fine());
     }
     (count / per_micro).try_into().map_err(|_| is_no("within the range of microseconds"))
 }
 
 /// A date, time or timestamp from a struct of its calendar parts.
-fn structured(input: &mut impl Input, node: &Node, kind: &Kind) -> Decoded<i64> {
+fn read_structured(input: &mut impl Input, node: &Node, kind: &Kind, column: &mut ColumnBuilder) -> Decoded<()> {
     const PARTS: [&str; 9] =
         ["year", "month", "day", "hour", "minute", "second", "nanos", "picoseconds", "offsetSeconds"];
     let (mut parts, mut infinity) = ([0i64; PARTS.len()], 0);
@@ -173,7 +200,7 @@ fn structured(input: &mut impl Input, node: &Node, kind: &Kind) -> Decoded<i64> 
         },
     )?;
     if infinity != 0 {
-        return Ok(infinity * if *kind == Kind::Date { INFINITE_DAYS.into() } else { INFINITE_US });
+        return column.push(Cell::Int(infinity * if *kind == Kind::Date { INFINITE_DAYS.into() } else { INFINITE_US }));
     }
     let [hour, minute, second, nanos, picos, offset] = [3, 4, 5, 6, 7, 8].map(|at| i128::from(parts[at]));
     let time_ps = (hour * 3600 + minute * 60 + second - offset) * 1_000_000_000_000 + nanos * 1000 + picos;
@@ -182,11 +209,13 @@ fn structured(input: &mut impl Input, node: &Node, kind: &Kind) -> Decoded<i64> 
         calendar::days_from_date(parts[0], parts[1], parts[2])
             .ok_or_else(|| is_no("a date of the calendar; list the column in `raw`"))
     };
-    match kind {
-        Kind::Date => days(),
-        Kind::Time => micros(if offset == 0 { time_ps } else { time_ps.rem_euclid(day_ps) }, 1_000_000),
-        _ => micros(i128::from(days()?) * day_ps + time_ps, 1_000_000),
-    }
+    let number = match kind {
+        Kind::Date => days()?,
+        Kind::Time => micros(if offset == 0 { time_ps } else { time_ps.rem_euclid(day_ps) }, 1_000_000)?,
+        _ if time_ps % 1000 != 0 => return Err(too_fine()),
+        _ => return push_timestamp(column, node, (i128::from(days()?) * day_ps + time_ps) / 1000),
+    };
+    column.push(Cell::Int(number))
 }
 
 fn exact(scalar: Scalar<'_>, precision: u8, scale: i32, spelled: Option<Decimals>) -> Decoded<i128> {
@@ -197,6 +226,7 @@ fn exact(scalar: Scalar<'_>, precision: u8, scale: i32, spelled: Option<Decimals
         Scalar::Bytes(bytes) => from_bytes(bytes),
         Scalar::Int(number) => fitting(decimal::shift(number.into(), scale.max(0))),
         Scalar::Number(text) => from_text(text),
+        Scalar::Text(text) if text.starts_with('{') => scale_and_value(text).and_then(|number| from_text(&number)),
         Scalar::Text(text) => {
             let as_base64 = (spelled != Some(Decimals::Text)).then(|| from_bytes(&BASE64.decode(text).ok()?)).flatten();
             match (as_base64, (spelled != Some(Decimals::Base64)).then(|| from_text(text)).flatten()) {
@@ -224,6 +254,17 @@ fn decimal_text(scalar: Scalar<'_>, scale: i32) -> Decoded<String> {
         _ => return Err(is_no("a decimal")),
     }
     Ok(text)
+}
+
+/// The digits of a `VariableScaleDecimal` that came with no schema, as `{"scale": 1, "value": "Dw=="}`.
+fn scale_and_value(json: &str) -> Option<String> {
+    static TYPE: LazyLock<Node> = LazyLock::new(|| {
+        let fields = [("scale", Wire::Int), ("value", Wire::Bytes)];
+        Node::plain(Wire::Struct(fields.map(|(name, wire)| Field::new(name, Node::plain(wire))).into()))
+    });
+    let mut input = JsonInput::new(json.as_bytes()).ok()?;
+    let number = variable_decimal(&mut input, &TYPE).ok()?;
+    input.finish().is_ok().then_some(number)
 }
 
 fn variable_decimal(input: &mut impl Input, node: &Node) -> Decoded<String> {

@@ -1,7 +1,9 @@
 //! The `columns` setting: `id string, total decimal(10,2), at timestamp`.
 
+use std::collections::HashSet;
+
 use super::decimal::MAX_PRECISION;
-use super::{Column, Kind, stored_name};
+use super::{Column, Kind, MAX_NESTING, stored_name};
 use crate::error::{Error, Result};
 
 const KNOWN_TYPES: &str = "boolean, int, bigint, float, double, string, bytes, date, time, timestamp, timestamptz, \
@@ -93,9 +95,10 @@ impl Parser<'_> {
 
     fn columns(&mut self, depth: usize) -> Result<Vec<Declared>> {
         let mut columns: Vec<Declared> = Vec::new();
+        let mut names = HashSet::new();
         loop {
             let name = self.word("a column's name")?;
-            if columns.iter().any(|other| stored_name(&other.name).eq_ignore_ascii_case(&stored_name(&name))) {
+            if !names.insert(stored_name(&name).to_ascii_lowercase()) {
                 return Err(Error::config(format!("`columns` names `{name}` twice")));
             }
             self.eat(":");
@@ -119,9 +122,8 @@ impl Parser<'_> {
     }
 
     fn declared_type(&mut self, depth: usize) -> Result<DeclaredType> {
-        const MAX_DEPTH: usize = 16;
-        if depth > MAX_DEPTH {
-            return Err(Error::config(format!("`columns` nests types deeper than {MAX_DEPTH}")));
+        if depth > MAX_NESTING {
+            return Err(Error::config(format!("`columns` nests types deeper than the limit of {MAX_NESTING} levels")));
         }
         let name = self.word("a type")?.to_lowercase();
         if !matches!(name.as_str(), "array" | "map" | "struct") {

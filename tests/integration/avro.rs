@@ -63,7 +63,7 @@ fn an_outage_is_waited_out_and_the_password_is_sent_but_never_logged() {
 
 #[test]
 fn an_unknown_schema_is_a_dead_letter_until_the_registry_has_it() {
-    let server = Server::start(|_, number| if number == 0 { (404, String::new()) } else { confluent() });
+    let server = Server::start(|_, number| if number == 0 { Server::no_such_schema() } else { confluent() });
     let lake = lake(&format!("url = \"{}\"", server.url));
     lake.ingest(&framed(&FRAME)).ok();
     assert_eq!(

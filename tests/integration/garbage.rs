@@ -50,6 +50,13 @@ fn recorded(stream: &str, topic_ending: &str) -> Vec<SavedRecord> {
     records.filter(|record| record.topic.ends_with(topic_ending)).take(500).collect()
 }
 
+/// Leaves out the zeros at the end of each decimal, since a plain `numeric` has the scale that its neighbours need.
+fn without_padding(json: &str) -> String {
+    let is_decimal = |text: &str| text.contains('.') && text.parse::<f64>().is_ok();
+    let trim = |text| if is_decimal(text) { str::trim_end_matches(text, '0').trim_end_matches('.') } else { text };
+    json.split('"').map(trim).collect::<Vec<_>>().join("\"")
+}
+
 /// What each record was decoded to.
 fn decode(decoder: &Decoder, saved: &[SavedRecord]) -> Vec<(Op, String)> {
     let mut records = Records::default();
@@ -61,7 +68,7 @@ fn decode(decoder: &Decoder, saved: &[SavedRecord]) -> Vec<(Op, String)> {
         if part.events[row].op == Op::Upsert {
             write_json_object(&mut text, &part.schema.columns, part.rows.columns(), row);
         }
-        (part.events[row].op, text)
+        (part.events[row].op, without_padding(&text))
     };
     decoder.decode(&records).unwrap().iter().flat_map(|part| (0..part.len()).map(move |row| spell(part, row))).collect()
 }

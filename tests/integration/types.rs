@@ -120,11 +120,90 @@ fn text_and_nested_values() {
 }
 
 #[test]
-fn a_time_finer_than_a_microsecond_is_never_cut() {
-    let mut topic = Topic::new("id:int64 at:string/time.ZonedTimestamp");
-    topic.upsert(json!([1, "2024-01-01T00:00:00.1234567Z"]));
+fn a_timestamp_finer_than_a_microsecond_is_stored_whole() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("id:int64 at:string/time.ZonedTimestamp");
+        topic.upsert(json!([1, "2024-01-01T00:00:00.1234560Z"])).upsert(json!([2, null]));
+        lake.expect(&topic, json!([[1, "2024-01-01T00:00:00.123456Z"], [2, null]]));
+        topic
+            .upsert(json!([3, "2024-01-01T02:00:00.1234567+02:00"]))
+            .upsert(json!([4, "1969-12-31T23:59:59.999999999Z"]));
+        lake.ingest(&topic).ok();
+        topic.upsert(json!([5, "2024-01-01T00:00:00Z"]));
+        let rows = json!([
+            [1, "2024-01-01T00:00:00.123456Z"],
+            [2, null],
+            [3, "2024-01-01T00:00:00.1234567Z"],
+            [4, "1969-12-31T23:59:59.999999999Z"],
+            [5, "2024-01-01T00:00:00.000000Z"]
+        ]);
+        lake.expect(&topic, rows);
+    });
+}
+
+#[test]
+fn a_key_finer_than_a_microsecond_is_never_cut() {
+    let mut topic = Topic::new("at:string/time.ZonedTimestamp");
+    topic.upsert(json!(["2024-01-01T00:00:00.1234567Z"]));
     Lake::new("on_bad_record = \"stop\"").ingest(&topic).fails(1, &["`at`", "finer than a microsecond", "`raw`"]);
-    Lake::new("raw = \"at\"").expect(&topic, json!([[1, "2024-01-01T00:00:00.1234567Z"]]));
+    Lake::new("raw = \"at\"").expect(&topic, json!([["2024-01-01T00:00:00.1234567Z"]]));
+}
+
+fn plain_numeric(name: &str) -> Value {
+    let mut column = record("data.VariableScaleDecimal", "scale:int32 value:bytes");
+    column["field"] = json!(name);
+    column
+}
+
+fn scaled(unscaled: i128, scale: i32) -> Value {
+    json!({"scale": scale, "value": decimal(unscaled)})
+}
+
+fn amounts() -> Topic {
+    let mut topic = Topic::new("id:int64");
+    topic.columns.push(plain_numeric("v"));
+    topic
+}
+
+#[test]
+fn a_plain_numeric_is_a_decimal_that_widens_until_none_will_do() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = amounts();
+        topic.upsert(json!([0, null])).upsert(json!([1, scaled(9999, 2)])).upsert(json!([2, scaled(89999, 2)]));
+        lake.expect(&topic, json!([[0, null], [1, "99.99"], [2, "899.99"]]));
+        assert_eq!(lake.sql("SELECT max(v) AS v FROM t").ok(), "{\"v\":\"899.99\"}\n");
+
+        topic.delete(json!([0])).upsert(json!([3, scaled(-5, 3)])).upsert(json!([4, scaled(12, -33)]));
+        let large = format!("12{}.000", "0".repeat(33));
+        lake.expect(&topic, json!([[1, "99.990"], [2, "899.990"], [3, "-0.005"], [4, large]]));
+
+        topic.upsert(json!([5, scaled(1, 4)])).upsert(json!([6, scaled(7, 0)]));
+        lake.ingest(&topic).ok();
+        let as_text = lake.sql("SELECT rtrim(rtrim(v, '0'), '.') AS v FROM t WHERE id IN (1, 5, 6) ORDER BY id").ok();
+        assert_eq!(as_text, "{\"v\":\"99.99\"}\n{\"v\":\"0.0001\"}\n{\"v\":\"7\"}\n");
+    });
+}
+
+#[test]
+fn a_plain_numeric_that_a_table_holds_as_text_goes_on_as_text() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("id:int64 v:string");
+        lake.expect(topic.upsert(json!([1, "1.5"])), json!([[1, "1.5"]]));
+        topic.columns = amounts().columns;
+        topic.upsert(json!([2, scaled(250, 2)])).upsert(json!([3, scaled(7, 0)]));
+        lake.expect(&topic, json!([[1, "1.5"], [2, "2.50"], [3, "7"]]));
+    });
+}
+
+#[test]
+fn plain_numerics_in_a_key_a_list_and_a_sum() {
+    let mut topic = Topic::new("");
+    let list = json!({"field": "list", "type": "array", "items": plain_numeric("")});
+    topic.columns = vec![plain_numeric("id"), list, plain_numeric("total")];
+    topic.upsert(json!([scaled(1, 0), [], scaled(9, 0)])).upsert(json!([scaled(15, 1), [scaled(1, 0)], null]));
+    topic.upsert(json!([scaled(1, 0), [scaled(25, 1), null, scaled(10, 0)], scaled(125, 2)]));
+    let rows = json!([["1", ["2.5", null, "10.0"], "10.25"], ["1.5", ["1.0"], null]]);
+    Lake::in_any_commits("rollup = { total = \"sum\" }", |lake| lake.expect(&topic, rows.clone()));
 }
 
 #[test]

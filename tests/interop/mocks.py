@@ -69,9 +69,9 @@ class Handler(BaseHTTPRequestHandler):
     def has_login(self):
         return self.headers["Authorization"] == "Basic " + base64.b64encode(b"varved:varved-secret").decode()
 
-    def answer(self, value):
+    def answer(self, value, status=200):
         body = json.dumps(value).encode()
-        self.send_response(200)
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -85,7 +85,7 @@ class Registry(Handler):
         asked = re.match(r"/schemas/ids/(\d+)", self.path)
         file = asked and STREAMS / "pg-avro/schemas" / f"{asked[1]}.avsc"
         if not file or not file.exists():
-            return self.send_error(404)
+            return self.answer({"error_code": 40403, "message": "Schema not found"}, 404)
         self.answer({"schema": file.read_text()})
 
 

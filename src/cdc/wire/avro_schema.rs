@@ -4,15 +4,39 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::{Decoded, Field, MAX_DEPTH, Node, Refusal, Wire};
+use super::{Decoded, Field, JsonInput, MAX_SCHEMA_DEPTH, Node, Refusal, Wire};
 use crate::cdc::logical::Logical;
+use crate::schema::MAX_NESTING;
 
 /// Every use of a named type is a copy, so a small schema could otherwise grow without bound.
 const MAX_NODES: usize = 100_000;
 
 pub fn parse(schema: &str) -> Decoded<Node> {
-    let schema: Value = serde_json::from_str(schema).map_err(|_| Refusal::new("its schema is no Avro schema"))?;
-    Parser::default().node(&schema, "", 0).map_err(|refusal| refusal.within("its Avro schema cannot be used"))
+    parse_with(schema, &[]).node
+}
+
+pub struct Parsed {
+    pub node: Decoded<Node>,
+    /// Whether it failed for want of a named type, which another schema may define.
+    pub lacks_type: bool,
+}
+
+/// Parses a schema that may use the named types of others.
+pub fn parse_with(schema: &str, references: &[String]) -> Parsed {
+    let texts = references.iter().map(String::as_str).chain([schema]);
+    let schemas = match texts.map(JsonInput::schema).collect::<Decoded<Vec<_>>>() {
+        Ok(schemas) => schemas,
+        Err(refusal) => return Parsed { node: Err(refusal.within("its schema is no Avro schema")), lacks_type: false },
+    };
+    let mut parser = Parser::default();
+    for reference in &schemas[..references.len()] {
+        parser.named.insert(name_of(reference, ""), (reference, String::new()));
+    }
+    let node = parser.node(&schemas[references.len()], "", 0);
+    Parsed {
+        node: node.map_err(|refusal| refusal.within("its Avro schema cannot be used")),
+        lacks_type: parser.lacks_type,
+    }
 }
 
 #[derive(Default)]
@@ -20,17 +44,26 @@ struct Parser<'a> {
     /// By full name: a type's definition and namespace.
     named: HashMap<String, (&'a Value, String)>,
     nodes: usize,
+    /// Set when a name is met that nothing defines.
+    lacks_type: bool,
 }
 
 fn full_name(name: &str, namespace: &str) -> String {
     if name.contains('.') || namespace.is_empty() { name.into() } else { format!("{namespace}.{name}") }
 }
 
+/// The full name of a type that is defined within this namespace.
+fn name_of(definition: &Value, outer: &str) -> String {
+    full_name(definition["name"].as_str().unwrap_or_default(), definition["namespace"].as_str().unwrap_or(outer))
+}
+
 impl<'a> Parser<'a> {
     fn node(&mut self, schema: &'a Value, namespace: &str, depth: usize) -> Decoded<Node> {
         self.nodes += 1;
-        if depth > MAX_DEPTH {
-            return Err(Refusal::new(format!("it is recursive, or nests deeper than {MAX_DEPTH} levels")));
+        if depth > MAX_SCHEMA_DEPTH {
+            return Err(Refusal::new(format!(
+                "it is recursive, or nests deeper than the limit of {MAX_NESTING} levels"
+            )));
         }
         if self.nodes > MAX_NODES {
             return Err(Refusal::new(format!("it has more than {MAX_NODES} types")));
@@ -54,12 +87,14 @@ impl<'a> Parser<'a> {
             "record" | "enum" | "fixed" => self.define(schema, type_name, namespace, depth)?,
             name => {
                 let found = self.named.get(&full_name(name, namespace)).or(self.named.get(name)).cloned();
-                let (definition, namespace) =
-                    found.ok_or_else(|| Refusal::new(format!("it uses the unknown type `{name}`")))?;
+                let Some((definition, namespace)) = found else {
+                    self.lacks_type = true;
+                    return Err(Refusal::new(format!("it uses the unknown type `{name}`")));
+                };
                 return self.node(definition, &namespace, depth + 1);
             }
         };
-        Ok(Node { logical: logical(schema, &wire)?, wire, null_branch: None })
+        Ok(Node { logical: logical(schema, &wire)?, ..Node::plain(wire) })
     }
 
     fn union(&mut self, branches: &'a [Value], namespace: &str, depth: usize) -> Decoded<Node> {
@@ -74,8 +109,7 @@ impl<'a> Parser<'a> {
     }
 
     fn define(&mut self, schema: &'a Value, type_name: &str, outer: &str, depth: usize) -> Decoded<Wire> {
-        let name =
-            full_name(schema["name"].as_str().unwrap_or_default(), schema["namespace"].as_str().unwrap_or(outer));
+        let name = name_of(schema, outer);
         let namespace = name.rsplit_once('.').map_or("", |(namespace, _)| namespace).to_string();
         self.named.insert(name, (schema, outer.into()));
         let list = |name: &str| schema[name].as_array().into_iter().flatten();

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Decoded, Field, MAX_DEPTH, Node, Refusal, Wire};
+use super::{Decoded, Field, JsonInput, Node, Refusal, Wire};
 use crate::cdc::logical::Logical;
 use crate::cdc::position::POSITION_FIELDS;
 use crate::config::Decimals;
@@ -10,15 +10,19 @@ use crate::schema::Kind;
 use crate::schema::sql::{Declared, DeclaredType};
 
 pub fn parse(schema: &str) -> Decoded<Node> {
-    let schema: Value = serde_json::from_str(schema).map_err(|_| Refusal::too_deep())?;
-    node(&schema, 0).map_err(|refusal| refusal.within("its schema is no Connect schema"))
+    node(&JsonInput::schema(schema)?).map_err(|refusal| refusal.within("its schema is no Connect schema"))
 }
 
-fn node(schema: &Value, depth: usize) -> Decoded<Node> {
-    if depth > MAX_DEPTH {
-        return Err(Refusal::too_deep());
-    }
-    let inner = |name: &str| node(&schema[name], depth + 1);
+/// The envelope around a schema that has only `before` and `after`, as the data of a CloudEvent has.
+pub fn parse_images(schema: &str) -> Decoded<Node> {
+    let images = parse(schema)?;
+    let row = images.field("after").or(images.field("before"));
+    let row = row.ok_or_else(|| Refusal::new("it is a CloudEvent whose data has neither `before` nor `after`"))?;
+    Ok(declared_envelope(&row.node))
+}
+
+fn node(schema: &Value) -> Decoded<Node> {
+    let inner = |name: &str| node(&schema[name]);
     let wire = match schema["type"].as_str().unwrap_or_default() {
         "boolean" => Wire::Boolean,
         "int8" | "int16" | "int32" => Wire::Int,
@@ -36,7 +40,7 @@ fn node(schema: &Value, depth: usize) -> Decoded<Node> {
         "struct" => {
             let field = |field: &Value| {
                 let name = field["field"].as_str().ok_or_else(|| Refusal::new("a field has no name"))?;
-                let node = node(field, depth + 1).map_err(|refusal| refusal.within(format!("`{name}`")))?;
+                let node = node(field).map_err(|refusal| refusal.within(format!("`{name}`")))?;
                 Ok(Field { default: field.get("default").map(Value::to_string), ..Field::new(name, node) })
             };
             Wire::Struct(schema["fields"].as_array().into_iter().flatten().map(field).collect::<Decoded<_>>()?)
@@ -44,7 +48,7 @@ fn node(schema: &Value, depth: usize) -> Decoded<Node> {
         _ => return Err(Refusal::new("a type is unknown")),
     };
     let logical = Logical::named(schema["name"].as_str().unwrap_or_default(), &schema["parameters"], &wire)?;
-    Ok(Node { wire, logical, null_branch: None })
+    Ok(Node { logical, ..Node::plain(wire) })
 }
 
 /// A row of declared columns.

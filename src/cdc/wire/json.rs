@@ -3,22 +3,27 @@
 //! Converters write fields in the schema's order and without spaces, so the next field is first looked for by one
 //! comparison of bytes. Any other order or spacing works too.
 
+use std::collections::HashMap;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use serde_json::Value;
 
-use super::{Decoded, Input, MAX_DEPTH, Node, Refusal, Scalar, Wire};
+use super::{Decoded, Field, Input, MAX_DEPTH, MAX_SCHEMA_DEPTH, Node, Refusal, Scalar, Wire};
 
 pub struct JsonInput<'a> {
     text: &'a str,
     at: usize,
     unescaped: String,
+    /// Whether `unescaped` has U+FFFD in place of half a surrogate pair.
+    has_replaced: bool,
     decoded: Vec<u8>,
 }
 
 impl<'a> JsonInput<'a> {
     pub fn new(bytes: &'a [u8]) -> Decoded<Self> {
         let text = simdutf8::basic::from_utf8(bytes).map_err(|_| Refusal::new("it is not valid UTF-8"))?;
-        Ok(Self { text, at: 0, unescaped: String::new(), decoded: Vec::new() })
+        Ok(Self { text, at: 0, unescaped: String::new(), has_replaced: false, decoded: Vec::new() })
     }
 
     #[cold]
@@ -120,6 +125,7 @@ impl<'a> JsonInput<'a> {
     #[inline(never)]
     fn escaped_string(&mut self, mut start: usize, keep: bool) -> Decoded<()> {
         self.unescaped.clear();
+        self.has_replaced = false;
         loop {
             if keep {
                 self.unescaped.push_str(&self.text[start..self.at]);
@@ -127,7 +133,7 @@ impl<'a> JsonInput<'a> {
             match self.rest().first() {
                 Some(b'"') => return self.word("\""),
                 Some(b'\\') => {
-                    let letter = self.escape().ok_or_else(|| self.expected("an escape of a whole character"))?;
+                    let letter = self.escape().ok_or_else(|| self.expected("an escape"))?;
                     self.unescaped.extend(keep.then_some(letter));
                 }
                 _ => return Err(self.expected("the end of a string")),
@@ -139,11 +145,7 @@ impl<'a> JsonInput<'a> {
 
     fn escape(&mut self) -> Option<char> {
         let plain = match self.rest().get(1)? {
-            b'u' => {
-                let first = self.code_unit()?;
-                let second = if (0xd800..0xdc00).contains(&first) { Some(self.code_unit()?) } else { None };
-                return char::decode_utf16([first].into_iter().chain(second)).next()?.ok();
-            }
+            b'u' => return self.unicode_escape(),
             &byte @ (b'"' | b'\\' | b'/') => char::from(byte),
             b'b' => '\u{8}',
             b'f' => '\u{c}',
@@ -154,6 +156,21 @@ impl<'a> JsonInput<'a> {
         };
         self.at += 2;
         Some(plain)
+    }
+
+    /// Half of a surrogate pair, which SQL Server allows in text, has no form in UTF-8 and becomes U+FFFD.
+    fn unicode_escape(&mut self) -> Option<char> {
+        let first = self.code_unit()?;
+        if let Some(letter) = char::from_u32(first.into()) {
+            return Some(letter);
+        }
+        let after_first = self.at;
+        if let Some(Ok(letter)) = self.code_unit().and_then(|second| char::decode_utf16([first, second]).next()) {
+            return Some(letter);
+        }
+        self.at = after_first;
+        self.has_replaced = true;
+        Some(char::REPLACEMENT_CHARACTER)
     }
 
     fn code_unit(&mut self) -> Option<u16> {
@@ -200,10 +217,10 @@ impl<'a> JsonInput<'a> {
     }
 
     #[inline(always)]
-    fn skip_value(&mut self, depth: usize) -> Decoded<()> {
+    fn skip_value(&mut self, levels_left: usize) -> Decoded<()> {
         match self.peek() {
             b'"' => self.string(false).map(drop),
-            b'{' | b'[' => self.skip_nested(depth),
+            b'{' | b'[' => self.skip_nested(levels_left),
             b't' => self.word("true"),
             b'f' => self.word("false"),
             b'n' => self.word("null"),
@@ -211,26 +228,80 @@ impl<'a> JsonInput<'a> {
         }
     }
 
-    fn skip_nested(&mut self, depth: usize) -> Decoded<()> {
-        if depth >= MAX_DEPTH {
-            return Err(Refusal::too_deep());
-        }
+    fn skip_nested(&mut self, levels_left: usize) -> Decoded<()> {
+        let levels_left = levels_left.checked_sub(1).ok_or_else(Refusal::too_deep)?;
         if self.peek() == b'[' {
-            return self.members(*b"[]", |input| input.skip_value(depth + 1));
+            return self.members(*b"[]", |input| input.skip_value(levels_left));
         }
         self.members(*b"{}", |input| {
             input.string(false)?;
             input.require(b':', "a colon")?;
-            input.skip_value(depth + 1)
+            input.skip_value(levels_left)
         })
     }
 
     /// The next value, as it is written.
     pub fn raw_value(&mut self) -> Decoded<&'a str> {
+        self.raw(MAX_DEPTH)
+    }
+
+    /// The same for a schema, which takes more levels than its values.
+    pub fn raw_schema(&mut self) -> Decoded<&'a str> {
+        self.raw(MAX_SCHEMA_DEPTH)
+    }
+
+    fn raw(&mut self, levels: usize) -> Decoded<&'a str> {
         self.peek();
         let start = self.at;
-        self.skip_value(0)?;
+        self.skip_value(levels)?;
         Ok(&self.text[start..self.at])
+    }
+
+    /// Parses a schema. `serde_json` stops at 127 levels, which are too few for an envelope around the deepest column.
+    pub fn schema(text: &'a str) -> Decoded<Value> {
+        let mut input = Self::new(text.as_bytes())?;
+        let schema = input.tree(MAX_SCHEMA_DEPTH)?;
+        input.finish().map(|()| schema)
+    }
+
+    fn tree(&mut self, levels_left: usize) -> Decoded<Value> {
+        let levels_inside = || levels_left.checked_sub(1).ok_or_else(Refusal::schema_too_deep);
+        match self.peek() {
+            b'[' => {
+                let mut items = Vec::new();
+                self.items(|input| input.tree(levels_inside()?).map(|item| items.push(item)))?;
+                Ok(items.into())
+            }
+            b'{' => {
+                let mut object = serde_json::Map::new();
+                self.entries(|input, name| {
+                    input.tree(levels_inside()?).map(|value| drop(object.insert(name.into(), value)))
+                })?;
+                Ok(object.into())
+            }
+            b'"' => Ok(self.string(true)?.unwrap_or(&self.unescaped).into()),
+            _ => self.raw_value()?.parse().map_err(|_| self.expected("a number within range")),
+        }
+    }
+}
+
+/// Finds a field by its name, at a cost that does not grow with the width of the struct.
+#[derive(Default)]
+struct FieldIndex<'n>(Option<HashMap<&'n str, usize>>);
+
+impl<'n> FieldIndex<'n> {
+    /// Up to this many fields, a search is faster than making a map.
+    const FEW: usize = 128;
+
+    fn find(&mut self, fields: &'n [Field], likely: usize, name: &str) -> Option<usize> {
+        if fields.get(likely).is_some_and(|field| field.name == name) {
+            return Some(likely);
+        }
+        if fields.len() <= Self::FEW {
+            return fields.iter().position(|field| field.name == name);
+        }
+        let by_name = || fields.iter().enumerate().map(|(at, field)| (field.name.as_str(), at)).collect();
+        self.0.get_or_insert_with(by_name).get(name).copied()
     }
 }
 
@@ -244,7 +315,13 @@ impl Input for JsonInput<'_> {
     fn scalar(&mut self, node: &Node) -> Decoded<Scalar<'_>> {
         match self.peek() {
             b'"' => {
-                let text = self.string(true)?.unwrap_or(&self.unescaped);
+                let text = match self.string(true)? {
+                    Some(plain) => plain,
+                    None if node.is_key && self.has_replaced => {
+                        return Err(Refusal::new("it holds half of a surrogate pair, which no key can"));
+                    }
+                    None => &self.unescaped,
+                };
                 if !matches!(node.wire, Wire::Bytes | Wire::Fixed(_)) {
                     return Ok(Scalar::Text(text));
                 }
@@ -288,6 +365,7 @@ impl Input for JsonInput<'_> {
                 if next > fields.len() { Err(input.expected("a key and a value alone")) } else { each(input, next - 1) }
             });
         }
+        let mut index = FieldIndex::default();
         self.members(*b"{}", |input| {
             if let Some(field) = fields.get(next).filter(|field| input.rest().starts_with(field.label.as_bytes())) {
                 input.at += field.label.len();
@@ -295,8 +373,8 @@ impl Input for JsonInput<'_> {
                 let plain = input.string(true)?;
                 input.require(b':', "a colon")?;
                 let name = plain.unwrap_or(&input.unescaped);
-                let Some(found) = fields.iter().position(|field| field.name == name) else {
-                    return unknown(name).and_then(|()| input.skip_value(0));
+                let Some(found) = index.find(fields, next, name) else {
+                    return unknown(name).and_then(|()| input.skip_value(MAX_DEPTH));
                 };
                 next = found;
             }
@@ -307,7 +385,7 @@ impl Input for JsonInput<'_> {
 
     #[inline]
     fn skip(&mut self, _: &Node) -> Decoded<()> {
-        self.skip_value(0)
+        self.skip_value(MAX_DEPTH)
     }
 
     fn mark(&self) -> usize {

@@ -15,9 +15,12 @@ pub use avro::AvroInput;
 pub use json::JsonInput;
 
 use super::logical::Logical;
+use crate::schema::MAX_NESTING;
 
-/// How deeply values and schemas may nest.
+/// How deeply the JSON of a value may nest. It is more than a table's columns may, so that one can be excluded.
 pub const MAX_DEPTH: usize = 64;
+/// The same for a schema. Avro takes four levels of JSON for each level of a type, and an envelope adds a few.
+const MAX_SCHEMA_DEPTH: usize = 4 * (MAX_NESTING + 8);
 
 /// Why one record cannot be stored. It names columns, and never quotes a value.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -54,8 +57,18 @@ impl Refusal {
     }
 
     #[cold]
-    pub fn too_deep() -> Self {
-        Self::new(format!("it nests deeper than {MAX_DEPTH} levels"))
+    pub fn no_schema() -> Self {
+        Self::new("it has no schema; set the table's `columns`, or the converter's `schemas.enable=true`")
+    }
+
+    #[cold]
+    fn too_deep() -> Self {
+        Self::new(format!("it nests deeper than {MAX_DEPTH} levels, and a column may have {MAX_NESTING}"))
+    }
+
+    #[cold]
+    fn schema_too_deep() -> Self {
+        Self::new(format!("its schema nests deeper than the limit of {MAX_NESTING} levels"))
     }
 }
 
@@ -72,6 +85,10 @@ pub struct Node {
     pub logical: Logical,
     /// In Avro: which branch of its union is null, if it may be null.
     pub null_branch: Option<i64>,
+    /// Whether it is part of a key, in which no character may be replaced: two keys could become one.
+    pub is_key: bool,
+    /// Whether it is a timestamp whose column becomes text if a value is finer than a microsecond.
+    pub may_be_finer: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -115,7 +132,7 @@ impl Field {
 
 impl Node {
     pub fn plain(wire: Wire) -> Self {
-        Self { wire, logical: Logical::Plain, null_branch: None }
+        Self { wire, logical: Logical::Plain, null_branch: None, is_key: false, may_be_finer: false }
     }
 
     /// Empty unless it is a struct.
@@ -123,6 +140,13 @@ impl Node {
         match &self.wire {
             Wire::Struct(fields) | Wire::Pair(fields) => fields,
             _ => &[],
+        }
+    }
+
+    pub fn fields_mut(&mut self) -> &mut [Field] {
+        match &mut self.wire {
+            Wire::Struct(fields) | Wire::Pair(fields) => fields,
+            _ => &mut [],
         }
     }
 

@@ -40,10 +40,14 @@ impl Server {
     /// Confluent's registry, with the schemas of the `pg-avro` recording.
     pub fn registry() -> Self {
         Self::start(|path, _| {
-            let file =
-                super::fixture(&format!("streams/pg-avro/schemas/{}.avsc", path.trim_start_matches("/schemas/ids/")));
-            std::fs::read_to_string(file)
-                .map_or((404, "{}".into()), |schema| (200, json!({"schema": schema}).to_string()))
+            let id = path.trim_start_matches("/schemas/ids/").split('?').next().unwrap_or_default();
+            std::fs::read_to_string(super::fixture(&format!("streams/pg-avro/schemas/{id}.avsc")))
+                .map_or(Self::no_such_schema(), |schema| (200, json!({"schema": schema}).to_string()))
         })
+    }
+
+    /// How Confluent's registry says that it lacks a schema.
+    pub fn no_such_schema() -> (u16, String) {
+        (404, json!({"error_code": 40403, "message": "Schema not found"}).to_string())
     }
 }

@@ -1,6 +1,9 @@
 //! Schema registries, and how a message names its schema in each.
 //!
-//! Only a 404, the registry's word that it has no such schema, makes a dead letter. Any other failure is waited out.
+//! Only the registry's own word that it has no such schema makes a dead letter. Any other failure is waited out, even a
+//! 404, which a proxy or a wrong path gives too.
+
+mod apicurio;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -80,7 +83,23 @@ pub struct Registry {
     /// It has no password.
     url: String,
     login: Option<(String, Option<String>)>,
-    schemas: Mutex<LruCache<SchemaId, Answer>>,
+    schemas: Mutex<LruCache<Request, Answer>>,
+}
+
+/// A schema to ask the registry for.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+struct Request {
+    id: SchemaId,
+    /// Each of Confluent's contexts counts its ids from 1, and the registry finds the context by the subject.
+    subject: Option<String>,
+}
+
+impl Request {
+    fn new(id: SchemaId, topic: &str, side: Side) -> Self {
+        let ending = if side == Side::Key { "key" } else { "value" };
+        let has_subject = matches!(id, SchemaId::Confluent(_)) && !topic.is_empty();
+        Self { id, subject: has_subject.then(|| format!("{topic}-{ending}")) }
+    }
 }
 
 /// What the registry said of a schema, and when.
@@ -128,26 +147,30 @@ impl Registry {
     }
 
     /// A schema that [`Self::fetch_for`] has asked for.
-    pub(super) fn schema(&self, id: &SchemaId) -> Decoded<Arc<Node>> {
-        let known = lock(&self.schemas).get(id).map(|(schema, _)| schema.clone());
+    pub(super) fn schema(&self, id: SchemaId, topic: &str, side: Side) -> Decoded<Arc<Node>> {
+        let known = lock(&self.schemas).get(&Request::new(id, topic, side)).map(|(schema, _)| schema.clone());
         known.unwrap_or_else(|| Err(Refusal::new(format!("its schema, {}, was not fetched", id.path()))))
     }
 
-    /// Returns once the registry has answered for every schema that the records name.
-    pub(super) async fn fetch_for(&self, env: &Env, records: &Records) {
-        let ids = records
-            .iter()
-            .flat_map(|record| [Side::Key, Side::Value].map(|side| SchemaId::find(self.kind, side, &record)));
+    /// Returns once the registry has answered for every schema that these records of a topic name.
+    pub(super) async fn fetch_for(&self, env: &Env, topic: &str, records: &Records) {
         let mut distinct = BTreeSet::new();
-        distinct.extend(ids.flatten().flatten().map(|(id, _)| id));
-        for id in distinct {
+        for record in records.iter() {
+            for side in [Side::Key, Side::Value] {
+                if let Ok(Some((id, _))) = SchemaId::find(self.kind, side, &record) {
+                    distinct.insert((id, side));
+                }
+            }
+        }
+        for (id, side) in distinct {
+            let request = Request::new(id, topic, side);
             let mut backoff = Backoff::default();
             while !lock(&self.schemas)
-                .get(&id)
+                .get(&request)
                 .is_some_and(|(schema, asked)| schema.is_ok() || asked.elapsed() < ABSENCE_HOLDS)
             {
-                match self.fetch(id).await {
-                    Ok(schema) => self.remember(id, schema.map(Arc::new)),
+                match self.fetch(&request).await {
+                    Ok(schema) => self.remember(request.clone(), schema.map(Arc::new)),
                     Err(error) => {
                         tracing::warn!("waiting for the schema registry: {error}");
                         backoff.wait(env).await;
@@ -157,40 +180,50 @@ impl Registry {
         }
     }
 
-    /// Gives the decoder a schema without asking for it, for tests and fuzzing.
+    /// Gives a decoder that has no topic a schema without asking for it, for tests and fuzzing.
     pub fn preload(&self, id: u32, avro_schema: &str) {
-        self.remember(SchemaId::Confluent(id), avro_schema::parse(avro_schema).map(Arc::new));
+        self.remember(
+            Request { id: SchemaId::Confluent(id), subject: None },
+            avro_schema::parse(avro_schema).map(Arc::new),
+        );
     }
 
-    fn remember(&self, id: SchemaId, schema: Decoded<Arc<Node>>) {
+    fn remember(&self, request: Request, schema: Decoded<Arc<Node>>) {
         let mut schemas = lock(&self.schemas);
-        schemas.put(id, (schema, Instant::now()));
+        schemas.put(request, (schema, Instant::now()));
         if schemas.len() > CACHED_SCHEMAS {
             schemas.pop_lru();
         }
     }
 
-    /// Checks that the registry answers, and accepts the login.
+    /// Checks that it is the registry that answers, and accepts the login.
     pub async fn check(&self) -> Result<()> {
         let id =
             if self.kind == RegistryKind::Confluent { SchemaId::Confluent(1) } else { SchemaId::ApicurioGlobal(1) };
-        self.fetch(id).await.map(drop)
+        self.fetch(&Request { id, subject: None }).await.map(drop)
     }
 
-    async fn fetch(&self, id: SchemaId) -> Result<Decoded<Node>> {
-        let is_confluent = matches!(id, SchemaId::Confluent(_) | SchemaId::ConfluentGuid(_));
-        let mut query = if is_confluent { "" } else { "?references=DEREFERENCE&dereference=true" };
+    async fn fetch(&self, request: &Request) -> Result<Decoded<Node>> {
+        match request.id {
+            SchemaId::Confluent(_) | SchemaId::ConfluentGuid(_) => self.fetch_from_confluent(request).await,
+            SchemaId::ApicurioGlobal(_) | SchemaId::ApicurioContent(_) => self.fetch_from_apicurio(request.id).await,
+        }
+    }
+
+    async fn fetch_from_confluent(&self, Request { id, subject }: &Request) -> Result<Decoded<Node>> {
+        // A topic's name has only characters that a URL allows.
+        let mut path = match subject {
+            Some(subject) => format!("{}?subject={subject}", id.path()),
+            None => id.path(),
+        };
+        let mut is_resolved = false;
         loop {
-            let Some(body) = self.get(&format!("{}{query}", id.path())).await? else {
-                return Ok(Err(Refusal::new(format!("the registry has no schema at {}", id.path()))));
-            };
+            let Some(body) = self.get(&path).await? else { return Ok(Err(no_such_schema(&id.path()))) };
             let reply: Value = serde_json::from_str(&body)
                 .map_err(|_| Error::unavailable(format!("{} does not answer with JSON", self.url)))?;
-            if !is_confluent {
-                return Ok(avro_schema::parse(&body));
-            }
-            if query.is_empty() && reply["references"].as_array().is_some_and(|references| !references.is_empty()) {
-                query = "?format=resolved";
+            if !is_resolved && reply["references"].as_array().is_some_and(|references| !references.is_empty()) {
+                path += if subject.is_some() { "&format=resolved" } else { "?format=resolved" };
+                is_resolved = true;
                 continue;
             }
             return match (reply["schema"].as_str(), reply["schemaType"].as_str().unwrap_or("AVRO")) {
@@ -218,11 +251,24 @@ impl Registry {
         let (status, body) = (response.status(), response.text().await.map_err(failed)?);
         match status {
             StatusCode::OK => Ok(Some(body)),
-            StatusCode::NOT_FOUND => Ok(None),
+            StatusCode::NOT_FOUND if is_registrys_absence(&body) => Ok(None),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Error::unavailable(format!(
                 "{url} answers {status}; check `registry.username` and `registry.password`"
             ))),
             _ => Err(Error::unavailable(format!("{url} answers {status}; check `registry.url`"))),
         }
     }
+}
+
+fn no_such_schema(path: &str) -> Refusal {
+    Refusal::new(format!("the registry has no schema at {path}"))
+}
+
+/// Whether the body of a 404 is a registry's word that it lacks a schema. Both kinds answer a wrong path in other words.
+fn is_registrys_absence(body: &str) -> bool {
+    /// For a subject, a version and a schema.
+    const CONFLUENT: [i64; 3] = [40401, 40402, 40403];
+    const APICURIO: [&str; 3] = ["ArtifactNotFoundException", "VersionNotFoundException", "ContentNotFoundException"];
+    let error: Value = serde_json::from_str(body).unwrap_or_default();
+    CONFLUENT.iter().any(|code| error["error_code"] == *code) || APICURIO.iter().any(|name| error["name"] == *name)
 }
