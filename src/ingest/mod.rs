@@ -152,7 +152,7 @@ fn source_ms<'a>(mut parts: impl Iterator<Item = &'a Changes>) -> Option<i64> {
 
 /// What to show while an error is waited out. A lost race is not worth showing.
 fn outage(error: &Error) -> Option<String> {
-    (error.kind() == ErrorKind::Unavailable).then(|| error.to_string())
+    (error.kind() == ErrorKind::Unavailable).then(|| error.without_values().to_string())
 }
 
 fn ending_of(last: Message) -> Result<Ending> {

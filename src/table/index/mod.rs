@@ -37,7 +37,8 @@ async fn load(reader: &Reader, file: &DataFile) -> Result<Arc<Filter>> {
     if let Some(stored) = stored_filter(&reader.table, file).await? {
         return Ok(Arc::new(stored));
     }
-    tracing::warn!("building the lost filter of {} again", reader.table.storage().locate(file.path()));
+    let name = crate::hudi::paths::file_name(file.path());
+    tracing::warn!("building the lost filter of {name} in {} again", reader.table.storage().location());
     let filter = rebuild(reader, file).await?;
     // A reader may have no right to write, and needs none.
     if let Err(error) = store_own(&reader.table, file, &filter).await {
