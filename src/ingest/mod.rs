@@ -15,7 +15,7 @@ mod health;
 mod hot;
 pub mod janitor;
 mod mentions;
-mod replay;
+pub mod replay;
 mod upsert;
 
 use std::collections::BTreeSet;
