@@ -6,12 +6,13 @@ mod saved;
 pub mod sheet;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 
 use crate::cdc::Records;
+use crate::env::lock;
 use crate::error::{Error, Result};
 use crate::ledger::{Cursor, Offsets};
 use crate::table::write::Origin;
@@ -43,7 +44,12 @@ pub trait Topic: Send + Sync {
     /// Starts reading where a table stands, after checking that the topic can go on from there.
     async fn subscribe(&self, cursor: &Cursor) -> Result<Subscription>;
 
-    /// The same up to the topic's present end, for a reader. It gives way to any other subscription.
+    /// Fails if a table that starts at the topic's oldest records, which are these, would lack earlier ones.
+    async fn require_whole(&self, _starts: &Offsets) -> Result<()> {
+        Ok(())
+    }
+
+    /// The same as `subscribe` up to the topic's present end, for a reader. It gives way to any other subscription.
     async fn peek(&self, _cursor: &Cursor) -> Result<Subscription> {
         Err(Error::internal("the topic can be read only once"))
     }
@@ -89,7 +95,34 @@ pub trait Witness: Send + Sync {
 pub struct Inbox {
     /// Messages that were looked at and put back.
     pub unread: VecDeque<Message>,
+    pub read_to: ReadTo,
     messages: mpsc::Receiver<Message>,
+}
+
+/// How far a table has taken records out of its inbox, whether or not it has committed them.
+#[derive(Clone, Default)]
+pub struct ReadTo(Arc<Mutex<Offsets>>);
+
+impl ReadTo {
+    pub fn offsets(&self) -> Offsets {
+        lock(&self.0).clone()
+    }
+
+    pub fn include(&self, partition: i32, offset: i64) {
+        let mut offsets = lock(&self.0);
+        let next = offsets.entry(partition).or_default();
+        *next = offset.saturating_add(1).max(*next);
+    }
+
+    /// A partition's records come in long runs, and only the last of each matters.
+    fn include_all(&self, records: &Records) {
+        let mut records = records.iter().peekable();
+        while let Some(record) = records.next() {
+            if records.peek().is_none_or(|next| next.partition != record.partition) {
+                self.include(record.partition, record.offset);
+            }
+        }
+    }
 }
 
 /// The source's end of a subscription.
@@ -101,20 +134,20 @@ struct Outbox {
 fn subscription(origin: Origin) -> (Outbox, Subscription) {
     let (sender, messages) = mpsc::channel(QUEUED_CHUNKS);
     let (progress, receiver) = watch::channel(Progress::default());
-    let inbox = Inbox { unread: VecDeque::new(), messages };
+    let inbox = Inbox { unread: VecDeque::new(), read_to: ReadTo::default(), messages };
     (Outbox { messages: sender, progress: receiver }, Subscription { origin, progress, inbox, witness: None })
 }
 
 impl Inbox {
     pub async fn next(&mut self) -> Message {
-        match self.unread.pop_front() {
-            Some(message) => message,
-            None => self
-                .messages
-                .recv()
-                .await
-                .unwrap_or_else(|| Message::Failed(Error::internal("its source ended without a word"))),
+        if let Some(message) = self.unread.pop_front() {
+            return message;
         }
+        let message = self.messages.recv().await;
+        if let Some(Message::Records(records)) = &message {
+            self.read_to.include_all(records);
+        }
+        message.unwrap_or_else(|| Message::Failed(Error::internal("its source ended without a word")))
     }
 }
 

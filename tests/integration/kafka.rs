@@ -1,10 +1,20 @@
 //! The daemon on librdkafka's embedded broker. The interop suite has what that cannot show, such as transactions.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use rdkafka::types::RDKafkaApiKey;
 use serde_json::json;
 
 use crate::support::{Broker, Daemon, Lake, Monitor, Outcome, PLACEHOLDER, Server, Topic, eventually};
 
 const CATCH_UP: &str = "run --config varved.toml --until-caught-up";
+
+/// The command that an error advises, without `varved`.
+fn advice_in(outcome: &Outcome) -> String {
+    let advice = outcome.stderr.split('`').find_map(|quoted| quoted.strip_prefix("varved "));
+    advice.unwrap_or_else(|| panic!("there is no advice in {}", outcome.stderr)).into()
+}
 
 #[test]
 fn the_daemon_follows_a_topic_through_an_outage_and_stops_on_sigterm() {
@@ -69,7 +79,7 @@ fn expired_offsets_stop_that_table_alone_until_a_seek() {
     broker.send(topic.upsert(json!([7, ""])));
 
     let outcome = lake.run(CATCH_UP);
-    let advice = outcome.stderr.split('`').find_map(|quoted| quoted.strip_prefix("varved ")).unwrap().to_string();
+    let advice = advice_in(&outcome);
     outcome.fails(1, &["table t stopped", "partition 0 is to go on at offset 1, but now starts at"]);
     assert_eq!(lake.rows(), json!([[1, ""]]));
     lake.run(&advice).ok();
@@ -172,4 +182,129 @@ fn a_table_that_is_paused_holds_no_records() {
     daemon.signal("HUP");
     lake.wait_for_rows(json!([[1]]));
     eventually("an empty buffer", || monitor.of_t("buffered_bytes") == Some(0.0));
+}
+
+#[test]
+fn a_new_table_on_a_topic_whose_first_records_expired_stops_until_a_seek() {
+    let broker = Broker::with_topics(&["t"]);
+    let mut topic = Topic::new("id:int64 v:string");
+    topic.upsert(json!([1, "snapshot"]));
+    // The embedded broker keeps 5 MiB of a partition.
+    for _ in 0..12 {
+        broker.send(topic.upsert(json!([2, "x".repeat(600_000)])));
+    }
+    broker.send(topic.upsert(json!([2, ""])));
+    for table in ["topic = \"t\"", "topic_pattern = \"t.*\""] {
+        let lake = Lake::new("");
+        lake.write("varved.toml", broker.config(&format!("warehouse = \"lake\"\n[[table]]\n{table}")));
+        lake.run(CATCH_UP).fails(1, &["table t stopped", "first records of t have expired"]);
+        lake.run(&advice_in(&lake.run(CATCH_UP))).ok();
+        lake.run(CATCH_UP).ok();
+        assert_eq!(lake.rows(), json!([[2, ""]]));
+    }
+    let lake = Lake::new(&broker.config("accept_expired_start = true"));
+    lake.run(CATCH_UP).ok();
+    assert_eq!(lake.rows(), json!([[2, ""]]));
+}
+
+/// A broker that tells neither its cluster's id nor its topics', so that another can stand for it after a crash.
+fn broker_without_ids() -> Broker {
+    let broker = Broker::with_topics(&["t"]);
+    broker.0.apiversion(RDKafkaApiKey::Metadata, Some(0), Some(1)).unwrap();
+    broker.0.apiversion(RDKafkaApiKey::Fetch, Some(0), Some(11)).unwrap();
+    broker
+}
+
+fn send_ids(broker: &Broker, ids: &[i64]) {
+    let mut topic = Topic::new("id:int64");
+    for id in ids {
+        topic.upsert(json!([id]));
+    }
+    broker.send(&mut topic);
+}
+
+#[test]
+fn a_broker_that_has_lost_records_stops_the_table_until_it_reads_them_again() {
+    for new_ids in [&[12, 13][..], &[12, 13, 14]] {
+        let before = broker_without_ids();
+        send_ids(&before, &[0, 1, 2, 3]);
+        let lake = Lake::new(&before.config(""));
+        lake.run(CATCH_UP).ok();
+
+        let after = broker_without_ids();
+        send_ids(&after, &[0, 1]);
+        after.0.partition_leader("t", 0, Some(1)).unwrap();
+        send_ids(&after, new_ids);
+        lake.configure(&after.config(""));
+        let outcome = lake.run(CATCH_UP);
+        let advice = advice_in(&outcome);
+        outcome.fails(1, &["table t stopped", "Kafka has lost records of t partition 0"]);
+        assert_eq!(lake.rows(), json!([[0], [1], [2], [3]]));
+
+        lake.run(&advice).ok();
+        lake.run(CATCH_UP).ok();
+        let all: Vec<[i64; 1]> = [0, 1, 2, 3].iter().chain(new_ids).map(|id| [*id]).collect();
+        assert_eq!(lake.rows(), json!(all));
+    }
+}
+
+#[test]
+fn a_new_leader_that_has_every_record_stops_nothing() {
+    let broker = Broker::with_topics(&["t"]);
+    let lake = Lake::new(&broker.config("commit_records = 1"));
+    for id in [1, 3] {
+        send_ids(&broker, &[id]);
+        broker.0.partition_leader("t", 0, Some(1)).unwrap();
+        lake.run(CATCH_UP).ok();
+        send_ids(&broker, &[id + 1]);
+    }
+    lake.run(CATCH_UP).ok();
+    assert_eq!(lake.rows(), json!([[1], [2], [3], [4]]));
+}
+
+/// Answers as a broker until the client sends its SASL login, and returns that request.
+fn sasl_login_of(mut client: TcpStream) -> String {
+    const API_VERSIONS: u8 = 18;
+    const SASL_HANDSHAKE: u8 = 17;
+    const SASL_AUTHENTICATE: u8 = 36;
+    loop {
+        let mut length = [0; 4];
+        client.read_exact(&mut length).unwrap();
+        let mut request = vec![0; u32::from_be_bytes(length) as usize];
+        client.read_exact(&mut request).unwrap();
+        // The request's correlation id, and no error.
+        let mut reply = [&request[4..8], &[0, 0]].concat();
+        match request[1] {
+            // Version 3: two calls, each in versions 0 to 1, and no throttling.
+            API_VERSIONS => {
+                reply.push(3);
+                reply.extend([SASL_HANDSHAKE, SASL_AUTHENTICATE].iter().flat_map(|&key| [0, key, 0, 0, 0, 1, 0]));
+                reply.extend([0; 5]);
+            }
+            SASL_HANDSHAKE => reply.extend(b"\0\0\0\x01\0\x0bOAUTHBEARER"),
+            _ => return String::from_utf8_lossy(&request).into(),
+        }
+        client.write_all(&[&(reply.len() as u32).to_be_bytes()[..], &reply].concat()).unwrap();
+    }
+}
+
+#[test]
+fn oauth_extensions_are_sent_with_the_token() {
+    let broker = TcpListener::bind("127.0.0.1:0").unwrap();
+    let config = |extensions: &str| {
+        format!(
+            "[kafka]\nbrokers = \"{}\"\n[kafka.oauth]\ntoken_file = \"token\"\n[kafka.options]\n\
+             \"security.protocol\" = \"sasl_plaintext\"\n\"sasl.oauthbearer.extensions\" = \"{extensions}\"",
+            broker.local_addr().unwrap()
+        )
+    };
+    let lake = Lake::new(&config("logicalCluster"));
+    lake.write("token", "abc");
+    lake.run("validate --config varved.toml --offline").fails(2, &["sasl.oauthbearer.extensions", "identityPoolId="]);
+    lake.configure(&config("logicalCluster=lkc-1, identityPoolId=pool-2"));
+    lake.run("validate --config varved.toml --offline").ok();
+
+    let _daemon = Daemon::start(&lake);
+    let login = sasl_login_of(broker.accept().unwrap().0);
+    assert!(login.contains("auth=Bearer abc\x01logicalCluster=lkc-1\x01identityPoolId=pool-2\x01"), "{login:?}");
 }

@@ -3,7 +3,15 @@
 import base64
 
 from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic, OffsetSpec
+from confluent_kafka.admin import (
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewPartitions,
+    NewTopic,
+    OffsetSpec,
+)
 
 from harness import DEADLINE_S, wait_for
 
@@ -37,6 +45,16 @@ class Broker:
     def grow(self, topic, partitions):
         results(self.admin.create_partitions([NewPartitions(topic, partitions)]))
         self.await_leaders(topic, partitions)
+
+    def set_config(self, topic, name, value):
+        entry = ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
+        results(self.admin.incremental_alter_configs([ConfigResource("topic", topic, incremental_configs=[entry])]))
+
+        def has_it():
+            [settings] = results(self.admin.describe_configs([ConfigResource("topic", topic)])).values()
+            return settings[name].value == value
+
+        wait_for(f"the {name} of {topic}", has_it, every_s=0.05)
 
     def await_leaders(self, topic, partitions):
         def has_them():

@@ -1,12 +1,15 @@
 """Offsets that hold no record, and records that are gone."""
 
+import os
 import re
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from events import Accounts
-from harness import DEADLINE_S, wait_for
+from harness import DEADLINE_S, rig, wait_for
 
 
 def transact(kafka, producer, records, commit):
@@ -58,6 +61,80 @@ def test_compacted_topic(kafka, lake):
     lake.catch_up()
     assert table.offsets() == kafka.ends(accounts.name)
     table.assert_holds(accounts.rows)
+
+
+@pytest.mark.parametrize("policy", ["delete", "compact"])
+def test_new_table_on_a_topic_that_starts_late(kafka, lake, policy):
+    accounts = Accounts(f"starts_late_{policy}")
+    kafka.create(accounts.name, partitions=3)
+    rows = [{"id": key, "region": "old", "version": 0} for key in range(30)]
+    old = accounts.upsert(*rows)
+    kafka.send(old)
+    kafka.expire(accounts.name, 0, kafka.ends(accounts.name)[0])
+    kafka.send(old)
+    kafka.set_config(accounts.name, "cleanup.policy", policy)
+    lake.configure({"topic": accounts.name})
+    table = lake.table(accounts.name)
+    if policy == "delete":
+        error = lake.catch_up(status=1).splitlines()[-1]
+        assert "have expired:" in error and f"varved seek {table.location} --earliest" in error
+        table.do("seek", "--earliest")
+    lake.catch_up()
+    table.assert_holds(rows)
+
+
+def test_a_broker_that_loses_records(kafka, lake, tmp_path):
+    """One restart serves three tables, each with one partition.
+
+    `plain` loses records, and new ones take their offsets. `aborted` does too, but an aborted transaction hides the offset
+    of its last record, so that the broker must be asked. `compacted` loses nothing, though its last record is gone.
+    """
+    plain, aborted, compacted = sources = [Accounts(f"crash_{name}") for name in ("plain", "aborted", "compacted")]
+
+    def records(source, keys, region="eu"):
+        rows = [{"id": key, "region": region, "version": 0} for key in keys]
+        source.by_key |= {row["id"]: row for row in rows}
+        return [record | {"partition": 0} for record in source.upsert(*rows)]
+
+    kafka.create(plain.name, aborted.name, partitions=1)
+    eager = {"cleanup.policy": "compact", "segment.ms": "100", "min.cleanable.dirty.ratio": "0"}
+    kafka.create(compacted.name, partitions=1, config=eager)
+    kafka.send([record for source in sources for record in records(source, [0, 1])])
+    data = Path(os.environ["VARVED_RIG_STATE"]) / "kafka/data"
+    for source in plain, aborted:
+        shutil.copytree(data / f"{source.name}-0", tmp_path / source.name)
+    kafka.send([record for source in sources for record in records(source, [2, 3])])
+    lake.configure(*({"topic": source.name} for source in sources))
+    lake.catch_up()
+
+    rig("kill", "kafka")
+    for source in plain, aborted:
+        shutil.rmtree(data / f"{source.name}-0")
+        shutil.copytree(tmp_path / source.name, data / f"{source.name}-0")
+    rig("start", "kafka")
+    for source in sources:
+        kafka.await_leaders(source.name, 1)
+    kafka.send(records(plain, [12, 13, 14]) + records(aborted, [12]))
+    producer = kafka.producer(**{"transactional.id": aborted.name})
+    producer.init_transactions(DEADLINE_S)
+    transact(kafka, producer, records(Accounts(aborted.name), [99]), commit=False)
+    kafka.send(records(aborted, [14]))
+
+    def its_last_record_is_compacted():
+        kafka.send(records(compacted, [3], "us"))  # only a new record closes a segment for the cleaner
+        return kafka.first_offset(compacted.name, 0, 3) > 3
+
+    wait_for("Kafka's log cleaner", its_last_record_is_compacted)
+    error = lake.catch_up(status=1).splitlines()[-1]
+    assert compacted.name not in error
+    for source in plain, aborted:
+        table = lake.table(source.name)
+        assert f"Kafka has lost records of {source.name} partition 0" in error
+        assert f"varved seek {table.location} --to 0:0" in error
+        table.do("seek", "--to", "0:0")
+    lake.catch_up()
+    for source in sources:
+        lake.table(source.name).assert_holds(source.rows)
 
 
 @pytest.fixture

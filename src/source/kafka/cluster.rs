@@ -18,6 +18,14 @@ const TIMEOUT: Duration = Duration::from_secs(8);
 const PARALLEL_QUESTIONS: usize = 4;
 const START_OVER: &str = "`varved seek TABLE --earliest` goes on from the oldest record that it has";
 
+/// A topic as a reading of it begins.
+pub struct Start {
+    pub origin: Origin,
+    pub description: Description,
+    /// The oldest offset of each partition.
+    pub firsts: Offsets,
+}
+
 pub struct Cluster {
     pub client: Arc<BaseConsumer>,
     brokers: String,
@@ -87,14 +95,8 @@ impl Cluster {
         if topics.is_empty() {
             return Ok(Vec::new());
         }
-        self.ask(move |client| {
-            // Any live broker will do. Left to itself, librdkafka waits for the controller, which its mock lacks.
-            let metadata = client.fetch_metadata(Some(&topics[0]), TIMEOUT).map_err(code)?;
-            let brokers = metadata.brokers();
-            let broker = brokers.iter().find(|broker| broker.id() == metadata.orig_broker_id()).or(brokers.first());
-            native::describe_topics(client, broker.ok_or(Code::AllBrokersDown)?.id(), &topics, TIMEOUT)
-        })
-        .await
+        self.ask(move |client| native::describe_topics(client, live_broker(client, &topics[0])?, &topics, TIMEOUT))
+            .await
     }
 
     /// Makes topics of one partition, or in a trial only asks whether it could.
@@ -106,7 +108,7 @@ impl Cluster {
     }
 
     /// Where reading starts for a table that stands at `cursor`. It is an error if records in between are gone.
-    pub async fn origin(&self, topic: &str, cursor: &Cursor) -> Result<(Origin, Description)> {
+    pub async fn start(&self, topic: &str, cursor: &Cursor) -> Result<Start> {
         let description = match self
             .describe(vec![topic.into()])
             .await?
@@ -138,8 +140,32 @@ impl Cluster {
             )));
         }
         origin.starts = starts(topic, &cursor.offsets, &bounds)?;
-        origin.ends = (0..).zip(bounds).map(|(partition, (_, end))| (partition, end)).collect();
-        Ok((origin, description))
+        origin.ends = (0..).zip(&bounds).map(|(partition, &(_, end))| (partition, end)).collect();
+        let firsts = (0..).zip(&bounds).map(|(partition, &(first, _))| (partition, first)).collect();
+        Ok(Start { origin, description, firsts })
+    }
+
+    /// Fails if the records before these oldest offsets may have held rows that no later record has.
+    ///
+    /// Compaction alone removes only what a later record of the key replaces.
+    pub async fn require_whole(&self, topic: &str, firsts: &Offsets) -> Result<()> {
+        let Some((partition, first)) = firsts.iter().find(|(_, first)| **first > 0) else { return Ok(()) };
+        let name = topic.to_string();
+        let policy = self.ask(move |client| match topic_setting(client, &name, "cleanup.policy") {
+            Err(Code::TopicAuthorizationFailed | Code::UnsupportedFeature | Code::UnsupportedVersion) => Ok(None),
+            answer => answer,
+        });
+        let doubt = match policy.await?.as_deref().map(str::trim) {
+            Some("compact") => return Ok(()),
+            Some(_) => "",
+            None => " (unless the topic is only compacted, which Kafka does not tell this user)",
+        };
+        Err(Error::input(format!(
+            "the first records of {topic} have expired{doubt}: partition {partition} starts at offset {first}, so the \
+             table would lack the rows that have not changed since; have the connector take a new snapshot if you need \
+             them, and `varved seek TABLE --earliest` goes on from the oldest record that is left, as \
+             `accept_expired_start = true` would"
+        )))
     }
 
     pub fn missing(&self, topic: &str) -> Error {
@@ -148,6 +174,18 @@ impl Cluster {
             self.brokers
         ))
     }
+}
+
+/// Any will do for a question about topics. Left to itself, librdkafka waits for the controller, which its mock lacks.
+fn live_broker(client: &BaseConsumer, topic: &str) -> Result<i32, Code> {
+    let metadata = client.fetch_metadata(Some(topic), TIMEOUT).map_err(code)?;
+    let brokers = metadata.brokers();
+    let broker = brokers.iter().find(|broker| broker.id() == metadata.orig_broker_id()).or(brokers.first());
+    Ok(broker.ok_or(Code::AllBrokersDown)?.id())
+}
+
+fn topic_setting(client: &BaseConsumer, topic: &str, name: &str) -> Result<Option<String>, Code> {
+    Ok(native::topic_settings(client, live_broker(client, topic)?, topic, TIMEOUT)?.remove(name))
 }
 
 fn code(error: rdkafka::error::KafkaError) -> Code {
@@ -173,7 +211,7 @@ fn check_identity(topic: &str, stored: &Cursor, found: &Origin) -> Result<()> {
 fn starts(topic: &str, stored: &Offsets, bounds: &[(i64, i64)]) -> Result<Offsets> {
     let (mut starts, mut gaps, mut seek) = (Offsets::new(), Vec::new(), String::new());
     for (partition, &(first, end)) in (0..).zip(bounds) {
-        // A new table takes what there is. To an old one, all of a new partition is due.
+        // A new table takes what there is, once `require_whole` or a seek allows it. To an old one, all of a new partition is due.
         let next = stored.get(&partition).copied().unwrap_or(if stored.is_empty() { first } else { 0 });
         if next > end {
             let fact =

@@ -13,8 +13,9 @@ use rdkafka::error::KafkaResult;
 use rdkafka::types::RDKafkaErrorCode as Code;
 use rdkafka::{Offset, TopicPartitionList};
 
+use super::continuity::Verdict;
 use super::feed::{Feed, Orders};
-use super::native::{Content, Descriptions, Place, Queue};
+use super::native::{self, Content, Descriptions, Place, Queue};
 use crate::error::Error;
 use crate::ledger::Offsets;
 use crate::source::{Message, chunk_bytes};
@@ -135,11 +136,12 @@ impl Dealer {
         match content {
             Content::Record(record) => {
                 let (chunk_bytes, patience) = (chunk_bytes(self.source_bytes, self.feeds.len()), self.patience());
-                if let Some(feed) = self.feeds.get_mut(record.topic)
-                    && feed.push(record, chunk_bytes)
-                {
+                let topic = record.topic;
+                let Some(feed) = self.feeds.get_mut(topic) else { return };
+                if feed.push(record, chunk_bytes) {
                     feed.hand_over(patience);
                 }
+                ask_if_in_doubt(&self.client, topic, feed);
             }
             Content::Error { message, is_fatal: true, .. } => {
                 let error = Error::input(format!("the Kafka client has failed: {message}; start varved again"));
@@ -158,13 +160,18 @@ impl Dealer {
         let Some(feed) = self.feeds.get_mut(topic.as_bytes()) else { return };
         let failure = format!("cannot read {topic} partition {partition} at offset {offset}: {message}");
         match code {
-            Code::PartitionEOF => feed.reach(*partition, *offset),
+            Code::PartitionEOF => {
+                feed.reach(*partition, *offset);
+                ask_if_in_doubt(&self.client, topic.as_bytes(), feed);
+            }
+            Code::AutoOffsetReset if feed.is_asking_broker(*partition) => feed.heed(*partition, Verdict::Lost),
             Code::BadMessage
             | Code::BadCompression
             | Code::NotImplemented
             | Code::InvalidMessage
             | Code::LogTruncation => {
-                feed.end(Message::Failed(Error::input(format!("{failure}; `varved seek` goes past it"))));
+                let error = Error::input(format!("{failure}; `varved seek` goes past it"));
+                feed.end(Message::Failed(error.at_record(*partition, *offset)));
             }
             Code::TopicAuthorizationFailed => feed.end(Message::Failed(Error::input(failure))),
             _ => {
@@ -179,6 +186,16 @@ impl Dealer {
             self.last_warning = Some(Instant::now());
             tracing::warn!("waiting for Kafka: {message}");
         }
+    }
+}
+
+/// It comes before the next poll, which then gives nothing of the partition that was fetched before.
+fn ask_if_in_doubt(client: &BaseConsumer, topic: &[u8], feed: &mut Feed) {
+    if let Some((partition, last)) = feed.doubt.take()
+        && let Err(error) = native::seek_past(client, &String::from_utf8_lossy(topic), partition, last)
+    {
+        tracing::debug!("cannot have a leader epoch confirmed: {error}");
+        feed.end(Message::Changed);
     }
 }
 

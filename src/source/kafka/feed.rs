@@ -6,16 +6,23 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::error::TrySendError;
 
+use super::cluster::Start;
+use super::continuity::{Continuity, Verdict};
 use super::native::{Description, Record};
 use crate::cdc::Records;
-use crate::ledger::Offsets;
+use crate::error::Error;
+use crate::ledger::{Cursor, LastRecord, Offsets};
 use crate::source::{Message, Outbox, Progress};
-use crate::table::write::Origin;
+use crate::table::write::Epochs;
 
 pub struct Feed {
+    topic: String,
     pub description: Description,
     outbox: Outbox,
     partitions: Vec<Partition>,
+    epochs: Epochs,
+    /// A partition whose last record the broker must confirm, before anything more of it is taken.
+    pub doubt: Option<(i32, LastRecord)>,
     filling: Records,
     /// What the table had no room for. Nothing is fetched while there is any.
     overflow: VecDeque<Message>,
@@ -29,12 +36,21 @@ pub struct Feed {
 
 struct Partition {
     next: i64,
-    /// Its end when reading began.
+    /// Its oldest offset and its end, when reading began.
+    first: i64,
     end: i64,
     /// It was added to the topic, so a key's records in it are later than those in the older partitions.
     is_new: bool,
     is_at_end: bool,
     is_assigned: bool,
+    continuity: Continuity,
+}
+
+impl Partition {
+    /// Whether a reading that stops at the ends needs no more of it.
+    fn is_read_to_end(&self) -> bool {
+        self.next >= self.end && self.continuity.is_checked()
+    }
 }
 
 /// What the consumer must do for a feed. Each is a partition and an offset.
@@ -46,23 +62,33 @@ pub struct Orders {
 }
 
 impl Feed {
-    pub fn new(outbox: Outbox, description: Description, origin: &Origin, stored: &Offsets, is_bounded: bool) -> Self {
-        let partition = |(number, &next): (&i32, &i64)| Partition {
-            next,
-            end: origin.ends.get(number).copied().unwrap_or(next),
-            is_new: !stored.is_empty() && !stored.contains_key(number),
-            is_at_end: false,
-            is_assigned: false,
+    pub fn new(topic: &str, outbox: Outbox, start: Start, cursor: &Cursor, is_bounded: bool) -> Self {
+        let Start { origin, description, firsts } = start;
+        let stored = &cursor.offsets;
+        let partition = |(number, &next): (&i32, &i64)| {
+            let first = firsts.get(number).copied().unwrap_or(next);
+            // A record that has expired can no longer be compared.
+            let last = cursor.last_records.get(number).copied().filter(|last| (first..next).contains(&last.offset));
+            Partition {
+                next,
+                first,
+                end: origin.ends.get(number).copied().unwrap_or(next),
+                is_new: !stored.is_empty() && !stored.contains_key(number),
+                is_at_end: false,
+                is_assigned: false,
+                continuity: Continuity::new(*number, last, &origin.epochs),
+            }
         };
-        let partitions = origin.starts.iter().map(partition).collect();
-        let (filling, overflow, progress) = Default::default();
         Self {
+            topic: topic.into(),
             description,
             outbox,
-            partitions,
-            filling,
-            overflow,
-            progress,
+            partitions: origin.starts.iter().map(partition).collect(),
+            epochs: origin.epochs.clone(),
+            doubt: None,
+            filling: Records::default(),
+            overflow: VecDeque::new(),
+            progress: Progress::default(),
             is_drained: false,
             is_bounded,
             is_over: false,
@@ -84,10 +110,20 @@ impl Feed {
         let Some(partition) = self.partitions.get_mut(record.partition as usize).filter(|_| !self.is_over) else {
             return false;
         };
+        if !partition.continuity.is_checked() || record.offset < partition.next {
+            match partition.continuity.judge_record(record.offset, record.epoch, partition.next) {
+                Verdict::Sound => {}
+                verdict => {
+                    self.heed(record.partition, verdict);
+                    return false;
+                }
+            }
+        }
         if self.is_bounded && record.offset >= partition.end {
             self.reach(record.partition, record.offset);
         } else if record.offset >= partition.next {
             (partition.next, partition.is_at_end) = (record.offset + 1, false);
+            partition.continuity.note_record(record.offset, record.epoch, &self.epochs);
             self.filling.push(record.partition, record.offset, record.key, record.value, record.headers);
         }
         self.filling.bytes() >= chunk_bytes
@@ -97,11 +133,38 @@ impl Feed {
     /// marker that ends a transaction, by aborted records, or by compacted ones.
     pub fn reach(&mut self, number: i32, offset: i64) {
         let Some(partition) = self.partitions.get_mut(number as usize).filter(|_| !self.is_over) else { return };
+        match partition.continuity.judge_end() {
+            Verdict::Sound => {}
+            verdict => return self.heed(number, verdict),
+        }
         let offset = if self.is_bounded { offset.min(partition.end) } else { offset };
         partition.is_at_end = true;
         if offset > partition.next {
             partition.next = offset;
+            partition.continuity.note_marker(&self.epochs);
             self.filling.push_marker(number, offset - 1);
+        }
+    }
+
+    /// Whether the broker has been asked to confirm a partition's last record, and has not yet.
+    pub fn is_asking_broker(&self, number: i32) -> bool {
+        self.partitions.get(number as usize).is_some_and(|partition| partition.continuity.is_asking_broker())
+    }
+
+    pub fn heed(&mut self, number: i32, verdict: Verdict) {
+        let Some(&Partition { next, first, .. }) = self.partitions.get(number as usize) else { return };
+        match verdict {
+            Verdict::Sound => {}
+            Verdict::Doubtful(last) => self.doubt = Some((number, last)),
+            Verdict::Lost => {
+                let error = Error::input(format!(
+                    "Kafka has lost records of {} partition {number} that the table had read, as their leader epoch \
+                     shows, so going on at offset {next} could skip those that took their place; \
+                     `varved seek TABLE --to {number}:{first}` reads the partition again",
+                    self.topic
+                ));
+                self.end(Message::Failed(error.at_record(number, next)));
+            }
         }
     }
 
@@ -144,6 +207,7 @@ impl Feed {
             let progress = self.outbox.progress.borrow_and_update().clone();
             if progress.stored != self.progress.stored {
                 orders.commit = progress.stored.clone();
+                self.epochs.forget_before(&progress.stored);
             }
             (self.progress, self.is_drained) = (progress, false);
         }
@@ -155,10 +219,14 @@ impl Feed {
             .zip(&self.partitions)
             .all(|(number, old)| old.is_new || old.next >= old.end || held.contains(&number));
         for (number, partition) in (0..).zip(&mut self.partitions) {
-            let is_done = self.is_bounded && partition.next >= partition.end;
+            let is_done = self.is_bounded && partition.is_read_to_end();
             let is_wanted = is_reading && !is_done && !held.contains(&number) && (old_are_drained || !partition.is_new);
             if is_wanted != partition.is_assigned {
-                if is_wanted { &mut orders.assign } else { &mut orders.unassign }.insert(number, partition.next);
+                if is_wanted {
+                    orders.assign.insert(number, partition.continuity.resume_at(partition.next));
+                } else {
+                    orders.unassign.insert(number, partition.next);
+                }
                 (partition.is_assigned, partition.is_at_end) = (is_wanted, false);
             }
         }
@@ -167,7 +235,7 @@ impl Feed {
 
     fn announce(&mut self) {
         let has_more =
-            |partition: &Partition| if self.is_bounded { partition.next < partition.end } else { !partition.is_at_end };
+            |partition: &Partition| if self.is_bounded { !partition.is_read_to_end() } else { !partition.is_at_end };
         let unread: BTreeSet<i32> = (0..)
             .zip(&self.partitions)
             .filter(|(_, partition)| has_more(partition))

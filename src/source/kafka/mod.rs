@@ -2,6 +2,7 @@
 
 mod cluster;
 mod consumer;
+mod continuity;
 mod ends;
 mod feed;
 mod member;
@@ -24,12 +25,13 @@ use super::{Source, Subscription, Topic, Witness, subscription};
 use crate::config::{Config, KafkaConfig, TableConfig};
 use crate::env::Env;
 use crate::error::{Error, Result};
-use crate::ledger::Cursor;
+use crate::ledger::{Cursor, Offsets};
 use cluster::Cluster;
 use consumer::{Command, Dealer};
 pub use ends::Sighting;
 use feed::Feed;
 pub use member::Member;
+use oauth::Login;
 pub use seats::{Seat, seat};
 use session::Session;
 pub use session::{HAND_OVER, Share};
@@ -76,7 +78,7 @@ impl Shared {
 impl Kafka {
     /// Checks the settings without connecting.
     pub fn check(config: &KafkaConfig) -> Result<()> {
-        config.oauth.iter().try_for_each(oauth::check)?;
+        Login::of(config)?;
         options::check(config)
     }
 
@@ -94,11 +96,11 @@ impl Kafka {
             membership = Some((Arc::new(client), Session::new(kafka.replica_group(), timeout)));
         }
         let mut token_renewal = JoinSet::new();
-        if let Some(login) = &kafka.oauth {
+        if let Some(login) = Login::of(kafka)? {
             let mut clients = vec![cluster.client.clone(), consumer.clone(), reporter.clone()];
             clients.extend(membership.iter().map(|(client, _)| client.clone()));
-            let wait = oauth::renew(login, env, &clients).await?;
-            token_renewal.spawn(oauth::keep_renewing(login.clone(), env.clone(), clients, wait));
+            let wait = login.renew(env, &clients).await?;
+            token_renewal.spawn(login.keep_renewing(env.clone(), clients, wait));
         }
 
         let ((commands, inbox), (is_closed, closed)) = (mpsc::channel(), oneshot::channel::<()>());
@@ -157,7 +159,13 @@ impl Kafka {
 
     /// Checks that a table at this cursor could go on in the topic.
     pub async fn check_topic(&self, topic: &str, cursor: &Cursor) -> Result<()> {
-        self.shared.cluster.origin(topic, cursor).await.map(drop)
+        self.shared.cluster.start(topic, cursor).await.map(drop)
+    }
+
+    /// Checks that a new table would find the topic's first records.
+    pub async fn check_whole(&self, topic: &str) -> Result<()> {
+        let start = self.shared.cluster.start(topic, &Cursor::default()).await?;
+        self.shared.cluster.require_whole(topic, &start.firsts).await
     }
 
     /// Checks that replicas could have these seats.
@@ -235,11 +243,11 @@ struct KafkaTopic {
 
 impl KafkaTopic {
     async fn feed(&self, cursor: &Cursor, is_bounded: bool) -> Result<(Box<Feed>, Subscription)> {
-        let (origin, description) = self.shared.cluster.origin(&self.name, cursor).await?;
-        let (outbox, mut subscription) = subscription(origin);
-        let reading = Reading { topic: self.name.clone(), id: description.id.clone(), shared: self.shared.clone() };
-        subscription.witness = Some(Arc::new(reading));
-        let feed = Feed::new(outbox, description, &subscription.origin, &cursor.offsets, is_bounded);
+        let start = self.shared.cluster.start(&self.name, cursor).await?;
+        let (outbox, mut subscription) = subscription(start.origin.clone());
+        let id = start.description.id.clone();
+        subscription.witness = Some(Arc::new(Reading { topic: self.name.clone(), id, shared: self.shared.clone() }));
+        let feed = Feed::new(&self.name, outbox, start, cursor, is_bounded);
         Ok((Box::new(feed), subscription))
     }
 }
@@ -254,6 +262,10 @@ impl Topic for KafkaTopic {
         let (feed, subscription) = self.feed(cursor, self.shared.is_bounded).await?;
         self.shared.command(Command::Subscribe(self.name.clone(), feed));
         Ok(subscription)
+    }
+
+    async fn require_whole(&self, starts: &Offsets) -> Result<()> {
+        self.shared.cluster.require_whole(&self.name, starts).await
     }
 
     async fn peek(&self, cursor: &Cursor) -> Result<Subscription> {

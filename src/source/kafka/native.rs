@@ -1,10 +1,11 @@
-//! The parts of librdkafka that the `rdkafka` crate does not wrap: errors that name their partition, topic ids,
-//! rebalances that are answered later, topics made by a consumer, and tokens given from outside.
+//! The parts of librdkafka that the `rdkafka` crate does not wrap: errors that name their partition, topic ids, leader
+//! epochs, rebalances that are answered later, topics made by a consumer, and tokens given from outside.
 //! All of this crate's direct calls into it are here.
 
 #![expect(unsafe_code, reason = "calls into librdkafka")]
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
@@ -12,9 +13,15 @@ use std::time::Duration;
 
 use rdkafka::bindings as c;
 use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaResult;
 use rdkafka::types::{RDKafkaErrorCode as Code, RDKafkaRespErr};
+use rdkafka::{Offset, TopicPartitionList};
 
 use crate::cdc::{Headers, is_wanted_header};
+use crate::ledger::LastRecord;
+
+/// A seek waits only for librdkafka's own thread.
+const SEEK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One of a client's queues of events.
 pub struct Queue<'client>(*mut c::rd_kafka_queue_t, PhantomData<&'client BaseConsumer>);
@@ -51,6 +58,16 @@ pub fn interrupt(client: &BaseConsumer) {
     unsafe { c::rd_kafka_queue_yield(Queue::of(client).0) }
 }
 
+/// Makes an assigned partition go on after a record, once its leader has confirmed that the record's epoch reached so
+/// far. If it did not, the partition gets the error `AutoOffsetReset`.
+pub fn seek_past(client: &BaseConsumer, topic: &str, partition: i32, last: LastRecord) -> KafkaResult<()> {
+    let mut places = TopicPartitionList::new();
+    places.add_partition_offset(topic, partition, Offset::Offset(last.offset + 1))?;
+    // SAFETY: the list is live, and has one element.
+    unsafe { c::rd_kafka_topic_partition_set_leader_epoch((*places.ptr()).elems, last.epoch) };
+    client.seek_partitions(places, SEEK_TIMEOUT)?.elements().iter().try_for_each(|place| place.error())
+}
+
 pub struct Event<'client>(*mut c::rd_kafka_event_t, PhantomData<&'client BaseConsumer>);
 
 impl Drop for Event<'_> {
@@ -82,6 +99,8 @@ pub struct Record<'a> {
     pub topic: &'a [u8],
     pub partition: i32,
     pub offset: i64,
+    /// Of the leader that wrote it. Old record formats have none.
+    pub epoch: Option<i32>,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub headers: Headers,
@@ -104,6 +123,7 @@ impl Event<'_> {
                             topic: CStr::from_ptr(c::rd_kafka_topic_name(message.rkt)).to_bytes(),
                             partition: message.partition,
                             offset: message.offset,
+                            epoch: Some(c::rd_kafka_message_leader_epoch(message)).filter(|epoch| *epoch >= 0),
                             key: bytes(message.key, message.key_len),
                             value: bytes(message.payload, message.len),
                             headers: wanted_headers(message),
@@ -188,8 +208,8 @@ pub struct Description {
 
 pub type Descriptions = Vec<(String, Result<Description, Code>)>;
 
-fn c_names(topics: &[String]) -> Result<Vec<CString>, Code> {
-    topics.iter().map(|name| CString::new(name.as_str()).map_err(|_| Code::InvalidTopic)).collect()
+fn c_names(names: &[String]) -> Result<Vec<CString>, Code> {
+    names.iter().map(|name| CString::new(name.as_str()).map_err(|_| Code::InvalidTopic)).collect()
 }
 
 /// Blocks until the broker answers. It creates no topic.
@@ -251,6 +271,53 @@ unsafe fn description(topic: *const c::rd_kafka_TopicDescription_t) -> Result<De
     }
 }
 
+/// Blocks until the broker answers. A setting whose value is withheld is empty.
+pub fn topic_settings(
+    client: &BaseConsumer,
+    broker: i32,
+    topic: &str,
+    timeout: Duration,
+) -> Result<BTreeMap<String, String>, Code> {
+    let name = CString::new(topic).map_err(|_| Code::InvalidTopic)?;
+    let native = client.client().native_ptr();
+    let mut complaint = [0; 256];
+    // SAFETY: the request copies its arguments, no call writes more of a complaint than fits, and the settings are read
+    // while the reply is live. `rd_kafka_ConfigResource_new` fails only for an empty name, which no topic has.
+    unsafe {
+        let replies = Queue(c::rd_kafka_queue_new(native), PhantomData);
+        let mut wanted =
+            c::rd_kafka_ConfigResource_new(c::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, name.as_ptr());
+        let options = c::rd_kafka_AdminOptions_new(native, c::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBECONFIGS);
+        let timeout_ms = timeout.as_millis() as i32;
+        c::rd_kafka_AdminOptions_set_request_timeout(options, timeout_ms, complaint.as_mut_ptr(), complaint.len());
+        c::rd_kafka_AdminOptions_set_broker(options, broker, complaint.as_mut_ptr(), complaint.len());
+        c::rd_kafka_DescribeConfigs(native, &mut wanted, 1, options, replies.0);
+        c::rd_kafka_AdminOptions_destroy(options);
+        c::rd_kafka_ConfigResource_destroy(wanted);
+
+        let reply = replies.poll(timeout * 2).ok_or(Code::OperationTimedOut)?;
+        let code = Code::from(c::rd_kafka_event_error(reply.0));
+        let result = c::rd_kafka_event_DescribeConfigs_result(reply.0);
+        if code != Code::NoError || result.is_null() {
+            return Err(code);
+        }
+        let mut count = 0;
+        let resources = c::rd_kafka_DescribeConfigs_result_resources(result, &mut count);
+        if count == 0 {
+            return Ok(BTreeMap::new());
+        }
+        let code = Code::from(c::rd_kafka_ConfigResource_error(*resources));
+        if code != Code::NoError {
+            return Err(code);
+        }
+        let entries = c::rd_kafka_ConfigResource_configs(*resources, &mut count);
+        let setting = |entry| {
+            (text(c::rd_kafka_ConfigEntry_name(entry)).into(), text(c::rd_kafka_ConfigEntry_value(entry)).into())
+        };
+        Ok((0..count).map(|at| setting(*entries.add(at))).collect())
+    }
+}
+
 /// Each topic with the broker's code and message.
 pub type Creations = Vec<(String, Code, String)>;
 
@@ -295,7 +362,10 @@ pub fn create_topics(
 }
 
 /// Gives the client the token for its next logins. Returns false if librdkafka finds it malformed.
-pub fn set_token(client: &BaseConsumer, token: &str, expires_unix_ms: i64) -> bool {
+/// `extensions` are names and values in turn.
+pub fn set_token(client: &BaseConsumer, token: &str, expires_unix_ms: i64, extensions: &[String]) -> bool {
+    let Ok(extensions) = c_names(extensions) else { return false };
+    let mut pointers: Vec<*const c_char> = extensions.iter().map(|text| text.as_ptr()).collect();
     let Ok(token) = CString::new(token) else { return false };
     let mut complaint = [0; 256];
     // SAFETY: the call copies the strings, and writes no more of the complaint than fits.
@@ -306,8 +376,8 @@ pub fn set_token(client: &BaseConsumer, token: &str, expires_unix_ms: i64) -> bo
             token.as_ptr(),
             expires_unix_ms,
             c"varved".as_ptr(),
-            null_mut(),
-            0,
+            pointers.as_mut_ptr(),
+            pointers.len(),
             complaint.as_mut_ptr(),
             complaint.len(),
         )

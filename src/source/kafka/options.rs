@@ -7,6 +7,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
 
+use super::oauth::EXTENSIONS_OPTION;
 use crate::config::KafkaConfig;
 use crate::error::{Error, Result};
 
@@ -103,7 +104,7 @@ fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientCo
     if config.oauth.is_some() {
         client.set("security.protocol", "sasl_ssl").set("sasl.mechanism", "OAUTHBEARER");
     }
-    for (name, value) in &config.options {
+    for (name, value) in config.options.iter().filter(|(name, _)| *name != EXTENSIONS_OPTION) {
         let refusal = match name.as_str() {
             "group.id" => Some("set `kafka.group`"),
             "bootstrap.servers" | "metadata.broker.list" => Some("set `kafka.brokers`"),
