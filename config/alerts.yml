@@ -64,3 +64,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "varved {{ $labels.instance }} refused its config file, and runs with the one before"
+
+      - alert: VarvedTaskDied
+        expr: increase(varved_task_restarts_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A background task of varved {{ $labels.instance }} has died and been started again. Its log has the cause"

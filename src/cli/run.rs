@@ -1,8 +1,10 @@
 //! `varved run`
 
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use futures::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::trim::{Trim, keep_within};
@@ -27,7 +29,9 @@ impl Run {
         let (mut hangup, reloader) = (signal(SignalKind::hangup()).map_err(Error::internal)?, daemon.clone());
         tokio::spawn(async move {
             while hangup.recv().await.is_some() {
-                match reloader.reload_file(&self.config).await {
+                // A panic must not leave later signals unanswered.
+                let reloaded = AssertUnwindSafe(reloader.reload_file(&self.config)).catch_unwind().await;
+                match reloaded.unwrap_or_else(|_| Err(Error::internal("it has panicked, which is a bug in varved"))) {
                     Ok(()) => tracing::info!("reloaded {}", self.config.display()),
                     Err(error) => tracing::error!("the reload is refused, and nothing has changed: {error}"),
                 }

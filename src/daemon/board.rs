@@ -5,10 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::lag::Ends;
+use super::remedy::Stop;
+use super::stopped::Hurdle;
 use crate::config::{Config, TableConfig};
 use crate::env::{Meter, lock};
 use crate::error::Error;
 use crate::ledger::Offsets;
+use crate::source::ReadTo;
 use crate::table::Table;
 
 #[derive(Default)]
@@ -16,7 +19,7 @@ pub(super) struct Board {
     cards: Mutex<BTreeMap<String, Arc<Card>>>,
     /// Why the brokers could not be asked the last time, or why the last reload was refused.
     pub kafka_trouble: Mutex<Option<String>>,
-    pub reload_trouble: Mutex<Option<String>>,
+    pub reload_trouble: Mutex<Option<Error>>,
     has_started: AtomicBool,
 }
 
@@ -40,6 +43,20 @@ pub(super) struct Status {
     /// Where reading began, for partitions that have had no commit.
     pub starts: Offsets,
     pub ends: Ends,
+    pub attempt: Attempt,
+    pub read_to: ReadTo,
+    /// While it is stopped: what it must get past, and since when it has had records to commit.
+    pub hurdle: Hurdle,
+    pub behind_since_ms: Option<i64>,
+}
+
+/// How far the present try at a table has come. A stopped table is tried too.
+#[derive(Default, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Attempt {
+    #[default]
+    None,
+    Opening,
+    Reading,
 }
 
 #[derive(Default, Clone)]
@@ -47,11 +64,15 @@ pub(super) enum Phase {
     #[default]
     Starting,
     Running,
-    Stopped(Error),
+    Stopped(Stop),
 }
 
 impl Status {
     pub const STATES: [&str; 4] = ["running", "stopped", "paused", "elsewhere"];
+
+    pub fn is_stopped(&self) -> bool {
+        matches!(self.phase, Phase::Stopped(_))
+    }
 
     pub fn state(&self) -> &'static str {
         let [running, stopped, paused, elsewhere] = Self::STATES;
@@ -71,20 +92,40 @@ impl Card {
 
     /// It is as it should be, or is waiting for something that will come by itself.
     pub fn run(&self, waiting_for: Option<String>) {
-        self.status().phase = Phase::Running;
         self.meter.wait_for(waiting_for);
+        let mut status = self.status();
+        status.phase = Phase::Running;
+        status.behind_since_ms = None;
+    }
+
+    /// It has begun a try, which is not enough to end a stop.
+    pub fn run_unless_stopped(&self) {
+        if !self.status().is_stopped() {
+            self.run(None);
+        }
     }
 
     /// It has let go of its records, and tries again if the error is transient.
-    pub fn fail(&self, error: &Error) {
+    pub fn fail(&self, stop: &Stop, now_ms: i64) {
+        let behind_since_ms = self.behind_since_ms(now_ms);
+        let is_transient = stop.error.is_transient();
         self.meter.hold(0, None);
-        self.meter.wait_for(error.is_transient().then(|| error.to_string()));
+        self.meter.wait_for(is_transient.then(|| stop.error.without_values().to_string()));
         let mut status = self.status();
-        status.phase = match &status.phase {
-            _ if !error.is_transient() => Phase::Stopped(error.clone()),
-            Phase::Starting => Phase::Starting,
-            _ => Phase::Running,
-        };
+        let attempt = std::mem::take(&mut status.attempt);
+        if is_transient {
+            return;
+        }
+        match &status.table {
+            Some(table) if attempt == Attempt::Reading => {
+                status.hurdle = Hurdle::new(&table.state(), status.read_to.offsets());
+            }
+            // It has not come as far as the cause of an earlier stop.
+            _ if status.is_stopped() => {}
+            _ => status.hurdle = Hurdle::default(),
+        }
+        status.phase = Phase::Stopped(stop.clone());
+        status.behind_since_ms = behind_since_ms;
     }
 }
 

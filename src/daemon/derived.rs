@@ -6,8 +6,10 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::board::{Card, Phase};
-use super::{Shared, remedy};
+use super::Shared;
+use super::board::Card;
+use super::remedy::Stop;
+use super::stopped::StopLog;
 use crate::derive::Derived;
 use crate::env::Backoff;
 use crate::error::{Error, ErrorKind, Result};
@@ -39,7 +41,7 @@ pub(super) async fn check(daemon: &Shared, engine: &Arc<Engine>) -> Result<()> {
             && let Err(error) = derived.check(engine, &daemon.config).await
             && !error.is_transient()
         {
-            return Err(Error::config(error).within(format!("table {}", derived.settings.name)));
+            return Err(Error::config(error.without_values()).within(format!("table {}", derived.settings.name)));
         }
     }
     Ok(())
@@ -54,13 +56,15 @@ pub(super) async fn keep(
 ) -> Result<()> {
     let (name, mut backoff) = (&derived.settings.name, Backoff::default());
     let card = daemon.board.enter(name, None, &derived.config);
+    let mut log = StopLog::default();
     let life = async {
         loop {
             let Err(error) = follow(&daemon, &engine, &derived, &card, is_bounded, &mut backoff).await else {
                 return Ok(());
             };
-            let error = remedy::with_location(&error, &daemon.warehouse.locate(name));
-            card.fail(&error);
+            let stop = Stop::at(error, &daemon.warehouse.locate(name));
+            card.fail(&stop, daemon.env.clock.now_ms());
+            let error = stop.error.without_values();
             if error.is_transient() && (!is_bounded || backoff.tries() < BOUNDED_TRIES) {
                 backoff.after(&error, name, &daemon.env).await;
                 continue;
@@ -69,7 +73,7 @@ pub(super) async fn keep(
             if is_bounded {
                 return Err(error);
             }
-            tracing::error!("{error}");
+            log.write(&error);
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
     };
@@ -103,9 +107,7 @@ async fn follow(
     let table = Table::open_or_create(storage, daemon.env.clone(), &derived.settings).await?;
     card.status().table = Some(table.clone());
     // One that has stopped counts as running again only after a round that works.
-    if !matches!(card.status().phase, Phase::Stopped(_)) {
-        card.run(None);
-    }
+    card.run_unless_stopped();
     table.recover(RollBack::All).await?;
     let _following = daemon.hive.as_ref().map(|hive| hive.follow(&table));
     tracing::info!(table = name, "deriving {}", table.storage().location());

@@ -9,8 +9,10 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::supervisor::{START_PATIENCE, Supervisor, until_mended};
-use super::{Shared, remedy};
+use super::Shared;
+use super::remedy::Stop;
+use super::stopped::{self, Mending, StopLog};
+use super::supervisor::{START_PATIENCE, Supervisor};
 use crate::cdc::Decoder;
 use crate::config::{Format, Settings};
 use crate::env::Backoff;
@@ -58,20 +60,35 @@ pub(super) async fn keep(
         opened,
     };
     let (mut backoff, began) = (Backoff::default(), Instant::now());
+    let mut log = StopLog::default();
     loop {
         let (mut group, started) =
             (Group::new(&name, &life.transaction_topic, daemon.config.clone(), daemon.env.clone()), Instant::now());
-        let ending = life.run(&mut group).await.map_err(|error| with_location(error, &daemon, &name));
-        ending.as_ref().err().inspect(|error| daemon.board.of_group(&name).iter().for_each(|card| card.fail(error)));
+        let ending = tokio::select! {
+            biased;
+            ending = life.run(&mut group) => ending,
+            never = stopped::watch_hurdles(|| daemon.board.of_group(&name)) => match never {},
+        };
+        let mending = Mending::of(life.tables_to_watch());
+        let ending = match ending {
+            Ok(ending) => Ok(ending),
+            Err(error) => Err(life.fail(error, is_bounded).await),
+        };
         group.abort().await;
-        let tables = group.tables();
+        let has_run = !group.tables().is_empty();
         drop(group);
         if started.elapsed() > START_PATIENCE {
             backoff = Backoff::default();
         }
-        let is_patient = !is_bounded || !tables.is_empty() || began.elapsed() < START_PATIENCE;
+        let is_patient = !is_bounded || has_run || began.elapsed() < START_PATIENCE;
         let wait = match ending {
-            Ok(Ending::Finished | Ending::Cancelled) => return Ok(()),
+            Ok(Ending::Finished) => {
+                for card in daemon.board.of_group(&name) {
+                    stopped::go_on(&card).await;
+                }
+                return Ok(());
+            }
+            Ok(Ending::Cancelled) => return Ok(()),
             Ok(Ending::Restart) => backoff.wait(&daemon.env).boxed(),
             Err(error) if error.is_transient() && is_patient => {
                 async { backoff.after(&{ error }, &name, &daemon.env).await }.boxed()
@@ -81,8 +98,8 @@ pub(super) async fn keep(
                 if is_bounded {
                     return Err(error);
                 }
-                tracing::error!("{error}");
-                until_mended(tables).boxed()
+                log.write(&error);
+                mending.wait(error.kind()).boxed()
             }
         };
         if stop.run_until_cancelled(wait).await.is_none() {
@@ -91,16 +108,34 @@ pub(super) async fn keep(
     }
 }
 
-/// Spells out the commands in an error that begins with one of the group's tables.
-fn with_location(error: Error, daemon: &Shared, group: &str) -> Error {
-    let (message, cards) = (error.to_string(), daemon.board.of_group(group));
-    match cards.iter().find(|card| message.starts_with(&format!("table {}: ", card.name))) {
-        Some(card) => remedy::with_location(&error, &daemon.warehouse.locate(&card.name)),
-        None => error,
-    }
-}
-
 impl<'a> Life<'a> {
+    /// Shows a failure on the cards of all the tables. Its commands are for the table that the error begins with.
+    async fn fail(&mut self, error: Error, is_bounded: bool) -> Error {
+        let message = error.to_string();
+        let is_named = |name: &str| message.starts_with(&format!("table {name}: "));
+        let at_fault = match self.opened.iter_mut().find(|supervisor| is_named(supervisor.table_name())) {
+            Some(supervisor) => Some(supervisor.fail(error.clone(), is_bounded).await),
+            None => None,
+        };
+        for card in self.daemon.board.of_group(self.name) {
+            let stop = match &at_fault {
+                Some(stop) => stop.clone(),
+                // It does no harm to verify or repair a table that is sound.
+                None if error.kind() == ErrorKind::Damaged => {
+                    Stop::at(error.clone(), &self.daemon.warehouse.locate(&card.name))
+                }
+                None => Stop::anywhere(error.clone()),
+            };
+            card.fail(&stop, self.daemon.env.clock.now_ms());
+        }
+        at_fault.map_or(error, |stop| stop.error)
+    }
+
+    /// None if one of them could not be opened, since its remedy may leave no trace in the others.
+    fn tables_to_watch(&self) -> Vec<Table> {
+        self.opened.iter().map(|supervisor| supervisor.table.clone()).collect::<Option<_>>().unwrap_or_default()
+    }
+
     async fn run(&mut self, group: &mut Group) -> Result<Ending> {
         for supervisor in std::mem::take(&mut self.opened) {
             self.open(supervisor, group);
@@ -127,7 +162,7 @@ impl<'a> Life<'a> {
                         group.add_table(table.clone(), supervisor.config, supervisor.decoder_for(&table)?, subscription);
                         Ok(true)
                     });
-                    let added = added.map_err(|error| supervisor.explain(error));
+                    let added = added.map_err(|error| error.within(format!("table {}", supervisor.table_name())));
                     self.opened.extend((!matches!(added, Ok(false))).then_some(supervisor));
                     added?;
                     if self.has_skipped && group.tables().iter().any(|table| table.state().cursor.boundaries.is_empty()) {

@@ -88,7 +88,7 @@ impl Unstored for Hot {
         };
         let outcome = tokio::time::timeout(PATIENCE, reading).await;
         if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::unavailable("they take too long to come"))) {
-            tracing::warn!(table = settings.name, "a hot read may lack the newest records: {error}");
+            tracing::warn!(table = settings.name, "a hot read may lack the newest records: {}", error.without_values());
         }
         let (origin, records) = read;
         if records.is_empty() { self.pipelines.scan(table).await } else { table.preview(&origin, records).await }

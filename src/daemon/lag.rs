@@ -2,7 +2,7 @@
 //!
 //! In offsets, that is from the stored ones to the partitions' ends. In time, it is the age of the oldest record that is
 //! not committed. A record that has been read tells its own age. For those that have not, as in a stopped table, it is
-//! known when the ends were first seen to be past the stored offsets.
+//! known when the ends were first seen to be past the stored offsets. A stopped table keeps the age that it had.
 
 use std::collections::VecDeque;
 
@@ -54,8 +54,21 @@ impl Card {
         let (_, ends) = status.ends.0.back().filter(|_| !status.is_elsewhere)?;
         let unread = status.ends.0.iter().find(|(_, ends)| distance(&stored, ends) > 0).map(|(seen_ms, _)| *seen_ms);
         let held = Some(self.meter.oldest_source_ms.get()).filter(|&ms| ms > 0 && status.state() == "running");
-        let since_ms = unread.into_iter().chain(held).fold(now_ms, i64::min);
-        Some(Lag { offsets: distance(&stored, ends), seconds: (now_ms - since_ms) as f64 / 1000.0 })
+        let offsets = distance(&stored, ends);
+        let at_stop = status.behind_since_ms.filter(|_| offsets > 0);
+        let since_ms = [unread, held, at_stop].into_iter().flatten().fold(now_ms, i64::min);
+        Some(Lag { offsets, seconds: (now_ms - since_ms) as f64 / 1000.0 })
+    }
+
+    /// For a table that is stopping: the time of its oldest record that is not committed. `None` if it has none.
+    pub fn behind_since_ms(&self, now_ms: i64) -> Option<i64> {
+        let held = Some(self.meter.oldest_source_ms.get()).filter(|&ms| ms > 0);
+        let seen = match self.lag(now_ms) {
+            Some(lag) if lag.offsets == 0 => None,
+            Some(lag) => Some(now_ms - (lag.seconds * 1000.0) as i64),
+            None => Some(now_ms),
+        };
+        [held, seen, self.status().behind_since_ms].into_iter().flatten().min()
     }
 }
 

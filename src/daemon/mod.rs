@@ -10,6 +10,7 @@ mod reload;
 mod remedy;
 mod replica;
 mod service;
+mod stopped;
 mod supervisor;
 mod units;
 mod validate;
@@ -24,7 +25,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::cdc::Registry;
-use crate::config::Config;
+use crate::config::{Config, HttpConfig};
 use crate::derive::Derived;
 use crate::env::{Env, lock};
 use crate::error::{Error, Result};
@@ -119,6 +120,7 @@ impl Daemon {
 
     fn with(config: Config, [warehouse, for_queries]: [Storage; 2], env: Arc<Env>) -> Result<Self> {
         config.kafka.iter().try_for_each(Kafka::check)?;
+        config.http.iter().try_for_each(HttpConfig::check)?;
         config.flight.iter().try_for_each(|flight| flight::builder(flight).map(drop))?;
         if let Some(url) = config.ledger.as_ref().map(|ledger| ledger.url.expose()) {
             env.ledger_url.get_or_init(|| url.into());
@@ -149,6 +151,7 @@ impl Daemon {
     pub async fn run(&self) -> Result<()> {
         let daemon = self.shared();
         *lock(&daemon.board.kafka_trouble) = Some("it is starting".into());
+        stopped::recall_all(&daemon).await;
         // The servers end with this call, however it ends.
         let (_http, serving) = (self.serve_http().await?, daemon.stop.child_token());
         let _serving = serving.drop_guard_ref();
@@ -160,9 +163,9 @@ impl Daemon {
         if let Some(hive) = &daemon.hive
             && let Ok(Err(error)) = tokio::time::timeout(LAST_SYNC, hive.finish()).await
         {
-            tracing::warn!("{error}");
+            tracing::warn!("{}", error.without_values());
         }
-        served
+        served.map_err(|error| error.without_values())
     }
 
     /// Commits all that the topics hold now, and finishes the compactions that are due. The error names every table
@@ -185,7 +188,7 @@ impl Daemon {
         self.derive_after(self.read_to_end(files, Vec::new()).await).await
     }
 
-    /// Makes a run commit what it has buffered, and return.
+    /// Makes a run commit what it has buffered, and return. One that was to read to an end then returns an error.
     pub fn stop(&self) {
         self.shared().stop.cancel();
     }
@@ -212,19 +215,22 @@ impl Daemon {
     /// Brings the derived tables up to date, once the others are, and then the metastore.
     async fn derive_after(&self, ingested: Result<()>) -> Result<()> {
         let daemon = self.shared();
-        if daemon.stop.is_cancelled() {
-            tracing::warn!("stopped on request, perhaps before the end");
-        }
         let mut failures: Vec<Error> = ingested.err().into_iter().collect();
         let running = daemon.derived.iter().filter(|table| !daemon.config.is_paused(&table.config));
         for (engine, table) in daemon.engine.iter().cycle().zip(running) {
             let kept = derived::keep(daemon.clone(), engine.clone(), table.clone(), true, daemon.stop.clone());
             failures.extend(kept.await.err());
         }
+        if daemon.stop.is_cancelled() {
+            failures.push(Error::unavailable(
+                "stopped on request before the end; what was read is committed, and the same command goes on from there",
+            ));
+        }
         if let Some(hive) = &daemon.hive {
             failures.extend(hive.finish().await.err());
         }
-        Error::all(failures)
+        // The error of a run that is left to itself ends up in a log.
+        Error::all(failures).map_err(|error| error.without_values())
     }
 
     /// Runs the unit of every topic that a bounded source finds.

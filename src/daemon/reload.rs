@@ -30,7 +30,7 @@ impl Daemon {
     async fn reload_from(&self, config: Result<Config>) -> Result<()> {
         let (_turn, old) = (self.0.reloading.lock().await, self.shared());
         let checked = async { old.succeeded_by(config?).await }.await;
-        *lock(&old.board.reload_trouble) = checked.as_ref().err().map(Error::to_string);
+        *lock(&old.board.reload_trouble) = checked.as_ref().err().cloned();
         let new = checked?;
         new.claim_names();
         new.board.follow(&new.config);

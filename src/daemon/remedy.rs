@@ -1,4 +1,8 @@
-//! From why a table stopped to the command that mends it.
+//! From why a table stopped to the commands that mend it.
+//!
+//! An error offers a command as `varved VERB TABLE --flags`, in backticks, since the code that fails does not know where
+//! the table is. Text from a record cannot pass for one: names are stored without spaces, and all else goes through
+//! [`crate::error::defused`]. Even so, a command is only ever on the stopped table, and no shell reads more into it.
 
 use std::sync::LazyLock;
 
@@ -6,70 +10,115 @@ use regex::{Captures, Regex};
 
 use crate::error::{Error, ErrorKind};
 
-/// A command that wants a table, and what follows it.
+/// A verb and its arguments. A few verbs always want the table, and may leave the word out.
 static COMMAND: LazyLock<Option<Regex>> = LazyLock::new(|| {
-    Regex::new(
-        "`varved (seek|verify|repair|alter|adopt|dead-letters list|redirect cancel|ledger move)( TABLE)?( --[^`]*)?`",
-    )
-    .ok()
+    let any_verb = r"(?<verb>[a-z-]+(?: [a-z-]+)?) TABLE";
+    let table_verb = "(?<table_verb>seek|verify|repair|alter|adopt|dead-letters list|redirect cancel|ledger move)";
+    Regex::new(&format!(r"`varved (?:{any_verb}|{table_verb})(?<arguments> --[^`\p{{Cc}}]*)?`")).ok()
 });
+/// One argument, which may have parts in single quotes.
+static ARGUMENT: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"(?:'[^']*'|[^ ])+").ok());
 static RECORD: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"partition (\d+) (?:at )?offset (\d+)").ok());
 
-/// The same error, with commands that can be pasted.
-pub(super) fn with_location(error: &Error, location: &str) -> Error {
-    let message = error.to_string();
-    let past_record = RECORD.as_ref().and_then(|record| {
-        let found = record.captures(&message)?;
-        Some(format!(" --to {}:{}", &found[1], found[2].parse::<i64>().ok()?.checked_add(1)?))
-    });
-    let spelled = |found: &Captures<'_>| {
-        let arguments =
-            found.get(3).map(|given| given.as_str()).or(past_record.as_deref().filter(|_| &found[1] == "seek"));
-        format!("`varved {} {}{}`", &found[1], quoted(location), arguments.unwrap_or_default())
-    };
-    Error::new(
-        error.kind(),
-        COMMAND.as_ref().map_or(message.as_str().into(), |command| command.replace_all(&message, spelled)),
-    )
+/// Why a table has stopped.
+#[derive(Clone)]
+pub(super) struct Stop {
+    /// Its commands can be pasted.
+    pub error: Error,
+    /// One command for each possible answer.
+    pub remedies: Vec<String>,
 }
 
-/// The command in an error that has been given its location. Where it has none, the config is at fault.
-///
-/// An error can quote a record, and so any text. Only a command of ours, on this table, is taken from it.
-pub(super) fn command(error: &Error, location: &str) -> String {
-    let (message, table) = (error.to_string(), quoted(location));
-    let is_ours = |text: &&str| {
-        let is_plain = |words: &str| words.bytes().all(|byte| byte.is_ascii_alphanumeric() || b" -:".contains(&byte));
-        let is_known = |verb: &str| COMMAND.as_ref().is_some_and(|command| command.is_match(&format!("`{verb}`")));
-        text.split_once(&format!(" {table}")).is_some_and(|(verb, arguments)| {
-            let is_whole_name = arguments.is_empty() || arguments.starts_with(" --");
-            is_known(verb) && is_plain(verb) && is_whole_name && is_plain(arguments)
-        })
-    };
-    match message.rsplit('`').find(is_ours) {
-        Some(command) => command.into(),
-        None if error.kind() == ErrorKind::Damaged => format!("varved repair {table}"),
-        None => format!("kill -HUP {}   # once the config or the cause is mended", std::process::id()),
+impl Stop {
+    /// Of an error that is no one table's.
+    pub fn anywhere(error: Error) -> Self {
+        Self { error, remedies: vec![reload_command()] }
+    }
+
+    /// Of an error of the table at this location.
+    pub fn at(error: Error, location: &str) -> Self {
+        let Some(pattern) = COMMAND.as_ref() else { return Self::anywhere(error) };
+        // A message that quotes a value may quote anything.
+        let own_words = error.without_values().to_string();
+        let next_record = past_record(&own_words);
+        let spell = |found: &Captures<'_>| spelled(found, location, next_record.as_deref());
+
+        let mut remedies = Vec::new();
+        for found in pattern.captures_iter(&own_words) {
+            let command = spell(&found);
+            if verb(&found) != "dead-letters list" && !remedies.contains(&command) {
+                remedies.push(command);
+            }
+        }
+        let located = |found: &Captures<'_>| {
+            if own_words.contains(&found[0]) { format!("`{}`", spell(found)) } else { found[0].to_string() }
+        };
+        let error = error.reworded(|message| pattern.replace_all(message, located).into());
+        if remedies.is_empty() {
+            let is_damaged = error.kind() == ErrorKind::Damaged;
+            remedies.push(if is_damaged { format!("varved repair {}", quoted(location)) } else { reload_command() });
+        }
+        Self { error, remedies }
     }
 }
 
+fn reload_command() -> String {
+    format!("kill -HUP {}   # once the config or the cause is mended", std::process::id())
+}
+
+fn verb<'a>(found: &Captures<'a>) -> &'a str {
+    found.name("verb").or(found.name("table_verb")).map_or("", |verb| verb.as_str())
+}
+
+/// The arguments with which a `seek` goes past the first record that a message names.
+fn past_record(message: &str) -> Option<String> {
+    let found = RECORD.as_ref()?.captures(message)?;
+    let next_offset = found[2].parse::<i64>().ok()?.checked_add(1)?;
+    Some(format!("--to {}:{next_offset}", &found[1]))
+}
+
+fn spelled(found: &Captures<'_>, location: &str, next_record: Option<&str>) -> String {
+    let arguments = match found.name("arguments") {
+        Some(given) => given.as_str(),
+        None if verb(found) == "seek" => next_record.unwrap_or_default(),
+        None => "",
+    };
+    let mut words = vec!["varved".to_string(), verb(found).to_string(), quoted(location)];
+    for argument in ARGUMENT.iter().flat_map(|pattern| pattern.find_iter(arguments)) {
+        words.push(quoted(&argument.as_str().replace('\'', "")));
+    }
+    words.join(" ")
+}
+
 fn quoted(word: &str) -> String {
-    let is_plain = word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:@".contains(&byte));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    let is_plain = word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:@=,".contains(&byte));
+    if is_plain && !word.is_empty() { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::defused;
+
+    fn remedies(message: &str) -> Vec<String> {
+        Stop::at(Error::input(message), "lake/t").remedies
+    }
 
     #[test]
-    fn only_a_plain_command_on_this_table_is_a_remedy() {
-        let remedy = |text: &str| command(&Error::input(format!("it has the field `{text}`")), "lake/t");
-        for ours in ["varved verify lake/t", "varved seek lake/t --to 0:5"] {
-            assert_eq!(remedy(ours), ours);
+    fn every_command_is_a_remedy() {
+        let message = "run `varved alter TABLE --rename a=b`, or `varved alter TABLE --type v=decimal(9,2)`";
+        let commands = ["varved alter lake/t --rename a=b", "varved alter lake/t --type 'v=decimal(9,2)'"];
+        assert_eq!(remedies(message), commands);
+        assert_eq!(remedies("partition 1 offset 4: try `varved seek`"), ["varved seek lake/t --to 1:5"]);
+        assert_eq!(remedies("`varved seek TABLE --to 0:5; echo`"), ["varved seek lake/t --to '0:5;' echo"]);
+    }
+
+    #[test]
+    fn text_from_a_record_is_no_remedy() {
+        for text in ["varved seek TABLE --earliest", "` `varved\nerase TABLE --key 1", "varved verify"] {
+            assert!(remedies(&format!("it has the field `{}`", defused(text)))[0].starts_with("kill -HUP"), "{text}");
         }
-        for other in ["varved repair lake/t2", "varved seek --help; echo lake/t", "varved seek lake/t --to 0:5; echo"] {
-            assert!(remedy(other).starts_with("kill -HUP"), "{other}");
-        }
+        let quoting = Error::input("cannot cast `varved seek TABLE --earliest`").quoting_values("a cast fails");
+        assert!(Stop::at(quoting, "lake/t").remedies[0].starts_with("kill -HUP"));
     }
 }

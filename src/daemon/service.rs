@@ -88,7 +88,11 @@ impl Service {
     fn begin_with(&mut self, kafka: &mut Kafka) -> Result<()> {
         self.replica = self.daemon.config.replicas().map(|config| Replica::join(config, kafka)).transpose()?;
         if self.daemon.config.http.is_some() {
-            self.watchers.spawn(note_sightings(self.daemon.clone(), kafka.watch_ends()));
+            let daemon = self.daemon.clone();
+            let sightings = kafka.watch_ends();
+            self.watchers.spawn(async move {
+                daemon.env.keep_running("lag", || note_sightings(&daemon, sightings.clone())).await;
+            });
         }
         show_missing_topics(&self.daemon, kafka);
         Ok(())
@@ -114,7 +118,7 @@ impl Service {
                     self.replica.iter_mut().zip([share]).for_each(|(replica, share)| replica.accept(share, &mut self.units));
                 }
                 Ok(()) = self.reloads.changed() => return Ok(()),
-                Some(ended) = self.units.next_ended() => ended.unwrap_or_else(|error| tracing::error!("{error}")),
+                Some(ended) = self.units.next_ended() => ended.unwrap_or_else(|error| tracing::error!("{}", error.without_values())),
                 Some(topic) = topics.next() => self.consider(topic?),
                 Some(candidate) = self.candidates.join_next() => {
                     if let Some((unit, topic)) = candidate.map_err(Error::internal)? {
@@ -164,7 +168,7 @@ fn show_missing_topics(daemon: &Shared, kafka: &Kafka) {
     }
 }
 
-async fn note_sightings(daemon: Arc<Shared>, mut sightings: watch::Receiver<Sighting>) {
+async fn note_sightings(daemon: &Shared, mut sightings: watch::Receiver<Sighting>) {
     while sightings.changed().await.is_ok() {
         let (sighting, now_ms) = (sightings.borrow_and_update().clone(), daemon.env.clock.now_ms());
         *lock(&daemon.board.kafka_trouble) = sighting.as_ref().err().map(Error::to_string);
@@ -173,4 +177,6 @@ async fn note_sightings(daemon: Arc<Shared>, mut sightings: watch::Receiver<Sigh
             sighting.iter().filter_map(|ends| ends.get(&topic)).for_each(|ends| card.see_ends(ends, now_ms));
         }
     }
+    // Kafka has been closed, since the daemon is stopping.
+    future::pending().await
 }

@@ -6,12 +6,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::board::Card;
-use super::{Shared, remedy};
+use super::Shared;
+use super::board::{Attempt, Card};
+use super::remedy::Stop;
+use super::stopped::{self, Mending, Note, StopLog};
 use crate::cdc::Decoder;
 use crate::config::{Settings, TableConfig};
 use crate::env::{Backoff, lock};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::hive::Following;
 use crate::ingest::{self, Ending};
 use crate::ledger::Cursor;
@@ -20,9 +22,6 @@ use crate::table::{RollBack, Table};
 
 /// A run that is meant to end gives up on a table that it cannot start for this long. One under way waits for ever.
 pub(super) const START_PATIENCE: Duration = Duration::from_secs(30);
-/// How often a stopped table looks for a seek, and how often it tries again without one.
-const SEEK_INTERVAL: Duration = Duration::from_secs(3);
-const RETRY_INTERVAL: Duration = Duration::from_secs(300);
 /// A topic whose first records tell nothing becomes a table, whose dead letters then say what is wrong.
 const RECORDS_TO_TELL: usize = 100;
 const TIME_TO_TELL: Duration = Duration::from_secs(5);
@@ -34,7 +33,11 @@ pub(super) struct Supervisor<'a> {
     topic: Arc<dyn Topic>,
     /// A subscription that was made before the table, to see what the topic holds.
     early: Option<Subscription>,
-    table: Option<Table>,
+    /// Once the present try has opened it.
+    pub table: Option<Table>,
+    has_opened: bool,
+    /// How many dead letters the table had then.
+    dead_letters_at_start: u64,
     following: Option<Following>,
     /// Once the topic has proved to be a table's.
     card: Option<Arc<Card>>,
@@ -49,10 +52,17 @@ pub(super) async fn keep(
 ) -> Result<()> {
     let mut supervisor = Supervisor::new(&daemon, topic)?;
     let name = supervisor.settings.name.clone();
-    let (mut backoff, began) = (Backoff::default(), Instant::now());
+    let mut backoff = Backoff::default();
+    let mut log = StopLog::default();
+    let began = Instant::now();
     loop {
         let started = Instant::now();
-        let ending = supervisor.run(&stop).await.inspect_err(|error| supervisor.show(error));
+        let ending = supervisor.run(&stop).await;
+        let mending = Mending::of(supervisor.table.clone());
+        let ending = match ending {
+            Ok(ending) => Ok(ending),
+            Err(error) => Err(supervisor.fail(error, is_bounded).await.error),
+        };
         if started.elapsed() > START_PATIENCE {
             backoff = Backoff::default();
         }
@@ -66,10 +76,13 @@ pub(super) async fn keep(
                 {
                     backoff.after(&error, &name, &daemon.env).await
                 }
-                Err(error) if is_bounded => return Some(Err(supervisor.explain(error))),
                 Err(error) => {
-                    tracing::error!("{}", supervisor.explain(error));
-                    until_mended(Vec::from_iter(supervisor.table.clone())).await;
+                    let error = error.within(format!("table {name} stopped"));
+                    if is_bounded {
+                        return Some(Err(error));
+                    }
+                    log.write(&error);
+                    mending.wait(error.kind()).await;
                 }
             }
             None
@@ -92,10 +105,16 @@ impl<'a> Supervisor<'a> {
             topic,
             early: None,
             table: None,
+            has_opened: false,
+            dead_letters_at_start: 0,
             following: None,
             card: None,
             has_run: false,
         })
+    }
+
+    pub fn table_name(&self) -> &str {
+        &self.settings.name
     }
 
     pub fn topic_name(&self) -> &str {
@@ -112,7 +131,16 @@ impl<'a> Supervisor<'a> {
         self.has_run = true;
         let decoder = self.decoder_for(&table)?;
         let pipelines = self.daemon.hot.as_ref().map(|hot| &hot.pipelines);
-        ingest::run(&table, self.config, Arc::new(decoder), subscription, pipelines, stop).await
+        let card = self.card();
+        let ending = tokio::select! {
+            biased;
+            ending = ingest::run(&table, self.config, Arc::new(decoder), subscription, pipelines, stop) => ending?,
+            never = stopped::watch_hurdles(|| vec![card.clone()]) => match never {},
+        };
+        if ending == Ending::Finished {
+            stopped::go_on(&card).await;
+        }
+        Ok(ending)
     }
 
     fn decoder(&self, settings: Arc<Settings>) -> Result<Decoder> {
@@ -121,6 +149,7 @@ impl<'a> Supervisor<'a> {
 
     /// `None` if the topic is no table's.
     pub async fn start(&mut self) -> Result<Option<(Table, Subscription)>> {
+        self.table = None;
         if !self.makes_table().await? {
             return Ok(None);
         }
@@ -135,27 +164,71 @@ impl<'a> Supervisor<'a> {
             )));
         }
         let card = self.card();
-        let storage = self.daemon.warehouse.child(&self.settings.name)?.metered(card.meter.clone());
-        let table = Table::open_or_create(storage, self.daemon.env.clone(), &self.settings).await?;
-        (self.table, card.status().table) = (Some(table.clone()), Some(table.clone()));
+        card.status().attempt = Attempt::Opening;
+        let table = self.open(&card).await?;
         if self.daemon.config.ledger.is_some() && table.site().url().is_none() {
             tracing::warn!(table = self.settings.name, "its ledger stays in its store until `varved ledger move`");
         }
         table.recover(RollBack::All).await?;
         self.following = self.daemon.hive.as_ref().map(|hive| hive.follow(&table));
+        self.heed_note(&table, &card).await?;
+        let cursor = table.state().cursor.clone();
         let subscription = match self.early.take() {
             Some(early) => early,
-            None => self.topic.subscribe(&table.state().cursor).await?,
+            None => self.topic.subscribe(&cursor).await?,
         };
         card.status().starts = subscription.origin.starts.clone();
-        card.run(None);
+        if needs_whole_topic(self.config, &cursor) {
+            self.topic.require_whole(&subscription.origin.starts).await?;
+        }
+        card.status().read_to = subscription.inbox.read_to.clone();
+        card.status().attempt = Attempt::Reading;
+        card.run_unless_stopped();
         tracing::info!(table = self.settings.name, "reading {} into {}", self.topic.name(), table.storage().location());
         Ok(Some((table, subscription)))
+    }
+
+    async fn open(&mut self, card: &Card) -> Result<Table> {
+        let storage = self.daemon.warehouse.child(&self.settings.name)?.metered(card.meter.clone());
+        // Somebody may be putting a backup in its place, which a new table there would spoil.
+        if self.has_opened && !Table::exists(&storage, &self.daemon.env).await? {
+            return Err(Error::input(format!(
+                "{} no longer holds the table; put it back, or reload to make the table anew",
+                storage.location()
+            )));
+        }
+        let table = Table::open_or_create(storage, self.daemon.env.clone(), &self.settings).await?;
+        self.has_opened = true;
+        self.dead_letters_at_start = card.meter.dead_letters.get();
+        self.table = Some(table.clone());
+        card.status().table = Some(table.clone());
+        Ok(table)
+    }
+
+    /// Takes over the stop that an earlier try has stored. It fails if the table is not to be tried yet.
+    async fn heed_note(&self, table: &Table, card: &Card) -> Result<()> {
+        let Some(note) = Note::read(table.storage()).await? else { return Ok(()) };
+        note.show_on(card, &self.location());
+        if note.holds_while == Some(stopped::circumstances(&self.daemon.config, self.config, &table.state())) {
+            return Err(Error::input(note.reason));
+        }
+        Ok(())
+    }
+
+    fn location(&self) -> String {
+        self.daemon.warehouse.locate(&self.settings.name)
     }
 
     /// For a topic that a pattern matched, it may wait for the first record. It writes nothing.
     pub async fn makes_table(&mut self) -> Result<bool> {
         let (storage, is_named) = (self.daemon.warehouse.child(&self.settings.name)?, self.config.topic.is_some());
+        // The card of a table that a pattern matched is made here, and must not start as running if it is stopped.
+        if !is_named
+            && self.daemon.board.card(&self.settings.name).is_none()
+            && let Some(note) = Note::read(&storage).await?
+        {
+            note.show_on(&self.card(), &self.location());
+        }
         let is_table = is_named
             || self.early.is_some()
             || Table::exists(&storage, &self.daemon.env).await?
@@ -168,15 +241,47 @@ impl<'a> Supervisor<'a> {
         self.card.get_or_insert_with(enter).clone()
     }
 
-    /// A topic that may be no table's gets no card for an outage. Of two topics that make one name, the card is the first's.
-    fn show(&mut self, error: &Error) {
+    /// Shows a failure on the table's card, and stores it if it is a stop that the next process should know of.
+    pub async fn fail(&mut self, error: Error, is_bounded: bool) -> Stop {
+        // A topic that may be no table's gets no card for an outage.
         if self.card.is_none() && self.config.topic.is_none() && error.is_transient() {
-            return;
+            return Stop::at(error, &self.location());
         }
-        let (card, location) = (self.card(), self.daemon.warehouse.locate(&self.settings.name));
-        if card.status().topic.as_deref() == Some(self.topic.name()) {
-            card.fail(&remedy::with_location(error, &location));
+        let card = self.card();
+        // Files may be mended before the next `ingest`, which is harmless to try if this one has made no dead letter.
+        let holds =
+            error.is_flood() && (self.topic.can_rewind() || card.meter.dead_letters.get() > self.dead_letters_at_start);
+        let error = match &self.table {
+            Some(table) if holds => with_way_to_go_on(error, &table.state().cursor),
+            _ => error,
+        };
+        let stop = Stop::at(error.clone(), &self.location());
+        // Of two topics that make one name, the card is the first's.
+        if card.status().topic.as_deref() != Some(self.topic.name()) {
+            return stop;
         }
+        let was_reading = card.status().attempt == Attempt::Reading;
+        if let Some((partition, offset)) = error.record() {
+            card.status().read_to.include(partition, offset);
+        }
+        card.fail(&stop, self.daemon.env.clock.now_ms());
+
+        // Other stops come again as soon as the table is opened, or leave its folder unfit to write to.
+        let is_at_a_record = was_reading && error.kind() == ErrorKind::Input;
+        if let Some(table) = self.table.as_ref().filter(|_| is_at_a_record && (holds || !is_bounded)) {
+            let hurdle = card.status().hurdle.clone();
+            let behind_since_ms = card.status().behind_since_ms;
+            let note = Note {
+                reason: error.without_values().to_string(),
+                hurdle,
+                behind_since_ms,
+                holds_while: holds.then(|| stopped::circumstances(&self.daemon.config, self.config, &table.state())),
+            };
+            if let Err(error) = note.write(table).await {
+                tracing::warn!(table = self.settings.name, "its next start will not know that it has stopped: {error}");
+            }
+        }
+        stop
     }
 
     /// Looks at the first records of a topic that a pattern matched, to leave out those that Debezium keeps for itself.
@@ -213,24 +318,20 @@ impl<'a> Supervisor<'a> {
         }
         Ok(holds_rows)
     }
-
-    /// Names the table, and makes the commands in the message ones that can be pasted.
-    pub fn explain(&self, error: Error) -> Error {
-        let location = self.daemon.warehouse.locate(&self.settings.name);
-        remedy::with_location(&error, &location).within(format!("table {} stopped", self.settings.name))
-    }
 }
 
-/// Returns after a seek or a move, or when it is time to see whether the cause has gone away.
-pub(super) async fn until_mended(tables: Vec<Table>) {
-    let (seeks, began): (Vec<u64>, _) =
-        (tables.iter().map(|table| table.state().cursor.seeks).collect(), Instant::now());
-    while began.elapsed() < RETRY_INTERVAL {
-        tokio::time::sleep(SEEK_INTERVAL).await;
-        for (table, seeks) in tables.iter().zip(&seeks) {
-            if table.refresh().await.is_ok_and(|state| state.cursor.seeks != *seeks) || table.has_moved() {
-                return;
-            }
-        }
-    }
+/// Whether a table has yet to read its first record, and nobody has said that it may do without expired ones.
+pub(super) fn needs_whole_topic(table: &TableConfig, cursor: &Cursor) -> bool {
+    cursor.offsets.is_empty() && cursor.seeks == 0 && !table.accept_expired_start
+}
+
+/// A seek to where the table stands changes nothing, but for saying that the cause has been mended.
+fn with_way_to_go_on(flood: Error, cursor: &Cursor) -> Error {
+    let place = match cursor.offsets.first_key_value() {
+        Some((partition, offset)) => format!("--to {partition}:{offset}"),
+        None => "--earliest".into(),
+    };
+    flood.reworded(|message| {
+        format!("{message}; it stays stopped until its settings change, or `varved seek TABLE {place}` tries again")
+    })
 }

@@ -10,7 +10,8 @@ use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
 
-use super::board::{Board, Card, Phase};
+use super::board::{Board, Card};
+use super::remedy::Stop;
 use super::{Shared, derived, group, supervisor};
 use crate::config::{Config, TableConfig};
 use crate::error::{Error, ErrorKind, Result};
@@ -113,8 +114,7 @@ impl Units {
                 Unit::reading(new, topic.name()).as_ref() == Some(&unit)
                     && new.table_for(topic.name()) == old.table_for(topic.name())
             };
-            let has_stopped =
-                unit.cards(&daemon.board).iter().any(|card| matches!(card.status().phase, Phase::Stopped(_)));
+            let has_stopped = unit.cards(&daemon.board).iter().any(|card| card.status().is_stopped());
             if has_stopped || unit.settings(&old) != unit.settings(new) || !self.topics_of(&unit).iter().all(reads_it) {
                 self.known.remove(&unit);
                 self.stop(&unit);
@@ -208,7 +208,9 @@ impl Units {
                 for card in unit.cards(&self.daemon.board) {
                     match &result {
                         // A task that has panicked could not say so itself.
-                        Err(error) if error.kind() == ErrorKind::Internal => card.fail(error),
+                        Err(error) if error.kind() == ErrorKind::Internal => {
+                            card.fail(&Stop::anywhere(error.clone()), self.daemon.env.clock.now_ms())
+                        }
                         _ => card.meter.hold(0, None),
                     }
                 }

@@ -29,7 +29,7 @@ pub struct Client {
 /// Why a server that answered did not do as it was asked.
 pub struct Refusal {
     cause: Cause,
-    message: String,
+    error: Error,
 }
 
 #[derive(PartialEq, Eq)]
@@ -45,8 +45,7 @@ type Answer = Result<Struct, Refusal>;
 
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
-        // A metastore reports a failure of its own database in the same way as a wrong request.
-        Self::unavailable(refusal.message)
+        refusal.error
     }
 }
 
@@ -192,7 +191,12 @@ impl Refusal {
 fn answer(method: &str, reply: Reply) -> Answer {
     let refusal = |cause, exception: &Struct| {
         let reason: String = exception.text(1).chars().take(MAX_MESSAGE_CHARS).collect();
-        Err(Refusal { cause, message: format!("the Hive metastore refused `{method}`: {reason}") })
+        // A metastore reports a failure of its own database in the same way as a wrong request.
+        let mut error = Error::unavailable(format!("the Hive metastore refused `{method}`: {reason}"));
+        if method.contains("partition") {
+            error = error.quoting_values(format!("the Hive metastore refused `{method}`, and its own log says why"));
+        }
+        Err(Refusal { cause, error })
     };
     match reply {
         Reply::Failed(failure) if failure.get(2) == Some(&UNKNOWN_METHOD) => refusal(Cause::UnknownMethod, &failure),

@@ -142,7 +142,7 @@ impl Keeper {
         match (&probed, was) {
             (Err(_), Health::Down) | (Ok(_), Health::Unknown | Health::Up) => {}
             (Err(error), _) => {
-                tracing::warn!("Hive sync waits, and ingestion goes on: {error}");
+                tracing::warn!("Hive sync waits, and ingestion goes on: {}", error.without_values());
                 self.tracks.values_mut().for_each(Track::forget);
             }
             (Ok(_), Health::Down) => tracing::info!("the Hive metastore answers again; catching up"),
@@ -152,7 +152,7 @@ impl Keeper {
 
     async fn attempt_and_report(&mut self, slot: &Arc<Slot>) -> Result<()> {
         let (before, table) = (self.track(slot).failures, &slot.name);
-        let Err(error) = self.attempt(slot).await? else {
+        let Err(error) = self.attempt(slot).await?.map_err(|error| error.without_values()) else {
             if before >= FAILURES_TO_WARN {
                 tracing::info!(table, "it is in step with the Hive metastore again");
             }

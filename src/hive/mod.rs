@@ -74,7 +74,10 @@ impl Hive {
         while task.try_join_next().is_some() {}
         if task.is_empty() {
             let shared = self.shared.clone();
-            task.spawn(async move { _ = tokio::join!(shared.keep(), shared.followed.watch()) });
+            task.spawn(async move {
+                let sync = || futures::future::join(shared.keep(), shared.followed.watch());
+                shared.env.keep_running("hive", sync).await;
+            });
         }
         following
     }

@@ -31,10 +31,9 @@ impl<'a> Wanted<'a> {
             match values::of_folder(folder, &keys, shape.are_escaped) {
                 Some(values) if !wanted.folders.contains_key(&values) => _ = wanted.folders.insert(values, folder),
                 _ => {
-                    wanted.misfit = Some(Error::input(format!(
-                        "the folder `{folder}` is left out, since it tells no values of its own for ({})",
-                        keys.join(", ")
-                    )))
+                    let cause = format!("is left out, since it tells no values of its own for ({})", keys.join(", "));
+                    let misfit = Error::input(format!("the folder `{folder}` {cause}"));
+                    wanted.misfit = Some(misfit.quoting_values(format!("a partition's folder {cause}")));
                 }
             }
         }
@@ -107,7 +106,9 @@ async fn add(client: &mut Client, entry: &Entry, new: Vec<(&[String], &str)>) ->
         let partitions = batch.iter().map(|(values, folder)| entry.new_partition(values, folder).0).collect();
         match (client.add_partitions(entry.name(), partitions).await?, batch) {
             (Ok(()), _) => {}
-            (Err(refusal), [(_, folder)]) => refused.push(Error::from(refusal).within(format!("partition {folder}"))),
+            (Err(refusal), [(_, folder)]) => {
+                refused.push(Error::from(refusal).within(format!("a partition whose name has {} bytes", folder.len())))
+            }
             (Err(_), _) => batches.extend(batch.chunks(batch.len().div_ceil(2)).rev()),
         }
     }

@@ -51,7 +51,8 @@ impl Compactor {
                 if let Err(error) = compact::adopt_completed(&self.table).await {
                     tracing::warn!(
                         table = self.table.state().settings.name,
-                        "cannot take Spark's compaction yet: {error}"
+                        "cannot take Spark's compaction yet: {}",
+                        error.without_values()
                     );
                 }
             } else {

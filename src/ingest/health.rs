@@ -35,7 +35,7 @@ impl Health {
             self.bad.push_back((self.records, self.events));
             while self.bad.pop_front_if(|(number, _)| *number + WINDOW <= self.records).is_some() {}
             if self.bad.len() >= TOO_MANY {
-                let error = Error::input(format!(
+                let error = Error::flood(format!(
                     "{TOO_MANY} of its last {WINDOW} records are bad, such as {}",
                     note.letter.describe()
                 ));
@@ -56,8 +56,8 @@ impl Health {
         }
         let (records, dead_letters) = std::mem::take(&mut self.committed);
         (dead_letters * WINDOW as usize >= records * TOO_MANY).then(|| {
-            Error::input(format!(
-                "{dead_letters} of its last {records} records are bad; `varved dead-letters list` says why"
+            Error::flood(format!(
+                "{dead_letters} of its last {records} records are bad; `varved dead-letters list TABLE` says why"
             ))
         })
     }

@@ -186,7 +186,9 @@ fn partitions_go_in_batches_and_a_refused_one_keeps_no_other_out() {
     let metastore = Metastore::start();
     let (lake, mut topic) = (Lake::new(&metastore.config("partition_by = \"p\"")), Topic::new("id:int64 p:string"));
     (0..120).for_each(|id| _ = topic.upsert(json!([id, id.to_string()])));
-    lake.ingest(topic.upsert(json!([500, "1".repeat(101)]))).fails(1, &["lake.t: partition p=111", "too long"]);
+    let outcome = lake.ingest(topic.upsert(json!([500, "1".repeat(101)])));
+    assert!(!outcome.stderr.contains("111111"), "{}", outcome.stderr);
+    outcome.fails(1, &["lake.t: a partition whose name has 103 bytes", "refused `add_partitions_req`"]);
     VIEWS.iter().for_each(|view| assert_eq!(metastore.partitions(view).len(), 120));
 }
 

@@ -1,11 +1,18 @@
 //! Probes, metrics and the JSON behind the status page. The interop suite has the page itself, in a browser.
 
 use std::collections::BTreeSet;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use regex::Regex;
 use serde_json::json;
+use varved::internals::{Clock, Env, Storage};
 
-use crate::support::{Broker, Daemon, Lake, Monitor, Topic, eventually, fixture};
+use crate::support::{Broker, Daemon, Lake, Monitor, Topic, binary, eventually, fixture};
 
 fn start(broker: &Broker, settings: &str) -> (Lake, Daemon, Monitor) {
     let lake = Lake::new(&broker.config(&format!("{settings}\n{}", Monitor::CONFIG)));
@@ -109,7 +116,7 @@ fn a_table_without_its_topic_is_waiting_and_a_derived_one_is_counted() {
 
 #[test]
 fn a_port_that_is_taken_is_an_error() {
-    let (broker, taken) = (Broker::with_topics(&["t"]), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let (broker, taken) = (Broker::with_topics(&["t"]), TcpListener::bind("127.0.0.1:0").unwrap());
     let address = taken.local_addr().unwrap().to_string();
     let lake = Lake::new(&broker.config(&format!("[http]\nlisten = \"{address}\"")));
     lake.run("run --config varved.toml").fails(1, &["cannot listen", &address]);
@@ -133,4 +140,144 @@ fn the_manual_lists_every_metric_and_the_alerts_and_the_dashboard_use_no_other()
     for path in ["config/alerts.yml", "config/grafana-dashboard.json"] {
         assert!(in_file(path).len() > 5 && in_file(path).is_subset(&served), "{path}: {:?}", in_file(path));
     }
+}
+
+const LOGIN: &str = "Authorization: Bearer sesame\r\n";
+
+#[test]
+fn a_token_guards_all_but_probes_and_metrics() {
+    let broker = Broker::with_topics(&["t"]);
+    let lake = Lake::new(&broker.config(&format!("{}\ntoken = [\"old\", \"sesame\"]", Monitor::CONFIG)));
+    let _daemon = Daemon::start(&lake);
+    let monitor = Monitor::of(&lake);
+    for path in ["/healthz", "/readyz", "/metrics"] {
+        eventually(path, || monitor.get(path).0 == 200);
+    }
+    for path in ["/", "/status.js", "/api/status", "/api/tables", "/api/tables/t"] {
+        for wrong in ["", "Authorization: Bearer sesam\r\n", "Authorization: Basic !\r\n"] {
+            let answer = monitor.answer(path, wrong);
+            assert!(answer.contains(" 401 ") && answer.contains("www-authenticate: Basic"), "{path}: {answer}");
+        }
+        // The second is a browser's, for the user `me`.
+        for right in [LOGIN, "Authorization: Basic bWU6c2VzYW1l\r\n"] {
+            assert!(monitor.answer(path, right).contains(" 200 "), "{path}");
+        }
+    }
+}
+
+#[test]
+fn an_address_beyond_loopback_needs_a_token_or_consent() {
+    let validate = |http: &str| {
+        Lake::new(&format!("[http]\nlisten = \"0.0.0.0:8480\"\n{http}")).run("validate --config varved.toml --offline")
+    };
+    validate("").fails(2, &["`http.listen`", "`token`", "allow_anonymous"]);
+    validate("token = \"\"").fails(2, &["`http.token`"]);
+    validate("token = \"a\"\nallow_anonymous = true").fails(2, &["both set"]);
+    validate("token = \"a\"").ok();
+    validate("allow_anonymous = true").ok();
+}
+
+#[test]
+fn values_of_rows_show_only_behind_a_login_and_in_no_log() {
+    let broker = Broker::with_topics(&["t"]);
+    broker.send(Topic::new("id:int64 email:string").upsert(json!([1, "lovelace"])).upsert(json!([2, "lovelace"])));
+    let derived = |name: &str, key: &str, sql: &str| {
+        format!("[[table]]\nname = \"{name}\"\nkey = \"{key}\"\nsql = \"{sql}\"\ncommit_interval = \"50ms\"\n")
+    };
+    let tables = [
+        "partition_by = \"email\"\ncommit_interval = \"50ms\"\n".into(),
+        derived("cast", "id", "SELECT id, CAST(email AS int) AS n FROM t"),
+        derived("twice", "email", "SELECT email, id FROM t"),
+    ];
+    for (token, login) in [("", ""), ("token = \"sesame\"", LOGIN)] {
+        let lake = Lake::new(&broker.config(&format!("{}{}\n{token}", tables.concat(), Monitor::CONFIG)));
+        let mut run = lake.command(&["run", "--config", "varved.toml"]);
+        let daemon = Daemon::spawn(&lake, run.env("VARVED_LOG", "varved=debug"));
+        let monitor = Monitor::of(&lake);
+        eventually("two stops", || monitor.answer("/api/tables", login).matches("\"stopped\"").count() == 2);
+        for path in ["/api/tables", "/api/tables/t", "/api/tables/cast", "/api/tables/twice"] {
+            let answer = monitor.answer(path, login);
+            assert!(!login.is_empty() || !answer.contains("lovelace"), "{path}: {answer}");
+        }
+        assert_eq!(monitor.answer("/api/tables/t", login).contains("email=lovelace"), !login.is_empty());
+        assert_eq!(daemon.terminate(), Some(0));
+        assert!(!lake.log().contains("lovelace"), "{}", lake.log());
+        let outcome = lake.run("run --config varved.toml --until-caught-up");
+        assert!(outcome.code == Some(1) && !outcome.stderr.contains("lovelace"), "{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn an_error_about_a_file_does_not_name_its_partition() {
+    let lake = Lake::new("partition_by = \"email\"\ntype = \"copy-on-write\"");
+    let mut topic = Topic::new("id:int64 email:string");
+    lake.ingest(topic.upsert(json!([1, "ada lovelace@example.com"]))).ok();
+    let files = crate::support::files_in(&lake.table_path());
+    let base = files.iter().find(|file| file.extension().is_some_and(|end| end == "parquet")).unwrap();
+    std::fs::remove_file(base).unwrap();
+    let outcome = lake.ingest(topic.upsert(json!([2, "ada lovelace@example.com"])));
+    assert!(!outcome.stderr.contains("lovelace"), "{}", outcome.stderr);
+    outcome.fails(1, &[base.file_name().unwrap().to_str().unwrap()]);
+}
+
+#[test]
+fn idle_connections_keep_out_neither_a_probe_nor_ingestion_and_are_closed() {
+    let broker = Broker::with_topics(&["t"]);
+    let lake = Lake::new(&broker.config(&format!("commit_interval = \"50ms\"\n{}", Monitor::CONFIG)));
+    let mut limited = Command::new("sh");
+    limited.args(["-c", "ulimit -n 256 && exec \"$0\" run --config varved.toml"]).arg(binary());
+    let _daemon = Daemon::spawn(&lake, limited.env_clear().current_dir(lake.path("")));
+    let monitor = Monitor::of(&lake);
+    let mut idle = Vec::new();
+    for number in 0..300 {
+        let mut connection = TcpStream::connect(&monitor.address).unwrap();
+        if number % 2 == 0 {
+            connection.write_all(b"GET /healthz HT").unwrap();
+        }
+        idle.push(connection);
+    }
+    lake.run(&format!("health {}", monitor.address)).ok();
+    broker.send(Topic::new("id:int64").upsert(json!([1])));
+    lake.wait_for_rows(json!([[1]]));
+
+    let newest = idle.last_mut().unwrap();
+    newest.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    assert_eq!(newest.read(&mut [0]).unwrap(), 0);
+}
+
+/// Once it is set, it panics when the cleaner reads it.
+#[derive(Default)]
+struct BrokenClock(AtomicBool);
+
+impl Clock for BrokenClock {
+    fn now_ms(&self) -> i64 {
+        let is_cleaning = || std::backtrace::Backtrace::force_capture().to_string().contains("janitor");
+        if self.0.load(Ordering::Relaxed) && is_cleaning() {
+            panic!("the clock is broken");
+        }
+        Env::system(64 << 20).clock.now_ms()
+    }
+}
+
+#[test]
+fn a_background_task_that_dies_is_started_again_and_counted() {
+    let broker = Broker::with_topics(&["t"]);
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let lake = Lake::new(
+        &broker.config(&format!("retain = \"1s\"\ncommit_interval = \"50ms\"\n[http]\nlisten = \"{address}\"")),
+    );
+    let config = varved::Config::from_toml(&std::fs::read_to_string(lake.path("varved.toml")).unwrap()).unwrap();
+    let warehouse = Storage::open(lake.path("lake").to_str().unwrap(), &Default::default()).unwrap();
+    let clock = Arc::new(BrokenClock::default());
+    let daemon = varved::Daemon::on(config, warehouse, Arc::new(Env::simulated(clock.clone(), 1))).unwrap();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    runtime.spawn(async move { daemon.run().await });
+    broker.send(Topic::new("id:int64").upsert(json!([1])));
+    lake.wait_for_rows(json!([[1]]));
+
+    clock.0.store(true, Ordering::Relaxed);
+    let monitor = Monitor { address };
+    eventually("a second death", || monitor.json("/api/status")["restarted_tasks"]["cleaning"].as_u64() >= Some(2));
+    assert!(monitor.metric("task_restarts_total") >= Some(2.0));
+    monitor.wait_for_states("t:running");
 }

@@ -26,6 +26,7 @@ tests:
       - {series: 'up{job="varved"}', values: 0x40}
       - {series: varved_ready, values: 0x40}
       - {series: varved_config_reload_refused, values: 1x40}
+      - {series: varved_task_restarts_total, values: 0x20 1x20}
       - {series: varved_memory_resident_bytes, values: 120x40}
       - {series: varved_memory_budget_bytes, values: 100x40}
       - {series: 'varved_table_state{table="broken", state="stopped"}', values: 1x40}
@@ -43,6 +44,7 @@ tests:
           - {labels: '{alertname="VarvedNotReady"}', value: 1}
           - {labels: '{alertname="VarvedOverMemory"}', value: 1}
           - {labels: '{alertname="VarvedReloadRefused"}', value: 1}
+          - {labels: '{alertname="VarvedTaskDied"}', value: 1}
           - {labels: '{alertname="VarvedTableStopped", table="broken"}', value: 1}
           - {labels: '{alertname="VarvedTableWaiting", table="slow"}', value: 1}
           - {labels: '{alertname="VarvedTableBehind", table="slow"}', value: 1}

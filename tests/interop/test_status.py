@@ -11,7 +11,8 @@ from events import Accounts
 from harness import DEADLINE_S, rig
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;"
-HTTP = {"listen": "127.0.0.1:0"}
+TOKEN = "sesame"
+HTTP = {"listen": "127.0.0.1:0", "token": TOKEN}
 
 expect.set_options(timeout=DEADLINE_S * 1000)
 
@@ -21,7 +22,9 @@ def page():
     """Whatever a test does, the page may ask only its own server, and may raise no error and no dialog."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=rig("program", "chromium"), args=["--disable-quic"])
-        page, asked, faults = browser.new_page(viewport={"width": 1180, "height": 700}), [], []
+        login = {"username": "anyone", "password": TOKEN}
+        page = browser.new_page(viewport={"width": 1180, "height": 700}, http_credentials=login)
+        asked, faults = [], []
         page.on("request", lambda request: asked.append(request.url))
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: faults.append(dialog))
@@ -98,5 +101,32 @@ def test_names_and_reasons_stay_text(kafka, lake, accounts, page):
     daemon.process.send_signal(signal.SIGHUP)
     expect(page.locator(".alert", has_text="reload was refused")).to_contain_text(MARKUP)
     page.goto(f"{daemon.url()}/#{MARKUP}")
-    expect(page.locator("#detail h2")).to_contain_text(accounts.name)
+    expect(page.locator("#detail")).to_have_text(f"{MARKUP}No such table.")
     assert page.locator("img").count() == 0
+
+
+def test_the_page_shows_nothing_old_as_new(kafka, lake, page):
+    kafka.create("page.first", "page.second")
+    lake.configure({"topic": "page.first"}, {"topic": "page.second"}, http=HTTP)
+    daemon = lake.start()
+    page.goto(daemon.url())
+    detail = page.locator("#detail")
+    expect(detail).to_contain_text("from page.first")
+
+    held = []
+    page.route("**/api/tables/page_second", lambda route: held.append(route))
+    page.get_by_role("link", name="page_second").click()
+    expect(detail).to_have_text("page_secondLoading…")
+    while not held:
+        page.wait_for_timeout(50)
+    held[0].abort("connectionfailed")
+    expect(detail).to_contain_text("page_secondIts details could not be loaded")
+    page.unroute_all()
+    expect(detail).to_contain_text("from page.second")
+
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        expect(page.locator("#alerts")).to_contain_text("these figures are old")
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    expect(page.locator("#alerts")).not_to_contain_text("these figures are old")

@@ -42,7 +42,7 @@ pub(super) async fn of(card: &Card, server: &Server) -> Value {
     let read = tokio::time::timeout(PATIENCE, read(card, server)).await;
     match read.unwrap_or_else(|_| Err(Error::unavailable("its ledger takes too long to answer"))) {
         Ok((timeline, slices)) => (detail["timeline"], detail["slices"]) = (timeline.into(), slices.into()),
-        Err(error) => detail["error"] = error.to_string().into(),
+        Err(error) => detail["error"] = server.text_of(&error).into(),
     }
     detail
 }
@@ -67,7 +67,7 @@ async fn read(card: &Card, server: &Server) -> Result<(Vec<Value>, Vec<Value>)> 
     let instants = timeline.instants.iter().map(|(_, instant)| instant.clone()).chain(pending).collect();
     cached.push_front(timeline);
     cached.truncate(CACHED_TABLES);
-    Ok((instants, slices(&state)))
+    Ok((instants, slices(&state, server)))
 }
 
 impl Timeline {
@@ -105,14 +105,14 @@ fn instant(at: Instant, completed: Option<Instant>, action: &str, counts: Value)
     json!({"instant": at, "began_ms": at.unix_ms(), "completed_ms": completed.map(Instant::unix_ms), "action": action, "counts": counts})
 }
 
-fn slices(state: &State) -> Vec<Value> {
+fn slices(state: &State, server: &Server) -> Vec<Value> {
     let mut slices: Vec<&Slice> = state.slices.values().map(|slice| &**slice).collect();
     slices.sort_by_key(|slice| Reverse(slice.logs.len()));
     slices.truncate(SLICES);
     slices.sort_by_key(|slice| (&slice.partition, &slice.group));
     let shown = |slice: &Slice| {
         json!({
-            "partition": slice.partition,
+            "partition": server.has_login().then_some(&slice.partition),
             "file_id": slice.group,
             "base_rows": slice.base.rows,
             "base_bytes": slice.base.stored.size,

@@ -58,6 +58,7 @@ const SIZES: [Measured<Stored, u64>; 7] = [
 #[derive(Debug)]
 struct Scrape {
     process: Vec<Metric<f64>>,
+    task_restarts: u64,
     tables: Vec<Summary>,
 }
 
@@ -73,7 +74,8 @@ pub(super) fn text(server: &Server) -> Result<String, fmt::Error> {
         resident_bytes().map(|bytes| ("memory_resident_bytes", "Resident memory of the process", bytes as f64)),
     );
     let (mut registry, mut out) = (Registry::with_prefix("varved"), String::new());
-    registry.register_collector(Box::new(Scrape { process, tables: server.summaries() }));
+    let task_restarts = server.daemon.env.restarts.by_task().values().sum();
+    registry.register_collector(Box::new(Scrape { process, task_restarts, tables: server.summaries() }));
     text::encode(&mut out, &registry).map(|()| out)
 }
 
@@ -83,6 +85,9 @@ impl Collector for Scrape {
         for (name, help, value) in &self.process {
             ConstGauge::new(*value).encode(out.encode_descriptor(name, help, None, MetricType::Gauge)?)?;
         }
+        let help = "Times that a background task has died and been started again";
+        let restarts = out.encode_descriptor("task_restarts", help, None, MetricType::Counter)?;
+        ConstCounter::new(self.task_restarts).encode(restarts)?;
         let mut states = out.encode_descriptor("table_state", "1 for the table's state", None, MetricType::Gauge)?;
         for (table, state) in self.tables.iter().flat_map(|table| Status::STATES.map(|state| (table, state))) {
             let labels = [("table", table.name.as_str()), ("state", state)];

@@ -1,34 +1,43 @@
-//! The HTTP server: probes, metrics, and the status page with the JSON that it shows. It changes nothing, and shows no row.
+//! The HTTP server: probes, metrics, and the status page with the JSON that it shows. It changes nothing.
+//!
+//! A stop's reason may quote a row's value, and a partition's name is one. Both are shown only behind a login.
 
 mod detail;
+mod login;
 mod metrics;
 mod summary;
 mod throughput;
 
+use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Path, State};
 use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::{Json, Router};
+use axum::{Json, Router, middleware};
 use serde_json::json;
-use tokio::net::TcpListener;
+use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
 use super::Shared;
-use crate::config::HttpConfig;
-use crate::env::lock;
+use crate::config::{HttpConfig, Secret};
+use crate::env::{Connection, Listener, lock};
 use crate::error::{Error, Result};
 use summary::Summary;
 
 /// The page may load nothing but its own three files and JSON.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'self'";
 const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// Longer than any request takes. A scraper that comes less often connects again.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
 struct Server {
     /// Of this it uses only what no reload changes.
     daemon: Arc<Shared>,
+    tokens: Vec<Secret>,
     throughput: throughput::History,
     timelines: detail::Timelines,
 }
@@ -37,40 +46,78 @@ struct Server {
 pub(super) async fn serve(daemon: Arc<Shared>, config: &HttpConfig) -> Result<JoinSet<()>> {
     let wanted = config.address()?;
     let failed = |error| Error::input(format!("cannot listen on {wanted} for HTTP: {error}"));
-    let listener = TcpListener::bind(wanted).await.map_err(failed)?;
-    tracing::info!("serving the status page at http://{}", listener.local_addr().map_err(failed)?);
-    let server = Arc::new(Server { daemon, throughput: Default::default(), timelines: Default::default() });
-    let routes = Router::new()
-        .route("/", get(async || page("text/html; charset=utf-8", include_str!("page/index.html"))))
-        .route("/status.css", get(async || page("text/css; charset=utf-8", include_str!("page/status.css"))))
-        .route("/status.js", get(async || page("text/javascript; charset=utf-8", include_str!("page/status.js"))))
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(readiness))
-        .route("/metrics", get(metrics))
-        .route("/api/status", get(status))
-        .route("/api/tables", get(tables))
-        .route("/api/tables/{name}", get(table))
-        .with_state(server.clone());
+    let listener = Listener::bind(wanted, IDLE_TIMEOUT).map_err(failed)?;
+    let address = listener.local_addr().map_err(failed)?;
+    tracing::info!("serving the status page at http://{address}");
+    let tokens = config.tokens.clone();
+    let server = Arc::new(Server { daemon, tokens, throughput: Default::default(), timelines: Default::default() });
+    let port = Port { listener: Arc::new(Mutex::new(listener)), address };
+
     let mut tasks = JoinSet::new();
-    tasks.spawn(async {
-        axum::serve(listener, routes).await.unwrap_or_else(|error| tracing::error!("HTTP has stopped: {error}"))
+    let serving = server.clone();
+    tasks.spawn(async move {
+        let serve = || axum::serve(port.clone(), routes(serving.clone())).into_future();
+        serving.daemon.env.keep_running("http", serve).await;
     });
-    tasks.spawn(async move { server.throughput.record(&server.daemon.board).await });
+    tasks.spawn(async move {
+        let record = || server.throughput.record(&server.daemon.board);
+        server.daemon.env.keep_running("throughput", record).await;
+    });
     Ok(tasks)
 }
 
-fn page(content_type: &'static str, text: &'static str) -> ([(HeaderName, &'static str); 3], &'static str) {
-    (
-        [
-            (header::CONTENT_TYPE, content_type),
-            (header::CONTENT_SECURITY_POLICY, POLICY),
-            (header::CACHE_CONTROL, "no-cache"),
-        ],
-        text,
-    )
+fn routes(server: Arc<Server>) -> Router {
+    let behind_login = Router::new()
+        .route("/", get(async || page("text/html; charset=utf-8", include_str!("page/index.html"))))
+        .route("/status.css", get(async || page("text/css; charset=utf-8", include_str!("page/status.css"))))
+        .route("/status.js", get(async || page("text/javascript; charset=utf-8", include_str!("page/status.js"))))
+        .route("/api/status", get(status))
+        .route("/api/tables", get(tables))
+        .route("/api/tables/{name}", get(table))
+        .route_layer(middleware::from_fn_with_state(server.clone(), login::require));
+    Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(readiness))
+        .route("/metrics", get(metrics))
+        .merge(behind_login)
+        .with_state(server)
+}
+
+/// The listener, which outlives a server that dies, so that the next has the same port.
+#[derive(Clone)]
+struct Port {
+    listener: Arc<Mutex<Listener>>,
+    address: SocketAddr,
+}
+
+impl axum::serve::Listener for Port {
+    type Io = Connection;
+    type Addr = SocketAddr;
+
+    /// No handler asks for the client's address, so this gives the server's.
+    async fn accept(&mut self) -> (Connection, SocketAddr) {
+        (self.listener.lock().await.accept().await, self.address)
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.address)
+    }
+}
+
+fn page(content_type: &'static str, text: &'static str) -> ([(HeaderName, &'static str); 2], &'static str) {
+    ([(header::CONTENT_TYPE, content_type), (header::CONTENT_SECURITY_POLICY, POLICY)], text)
 }
 
 impl Server {
+    /// If so, whoever reaches the status has logged in.
+    fn has_login(&self) -> bool {
+        !self.tokens.is_empty()
+    }
+
+    fn text_of(&self, error: &Error) -> String {
+        if self.has_login() { error.to_string() } else { error.without_values().to_string() }
+    }
+
     fn unready(&self) -> Option<String> {
         self.daemon.stop.is_cancelled().then(|| "it is stopping".into()).or_else(|| self.daemon.board.unready())
     }
@@ -101,7 +148,8 @@ async fn status(State(server): State<Arc<Server>>) -> Response {
         "warehouse": warehouse.location(),
         "now_ms": env.clock.now_ms(),
         "not_ready": server.unready(),
-        "reload_refused": *lock(&board.reload_trouble),
+        "reload_refused": lock(&board.reload_trouble).as_ref().map(|error| server.text_of(error)),
+        "restarted_tasks": env.restarts.by_task(),
         "resident_bytes": crate::env::resident_bytes(),
         "budget_bytes": server.daemon.config.memory_bytes(),
         "sample_seconds": throughput::INTERVAL.as_secs(),

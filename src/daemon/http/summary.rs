@@ -6,7 +6,6 @@ use serde::Serialize;
 
 use super::Server;
 use crate::daemon::board::{Card, Phase};
-use crate::daemon::remedy;
 use crate::env::{Meter, lock};
 use crate::table::state::State;
 
@@ -14,11 +13,13 @@ use crate::table::state::State;
 pub struct Summary {
     pub name: String,
     pub state: &'static str,
-    /// Why it has stopped, and the command that mends that.
+    /// Why it has stopped, and a command for each way to mend that. `remedy` is the first of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     remedy: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    remedies: Vec<String>,
     /// What a running table is waiting for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting: Option<String>,
@@ -52,15 +53,16 @@ impl Summary {
         let (lag, location) = (card.lag(server.daemon.env.clock.now_ms()), server.daemon.warehouse.locate(&card.name));
         let status = card.status();
         let state = status.state();
-        let failure = match &status.phase {
-            Phase::Stopped(error) if state == "stopped" => Some(error),
+        let stop = match &status.phase {
+            Phase::Stopped(stop) if state == "stopped" => Some(stop),
             _ => None,
         };
         Self {
             name: card.name.clone(),
             state,
-            reason: failure.map(ToString::to_string),
-            remedy: failure.map(|error| remedy::command(error, &location)),
+            reason: stop.map(|stop| server.text_of(&stop.error)),
+            remedy: stop.and_then(|stop| stop.remedies.first().cloned()),
+            remedies: stop.map(|stop| stop.remedies.clone()).unwrap_or_default(),
             waiting: lock(&card.meter.trouble).clone().filter(|_| state == "running"),
             topic: status.topic.clone(),
             group: status.group.clone(),

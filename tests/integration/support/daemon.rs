@@ -16,6 +16,11 @@ impl Daemon {
         Self(lake.command(&["run", "--config", "varved.toml"]).stderr(Stdio::from(log)).spawn().unwrap())
     }
 
+    /// Any command, with the same log.
+    pub fn spawn(lake: &Lake, command: &mut Command) -> Self {
+        Self(command.stderr(std::fs::File::create(lake.path("log")).unwrap()).spawn().unwrap())
+    }
+
     /// Any other command line that does not end by itself.
     pub fn running(lake: &Lake, line: &str) -> Self {
         Self(lake.command(&line.split(' ').collect::<Vec<_>>()).spawn().unwrap())

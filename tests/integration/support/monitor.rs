@@ -23,10 +23,17 @@ impl Monitor {
 
     /// The status and the body.
     pub fn get(&self, path: &str) -> (u16, String) {
-        let (mut stream, mut answer) = (TcpStream::connect(&self.address).unwrap(), String::new());
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
-        stream.read_to_string(&mut answer).unwrap();
+        let answer = self.answer(path, "");
         (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
+    }
+
+    /// The whole answer to a request with these lines of headers.
+    pub fn answer(&self, path: &str, headers: &str) -> String {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n{headers}\r\n").as_bytes()).unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).unwrap();
+        answer
     }
 
     pub fn json(&self, path: &str) -> Value {

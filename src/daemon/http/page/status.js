@@ -1,6 +1,9 @@
 // The status page. Whatever comes from the daemon is set as text, never as markup.
 
 const POLL_MS = 2000;
+const REQUEST_TIMEOUT_MS = 5000;
+// The daemon gives a table's ledger 10 s to answer.
+const DETAIL_TIMEOUT_MS = 15000;
 const SAMPLES = 120;
 const MAX_ALERTS = 10;
 const AXIS = 86;
@@ -86,7 +89,7 @@ function slices(all, width) {
   const [left, right, pitch] = [Math.min(250, width / 3), 150, 17];
   const scale = Math.max(width - left - right, 20) / Math.max(1, ...all.map(bytes));
   const row = (slice, at) => {
-    const [y, name] = [at * pitch, `${slice.partition} ${slice.file_id.slice(0, 8)}`.trim()];
+    const [y, name] = [at * pitch, `${slice.partition ?? ""} ${slice.file_id.slice(0, 8)}`.trim()];
     const fits = Math.floor(left / 7);
     let x = left;
     const file = (kind, length, hint) => {
@@ -123,14 +126,19 @@ function tableRow(table, chosen, nowMs) {
   );
 }
 
-const notice = (kind, title, words, command) =>
-  el("div", { class: `alert ${kind}` }, el("strong", {}, title), el("p", {}, words), command && el("code", {}, command));
+function notice(kind, title, words, commands = []) {
+  const codes = commands.map((command) => el("code", {}, command));
+  return el("div", { class: `alert ${kind}` }, el("strong", {}, title), el("p", {}, words), codes);
+}
 
 function alerts(status, tables) {
   const all = [
     status.not_ready && notice("waiting", "Not ready", status.not_ready),
     status.reload_refused && notice("", "The last reload was refused, and changed nothing", status.reload_refused),
-    ...tables.map((table) => table.reason && notice("", `${table.name} has stopped`, table.reason, table.remedy)),
+    ...Object.entries(status.restarted_tasks).map(([task, times]) =>
+      notice("waiting", `The background task “${task}” has died ${times} time(s)`, "It was started again. The log has the cause."),
+    ),
+    ...tables.map((table) => table.reason && notice("", `${table.name} has stopped`, table.reason, table.remedies)),
     ...tables.map((table) => table.waiting && notice("waiting", `${table.name} is waiting`, table.waiting)),
   ].filter(Boolean);
   const more = all.length - MAX_ALERTS;
@@ -152,42 +160,98 @@ function detail(table, status, width) {
   ];
 }
 
-async function fetched(path) {
-  const answer = await fetch(path, { cache: "no-store" });
+async function fetched(path, timeoutMs) {
+  // A page's address may hold its login, which fetch refuses. The browser sends that by itself.
+  const url = new URL(path, location.origin + location.pathname);
+  const answer = await fetch(url, { cache: "no-store", signal: AbortSignal.timeout(timeoutMs) });
   if (!answer.ok) throw new Error(`${path} answered ${answer.status}`);
   return answer.json();
 }
 
-let newestRefresh = 0;
+// The last answers, and why the last request for them failed, if it did.
+const overview = { status: null, tables: [], failure: null };
+// The same for the chosen table. A late answer for another table fills an object that is no longer shown.
+let chosen = { name: null };
 
-async function refresh() {
-  const turn = ++newestRefresh;
-  const [status, all] = await Promise.all([fetched("api/status"), fetched("api/tables")]);
-  if (turn !== newestRefresh) return;
+function linkedName() {
+  const fragment = location.hash.slice(1);
+  try {
+    return decodeURIComponent(fragment);
+  } catch {
+    return fragment;
+  }
+}
+
+const isListed = (name) => overview.tables.some((table) => table.name === name);
+
+function chosenDetail(width) {
+  const { name, table, failure } = chosen;
+  const saying = (words) => [el("h2", {}, name), el("p", { class: "faint" }, words)];
+  if (!isListed(name)) return saying("No such table.");
+  if (failure) return saying(`Its details could not be loaded: ${failure}. Trying again…`);
+  return table ? detail(table, overview.status, width) : saying("Loading…");
+}
+
+function staleNotice() {
+  const since = overview.status ? `They are of ${clock(overview.status.now_ms)}. ` : "";
+  return notice("", "varved does not answer, so these figures are old", since + overview.failure);
+}
+
+function draw() {
+  const { status, tables: all, failure } = overview;
   const tables = all.filter((table) => table.name.toLowerCase().includes(byId("filter").value.toLowerCase()));
-  const chosen = (all.find((table) => `#${encodeURIComponent(table.name)}` === location.hash) ?? tables[0])?.name;
+  document.body.classList.toggle("stale", Boolean(failure));
+  show(byId("alerts"), [...(failure ? [staleNotice()] : []), ...(status ? alerts(status, tables) : [])]);
+  if (!status) return;
+
+  const name = linkedName() || tables[0]?.name;
+  if (name !== chosen.name) {
+    chosen = { name };
+    loadDetail(chosen);
+  }
   const width = byId("throughput").clientWidth;
   const states = [...new Set(all.map(stateOf))].sort();
   const memory = `${size(status.resident_bytes)} of ${size(status.budget_bytes)}`;
   byId("process").textContent = `${status.version} · ${status.warehouse} · ${memory}`;
   byId("counts").textContent = states.map((state) => `${all.filter((one) => stateOf(one) === state).length} ${state}`).join(", ");
-  show(byId("alerts"), alerts(status, tables));
   show(byId("throughput"), [plot(status.throughput, status.sample_seconds, width, 96)]);
-  show(byId("tables"), tables.map((table) => tableRow(table, chosen, status.now_ms)));
-
-  const table = chosen && (await fetched(`api/tables/${encodeURIComponent(chosen)}`));
-  if (turn !== newestRefresh) return;
-  byId("detail").hidden = !table;
-  show(byId("detail"), table ? detail(table, status, width) : []);
+  show(byId("tables"), tables.map((table) => tableRow(table, name, status.now_ms)));
+  byId("detail").hidden = !name;
+  show(byId("detail"), name ? chosenDetail(width) : []);
 }
 
-const update = () =>
-  refresh().catch((error) => show(byId("alerts"), [notice("", "varved does not answer, so these figures are old", error.message)]));
+async function loadDetail(wanted) {
+  if (wanted.isLoading || !isListed(wanted.name)) return;
+  wanted.isLoading = true;
+  try {
+    wanted.table = await fetched(`api/tables/${encodeURIComponent(wanted.name)}`, DETAIL_TIMEOUT_MS);
+    wanted.failure = null;
+  } catch (error) {
+    wanted.failure = error.message;
+  }
+  wanted.isLoading = false;
+  draw();
+}
 
-byId("filter").addEventListener("input", update);
-addEventListener("hashchange", update);
-addEventListener("resize", update);
+async function loadOverview() {
+  try {
+    const answers = ["api/status", "api/tables"].map((path) => fetched(path, REQUEST_TIMEOUT_MS));
+    [overview.status, overview.tables] = await Promise.all(answers);
+    overview.failure = null;
+  } catch (error) {
+    overview.failure = error.message;
+  }
+  draw();
+}
+
+byId("filter").addEventListener("input", draw);
+addEventListener("hashchange", draw);
+addEventListener("resize", draw);
 for (;;) {
-  if (!document.hidden) await update();
+  if (!document.hidden) {
+    await loadOverview();
+    // It is not awaited, so that a slow ledger does not hold up the other figures.
+    loadDetail(chosen);
+  }
   await new Promise((wake) => setTimeout(wake, POLL_MS));
 }
