@@ -25,7 +25,8 @@ RUN groupadd --gid 10001 varved \
 # As a number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 WORKDIR /var/lib/varved
-# The health check needs the HTTP server, whatever the config says.
+# The health check needs the HTTP server, whatever the config says. On this address the status needs a login: set
+# VARVED_HTTP__TOKEN or the config's `http.token`.
 ENV VARVED_HTTP__LISTEN=0.0.0.0:8480
 EXPOSE 8480
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s CMD ["varved", "health"]

@@ -32,6 +32,8 @@ services:
       AWS_REGION: us-east-1
       AWS_ACCESS_KEY_ID: varved
       AWS_SECRET_ACCESS_KEY: varved-secret
+      # The status page's password, with any user name.
+      VARVED_HTTP__TOKEN: varved-secret
     ports:
       - 127.0.0.1:8480:8480
     volumes:

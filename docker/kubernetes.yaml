@@ -1,6 +1,7 @@
 # Two replicas that share out the tables. Set the image and the config, and then:
 #
-#   kubectl create secret generic varved --from-literal AWS_ACCESS_KEY_ID=... --from-literal AWS_SECRET_ACCESS_KEY=...
+#   kubectl create secret generic varved --from-literal VARVED_HTTP__TOKEN=... \
+#     --from-literal AWS_ACCESS_KEY_ID=... --from-literal AWS_SECRET_ACCESS_KEY=...
 #   kubectl apply -f docker/kubernetes.yaml
 apiVersion: v1
 kind: ConfigMap
@@ -83,11 +84,10 @@ spec:
               value: json
             - name: AWS_REGION
               value: us-east-1
-          # The store's keys, and whatever the config reads as ${NAME}.
+          # The status page's token, the store's keys, and whatever the config reads as ${NAME}.
           envFrom:
             - secretRef:
                 name: varved
-                optional: true
           ports:
             - name: http
               containerPort: 8480

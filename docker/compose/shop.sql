@@ -26,4 +26,6 @@ INSERT INTO orders (id, customer_id, region, total) VALUES
 
 -- All that Debezium needs: to read the tables for its snapshot, and then the log.
 CREATE ROLE debezium LOGIN REPLICATION PASSWORD 'debezium-secret' IN ROLE pg_read_all_data;
-CREATE PUBLICATION shop FOR ALL TABLES;
+-- Tables are named, since PostgreSQL refuses UPDATE and DELETE on a published table that has no key. The option sends a
+-- partitioned table's changes under its own name.
+CREATE PUBLICATION shop FOR TABLE customers, orders WITH (publish_via_partition_root = true);

@@ -119,8 +119,10 @@ class Process:
 
     def get(self, path):
         """The body, or None unless the answer is a success."""
+        token = self.environment.get("VARVED_HTTP__TOKEN")
+        login = {"Authorization": f"Bearer {token}"} if token and path.startswith("/api/") else {}
         try:
-            with HTTP.open(f"http://{self.address}{path}", timeout=DEADLINE_S) as reply:
+            with HTTP.open(urllib.request.Request(f"http://{self.address}{path}", headers=login), timeout=DEADLINE_S) as reply:
                 return reply.read()
         except OSError:
             return None
@@ -156,6 +158,12 @@ def test_compose_shows_an_update_in_the_lake(lake, s3, shop):
     daemon.wait_for_rows(table, orders())
     table.assert_holds(orders())
 
+    # The publication must leave a table without a key free to change.
+    psql("-c", "CREATE TABLE keyless (n int); INSERT INTO keyless VALUES (1); DELETE FROM keyless; DROP TABLE keyless")
+    psql("-c", "ALTER TABLE orders ALTER status DROP NOT NULL; TRUNCATE orders")
+    psql("-c", "INSERT INTO orders (id, customer_id, region, status, total) VALUES (2, 1, 'us', NULL, 1)")
+    daemon.wait_for_rows(table, orders())
+
     daemon.stop()
     assert not process.succeeds(health_check)
 
@@ -164,6 +172,7 @@ def test_two_pods_share_the_tables_and_one_takes_over(lake, s3, shop):
     lake.move_to_s3(s3)
     configure(lake, swap(MANIFESTS["ConfigMap"]["data"]["varved.toml"], "my-lake", "varved"), "kafka:9092")
     environment = {variable["name"]: variable["value"] for variable in CONTAINER["env"]}
+    environment["VARVED_HTTP__TOKEN"] = "from-the-secret"
     command = instruction("ENTRYPOINT") + instruction("CMD")
     pods = [Process(lake, command, environment) for _ in range(MANIFESTS["Deployment"]["spec"]["replicas"])]
     for pod in pods:
@@ -230,6 +239,7 @@ def test_ports_agree_and_are_published_on_loopback():
     port = re.search(r"^ENV VARVED_HTTP__LISTEN=0\.0\.0\.0:(\d+)$", DOCKERFILE, re.M)[1]
     assert CONTAINER["ports"] == [{"name": "http", "containerPort": int(port)}]
     assert SERVICES["varved"]["ports"] == [f"127.0.0.1:{port}:{port}"]
+    assert SERVICES["varved"]["environment"]["VARVED_HTTP__TOKEN"]
     for service in SERVICES.values():
         assert all(published.startswith("127.0.0.1:") for published in service.get("ports", []))
 
