@@ -218,15 +218,15 @@ impl<'a> Run<'a> {
         let shape = &self.shape;
         let mut arrays = Vec::new();
         // A schema that came only with refused records must not shape the table.
+        let mut schema = if self.is_used { shape.schema.clone() } else { Arc::default() };
         for (at, (builder, column)) in self.columns.into_iter().zip(&shape.columns).enumerate().filter(|_| self.is_used)
         {
-            let array = builder.finish(&column.kind.arrow())?;
+            let array = super::fitted::finish(builder, shape, at, &mut schema)?;
             arrays.push(match &self.decoder.hash_key {
                 Some(key) if shape.hashed.contains(&at) => keyed_hashes(key, &column.kind, &array),
                 _ => array,
             });
         }
-        let schema = if self.is_used { shape.schema.clone() } else { Arc::default() };
         let options = RecordBatchOptions::new().with_row_count(Some(self.events.len()));
         let rows = RecordBatch::try_new_with_options(arrow_schema(&schema.columns), arrays, &options)?;
         let positions = self.positions.finish(&Kind::String.arrow())?.as_string().clone();
