@@ -1,6 +1,7 @@
 //! The library's handle on a table.
 
 mod consumers;
+mod erasure;
 mod estate;
 mod moves;
 mod sql;
@@ -150,10 +151,9 @@ impl Table {
             registry.check().await?;
         }
         let settings = table.configure(&own.settings(&topic)).await?.settings.clone();
-        ingest::replay(
-            &table,
-            &Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?.knowing(&table.state().schema),
-        )
-        .await
+        let decoder =
+            Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?.knowing(&table.state().schema);
+        let report = ingest::replay(&table, &decoder).await?;
+        ingest::replay::apply_privacy(&table, &decoder).await.map(|()| report)
     }
 }

@@ -1,17 +1,16 @@
-//! Changing a table by hand: batch writes, cleaning, layout, backup and erasure.
+//! Changing a table by hand: batch writes, cleaning, layout and backup.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::Table;
-use crate::cdc::{Decoder, Registry};
+use crate::cdc::redact::redact;
 use crate::env::{DEFAULT_MEMORY_BYTES, Env};
-use crate::ingest::{self, Mentions};
+use crate::ingest;
 use crate::maintain::{self, savepoint};
 use crate::storage::Storage;
 use crate::{
-    Alteration, CleanOptions, Cleaned, ClusterOptions, Config, Erased, Instant, Restored, Result, SavepointInfo,
-    UpsertOptions,
+    Alteration, CleanOptions, Cleaned, ClusterOptions, Instant, Restored, Result, SavepointInfo, UpsertOptions,
 };
 
 impl Table {
@@ -52,7 +51,12 @@ impl Table {
 
     /// Makes these changes in one commit, and returns its instant unless the table was already so.
     pub async fn alter(&self, alterations: &[Alteration]) -> Result<Option<Instant>> {
-        maintain::alter(&self.live().await?, alterations).await
+        let table = self.live().await?;
+        let instant = maintain::alter(&table, alterations).await?;
+        if alterations.iter().any(|alteration| matches!(alteration, Alteration::Drop(_))) {
+            maintain::erase::redact_dead_letters(&table, redact).await?;
+        }
+        Ok(instant)
     }
 
     /// Keeps the table as it is now, until the savepoint is deleted. Without a name, its instant is the name.
@@ -79,32 +83,5 @@ impl Table {
     /// Copies the newest snapshot, or that of a savepoint or an instant, into a new table. Returns how many rows it has.
     pub async fn export(&self, destination: &str, as_of: Option<&str>) -> Result<u64> {
         maintain::export(&self.live().await?, as_of, Storage::open(destination, &BTreeMap::new())?).await
-    }
-
-    /// Removes these keys from every file of the table. Keys are spelled as for [`Self::locate`].
-    ///
-    /// If any file mentioned one, the history ends here: earlier instants and cursors expire. A config brings the
-    /// registry and the `hash_key`, with which dead letters are read.
-    pub async fn erase(&self, keys: &[String], config: Option<&Config>) -> Result<Erased> {
-        self.erase_or_survey(keys, config, false).await
-    }
-
-    /// What [`Self::erase`] would find. It changes nothing.
-    pub async fn plan_erasure(&self, keys: &[String], config: Option<&Config>) -> Result<Erased> {
-        self.erase_or_survey(keys, config, true).await
-    }
-
-    async fn erase_or_survey(&self, keys: &[String], config: Option<&Config>, dry_run: bool) -> Result<Erased> {
-        let table = self.live().await?;
-        let state = table.state();
-        let hash_key = config.and_then(|config| config.table_for(&state.settings.topic)?.hash_key.as_ref());
-        let registry = config.and_then(|config| config.registry.as_ref()).map(Registry::new).transpose()?;
-        if let Some(registry) = &registry {
-            registry.check().await?;
-        }
-        // Without the `hash_key` nothing can be decoded, and the letters are searched as text.
-        let decoder = Decoder::new(state.settings.clone(), hash_key, registry.map(Into::into)).ok();
-        let mentions = Mentions::new(&table, decoder.map(|decoder| decoder.knowing(&state.schema)), keys).await?;
-        maintain::erase(&table, keys, &|letter| mentions.is_about(letter), dry_run).await
     }
 }

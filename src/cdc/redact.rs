@@ -101,6 +101,10 @@ impl Redactor<'_> {
         if let Some((schema, payload)) = unwrap(&outer) {
             return Some(format!("{{\"schema\":{schema},\"payload\":{}}}", self.message(payload.as_bytes())?));
         }
+        // A CloudEvent has the row inside its `data`, and the statement's text in an attribute.
+        if outer.iter().any(|(name, _)| name == "iodebeziumop") {
+            return None;
+        }
         if !is_envelope(|wanted| outer.iter().any(|(name, _)| name == wanted)) {
             return self.row(bytes);
         }

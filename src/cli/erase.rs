@@ -16,7 +16,7 @@ pub struct Erase {
     /// The keys, as in _hoodie_record_key: `7`, or `order_id:7,line:2`
     #[arg(long, required = true, num_args = 1.., allow_negative_numbers = true)]
     key: Vec<String>,
-    /// A config with the registry, if the table has dead letters in Avro
+    /// A config with the `hash_key`, if the key is hashed, and the registry, if dead letters are in Avro
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Say what would be erased, and change nothing
@@ -36,6 +36,9 @@ impl Erase {
             false => "no file mentions the key(s), so the history stays",
         };
         note!("{verb} {} live row(s); {history}", erased.rows);
+        for name in &erased.derived_tables {
+            note!("{verb} the past of the derived table {name}, which may have copied them");
+        }
         Ok(())
     }
 }

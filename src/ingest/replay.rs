@@ -9,6 +9,7 @@ use crate::cdc::redact::{is_replayable, redact};
 use crate::cdc::{Decoder, Records};
 use crate::error::Result;
 use crate::ledger::DataFile;
+use crate::maintain::erase::erase_private_columns;
 use crate::table::write::{Committed, Writer};
 use crate::table::{Changes, DeadLetter, Op, Table};
 
@@ -67,6 +68,34 @@ pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
         }
     }
     Ok(report)
+}
+
+/// Erases what the table still holds of columns that its settings have made private, if there are such.
+///
+/// Excluding a column is often what mends a dead letter. So if redaction would leave one that can never be replayed, the
+/// letters get their try first.
+pub async fn apply_privacy(table: &Table, decoder: &Decoder) -> Result<()> {
+    let state = table.state();
+    if state.settings.generated_hash_key.is_some() {
+        tracing::warn!(
+            table = state.settings.name,
+            "the key of its hashes is in its ledger; copy that `generated_hash_key` into the config's `hash_key`"
+        );
+    }
+    if !state.settings.is_purge_due {
+        return Ok(());
+    }
+    let would_be_lost = |letter: DeadLetter| {
+        is_replayable(&state.settings, &letter) && !is_replayable(&state.settings, &redact(&state.settings, letter))
+    };
+    for file in &state.side.dead_letters {
+        if table.dead_letters_in(file).await?.into_iter().any(would_be_lost) {
+            let stored = replay(table, decoder).await?.iter().filter(|letter| letter.outcome == "stored").count();
+            tracing::info!(table = state.settings.name, "stored {stored} dead letter(s) before redacting the others");
+            break;
+        }
+    }
+    erase_private_columns(table, redact).await
 }
 
 async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Result<Vec<Changes>> {

@@ -5,7 +5,7 @@ mod alter;
 pub mod clean;
 mod cluster;
 pub mod compact;
-mod erase;
+pub mod erase;
 mod export;
 mod hand_back;
 pub mod merge;

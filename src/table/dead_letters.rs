@@ -53,6 +53,12 @@ impl DeadLetter {
         Self { redacted: true, key: None, payload: None, headers: Vec::new(), nulled: None, ..self }
     }
 
+    /// Whether this redacted form of a letter lacks a value that the letter has.
+    pub(crate) fn has_lost_more_than(&self, before: &Self) -> bool {
+        let has_other_bytes = self.key != before.key || self.payload != before.payload;
+        has_other_bytes && (before.redacted || self.nulled.as_ref().is_none_or(|nulled| !nulled.is_empty()))
+    }
+
     /// Where it is in Kafka, and what is wrong.
     pub(crate) fn describe(&self) -> String {
         format!("{} partition {} offset {}: {}", self.topic, self.partition, self.offset, defused(&self.reason))

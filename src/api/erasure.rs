@@ -1,0 +1,190 @@
+//! Erasing rows from a table, and from the derived tables beside it.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, StringArray};
+use aws_lc_rs::hmac;
+
+use super::Table;
+use crate::cdc::redact::redact;
+use crate::cdc::{Decoder, Registry, keyed_hashes};
+use crate::config::{Secret, is_plain_name};
+use crate::derive::Derived;
+use crate::hudi::key::KeyCodec;
+use crate::ingest::Mentions;
+use crate::maintain::erase;
+use crate::query::Engine;
+use crate::schema::{Column, Kind, Schema};
+use crate::storage::Storage;
+use crate::table::rows::KeySet;
+use crate::table::state::State;
+use crate::table::write::Writer;
+use crate::{Config, Erased, Error, Result, table};
+
+impl Table {
+    /// Removes these keys' rows from every file of the table, and of the derived tables in its warehouse. Keys are spelled
+    /// as for [`Self::locate`], and a hashed column may be given as the source has it.
+    ///
+    /// If any file mentioned one, the history ends here: earlier instants and cursors expire. A config brings the
+    /// `hash_key`, and the registry with which dead letters are read.
+    pub async fn erase(&self, keys: &[String], config: Option<&Config>) -> Result<Erased> {
+        self.erase_or_survey(keys, config, false).await
+    }
+
+    /// What [`Self::erase`] would find. It changes nothing.
+    pub async fn plan_erasure(&self, keys: &[String], config: Option<&Config>) -> Result<Erased> {
+        self.erase_or_survey(keys, config, true).await
+    }
+
+    async fn erase_or_survey(&self, keys: &[String], config: Option<&Config>, dry_run: bool) -> Result<Erased> {
+        let table = self.live().await?;
+        let state = table.state();
+        let hash_key = config.and_then(|config| config.table_for(&state.settings.topic)?.hash_key.as_ref());
+        let keys = stored_keys(keys, &state, hash_key)?;
+        let registry = config.and_then(|config| config.registry.as_ref()).map(Registry::new).transpose()?;
+        if let Some(registry) = &registry {
+            registry.check().await?;
+        }
+        let dependents = Dependents::of(&self.opened_at, &table).await?;
+        dependents.tables.iter().try_for_each(|(_, derived)| erase::require_no_savepoint(derived))?;
+
+        // Without the `hash_key` nothing can be decoded, and the letters are searched as text.
+        let decoder = Decoder::new(state.settings.clone(), hash_key, registry.map(Into::into)).ok();
+        let decoder = decoder.map(|decoder| decoder.knowing(&state.schema));
+        let mentions = Mentions::new(&table, decoder, &erase::with_former_keys(&table, &keys).await?).await?;
+        // A letter does not show a hashed key, so it must not keep the rest of its row either.
+        if !dry_run && state.schema.key.iter().any(|name| state.settings.hashes(name)) {
+            erase::erase_private_columns(&table, redact).await?;
+        }
+        let mut erased = erase::erase(&table, &keys, &|letter| mentions.is_about(letter), dry_run).await?;
+        if !dry_run {
+            erased.derived_tables = dependents.erase_copies(&table).await?;
+        } else if erased.ends_history {
+            erased.derived_tables =
+                dependents.tables.iter().map(|(derived, _)| derived.settings.name.clone()).collect();
+        }
+        Ok(erased)
+    }
+}
+
+/// The keys as the table stores them. A value that looks like a hash may be one, or may be a value to hash.
+fn stored_keys(keys: &[String], state: &State, configured: Option<&Secret>) -> Result<Vec<String>> {
+    let schema = &state.schema;
+    let is_hashed: Vec<bool> = schema.key.iter().map(|name| state.settings.hashes(name)).collect();
+    if !is_hashed.contains(&true) {
+        return Ok(keys.to_vec());
+    }
+    KeySet::parse(keys, schema)?;
+    let codec = KeyCodec::new(schema)?;
+    let hash_key = match configured {
+        None => state.settings.hash_key(None).ok().flatten(),
+        given => state.settings.hash_key(given)?,
+    };
+    let is_hash = |text: &str| text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    let mut stored = Vec::new();
+    for key in keys {
+        let values: Vec<Option<String>> =
+            codec.values(key).unwrap_or_default().into_iter().map(|value| value.map(String::from)).collect();
+        let is_stored_form =
+            values.iter().zip(&is_hashed).all(|(value, &is_hashed)| !is_hashed || value.as_deref().is_none_or(is_hash));
+        stored.extend(is_stored_form.then(|| key.clone()));
+        match &hash_key {
+            Some(hash_key) => stored.push(hashed_key(&values, &is_hashed, schema, hash_key)?),
+            None if is_stored_form => {}
+            None => {
+                return Err(Error::config(
+                    "the table stores its key as a hash; give --config with its `hash_key`, or give the key as `read` shows it",
+                ));
+            }
+        }
+    }
+    Ok(stored)
+}
+
+/// The record key of these values, some of which are hashed first.
+fn hashed_key(values: &[Option<String>], is_hashed: &[bool], schema: &Schema, hash_key: &hmac::Key) -> Result<String> {
+    let columns = schema.key.iter().map(|name| Column::new(name, Kind::String)).collect();
+    let as_texts = Schema { columns, ..schema.clone() };
+    let array = |(value, &is_hashed): (&Option<String>, &bool)| {
+        let text = StringArray::from(vec![value.as_deref()]);
+        if is_hashed { keyed_hashes(hash_key, &Kind::String, &text) } else { Arc::new(text) as ArrayRef }
+    };
+    let arrays: Vec<ArrayRef> = values.iter().zip(is_hashed).map(array).collect();
+    Ok(KeyCodec::new(&as_texts)?.record_keys(&arrays, 1).value(0).into())
+}
+
+/// The derived tables in a table's warehouse that read it, or that read one which does.
+#[derive(Default)]
+struct Dependents {
+    warehouse: Option<Storage>,
+    /// The table's folder, by which queries name it.
+    source_name: String,
+    tables: Vec<(Derived, table::Table)>,
+}
+
+impl Dependents {
+    async fn of(folder: &Storage, table: &table::Table) -> Result<Self> {
+        let Ok(warehouse) = folder.parent() else { return Ok(Self::default()) };
+        let mut others = Vec::new();
+        for name in warehouse.folders().await?.into_iter().filter(|name| is_plain_name(name) && name != folder.name()) {
+            match table::Table::find(&warehouse.child(&name)?, table.env()).await {
+                Ok(Some(other)) => {
+                    others.extend(Derived::from_stored(&other.state().settings)?.map(|derived| (derived, other)))
+                }
+                Ok(None) => {}
+                Err(error) if error.is_transient() => return Err(error),
+                Err(error) => tracing::warn!("cannot tell whether {name} is derived from this table: {error}"),
+            }
+        }
+        let mut tables = Vec::new();
+        let mut sources = vec![folder.name().to_string()];
+        while let Some(source) = sources.pop() {
+            for (derived, other) in others.extract_if(.., |(derived, _)| derived.reads_table(&source)) {
+                sources.push(derived.settings.name.clone());
+                tables.push((derived, other));
+            }
+        }
+        Ok(Self { warehouse: Some(warehouse), source_name: folder.name().into(), tables })
+    }
+
+    /// Brings each up to date, after which its round erases its past. Returns the names of those that had to be.
+    async fn erase_copies(&self, source: &table::Table) -> Result<Vec<String>> {
+        let Some(warehouse) = self.warehouse.clone().filter(|_| !self.tables.is_empty()) else { return Ok(Vec::new()) };
+        let env = source.env();
+        let engine = Engine::new(warehouse, env.for_queries(), env.memory.query_bytes(), false)?;
+        let mut erased = BTreeSet::new();
+        let mut visited = BTreeSet::new();
+        let mut sources = VecDeque::from([(self.source_name.as_str(), source)]);
+        while let Some((source_name, source)) = sources.pop_front() {
+            for (derived, table) in self.tables.iter().filter(|(derived, _)| derived.reads_table(source_name)) {
+                let name = derived.settings.name.as_str();
+                let state = table.refresh().await?;
+                let has_copies = state.schema.is_defined() && erase::has_copies(&state, &source.state());
+                let done = match has_copies {
+                    true => round(derived, &engine, table).await,
+                    false => erase::erase_copies(table, &[]).await,
+                };
+                done.map_err(|error| {
+                    error.within(format!("the rows are erased, but not yet from the derived table {name}"))
+                })?;
+                erased.extend(has_copies.then(|| name.to_string()));
+                // A table that reads two of them is due again after the second.
+                if visited.insert(name) || has_copies {
+                    sources.push_back((name, table));
+                }
+            }
+        }
+        Ok(erased.into_iter().collect())
+    }
+}
+
+async fn round(derived: &Derived, engine: &Arc<Engine>, table: &table::Table) -> Result<()> {
+    let mut writer = Writer::for_batches(table);
+    loop {
+        let result = derived.round(engine, &mut writer).await;
+        if let Some(result) = writer.conclude(result).await {
+            return result;
+        }
+    }
+}
