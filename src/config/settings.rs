@@ -215,14 +215,8 @@ impl Settings {
         bytes.ok_or_else(|| Error::config("`unavailable_value` must be some text, or `hex:` and pairs of hex digits"))
     }
 
-    /// Until its callers use `State::settings_after`.
-    pub fn succeeding(self, stored: Option<&Self>, has_rows: bool, _fresh_key: &str) -> Result<Self> {
-        let key = if has_rows { vec![String::new()] } else { Vec::new() };
-        self.following(stored, &Schema::new(Vec::new(), key))
-    }
-
     /// These settings as the successor of the stored ones. Once a table has columns, some can no longer change.
-    pub fn following(mut self, stored: Option<&Self>, schema: &Schema) -> Result<Self> {
+    pub fn succeeding(mut self, stored: Option<&Self>, schema: &Schema) -> Result<Self> {
         stored.iter().filter(|stored| stored.adoption.is_some()).for_each(|adopted| self.inherit(adopted));
         self.is_type_given = false;
         if let Some(stored) = stored {

@@ -1,16 +1,32 @@
 //! Asking every server in a config whether a run could start. It changes no table.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
 
-use super::Daemon;
+use futures::future;
+
 use super::replica::seat_of;
+use super::supervisor::needs_whole_topic;
 use super::units::Unit;
+use super::{Daemon, Shared};
+use crate::cdc::Decoder;
+use crate::config::is_plain_name;
 use crate::error::{Error, Result};
 use crate::ledger::{Cursor, Database, without_password};
-use crate::source::{Kafka, Source};
+use crate::source::{Kafka, Message, Source, Topic};
+use crate::table::state::State;
+use crate::table::{Op, Table};
+
+const PARALLEL_TOPICS: usize = 16;
+/// How many of a topic's records are searched for a row, and for how long.
+const SAMPLE_RECORDS: usize = 100;
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Daemon {
-    /// Checks that the storage, the brokers, the topics and the registry answer, and that existing tables can go on.
+    /// Checks that the storage, the brokers, the topics and the registry answer, and that the settings fit the stored tables
+    /// and the topics' next records.
     /// Returns a line for each thing that was checked.
     pub async fn validate(&self) -> Result<Vec<String>> {
         let daemon = self.shared();
@@ -36,6 +52,7 @@ impl Daemon {
             checked.push(hive.check().await?);
         }
         self.check_derived().await?;
+        checked.extend(check_stored_tables(&daemon).await?);
         if !daemon.config.has_topics() && daemon.config.replicas().is_none() {
             return Ok(checked);
         }
@@ -55,14 +72,16 @@ impl Daemon {
                     .map(|error| error.within("a group needs its transaction topic")),
             );
         }
-        for topic in kafka.topics() {
-            let can_go_on = async {
-                let stored = daemon.stored_table(topic).await?.map(|table| table.state());
-                kafka.check_topic(topic, &stored.unwrap_or_default().cursor).await
-            };
-            match can_go_on.await {
-                Ok(()) => checked.push(format!("the topic {topic} can be read")),
-                Err(error) => failures.push(error),
+        let mut topics = Vec::new();
+        while let Some(topic) = kafka.next_topic().await? {
+            topics.push(topic);
+        }
+        for some in topics.chunks(PARALLEL_TOPICS) {
+            for outcome in future::join_all(some.iter().map(|topic| check_topic(&daemon, &kafka, &**topic))).await {
+                match outcome {
+                    Ok(line) => checked.push(line),
+                    Err(error) => failures.push(error),
+                }
             }
         }
         if let Some(config) = daemon.config.replicas() {
@@ -75,5 +94,91 @@ impl Daemon {
         }
         kafka.close().await;
         Error::all(failures).map(|()| checked)
+    }
+}
+
+/// Checks the settings against the columns of the tables that exist, which needs no Kafka.
+async fn check_stored_tables(daemon: &Shared) -> Result<Vec<String>> {
+    let config = &daemon.config;
+    let mut topics: BTreeSet<String> = config.tables.iter().filter_map(|table| table.topic.clone()).collect();
+    let patterns: Vec<_> = config.tables.iter().filter(|table| table.fixed_name().is_none()).collect();
+    if !patterns.is_empty() {
+        for name in daemon.warehouse.folders().await?.into_iter().filter(|name| is_plain_name(name)) {
+            // A table that cannot be opened may be none of this config's. If it is, its topic's check says so.
+            if let Ok(Some(table)) = Table::find(&daemon.warehouse.child(&name)?, &daemon.env).await {
+                let topic = table.state().settings.topic.clone();
+                topics.extend(config.table_named(&name, Some(&topic)).map(|_| topic));
+            }
+        }
+    }
+    let mut checked = Vec::new();
+    let mut failures = Vec::new();
+    for topic in &topics {
+        match daemon.stored_table(topic).await {
+            Ok(Some(table)) => checked.push(format!("the table {} fits its settings", table.state().settings.name)),
+            Ok(None) => {}
+            Err(error) => failures.push(error),
+        }
+    }
+    for pattern in
+        patterns.into_iter().filter(|&pattern| topics.iter().all(|topic| config.table_for(topic) != Some(pattern)))
+    {
+        failures.extend(State::default().settings_after(&pattern.settings("")).err());
+    }
+    Error::all(failures).map(|()| checked)
+}
+
+/// Checks that a topic can be read from where its table stands, and that its next records fit the settings.
+async fn check_topic(daemon: &Shared, kafka: &Kafka, topic: &dyn Topic) -> Result<String> {
+    let name = topic.name();
+    let stored = daemon.stored_table(name).await?;
+    let state = stored.as_ref().map(Table::state).unwrap_or_default();
+    kafka.check_topic(name, &state.cursor).await?;
+    // A pattern also matches topics that make no table.
+    let table = daemon.config.table_for(name).filter(|table| table.topic.is_some() || stored.is_some());
+    if table.is_some_and(|table| needs_whole_topic(table, &state.cursor)) {
+        match kafka.check_whole(name).await {
+            // Only a run makes the table that the remedy is for, so this must not keep one from starting.
+            Err(error) if stored.is_none() => tracing::warn!("a new table will stop: {error}"),
+            checked => checked?,
+        }
+    }
+    let sampled = tokio::time::timeout(SAMPLE_TIMEOUT, check_next_records(daemon, topic, &state)).await;
+    Ok(match sampled.unwrap_or(Ok(false))? {
+        true => format!("the topic {name} can be read, and its next records fit the settings"),
+        false => format!("the topic {name} can be read"),
+    })
+}
+
+/// Returns false if there was no row to check the settings against.
+async fn check_next_records(daemon: &Shared, topic: &dyn Topic, state: &State) -> Result<bool> {
+    let Some(config) = daemon.config.table_for(topic.name()) else { return Ok(false) };
+    let settings = Arc::new(state.settings_after(&config.settings(topic.name()))?);
+    let unfit = |cause: &dyn Display| Error::config(cause).within(format!("table {}", settings.name));
+    let decoder =
+        Decoder::new(settings.clone(), config.hash_key.as_ref(), daemon.registry.clone())?.knowing(&state.schema);
+    let mut subscription = topic.peek(&state.cursor).await?;
+    let mut first_refusal = None;
+    let mut seen = 0;
+    while seen < SAMPLE_RECORDS
+        && let Message::Records(records) = subscription.inbox.next().await
+    {
+        seen += records.len();
+        decoder.fetch_schemas(&daemon.env, &records).await;
+        if settings.is_matched && !state.schema.is_defined() && decoder.is_side_topic(&records) == Some(true) {
+            return Ok(false);
+        }
+        let parts = decoder.decode(&records).map_err(|error| unfit(&error))?;
+        if let Some(rows) = parts.iter().find(|part| part.has_row_shape) {
+            return state.check_next_records(&settings, rows).map(|()| true).map_err(|error| unfit(&error));
+        }
+        let mut refused = parts.iter().flat_map(|part| &part.events).filter(|event| event.op == Op::Refused);
+        first_refusal =
+            first_refusal.or_else(|| refused.find_map(|event| Some(event.note.as_ref()?.letter.describe())));
+    }
+    // A table that has rows has shown that its settings work, and a few bad records are no fault of the config.
+    match first_refusal.filter(|_| !state.schema.is_defined()) {
+        Some(refusal) => Err(unfit(&format!("none of the topic's first records can be stored: {refusal}"))),
+        None => Ok(false),
     }
 }

@@ -18,12 +18,20 @@ impl State {
     /// What the table stores for a config's settings, if it can go on with them.
     pub fn settings_after(&self, configured: &Settings) -> Result<Settings> {
         let stored = (self.own_entry > 0).then_some(&*self.settings);
-        let next = configured.clone().following(stored, &self.schema)?;
+        let next = configured.clone().succeeding(stored, &self.schema)?;
         // A derived table's columns follow its query, and are checked with that.
         if self.schema.is_defined() && next.sql.is_none() {
             self.check_against_columns(&next).map_err(Error::config)?;
         }
         Ok(next)
+    }
+
+    /// Whether a table with these settings could take its next records, as far as the names in the settings go.
+    pub fn check_next_records(&self, settings: &Settings, records: &Changes) -> Result<()> {
+        if !self.schema.is_defined() {
+            check_settings(settings, &self.schema, &records.schema, &records.excluded)?;
+        }
+        check_records(settings, &self.schema, records)
     }
 
     fn check_against_columns(&self, next: &Settings) -> Result<()> {
