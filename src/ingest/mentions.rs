@@ -51,8 +51,8 @@ impl Mentions {
         if letter.headers.iter().any(|(_, header)| holds_key(header)) {
             return Ok(true);
         }
-        let decoded =
-            self.decoder.iter().map(|decoder| decoder.decode(&records(letter))).collect::<Result<Vec<_>>>()?;
+        // A letter that would stop the table is searched as text, like any other that cannot be decoded.
+        let decoded = self.decoder.as_ref().and_then(|decoder| decoder.decode(&records(letter)).ok());
         if let Some(key) = decoded.iter().flatten().flat_map(|part| &part.record_keys).flatten().next() {
             return Ok(self.record_keys.contains(key));
         }

@@ -161,7 +161,7 @@ pub fn require_no_savepoint(derived: &Table) -> Result<()> {
     Err(Error::input(format!(
         "the savepoint `{name}` of the derived table {} may hold erased values; run `varved savepoint delete {} {name}`",
         state.settings.name,
-        derived.storage().location()
+        derived.storage().url("")?
     )))
 }
 
