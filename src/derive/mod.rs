@@ -18,6 +18,7 @@ use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 
 use crate::config::{Config, Settings, TableConfig};
 use crate::error::{Error, Result};
+use crate::maintain::erase::erase_copies;
 use crate::query::{Engine, Provider, Statement, view_in};
 use crate::table::state::State;
 use crate::table::write::Writer;
@@ -109,15 +110,21 @@ impl Derived {
         engine.run(async move { Plan::new(on, this.statement, &this.settings, &key).await }).await
     }
 
-    /// Brings the table up to its sources' newest commits.
+    /// Brings the table up to its sources' newest commits. If one of them has had an erasure, its own past goes too.
     pub async fn round(&self, engine: &Arc<Engine>, writer: &mut Writer) -> Result<()> {
         let plan = self.plan(engine, &*writer.settle().await?).await?;
+        self.catch_up(engine, &plan, writer).await?;
+        let sources: Vec<Arc<State>> = plan.sources.values().map(|scan| scan.state.clone()).collect();
+        erase_copies(writer.table(), &sources).await
+    }
+
+    async fn catch_up(&self, engine: &Arc<Engine>, plan: &Plan, writer: &mut Writer) -> Result<()> {
         writer.shrink_to(plan.kept_of(&writer.table().state().schema)?).await?;
         writer.grow_to(&plan.schema).await?;
         match writer.table().state().cursor.derived.as_ref() {
             Some(last) if *last == plan.derivation => return Ok(()),
             Some(last) if last.fingerprint == plan.derivation.fingerprint => {
-                match self.update(engine, &plan, writer, true).await {
+                match self.update(engine, plan, writer, true).await {
                     Err(error) if !error.is_transient() => {
                         tracing::debug!(table = self.settings.name, "running the whole query: {error}")
                     }
@@ -126,7 +133,7 @@ impl Derived {
             }
             _ => {}
         }
-        self.update(engine, &plan, writer, false).await
+        self.update(engine, plan, writer, false).await
     }
 
     async fn update(&self, engine: &Engine, plan: &Plan, writer: &mut Writer, narrows: bool) -> Result<()> {

@@ -173,8 +173,11 @@ fn it_recovers_from_lost_history_an_erasure_and_a_restore() {
     }
     lake.ingest(topic.delete(json!([3]))).ok();
     assert_eq!(lake.select("read lake/d", ""), json!([["b", 7]]));
-    lake.run("erase TABLE --key 2").ok();
     lake.run(&format!("restore lake/d --to {first}")).ok();
+    lake.ingest(&topic).ok();
+    assert_eq!(lake.select("read lake/d", ""), json!([["b", 7]]));
+    lake.run("erase TABLE --key 2").ok();
+    lake.run(&format!("restore lake/d --to {first}")).fails(1, &["an erasure ended the history"]);
     lake.ingest(&topic).ok();
     assert_eq!(lake.select("read lake/d", ""), json!([["b", 5]]));
     lake.run("upsert lake/d more.csv").fails(1, &["derived table"]);
