@@ -170,6 +170,7 @@ impl<'a> Supervisor<'a> {
             tracing::warn!(table = self.settings.name, "its ledger stays in its store until `varved ledger move`");
         }
         table.recover(RollBack::All).await?;
+        ingest::replay::apply_privacy(&table, &self.decoder_for(&table)?).await?;
         self.following = self.daemon.hive.as_ref().map(|hive| hive.follow(&table));
         self.heed_note(&table, &card).await?;
         let cursor = table.state().cursor.clone();
