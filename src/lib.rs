@@ -45,7 +45,7 @@ mod table;
 
 pub use api::{Sql, Table, Transaction};
 pub use arrow;
-pub use config::Config;
+pub use config::{Config, LargeNulls, Snapshots};
 pub use daemon::Daemon;
 pub use error::{Error, ErrorKind, Result};
 pub use hudi::Instant;
