@@ -6,7 +6,7 @@
 //!   a timestamp, so the column is text from the first such value on.
 //!
 //! A new type spells a value anew. So the columns that make keys, folders and hashes never change theirs: a `numeric` is
-//! text there from the start, and a finer time is refused. The same holds for the `ordering_field`.
+//! text there from the start, and a finer time is refused.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -42,19 +42,17 @@ pub fn mark(shape: &mut Shape, settings: &Settings, text_columns: &HashSet<Strin
         let node = &mut field.node;
         node.is_key = shape.key_columns.contains(&at);
         let Some(name) = settings.column_for(&shape.columns[at].name) else { continue };
-        let is_fixed = node.is_key
-            || shape.hashed.contains(&at)
-            || partition_columns.iter().any(|column| column == name)
-            || settings.ordering_field.as_deref() == Some(name);
-        if is_fixed {
+        if node.is_key || shape.hashed.contains(&at) || partition_columns.iter().any(|column| column == name) {
             continue;
         }
         if is_numeric(node) {
             shape.columns[at].is_fitted = !text_columns.contains(name);
         }
-        // A type in `columns` is the user's choice, and stays.
-        node.may_be_finer = matches!(node.logical, Logical::Temporal(Kind::Timestamp | Kind::TimestampTz, _))
-            && matches!(node.wire, Wire::Text | Wire::Struct(_));
+        if matches!(node.logical, Logical::Temporal(Kind::Timestamp | Kind::TimestampTz, _)) {
+            // Times in text sort as they should only while all have the same number of digits.
+            let is_ordering = shape.ordering.as_ref().is_some_and(|(column, _)| *column == at);
+            node.finest_ns = if is_ordering { 100 } else { 1 };
+        }
     }
 }
 
@@ -116,14 +114,13 @@ fn least_decimal(numbers: &StringArray) -> Option<(u8, u8)> {
     Some(((whole_digits + scale).max(1) as u8, scale as u8))
 }
 
-/// Timestamps in UTC, such as `2024-01-01T00:00:00.1234567Z`. `finer` is as in [`ColumnBuilder`].
+/// Timestamps in UTC, with at least seven digits after the point. `finer` is as in [`ColumnBuilder`].
 fn timestamps_as_text(timestamps: &ArrayRef, finer: &[(usize, u16)]) -> ArrayRef {
     let mut finer = finer.iter().peekable();
     let spell = |(row, micros): (usize, Option<i64>)| {
-        let last_digits = finer.next_if(|(at, _)| *at == row).map(|(_, nanos)| format!("{nanos:03}"));
-        let ending = format!("{}Z", last_digits.unwrap_or_default().trim_end_matches('0'));
+        let past_micro = finer.next_if(|(at, _)| *at == row).map_or(0, |(_, nanos)| *nanos);
         let mut text = String::new();
-        calendar::write_timestamp(&mut text, micros?, &ending);
+        calendar::write_fine_timestamp(&mut text, micros?, past_micro);
         Some(text)
     };
     let texts: StringArray =

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::Decoder;
 use super::cloud_event::{self, CloudEvent};
-use super::notice::could_be_notice;
+use super::notice::{could_be_notice, could_be_notice_json};
 use super::records::Record;
 use super::registry::SchemaId;
 use super::shape::is_envelope;
@@ -91,8 +91,7 @@ impl Framing {
             self.node = Some(node.clone());
             self.has_changed = true;
         }
-        self.could_be_notice =
-            known_by != KnownBy::Columns && could_be_notice(node.fields().iter().map(|field| field.name.as_str()));
+        self.could_be_notice = known_by != KnownBy::Columns && could_be_notice(node);
         self.known_by = known_by;
     }
 
@@ -188,8 +187,8 @@ impl Framing {
             &declared.row
         };
         self.set(node, KnownBy::Columns);
-        self.could_be_notice = could_be_notice(members.iter().map(|(name, _)| name.as_str()))
-            && members.iter().any(|(name, _)| declared.row.field(name).is_none());
+        self.could_be_notice =
+            could_be_notice_json(&members) && members.iter().any(|(name, _)| declared.row.field(name).is_none());
         Ok(Body::Json(bytes.into()))
     }
 

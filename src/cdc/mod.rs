@@ -141,10 +141,9 @@ impl Decoder {
     /// The schema of the first of these values, or else of an earlier one.
     fn nearest_value(&self, records: &Records) -> Option<Arc<Node>> {
         let mut framing = Framing::new(Side::Value);
-        let is_opened = records
-            .iter()
-            .find(|record| record.value.is_some())
-            .is_some_and(|first| framing.open(self, &first).is_ok() && !framing.could_be_notice);
+        let is_opened = records.iter().find(|record| record.value.is_some()).is_some_and(|first| {
+            matches!(framing.open(self, &first), Ok(Some(body)) if !self.is_passed_over(&first, &body, &framing))
+        });
         let mut recent = lock(&self.recent_value);
         *recent = framing.node.filter(|_| is_opened).or(recent.take());
         recent.clone()
@@ -231,7 +230,7 @@ impl Decoder {
         }
         let value = values.open(self, record)?;
         if let Some(body) = &value {
-            if values.could_be_notice && self.is_passed_over(record, body, values) {
+            if self.is_passed_over(record, body, values) {
                 // The next record may be a tombstone, which has no part in this value's schema.
                 values.forget();
                 return Ok(Opened::Notice);
@@ -256,9 +255,10 @@ impl Decoder {
     }
 
     /// Whether a value is a notice among a table's rows.
-    #[cold]
+    #[inline]
     fn is_passed_over(&self, record: &Record<'_>, value: &Body<'_>, values: &Framing) -> bool {
-        self.settings.format != Some(Format::Rows)
+        values.could_be_notice
+            && self.settings.format != Some(Format::Rows)
             && Notice::of(value, values.node.as_deref(), record.key)
                 .is_some_and(|notice| !notice.is_at_home_in(&self.settings.topic))
     }

@@ -20,11 +20,22 @@ pub enum Notice {
     Watermark,
 }
 
-/// Whether a value with these fields is worth a closer look.
-pub fn could_be_notice<'a>(names: impl Iterator<Item = &'a str> + Clone) -> bool {
+/// Whether a value of this type is worth a closer look.
+pub fn could_be_notice(value: &Node) -> bool {
+    let has_source = value.field("source").is_some_and(|source| matches!(source.node.wire, Wire::Struct(_)));
+    has_fields_of_notice(value.fields().iter().map(|field| field.name.as_str()), has_source)
+}
+
+/// The same for the members of a JSON object.
+pub fn could_be_notice_json(value: &[(String, &str)]) -> bool {
+    let has_source = member(value, "source").is_some_and(|source| source.starts_with('{'));
+    has_fields_of_notice(value.iter().map(|(name, _)| name.as_str()), has_source)
+}
+
+fn has_fields_of_notice<'a>(names: impl Iterator<Item = &'a str> + Clone, has_source_struct: bool) -> bool {
     let has = |wanted: &str| names.clone().any(|name| name == wanted);
     let has_rows = has("before") || has("after");
-    !has_rows && (has("source") || has("data_collections") || names.clone().eq(["ts_ms"]))
+    !has_rows && (has_source_struct || has("data_collections") || names.clone().eq(["ts_ms"]))
 }
 
 impl Notice {
@@ -41,7 +52,7 @@ impl Notice {
 
     fn of_json(bytes: &[u8]) -> Option<Self> {
         let fields = members(bytes).ok()?;
-        if !could_be_notice(fields.iter().map(|(name, _)| name.as_str())) {
+        if !could_be_notice_json(&fields) {
             return None;
         }
         let get = |name: &str| member(&fields, name);
@@ -62,7 +73,7 @@ impl Notice {
     }
 
     fn of_type(node: &Node) -> Option<Self> {
-        if !could_be_notice(node.fields().iter().map(|field| field.name.as_str())) {
+        if !could_be_notice(node) {
             return None;
         }
         let wire = |name: &str| node.field(name).map(|field| &field.node.wire);

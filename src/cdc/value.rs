@@ -32,7 +32,7 @@ pub fn read_value<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuild
     let cell = match &node.logical {
         Logical::Plain | Logical::Declared(_) => plain(scalar, &column.values)?,
         Logical::Temporal(kind, unit_us) => match scalar {
-            Scalar::Text(text) if node.may_be_finer => return push_timestamp(column, node, iso_timestamp(text)?),
+            Scalar::Text(text) if node.finest_ns < 1000 => return push_timestamp(column, node, iso_timestamp(text)?),
             _ => Cell::Int(temporal(scalar, kind, *unit_us)?),
         },
         Logical::Decimal { precision, scale, spelled } => Cell::Decimal(exact(scalar, *precision, *scale, *spelled)?),
@@ -159,10 +159,14 @@ fn iso_timestamp(text: &str) -> Decoded<i128> {
 
 #[inline]
 fn push_timestamp(column: &mut ColumnBuilder, node: &Node, nanos: i128) -> Decoded<()> {
-    let past_micro = if node.may_be_finer { nanos.rem_euclid(1000) } else { 0 };
-    column.push(Cell::Int(micros(nanos - past_micro, 1000)?))?;
+    let whole_micros = nanos.div_euclid(1000);
+    let past_micro = (nanos - whole_micros * 1000) as u16;
+    if !past_micro.is_multiple_of(node.finest_ns) {
+        return Err(too_fine());
+    }
+    column.push(Cell::Int(whole_micros.try_into().map_err(|_| is_no("within the range of microseconds"))?))?;
     if past_micro != 0 {
-        column.finer.push((column.len() - 1, past_micro as u16));
+        column.finer.push((column.len() - 1, past_micro));
     }
     Ok(())
 }

@@ -69,6 +69,12 @@ pub fn write_timestamp(out: &mut String, micros: i64, zone: &str) {
     out.push_str(zone);
 }
 
+/// Writes a moment that lies some nanoseconds past a microsecond. It has SQL Server's seven digits after the point, or nine.
+pub fn write_fine_timestamp(out: &mut String, micros: i64, nanos: u16) {
+    let ending = if nanos.is_multiple_of(100) { format!("{}Z", nanos / 100) } else { format!("{nanos:03}Z") };
+    write_timestamp(out, micros, &ending);
+}
+
 /// 1 for infinity, -1 for minus infinity.
 fn infinite_sign(text: &str) -> Option<i32> {
     [1, -1].into_iter().find(|&sign| text.eq_ignore_ascii_case(infinity(sign > 0)))

@@ -93,6 +93,13 @@ fn a_plain_numeric_without_a_schema_fills_any_number_exactly() {
 }
 
 #[test]
+fn a_timestamp_of_seven_digits_needs_no_schema() {
+    let mut topic = Topic::new("");
+    send(&mut topic, json!({"id": 1}), json!({"id": 1, "at": "2024-01-01T01:00:00.1234567+01:00"}));
+    expect("columns = \"id int, at timestamptz\"", &topic, json!([[1, "2024-01-01T00:00:00.1234567Z"]]));
+}
+
+#[test]
 fn mongodb_without_schemas_has_its_document_and_a_table_may_have_such_a_column() {
     const COLUMNS: &str = "columns = \"id string, document string\"";
     expect(COLUMNS, &report("mongo-no-schemas"), json!([["{\"_id\": 1, \"n\": 1}", "1"]]));

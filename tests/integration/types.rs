@@ -131,14 +131,26 @@ fn a_timestamp_finer_than_a_microsecond_is_stored_whole() {
         lake.ingest(&topic).ok();
         topic.upsert(json!([5, "2024-01-01T00:00:00Z"]));
         let rows = json!([
-            [1, "2024-01-01T00:00:00.123456Z"],
+            [1, "2024-01-01T00:00:00.1234560Z"],
             [2, null],
             [3, "2024-01-01T00:00:00.1234567Z"],
             [4, "1969-12-31T23:59:59.999999999Z"],
-            [5, "2024-01-01T00:00:00.000000Z"]
+            [5, "2024-01-01T00:00:00.0000000Z"]
         ]);
         lake.expect(&topic, rows);
     });
+}
+
+#[test]
+fn a_timestamp_of_seven_digits_orders_rows() {
+    let mut topic = Topic::new("id:int64 at:string/time.ZonedTimestamp");
+    topic.upsert(json!([1, "2024-01-01T00:00:00.123456Z"])).upsert(json!([2, "2024-01-01T00:00:00Z"]));
+    topic.delete(json!([2, "2024-01-01T00:00:05Z"]));
+    topic.upsert(json!([1, "2023-12-31T22:00:00.1234567-02:00"])).upsert(json!([1, "2024-01-01T00:00:00.123456Z"]));
+    topic.upsert(json!([2, "2024-01-01T00:00:04.0000001Z"])).upsert(json!([3, "2024-01-01T00:00:00Z"]));
+    topic.delete(json!([3, "2024-01-01T00:00:01Z"])).upsert(json!([3, "2024-01-01T00:00:01.0000001Z"]));
+    let rows = json!([[1, "2024-01-01T00:00:00.1234567Z"], [3, "2024-01-01T00:00:01.0000001Z"]]);
+    Lake::in_any_commits("ordering_field = \"at\"", |lake| lake.expect(&topic, rows.clone()));
 }
 
 #[test]

@@ -87,8 +87,9 @@ pub struct Node {
     pub null_branch: Option<i64>,
     /// Whether it is part of a key, in which no character may be replaced: two keys could become one.
     pub is_key: bool,
-    /// Whether it is a timestamp whose column becomes text if a value is finer than a microsecond.
-    pub may_be_finer: bool,
+    /// In a timestamp: the finest step that can be stored, in nanoseconds. A value between two microseconds makes its
+    /// column text.
+    pub finest_ns: u16,
 }
 
 #[derive(Debug, Clone)]
@@ -132,7 +133,7 @@ impl Field {
 
 impl Node {
     pub fn plain(wire: Wire) -> Self {
-        Self { wire, logical: Logical::Plain, null_branch: None, is_key: false, may_be_finer: false }
+        Self { wire, logical: Logical::Plain, null_branch: None, is_key: false, finest_ns: 1000 }
     }
 
     /// Empty unless it is a struct.
