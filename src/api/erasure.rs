@@ -126,8 +126,16 @@ struct Dependents {
 impl Dependents {
     async fn of(folder: &Storage, table: &table::Table) -> Result<Self> {
         let Ok(warehouse) = folder.parent() else { return Ok(Self::default()) };
+        let folders = match warehouse.folders().await {
+            // The caller's rights may end at the table's own folder.
+            Err(error) if !error.is_transient() => {
+                tracing::warn!("cannot look for tables that are derived from this one: {error}");
+                Vec::new()
+            }
+            folders => folders?,
+        };
         let mut others = Vec::new();
-        for name in warehouse.folders().await?.into_iter().filter(|name| is_plain_name(name) && name != folder.name()) {
+        for name in folders.into_iter().filter(|name| is_plain_name(name) && name != folder.name()) {
             match table::Table::find(&warehouse.child(&name)?, table.env()).await {
                 Ok(Some(other)) => {
                     others.extend(Derived::from_stored(&other.state().settings)?.map(|derived| (derived, other)))

@@ -31,7 +31,7 @@ pub mod write;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-pub use changes::{Changes, Event, KeyDoubt, NO_PARTITION, Note, Op, RESTORED, SnapshotMark};
+pub use changes::{Changes, Event, KeyDoubt, NO_PARTITION, Note, Op, RESTORED, SnapshotMark, parse_seqno};
 pub use consumers::{ConsumerInfo, check_name};
 pub use dead_letters::DeadLetter;
 pub use erased::ErasedKeys;

@@ -21,7 +21,7 @@ use crate::ledger::{Cursor, Erasure};
 use crate::schema::{Schema, meta};
 use crate::table::rows::{KeySet, Keyed, Reader};
 use crate::table::state::State;
-use crate::table::{Table, position};
+use crate::table::{RESTORED, Table, parse_seqno, position};
 
 const READAHEAD_BYTES: usize = 1 << 20;
 
@@ -132,7 +132,7 @@ async fn versions_of(table: &Table, history: &History, record_keys: &BTreeSet<St
     Ok(versions)
 }
 
-/// The kept rows that lie at these positions.
+/// The halves of key changes that lie at these positions.
 async fn kept_at(table: &Table, history: &History, positions: &BTreeSet<String>) -> Result<Vec<Version>> {
     let mut found = Vec::new();
     for era in history.eras.iter().filter(|_| !positions.is_empty()) {
@@ -140,7 +140,10 @@ async fn kept_at(table: &Table, history: &History, positions: &BTreeSet<String>)
         for file in &era.kept_rows {
             let mut batches = reader.log(file, READAHEAD_BYTES).await?.rows;
             while let Some(batch) = batches.try_next().await? {
-                found.extend(versions_in(&batch).filter(|(_, at)| positions.contains(at)));
+                // Rows that are kept for another reason have a lesser mark in place of their Kafka partition.
+                let mark = |row| parse_seqno(batch.text(meta::SEQNO).value(row)).map(|(_, partition, _)| partition);
+                let halves = batch.filter(|row| mark(row) >= Some(RESTORED))?;
+                found.extend(versions_in(&halves).filter(|(_, at)| positions.contains(at)));
             }
         }
     }
