@@ -88,7 +88,16 @@ pub fn conform_array(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
             let midnights = array.as_primitive::<Date32Type>().try_unary::<_, TimestampMicrosecondType, _>(midnight);
             Arc::new(midnights.map_err(Error::input)?.with_data_type(to.clone()))
         }
-        (DataType::Timestamp(TimeUnit::Microsecond, _), DataType::Utf8) => as_text(array, &Kind::TimestampTz),
+        // The column holds finer times too, and all sort rightly only if they have the same number of digits.
+        (DataType::Timestamp(TimeUnit::Microsecond, _), DataType::Utf8) => {
+            let spell = |micros| {
+                let mut text = String::new();
+                super::calendar::write_fine_timestamp(&mut text, micros, 0);
+                text
+            };
+            let moments = array.as_primitive::<TimestampMicrosecondType>();
+            Arc::new(moments.iter().map(|micros| micros.map(spell)).collect::<StringArray>())
+        }
         (DataType::Date32, DataType::Utf8) => as_text(array, &Kind::Date),
         // A time of day is held as microseconds, and a cast would keep the number as it is.
         (DataType::Time32(_), DataType::Int64) => {
