@@ -13,7 +13,7 @@ use crate::{Alteration, Result};
 pub struct Alter {
     #[command(flatten)]
     table: TableArgument,
-    /// Stop storing and showing these columns
+    /// Stop storing and showing these columns. This rewrites the table
     #[arg(long, group = "change", value_name = "COLUMNS", value_delimiter = ',')]
     drop: Vec<String>,
     /// Rename a column. The source may go on sending the old name. This rewrites the table
@@ -25,11 +25,52 @@ pub struct Alter {
     /// Such as "region,day(created_at)", or "" for none. This rewrites the table, unless only transforms change
     #[arg(long, group = "change", value_name = "FIELDS")]
     partition_by: Option<String>,
+    /// Store these columns as text, whatever their types in the source. This rewrites the table
+    #[arg(long, group = "change", value_name = "COLUMNS", value_delimiter = ',')]
+    as_text: Vec<String>,
+    /// The source renamed this column, so its values follow the name
+    #[arg(long, group = "change", help_heading = ANSWERS, value_name = "OLD=NEW", value_delimiter = ',', value_parser = source_renamed)]
+    source_renamed: Vec<Alteration>,
+    /// These columns are new in the source, and not those that had their places or their names
+    #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMNS", value_delimiter = ',')]
+    source_added: Vec<String>,
+    /// These columns stay the same, though some records lack them
+    #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMNS", value_delimiter = ',')]
+    source_kept: Vec<String>,
+    /// Older rows hold this value in a column that the source has added. Repeat it for others
+    #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMN=VALUE", value_parser = fill)]
+    fill: Vec<Alteration>,
+    /// Older rows stay null in these columns that the source has added
+    #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMNS", value_delimiter = ',')]
+    fill_null: Vec<String>,
+    /// The source's key has these columns now
+    #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMNS", value_delimiter = ',')]
+    source_key: Vec<String>,
+    /// Give up the stored rows at the change of key, for a snapshot to bring them again
+    #[arg(long, help_heading = ANSWERS, requires = "source_key")]
+    empty: bool,
 }
 
+const ANSWERS: &str = "Answers for a table that stopped at a change of columns";
+
 fn rename(text: &str) -> Result<Alteration, &'static str> {
-    let (from, to) = text.split_once(['=', ':']).ok_or("give the old name and the new, such as note=remark")?;
-    Ok(Alteration::Rename { from: from.trim().into(), to: to.trim().into() })
+    let (from, to) = old_and_new(text)?;
+    Ok(Alteration::Rename { from, to })
+}
+
+fn source_renamed(text: &str) -> Result<Alteration, &'static str> {
+    let (from, to) = old_and_new(text)?;
+    Ok(Alteration::SourceRenamed { from, to })
+}
+
+fn old_and_new(text: &str) -> Result<(String, String), &'static str> {
+    let (old, new) = text.split_once(['=', ':']).ok_or("give the old name and the new, such as note=remark")?;
+    Ok((old.trim().into(), new.trim().into()))
+}
+
+fn fill(text: &str) -> Result<Alteration, &'static str> {
+    let (column, value) = text.split_once('=').ok_or("give a column and a value, such as tier=3")?;
+    Ok(Alteration::Fill { column: column.into(), value: Some(value.into()) })
 }
 
 impl Alter {
@@ -37,10 +78,26 @@ impl Alter {
         let mut alterations: Vec<Alteration> = self.drop.into_iter().map(Alteration::Drop).chain(self.rename).collect();
         alterations.extend((!self.reorder.is_empty()).then_some(Alteration::Reorder(self.reorder)));
         alterations.extend(self.partition_by.map(|fields| Alteration::PartitionBy(split_list(&fields))));
+        alterations.extend(self.as_text.into_iter().map(Alteration::AsText));
+
+        let mut answers = self.source_renamed;
+        answers.extend(self.source_added.into_iter().map(Alteration::SourceAdded));
+        answers.extend(self.source_kept.into_iter().map(Alteration::SourceKept));
+        answers.extend(self.fill);
+        answers.extend(self.fill_null.into_iter().map(|column| Alteration::Fill { column, value: None }));
+        if !self.source_key.is_empty() {
+            answers.push(Alteration::SourceKey { columns: self.source_key, empty: self.empty });
+        }
+        let has_answers = !answers.is_empty();
+        alterations.extend(answers);
+
         let table = self.table.open().await?;
         match during("altering", table.alter(&alterations)).await? {
             Some(instant) => note!("altered in the commit {instant}"),
             None => note!("the table is already so"),
+        }
+        if has_answers {
+            note!("the answer takes effect at the record that raises the question");
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::hudi::Instant;
 use crate::ledger::{DataFile, Erasure, SideFiles};
 use crate::schema::meta;
+use crate::table::evolution::Carry;
 use crate::table::rows::{Keyed, KeyedStream, Reader};
 use crate::table::state::State;
 use crate::table::write::Replacement;
@@ -18,14 +19,13 @@ use crate::table::{Table, layout};
 #[derive(Clone)]
 pub struct Carrier {
     pub from: Reader,
-    to: Reader,
-    /// What has become of each of the old columns.
-    names: Arc<[Option<String>]>,
+    pub columns: Carry,
     /// Their keys are left behind.
     erasures: Arc<[Arc<Erasure>]>,
 }
 
 impl Carrier {
+    /// `settings` and the reader `to` are those of the later day.
     pub fn new(
         table: &Table,
         old: &State,
@@ -33,17 +33,22 @@ impl Carrier {
         to: &Reader,
         erasures: &[Arc<Erasure>],
     ) -> Result<Self> {
-        let name_now = |name: &String| {
-            let source =
-                old.settings.renamed.iter().find(|(_, then)| then.as_ref() == Some(name)).map(|(source, _)| source);
-            settings.column_for(source.unwrap_or(name)).map(String::from)
-        };
-        let names = old.schema.columns.iter().map(|column| name_now(&column.name)).collect();
-        Ok(Self { from: Reader::new(table, &old.schema)?, to: to.clone(), names, erasures: erasures.into() })
+        let name_now = |name: &str| settings.column_for(source_name(&old.settings, name)).map(String::from);
+        Ok(Self::with(Reader::new(table, &old.schema)?, to, erasures, name_now))
+    }
+
+    /// `name_now` gives the later name of each of the old columns, unless `alter` has dropped it.
+    pub fn with(
+        from: Reader,
+        to: &Reader,
+        erasures: &[Arc<Erasure>],
+        name_now: impl Fn(&str) -> Option<String>,
+    ) -> Self {
+        Self { columns: Carry::new(&from.schema, to, name_now), from, erasures: erasures.into() }
     }
 
     pub fn batch(&self, batch: &Keyed) -> Result<Keyed> {
-        let converted = self.to.converted(batch, &self.names)?;
+        let converted = self.columns.rows(batch)?;
         let keys = converted.text(meta::RECORD_KEY);
         converted.filter(|row| !self.erasures.iter().any(|erasure| erasure.holds(keys.value(row))))
     }
@@ -79,4 +84,10 @@ impl Carrier {
         }
         Ok(copies)
     }
+}
+
+/// A name under which the source sends a table's column.
+pub fn source_name<'a>(settings: &'a Settings, column: &'a str) -> &'a str {
+    let renamed = settings.renamed.iter().find(|(_, now)| now.as_deref() == Some(column));
+    renamed.map_or(column, |(source, _)| source)
 }

@@ -26,9 +26,9 @@ impl Schema {
     pub fn grown_to(&self, incoming: &Schema, is_older: bool) -> Result<Schema> {
         if self.is_defined() && self.key != incoming.key {
             return Err(Error::input(format!(
-                "the key changed from ({}) to ({}); load the topic into a new table",
-                self.key.join(", "),
-                incoming.key.join(", ")
+                "the key is ({}), but the table's is ({})",
+                incoming.key.join(", "),
+                self.key.join(", ")
             )));
         }
         let rules = Rules { text_takes_others: is_older, is_nested: false };
@@ -37,20 +37,30 @@ impl Schema {
         if columns != self.columns {
             check_limits(&columns)?;
         }
-        for (old, new) in self.columns.iter().zip(&columns) {
-            if self.key.contains(&old.name) && !keeps_spelling(&old.kind, &new.kind) {
-                return Err(Error::input(format!(
-                    "key column `{}` changed from {} to {}, which would change every key; load the topic into a new table",
-                    old.name, old.kind, new.kind
-                )));
-            }
-        }
         Ok(Schema { columns, key: incoming.key.clone(), ..self.clone() })
     }
 
     pub fn growth_to(&self, grown: &Schema) -> Growth {
-        let in_place = self.columns.iter().zip(&grown.columns).all(|(old, new)| old.kind.widens_in_place(&new.kind));
-        if in_place { Growth::InPlace } else { Growth::Rewrite }
+        let reads_as = |(old, new): (&Column, &Column)| {
+            old.name == new.name
+                && old.kind.widens_in_place(&new.kind)
+                && self.lineage.generation(&old.name) == grown.lineage.generation(&new.name)
+        };
+        let mut added = grown.columns.iter().skip(self.columns.len());
+        let is_in_place = self.columns.len() <= grown.columns.len()
+            && self.columns.iter().zip(&grown.columns).all(reads_as)
+            && !added.any(|column| grown.lineage.fill(&column.name).is_value())
+            && self.lineage.former_keys.len() == grown.lineage.former_keys.len();
+        if is_in_place { Growth::InPlace } else { Growth::Rewrite }
+    }
+
+    pub fn key_kinds(&self) -> impl Iterator<Item = &Kind> {
+        self.key.iter().filter_map(|name| self.index_of(name)).map(|place| &self.columns[place].kind)
+    }
+
+    /// Whether rows of another schema keep their record keys and their sort keys in this one.
+    pub fn has_keys_of(&self, other: &Schema) -> bool {
+        self.key == other.key && other.key_kinds().zip(self.key_kinds()).all(|(old, new)| old.keeps_spelling(new))
     }
 }
 
@@ -89,6 +99,23 @@ impl Column {
     /// The least column that holds the values of both, if there is one. `is_older` is as in [`Schema::grown_to`].
     pub(crate) fn widened(&self, new: &Column, is_older: bool) -> Option<Column> {
         self.widened_by(new, Rules { text_takes_others: is_older, is_nested: false })
+    }
+
+    /// Widens a decimal whose type follows its values, so that it holds this number too.
+    pub(crate) fn fit_to(&mut self, number: &str) {
+        if !(self.is_fitted && matches!(self.kind, Kind::Decimal(..))) {
+            return;
+        }
+        let digits = number.trim_start_matches('-');
+        let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+        let scale = fraction.trim_end_matches('0').len();
+        self.kind = match u8::try_from(whole.len() + scale) {
+            Ok(precision @ ..=MAX_PRECISION) => {
+                let needed = Column::new("", Kind::Decimal(precision, scale as u8));
+                self.widened(&needed, false).map_or(Kind::String, |wide| wide.kind)
+            }
+            _ => Kind::String,
+        };
     }
 
     fn widened_by(&self, new: &Column, rules: Rules) -> Option<Column> {
@@ -150,16 +177,16 @@ fn exact_digits(kind: &Kind) -> Option<(u8, u8)> {
     }
 }
 
-/// Whether record keys keep their text and their order.
-fn keeps_spelling(old: &Kind, new: &Kind) -> bool {
-    match (old, new) {
-        (Kind::Int, Kind::Long) | (Kind::Timestamp, Kind::TimestampTz) => true,
-        (Kind::Decimal(_, old_scale), Kind::Decimal(_, new_scale)) => old_scale == new_scale,
-        _ => old == new,
-    }
-}
-
 impl Kind {
+    /// Whether its values keep their text and their sort keys as the other type.
+    pub(crate) fn keeps_spelling(&self, new: &Self) -> bool {
+        match (self, new) {
+            (Kind::Int, Kind::Long) | (Kind::Timestamp, Kind::TimestampTz) => true,
+            (Kind::Decimal(_, old_scale), Kind::Decimal(_, new_scale)) => old_scale == new_scale,
+            _ => self == new,
+        }
+    }
+
     /// The type of the values within any lists and maps.
     fn item(&self) -> &Self {
         match self {

@@ -9,8 +9,10 @@ pub mod decimal;
 mod evolve;
 pub mod foreign;
 mod limits;
+pub mod lineage;
 pub mod parse;
 pub mod partition;
+mod sent;
 pub mod sql;
 pub mod text;
 
@@ -25,6 +27,8 @@ use crate::error::{Error, Result};
 pub use conform::{conform, conform_array, convert};
 pub use evolve::Growth;
 pub use limits::{MAX_COLUMNS, MAX_NESTING, check_limits};
+use lineage::Lineage;
+pub use sent::{Fill, Sent, SentColumn};
 
 /// The zone of every timestamp in Arrow. Unlike `UTC`, it needs no zone database.
 pub const ZONE: &str = "+00:00";
@@ -225,11 +229,17 @@ pub struct Schema {
     /// Whether a key of one column is spelled `id:7`, as in some adopted tables.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub labels_key: bool,
+    /// In a table's schema: the history of its source's columns.
+    #[serde(default, skip_serializing_if = "Lineage::is_empty")]
+    pub lineage: Arc<Lineage>,
+    /// In the schema of decoded records: what they say of the source's columns.
+    #[serde(skip)]
+    pub sent: Option<Arc<Sent>>,
 }
 
 impl Schema {
     pub fn new(columns: Vec<Column>, key: Vec<String>) -> Self {
-        Self { columns, key, labels_key: false }
+        Self { columns, key, ..Self::default() }
     }
 
     pub fn is_defined(&self) -> bool {

@@ -22,7 +22,7 @@ use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::hudi::partition::transforms_in;
 use crate::ledger::{DataFile, Lease};
-use crate::schema::{CHANGE_COLUMN, Column, Kind, META_COLUMNS, PARTITION_COLUMN, Schema, arrow_schema, meta};
+use crate::schema::{CHANGE_COLUMN, Column, Kind, META_COLUMNS, PARTITION_COLUMN, Places, Schema, arrow_schema, meta};
 
 /// How many parts are being opened while one is read.
 const PARTS_AHEAD: usize = 3;
@@ -210,11 +210,11 @@ impl Scan {
 
     fn live_rows(&self, files: Vec<Arc<DataFile>>, wanted: &Wanted) -> Result<KeyedStream> {
         let since = self.selection.since.filter(|&since| since > Instant::EARLIEST && files[0].is_base());
+        let names: HashSet<&str> = wanted.schema.fields().iter().map(|field| field.name().as_str()).collect();
         let is_wanted = |name: &str| {
-            wanted.schema.column_with_name(name).is_some()
+            names.contains(name)
                 || (name == META_COLUMNS[meta::COMMIT_TIME] && since.is_some())
-                || (name == META_COLUMNS[meta::PARTITION_PATH]
-                    && wanted.schema.column_with_name(PARTITION_COLUMN).is_some())
+                || (name == META_COLUMNS[meta::PARTITION_PATH] && names.contains(PARTITION_COLUMN))
         };
         let narrow = |with_keys| {
             Reader::narrow(&self.table, &self.state.schema, is_wanted, with_keys)
@@ -270,8 +270,9 @@ async fn still_gone(reader: &Reader, slices: &[Vec<Arc<DataFile>>], deleted: Key
 /// Some of the rows' columns, by name.
 fn shown(batch: &Keyed, schema: &SchemaRef, change: &str) -> Result<RecordBatch> {
     let paths = || batch.text(meta::PARTITION_PATH).iter();
-    let columns = schema.fields().iter().map(|field| match batch.rows.column_by_name(field.name()) {
-        Some(column) => column.clone(),
+    let places = Places::of_names(batch.rows.schema_ref().fields().iter().map(|field| field.name().as_str()));
+    let columns = schema.fields().iter().map(|field| match places.find(field.name()) {
+        Some(place) => batch.rows.column(place).clone(),
         None if field.name() == CHANGE_COLUMN => constant(change, batch.len()),
         None => Arc::new(paths().map(|path| transforms_in(path?)).collect::<StringArray>()),
     });

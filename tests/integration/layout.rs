@@ -103,7 +103,7 @@ fn columns_are_renamed_reordered_and_dropped_and_the_past_keeps_its_schema() {
         lake.run("alter TABLE --drop id").fails(1, &["`id`", "the key"]);
         lake.run("alter TABLE --rename c=note").fails(1, &["already has"]);
         lake.run(&format!("restore TABLE --to {}", lake.commits()[0])).ok();
-        assert_eq!(lake.rows(), json!([["c", 1, "a"]]));
+        assert_eq!(lake.rows(), json!([["c", 1, "b", "a"]]));
     });
 }
 

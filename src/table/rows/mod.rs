@@ -116,6 +116,7 @@ pub fn batch_bytes(rows: &RecordBatch) -> usize {
 #[derive(Clone)]
 pub struct Reader {
     pub table: Table,
+    pub schema: Arc<Schema>,
     pub stored_schema: SchemaRef,
     codec: Arc<KeyCodec>,
     /// Where each column of `stored_schema` lies.
@@ -134,7 +135,17 @@ impl Reader {
         let unread =
             [meta::RECORD_KEY, meta::PARTITION_PATH, meta::FILE_NAME][usize::from(!makes_record_keys)..].into();
         let places = Arc::new(Places::of_names(stored_schema.fields().iter().map(|field| field.name().as_str())));
-        Ok(Self { table: table.clone(), stored_schema, codec, places, unread, makes_record_keys, predicate: None })
+        let schema = Arc::new(schema.clone());
+        Ok(Self {
+            table: table.clone(),
+            schema,
+            stored_schema,
+            codec,
+            places,
+            unread,
+            makes_record_keys,
+            predicate: None,
+        })
     }
 
     /// A reader of some columns alone. It cannot look keys up, and merges only `with_keys`.
@@ -160,13 +171,6 @@ impl Reader {
 
     pub fn skipping(self, predicate: Option<Arc<Predicate>>) -> Self {
         Self { predicate, ..self }
-    }
-
-    /// Rows of another day's schema as rows of this one. `names` has the present name of each of their own columns.
-    pub fn converted(&self, batch: &Keyed, names: &[Option<String>]) -> Result<Keyed> {
-        let names = META_COLUMNS.into_iter().map(Some).chain(names.iter().map(Option::as_deref));
-        let columns = names.zip(batch.rows.columns()).filter_map(|(name, column)| Some((name?, column.clone())));
-        self.keyed(&RecordBatch::try_from_iter(columns)?)
     }
 
     fn is_key(&self, name: &str) -> bool {

@@ -4,22 +4,31 @@
 
 use std::sync::Arc;
 
-use super::check::check_settings;
-use crate::config::{OnBadRecord, Settings};
+use super::check::{check_records, check_settings};
+use crate::config::OnBadRecord;
 use crate::error::{Error, Result};
-use crate::schema::Schema;
+use crate::schema::{Growth, Schema};
+use crate::table::evolution::{Adapter, Follower, Span};
 use crate::table::state::State;
-use crate::table::{Changes, DeadLetter, Op, position};
+use crate::table::{Changes, DeadLetter, Event, Op};
+
+/// What one run takes for each of the table's columns, and what one of its rows takes for a column that it lacks.
+const ARRAY_BYTES: usize = 24;
+const NULL_BYTES: usize = 8;
 
 pub struct Cut {
+    /// Under the table's names and keys.
     pub parts: Vec<Changes>,
     pub schema: Arc<Schema>,
-    /// The source's position when the schema last changed.
+    /// The position of the newest record whose shape the schema has followed.
     pub schema_position: Option<String>,
     /// A truncate commits alone, as the first record of the only part.
     pub is_truncate: bool,
     /// Whether nothing was left for a later commit.
     pub is_whole: bool,
+    /// The parts' records, and the cells that those came with.
+    pub(super) rows: usize,
+    pub(super) sent_cells: usize,
 }
 
 pub fn stopped_by(letter: &DeadLetter) -> Error {
@@ -32,7 +41,7 @@ pub fn stopped_by(letter: &DeadLetter) -> Error {
 impl Cut {
     fn empty(state: &State) -> Self {
         let (schema, schema_position) = (state.schema.clone(), state.cursor.schema_position.clone());
-        Self { parts: Vec::new(), schema, schema_position, is_truncate: false, is_whole: false }
+        Self { parts: Vec::new(), schema, schema_position, is_truncate: false, is_whole: false, rows: 0, sent_cells: 0 }
     }
 
     /// The longest start of the changes that one commit can take. The old rows that it reads must fit `memory_bytes`.
@@ -43,13 +52,8 @@ impl Cut {
         let looks_up_all = state.settings.reads_stored_rows() || !state.cursor.settles_at.is_empty();
         let stops = state.settings.on_bad_record == OnBadRecord::Stop;
         for part in pending {
-            if records_left == 0 {
-                return Ok(cut);
-            }
-            match cut.grow(&state.settings, part) {
-                Err(error) if cut.parts.is_empty() => return Err(error),
-                Err(_) => return Ok(cut),
-                Ok(()) => {}
+            if records_left == 0 || cut.padding_bytes() > memory_bytes {
+                return cut.adapted(state);
             }
             let end = part.events.iter().position(|event| {
                 let looks_up = looks_up_all || event.needs_old_row();
@@ -58,48 +62,120 @@ impl Cut {
                 lookups_left = lookups_left.saturating_sub(looks_up.into());
                 is_over_budget || event.op == Op::Truncate || (stops && event.op == Op::Refused)
             });
-            match end {
-                None => cut.parts.push(part.clone()),
-                Some(0) if cut.parts.is_empty() => {
+            let taken = match end {
+                None => part.clone(),
+                Some(0) if !cut.parts.is_empty() => return cut.adapted(state),
+                Some(0) => {
                     if let Some(note) = &part.events[0].note {
                         return Err(stopped_by(&note.letter));
                     }
-                    return Ok(Self { parts: vec![part.clone()], is_truncate: true, ..Self::empty(state) });
+                    return Ok(Self { parts: vec![part.clone()], is_truncate: true, ..cut });
                 }
-                Some(end) => {
-                    cut.parts.push(part.slice(0, end));
-                    return Ok(cut);
-                }
+                Some(end) => part.slice(0, end),
+            };
+            match cut.step_for(state, &taken) {
+                Err(error) if cut.parts.is_empty() => return Err(error),
+                Ok(step) if cut.parts.is_empty() || !cut.is_interrupted_by(&step.schema) => cut.push(taken, step),
+                _ => return cut.adapted(state),
+            }
+            if end.is_some() {
+                return cut.adapted(state);
             }
         }
-        Ok(Self { is_whole: true, ..cut })
+        Self { is_whole: true, ..cut }.adapted(state)
     }
 
     /// All of the changes, among which there is no truncate.
     pub fn whole(state: &State, records: &[Changes]) -> Result<Self> {
         let mut cut = Self::empty(state);
-        records.iter().try_for_each(|part| cut.grow(&state.settings, part))?;
-        Ok(Self { parts: records.to_vec(), is_whole: true, ..cut })
+        for part in records {
+            let step = cut.step_for(state, part)?;
+            cut.push(part.clone(), step);
+        }
+        Self { is_whole: true, ..cut }.adapted(state)
     }
 
-    fn grow(&mut self, settings: &Settings, part: &Changes) -> Result<()> {
-        let says_nothing = !part.schema.is_defined() || !(part.has_row_shape || self.schema.is_defined());
-        if says_nothing || self.parts.last().is_some_and(|last| last.schema == part.schema && last.has_row_shape) {
-            return Ok(());
+    /// The schema and its position after one more part.
+    fn step_for(&self, state: &State, part: &Changes) -> Result<Step> {
+        let mut step = Step { schema: self.schema.clone(), position: self.schema_position.clone() };
+        if !part.schema.is_defined() || !(part.has_row_shape || self.schema.is_defined()) {
+            return Ok(step);
         }
-        let position = part.positions.iter().flatten().next();
-        let is_older = position::precedes(position, self.schema_position.as_deref());
-        let first =
-            part.events.iter().find(|event| !matches!(event.op, Op::Refused | Op::Skip)).unwrap_or(&part.events[0]);
-        let at_record = |error: Error| error.within(format!("partition {} offset {}", first.partition, first.offset));
-        let [stored, incoming] = super::rollup::agreed(settings, &self.schema, &part.schema);
-        let grown = stored.grown_to(&incoming, is_older).map_err(at_record)?;
-        if grown != *self.schema {
-            check_settings(settings, &self.schema, &grown, &part.excluded).map_err(at_record)?;
-            (self.schema, self.schema_position) = (Arc::new(grown), position.map(String::from));
+        let span = Span::of(part, is_routed(state, part));
+        let grown = self.grown_by(state, part, &span).map_err(|error| {
+            let is_row = |event: &&Event| !matches!(event.op, Op::Refused | Op::Skip);
+            let first = part.events.iter().find(is_row).or(part.events.first());
+            match first {
+                Some(first) => error.within(format!("partition {} offset {}", first.partition, first.offset)),
+                None => error,
+            }
+        })?;
+        if let Some(grown) = grown {
+            step.schema = Arc::new(grown);
         }
-        Ok(())
+        if span.latest.is_some() && !span.precedes(step.position.as_deref()) {
+            step.position = span.latest.map(String::from);
+        }
+        Ok(step)
     }
+
+    /// `None` if the schema stays as it is.
+    fn grown_by(&self, state: &State, part: &Changes, span: &Span) -> Result<Option<Schema>> {
+        let settings = &state.settings;
+        check_records(settings, &self.schema, part)?;
+        let mut follower = Follower::new(settings, &self.schema, self.schema_position.as_deref(), span);
+        follower.has_rows = !state.slices.is_empty() || self.parts.iter().any(|part| part.has_row_shape);
+        let Some(followed) = follower.follow_columns(part)? else { return Ok(None) };
+        let [stored, incoming] = super::rollup::agreed(settings, &follower.schema, &followed.schema);
+        follower.schema = stored;
+        let grown = follower.follow_types(&incoming)?;
+        if grown == *self.schema {
+            return Ok(None);
+        }
+        check_settings(settings, &self.schema, &grown, &part.excluded)?;
+        Ok(Some(grown))
+    }
+
+    /// Whether the parts so far must be stored before the rewrite for this schema, which gives their rows a new meaning.
+    fn is_interrupted_by(&self, grown: &Schema) -> bool {
+        self.schema.is_defined()
+            && grown.lineage != self.schema.lineage
+            && self.schema.growth_to(grown) == Growth::Rewrite
+    }
+
+    fn push(&mut self, part: Changes, step: Step) {
+        self.sent_cells += part.len() * part.schema.columns.len();
+        self.rows += part.len();
+        self.parts.push(part);
+        self.schema = step.schema;
+        self.schema_position = step.position;
+    }
+
+    /// The memory that the parts gain by taking the table's shape. Narrow records in a wide table gain far more than they had.
+    fn padding_bytes(&self) -> usize {
+        let columns = self.schema.columns.len();
+        self.parts.len() * columns * ARRAY_BYTES + (self.rows * columns).saturating_sub(self.sent_cells) * NULL_BYTES
+    }
+
+    fn adapted(mut self, state: &State) -> Result<Self> {
+        let adapter = Adapter::new(&self.schema, &state.settings.topic);
+        for part in &mut self.parts {
+            let is_routed = is_routed(state, part);
+            adapter.adapt(part, is_routed)?;
+        }
+        Ok(self)
+    }
+}
+
+/// What a part makes of a cut's schema, and of its position.
+struct Step {
+    schema: Arc<Schema>,
+    position: Option<String>,
+}
+
+/// Whether the topic has the records of several source tables.
+fn is_routed(_state: &State, _part: &Changes) -> bool {
+    false
 }
 
 /// About what one stored row takes in memory.

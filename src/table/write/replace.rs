@@ -25,7 +25,7 @@ pub struct Replacement {
     pub reader: Reader,
     pub commit: Commit,
     pub(super) based_on: Arc<State>,
-    schema: Arc<Schema>,
+    pub(super) schema: Arc<Schema>,
     pub(super) attempt: Arc<Attempt>,
     /// The group that takes over each replaced one's key ranges.
     heirs: BTreeMap<String, String>,
@@ -54,6 +54,13 @@ impl Replacement {
 
     pub fn remove(&mut self, slice: &Slice) {
         self.commit.replaced.get_or_insert_default().insert(slice.group.clone(), slice.partition.clone());
+    }
+
+    /// Ends every file group, and with them the key ranges of every partition.
+    pub fn remove_all(&mut self) {
+        let state = self.based_on.clone();
+        state.slices.values().for_each(|slice| self.remove(slice));
+        self.commit.owners.extend(state.owners.keys().map(|partition| (partition.clone(), Owners::new())));
     }
 
     /// Replaces slices of one partition by one group with these rows, which takes over their key ranges.
