@@ -6,6 +6,7 @@
 
 mod cloud_event;
 mod column;
+mod defaults;
 mod fitted;
 mod framing;
 mod key;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::{Decoded, Field, JsonInput, MAX_SCHEMA_DEPTH, Node, Refusal, Wire};
+use crate::cdc::defaults::Definition;
 use crate::cdc::logical::Logical;
 use crate::schema::MAX_NESTING;
 
@@ -122,7 +123,8 @@ impl<'a> Parser<'a> {
                 let field = |field: &'a Value| {
                     let name = field["name"].as_str().ok_or_else(|| Refusal::new("a field has no name"))?;
                     let node = self.node(&field["type"], &namespace, depth + 1)?;
-                    Ok(Field { default: field.get("default").map(Value::to_string), ..Field::new(name, node) })
+                    let default = field.get("default").map(Value::to_string);
+                    Ok(Field { default, definition: Definition::in_avro(field), ..Field::new(name, node) })
                 };
                 Wire::Struct(list("fields").map(field).collect::<Decoded<_>>()?)
             }

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::{Decoded, Field, JsonInput, Node, Refusal, Wire};
+use crate::cdc::defaults::Definition;
 use crate::cdc::logical::Logical;
 use crate::cdc::position::POSITION_FIELDS;
 use crate::config::Decimals;
@@ -41,7 +42,8 @@ fn node(schema: &Value) -> Decoded<Node> {
             let field = |field: &Value| {
                 let name = field["field"].as_str().ok_or_else(|| Refusal::new("a field has no name"))?;
                 let node = node(field).map_err(|refusal| refusal.within(format!("`{name}`")))?;
-                Ok(Field { default: field.get("default").map(Value::to_string), ..Field::new(name, node) })
+                let default = field.get("default").map(Value::to_string);
+                Ok(Field { default, definition: Definition::in_connect(field), ..Field::new(name, node) })
             };
             Wire::Struct(schema["fields"].as_array().into_iter().flatten().map(field).collect::<Decoded<_>>()?)
         }

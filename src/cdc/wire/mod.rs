@@ -14,6 +14,7 @@ use std::fmt;
 pub use avro::AvroInput;
 pub use json::JsonInput;
 
+use super::defaults::Definition;
 use super::logical::Logical;
 use crate::schema::MAX_NESTING;
 
@@ -121,13 +122,20 @@ pub struct Field {
     pub node: Node,
     /// As JSON.
     pub default: Option<String>,
+    pub definition: Definition,
     /// `"name":`, which is how it starts in compact JSON.
     label: String,
 }
 
 impl Field {
     pub fn new(name: &str, node: Node) -> Self {
-        Self { name: name.into(), node, default: None, label: format!("{}:", serde_json::Value::from(name)) }
+        Self {
+            name: name.into(),
+            node,
+            default: None,
+            definition: Definition::default(),
+            label: format!("{}:", serde_json::Value::from(name)),
+        }
     }
 }
 
