@@ -89,14 +89,29 @@ pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     if options.dry_run {
         return Ok(Cleaned { deleted: sweep::find(table, &head, &floor).await?.deleted, ..cleaned });
     }
+    // Entries hold the bounds of columns, so those from before a drop go with the files, and not at the next archive.
+    let prunes_at_once = has_risen && passes_a_drop(table, &head, &floor).await?;
     if has_risen {
-        raise(table, &head, &floor, 0).await?;
+        raise(table, &head, &floor, if prunes_at_once { floor.entry - 1 } else { 0 }).await?;
     }
     let head = table.state();
     cleaned.deleted = sweep(table, &head).await?;
     let wait = options.archive_after.unwrap_or(ARCHIVE_AFTER);
     cleaned.archived = archive::archive(table, &head, if wait.is_zero() { head.latest } else { before(wait) }).await?;
+    if prunes_at_once {
+        table.blank_pruned_changes().await?;
+    }
     Ok(cleaned)
+}
+
+/// Whether `alter` dropped a column between the table's floor and this later one.
+async fn passes_a_drop(table: &Table, head: &State, floor: &State) -> Result<bool> {
+    let renamed = &floor.settings.renamed;
+    if renamed.values().all(Option::is_some) {
+        return Ok(false);
+    }
+    let before = table.state_at_floor(head).await?;
+    Ok(renamed.iter().any(|(name, now)| now.is_none() && before.settings.column_for(name).is_some()))
 }
 
 /// The table at the last entry that is not too far, and whether that is above the floor.
