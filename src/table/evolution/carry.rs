@@ -71,6 +71,15 @@ impl Carry {
         })
     }
 
+    /// Whether any row can gain or lose a value.
+    pub fn changes_values(&self) -> bool {
+        self.to.columns.iter().zip(self.sources.iter()).any(|(column, source)| match source {
+            Source::Added => self.to.lineage.fill(&column.name).is_value(),
+            Source::Replaced(_) => true,
+            Source::Column(_) | Source::Either(..) => false,
+        })
+    }
+
     /// The rows stay in their order, which is no longer that of their keys if the key has changed.
     pub fn rows(&self, batch: &Keyed) -> Result<Keyed> {
         let mut columns = batch.rows.columns()[..meta::COUNT].to_vec();
@@ -87,6 +96,9 @@ impl Carry {
     /// The same, with this commit's time on each row that gains or loses a value, so that pulls see it.
     pub fn stamped_rows(&self, batch: &Keyed, instant: Instant) -> Result<Keyed> {
         let carried = self.rows(batch)?;
+        if !self.changes_values() {
+            return Ok(carried);
+        }
         let mut is_changed = vec![false; batch.len()];
         for (new, source) in self.sources.iter().enumerate() {
             let after = carried.rows.column(meta::COUNT + new);
@@ -98,9 +110,6 @@ impl Carry {
             for (row, is_changed) in is_changed.iter_mut().enumerate() {
                 *is_changed |= before.is_valid(row) || after.is_valid(row);
             }
-        }
-        if !is_changed.contains(&true) {
-            return Ok(carried);
         }
         carried.stamped(instant, |row, origin| is_changed[row].then_some(origin))
     }

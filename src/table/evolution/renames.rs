@@ -23,6 +23,17 @@ struct Gap<'a> {
     is_settled: bool,
 }
 
+/// A column of the newest known shape, which the records lack in its place.
+struct Candidate {
+    name: String,
+    /// Among the known columns of its gap.
+    place: usize,
+    /// `None` if the table does not store it.
+    column: Option<Column>,
+    /// Whether it is excluded, dropped or hashed.
+    is_private: bool,
+}
+
 fn gaps<'a>(known: &'a Sent, incoming: &'a Sent) -> Vec<Gap<'a>> {
     let known_places = Places::of_names(known.columns.iter().map(SentColumn::label));
     let incoming_places = Places::of_names(incoming.columns.iter().map(SentColumn::label));
@@ -95,43 +106,55 @@ impl Follower<'_> {
 
     fn follow_gap(&mut self, gap: &Gap<'_>, incoming: &Schema) -> Result<()> {
         let is_forward = !self.is_older();
-        let mut unpaired: Vec<&SentColumn> = gap.known.iter().collect();
+        let mut unpaired = self.candidates_in(gap);
         for (place, sent) in gap.incoming.iter().enumerate() {
+            if unpaired.is_empty() {
+                break;
+            }
             let arrived = sent.stored_as.as_deref().filter(|name| self.is_newcomer(name));
             let Some(arrived) = arrived.and_then(|name| column(incoming, name)) else { continue };
-            let newer_name = |known: &SentColumn| if is_forward { arrived.name.clone() } else { known.label().into() };
-            let mut candidates = if gap.is_settled { vec![&gap.known[place]] } else { unpaired.clone() };
-            candidates.retain(|known| {
-                let stored = known.stored_as.as_deref().and_then(|name| column(&self.schema, name));
-                let may_be_it = self.is_private(known) || stored.is_some_and(|stored| are_alike(stored, arrived));
-                may_be_it && !self.schema.lineage.answers.added.contains(&newer_name(known))
-            });
-            if !self.is_private(sent)
-                && let Some(private) = candidates.iter().find(|known| self.is_private(known))
-            {
-                return Err(questions::private_column_replaced(private.label(), &sent.name, &newer_name(private)));
+            let is_private = self.is_private(sent);
+            let may_be_it = |known: &&Candidate| {
+                let newer_name = if is_forward { &arrived.name } else { &known.name };
+                (!gap.is_settled || known.place == place)
+                    && (known.is_private || known.column.as_ref().is_some_and(|stored| are_alike(stored, arrived)))
+                    && !self.schema.lineage.answers.added.contains(newer_name)
+            };
+            let mut candidates: Vec<&Candidate> = unpaired.iter().filter(may_be_it).collect();
+            if !is_private && let Some(private) = candidates.iter().find(|known| known.is_private) {
+                let newer_name = if is_forward { &arrived.name } else { &private.name };
+                return Err(questions::private_column_replaced(&private.name, &sent.name, newer_name));
             }
             // Hashes and values in the clear never share a column.
-            candidates.retain(|known| known.stored_as.is_some() && self.is_private(known) == self.is_private(sent));
-            let Some(&first) = candidates.first() else { continue };
-            let is_rename = match self.settings.on_replaced_column {
-                _ if gap.is_settled => true,
-                Some(OnReplacedColumn::Add) => false,
-                Some(OnReplacedColumn::Rename) if candidates.len() == 1 || gap.known.len() == gap.incoming.len() => {
-                    true
-                }
+            candidates.retain(|known| known.column.is_some() && known.is_private == is_private);
+            let Some(first) = candidates.first().map(|known| known.name.clone()) else { continue };
+            let has_one_reading = candidates.len() == 1 || gap.known.len() == gap.incoming.len();
+            match self.settings.on_replaced_column {
+                _ if gap.is_settled => {}
+                Some(OnReplacedColumn::Rename) if has_one_reading => {}
+                Some(OnReplacedColumn::Add) => continue,
                 _ if is_forward => {
-                    let pairs: Vec<_> = candidates.iter().map(|known| (known.label(), &*arrived.name)).collect();
+                    let pairs: Vec<_> = candidates.iter().map(|known| (&*known.name, &*arrived.name)).collect();
                     return Err(questions::renamed_or_added(&pairs, &arrived.name));
                 }
-                _ => return Err(questions::renamed_or_added(&[(&arrived.name, first.label())], first.label())),
-            };
-            if is_rename {
-                self.join(first.label(), &arrived.name, is_forward);
-                unpaired.retain(|known| *known != first);
+                _ => return Err(questions::renamed_or_added(&[(&arrived.name, &first)], &first)),
             }
+            self.join(&first, &arrived.name, is_forward);
+            unpaired.retain(|known| known.name != first);
         }
         Ok(())
+    }
+
+    /// The known columns of a gap that a name in the records could stand for.
+    fn candidates_in(&self, gap: &Gap<'_>) -> Vec<Candidate> {
+        let stored = Places::of(&self.schema.columns);
+        let is_answered = !gap.is_settled && self.settings.on_replaced_column == Some(OnReplacedColumn::Add);
+        let candidate = |(place, known): (usize, &SentColumn)| {
+            let column = known.stored_as.as_deref().and_then(|name| stored.find(name));
+            let column = column.map(|at| self.schema.columns[at].clone());
+            Candidate { name: known.label().into(), place, column, is_private: self.is_private(known) }
+        };
+        gap.known.iter().enumerate().map(candidate).filter(|known| known.is_private || !is_answered).collect()
     }
 
     fn is_private(&self, column: &SentColumn) -> bool {

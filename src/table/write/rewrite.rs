@@ -7,12 +7,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::Replacement;
 use crate::error::Result;
 use crate::hudi::Instant;
-use crate::ledger::{DataFile, SideFiles, Truncate};
+use crate::ledger::{DataFile, OffsetRange, SideFiles, Truncate};
 use crate::schema::{Kind, Schema, meta};
 use crate::table::changes::parse_seqno;
 use crate::table::evolution::{Carry, questions};
 use crate::table::rows::{Keyed, KeyedStream, Reader, Shuffle, next_hand};
-use crate::table::state::Slice;
+use crate::table::state::{Slice, State};
 use crate::table::{layout, position};
 
 impl Replacement {
@@ -55,6 +55,9 @@ impl Replacement {
             return Ok(());
         }
         let carry = Carry::new(&state.schema, &self.reader, |name| Some(name.into()));
+        if carry.changes_values() {
+            self.commit.offsets = place_in_topic(&state);
+        }
         let old = Reader::new(&self.reader.table, &state.schema)?;
         let instant = self.instant();
         let rows = |slice: &Slice| {
@@ -150,6 +153,14 @@ impl Replacement {
         }
         Ok(copies)
     }
+}
+
+/// Empty ranges at the table's offsets. With them, every commit in which the source changed rows has its place in the topic.
+fn place_in_topic(state: &State) -> Vec<OffsetRange> {
+    let topic = &state.settings.topic;
+    let range =
+        |(&partition, &offset): (&i32, &i64)| OffsetRange { topic: topic.clone(), partition, from: offset, to: offset };
+    state.cursor.offsets.iter().map(range).collect()
 }
 
 /// As many of the next rows as one commit may hold, in the order of their keys. Rows of one key stay in their order.
