@@ -52,6 +52,36 @@ def decimal_scale_change(lake, name):
     return [{"id": key, "price": Decimal(price)} for key, price in (in_base | in_log | wide | old_shape).items()]
 
 
+def default_and_rename(lake, name):
+    source = Topic(name, [ID, NOTE, field("n", "int32")])
+    in_base = source.upsert({"id": 1, "note": "a", "n": 1})
+    in_log = source.upsert({"id": 2, "note": "b", "n": 2})
+    source.fields = [ID, field("remark", "string"), field("n", "int32"), field("tier", "int32", default=3)]
+    newest = {"id": 3, "remark": "c", "n": 3, "tier": 5}
+    feed(lake, in_base, in_log, source.upsert(newest))
+    return [{"id": 1, "remark": "a", "n": 1, "tier": 3}, {"id": 2, "remark": "b", "n": 2, "tier": 3}, newest]
+
+
+def key_becomes_text(lake, name):
+    source = Topic(name, [ID, NOTE])
+    numbers = source.upsert({"id": 9, "note": "a"}, {"id": 10, "note": "a"}, {"id": 11, "note": "a"})
+    source.fields = [field("id", "string", optional=False), NOTE]
+    feed(lake, numbers, source.upsert({"id": "9", "note": "b"}) + source.delete({"id": "11"}))
+    return [{"id": "9", "note": "b"}, {"id": "10", "note": "a"}]
+
+
+def deepest_nesting(lake, name):
+    column = field("inner", "int32")
+    value = 7
+    for _ in range(30):
+        column = struct([column], field="inner")
+        value = {"inner": value}
+    source = Topic(name, [ID, column])
+    rows = numbered([{"inner": value}] * 2)
+    feed(lake, source.upsert(rows[0]), source.upsert(rows[1]))
+    return rows
+
+
 def ordering_field(lake, name):
     source = Topic(name, [ID, field("version", "int64"), NOTE])
 
@@ -148,6 +178,9 @@ CASES = [
     truncate,
     truncate_to_nothing,
     decimal_scale_change,
+    default_and_rename,
+    key_becomes_text,
+    deepest_nesting,
     ordering_field,
     infinities,
     nested_types,
