@@ -1,5 +1,6 @@
 //! The library's handle on a table.
 
+mod answers;
 mod consumers;
 mod erasure;
 mod estate;
