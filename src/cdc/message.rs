@@ -3,7 +3,7 @@
 use super::column::{Cell, ColumnBuilder};
 use super::framing::Body;
 use super::position::Position;
-use super::shape::{Envelope, KeyShape, Role, Shape, Targets, ValueShape};
+use super::shape::{Envelope, KeyShape, Markers, Role, Shape, Targets, ValueShape};
 use super::value::{read_field, unknown_field};
 use super::wire::{AvroInput, Decoded, Input, JsonInput, Node, Refusal, Scalar, Wire};
 use crate::config::Settings;
@@ -14,23 +14,39 @@ use crate::schema::stored_name;
 pub enum Verb {
     /// A row from a snapshot, which never holds a placeholder.
     Read,
+    /// A plain row, which does not say whether it is new.
     Write,
+    Create,
     Update,
+    /// MongoDB's update with no document. The document was deleted before the lookup, or is never looked up.
+    UpdateWithoutDocument,
     Delete,
     Truncate,
     /// A message that Debezium passes on for an application.
     Ignore,
 }
 
-pub struct RowReader<'a> {
-    pub settings: &'a Settings,
-    pub shape: &'a Shape,
-    pub columns: &'a mut [ColumnBuilder],
-    /// The row to fill, which no column has yet.
-    pub row: usize,
+impl Verb {
+    pub fn writes_row(self) -> bool {
+        matches!(self, Self::Read | Self::Write | Self::Create | Self::Update)
+    }
 }
 
-impl RowReader<'_> {
+pub struct RowReader<'a> {
+    settings: &'a Settings,
+    shape: &'a Shape,
+    columns: &'a mut [ColumnBuilder],
+    /// The row to fill, which no column has yet.
+    row: usize,
+    /// Set once a value is read: whether it is an envelope with a `before`.
+    pub has_old_row: bool,
+}
+
+impl<'a> RowReader<'a> {
+    pub fn new(settings: &'a Settings, shape: &'a Shape, columns: &'a mut [ColumnBuilder], row: usize) -> Self {
+        Self { settings, shape, columns, row, has_old_row: false }
+    }
+
     pub fn value(&mut self, value: &ValueShape, body: &Body<'_>, position: &mut Position) -> Decoded<Verb> {
         match body {
             Body::Json(bytes) => self.whole_value(&mut JsonInput::new(bytes)?, value, position),
@@ -46,12 +62,48 @@ impl RowReader<'_> {
         read.map_err(|refusal| refusal.within("its key"))
     }
 
+    /// Takes the key columns that the value did not have from the Kafka key. A router adds its shard to the key alone.
+    pub fn lacking_key_columns(&mut self, key: &KeyShape, body: &Body<'_>) -> Decoded<()> {
+        let is_lacking = |at: &usize| self.columns[*at].len() == self.row;
+        if !key.all.iter().flatten().any(is_lacking) {
+            return Ok(());
+        }
+        let lacking: Targets = key.all.iter().map(|target| target.filter(is_lacking)).collect();
+        self.key(key, body, &lacking)
+    }
+
+    /// Reads some columns of an envelope's `before`.
+    pub fn old_row(&mut self, value: &ValueShape, body: &Body<'_>, targets: &Targets) -> Decoded<()> {
+        match body {
+            Body::Json(bytes) => self.before(&mut JsonInput::new(bytes)?, value, targets),
+            Body::Avro(datum) => self.before(&mut AvroInput::new(datum), value, targets),
+        }
+    }
+
+    fn before(&mut self, input: &mut impl Input, value: &ValueShape, targets: &Targets) -> Decoded<()> {
+        let Some(envelope) = &value.envelope else { return Ok(()) };
+        if input.is_null(&envelope.node)? {
+            return Ok(());
+        }
+        input.fields(
+            &envelope.node,
+            |_| Ok(()),
+            |input, at| {
+                let node = &envelope.node.fields()[at].node;
+                match envelope.roles[at] {
+                    Role::Before => self.image(input, node, &value.row, targets, Markers::default()).map(drop),
+                    _ => input.skip(node),
+                }
+            },
+        )
+    }
+
     pub fn clear(&mut self) {
         self.columns.iter_mut().for_each(|column| column.truncate(self.row));
     }
 
     fn whole_key(&mut self, input: &mut impl Input, key: &KeyShape, targets: &Targets) -> Decoded<()> {
-        self.image(input, &key.node, &key.node, targets, None)?;
+        self.image(input, &key.node, &key.node, targets, Markers::default())?;
         input.finish()
     }
 
@@ -60,22 +112,21 @@ impl RowReader<'_> {
             Some(envelope) => self.envelope(input, envelope, value, position)?,
             None => {
                 let start = (input.mark(), &value.row);
-                match self.image(input, &value.row, &value.row, &value.for_upsert, value.deleted_field)? {
-                    Image::Null => return Err(Refusal::new("its value is null inside, which is no tombstone")),
-                    Image::Row => (Verb::Write, None),
-                    Image::Deleted => (Verb::Delete, Some(start)),
+                match self.image(input, &value.row, &value.row, &value.for_upsert, value.markers)? {
+                    None => return Err(Refusal::new("its value is null inside, which is no tombstone")),
+                    Some(verb) => (verb, Some(start)),
                 }
             }
         };
         input.finish()?;
-        if !matches!(verb, Verb::Read | Verb::Write | Verb::Update) {
+        if !verb.writes_row() {
             self.clear();
         }
         if let (Verb::Delete, Some((mark, outer)), true) =
             (verb, old_image, value.for_delete.iter().any(Option::is_some))
         {
             input.rewind(mark);
-            self.image(input, outer, &value.row, &value.for_delete, None)?;
+            self.image(input, outer, &value.row, &value.for_delete, Markers::default())?;
             self.drop_made_up_ordering();
         }
         Ok(verb)
@@ -89,7 +140,9 @@ impl RowReader<'_> {
         value: &ValueShape,
         position: &mut Position,
     ) -> Decoded<(Verb, Option<(usize, &'n Node)>)> {
-        let (mut verb, mut before, mut after) = (None, None, Image::Null);
+        let mut verb = None;
+        let mut before = None;
+        let mut has_after = false;
         if input.is_null(&envelope.node)? {
             return Err(Refusal::new("its value is null inside, which is no tombstone"));
         }
@@ -100,11 +153,18 @@ impl RowReader<'_> {
                 let node = &envelope.node.fields()[at].node;
                 match envelope.roles[at] {
                     Role::Before => {
-                        before = Some((input.mark(), node));
+                        let start = input.mark();
+                        if input.is_null(node)? {
+                            return Ok(());
+                        }
+                        before = Some((start, node));
+                        input.rewind(start);
                         input.skip(node)
                     }
                     Role::After => {
-                        self.image(input, node, &value.row, &value.for_upsert, None).map(|image| after = image)
+                        let after = self.image(input, node, &value.row, &value.for_upsert, Markers::default())?;
+                        has_after = after.is_some();
+                        Ok(())
                     }
                     Role::Source => position.read(input, node, &envelope.source_roles),
                     Role::Op => read_verb(input, node).map(|found| verb = found),
@@ -112,9 +172,12 @@ impl RowReader<'_> {
                 }
             },
         )?;
+        self.has_old_row = before.is_some();
+        let is_document = matches!(value.row.wire, Wire::Text);
         match verb {
             None => Err(Refusal::new("its `op` is none of c, u, d, r, t and m")),
-            Some(Verb::Read | Verb::Write | Verb::Update) if after == Image::Null => {
+            Some(Verb::Update) if !has_after && is_document => Ok((Verb::UpdateWithoutDocument, None)),
+            Some(verb) if verb.writes_row() && !has_after => {
                 Err(Refusal::new("it writes a row, but its `after` is null"))
             }
             Some(verb) => Ok((verb, before)),
@@ -122,6 +185,8 @@ impl RowReader<'_> {
     }
 
     /// Reads a row's fields into their targets. `outer` says how its null is encoded, which `before` and `after` may do differently.
+    ///
+    /// Returns `None` for a null, and otherwise what the row's markers ask for.
     #[inline]
     fn image<I: Input>(
         &mut self,
@@ -129,9 +194,9 @@ impl RowReader<'_> {
         outer: &Node,
         row: &Node,
         targets: &Targets,
-        deleted_field: Option<usize>,
-    ) -> Decoded<Image> {
-        let Self { settings, shape, columns, row: at_row } = self;
+        markers: Markers,
+    ) -> Decoded<Option<Verb>> {
+        let Self { settings, shape, columns, row: at_row, .. } = self;
         let mut read = |input: &mut I, node: &Node, target: Option<usize>| match target {
             Some(at) => read_field(input, node, &mut columns[at], *at_row)
                 .map_err(|refusal| refusal.within(format!("column `{}`", shape.columns[at].name))),
@@ -139,16 +204,17 @@ impl RowReader<'_> {
         };
         let start = input.mark();
         if input.is_null(outer)? {
-            return Ok(Image::Null);
+            return Ok(None);
         }
         let Wire::Struct(fields) = &row.wire else {
             input.rewind(start);
-            return read(input, outer, targets.first().copied().flatten()).map(|()| Image::Row);
+            return read(input, outer, targets.first().copied().flatten()).map(|()| Some(Verb::Write));
         };
-        let mut image = Image::Row;
+        let mut verb = Verb::Write;
+        let mut is_deleted = false;
         // The flattening transform's own fields start with two underscores.
         let unknown = |name: &str| {
-            if name.starts_with("__") || settings.exclude.contains(&stored_name(name)) {
+            if name.starts_with("__") || settings.excludes(&stored_name(name)) {
                 Ok(())
             } else {
                 Err(unknown_field(name))
@@ -156,19 +222,27 @@ impl RowReader<'_> {
         };
         input.fields(row, unknown, |input, at| {
             let node = &fields[at].node;
-            if Some(at) != deleted_field {
+            if Some(at) == markers.op {
+                let start = input.mark();
+                if let Ok(Some(op @ (Verb::Read | Verb::Create | Verb::Update | Verb::Delete))) = read_verb(input, node)
+                {
+                    verb = op;
+                }
+                input.rewind(start);
+            }
+            if Some(at) != markers.deleted {
                 return read(input, node, targets.get(at).copied().flatten());
             }
             if !input.is_null(node)? {
                 match input.scalar(node)? {
-                    Scalar::Text("true") | Scalar::Boolean(true) => image = Image::Deleted,
+                    Scalar::Text("true") | Scalar::Boolean(true) => is_deleted = true,
                     Scalar::Text("false") | Scalar::Boolean(false) => {}
                     _ => return Err(Refusal::new("its `__deleted` is neither true nor false")),
                 }
             }
             Ok(())
         })?;
-        Ok(image)
+        Ok(Some(if is_deleted { Verb::Delete } else { verb }))
     }
 
     /// Under PostgreSQL's default replica identity, a delete's other columns hold their default, or 0, "" or the epoch.
@@ -184,20 +258,12 @@ impl RowReader<'_> {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Image {
-    Null,
-    Row,
-    /// A flattened record that marks a delete.
-    Deleted,
-}
-
 fn read_verb(input: &mut impl Input, node: &Node) -> Decoded<Option<Verb>> {
     if input.is_null(node)? {
         return Ok(None);
     }
     Ok(match input.scalar(node)? {
-        Scalar::Text("c") => Some(Verb::Write),
+        Scalar::Text("c") => Some(Verb::Create),
         Scalar::Text("u") => Some(Verb::Update),
         Scalar::Text("r") => Some(Verb::Read),
         Scalar::Text("d") => Some(Verb::Delete),

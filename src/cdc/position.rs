@@ -1,12 +1,23 @@
-//! Reads a change's position out of Debezium's `source` block.
+//! Reads Debezium's `source` block: a change's position, its source table, and its place in a snapshot.
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::wire::{Decoded, Input, Node, Scalar};
+use crate::table::SnapshotMark;
 
-/// The time, then PostgreSQL's, MySQL's, SQL Server's and Oracle's fields.
-pub const POSITION_FIELDS: [&str; 11] =
-    ["ts_ms", "lsn", "file", "pos", "row", "commit_lsn", "change_lsn", "event_serial_no", "commit_scn", "scn", "txSeq"];
+#[rustfmt::skip]
+pub const POSITION_FIELDS: [&str; 16] = [
+    "ts_ms",
+    "lsn",                                          // PostgreSQL
+    "file", "pos", "row",                           // MySQL
+    "commit_lsn", "change_lsn", "event_serial_no",  // SQL Server
+    "commit_scn", "scn", "txSeq",                   // Oracle
+    "snapshot",
+    "name", "db", "schema", "table",                // The source table
+];
 const TIME: usize = 0;
 const FILE: usize = 2;
+const SNAPSHOT: usize = 11;
 /// The first of these whose first field is set makes the place. An Oracle snapshot has an `scn` alone.
 const PLACES: [std::ops::Range<usize>; 5] = [1..2, 2..5, 5..8, 8..11, 9..11];
 
@@ -16,15 +27,20 @@ pub fn roles(source: &Node) -> Vec<Option<usize>> {
 }
 
 /// Its buffers serve one message after another.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Position {
-    fields: [String; POSITION_FIELDS.len()],
+    fields: [String; SNAPSHOT],
     text: String,
+    pub snapshot: Option<SnapshotMark>,
+    /// The hashes of the parts of the source table's name, combined.
+    pub source_table: u32,
 }
 
 impl Position {
     pub fn clear(&mut self) {
         self.text.clear();
+        self.snapshot = None;
+        self.source_table = 0;
     }
 
     pub fn text(&self) -> Option<&str> {
@@ -46,6 +62,11 @@ impl Position {
                     return Ok(());
                 }
                 match input.scalar(node)? {
+                    scalar if role == SNAPSHOT => self.snapshot = snapshot_mark(scalar),
+                    Scalar::Text(name) if role > SNAPSHOT => {
+                        self.source_table ^= xxh3_64_with_seed(name.as_bytes(), role as u64) as u32
+                    }
+                    _ if role > SNAPSHOT => {}
                     Scalar::Int(number) => self.fields[role].push_str(itoa::Buffer::new().format(number)),
                     Scalar::Text(name) if role == FILE => {
                         self.fields[role].push_str(name.rsplit('.').next().unwrap_or(name))
@@ -65,5 +86,14 @@ impl Position {
         self.text.push('@');
         self.text.push_str(&self.fields[TIME]);
         Ok(())
+    }
+}
+
+fn snapshot_mark(snapshot: Scalar<'_>) -> Option<SnapshotMark> {
+    match snapshot {
+        Scalar::Text("first" | "first_in_data_collection") => Some(SnapshotMark::First),
+        Scalar::Text("last" | "last_in_data_collection") => Some(SnapshotMark::Last),
+        Scalar::Text("true") | Scalar::Boolean(true) => Some(SnapshotMark::Within),
+        _ => None,
     }
 }

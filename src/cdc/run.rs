@@ -1,5 +1,7 @@
 //! Collects records of one shape into Arrow arrays, and checks that each row can be stored.
 
+mod notes;
+
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StringArray};
@@ -7,11 +9,11 @@ use aws_lc_rs::hmac;
 
 use super::Decoder;
 use super::column::{Cell, ColumnBuilder};
-use super::framing::{self, Body};
+use super::framing::Body;
 use super::message::{RowReader, Verb};
 use super::position::Position;
 use super::records::{NEW_KEY_HEADER, OLD_KEY_HEADER, Record};
-use super::shape::{Shape, Targets};
+use super::shape::Shape;
 use super::wire::{Decoded, Refusal};
 use crate::error::Result;
 use crate::hudi::paths::{MAX_FOLDER_BYTES, write_partition_folder};
@@ -21,6 +23,13 @@ use crate::table::{Changes, Event, Note, Op};
 
 /// The ledger holds keys, as the bounds of ranges.
 pub const MAX_KEY_BYTES: usize = 4096;
+
+/// A record's key and value, where it has them.
+#[derive(Clone, Copy)]
+struct Bodies<'a, 'record> {
+    key: Option<&'a Body<'record>>,
+    value: Option<&'a Body<'record>>,
+}
 
 pub struct Run<'a> {
     decoder: &'a Decoder,
@@ -54,9 +63,11 @@ impl<'a> Run<'a> {
 
     pub fn push(&mut self, record: &Record<'_>, key: Option<&Body<'_>>, value: Option<&Body<'_>>) {
         self.position.clear();
-        match self.read(record, key, value) {
-            Ok(event) => {
-                self.is_used |= matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone);
+        match self.read(record, Bodies { key, value }) {
+            Ok(mut event) => {
+                self.is_used |= matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone) || event.lacks_document;
+                event.source_table = self.position.source_table;
+                event.key_fingerprint = self.key_fingerprint(record);
                 self.add(event);
             }
             // A tombstone that has no usable key does no harm if it only follows a delete.
@@ -67,7 +78,7 @@ impl<'a> Run<'a> {
     pub fn refuse(&mut self, record: &Record<'_>, refusal: &Refusal, op: Op) {
         self.columns.iter_mut().for_each(|column| column.truncate(self.events.len()));
         self.position.clear();
-        let note = Note { letter: self.decoder.dead_letter(record, refusal), unavailable: Vec::new(), old_key: None };
+        let note = Note { letter: self.dead_letter(record, refusal), stops: refusal.is_stop(), ..Note::default() };
         self.add(Event { note: Some(Arc::new(note)), ..Event::new(record.partition, record.offset, op) });
     }
 
@@ -85,48 +96,53 @@ impl<'a> Run<'a> {
         self.columns.iter_mut().chain([&mut self.positions]).for_each(|column| column.pad(self.events.len()));
     }
 
-    fn read(&mut self, record: &Record<'_>, key: Option<&Body<'_>>, value: Option<&Body<'_>>) -> Decoded<Event> {
-        let (shape, row) = (&*self.shape, self.events.len());
-        let mut reader = RowReader { settings: &self.decoder.settings, shape, columns: &mut self.columns, row };
-        let verb = value
-            .zip(shape.value.as_ref())
-            .map(|(body, value)| reader.value(value, body, &mut self.position))
-            .transpose()?;
+    fn read(&mut self, record: &Record<'_>, bodies: Bodies<'_, '_>) -> Decoded<Event> {
+        let shape = &*self.shape;
+        let row = self.events.len();
+        let mut reader = RowReader::new(&self.decoder.settings, shape, &mut self.columns, row);
+        let value = bodies.value.zip(shape.value.as_ref());
+        let verb = value.map(|(body, value)| reader.value(value, body, &mut self.position)).transpose()?;
         let op = match verb {
-            Some(Verb::Read | Verb::Write | Verb::Update) => Op::Upsert,
+            Some(Verb::Read | Verb::Write | Verb::Create | Verb::Update) => Op::Upsert,
             Some(Verb::Delete) => Op::Delete,
+            Some(Verb::UpdateWithoutDocument) => Op::Skip,
             Some(Verb::Truncate) => return Ok(Event::new(record.partition, record.offset, Op::Truncate)),
             Some(Verb::Ignore) => return Ok(Event::new(record.partition, record.offset, Op::Skip)),
             None => Op::Tombstone,
         };
-        match key.zip(shape.key.as_ref()) {
+        match bodies.key.zip(shape.key.as_ref()) {
             None if self.decoder.settings.key.is_empty() => {
                 return Err(Refusal::new("its Kafka key is null; give the source table a primary key, or set `key`"));
             }
-            Some((body, key)) if op != Op::Upsert && key.is_complete => reader.key(key, body, &key.all)?,
-            // A key column that the value lacks comes from the Kafka key, as a router's shard does.
-            Some((body, key))
-                if op == Op::Upsert && key.all.iter().flatten().any(|&at| reader.columns[at].len() == row) =>
-            {
-                let is_lacking = |at: &usize| reader.columns[*at].len() == row;
-                let lacking: Targets = key.all.iter().map(|target| target.filter(is_lacking)).collect();
-                reader.key(key, body, &lacking)?
-            }
+            Some((body, key)) if op == Op::Upsert => reader.lacking_key_columns(key, body)?,
+            Some((body, key)) if key.is_complete => reader.key(key, body, &key.all)?,
             _ => {}
         }
+        let has_old_row = reader.has_old_row;
         self.check_key(row)?;
-        if op == Op::Delete && key.is_some() {
+        if op == Op::Delete && bodies.key.is_some() {
             self.check_deleted_key(row)?;
         }
 
         let mut event = Event::new(record.partition, record.offset, op);
-        if op == Op::Upsert {
-            self.check_row(row)?;
-            event.note = if verb == Some(Verb::Read) { None } else { self.note_placeholders(record, row) };
-            event.is_update = verb == Some(Verb::Update);
-        } else {
-            event.gives_up_key = record.header(NEW_KEY_HEADER).is_some();
+        let mut unavailable = Vec::new();
+        match op {
+            Op::Skip => return Ok(Event { lacks_document: true, ..event }),
+            Op::Upsert => {
+                self.check_row(row)?;
+                event.is_update = verb == Some(Verb::Update);
+                event.is_create = matches!(verb, Some(Verb::Create | Verb::Read));
+                event.has_other_key = bodies.key.is_some() && !self.has_whole_kafka_key(bodies);
+                event.lacks_old_row = !has_old_row && (event.is_update || record.header(OLD_KEY_HEADER).is_some());
+                if verb == Some(Verb::Read) {
+                    event.snapshot = self.position.snapshot;
+                } else {
+                    unavailable = self.placeholder_columns();
+                }
+            }
+            _ => event.gives_up_key = record.header(NEW_KEY_HEADER).is_some(),
         }
+        event.note = self.note(record, bodies, &event, has_old_row, unavailable);
         Ok(event)
     }
 
@@ -178,40 +194,6 @@ impl<'a> Run<'a> {
             }
             _ => Ok(()),
         }
-    }
-
-    #[inline]
-    fn note_placeholders(&self, record: &Record<'_>, row: usize) -> Option<Arc<Note>> {
-        let is_unavailable = |at: &&usize| self.decoder.placeholder.is_at(&self.columns[**at], row);
-        self.shape.large_columns.iter().find(is_unavailable)?;
-        let unavailable: Vec<String> = self
-            .shape
-            .large_columns
-            .iter()
-            .filter(is_unavailable)
-            .map(|&at| self.shape.columns[at].name.clone())
-            .collect();
-        let reason = format!(
-            "the source left out the unchanged `{}`, and the table has no earlier row to take it from",
-            unavailable.join("`, `")
-        );
-        let old_key = record.header(OLD_KEY_HEADER).and_then(|header| self.key_in_header(header));
-        Some(Arc::new(Note { letter: self.decoder.dead_letter(record, &Refusal::new(reason)), unavailable, old_key }))
-    }
-
-    /// The header is JSON, with or without a schema, whatever the messages are.
-    fn key_in_header(&self, header: &[u8]) -> Option<(Vec<u8>, u64)> {
-        let members = framing::members(header).ok()?;
-        let body = Body::Json(framing::unwrap(&members).map_or(header, |(_, payload)| payload.as_bytes()).into());
-        let key = self.shape.key.as_ref().filter(|key| key.is_complete)?;
-        let mut alone = Self::new(self.decoder, self.shape.clone(), 1);
-        RowReader { settings: &self.decoder.settings, shape: &self.shape, columns: &mut alone.columns, row: 0 }
-            .key(key, &body, &key.all)
-            .ok()?;
-        alone.is_used = true;
-        alone.add(Event::new(0, 0, Op::Delete));
-        let changes = alone.finish().ok()?;
-        Some((changes.sort_keys.value(0).to_vec(), changes.key_hash(0)?))
     }
 
     pub fn finish(self) -> Result<Changes> {

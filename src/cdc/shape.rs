@@ -12,6 +12,8 @@ use crate::schema::{Column, Kind, Schema, stored_name};
 
 /// Marks a delete in a flattened record.
 pub const DELETED_FIELD: &str = "__deleted";
+/// Holds the `op` of a flattened record, with `add.fields=op`.
+pub const OP_FIELD: &str = "__op";
 /// MongoDB's `after` is one string of extended JSON, which becomes this column.
 const DOCUMENT_COLUMN: &str = "document";
 
@@ -25,6 +27,8 @@ pub struct Shape {
     pub value: Option<ValueShape>,
     pub key: Option<KeyShape>,
     pub key_columns: Vec<usize>,
+    /// Where the table's key lacks some of the Kafka key's columns: those columns, which tell the source's rows apart.
+    pub identity: Option<Arc<[String]>>,
     pub excluded: Arc<[String]>,
     pub hashed: Vec<usize>,
     pub partition_columns: Vec<usize>,
@@ -41,7 +45,14 @@ pub struct ValueShape {
     pub for_upsert: Targets,
     /// The ordering value, and the key unless the Kafka key has it. All else in a delete may be made up.
     pub for_delete: Targets,
-    pub deleted_field: Option<usize>,
+    pub markers: Markers,
+}
+
+/// The fields of a flattened record that say what it does.
+#[derive(Clone, Copy, Default)]
+pub struct Markers {
+    pub deleted: Option<usize>,
+    pub op: Option<usize>,
 }
 
 pub struct Envelope {
@@ -90,7 +101,8 @@ impl Shape {
 
         let find = |name: &String| columns.iter().position(|column| column.name == *name);
         let find_all = |names: &[String]| names.iter().filter_map(find).collect::<Vec<usize>>();
-        let (key_columns, hashed) = (find_all(&key_names), find_all(&settings.hash));
+        let key_columns = find_all(&key_names);
+        let hashed: Vec<usize> = (0..columns.len()).filter(|&at| settings.hashes(&columns[at].name)).collect();
         if let (Some(absent), Some(_)) = (key_names.iter().find(|name| find(name).is_none()), &value) {
             return Err(Refusal::new(format!("the rows lack the key column `{absent}`")));
         }
@@ -106,17 +118,23 @@ impl Shape {
             value.for_delete = value.for_upsert.iter().map(|target| target.filter(is_read)).collect();
         }
 
+        let is_enveloped = value.as_ref().is_some_and(|value| value.envelope.is_some());
+        let kafka_key = key.iter().flat_map(|key| key.node.fields()).map(|field| stored_name(&field.name));
+        let identity: Arc<[String]> =
+            kafka_key.filter(|name| is_enveloped && !key_names.contains(name) && find(name).is_some()).collect();
+
         let mut stored = columns.clone();
         hashed.iter().for_each(|&at| stored[at].kind = Kind::String);
         let key_names = if key_columns.len() == key_names.len() { key_names } else { Vec::new() };
         let can_be_large =
             |at: &usize| matches!(columns[*at].kind, Kind::String | Kind::Bytes | Kind::List(_) | Kind::Map(_));
         Ok(Self {
-            excluded: value.iter().flat_map(ValueShape::names).filter(|name| settings.exclude.contains(name)).collect(),
+            excluded: value.iter().flat_map(ValueShape::names).filter(|name| settings.excludes(name)).collect(),
             schema: Arc::new(Schema { labels_key: settings.labels_key(), ..Schema::new(stored, key_names) }),
             partition_columns: find_all(&settings.partition_by).into_iter().filter(|at| !hashed.contains(at)).collect(),
             large_columns: (0..columns.len()).filter(|at| can_be_large(at) && !key_columns.contains(at)).collect(),
             ordering: ordering.map(|at| (at, default_of(value.as_ref(), at, &columns[at].kind))),
+            identity: Some(identity).filter(|names| !names.is_empty()),
             columns,
             value,
             key,
@@ -176,28 +194,33 @@ impl ValueShape {
         };
         let image = envelope.as_ref().and(value.field("after").or(value.field("before")));
         let mut row = image.map_or(value, |field| &field.node).clone();
-        let mut deleted_field = None;
+        let mut markers = Markers::default();
         let mut for_upsert = Vec::new();
         match &mut row.wire {
             Wire::Struct(fields) => {
                 for (at, field) in fields.iter_mut().enumerate() {
                     let name = stored_name(&field.name);
                     let marks_deletes = envelope.is_none() && field.name == DELETED_FIELD;
-                    deleted_field = deleted_field.or(marks_deletes.then_some(at));
-                    let is_stored = !marks_deletes && !settings.exclude.contains(&name);
+                    let marks_op = envelope.is_none() && field.name == OP_FIELD;
+                    markers.deleted = markers.deleted.or(marks_deletes.then_some(at));
+                    markers.op = markers.op.or(marks_op.then_some(at));
+                    // Without schemas, `__op` is read even if `columns` does not make a column of it.
+                    let is_undeclared =
+                        matches!((&field.node.wire, &field.node.logical), (Wire::Untyped, Logical::Plain));
+                    let is_stored = !(marks_deletes || (marks_op && is_undeclared) || settings.excludes(&name));
                     for_upsert
                         .push(is_stored.then(|| add_field(settings, &name, &mut field.node, columns)).transpose()?);
                 }
             }
             Wire::Text if envelope.is_some() => {
-                let is_stored = !settings.exclude.iter().any(|name| name == DOCUMENT_COLUMN);
+                let is_stored = !settings.excludes(DOCUMENT_COLUMN);
                 for_upsert.push(
                     is_stored.then(|| add_column(columns, Column::new(DOCUMENT_COLUMN, Kind::String))).transpose()?,
                 );
             }
             _ => return Err(Refusal::new("its value is no struct")),
         }
-        Ok(Self { envelope, row, for_upsert, for_delete: Vec::new(), deleted_field })
+        Ok(Self { envelope, row, for_upsert, for_delete: Vec::new(), markers })
     }
 }
 
@@ -231,7 +254,7 @@ impl KeyShape {
             let in_row = columns.iter().position(|column| column.name == name);
             let target = match in_row {
                 _ if !names.contains(&name) => None,
-                _ if settings.exclude.contains(&name) => {
+                _ if settings.excludes(&name) => {
                     return Err(Refusal::new(format!("`exclude` names the key column `{name}`; use `hash`")));
                 }
                 Some(_) => {

@@ -63,7 +63,12 @@ impl Committer {
             self.plan().await?;
             self.compactor.until_idle().await;
         }
+        // A table that has asked about a snapshot takes no record until it has the answer.
+        self.writer.review(None, done).await?;
+        let seen_before = self.table().state().cursor.seen();
         self.writer.commit(&mut self.pending.parts, force, done).await?;
+        let is_drained = force == Force::Drained && self.pending.parts.is_empty();
+        self.writer.review(is_drained.then_some(&seen_before), done).await?;
         self.pending.memory =
             self.pending.parts.iter().map(|part| self.table().env().memory.reserve(part.bytes())).collect();
         self.plan().await
@@ -79,6 +84,7 @@ impl Committer {
     /// For a table whose commits are made without it: plans what is due, and waits while the logs are over their cap.
     pub async fn catch_up(&mut self) -> Result<()> {
         self.table().refresh().await?;
+        self.writer.review(None, &mut Committed::default()).await?;
         self.plan().await?;
         if compact::is_over_cap(&self.table().state()) {
             self.compactor.until_idle().await;
@@ -86,10 +92,11 @@ impl Committer {
         Ok(())
     }
 
-    /// Returns once no compaction is due or pending.
+    /// For the end of the records: judges what awaited it, and returns once no compaction is due or pending.
     pub async fn finish_compactions(&mut self) -> Result<()> {
         loop {
-            self.work(Batch::default(), Force::No).await?;
+            let done = self.work(Batch::default(), Force::Drained).await?;
+            done.warn_of_dead_letters(&self.table().state().settings.name);
             if self.compactor.is_idle() {
                 return Ok(());
             }

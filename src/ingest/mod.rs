@@ -34,7 +34,7 @@ use crate::config::TableConfig;
 use crate::env::{Env, Reservation};
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::{Inbox, Message, Progress, Subscription, Witness};
-use crate::table::write::{Committed, Force, Origin, Writer};
+use crate::table::write::{Committed, Force, Origin, Writer, awaits_end_of_topic};
 use crate::table::{Changes, Table, position};
 use buffer::Buffer;
 pub use committer::Committer;
@@ -50,7 +50,7 @@ pub use upsert::{UpsertOptions, UpsertProgress, check_rows, upsert, upsert_to};
 const FILES_PER_SECOND: u32 = 200;
 /// How often an idle table looks at its ledger, and at the age of its logs.
 const IDLE_INTERVAL: Duration = Duration::from_secs(15);
-/// How long a key change waits for its delete, once the topic has no more to read.
+/// How long a record waits for one in another partition, such as a key change's delete, once the topic has no more.
 const KEY_CHANGE_WAIT: Duration = Duration::from_secs(10);
 
 /// Why a pipeline ended, if no error ended it.
@@ -109,6 +109,9 @@ pub async fn run(
 ) -> Result<Ending> {
     let Subscription { origin, progress, inbox, witness } = subscription;
     let (env, max_records) = (table.env(), config.commit_records.unwrap_or(usize::MAX));
+    let mut writer = Writer::new(table, origin.clone(), max_records);
+    // A table that has stopped to ask about a snapshot asks again at once.
+    writer.review(None, &mut Committed::default()).await?;
     let compactor = Arc::new(Compactor::new(table.clone()));
     let mut compacting = JoinSet::new();
     compacting.spawn(compactor.clone().run());
@@ -119,7 +122,7 @@ pub async fn run(
         witness,
         buffer: Buffer::new(max_records, env.memory.batch_bytes()),
         health: Health::default(),
-        committer: Some(Committer::new(Writer::new(table, origin.clone(), max_records), compactor)),
+        committer: Some(Committer::new(writer, compactor)),
         job: JoinSet::new(),
         job_began: Instant::now(),
         in_job: (0, None),
@@ -310,9 +313,10 @@ impl Pipeline {
         if held != before.held || held.iter().any(has_moved) {
             self.force_at = None;
         }
+        let wants_drained = awaits_end_of_topic(&state.cursor.seen());
         if !held.is_empty() {
-            tracing::debug!(table = state.settings.name, "partitions {held:?} wait for the other half of a key change");
+            tracing::debug!(table = state.settings.name, "partitions {held:?} wait for a record in another");
         }
-        self.progress.send_replace(Progress { stored: state.cursor.offsets.clone(), held, wants_drained: false });
+        self.progress.send_replace(Progress { stored: state.cursor.offsets.clone(), held, wants_drained });
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Archive, Consumer, Erasure, Floor, Lease, Redirect, Savepoint};
+use super::{Archive, Consumer, Counted, Erasure, Floor, Lease, Redirect, Savepoint, Seen};
 use crate::config::Settings;
 use crate::hudi::Instant;
 use crate::hudi::timeline::Action;
@@ -32,6 +32,7 @@ pub struct TableChange {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "an entry holds a few changes, so their size does not matter")]
 pub enum Change {
     /// Creates the table, or changes its settings.
     Configure(Arc<Settings>),
@@ -150,11 +151,14 @@ pub struct Commit {
     /// The keys that ceased to exist, apart from those that only moved.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub deletes: Vec<Arc<DataFile>>,
-    /// Rows that gave up their key, for the other half of the key change.
+    /// Rows that are no longer live, and that a later record may need.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kept_rows: Option<Arc<DataFile>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dead_letters: Option<Arc<DataFile>>,
+    /// In a rollup: the records that it counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counted: Option<Counted>,
     /// The paths of the files of dead letters that this commit replayed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub replayed: Vec<String>,
@@ -225,6 +229,7 @@ impl Commit {
             .chain(&self.deletes)
             .chain(&self.kept_rows)
             .chain(&self.dead_letters)
+            .chain(self.counted.iter().map(|counted| &counted.file))
             .chain(self.side_files.iter().flat_map(SideFiles::all).filter(|file| file.instant == self.instant))
     }
 }
@@ -281,6 +286,15 @@ pub struct Cursor {
     /// In a group: the transaction topic has nothing before these offsets that is still needed.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub boundaries: Offsets,
+    /// `None` until a record teaches the table something.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seen: Option<Arc<Seen>>,
+}
+
+impl Cursor {
+    pub fn seen(&self) -> Arc<Seen> {
+        self.seen.clone().unwrap_or_default()
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -305,7 +319,7 @@ pub struct Derivation {
     pub sources: BTreeMap<String, Instant>,
 }
 
-/// The last truncate. Older rows may still be waiting in other partitions.
+/// The latest truncate in the source's order. Older rows may still be waiting in other partitions.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Truncate {
     pub partition: i32,

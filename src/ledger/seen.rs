@@ -69,8 +69,10 @@ pub struct SeenSnapshots {
     pub earliest: Option<String>,
     /// The latest row that was marked as a snapshot's first.
     pub opened: Option<String>,
-    /// The start of the latest snapshot that has ended.
-    pub ended: Option<String>,
+    /// The run that ended the latest finished snapshot.
+    pub ended: Option<SnapshotRun>,
+    /// The last row of the snapshot before that one.
+    pub ended_before: Option<String>,
     /// The start of the latest snapshot that the stored rows have been held against.
     pub settled: Option<String>,
     /// Whether the snapshot that has ended lacks stored rows, so that the table waits for an answer.
@@ -82,8 +84,9 @@ pub struct SeenSnapshots {
 /// A partition's latest unbroken run of snapshot rows.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SnapshotRun {
-    /// The position of its first row.
-    pub start: String,
+    /// The positions of its first and its last row.
+    pub first: String,
+    pub last: String,
     pub last_offset: i64,
     pub is_over: bool,
 }

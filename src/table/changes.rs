@@ -48,18 +48,38 @@ pub struct Event {
     pub gives_up_key: bool,
     /// The source says that the row existed before.
     pub is_update: bool,
+    /// The source says that the row is new, or has read it for a snapshot.
+    pub is_create: bool,
+    pub snapshot: Option<SnapshotMark>,
+    /// An update or a key change whose source did not say what the row was, and so may have left large values out.
+    pub lacks_old_row: bool,
+    /// MongoDB's update without its document. It is an [`Op::Skip`] that has a key.
+    pub lacks_document: bool,
+    /// It has a Kafka key, which is not the table's key.
+    pub has_other_key: bool,
+    /// A hash of the name of its source table, or 0 if it names none.
+    pub source_table: u32,
+    /// A hash of its Kafka key's bytes, or 0 if it has none. Even a record that cannot be decoded has one.
+    pub key_fingerprint: u64,
     pub note: Option<Arc<Note>>,
 }
 
 /// What few records need.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Note {
     /// The dead letter that the record becomes if it cannot be stored.
     pub letter: DeadLetter,
+    /// Whether it stops the table instead, because the config is at fault and not the record.
+    pub stops: bool,
     /// The columns that hold a placeholder, because the source left out an unchanged value.
     pub unavailable: Vec<String>,
     /// In the create half of a key change: the old key's sort key and hash.
     pub old_key: Option<(Vec<u8>, u64)>,
+    /// In an update that changes the table's key and not Kafka's: the delete of the key that the row had.
+    pub former_key: Option<Changes>,
+    /// In a delete whose key two rows may share: the row that it removes.
+    pub old_row: Option<Changes>,
+    pub key_doubt: Option<KeyDoubt>,
 }
 
 /// Why a record's key may not name one row of the source.
@@ -76,22 +96,60 @@ pub enum KeyDoubt {
 impl Note {
     /// For a row from no topic, whose file lacks these columns. They keep their values, and are null under a new key.
     pub fn lacking(columns: Vec<String>) -> Self {
-        Self { letter: DeadLetter::default(), unavailable: columns, old_key: None }
+        Self { unavailable: columns, ..Self::default() }
+    }
+
+    fn bytes(&self) -> usize {
+        let rows: usize = self.former_key.iter().chain(&self.old_row).map(Changes::bytes).sum();
+        size_of::<Self>() + self.letter.bytes() + rows
     }
 }
 
 impl Event {
     pub fn new(partition: i32, offset: i64, op: Op) -> Self {
-        Self { partition, offset, op, gives_up_key: false, is_update: false, note: None }
+        Self {
+            partition,
+            offset,
+            op,
+            gives_up_key: false,
+            is_update: false,
+            is_create: false,
+            snapshot: None,
+            lacks_old_row: false,
+            lacks_document: false,
+            has_other_key: false,
+            source_table: 0,
+            key_fingerprint: 0,
+            note: None,
+        }
     }
 
     pub fn refuse(&mut self, letter: DeadLetter) {
-        (self.op, self.note) = (Op::Refused, Some(Arc::new(Note { letter, unavailable: Vec::new(), old_key: None })));
+        self.op = Op::Refused;
+        self.note = Some(Arc::new(Note { letter, ..Note::default() }));
     }
 
-    /// Whether storing it takes values from an earlier row.
+    /// Whether storing it takes a look at an earlier row.
     pub fn needs_old_row(&self) -> bool {
-        self.gives_up_key || (self.op == Op::Upsert && self.note.is_some())
+        let is_plain_tombstone = |note: &Note| note.key_doubt == Some(KeyDoubt::Plain);
+        let has_question = self.op != Op::Refused && self.note.as_deref().is_some_and(|note| !is_plain_tombstone(note));
+        self.gives_up_key || has_question
+    }
+
+    /// The record as a dead letter. Without a note it has only its coordinates, since its bytes were not kept.
+    pub fn letter(&self, topic: &str, reason: String) -> DeadLetter {
+        match &self.note {
+            Some(note) => DeadLetter { reason, ..note.letter.clone() },
+            None => DeadLetter {
+                topic: topic.into(),
+                partition: self.partition,
+                offset: self.offset,
+                reason,
+                redacted: true,
+                key_fingerprint: Some(self.key_fingerprint),
+                ..DeadLetter::default()
+            },
+        }
     }
 }
 
@@ -176,8 +234,8 @@ impl Changes {
 
     /// The memory that it takes until it is committed, a commit's working space included.
     pub fn bytes(&self) -> usize {
-        const WORKING_BYTES: usize = 120;
-        let notes: usize = self.events.iter().flat_map(|event| &event.note).map(|note| note.letter.bytes()).sum();
+        const WORKING_BYTES: usize = 136;
+        let notes: usize = self.events.iter().flat_map(|event| &event.note).map(|note| note.bytes()).sum();
         const ARRAY_BYTES: usize = 300;
         let keys = span(self.sort_keys.value_offsets())
             + span(self.record_keys.value_offsets())

@@ -4,21 +4,115 @@
 //! by `:`, such as PostgreSQL's `26605584` or MySQL's `2:117894:0`.
 //!
 //! Positions settle only what Kafka's order cannot, since no source's places rise in all cases.
+//!
+//! Places and times can disagree, for two reasons that look alike:
+//!
+//! - The source was restored or replaced, and counts its places from the start again. The times are right.
+//! - The time is not that of the log. MySQL stamps a statement when it starts, so a `TRUNCATE` that waits for a
+//!   transaction is logged after rows with later times. A snapshot is stamped by the connector, table by table. The
+//!   places are right.
 
 use std::cmp::Ordering;
 
-/// A source that is restored or replaced counts its places from the start again. So where the times disagree with the
-/// places by more than this, the times are right. Less than this is a coarse or stepping clock.
-const RESTART_MS: u64 = 2000;
+use crate::ledger::Seen;
 
-/// `None` if they have nothing in common to compare.
-pub fn order(a: Option<&str>, b: Option<&str>) -> Option<Ordering> {
-    let ((a_place, a_time), (b_place, b_time)) = (split(a?), split(b?));
-    let has_places = !a_place.is_empty() && !b_place.is_empty();
-    match a_time.zip(b_time) {
-        Some((a, b)) if !has_places || a.abs_diff(b) > RESTART_MS => Some(a.cmp(&b)),
-        _ => has_places.then(|| numbers(a_place).cmp(numbers(b_place))),
+/// Times that differ by less than this prove nothing, since clocks are coarse and can step.
+pub const CLOCK_SLACK_MS: u64 = 2000;
+/// No statement is taken to wait longer than this. It is MariaDB's `lock_wait_timeout`.
+const LONGEST_WAIT_MS: u64 = 24 * 3600 * 1000;
+
+/// A position's text, taken apart.
+#[derive(Debug, Clone, Copy)]
+pub struct Position<'a> {
+    pub text: &'a str,
+    pub place: &'a str,
+    pub time_ms: Option<i64>,
+}
+
+impl<'a> Position<'a> {
+    pub fn parse(text: &'a str) -> Self {
+        match text.rsplit_once('@') {
+            Some((place, time)) => Self { text, place, time_ms: time.parse().ok() },
+            None => Self { text, place: text, time_ms: None },
+        }
     }
+
+    /// Whether its place is one number, as PostgreSQL's LSN is.
+    pub fn is_lsn(self) -> bool {
+        !self.place.is_empty() && !self.place.contains(':')
+    }
+
+    /// The number of its binlog file, if its place is a file, an offset and a row.
+    pub fn binlog_file(self) -> Option<u64> {
+        let (file, rest) = self.place.split_once(':')?;
+        (rest.matches(':').count() == 1).then(|| file.parse().ok())?
+    }
+
+    /// `None` unless both have a place.
+    pub fn order_by_place(self, other: Position<'_>) -> Option<Ordering> {
+        let has_places = !self.place.is_empty() && !other.place.is_empty();
+        has_places.then(|| numbers(self.place).cmp(numbers(other.place)))
+    }
+}
+
+/// Compares positions by what a table has learnt of its source.
+#[derive(Debug, Clone, Default)]
+pub struct Chronology {
+    restarted_ms: Option<i64>,
+    /// The place that the rows of the topic's first snapshot share.
+    initial_snapshot: Option<String>,
+}
+
+impl Chronology {
+    pub fn of(seen: &Seen) -> Self {
+        let initial = seen.snapshots.as_ref().and_then(|snapshots| snapshots.initial.as_deref());
+        let place = initial.map(|text| Position::parse(text).place).filter(|place| !place.is_empty());
+        Self { restarted_ms: seen.restarted_ms, initial_snapshot: place.map(String::from) }
+    }
+
+    /// `None` if they have nothing in common to compare.
+    pub fn order(&self, a: Option<&str>, b: Option<&str>) -> Option<Ordering> {
+        self.compare(Position::parse(a?), Position::parse(b?))
+    }
+
+    pub fn precedes(&self, a: Option<&str>, b: Option<&str>) -> bool {
+        self.order(a, b) == Some(Ordering::Less)
+    }
+
+    /// Whether `a` is earlier than `b` in the same log. Only that can overrule the order within a Kafka partition.
+    pub fn precedes_in_log(&self, a: Option<&str>, b: Option<&str>) -> bool {
+        let by_place = a.zip(b).and_then(|(a, b)| Position::parse(a).order_by_place(Position::parse(b)));
+        by_place == Some(Ordering::Less) && self.precedes(a, b)
+    }
+
+    #[inline]
+    pub fn compare(&self, a: Position<'_>, b: Position<'_>) -> Option<Ordering> {
+        let by_place = a.order_by_place(b);
+        let Some((a_ms, b_ms)) = a.time_ms.zip(b.time_ms) else { return by_place };
+        let by_time = a_ms.cmp(&b_ms);
+        let Some(by_place) = by_place.filter(|&by_place| by_place != by_time) else { return Some(by_time) };
+
+        // A transaction that was open during the first snapshot has a lower place than it, and still comes after it.
+        let is_initial = |position: Position<'_>| self.initial_snapshot.as_deref() == Some(position.place);
+        if by_time != Ordering::Equal && is_initial(a) != is_initial(b) {
+            return Some(if is_initial(a) { Ordering::Less } else { Ordering::Greater });
+        }
+        let apart_ms = a_ms.abs_diff(b_ms);
+        let places_decide = apart_ms <= CLOCK_SLACK_MS || (apart_ms <= LONGEST_WAIT_MS && self.share_binlog(a, b));
+        Some(if places_decide { by_place } else { by_time })
+    }
+
+    /// Whether two places are near each other in a binlog that is not known to have started again around them.
+    fn share_binlog(&self, a: Position<'_>, b: Position<'_>) -> bool {
+        let is_near_restart =
+            self.restarted_ms.zip(a.time_ms).is_some_and(|(restart, time)| restart.abs_diff(time) <= LONGEST_WAIT_MS);
+        !is_near_restart && a.binlog_file().zip(b.binlog_file()).is_some_and(|(a, b)| a.abs_diff(b) <= 1)
+    }
+}
+
+/// The order of two positions, by nothing but themselves. `None` if they have nothing in common to compare.
+pub fn order(a: Option<&str>, b: Option<&str>) -> Option<Ordering> {
+    Chronology::default().order(a, b)
 }
 
 pub fn precedes(a: Option<&str>, b: Option<&str>) -> bool {
@@ -26,11 +120,7 @@ pub fn precedes(a: Option<&str>, b: Option<&str>) -> bool {
 }
 
 pub fn time_ms(position: Option<&str>) -> Option<i64> {
-    split(position?).1
-}
-
-fn split(position: &str) -> (&str, Option<i64>) {
-    position.rsplit_once('@').map_or((position, None), |(place, time)| (place, time.parse().ok()))
+    Position::parse(position?).time_ms
 }
 
 /// Decimal or hex digits compare by their count first.
@@ -51,6 +141,9 @@ mod tests {
             ("0000002a:00000758@", "000000a0:00000001@"),
             ("@100", "7@101"),
             ("900000@100", "5@60000"),
+            ("2:900:0@60000", "2:950:0@100"),
+            ("2:900:0@60000", "3:4:0@100"),
+            ("70:900:0@100", "1:4:0@60000"),
         ] {
             assert!(precedes(Some(earlier), Some(later)) && !precedes(Some(later), Some(earlier)), "{earlier} {later}");
         }

@@ -10,8 +10,8 @@ use crate::config::{CompactOn, Settings};
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::ledger::{
-    Archive, Change, Commit, Consumer, Cursor, DataFile, Entry, Erasure, Floor, GroupFile, Lease, Owners, Redirect,
-    Runner, Savepoint, SideFiles, SortKey, Stage, Summary,
+    Archive, Change, Commit, Consumer, Counted, Cursor, DataFile, Entry, Erasure, Floor, GroupFile, Lease, Owners,
+    Redirect, Runner, Savepoint, SideFiles, SortKey, Stage, Summary,
 };
 use crate::schema::Schema;
 
@@ -53,6 +53,9 @@ pub struct State {
     pub aborted: BTreeSet<Instant>,
     #[serde(flatten)]
     pub side: SideFiles,
+    /// In a rollup: the records of its latest commits, oldest first, so that one sent again is not counted again.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub counted: Vec<Counted>,
     /// The writer that the others wait for, and the entry in which it last asked.
     pub reservation: Option<(String, u64)>,
     pub consumers: BTreeMap<String, Consumer>,
@@ -264,6 +267,7 @@ impl State {
             }
         }
         (self.last_commit, self.last_summary) = (commit.instant, Some(commit.summary(self.entry)));
+        self.remember_counted(commit);
         self.cursor = commit.cursor.clone();
         (self.reservation, self.is_handed_back) = (None, commit.hands_back);
         self.erasures.extend(commit.erasures.iter().cloned());
@@ -307,20 +311,31 @@ impl State {
         Ok(())
     }
 
+    fn remember_counted(&mut self, commit: &Commit) {
+        // A restore that rewinds takes records out of the sums, so they must count when they are read again.
+        if commit.offsets.is_empty() && commit.cursor.offsets != self.cursor.offsets {
+            self.counted.clear();
+        }
+        self.counted.extend(commit.counted.clone());
+        self.counted.drain(..self.counted.len().saturating_sub(REMEMBERED_FILES));
+    }
+
     fn remember(&mut self, commit: &Commit) {
         let side = &mut self.side;
         side.dead_letters.retain(|file| !commit.replayed.iter().any(|path| path == file.path()));
         side.dead_letters.extend(commit.dead_letters.clone());
-        match (&commit.replaced, commit.offsets.is_empty()) {
-            (None, _) => side.remembered_deletes.extend(commit.deletes.iter().cloned()),
-            // A truncate starts the table afresh.
-            (Some(_), false) => side.remembered_deletes.clear(),
-            (Some(_), true) => {}
+        let is_truncate = commit.replaced.is_some() && !commit.offsets.is_empty();
+        if commit.replaced.is_none() {
+            side.remembered_deletes.extend(commit.deletes.iter().cloned());
+        } else if is_truncate && commit.cursor.truncate.as_ref().is_none_or(|truncate| truncate.position.is_none()) {
+            // Without a position, no delete can be told to be later than the truncate.
+            side.remembered_deletes.clear();
         }
         side.kept_rows.extend(commit.kept_rows.clone());
 
         let horizon = commit.instant.plus_ms(-self.settings.remember_deletes_ms());
-        let orders_by_deletes = self.settings.ordering_field.is_some() || !self.cursor.settles_at.is_empty();
+        let has_backlog = !self.cursor.settles_at.is_empty() || self.cursor.seen().is_catching_up;
+        let orders_by_deletes = self.settings.ordering_field.is_some() || has_backlog;
         forget(&mut side.remembered_deletes, if orders_by_deletes { horizon } else { commit.instant });
         forget(&mut side.kept_rows, horizon);
     }
@@ -328,7 +343,8 @@ impl State {
     /// Every file that it needs, apart from filters.
     pub fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
         let planned = self.plans.values().flat_map(|plan| &plan.slices);
-        self.slices.values().chain(planned).flat_map(|slice| slice.files()).chain(self.side.all())
+        let counted = self.counted.iter().map(|counted| &counted.file);
+        self.slices.values().chain(planned).flat_map(|slice| slice.files()).chain(self.side.all()).chain(counted)
     }
 
     /// Where the table is, if it is no longer here.

@@ -128,3 +128,111 @@ fn events_that_a_connector_sends_again_leave_the_same_table() {
         lake.expect(&topic, json!([[2, "c", 1], [5, "b", null]]));
     });
 }
+
+#[test]
+fn positions_decide_in_a_topic_that_grew_before_it_was_first_read() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("id:int64 v:string");
+        topic.on(3).at(900).upsert(json!([1, "new"])).delete(json!([2])).upsert(json!([3, "new"]));
+        topic.on(0).at(100).upsert(json!([1, "old"])).upsert(json!([2, "old"]));
+        lake.expect(&topic, json!([[1, "new"], [3, "new"]]));
+        // A new process has no keys in memory.
+        lake.expect(topic.delete(json!([3])).upsert(json!([4, "old"])), json!([[1, "new"], [3, "new"], [4, "old"]]));
+    });
+}
+
+#[test]
+fn positions_decide_among_records_with_no_kafka_key() {
+    Lake::in_any_commits("key = \"id\"", |lake| {
+        lake.ingest_report("no-key-order").ok();
+        assert_eq!(lake.rows(), json!([[1, "new"]]));
+    });
+    Lake::in_any_commits("key = \"id\"", |lake| {
+        let mut topic = Topic::new("id:int64 v:string");
+        topic.is_keyless = true;
+        topic.on(2).at(30).upsert(json!([1, "new"]));
+        topic.on(0).at(10).upsert(json!([1, "old"])).at(30).upsert(json!([1, "new"])).at(10).upsert(json!([1, "old"]));
+        lake.expect(&topic, json!([[1, "new"]]));
+    });
+}
+
+#[test]
+fn a_change_during_the_first_snapshot_is_later_than_its_rows_whatever_their_time() {
+    Lake::in_any_commits("key = \"id\"", |lake| {
+        let mut topic = Topic::new("id:int64 v:string");
+        topic.is_keyless = true;
+        topic.snapshot(&[(0, json!([1, "old"]))]);
+        topic.time_ms -= 60_000;
+        lake.expect(topic.on(1).upsert(json!([1, "new"])), json!([[1, "new"]]));
+    });
+}
+
+#[test]
+fn the_latest_truncate_counts_whichever_is_read_last() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("id:int64");
+        topic.on(0).at(5).upsert(json!([1])).at(40).truncate();
+        topic.on(1).at(20).truncate().at(30).upsert(json!([2])).at(50).upsert(json!([3]));
+        lake.expect(&topic, json!([[3]]));
+    });
+}
+
+fn in_binlog(topic: &mut Topic, file: u32, offset: i64, seconds: i64) -> &mut Topic {
+    let time_ms = topic.time_ms + seconds * 1000;
+    topic.source = Some(json!({"ts_ms": time_ms, "file": format!("binlog.{file:06}"), "pos": offset, "row": 0}));
+    topic
+}
+
+#[test]
+fn a_truncate_that_waited_for_a_transaction_removes_its_rows() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("id:int64");
+        in_binlog(topic.on(1), 2, 500, 5).upsert(json!([1]));
+        in_binlog(topic.on(0), 2, 900, 0).truncate();
+        in_binlog(topic.on(2), 2, 600, 600).upsert(json!([2]));
+        in_binlog(topic.on(2), 3, 4, 600).upsert(json!([3]));
+        lake.expect(&topic, json!([[3]]));
+    });
+}
+
+#[test]
+fn a_binlog_that_starts_again_loses_no_row_to_an_old_truncate() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("id:int64");
+        in_binlog(topic.on(1), 2, 500, 0).upsert(json!([1]));
+        in_binlog(topic.on(0), 2, 900, 0).truncate();
+        in_binlog(topic.on(1), 1, 100, 60).upsert(json!([2]));
+        in_binlog(topic.on(2), 2, 100, 70).upsert(json!([3]));
+        lake.expect(&topic, json!([[2], [3]]));
+    });
+}
+
+#[test]
+fn a_truncate_of_one_shard_removes_no_row_of_another() {
+    let shard = |topic: &mut Topic, name: &str| topic.source_extras = json!({"schema": "public", "table": name});
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("id:int64");
+        shard(&mut topic, "orders_1");
+        topic.upsert(json!([1]));
+        shard(&mut topic, "orders_2");
+        topic.upsert(json!([2])).truncate();
+        lake.expect_with_letters(&topic, json!([[1], [2]]), &[2]);
+    });
+
+    let lake = Lake::new("");
+    let mut topic = Topic::new("id:int64");
+    shard(&mut topic, "orders_1");
+    lake.expect(topic.upsert(json!([1])).at(500).truncate(), json!([]));
+    shard(&mut topic, "orders_2");
+    lake.expect(topic.on(1).at(200).upsert(json!([2])), json!([[2]]));
+}
+
+#[test]
+fn a_row_that_is_made_anew_starts_its_ordering_values_again() {
+    Lake::in_any_commits(ORDERED, |lake| {
+        let mut topic = versions();
+        topic.event("c", json!([1, 5, "old"])).delete(json!([1, 5, "old"])).event("c", json!([1, 1, "new"]));
+        topic.event("c", json!([2, 5, "old"])).delete(json!([2, 0, ""])).event("c", json!([2, 1, "new"]));
+        lake.expect(topic.upsert(json!([2, 2, "newer"])), json!([[1, 1, "new"], [2, 2, "newer"]]));
+    });
+}

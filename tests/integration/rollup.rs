@@ -124,3 +124,26 @@ fn what_cannot_be_rolled_up_is_refused() {
     lake.configure("rollup = { n = \"max\" }");
     lake.ingest(&topic).fails(2, &["`rollup`", "put it back"]);
 }
+
+#[test]
+fn a_record_that_the_connector_sends_again_counts_once() {
+    Lake::in_any_commits("rollup = { n = \"sum\" }", |lake| {
+        let mut topic = Topic::new("id:int64 n:int32");
+        for _ in 0..2 {
+            topic.at(100).upsert(json!([1, 1])).upsert(json!([2, 10])).delete(json!([2])).upsert(json!([2, 20]));
+            lake.expect(topic.upsert(json!([1, 1])), json!([[1, 2], [2, 20]]));
+        }
+        lake.expect(topic.upsert(json!([1, 1])), json!([[1, 3], [2, 20]]));
+    });
+}
+
+#[test]
+fn different_rows_at_one_position_all_count() {
+    Lake::in_any_commits("key = \"page\"\nrollup = { n = \"sum\" }", |lake| {
+        let mut topic = Topic::new("id:int64 page:string n:int32");
+        for id in [1, 2, 3, 2, 3] {
+            topic.at(100).event("c", json!([id, "home", 1]));
+        }
+        lake.expect(&topic, json!([[3, "home", 3]]));
+    });
+}

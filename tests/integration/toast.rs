@@ -1,8 +1,10 @@
 //! Values that PostgreSQL leaves out of an update.
 
-use serde_json::json;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde_json::{Value, json};
 
-use crate::support::{Lake, PLACEHOLDER, Topic};
+use crate::support::{Lake, PLACEHOLDER, Topic, field};
 
 fn documents() -> Topic {
     Topic::new("id:int64 title:string body:string")
@@ -38,10 +40,16 @@ fn a_key_change_keeps_its_value_whichever_half_comes_first() {
 }
 
 #[test]
-fn a_key_change_whose_delete_never_comes_takes_the_stored_row() {
-    let mut topic = documents();
-    topic.upsert(json!([1, "a", "long"])).on(1).take_key(&json!([1]), json!([2, "b", PLACEHOLDER]));
-    Lake::in_any_commits("", |lake| lake.expect(&topic, json!([[1, "a", "long"], [2, "b", "long"]])));
+fn a_key_change_whose_delete_has_not_come_is_a_dead_letter_until_it_has() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = documents();
+        topic.upsert(json!([1, "a", "older"])).on(1).at(500).take_key(&json!([1]), json!([2, "a", PLACEHOLDER]));
+        lake.expect_with_letters(&topic, json!([[1, "a", "older"]]), &[0]);
+        topic.on(0).at(400).upsert(json!([1, "a", "newer"])).at(500).give_up_key(json!([1]), &json!([2]));
+        lake.ingest(&topic).ok();
+        lake.run("dead-letters replay TABLE").ok();
+        lake.expect(&topic, json!([[2, "a", "newer"]]));
+    });
 }
 
 #[test]
@@ -90,4 +98,74 @@ fn a_bad_line_leaves_a_key_change_waiting_for_the_rest_of_the_file() {
     lake.run("ingest --config varved.toml cut").fails(1, &["line 3"]);
     topic.on(0).at(400).upsert(json!([1, "a", "newer"])).at(500).give_up_key(json!([1]), &json!([2]));
     lake.expect(&topic, json!([[2, "a", "newer"]]));
+}
+
+#[test]
+fn no_value_is_taken_from_a_row_that_has_missed_a_dead_letter() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = documents();
+        topic.upsert(json!([1, "a", "first"])).upsert(json!([2, "a", "other"])).upsert(json!([1, {}, "second"]));
+        topic.upsert(json!([1, "c", PLACEHOLDER])).upsert(json!([2, "c", PLACEHOLDER]));
+        lake.expect_with_letters(&topic, json!([[1, "a", "first"], [2, "c", "other"]]), &[2, 3]);
+
+        topic.at(500).give_up_key(json!([1]), &json!([3])).at(500).take_key(&json!([1]), json!([3, "c", PLACEHOLDER]));
+        topic.upsert(json!([1, "d", "whole"])).upsert(json!([1, "e", PLACEHOLDER]));
+        lake.expect_with_letters(&topic, json!([[1, "e", "whole"], [2, "c", "other"]]), &[2, 3, 7]);
+    });
+}
+
+#[test]
+fn a_placeholder_takes_the_value_of_an_update_that_lost_on_the_ordering_field() {
+    Lake::in_any_commits("ordering_field = \"version\"", |lake| {
+        let mut topic = Topic::new("id:int64 version:int64 body:string");
+        lake.expect(topic.upsert(json!([1, 5, "a"])).upsert(json!([1, 3, "b"])), json!([[1, 5, "a"]]));
+        topic.upsert(json!([1, 4, PLACEHOLDER])).upsert(json!([1, 6, PLACEHOLDER]));
+        lake.expect(&topic, json!([[1, 6, "b"]]));
+        lake.expect(topic.upsert(json!([1, 7, "c"])).upsert(json!([1, 8, PLACEHOLDER])), json!([[1, 8, "c"]]));
+    });
+}
+
+#[test]
+fn a_placeholder_waits_for_the_partition_that_its_key_has_left() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = documents();
+        topic.on(0).at(10).upsert(json!([1, "a", "older"])).on(1).at(30).upsert(json!([1, "c", PLACEHOLDER]));
+        lake.expect(topic.on(0).at(20).upsert(json!([1, "b", "newer"])), json!([[1, "c", "newer"]]));
+    });
+}
+
+/// A topic whose column `v` has no placeholder, with a large value for it.
+fn types_without_placeholder() -> [(Topic, Value); 2] {
+    let mut vectors = Topic::new("id:int64 n:int64");
+    vectors.columns.push(json!({"field": "v", "type": "array", "items": field("", "double")}));
+    let scans = Topic::new("id:int64 n:int64 v:string");
+    let bytes: Vec<u8> = (0..3000).map(|at| (at * 7) as u8).collect();
+    [(vectors, vec![1.5; 600].into()), (scans, BASE64.encode(bytes).into())]
+}
+
+#[test]
+fn a_null_over_a_large_value_stops_the_table_until_it_is_answered() {
+    for (mut topic, large) in types_without_placeholder() {
+        topic.upsert(json!([1, 1, large])).upsert(json!([2, 1, null])).upsert(json!([1, 2, null]));
+        for (answer, value) in [("unchanged", &large), ("null", &Value::Null)] {
+            let lake = Lake::new(if answer == "null" { "commit_records = 1" } else { "" });
+            lake.ingest(&topic).fails(1, &["offset 2", "`v`", "--large-nulls unchanged", "--large-nulls null"]);
+            assert_eq!(lake.rows(), json!([[1, 1, large], [2, 1, null]]));
+            lake.run(&format!("answer TABLE --large-nulls {answer}")).ok();
+            lake.expect(&topic, json!([[1, 2, value], [2, 1, null]]));
+        }
+        Lake::new("large_nulls = \"unchanged\"").expect(&topic, json!([[1, 2, large], [2, 1, null]]));
+    }
+}
+
+#[test]
+fn a_null_that_cannot_be_an_unchanged_value_is_stored() {
+    let [(mut topic, large), _] = types_without_placeholder();
+    topic.upsert(json!([1, 1, large])).update(json!([1, 1, large]), json!([1, 2, null]));
+    topic.upsert(json!([2, 1, [1.5]])).upsert(json!([2, 2, null]));
+    Lake::new("").expect(&topic, json!([[1, 2, null], [2, 2, null]]));
+
+    let mut texts = documents();
+    texts.upsert(json!([1, "a", "Long prose. ".repeat(400)])).upsert(json!([1, "b", null]));
+    Lake::new("").expect(&texts, json!([[1, "b", null]]));
 }

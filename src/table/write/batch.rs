@@ -11,10 +11,10 @@ use foldhash::HashMap;
 use crate::error::Result;
 use crate::hudi::Instant;
 use crate::hudi::key::{self, KeyCodec, Sortable};
-use crate::schema::{Schema, arrow_schema, meta};
+use crate::schema::{Schema, arrow_schema, conform, meta};
 use crate::table::changes::write_seqno;
 use crate::table::rows::{KeySet, Keyed, batch_bytes, constant};
-use crate::table::{Changes, Event};
+use crate::table::{Changes, Event, Note};
 
 /// A row's place. Places order as the records were read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,22 +34,66 @@ pub fn source_of(fills: &Fills, at: At, column: usize) -> At {
 
 pub struct Batch {
     pub schema: Arc<Schema>,
-    /// The records, and after them any stored rows that were looked up.
+    /// The records, then the deletes of the keys that updates gave up, then any rows that are only looked at.
     parts: Vec<Changes>,
     record_parts: usize,
+    change_parts: usize,
+    /// By record: the rows that its note has.
+    former_keys: HashMap<At, At>,
+    old_rows: HashMap<At, At>,
     pub fills: Fills,
 }
 
 impl Batch {
     pub fn new(schema: Arc<Schema>, parts: Vec<Changes>) -> Self {
-        Self { schema, record_parts: parts.len(), parts, fills: HashMap::default() }
+        Self {
+            schema,
+            record_parts: parts.len(),
+            change_parts: parts.len(),
+            parts,
+            former_keys: HashMap::default(),
+            old_rows: HashMap::default(),
+            fills: HashMap::default(),
+        }
     }
 
-    /// Gives every part the batch's schema.
+    /// Gives every part the batch's schema, and adds the rows that the records' notes have.
     pub fn conform(&mut self) -> Result<()> {
         let parts = std::mem::take(&mut self.parts).into_iter();
         self.parts = parts.map(|part| part.conformed(&self.schema)).collect::<Result<_>>()?;
+        let noted: Vec<(At, Arc<Note>)> =
+            self.records().filter_map(|at| Some((at, self.event(at).note.clone()?))).collect();
+        self.former_keys = self.add_noted(&noted, |note| note.former_key.as_ref());
+        self.change_parts = self.parts.len();
+        self.old_rows = self.add_noted(&noted, |note| note.old_row.as_ref());
         Ok(())
+    }
+
+    /// A row that the batch's schema cannot hold is left out, since it can be no stored row.
+    fn add_noted(&mut self, noted: &[(At, Arc<Note>)], pick: fn(&Note) -> Option<&Changes>) -> HashMap<At, At> {
+        let schema = self.schema.clone();
+        let columns = arrow_schema(&schema.columns);
+        let conformed = |row: &Changes| {
+            let rows = conform(&row.rows, &columns).ok()?;
+            let row = Changes::new(schema.clone(), true, row.events.clone(), rows, row.positions.clone()).ok()?;
+            row.key_hash(0).map(|_| row)
+        };
+        let add = |(record, note): &(At, Arc<Note>)| Some((*record, self.add_stored(conformed(pick(note)?)?).next()?));
+        noted.iter().filter_map(add).collect()
+    }
+
+    pub fn record_parts(&self) -> &[Changes] {
+        &self.parts[..self.record_parts]
+    }
+
+    /// The delete of the key that an update gave up.
+    pub fn former_key(&self, update: At) -> Option<At> {
+        self.former_keys.get(&update).copied()
+    }
+
+    /// The row that a delete says it removes.
+    pub fn old_row(&self, delete: At) -> Option<At> {
+        self.old_rows.get(&delete).copied()
     }
 
     /// The places of the records, in the order of reading.
@@ -62,6 +106,20 @@ impl Batch {
         let rows = stored.len();
         self.parts.push(stored);
         places(self.parts.len() - 1, rows)
+    }
+
+    /// Adds a copy of a row, as if it were from another partition.
+    pub fn add_copy(&mut self, at: At, partition: i32) -> At {
+        let (part, row) = self.locate(at);
+        let mut copy = part.slice(row, row + 1);
+        copy.events[0].partition = partition;
+        self.parts.push(copy);
+        At { part: self.parts.len() as u32 - 1, row: 0 }
+    }
+
+    /// Whether it is new with this commit: a record, or the delete that one implies.
+    pub fn is_change(&self, at: At) -> bool {
+        (at.part as usize) < self.change_parts
     }
 
     pub fn is_record(&self, at: At) -> bool {

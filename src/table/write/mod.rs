@@ -10,28 +10,40 @@
 //! 6. `attempt` again: decide the commit in the ledger, with its offsets.
 
 mod attempt;
+mod backlog;
 mod batch;
 mod check;
+mod counted;
 mod cut;
 mod epochs;
 mod files;
 mod first;
+mod large;
 mod load;
 mod moments;
+mod observe;
 mod preview;
 mod progress;
+mod refusals;
+mod remove;
 mod replace;
 mod resolve;
 mod rewrite;
 mod rollup;
 mod route;
+mod scene;
 mod sequence;
+mod sightings;
+mod snapshots;
+mod survey;
 mod transact;
+mod truncate;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::position::Chronology;
 use super::rows::Reader;
 use super::state::State;
 use super::turn::Turn;
@@ -41,18 +53,20 @@ use crate::env::Backoff;
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::hudi::timeline::Action;
-use crate::ledger::{Commit, Cursor, DataFile, Truncate};
+use crate::ledger::{Commit, Cursor, DataFile, Seen};
 use crate::schema::{Growth, Schema};
 use attempt::Attempt;
+pub use backlog::{Answer, awaits_end_of_topic};
 use batch::Batch;
 pub use check::check_settings;
 use cut::Cut;
 pub use epochs::Epochs;
 pub use progress::Origin;
 pub use replace::Replacement;
-use resolve::{Resolved, Rules};
+use resolve::{Beyond, Resolved, Rules, Stop};
 pub use route::new_group_id;
 pub use sequence::Force;
+use sightings::Sightings;
 
 /// Commits to one table. It holds no lock: the ledger settles any race.
 pub struct Writer {
@@ -129,6 +143,7 @@ impl Writer {
             if pending.iter().flat_map(|part| &part.events).all(|event| waiting.contains(&event.partition)) {
                 return Ok(());
             }
+            truncate::screen(&state, pending);
             let max_records = stops_after.take().unwrap_or(self.max_records);
             let cut = Cut::of(&state, pending, max_records, self.table.env().memory.batch_bytes())?;
             if self.reshape(&state, &cut).await? {
@@ -140,7 +155,8 @@ impl Writer {
                 continue;
             }
             let (is_whole, records_before) = (cut.is_whole, done.records);
-            let held = match self.commit_rows(&state, cut, Rules::Stream(force), done).await? {
+            let beyond = if force == Force::No { Beyond::new() } else { progress::beyond(pending, &cut.parts) };
+            let held = match self.commit_rows(&state, cut, Rules::Stream(force, beyond), done).await? {
                 Outcome::Held(held) => held,
                 Outcome::StopsAfter(records) => {
                     stops_after = Some(records);
@@ -205,20 +221,6 @@ impl Writer {
             .await
     }
 
-    async fn truncate(&mut self, state: &Arc<State>, record: &Changes) -> Result<()> {
-        let event = &record.events[0];
-        let truncate = Truncate {
-            partition: event.partition,
-            offset: event.offset,
-            position: record.position(0).map(String::from),
-        };
-        let mut replacement = self.begin_replacement(state, &state.schema).await?;
-        (replacement.commit.cursor, replacement.commit.offsets) = self.origin.advance(state, [(record, 0)].into_iter());
-        replacement.rewrite(Some(&truncate)).await?;
-        replacement.commit.cursor.truncate = Some(truncate);
-        self.replace(replacement).await
-    }
-
     async fn commit_rows(
         &mut self,
         state: &Arc<State>,
@@ -228,46 +230,29 @@ impl Writer {
     ) -> Result<Outcome> {
         let table = self.table.clone();
         let reader = Reader::new(&table, &cut.schema)?;
-        let (is_stream, is_replay) = (matches!(rules, Rules::Stream(_)), matches!(rules, Rules::Replay { .. }));
-        let cursor = self.origin.cursor_before(state);
-        let resolved = Arc::new(
-            resolve::resolve(&reader, state, cursor, Batch::new(cut.schema.clone(), cut.parts), &rules).await?,
-        );
+        let (is_stream, is_replay) = (matches!(rules, Rules::Stream(..)), matches!(rules, Rules::Replay { .. }));
+        let batch = Batch::new(cut.schema.clone(), cut.parts);
+        let resolved = Arc::new(resolve::resolve(&reader, state, &self.origin, batch, &rules).await?);
         let held = Outcome::Held(resolved.held_from.keys().copied().collect());
-        if state.settings.on_bad_record == OnBadRecord::Stop
-            && !is_replay
-            && let Some((before, letter)) = resolved.first_dead_letter()
-        {
-            return if before == 0 { Err(cut::stopped_by(letter)) } else { Ok(Outcome::StopsAfter(before)) };
-        }
-
-        if let Some(overflow) = &resolved.overflow {
-            let (before, event) = (
-                resolved.batch.records().take_while(|&at| at != overflow.at).count(),
-                resolved.batch.event(overflow.at),
-            );
-            let cause = format!("the sum of `{}` no longer fits its type", overflow.column);
-            return match (is_stream, before) {
-                (false, _) => Err(Error::input(cause)),
-                (true, 0) => Err(Error::input(format!(
-                    "partition {} offset {}: {cause}; skip the record with `varved seek`",
-                    event.partition, event.offset
-                ))),
-                (true, _) => Ok(Outcome::StopsAfter(before)),
-            };
+        let stops_at_letters = state.settings.on_bad_record == OnBadRecord::Stop && !is_replay;
+        if let Some((records_before, error)) = first_stop(&resolved, stops_at_letters) {
+            return if is_stream && records_before > 0 { Ok(Outcome::StopsAfter(records_before)) } else { Err(error) };
         }
 
         let mut commit = Commit { cursor: state.cursor.clone(), ..Commit::default() };
         match rules {
             Rules::Replay { path, .. } => commit.replayed.push(path),
             Rules::Batch(derived) => commit.cursor.derived = derived,
-            Rules::Stream(_) => {}
+            Rules::Stream(..) => {}
         }
         if is_stream {
             (commit.cursor, commit.offsets) = self.origin.advance(state, resolved.records());
             if commit.offsets.is_empty() {
                 return Ok(held);
             }
+            self.origin.remember(&mut commit.cursor, resolved.seen.clone());
+        } else if resolved.seen != Seen::default() {
+            commit.cursor.seen = Some(Arc::new(resolved.seen.clone()));
         }
         if is_stream || cut.schema != state.schema {
             commit.cursor.schema_position = cut.schema_position;
@@ -278,12 +263,23 @@ impl Writer {
         let routes = route::route(&reader, state, &resolved).await?;
         let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
         files::write(&table, state, &attempt, &resolved, &routes, &mut commit).await?;
+        let chronology = Chronology::of(&resolved.seen);
+        commit.counted = counted::store(&table, &attempt, &chronology, &resolved.batch, &resolved.counted).await?;
         let files = commit.data_files().count();
         self.decide(state, commit).await?;
 
-        done.instant = attempt.instant;
+        let instant = attempt.instant;
+        done.instant = instant;
         done.add(&resolved, files, routes.probes);
         done.refused_again.extend(resolved.dead_letters.iter().filter(|_| is_replay).cloned());
+        if is_stream && self.origin.may_scatter_keys(&resolved.seen) {
+            let (table, state, resolved) = (table.clone(), state.clone(), resolved.clone());
+            let note_keys = move || {
+                Sightings::add(&table, &state, instant, &resolved);
+                Ok(())
+            };
+            self.table.env().cpu.run(note_keys).await?;
+        }
         for group in routes.groups.iter().filter(|_| !state.settings.is_copy_on_write()) {
             if let Some(slice) = &group.slice {
                 index::note_log(&table, slice, attempt.instant, group.new_keys.clone()).await?;
@@ -291,6 +287,15 @@ impl Writer {
         }
         Ok(held)
     }
+}
+
+/// The first record at which the table stops: how many come before it, and why it stops.
+fn first_stop(resolved: &Resolved, stops_at_letters: bool) -> Option<(usize, Error)> {
+    let records_before = |stop: &Stop| resolved.batch.records().take_while(|&at| at != stop.at).count();
+    let question = resolved.stop.as_ref().map(|stop| (records_before(stop), stop.error.clone()));
+    let letter = if stops_at_letters { resolved.first_dead_letter() } else { None };
+    let letter = letter.map(|(records_before, letter)| (records_before, cut::stopped_by(letter)));
+    question.into_iter().chain(letter).min_by_key(|(records_before, _)| *records_before)
 }
 
 impl Committed {
@@ -310,6 +315,12 @@ impl Committed {
         meter.time_commit(took);
     }
 
+    pub fn warn_of_dead_letters(&self, table: &str) {
+        if let Some(letter) = &self.first_dead_letter {
+            tracing::warn!(table, "{} record(s) became dead letters, the first at {letter}", self.dead_letters);
+        }
+    }
+
     fn add(&mut self, resolved: &Resolved, files: usize, probes: usize) {
         self.records += resolved.records().count();
         let upserts = resolved.winners.iter().filter(|&&at| resolved.is_upsert(at)).count();
@@ -317,9 +328,12 @@ impl Committed {
         self.deletes += (resolved.winners.len() - upserts) as u64;
         self.files += files;
         self.probes += probes;
-        self.dead_letters += resolved.dead_letters.len();
-        self.first_dead_letter =
-            self.first_dead_letter.take().or_else(|| resolved.dead_letters.first().map(DeadLetter::describe));
+        self.add_dead_letters(&resolved.dead_letters);
         self.superseded.extend(&resolved.superseded);
+    }
+
+    fn add_dead_letters(&mut self, letters: &[DeadLetter]) {
+        self.dead_letters += letters.len();
+        self.first_dead_letter = self.first_dead_letter.take().or_else(|| letters.first().map(DeadLetter::describe));
     }
 }

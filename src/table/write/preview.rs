@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::batch::Batch;
 use super::cut::Cut;
-use super::resolve::{Rules, resolve};
+use super::resolve::{Beyond, Rules, resolve};
 use super::{Force, Origin, progress};
 use crate::error::Result;
 use crate::schema::Growth;
@@ -28,8 +28,8 @@ impl Table {
             return self.scan(state, Selection::default()).await;
         };
         let (reader, batch) = (Reader::new(self, &schema)?, Batch::new(schema.clone(), parts));
-        let resolved = resolve(&reader, &state, origin.cursor_before(&state), batch, &Rules::Stream(Force::No)).await?;
-        if resolved.overflow.is_some() {
+        let resolved = resolve(&reader, &state, origin, batch, &Rules::Stream(Force::No, Beyond::new())).await?;
+        if resolved.stop.is_some() {
             return self.scan(state, Selection::default()).await;
         }
         let upserts: Vec<_> =

@@ -1,10 +1,12 @@
 //! Offsets: which records are stored already, and how far a commit moves the table.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::Epochs;
+use super::resolve::Beyond;
 use crate::error::Result;
-use crate::ledger::{Cursor, OffsetRange, Offsets};
+use crate::ledger::{Cursor, OffsetRange, Offsets, Seen};
 use crate::table::state::State;
 use crate::table::{Changes, Op, Table};
 
@@ -42,6 +44,24 @@ impl Origin {
         cursor.topic_id = cursor.topic_id.or(self.topic_id.clone());
         cursor.cluster_id = cursor.cluster_id.or(self.cluster_id.clone());
         cursor
+    }
+
+    /// Whether these offsets reach the end that a partition had when reading began. Files do not say where they end.
+    pub(super) fn is_read(&self, offsets: &Offsets, partition: i32) -> bool {
+        self.ends.get(&partition).is_some_and(|end| offsets.get(&partition) >= Some(end))
+    }
+
+    /// Whether a key may lie in two partitions, as far as their number tells.
+    pub(super) fn may_scatter_keys(&self, seen: &Seen) -> bool {
+        self.starts.len() != 1 && !seen.furthest.is_empty()
+    }
+
+    /// Gives the cursor of a commit of the topic's records what the table has learnt from them.
+    pub(super) fn remember(&self, cursor: &mut Cursor, mut seen: Seen) {
+        let has_backlog =
+            self.ends.is_empty() || self.ends.keys().any(|&partition| !self.is_read(&cursor.offsets, partition));
+        seen.is_catching_up = has_backlog && self.may_scatter_keys(&seen);
+        cursor.seen = Some(Arc::new(seen));
     }
 
     /// The cursor after these records, and the ranges that they cover. Offsets rise, but may have gaps.
@@ -90,6 +110,18 @@ pub fn drop_stored(pending: &mut Vec<Changes>, stored: &Offsets) -> Result<()> {
         *part = part.filter(is_new)?;
     }
     Ok(())
+}
+
+/// Where each partition goes on after `taken`, which is a start of `pending`.
+pub fn beyond(pending: &[Changes], taken: &[Changes]) -> Beyond {
+    let records = pending.iter().flat_map(|part| (0..part.len()).map(move |row| (part, row)));
+    let mut firsts = Beyond::new();
+    for (part, row) in records.skip(taken.iter().map(Changes::len).sum()) {
+        if let Some(position) = part.position(row) {
+            firsts.entry(part.events[row].partition).or_insert_with(|| position.into());
+        }
+    }
+    firsts
 }
 
 /// Puts the records of some partitions after all others. Each partition keeps its own order.

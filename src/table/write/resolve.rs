@@ -2,9 +2,8 @@
 //!
 //! Every merge rule is settled here, before the commit, so stock readers only ever need "the last commit wins".
 //!
-//! For most keys the last record wins, and nothing is read. A key is *tangled* if its result depends on what is stored,
-//! or on more than Kafka's order. The stored rows of tangled keys are looked up together, and `sequence` plays their
-//! records one by one.
+//! For most keys the last record wins, and nothing is read. `survey` finds the others, which are tangled. Their stored rows
+//! are looked up together, and `sequence` plays their records one by one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,23 +11,46 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use super::batch::{At, Batch};
-use super::rollup::{self, Overflow};
-use super::sequence::{Force, Known, Sequence};
-use crate::error::Result;
-use crate::hudi::key;
-use crate::ledger::{Cursor, DataFile, Derivation, Erasure, Offsets, Truncate};
-use crate::table::rows::{FastKey, KeySet, Keyed, Reader};
+use super::counted::{self, Tally};
+use super::refusals::Refusals;
+use super::scene::Scene;
+use super::sequence::{Force, Kept, Known, Played, Sequence};
+use super::sightings::{Sightings, Suspects};
+use super::survey::Survey;
+use super::{Origin, observe, rollup};
+use crate::env::lock;
+use crate::error::{Error, Result};
+use crate::ledger::{DataFile, Derivation, Offsets, Seen};
+use crate::table::position::Chronology;
+use crate::table::rows::{KeySet, Keyed, Reader};
 use crate::table::state::State;
-use crate::table::{Changes, DeadLetter, Op, position};
+use crate::table::{Changes, DeadLetter, Op};
+
+/// By partition: the position of the first record that has been read and is left for a later commit.
+pub type Beyond = BTreeMap<i32, String>;
 
 /// What the records of a commit are.
+#[derive(Clone)]
 pub enum Rules {
     /// The topic's next. They move the offsets.
-    Stream(Force),
+    Stream(Force, Beyond),
     /// Rows from no topic, and in a derived table what they bring it up to.
     Batch(Option<Derivation>),
     /// One file's dead letters, which are older than their place in the batch says, and the deletes committed since.
     Replay { path: String, deletes: Vec<Arc<DataFile>> },
+}
+
+/// A record that the table cannot pass.
+pub struct Stop {
+    pub at: At,
+    pub error: Error,
+}
+
+impl Stop {
+    /// The one that was read first.
+    pub fn first(known: Option<Self>, other: Self) -> Option<Self> {
+        known.into_iter().chain([other]).min_by_key(|stop| stop.at)
+    }
 }
 
 pub struct Resolved {
@@ -36,30 +58,31 @@ pub struct Resolved {
     /// In key order.
     pub winners: Vec<At>,
     pub keys: Arc<KeySet>,
-    /// Each is the delete half of a key change, and the row that it removed. In key order.
+    /// The rows to keep, in key order. Of each pair, the first gives the offset and position, and the second the values.
     pub kept: Vec<(At, At)>,
     pub dead_letters: Vec<DeadLetter>,
     /// By partition, the first offset that this commit leaves out.
     pub held_from: Offsets,
     pub superseded: Vec<(i32, i64)>,
+    /// In a rollup: the records that count, each with its fingerprint.
+    pub counted: Vec<(At, u64)>,
+    /// What the table has learnt once this is committed.
+    pub seen: Seen,
     /// With one, the rest is void.
-    pub overflow: Option<Overflow>,
+    pub stop: Option<Stop>,
 }
 
 impl Resolved {
     /// The records that the commit covers, in the order of reading.
     pub fn records(&self) -> impl Iterator<Item = (&Changes, usize)> {
-        self.batch.records().filter(|&at| !is_held(&self.batch, &self.held_from, at)).map(|at| self.batch.locate(at))
+        covered(&self.batch, &self.held_from)
     }
 
     /// The first dead letter in the order of reading, and how many records come before it.
     pub fn first_dead_letter(&self) -> Option<(usize, &DeadLetter)> {
         self.dead_letters.first()?;
-        self.batch.records().enumerate().find_map(|(before, at)| {
-            let place = (self.batch.event(at).partition, self.batch.event(at).offset);
-            let found = self.dead_letters.binary_search_by_key(&place, |letter| (letter.partition, letter.offset));
-            Some((before, &self.dead_letters[found.ok()?]))
-        })
+        let mut records = self.batch.records().enumerate();
+        records.find_map(|(before, at)| Some((before, letter_of(&self.dead_letters, &self.batch, at)?)))
     }
 
     pub fn is_upsert(&self, at: At) -> bool {
@@ -67,64 +90,104 @@ impl Resolved {
     }
 }
 
+/// A record's letter, among letters that are sorted by partition and offset.
+fn letter_of<'a>(letters: &'a [DeadLetter], batch: &Batch, at: At) -> Option<&'a DeadLetter> {
+    let place = (batch.event(at).partition, batch.event(at).offset);
+    let found = letters.binary_search_by_key(&place, |letter| (letter.partition, letter.offset));
+    Some(&letters[found.ok()?])
+}
+
 fn is_held(batch: &Batch, held_from: &Offsets, at: At) -> bool {
     !held_from.is_empty()
         && held_from.get(&batch.event(at).partition).is_some_and(|&first| batch.event(at).offset >= first)
 }
 
-/// The records that change a row, sorted out.
-struct Survey {
-    /// In key order, and within a key in the order of reading.
-    sorted: Vec<At>,
-    /// For each key: where its records end in `sorted`, and whether it is tangled.
-    keys: Vec<(u32, bool)>,
-    /// The records of tangled keys, in the order of reading.
-    tangled: Vec<At>,
-    /// The tangled keys, and the old keys that their records name.
-    wanted: Arc<KeySet>,
-    old_keys: Arc<KeySet>,
-    refused: Vec<At>,
-    superseded: Vec<At>,
+fn covered<'a>(batch: &'a Batch, held_from: &'a Offsets) -> impl Iterator<Item = (&'a Changes, usize)> {
+    batch.records().filter(|&at| !is_held(batch, held_from, at)).map(|at| batch.locate(at))
+}
+
+/// A batch that has been sorted out, and not yet held against any stored row.
+struct Surveyed {
+    batch: Batch,
+    scene: Scene,
+    survey: Survey,
+    tally: Tally,
 }
 
 pub async fn resolve(
     reader: &Reader,
     state: &Arc<State>,
-    cursor: Cursor,
-    mut batch: Batch,
+    origin: &Origin,
+    batch: Batch,
     rules: &Rules,
 ) -> Result<Resolved> {
-    let cpu = reader.table.env().cpu;
-    let is_replay = matches!(rules, Rules::Replay { .. });
-    let all_tangled = is_replay || state.settings.reads_stored_rows() || !cursor.settles_at.is_empty();
-    let before = state.clone();
+    let mut surveyed = survey(reader, state, origin, batch, rules).await?;
+    let known = look_up(reader, &mut surveyed, rules).await?;
+    let rules = rules.clone();
+    reader.table.env().cpu.run(move || finish(surveyed, known, &rules)).await
+}
+
+async fn survey(
+    reader: &Reader,
+    state: &Arc<State>,
+    origin: &Origin,
+    mut batch: Batch,
+    rules: &Rules,
+) -> Result<Surveyed> {
+    let counted = counted::load(&reader.table, state, &Chronology::of(&state.cursor.seen()), &batch).await?;
+    let sightings = Sightings::cached(&reader.table, state);
+    let state = state.clone();
+    let origin = origin.clone();
+    let rules = rules.clone();
     let sort_out = move || {
         batch.conform()?;
-        Ok((Survey::of(&batch, &cursor, &before.erasures, all_tangled, is_replay), batch))
+        let tally = if state.settings.rollup.is_empty() { Tally::default() } else { Tally::of(&batch, &counted) };
+        let scene = Scene::new(state, &origin, &batch, &rules);
+        let sightings = sightings.as_deref().map(lock);
+        // Another commit may have added to them meanwhile, and dropped older ones.
+        let sightings = sightings.as_deref().filter(|sightings| sightings.are_of(&scene.state));
+        let suspects = Suspects::new(&scene.chronology, &scene.seen_before.furthest, sightings, scene.is_scattered);
+        let survey = Survey::of(&batch, &scene, &suspects, &tally.repeats);
+        Ok(Surveyed { batch, scene, survey, tally })
     };
-    let (survey, mut batch) = cpu.run(sort_out).await?;
+    reader.table.env().cpu.run(sort_out).await
+}
 
+/// Adds to the batch what is stored of the tangled keys.
+async fn look_up(reader: &Reader, surveyed: &mut Surveyed, rules: &Rules) -> Result<Known> {
+    let Surveyed { batch, scene, survey, .. } = surveyed;
     let mut known = Known::default();
-    if !survey.tangled.is_empty() {
-        let mut add = |rows: Vec<Keyed>, op: Op| -> Result<Vec<At>> {
-            let mut places = Vec::new();
-            for stored in rows {
-                let stored = Changes::from_stored(batch.schema.clone(), stored, op)?;
-                places.extend(batch.add_stored(stored));
-            }
-            Ok(places)
-        };
-        let live: Vec<Keyed> = reader.find(state, &survey.wanted).await?.into_iter().map(|found| found.rows).collect();
-        let absent = Arc::new(without(&survey.wanted, &live));
-        let deletes = if let Rules::Replay { deletes, .. } = rules { deletes } else { &state.side.remembered_deletes };
-        known.current =
-            [add(live, Op::Upsert)?, add(reader.find_in(deletes.clone(), &absent).await?, Op::Delete)?].concat();
-        for file in &state.side.kept_rows {
-            known.kept.extend(add(reader.all_in_log(file.clone(), &survey.old_keys).await?, Op::Upsert)?);
-        }
+    if survey.tangled.is_empty() {
+        return Ok(known);
     }
-    let (state, force) = (state.clone(), if let Rules::Stream(force) = rules { *force } else { Force::All });
-    cpu.run(move || finish(batch, survey, &known, &state, force, is_replay)).await
+    let state = &scene.state;
+    let (replayed, deletes) = match rules {
+        Rules::Replay { path, deletes } => (Some(path.as_str()), deletes),
+        _ => (None, &state.side.remembered_deletes),
+    };
+    let live: Vec<Keyed> = reader.find(state, &survey.wanted).await?.into_iter().map(|found| found.rows).collect();
+    let absent = Arc::new(without(&survey.wanted, &live));
+    known.current = add_stored(batch, live, Op::Upsert)?;
+    let deleted = add_stored(batch, reader.find_in(deletes.clone(), &absent).await?, Op::Delete)?;
+    // A truncate starts the table afresh, so a delete from before it keeps nothing out.
+    known.current.extend(deleted.into_iter().filter(|&at| !scene.is_truncated(batch, at)));
+    for file in &state.side.kept_rows {
+        known.kept.extend(add_stored(batch, reader.all_in_log(file.clone(), &survey.wanted_kept).await?, Op::Upsert)?);
+    }
+    known.refusals = Refusals::load(&reader.table, state, &survey.wanted_refusals, replayed).await?;
+    for note in survey.refused.iter().flat_map(|&at| &batch.event(at).note) {
+        known.refusals.add(&note.letter);
+    }
+    Ok(known)
+}
+
+fn add_stored(batch: &mut Batch, rows: Vec<Keyed>, op: Op) -> Result<Vec<At>> {
+    let mut places = Vec::new();
+    for stored in rows {
+        let stored = Changes::from_stored(batch.schema.clone(), stored, op)?;
+        places.extend(batch.add_stored(stored));
+    }
+    Ok(places)
 }
 
 fn without(keys: &KeySet, found: &[Keyed]) -> KeySet {
@@ -132,132 +195,108 @@ fn without(keys: &KeySet, found: &[Keyed]) -> KeySet {
     keys.subset((0..keys.hashes.len()).filter(|&at| !found.contains(keys.sort_keys.value(at))))
 }
 
-impl Survey {
-    fn of(batch: &Batch, cursor: &Cursor, erasures: &[Arc<Erasure>], all_tangled: bool, is_replay: bool) -> Self {
-        let (mut refused, mut superseded) = (Vec::new(), Vec::new());
-        let mut last_deletes = if is_replay { BTreeMap::new() } else { cursor.last_deletes.clone() };
-        let mut changes: Vec<(FastKey<'_>, At)> = Vec::with_capacity(batch.records().count());
-        let mut is_any_tangled = false;
-        for at in batch.records() {
-            let (event, (part, row)) = (batch.event(at), batch.locate(at));
-            let deleted_before = if event.op == Op::Skip { None } else { last_deletes.remove(&event.partition) };
-            match event.op {
-                Op::Skip | Op::Truncate => {}
-                Op::Tombstone
-                    if deleted_before.is_some()
-                        && part.key_hash(row).is_none_or(|hash| Some(hash) == deleted_before) => {}
-                Op::Refused => refused.push(at),
-                Op::Tombstone if event.note.is_some() => refused.push(at),
-                // Before the first row there is nothing to delete.
-                _ if !batch.schema.is_defined() => {}
-                Op::Upsert if cursor.truncate.as_ref().is_some_and(|truncate| is_truncated(batch, at, truncate)) => {
-                    superseded.extend(is_replay.then_some(at));
-                }
-                Op::Upsert | Op::Delete | Op::Tombstone => {
-                    if event.op == Op::Delete {
-                        last_deletes.extend(part.key_hash(row).map(|hash| (event.partition, hash)));
-                    }
-                    is_any_tangled |= event.needs_old_row();
-                    changes.push((FastKey::new(batch.sort_key(at)), at));
-                }
-            }
-        }
-        changes.sort_unstable();
-
-        let notes = changes.iter().filter(|_| is_any_tangled).flat_map(|&(_, at)| &batch.event(at).note);
-        let old_keys: BTreeMap<&[u8], u64> =
-            notes.flat_map(|note| &note.old_key).map(|(key, hash)| (&key[..], *hash)).collect();
-        let (mut keys, mut tangled, mut wanted) = (Vec::with_capacity(changes.len()), Vec::new(), Vec::new());
-        let mut end = 0;
-        for records in changes.chunk_by(|a, b| a.0 == b.0) {
-            let first = records[0].1;
-            let in_two_partitions =
-                records[1..].iter().any(|&(_, at)| batch.event(at).partition != batch.event(first).partition);
-            let needs_old_row = || {
-                records.iter().any(|&(_, at)| batch.event(at).needs_old_row())
-                    || old_keys.contains_key(batch.sort_key(first))
-            };
-            let is_tangled = all_tangled
-                || in_two_partitions
-                || (is_any_tangled && needs_old_row())
-                || erasures.iter().any(|erasure| erasure.holds(batch.record_key(first)));
-            if is_tangled {
-                tangled.extend(records.iter().map(|&(_, at)| at));
-                wanted.push((batch.sort_key(first), key::hash(batch.record_key(first))));
-            }
-            end += records.len() as u32;
-            keys.push((end, is_tangled));
-        }
-        tangled.sort_unstable();
-        wanted.extend(old_keys.iter().map(|(key, hash)| (*key, *hash)));
-        wanted.sort();
-        wanted.dedup();
-        let (wanted, old_keys) =
-            (Arc::new(KeySet::from_sorted(wanted.into_iter())), Arc::new(KeySet::from_sorted(old_keys.into_iter())));
-        Self {
-            sorted: changes.into_iter().map(|(_, at)| at).collect(),
-            keys,
-            tangled,
-            wanted,
-            old_keys,
-            refused,
-            superseded,
-        }
-    }
-}
-
-/// Whether a record was written before a truncate that the table has already applied.
-fn is_truncated(batch: &Batch, at: At, truncate: &Truncate) -> bool {
-    let event = batch.event(at);
-    if event.partition == truncate.partition {
-        return event.offset < truncate.offset;
-    }
-    position::precedes(batch.position(at), truncate.position.as_deref())
-}
-
-fn finish(
-    mut batch: Batch,
-    survey: Survey,
-    known: &Known,
-    state: &State,
-    force: Force,
-    is_replay: bool,
-) -> Result<Resolved> {
-    let mut played = Sequence::new(&batch, known, state, is_replay).play(&survey.tangled, force);
+fn finish(surveyed: Surveyed, known: Known, rules: &Rules) -> Result<Resolved> {
+    let Surveyed { mut batch, scene, survey, mut tally } = surveyed;
+    let sequence = Sequence::new(&batch, known, &scene);
+    let mut played = match rules {
+        Rules::Stream(force, beyond) => sequence.play(&survey.tangled, *force, beyond),
+        _ => sequence.play(&survey.tangled, Force::All, &Beyond::new()),
+    };
     let is_included = |at: &At| !is_held(&batch, &played.held_from, *at);
 
     let mut winners = Vec::with_capacity(survey.keys.len());
     let mut start = 0;
     for &(end, is_tangled) in &survey.keys {
-        let records = survey.sorted[start..end as usize].iter().copied();
-        winners.extend(records.rev().find(|at| if is_tangled { played.winners.contains(at) } else { is_included(at) }));
+        let mut latest_first = survey.sorted[start..end as usize].iter().copied().rev();
+        winners.extend(match is_tangled {
+            true => latest_first.find_map(|at| played.winners.get(&at).copied()),
+            false => latest_first.find(is_included),
+        });
         start = end as usize;
     }
 
-    let refused = survey.refused.iter().copied().filter(is_included).flat_map(|at| &batch.event(at).note);
-    played.dead_letters.extend(refused.map(|note| note.letter.clone()));
-    // A record that is read again after a seek may be an erased key's, and one that is refused does not show its key.
-    for letter in played.dead_letters.iter_mut().filter(|_| !is_replay) {
-        if state.erasures.iter().any(|erasure| erasure.had_read(&state.cursor, letter.partition, letter.offset)) {
-            (letter.key, letter.payload, letter.headers, letter.redacted) = (None, None, Vec::new(), true);
+    let mut dead_letters = std::mem::take(&mut played.dead_letters);
+    let mut stop = played.stop.take().map(|Stop { at, error }| Stop { at, error: at_record(&batch, at, error) });
+    for at in survey.refused.iter().copied().filter(is_included) {
+        let Some(note) = &batch.event(at).note else { continue };
+        if note.stops && !scene.is_replay {
+            stop = Stop::first(stop, Stop { at, error: Error::input(note.letter.describe()) });
         }
+        dead_letters.push(match note.key_doubt {
+            Some(_) => DeadLetter { reason: UNSURE_TOMBSTONE.into(), ..note.letter.clone() },
+            None => note.letter.clone(),
+        });
     }
-    played.dead_letters.sort_by_key(|letter| (letter.partition, letter.offset));
-    played.kept.sort_by_key(|&(delete, _)| (batch.sort_key(delete), delete));
+    let dead_letters = sorted_and_erased(dead_letters, &scene);
+    tally.first_times.retain(|(at, _)| is_included(at) && letter_of(&dead_letters, &batch, *at).is_none());
+
     let superseded = survey.superseded.iter().chain(&played.superseded).map(|&at| batch.event(at));
     let superseded = superseded.map(|event| (event.partition, event.offset)).collect();
     let keys = Arc::new(batch.key_set(&winners));
+    let seen = seen_after(&batch, &scene, &played);
+    let kept = marked(&mut batch, played.kept);
     batch.fills = played.fills;
-    let overflow =
-        if played.chains.is_empty() { None } else { rollup::fold(&mut batch, &played.chains, &state.settings)? };
+    if !played.chains.is_empty()
+        && let Some(overflow) = rollup::fold(&mut batch, &played.chains, &scene.state.settings)?
+    {
+        let cause = format!("the sum of `{}` no longer fits its type", overflow.column);
+        let error = match rules {
+            Rules::Stream(..) => {
+                at_record(&batch, overflow.at, Error::input(format!("{cause}; skip the record with `varved seek`")))
+            }
+            _ => Error::input(cause),
+        };
+        stop = Stop::first(stop, Stop { at: overflow.at, error });
+    }
+    let held_from = played.held_from;
     Ok(Resolved {
-        overflow,
         batch,
         winners,
         keys,
-        kept: played.kept,
-        dead_letters: played.dead_letters,
-        held_from: played.held_from,
+        kept,
+        dead_letters,
+        held_from,
         superseded,
+        counted: tally.first_times,
+        seen,
+        stop,
     })
+}
+
+const UNSURE_TOMBSTONE: &str = "it is a tombstone, but this topic's Kafka keys are not the table's key";
+
+fn at_record(batch: &Batch, at: At, error: Error) -> Error {
+    let event = batch.event(at);
+    error.within(format!("partition {} offset {}", event.partition, event.offset))
+}
+
+fn sorted_and_erased(mut letters: Vec<DeadLetter>, scene: &Scene) -> Vec<DeadLetter> {
+    letters.sort_by_key(|letter| (letter.partition, letter.offset));
+    // A record that is read again after a seek may be an erased key's, and one that is refused does not show its key.
+    let may_be_erased = |letter: &DeadLetter| {
+        !scene.is_replay && scene.erased.had_read(&scene.state.cursor, letter.partition, letter.offset)
+    };
+    letters.into_iter().map(|letter| if may_be_erased(&letter) { letter.without_bytes() } else { letter }).collect()
+}
+
+fn seen_after(batch: &Batch, scene: &Scene, played: &Played) -> Seen {
+    let mut seen = match played.held_from.is_empty() {
+        true => scene.seen.clone(),
+        false => observe::observe(&scene.seen_before, covered(batch, &played.held_from)),
+    };
+    if played.found_scattered_key && !seen.furthest.is_empty() {
+        seen.scattered_ms = Some(scene.seen.latest_ms.unwrap_or_default());
+    }
+    seen.doubled_ms = played.doubled_ms.or(seen.doubled_ms);
+    seen
+}
+
+/// The kept rows in key order, each with a record that bears its role's mark.
+fn marked(batch: &mut Batch, mut kept: Vec<Kept>) -> Vec<(At, At)> {
+    kept.sort_by_key(|kept| batch.sort_key(kept.record));
+    let mark = |Kept { record, row, role }| match role.mark() {
+        Some(partition) => (batch.add_copy(record, partition), row),
+        None => (record, row),
+    };
+    kept.into_iter().map(mark).collect()
 }

@@ -176,6 +176,21 @@ impl Lake {
         ends.into_values().collect()
     }
 
+    /// Ingests the topic, and checks that the table holds these rows, and that the records at these offsets are refused.
+    #[track_caller]
+    pub fn expect_with_letters(&self, topic: &Topic, rows: Value, offsets: &[i64]) {
+        self.ingest(topic).ok();
+        assert_eq!(self.rows(), rows);
+        let letters = self.json("dead-letters list TABLE");
+        assert_eq!(letters.iter().map(|letter| letter["offset"].as_i64().unwrap()).collect::<Vec<_>>(), offsets);
+    }
+
+    /// Ingests one of the inputs in `tests/reports`.
+    pub fn ingest_report(&self, name: &str) -> Outcome {
+        self.write("records.jsonl", std::fs::read(super::fixture(&format!("reports/{name}.jsonl"))).unwrap());
+        self.run("ingest --config varved.toml records.jsonl")
+    }
+
     /// Ingests the topic, and checks that the table holds these rows and no dead letter, before and after a compaction.
     #[track_caller]
     pub fn expect(&self, topic: &Topic, rows: Value) {

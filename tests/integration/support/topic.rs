@@ -41,6 +41,10 @@ pub struct Topic {
     pub time_ms: i64,
     /// In place of PostgreSQL's.
     pub source: Option<Value>,
+    /// More fields of the `source` block, such as `snapshot` or `table`.
+    pub source_extras: Value,
+    /// Whether records have no Kafka key, as those of a table with no primary key.
+    pub is_keyless: bool,
 }
 
 impl Topic {
@@ -57,6 +61,8 @@ impl Topic {
             lsn: 100,
             time_ms: 1_790_000_000_000,
             source: None,
+            source_extras: json!({}),
+            is_keyless: false,
         };
         topic.alter(columns);
         topic
@@ -110,7 +116,12 @@ impl Topic {
     }
 
     pub fn value(&mut self, op: &str, row: &Value) -> Vec<u8> {
-        let source = self.source.clone().unwrap_or_else(|| json!({"ts_ms": self.time_ms, "lsn": self.lsn}));
+        self.envelope(op, (op == "d").then_some(row), "cur".contains(op).then_some(row))
+    }
+
+    fn envelope(&mut self, op: &str, before: Option<&Value>, after: Option<&Value>) -> Vec<u8> {
+        let mut source = self.source.clone().unwrap_or_else(|| json!({"ts_ms": self.time_ms, "lsn": self.lsn}));
+        source.as_object_mut().unwrap().extend(self.source_extras.as_object().unwrap().clone());
         self.lsn += 1;
         let typed = |(name, value): (&String, &Value)| field(name, if value.is_string() { "string" } else { "int64" });
         let schema = json!({"type": "struct", "fields": [
@@ -119,15 +130,44 @@ impl Topic {
             {"field": "source", "type": "struct", "fields": source.as_object().unwrap().iter().map(typed).collect::<Vec<_>>()},
             {"field": "op", "type": "string"},
         ]});
-        let image = |is_sent: bool| is_sent.then(|| self.object(row, self.columns.len()));
-        let payload =
-            json!({"before": image(op == "d"), "after": image("cur".contains(op)), "source": source, "op": op});
+        let image = |row: Option<&Value>| row.map(|row| self.object(row, self.columns.len()));
+        let payload = json!({"before": image(before), "after": image(after), "source": source, "op": op});
         json!({"schema": schema, "payload": payload}).to_string().into()
     }
 
     pub fn event(&mut self, op: &str, row: Value) -> &mut Self {
-        let (key, value) = (self.key(&row), self.value(op, &row));
-        self.raw(Some(&key), Some(&value))
+        let value = self.value(op, &row);
+        self.keyed(&row, &value)
+    }
+
+    fn keyed(&mut self, row: &Value, value: &[u8]) -> &mut Self {
+        let key = (!self.is_keyless).then(|| self.key(row));
+        self.raw(key.as_deref(), Some(value))
+    }
+
+    /// An update with its `before`, as under REPLICA IDENTITY FULL.
+    pub fn update(&mut self, before: Value, after: Value) -> &mut Self {
+        let value = self.envelope("u", Some(&before), Some(&after));
+        self.keyed(&after, &value)
+    }
+
+    /// A whole snapshot: each row with its partition. They share a position, and the first and the last are marked.
+    pub fn snapshot(&mut self, rows: &[(i32, Value)]) -> &mut Self {
+        let lsn = self.lsn;
+        for (number, (partition, row)) in rows.iter().enumerate() {
+            let is_last = number + 1 == rows.len();
+            let mark = if is_last {
+                "last"
+            } else if number == 0 {
+                "first"
+            } else {
+                "true"
+            };
+            self.source_extras["snapshot"] = mark.into();
+            self.on(*partition).at(lsn).event("r", row.clone());
+        }
+        self.source_extras["snapshot"] = "false".into();
+        self
     }
 
     pub fn upsert(&mut self, row: Value) -> &mut Self {

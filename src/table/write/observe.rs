@@ -1,0 +1,96 @@
+//! Learning from records: how far each partition has come, and what kind of topic this is.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+
+use super::snapshots;
+use crate::ledger::Seen;
+use crate::table::position::{CLOCK_SLACK_MS, Chronology, Position};
+use crate::table::state::State;
+use crate::table::{Changes, NO_PARTITION, Op};
+
+/// What a table has learnt so far. Rows that it got without learning from them, as by adoption, are assumed the worst of.
+pub fn seen_by(state: &State) -> Seen {
+    if let Some(seen) = &state.cursor.seen {
+        return Seen::clone(seen);
+    }
+    let mut seen = Seen::default();
+    if state.slices.is_empty() {
+        return seen;
+    }
+    let nested = state.schema.columns.iter().filter(|column| column.kind.is_nested());
+    seen.large_columns = nested.map(|column| column.name.clone()).collect();
+    if !state.cursor.offsets.is_empty() {
+        // The source wrote every stored row before the table committed it, and before any snapshot that is to come.
+        seen.furthest.insert(NO_PARTITION, format!("@{}", state.last_commit.unix_ms()));
+        seen.snapshots.get_or_insert_default().earliest = Some("@0".into());
+    }
+    seen
+}
+
+/// What the table has learnt after these records, which are in the order of reading.
+pub fn observe<'a>(before: &'a Seen, records: impl Iterator<Item = (&'a Changes, usize)>) -> Seen {
+    let mut seen = before.clone();
+    let mut chronology = Chronology::of(&seen);
+    let mut furthest: BTreeMap<i32, Position<'_>> =
+        before.furthest.iter().map(|(&partition, text)| (partition, Position::parse(text))).collect();
+    for (part, row) in records {
+        let event = &part.events[row];
+        note_source_table(&mut seen, event.source_table);
+        note_documents(&mut seen, part, row);
+        seen.has_other_keys |= event.has_other_key;
+        let changes_rows = matches!(event.op, Op::Upsert | Op::Delete | Op::Truncate);
+        let Some(position) = part.position(row).filter(|_| changes_rows).map(Position::parse) else { continue };
+
+        let mark = furthest.get(&event.partition).copied();
+        if mark.is_some_and(|mark| starts_new_binlog(&seen, mark, position)) {
+            seen.restarted_ms = position.time_ms;
+            chronology = Chronology::of(&seen);
+        }
+        let snapshots = seen.snapshots.get_or_insert_default();
+        if snapshots::observe(snapshots, &chronology, event, position.text, mark.is_none()) {
+            chronology = Chronology::of(&seen);
+        }
+        if event.snapshot.is_none() {
+            seen.latest_ms = seen.latest_ms.max(position.time_ms);
+        }
+        if mark.is_none_or(|mark| chronology.compare(position, mark) != Some(Ordering::Less)) {
+            furthest.insert(event.partition, position);
+        }
+    }
+    seen.furthest = furthest.into_iter().map(|(partition, position)| (partition, position.text.into())).collect();
+    seen
+}
+
+pub fn note_source_table(seen: &mut Seen, source_table: u32) {
+    if source_table != 0 {
+        seen.is_routed |= *seen.source_table.get_or_insert(source_table) != source_table;
+    }
+}
+
+/// A binlog's places only rise. One that falls is a record sent again, unless its time is later than any before it.
+fn starts_new_binlog(seen: &Seen, mark: Position<'_>, position: Position<'_>) -> bool {
+    let latest_ms = seen.latest_ms.max(mark.time_ms);
+    let is_later = position
+        .time_ms
+        .zip(latest_ms)
+        .is_some_and(|(time, latest)| time.saturating_sub(latest) > CLOCK_SLACK_MS as i64);
+    is_later && position.binlog_file().is_some() && position.order_by_place(mark) == Some(Ordering::Less)
+}
+
+/// MongoDB's connector looks an updated document up later, and sends none if it has been deleted by then. Its delete
+/// follows, so nothing is lost. But a connector that never looks documents up sends the same, and no delete.
+fn note_documents(seen: &mut Seen, part: &Changes, row: usize) {
+    let event = &part.events[row];
+    seen.has_whole_updates |= event.is_update;
+    if event.lacks_document && !seen.has_whole_updates {
+        if let Some(hash) = part.key_hash(row) {
+            seen.awaiting.entry(hash).or_insert((event.partition, event.offset));
+        }
+    } else if !seen.awaiting.is_empty()
+        && matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone)
+        && let Some(hash) = part.key_hash(row)
+    {
+        seen.awaiting.remove(&hash);
+    }
+}

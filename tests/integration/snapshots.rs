@@ -1,0 +1,70 @@
+//! A second snapshot, and the rows that it lacks.
+
+use serde_json::json;
+
+use crate::support::{Lake, Topic};
+
+/// Row 2 is deleted while the connector is away, and its partition has no row in the second snapshot.
+fn with_a_row_gone() -> Topic {
+    let mut topic = Topic::new("id:int64 v:string");
+    topic.snapshot(&[(0, json!([1, "a"])), (1, json!([2, "a"])), (2, json!([3, "a"]))]);
+    topic.at(500).snapshot(&[(2, json!([3, "b"])), (0, json!([1, "b"]))]).upsert(json!([4, "b"]));
+    topic
+}
+
+#[test]
+fn a_snapshot_that_lacks_a_row_stops_the_table_until_it_is_answered() {
+    let all = json!([[1, "b"], [2, "a"], [3, "b"], [4, "b"]]);
+    for (answer, rows) in [("whole", json!([[1, "b"], [3, "b"], [4, "b"]])), ("partial", all.clone())] {
+        Lake::in_any_commits("", |lake| {
+            let topic = with_a_row_gone();
+            for _ in 0..2 {
+                lake.ingest(&topic).fails(1, &["lacks 1 of", "--snapshot whole", "--snapshot partial"]);
+                assert_eq!(lake.rows(), all);
+            }
+            lake.run(&format!("answer TABLE --snapshot {answer}")).ok();
+            lake.expect(&topic, rows.clone());
+            lake.run("answer TABLE --snapshot whole").fails(1, &["has not stopped"]);
+        });
+        Lake::new(&format!("snapshots = \"{answer}\"")).expect(&read_by_partition(), rows);
+    }
+}
+
+/// The same, with the end of the second snapshot read before its start.
+fn read_by_partition() -> Topic {
+    let mut topic = with_a_row_gone();
+    topic.records.sort_by_key(|record| record["partition"].as_i64());
+    topic
+}
+
+#[test]
+fn a_pull_sees_the_rows_that_a_whole_snapshot_lacks_as_deletes() {
+    let lake = Lake::new("snapshots = \"whole\"");
+    let mut topic = Topic::new("id:int64");
+    lake.expect(topic.event("c", json!([1])).event("c", json!([2])), json!([[1], [2]]));
+    lake.expect(topic.snapshot(&[(0, json!([1]))]), json!([[1]]));
+    let pulled = lake.select(&format!("pull TABLE --since {}", lake.commits()[0]), "id _change");
+    assert_eq!(pulled, json!([[1, "upsert"], [2, "delete"]]));
+}
+
+#[test]
+fn a_snapshot_that_has_every_row_asks_nothing() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("id:int64 v:string");
+        topic.snapshot(&[(0, json!([1, "a"])), (1, json!([2, "a"]))]).on(1).delete(json!([2]));
+        topic.at(500).snapshot(&[(1, json!([4, "b"])), (0, json!([1, "b"]))]);
+        // A transaction that was open during the snapshot.
+        topic.at(450).event("c", json!([3, "b"]));
+        topic.records.sort_by_key(|record| record["partition"].as_i64());
+        lake.expect(&topic, json!([[1, "b"], [3, "b"], [4, "b"]]));
+    });
+}
+
+#[test]
+fn an_incremental_snapshot_removes_no_row() {
+    let mut topic = Topic::new("id:int64");
+    topic.event("c", json!([1])).event("c", json!([2]));
+    topic.source_extras = json!({"snapshot": "incremental"});
+    topic.event("r", json!([1])).source_extras = json!({"snapshot": "false"});
+    Lake::new("snapshots = \"whole\"").expect(topic.upsert(json!([3])), json!([[1], [2], [3]]));
+}
