@@ -128,15 +128,6 @@ impl Settings {
             self.check_spelling("exclude", name, &others).map_err(Error::config)?;
         }
 
-        // The first row of a named topic must have every excluded column, unless `columns` says what rows have.
-        let first_row_shows_all = !schema.is_defined() && !self.is_matched && self.columns.is_none();
-        let is_known = |name: &&String| {
-            first_row_shows_all
-                || has_name(&stored.excluded_in_source, name)
-                || columns.iter().any(|column| self.is_same_column(name, column))
-        };
-        self.excluded_in_source = self.exclude.iter().filter(is_known).cloned().collect();
-
         let is_new = |(_, name): (&str, &str)| !stored.excludes(name) && !stored.hashes(name);
         let is_made = !stored.name.is_empty();
         self.is_purge_due = stored.is_purge_due

@@ -48,9 +48,6 @@ pub struct Settings {
     pub hash: Vec<String>,
     /// Columns that are stored as they are sent, without their logical type.
     pub raw: Vec<String>,
-    /// Those of `exclude` that the source is known to have had, so that a rename of one can be noticed.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub excluded_in_source: Vec<String>,
     /// Whether files may still hold values of a column that has since become private.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_purge_due: bool,

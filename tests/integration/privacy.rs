@@ -102,7 +102,7 @@ fn an_excluded_column_that_is_renamed_stops_the_table() {
     lake.ingest(topic.upsert(json!([1, "a", "private-1", 30]))).ok();
     topic.alter("id:int64 email:string tax_id:string age:int32").upsert(json!([2, "b", "private-2", 40]));
     lake.ingest(&topic).fails(1, &["`ssn`", "`tax_id`"]);
-    lake.configure("exclude = \"tax_id\"");
+    lake.configure("exclude = [\"ssn\", \"tax_id\"]");
     lake.expect(&topic, json!([[1, "a", 30], [2, "b", 40]]));
     assert_in_no_file(&lake, &["private-"]);
 }

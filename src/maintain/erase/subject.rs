@@ -44,7 +44,9 @@ impl Subject<'_> {
     pub fn schema_after(&self, schema: &Arc<Schema>) -> Arc<Schema> {
         let Self::PrivateColumns { settings, were_stored: true, .. } = self else { return schema.clone() };
         let mut after = Schema::clone(schema);
-        after.columns.retain(|column| !settings.excludes(&column.name));
+        for column in schema.columns.iter().filter(|column| settings.excludes(&column.name)) {
+            after.remove_column(&column.name);
+        }
         Arc::new(after)
     }
 

@@ -9,6 +9,7 @@
 use crate::config::{OnBadRecord, Rollup, Settings, is_near_miss, listed, nearest};
 use crate::error::{Error, Result};
 use crate::schema::decimal::MAX_PRECISION;
+use crate::schema::lineage::Alias;
 use crate::schema::partition::Transform;
 use crate::schema::{Kind, ROLLUP_COLUMN, Schema};
 use crate::table::Changes;
@@ -70,6 +71,16 @@ pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded:
             }
         }
     }
+    let has_come_back = |alias: &&Alias| {
+        settings.excludes(&alias.column)
+            && new.index_of(&alias.column).is_some()
+            && old.index_of(&alias.column).is_none()
+    };
+    if let Some(Alias { name, column, .. }) = new.lineage.aliases.iter().find(has_come_back) {
+        return Err(Error::input(format!(
+            "these records carry the excluded column `{column}` as `{name}`; add `{name}` to `exclude` too"
+        )));
+    }
     for field in settings.partition_fields() {
         let name = &field.column;
         let kind = kind_of(new, "partition_by", name)?;
@@ -99,17 +110,6 @@ pub fn check_records(settings: &Settings, table: &Schema, records: &Changes) -> 
         sent.iter().copied().filter(|name| records.schema.key.iter().all(|key| key != name)).collect();
     for (setting, name) in settings.private_names() {
         settings.check_spelling(setting, name, if setting == "exclude" { &outside_key } else { &sent })?;
-    }
-
-    let is_gone = |name: &&String| sent.iter().all(|column| !settings.is_same_column(name, column));
-    if table.is_defined()
-        && settings.columns.is_none()
-        && let Some(gone) = settings.excluded_in_source.iter().find(is_gone)
-        && let Some(new) = stored.iter().find(|name| table.find(name).is_err())
-    {
-        return Err(Error::input(format!(
-            "the excluded column `{gone}` is gone and `{new}` is new, so it may have been renamed; if so, name `{new}` in `exclude` in its place, and if not, take `{gone}` out of `exclude`"
-        )));
     }
     check_raw(settings, settings.raw.iter(), &[sent, names_in(table)].concat())
 }
