@@ -11,7 +11,7 @@ use super::cloud_event::{self, CloudEvent};
 use super::notice::{could_be_notice, could_be_notice_json};
 use super::records::Record;
 use super::registry::SchemaId;
-use super::shape::is_envelope;
+use super::shape::{DELETED_FIELD, OP_FIELD, is_envelope};
 use super::wire::{Decoded, Field, Input, JsonInput, Node, Refusal, Wire, connect};
 use crate::config::Format;
 use crate::schema::Kind;
@@ -229,8 +229,13 @@ impl Declared {
         let envelope = Arc::new(connect::declared_envelope(&row));
         let is_like_envelope = is_envelope(|name| row.field(name).is_some());
         let has_before = row.field("before").is_some();
-        if let (None, Wire::Struct(fields)) = (row.field(super::shape::DELETED_FIELD).map(drop), &mut row.wire) {
-            fields.push(Field::new(super::shape::DELETED_FIELD, Node::plain(Wire::Untyped)));
+        // The flattening transform's markers are read even if they are no columns.
+        if let Wire::Struct(fields) = &mut row.wire {
+            for marker in [DELETED_FIELD, OP_FIELD] {
+                if fields.iter().all(|field| field.name != marker) {
+                    fields.push(Field::new(marker, Node::plain(Wire::Untyped)));
+                }
+            }
         }
         Self { row: Arc::new(row), envelope, document_envelope, is_like_envelope, has_before }
     }

@@ -100,6 +100,15 @@ fn a_timestamp_of_seven_digits_needs_no_schema() {
 }
 
 #[test]
+fn a_flattened_delete_needs_no_schema_and_no_column_for_its_op() {
+    let mut topic = Topic::new("");
+    for (id, op) in [(1, "c"), (2, "c"), (1, "d")] {
+        send(&mut topic, json!({"id": id}), json!({"id": id, "__op": op}));
+    }
+    expect("columns = \"id int\"", &topic, json!([[2]]));
+}
+
+#[test]
 fn mongodb_without_schemas_has_its_document_and_a_table_may_have_such_a_column() {
     const COLUMNS: &str = "columns = \"id string, document string\"";
     expect(COLUMNS, &report("mongo-no-schemas"), json!([["{\"_id\": 1, \"n\": 1}", "1"]]));

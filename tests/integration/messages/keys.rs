@@ -70,6 +70,19 @@ fn a_plain_key_that_is_not_the_rows_never_deletes_another_row() {
 }
 
 #[test]
+fn a_later_run_knows_that_the_plain_keys_are_not_the_rows() {
+    let lake = Lake::new("key = [\"id\"]");
+    let mut topic = Topic::new("id:int64 tenant:int64");
+    change(&mut topic, "2", "c", json!([1, 2]));
+    change(&mut topic, "1", "c", json!([2, 1]));
+    lake.ingest(&topic).ok();
+    tombstone(&mut topic, "1");
+    lake.ingest(&Topic { records: topic.records.split_off(2), ..topic }).ok();
+    assert_eq!(lake.rows(), json!([[1, 2], [2, 1]]));
+    assert_eq!(lake.select("dead-letters list TABLE", "offset"), json!([[2]]));
+}
+
+#[test]
 fn a_key_that_cannot_be_read_leaves_the_delete_to_its_row() {
     let mut topic = Topic::new("id:bytes");
     change(&mut topic, "Struct{id=[B@1b6d3586}", "c", json!(["AQ=="]));
