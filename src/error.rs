@@ -81,6 +81,7 @@ impl Error {
         let kind = if failures.iter().all(|other| other.kind == first.kind) { first.kind } else { ErrorKind::Input };
         let joined = |messages: Vec<String>| messages.join(". Also, ");
         let all = Self::new(kind, joined(failures.iter().map(Self::to_string).collect()));
+        let all = Self { is_flood: first.is_flood, ..all };
         Err(all.quoting_values(joined(failures.iter().map(|failure| failure.without_values().message).collect())))
     }
 

@@ -10,11 +10,11 @@ use regex::{Captures, Regex};
 
 use crate::error::{Error, ErrorKind};
 
-/// A verb and its arguments. A few verbs always want the table, and may leave the word out.
+/// A verb and its arguments. A few verbs always want the table, and may stand alone.
 static COMMAND: LazyLock<Option<Regex>> = LazyLock::new(|| {
-    let any_verb = r"(?<verb>[a-z-]+(?: [a-z-]+)?) TABLE";
+    let any_verb = r"(?<verb>[a-z-]+(?: [a-z-]+)?) TABLE(?<arguments> [^`\p{Cc}]*)?";
     let table_verb = "(?<table_verb>seek|verify|repair|alter|adopt|dead-letters list|redirect cancel|ledger move)";
-    Regex::new(&format!(r"`varved (?:{any_verb}|{table_verb})(?<arguments> --[^`\p{{Cc}}]*)?`")).ok()
+    Regex::new(&format!("`varved (?:{any_verb}|{table_verb})`")).ok()
 });
 /// One argument, which may have parts in single quotes.
 static ARGUMENT: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"(?:'[^']*'|[^ ])+").ok());

@@ -30,6 +30,9 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(300);
 /// The same where the remedy, such as `repair` or `adopt`, leaves no entry that the table could look for.
 const BLIND_RETRY_INTERVAL: Duration = Duration::from_secs(15);
 const HURDLE_INTERVAL: Duration = Duration::from_millis(200);
+/// A table that stopped with no work in hand may meet the cause only when it next looks at its ledger, which an idle
+/// table does within this time.
+const IDLE_PROBATION: Duration = Duration::from_secs(20);
 /// How long the HTTP server's start waits for the notes. Each table reads its own again when it opens.
 const RECALL_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -38,6 +41,7 @@ const RECALL_TIMEOUT: Duration = Duration::from_secs(2);
 #[serde(default)]
 pub(super) struct Hurdle {
     table_id: String,
+    revision: u64,
     seeks: u64,
     read_to: Offsets,
     compactions: Vec<Instant>,
@@ -46,7 +50,7 @@ pub(super) struct Hurdle {
 impl Hurdle {
     pub fn new(state: &State, read_to: Offsets) -> Self {
         let compactions = state.plans.keys().copied().collect();
-        Self { table_id: state.id.clone(), seeks: state.cursor.seeks, read_to, compactions }
+        Self { table_id: state.id.clone(), revision: state.revision, seeks: state.cursor.seeks, read_to, compactions }
     }
 
     fn is_cleared(&self, state: &State) -> bool {
@@ -58,6 +62,12 @@ impl Hurdle {
         let compacts_here = state.settings.compact_after_commits != Some(0);
         let is_compacting = compacts_here && self.compactions.iter().any(|plan| state.plans.contains_key(plan));
         (is_stored || cursor.seeks != self.seeks) && !is_compacting
+    }
+
+    /// Whether the table has done anything since the stop.
+    fn is_left_behind(&self, state: &State) -> bool {
+        let has_compacted = self.compactions.iter().any(|plan| !state.plans.contains_key(plan));
+        state.id != self.table_id || state.revision != self.revision || has_compacted
     }
 }
 
@@ -130,11 +140,19 @@ pub(super) async fn recall_all(daemon: &Shared) {
 
 /// Runs beside a try at some tables that stop and go on together, and shows them as running once all are past the cause.
 pub(super) async fn watch_hurdles(cards: impl Fn() -> Vec<Arc<Card>>) -> Infallible {
+    let mut reading_since = None;
     loop {
         sleep(HURDLE_INTERVAL).await;
         let cards = cards();
-        let is_reading = cards.iter().any(|card| card.status().attempt == Attempt::Reading);
-        if is_reading && cards.iter().all(|card| is_past_the_cause(card)) {
+        let any_is = |attempt: Attempt| cards.iter().any(|card| card.status().attempt == attempt);
+        if any_is(Attempt::Opening) || !any_is(Attempt::Reading) {
+            continue;
+        }
+        let has_lasted = reading_since.get_or_insert_with(tokio::time::Instant::now).elapsed() >= IDLE_PROBATION;
+        let hurdles: Vec<(Hurdle, Arc<State>)> = cards.iter().filter_map(|card| hurdle_of(card)).collect();
+        let are_cleared = hurdles.iter().all(|(hurdle, state)| hurdle.is_cleared(state));
+        let has_moved_on = hurdles.iter().any(|(hurdle, state)| hurdle.is_left_behind(state));
+        if are_cleared && (has_moved_on || has_lasted) {
             for card in &cards {
                 go_on(card).await;
             }
@@ -142,10 +160,11 @@ pub(super) async fn watch_hurdles(cards: impl Fn() -> Vec<Arc<Card>>) -> Infalli
     }
 }
 
-fn is_past_the_cause(card: &Card) -> bool {
+/// The hurdle of a stopped table that has been opened, and its state now.
+fn hurdle_of(card: &Card) -> Option<(Hurdle, Arc<State>)> {
     let status = card.status();
-    let is_cleared = status.table.as_ref().is_none_or(|table| status.hurdle.is_cleared(&table.state()));
-    status.attempt != Attempt::Opening && (!status.is_stopped() || is_cleared)
+    let table = status.table.as_ref().filter(|_| status.is_stopped())?;
+    Some((status.hurdle.clone(), table.state()))
 }
 
 /// Ends a table's stop, if it has one.

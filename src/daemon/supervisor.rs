@@ -132,10 +132,11 @@ impl<'a> Supervisor<'a> {
         let decoder = self.decoder_for(&table)?;
         let pipelines = self.daemon.hot.as_ref().map(|hot| &hot.pipelines);
         let card = self.card();
+        let is_stopped = card.status().is_stopped();
         let ending = tokio::select! {
             biased;
             ending = ingest::run(&table, self.config, Arc::new(decoder), subscription, pipelines, stop) => ending?,
-            never = stopped::watch_hurdles(|| vec![card.clone()]) => match never {},
+            never = stopped::watch_hurdles(|| vec![card.clone()]), if is_stopped => match never {},
         };
         if ending == Ending::Finished {
             stopped::go_on(&card).await;

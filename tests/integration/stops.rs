@@ -107,6 +107,26 @@ fn ingest_makes_no_more_dead_letters_after_a_flood_until_a_setting_changes() {
 }
 
 #[test]
+fn each_answer_has_a_command_and_the_table_goes_on_after_any_of_them() {
+    let broker = Broker::with_topics(&["t"]);
+    let mut topic = Topic::new("id:int64 a:string");
+    broker.send(topic.upsert(json!([1, "old"])).alter("id:int64 b:string").upsert(json!([2, "new"])));
+    let settings = broker.config(&format!("commit_interval = \"50ms\"\n{}", Monitor::CONFIG));
+    let commands = ["varved alter lake/t --source-renamed a=b", "varved alter lake/t --source-added b"];
+    for (command, old_row) in commands.into_iter().zip([json!([1, "old"]), json!([1, null])]) {
+        let lake = Lake::new(&settings);
+        lake.run("run --config varved.toml --until-caught-up").fails(1, &commands);
+        let _daemon = Daemon::start(&lake);
+        let monitor = Monitor::of(&lake);
+        monitor.wait_for_states("t:stopped");
+        assert_eq!(monitor.json("/api/tables")[0]["remedies"], json!(commands));
+        lake.run(command.strip_prefix("varved ").unwrap()).ok();
+        monitor.wait_for_states("t:running");
+        assert_eq!(lake.select("read TABLE", "id b"), json!([old_row, [2, "new"]]));
+    }
+}
+
+#[test]
 fn a_field_that_is_named_like_a_command_is_no_remedy() {
     let broker = Broker::with_topics(&["t"]);
     let mut topic = Topic::new("id:int64");

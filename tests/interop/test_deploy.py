@@ -122,7 +122,9 @@ class Process:
         token = self.environment.get("VARVED_HTTP__TOKEN")
         login = {"Authorization": f"Bearer {token}"} if token and path.startswith("/api/") else {}
         try:
-            with HTTP.open(urllib.request.Request(f"http://{self.address}{path}", headers=login), timeout=DEADLINE_S) as reply:
+            with HTTP.open(
+                urllib.request.Request(f"http://{self.address}{path}", headers=login), timeout=DEADLINE_S
+            ) as reply:
                 return reply.read()
         except OSError:
             return None

@@ -86,8 +86,8 @@ def test_new_table_on_a_topic_that_starts_late(kafka, lake, policy):
 def test_a_broker_that_loses_records(kafka, lake, tmp_path):
     """One restart serves three tables, each with one partition.
 
-    `plain` loses records, and new ones take their offsets. `aborted` does too, but an aborted transaction hides the offset
-    of its last record, so that the broker must be asked. `compacted` loses nothing, though its last record is gone.
+    `plain` loses records, and new ones take their offsets. `aborted` does too, but an aborted transaction hides the
+    offset of its last record, so that the broker must be asked. `compacted` loses nothing, though its last record goes.
     """
     plain, aborted, compacted = sources = [Accounts(f"crash_{name}") for name in ("plain", "aborted", "compacted")]
 
