@@ -44,6 +44,9 @@ pub struct Upsert {
     /// What marks the decimals in 1,234 [default: as the file's other numbers show]
     #[arg(long, value_enum, value_name = "MARK")]
     decimal: Option<Mark>,
+    /// What becomes of CSV rows that look like totals, such as "Total,,300" [default: an error]
+    #[arg(long, value_enum, value_name = "ACTION")]
+    totals: Option<Totals>,
     /// A config with the table's `hash_key`, if it has one
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -67,6 +70,12 @@ enum Mark {
     Comma,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Totals {
+    Skip,
+    Keep,
+}
+
 impl Upsert {
     pub async fn run(self) -> Result<()> {
         let mut options = UpsertOptions::default().key(self.key).delete(self.delete);
@@ -78,6 +87,7 @@ impl Upsert {
             self.table_type.iter().map(|&it| it == TableType::CopyOnWrite).fold(options, UpsertOptions::copy_on_write);
         options = self.date_order.iter().map(|&it| it == DateOrder::Mdy).fold(options, UpsertOptions::month_first);
         options = self.decimal.iter().map(|&it| it == Mark::Comma).fold(options, UpsertOptions::decimal_comma);
+        options = self.totals.iter().map(|&it| it == Totals::Skip).fold(options, UpsertOptions::skip_totals);
         options = self.config.map(Config::load).transpose()?.into_iter().fold(options, UpsertOptions::config);
 
         let bar = Bar::new("rows");
@@ -88,7 +98,7 @@ impl Upsert {
     }
 }
 
-/// A bar at a terminal, and elsewhere a line for each commit.
+/// A bar at a terminal, and elsewhere a line for each part that is written.
 fn show(bar: &Bar, progress: UpsertProgress) {
     let (verb, rows, of) = match progress {
         UpsertProgress::Read { rows } => ("reading", 0, rows),
@@ -96,7 +106,7 @@ fn show(bar: &Bar, progress: UpsertProgress) {
         UpsertProgress::Written { rows, of } => ("writing", rows, of),
     };
     if bar.is_hidden() && verb == "writing" && rows < of {
-        note!("wrote {rows} of {of} rows");
+        note!("wrote {rows} of {of} rows, which commit together at the end");
     }
     bar.set(verb, rows, of);
 }

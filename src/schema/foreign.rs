@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, StructArray, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field, TimeUnit};
+use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 
 use super::decimal::MAX_PRECISION;
 use super::{Column, Kind, conform_array, fields, stored_name};
@@ -17,6 +17,20 @@ fn cast(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
 /// The type that values of this one get.
 pub fn kind_of(foreign: &DataType) -> Result<Kind> {
     adopt(&new_null_array(foreign, 0)).map(|(kind, _)| kind)
+}
+
+/// Whether lists, maps and structs lie more than so many levels within each other. It looks no deeper than that.
+pub fn is_deeper_than(foreign: &DataType, levels: usize) -> bool {
+    use DataType::*;
+    let members: &[FieldRef] = match foreign {
+        List(item) | LargeList(item) | FixedSizeList(item, _) | ListView(item) | LargeListView(item) => {
+            std::slice::from_ref(item)
+        }
+        Struct(members) => members,
+        Map(entries, _) => return is_deeper_than(entries.data_type(), levels),
+        _ => return false,
+    };
+    levels == 0 || members.iter().any(|member| is_deeper_than(member.data_type(), levels - 1))
 }
 
 pub fn adopt(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {

@@ -26,6 +26,11 @@ struct Part {
 }
 
 impl Table {
+    /// Whether this handle's commits belong to a transaction.
+    pub fn is_staged(&self) -> bool {
+        self.0.staged.is_some()
+    }
+
     /// Whether two handles can commit together.
     pub fn shares_ledger_with(&self, other: &Self) -> bool {
         self.site().folder.url("").ok() == other.site().folder.url("").ok()

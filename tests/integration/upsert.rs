@@ -1,5 +1,13 @@
 //! Batch writes from files.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
+use parquet::arrow::ArrowWriter;
+use parquet::file::properties::WriterProperties;
 use serde_json::json;
 
 use crate::support::{Lake, Outcome, Topic, decimal, files_in};
@@ -110,11 +118,12 @@ fn what_read_and_pull_print_loads_again_in_every_format() {
 
 #[test]
 fn a_backfill_keeps_to_the_tables_rules_and_leaves_its_offsets() {
-    Lake::of_both_types("ordering_field = \"n\"\nhash = \"mail\"\nexclude = \"pin\"", |lake| {
+    Lake::of_both_types("ordering_field = \"n\"\nhash = \"mail\"\nhash_key = \"k\"\nexclude = \"pin\"", |lake| {
         let mut topic = Topic::new("id:int64 n:int32 mail:string pin:string total:decimal(6,2)");
         lake.ingest(topic.upsert(json!([1, 5, "a@b", "1", decimal(100)]))).ok();
-        upsert(lake, "id,n,mail,pin,total\n1,4,old,1,0\n2,4,a@b,1,1.005", "").fails(1, &["line 3", "decimal(6,2)"]);
-        upsert(lake, "id,n,mail,pin,total,extra\n1,4,old,1,0,x\n2,4,a@b,1,1.5,y", "").ok();
+        upsert(lake, "id,n,mail,pin,total\n1,4,old,1,0\n2,4,a@b,1,1.005", "--config varved.toml")
+            .fails(1, &["line 3", "decimal(6,2)"]);
+        upsert(lake, "id,n,mail,pin,total,extra\n1,4,old,1,0,x\n2,4,a@b,1,1.5,y", "--config varved.toml").ok();
         let hash = lake.json("read TABLE")[0]["mail"].clone();
         lake.expect(
             topic.upsert(json!([3, 1, "a@b", "1", null])),
@@ -122,6 +131,110 @@ fn a_backfill_keeps_to_the_tables_rules_and_leaves_its_offsets() {
         );
         assert_eq!(lake.offsets(), [2]);
     });
+}
+
+#[test]
+fn a_file_with_fewer_columns_leaves_the_others_as_they_are() {
+    for table_type in ["merge-on-read", "copy-on-write"] {
+        let lake = Lake::new("");
+        let flags = format!("--key id --partition-by region --type {table_type}");
+        upsert(&lake, "id,region,name,total\n1,eu,a,10\n2,us,b,20\n3,us,c,30", &flags).ok();
+        upsert(&lake, "total,id,_change\n11,1,\n,2,\n,3,delete\n33,3,\n44,4,", "").ok();
+        let rows = json!([[1, "eu", "a", 11], [2, "us", "b", null], [3, null, null, 33], [4, null, null, 44]]);
+        assert_eq!(lake.rows(), rows);
+
+        // Each line of JSON has its own columns, and a later file builds on an earlier one.
+        lake.write(
+            "first",
+            "{\"id\": 1, \"name\": null}\n{\"id\": 2, \"region\": \"eu\"}\n{\"id\": 5, \"name\": \"e\"}",
+        );
+        lake.write("second", "id,total\n5,55");
+        lake.run("upsert TABLE first second").ok();
+        upsert(&lake, "id,note\n1,x", "").fails(1, &["`note`", "--columns"]);
+        Outcome::from(lake.command(&["upsert", "lake/t", "rows", "--columns", "note string"]).output().unwrap()).ok();
+        assert_eq!(
+            lake.select("read TABLE", "id region name total note"),
+            json!([
+                [1, "eu", null, 11, "x"],
+                [2, "eu", "b", null, null],
+                [3, null, null, 33, null],
+                [4, null, null, 44, null],
+                [5, null, "e", 55, null]
+            ])
+        );
+        lake.run("verify TABLE").ok();
+    }
+}
+
+#[test]
+fn a_file_that_lacks_a_rolled_up_column_adds_nothing_to_it() {
+    let lake = Lake::new("rollup = { n = \"sum\" }");
+    lake.ingest(Topic::new("id:int64 n:int64 a:string b:string").upsert(json!([1, 5, "a", "b"]))).ok();
+    upsert(&lake, "id,a\n1,new", "").ok();
+    assert_eq!(lake.rows(), json!([[1, 5, "new", "b"]]));
+}
+
+#[test]
+fn a_row_of_totals_is_neither_stored_nor_dropped_on_a_guess() {
+    let data = "sku,name,amount\na,x,100\nb,y,200\n";
+    let rows = json!([["a", "x", 100], ["b", "y", 200]]);
+    for totals in [
+        "Total,,300",
+        "GRAND TOTAL:,,\"$1,300.00\"\n,,\n",
+        "Summe,2 Artikel,300",
+        "合计,,300",
+        "Total,all products,300",
+        "All regions,,300",
+        "EU Subtotal,,7\nAverage,,150",
+    ] {
+        let lake = Lake::new("");
+        let sheet = format!("{data}{totals}");
+        upsert(&lake, &sheet, "--key sku").fails(1, &["line 4", "--totals skip", "--totals keep"]);
+        upsert(&lake, &sheet, "--key sku --totals skip").ok();
+        assert_eq!(lake.rows(), rows, "{totals}");
+    }
+
+    let lake = Lake::new("");
+    upsert(&lake, "id;amount\n1;1,5\n2;2,5\nTotal;4", "--key id --totals skip").ok();
+    assert_eq!(lake.rows(), json!([[1, 1.5], [2, 2.5]]));
+    let lake = Lake::new("");
+    upsert(&lake, format!("{data}Total,,300"), "--key sku --totals keep").ok();
+    assert_eq!(lake.rows()[0], json!(["Total", null, 300]));
+    upsert(&lake, format!("{data}Total,an oil company,7"), "").ok();
+    assert_eq!(lake.rows()[0], json!(["Total", "an oil company", 7]));
+}
+
+#[test]
+fn an_upsert_of_several_commits_shows_all_its_rows_or_none() {
+    let lake = Lake::new("");
+    // One commit takes 124 MiB, which is nine of these rows.
+    let body = "x".repeat(15 << 20);
+    lake.write("first.csv", "id,body\n0,old");
+    lake.run("upsert TABLE first.csv --key id").ok();
+    let body: ArrayRef = Arc::new(StringArray::from(vec![body]));
+    let row = |id: i64| {
+        let ids: ArrayRef = Arc::new(Int64Array::from(vec![id]));
+        RecordBatch::try_from_iter([("id", ids), ("body", body.clone())]).unwrap()
+    };
+    let properties = WriterProperties::builder().set_dictionary_enabled(false).build();
+    let file = File::create(lake.path("rows")).unwrap();
+    let mut writer = ArrowWriter::try_new(file, row(0).schema(), Some(properties)).unwrap();
+    for id in 0..13 {
+        writer.write(&row(id)).and_then(|()| writer.flush()).unwrap();
+    }
+    writer.close().unwrap();
+
+    let mut killed = lake.command(&["upsert", "lake/t", "rows"]).stderr(Stdio::piped()).spawn().unwrap();
+    let mut progress = BufReader::new(killed.stderr.take().unwrap()).lines();
+    let line = progress.next().unwrap().unwrap();
+    killed.kill().unwrap();
+    killed.wait().unwrap();
+    assert!(line.contains("of 13 rows"), "{line}");
+    assert_eq!(lake.sql("SELECT count(*) AS n FROM t").ok(), "{\"n\":1}\n");
+
+    lake.run("upsert TABLE rows").ok();
+    assert_eq!(lake.sql("SELECT count(*) AS n FROM t").ok(), "{\"n\":13}\n");
+    lake.run("verify TABLE").ok();
 }
 
 #[test]

@@ -6,6 +6,7 @@ use crate::config::{Config, Secret, Settings, TableType};
 use crate::error::{Error, Result};
 use crate::schema::partition::Field;
 use crate::schema::{Schema, sql, stored_name};
+use crate::source::sheet::Totals;
 use crate::table::state::State;
 
 /// How [`Table::upsert`](crate::Table::upsert) reads its files, and what table it makes if there is none.
@@ -20,6 +21,7 @@ pub struct UpsertOptions {
     table_type: Option<TableType>,
     pub(super) month_first: Option<bool>,
     pub(super) decimal_comma: Option<bool>,
+    pub(super) totals: Totals,
     config: Option<Arc<Config>>,
     on_progress: Option<Arc<dyn Fn(UpsertProgress) + Send + Sync>>,
 }
@@ -38,7 +40,7 @@ pub enum UpsertProgress {
         /// The rows so far.
         rows: u64,
     },
-    /// It has made a commit.
+    /// It has written some of the rows. Readers see none until all are written.
     Written {
         /// The rows so far.
         rows: u64,
@@ -95,6 +97,11 @@ impl UpsertOptions {
     /// Says whether `1,234` is a little over one, for files whose other numbers do not.
     pub fn decimal_comma(self, decimal_comma: bool) -> Self {
         Self { decimal_comma: Some(decimal_comma), ..self }
+    }
+
+    /// Says whether CSV rows that look like totals, such as `Total,,300`, are left out or stored. Unless told, it refuses them.
+    pub fn skip_totals(self, skip_totals: bool) -> Self {
+        Self { totals: if skip_totals { Totals::Skip } else { Totals::Keep }, ..self }
     }
 
     /// Brings the table's `hash_key`.

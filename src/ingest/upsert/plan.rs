@@ -1,11 +1,13 @@
 //! Matching the files' columns to the table's, and turning their rows into changes.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, new_null_array};
 use aws_lc_rs::hmac;
 
 use super::UpsertOptions;
+use super::names::Names;
 use super::survey::Survey;
 use super::values::{self, Refusal};
 use crate::cdc::{MAX_KEY_BYTES, keyed_hashes};
@@ -13,9 +15,9 @@ use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::hudi::partition::Partitioner;
 use crate::hudi::paths::MAX_FOLDER_BYTES;
-use crate::schema::{CHANGE_COLUMN, Column, Kind, ROLLUP_COLUMN, Schema, arrow_schema, stored_name};
+use crate::schema::{CHANGE_COLUMN, Column, Kind, ROLLUP_COLUMN, Schema, arrow_schema, check_limits, stored_name};
 use crate::source::sheet::{Cells, Sheet};
-use crate::table::{Changes, Event, NO_PARTITION, Op};
+use crate::table::{Changes, Event, NO_PARTITION, Note, Op};
 
 pub struct Plan {
     pub options: UpsertOptions,
@@ -27,15 +29,15 @@ pub struct Plan {
 
 impl Plan {
     /// The table's name for a file's column. `None` if it is not stored.
-    fn name_of(&self, header: &str) -> Option<String> {
+    fn name_of(&self, known: &Names, header: &str) -> Option<String> {
         let (name, lower) = (stored_name(header), header.to_ascii_lowercase());
         let is_meta = lower.starts_with("_hoodie_") || lower.starts_with("_varved_") || lower == CHANGE_COLUMN;
-        let is_it = |known: &&String| known.eq_ignore_ascii_case(&name);
-        if is_meta || self.settings.exclude.iter().any(|excluded| is_it(&excluded)) {
+        let is_it = |other: &&String| other.eq_ignore_ascii_case(&name);
+        if is_meta || self.settings.excludes(&name) {
             return None;
         }
-        let name = match (self.schema.find(&name), self.settings.renamed.iter().find(|(source, _)| is_it(source))) {
-            (Ok(column), _) => column.name.clone(),
+        let name = match (known.find(&name), self.settings.renamed.iter().find(|(source, _)| is_it(source))) {
+            (Some(column), _) => column.name.clone(),
             (_, Some((_, now))) => now.clone()?,
             _ => self.schema.key.iter().chain(&self.settings.hash).find(is_it).cloned().unwrap_or(name),
         };
@@ -45,29 +47,34 @@ impl Plan {
 
     /// Adds the columns that only the files have.
     pub fn grow(&mut self, files: &[(&str, &Survey)], is_new_table: bool) -> Result<()> {
+        let known = Names::of(&self.schema);
         let mut new: Vec<(String, Option<Kind>)> = Vec::new();
+        let mut new_places = HashMap::new();
         for (file, survey) in files.iter().filter(|(_, survey)| !survey.columns.is_empty()) {
-            let names: Vec<String> = survey.columns.iter().filter_map(|tally| self.name_of(&tally.name)).collect();
-            self.check_names(&names, is_new_table).map_err(|error| error.within(file))?;
+            let names: Vec<String> =
+                survey.columns.iter().filter_map(|tally| self.name_of(&known, &tally.name)).collect();
+            self.check_names(&known, &names, is_new_table).map_err(|error| error.within(file))?;
             // `--key id` for a header `ID` says that the capitals are only the file's.
             let is_lower = |name: &String| !name.contains(char::is_uppercase);
             let is_recased =
                 |key: &String| is_lower(key) && survey.columns.iter().all(|tally| stored_name(&tally.name) != *key);
+            let drops_capitals = self.schema.key.iter().any(is_recased);
             for tally in &survey.columns {
-                let Some(mut name) = self.name_of(&tally.name).filter(|name| self.schema.index_of(name).is_none())
+                let Some(mut name) = self.name_of(&known, &tally.name).filter(|name| known.place(name).is_none())
                 else {
                     continue;
                 };
-                if self.schema.key.iter().any(is_recased) && !self.schema.key.contains(&name) {
+                if drops_capitals && !self.schema.key.contains(&name) {
                     name.make_ascii_lowercase();
                 }
-                let kind = if self.settings.hash.contains(&name) {
+                let kind = if self.settings.hashes(&name) {
                     Some(Kind::String)
                 } else {
                     tally.kind(survey.spelling(&tally.name, &self.options))
                 };
-                match new.iter_mut().find(|(known, _)| known.eq_ignore_ascii_case(&name)) {
-                    Some((_, known)) => *known = known.take().into_iter().chain(kind).reduce(wider),
+                let at = *new_places.entry(name.to_ascii_lowercase()).or_insert(new.len());
+                match new.get_mut(at) {
+                    Some((_, so_far)) => *so_far = so_far.take().into_iter().chain(kind).reduce(wider),
                     None => new.push((name, kind)),
                 }
             }
@@ -76,41 +83,63 @@ impl Plan {
         schema.columns.extend(new.into_iter().map(|(name, kind)| Column::new(name, kind.unwrap_or(Kind::String))));
         if is_new_table {
             // Declared columns take their places among the file's.
-            let headers = || files.iter().flat_map(|(_, survey)| &survey.columns);
-            schema.columns.sort_by_key(|column| {
-                headers()
-                    .position(|tally| stored_name(&tally.name).eq_ignore_ascii_case(&column.name))
-                    .unwrap_or(usize::MAX)
-            });
+            let mut places = HashMap::new();
+            for (at, tally) in files.iter().flat_map(|(_, survey)| &survey.columns).enumerate() {
+                places.entry(stored_name(&tally.name).to_ascii_lowercase()).or_insert(at);
+            }
+            let place = |column: &Column| places.get(&column.name.to_ascii_lowercase()).copied().unwrap_or(usize::MAX);
+            schema.columns.sort_by_cached_key(place);
+        }
+        check_limits(&schema.columns)
+    }
+
+    fn check_names(&self, known: &Names, names: &[String], is_new_table: bool) -> Result<()> {
+        if let Some(key) = self.schema.key.iter().find(|key| !names.contains(key)) {
+            return Err(Error::input(format!("it lacks the key column `{key}`")));
+        }
+        let present: HashSet<&String> = names.iter().collect();
+        let mut own = self.schema.columns.iter().map(|column| &column.name);
+        let absent = own.find(|name| !present.contains(name) && *name != ROLLUP_COLUMN);
+        let unknown = names.iter().find(|name| known.place(name).is_none());
+        if let Some((unknown, absent)) = unknown.zip(absent)
+            && !self.options.delete
+        {
+            let whose = if is_new_table { "--columns" } else { "the table" };
+            return Err(Error::input(format!(
+                "it has a column `{unknown}`, which {whose} lacks, and lacks `{absent}`; mend the name, or give the type of `{unknown}` in --columns if it is new"
+            )));
         }
         Ok(())
     }
 
-    fn check_names(&self, names: &[String], is_new_table: bool) -> Result<()> {
-        if let Some(key) = self.schema.key.iter().find(|key| !names.contains(key)) {
-            return Err(Error::input(format!("it lacks the key column `{key}`")));
+    /// What makes a row keep the stored values of all columns but those at these places. `None` if it has them all.
+    fn note_of_lacking(&self, present: impl Iterator<Item = usize>) -> Option<Arc<Note>> {
+        let present: HashSet<usize> = present.collect();
+        // A rollup skips a null by itself, and would count a kept value twice.
+        let is_kept = |name: &&String| {
+            *name != ROLLUP_COLUMN && !self.settings.rollup.contains_key(*name) && !self.settings.excludes(name)
+        };
+        let absent = self.schema.columns.iter().enumerate().filter(|(at, _)| !present.contains(at));
+        let lacking: Vec<String> = absent.map(|(_, column)| &column.name).filter(is_kept).cloned().collect();
+        (!lacking.is_empty()).then(|| Arc::new(Note::lacking(lacking)))
+    }
+
+    /// `places` has the table's place for each column of the sheet.
+    fn events(&self, sheet: &Sheet, ops: Vec<Op>, places: &[Option<usize>]) -> Vec<Event> {
+        let all_columns: Vec<usize> = (0..places.len()).collect();
+        let mut notes: HashMap<&[usize], Option<Arc<Note>>> = HashMap::new();
+        let mut note_of_file = None;
+        let mut events = Vec::with_capacity(ops.len());
+        for (row, op) in ops.into_iter().enumerate() {
+            let note_for = |columns: &[usize]| self.note_of_lacking(columns.iter().filter_map(|&at| places[at]));
+            let note = match &sheet.members {
+                _ if op != Op::Upsert => None,
+                Some(members) => notes.entry(&members[row]).or_insert_with(|| note_for(&members[row])).clone(),
+                None => note_of_file.get_or_insert_with(|| note_for(&all_columns)).clone(),
+            };
+            events.push(Event { note, ..Event::new(NO_PARTITION, sheet.lines[row] as i64, op) });
         }
-        let missing: Vec<&str> = self
-            .schema
-            .columns
-            .iter()
-            .filter(|column| !names.contains(&column.name) && column.name != ROLLUP_COLUMN)
-            .map(|column| column.name.as_str())
-            .collect();
-        match (names.iter().find(|name| self.schema.index_of(name).is_none()), missing.first()) {
-            _ if self.options.delete => {}
-            (Some(unknown), Some(absent)) => {
-                let whose = if is_new_table { "--columns" } else { "the table" };
-                return Err(Error::input(format!(
-                    "it has a column `{unknown}`, which {whose} lacks, and lacks `{absent}`; mend the name, or add an empty `{absent}`"
-                )));
-            }
-            (None, Some(_)) => {
-                tracing::warn!("a file has no `{}`, so that is null in all its rows", missing.join("`, `"))
-            }
-            _ => {}
-        }
-        Ok(())
+        events
     }
 
     /// `unit` is what the sheet's lines are called.
@@ -118,7 +147,10 @@ impl Plan {
         let at_line = |(row, cause): Refusal| Error::input(format!("{unit} {}: {cause}", sheet.lines[row]));
         let mut arrays: Vec<Option<ArrayRef>> = vec![None; self.schema.columns.len()];
         let mut ops = vec![if self.options.delete { Op::Delete } else { Op::Upsert }; sheet.lines.len()];
-        for (header, cells) in &sheet.columns {
+        let known = Names::of(&self.schema);
+        let place = |header: &str| known.place(&self.name_of(&known, header)?);
+        let places: Vec<Option<usize>> = sheet.columns.iter().map(|(header, _)| place(header)).collect();
+        for ((header, cells), &place) in sheet.columns.iter().zip(&places) {
             let spelling = survey.spelling(header, &self.options);
             let read = |kind: &Kind| {
                 values::column(cells, kind, spelling)
@@ -133,9 +165,9 @@ impl Plan {
                     .collect::<Result<_, _>>()
                     .map_err(at_line)?;
             }
-            let Some(at) = self.name_of(header).and_then(|name| self.schema.index_of(&name)) else { continue };
+            let Some(at) = place else { continue };
             let column = &self.schema.columns[at];
-            let array = match (self.hash_key.as_ref().filter(|_| self.settings.hash.contains(&column.name)), cells) {
+            let array = match (self.hash_key.as_ref().filter(|_| self.settings.hashes(&column.name)), cells) {
                 (Some(key), Cells::Values(kind, array)) => keyed_hashes(key, kind, array),
                 (Some(key), _) => keyed_hashes(key, &Kind::String, &read(&Kind::String)?),
                 (None, _) => read(&column.kind)?,
@@ -148,11 +180,27 @@ impl Plan {
         let arrays =
             arrays.map(|(array, column)| array.unwrap_or_else(|| new_null_array(&column.kind.arrow(), ops.len())));
         let rows = RecordBatch::try_new(arrow_schema(&self.schema.columns), arrays.collect())?;
-        let events = sheet.lines.iter().zip(ops).map(|(&line, op)| Event::new(NO_PARTITION, line as i64, op)).collect();
+        let events = self.events(sheet, ops, &places);
         let changes = Changes::new(self.schema.clone(), true, events, rows, StringArray::new_null(sheet.lines.len()))?;
         check(&changes, &self.settings).map_err(at_line)?;
         Changes { excluded: self.settings.exclude.clone().into(), ..changes }.for_rollup(&self.settings)
     }
+}
+
+/// The same rows for a table that has gained columns since they were read. They keep those columns' values too.
+pub fn lacking_more(mut changes: Changes, table: &Schema) -> Changes {
+    let known = Names::of(&changes.schema);
+    let names = table.columns.iter().map(|column| &column.name);
+    let added: Vec<String> =
+        names.filter(|name| known.place(name).is_none() && *name != ROLLUP_COLUMN).cloned().collect();
+    if added.is_empty() {
+        return changes;
+    }
+    for event in changes.events.iter_mut().filter(|event| event.op == Op::Upsert) {
+        let lacking = event.note.iter().flat_map(|note| &note.unavailable).chain(&added);
+        event.note = Some(Arc::new(Note::lacking(lacking.cloned().collect())));
+    }
+    changes
 }
 
 fn op((row, change): (usize, Option<&str>)) -> Result<Op, Refusal> {

@@ -1,10 +1,13 @@
 //! A first reading of a file: which columns it has, how it spells dates and numbers, and what types would hold them.
 
+use std::collections::HashMap;
+
 use super::UpsertOptions;
+use super::names::Names;
 use crate::error::Result;
+use crate::schema::Kind;
 use crate::schema::decimal::MAX_PRECISION;
-use crate::schema::{Kind, Schema};
-use crate::source::sheet::{Cells, Reading, dates, numbers};
+use crate::source::sheet::{Cells, MAX_FILE_COLUMNS, Reading, dates, numbers, too_wide};
 
 /// Any number of this many digits comes back from a double as it was written.
 const EXACT_IN_DOUBLE: usize = 15;
@@ -43,7 +46,11 @@ pub struct Tally {
 
 pub struct Survey {
     pub columns: Vec<Tally>,
-    may_be_continental: bool,
+    /// The place of each column, by its name in lower case.
+    places: HashMap<String, usize>,
+    /// The spellings that all columns agree on.
+    common: Spelling,
+    pub lines_of_totals: Vec<u64>,
 }
 
 /// How one column of a file is read. `None` where nothing settles it.
@@ -143,16 +150,20 @@ impl Tally {
 }
 
 impl Survey {
-    pub fn of(reading: Reading, known: &Schema, mut on_rows: impl FnMut(usize)) -> Result<Self> {
+    pub fn of(reading: Reading, known: &Names, mut on_rows: impl FnMut(usize)) -> Result<Self> {
         let mut columns: Vec<Tally> = Vec::new();
+        let mut places = HashMap::new();
+        let mut lines_of_totals = Vec::new();
         for sheet in reading.sheets {
             let sheet = sheet?;
+            lines_of_totals.extend(&sheet.lines_of_totals);
             for (name, cells) in &sheet.columns {
-                let at = columns.iter().position(|tally| tally.name.eq_ignore_ascii_case(name)).unwrap_or_else(|| {
+                let at = *places.entry(name.to_ascii_lowercase()).or_insert_with(|| {
                     columns.push(Tally { name: name.clone(), ..Tally::default() });
                     columns.len() - 1
                 });
-                let (tally, wanted) = (&mut columns[at], known.find(name).ok().map(|column| &column.kind));
+                let tally = &mut columns[at];
+                let wanted = known.find(name).map(|column| &column.kind);
                 match cells {
                     // Its footer says all.
                     Cells::Values(kind, _) => tally.kind = Some(kind.clone()),
@@ -169,34 +180,38 @@ impl Survey {
                     }
                 }
             }
+            // Each line of JSON may bring new columns.
+            if columns.len() > MAX_FILE_COLUMNS {
+                return Err(too_wide());
+            }
             if matches!(sheet.columns.first(), Some((_, Cells::Values(..)))) {
                 break;
             }
             on_rows(sheet.lines.len());
         }
-        Ok(Self { columns, may_be_continental: reading.may_be_continental })
+        let common = Spelling {
+            mark: agreed(columns.iter().map(|tally| &tally.mark)),
+            order: agreed(columns.iter().map(|tally| &tally.order)),
+            may_be_continental: reading.may_be_continental,
+        };
+        Ok(Self { columns, places, common, lines_of_totals })
     }
 
     /// An option decides, or else the column's other values, or else the other columns if they agree.
     pub fn spelling(&self, name: &str, options: &UpsertOptions) -> Spelling {
-        let settled = |of: fn(&Tally) -> &Evidence| {
-            let own = self
-                .columns
-                .iter()
-                .find(|tally| tally.name.eq_ignore_ascii_case(name))
-                .and_then(|tally| of(tally).first);
-            let mut others = self
-                .columns
-                .iter()
-                .map(of)
-                .filter(|evidence| !evidence.is_refuted)
-                .filter_map(|evidence| evidence.first);
-            own.or_else(|| others.next().filter(|&first| others.all(|other| other == first)))
-        };
+        let own = self.places.get(&name.to_ascii_lowercase()).map(|&at| &self.columns[at]);
+        let own_mark = own.and_then(|tally| tally.mark.first);
+        let own_order = own.and_then(|tally| tally.order.first);
         Spelling {
-            mark: options.decimal_comma.map(usize::from).or_else(|| settled(|tally| &tally.mark)),
-            order: options.month_first.map(usize::from).or_else(|| settled(|tally| &tally.order)),
-            may_be_continental: self.may_be_continental,
+            mark: options.decimal_comma.map(usize::from).or(own_mark).or(self.common.mark),
+            order: options.month_first.map(usize::from).or(own_order).or(self.common.order),
+            ..self.common
         }
     }
+}
+
+/// The reading of all columns that have one, if it is the same.
+fn agreed<'a>(columns: impl Iterator<Item = &'a Evidence>) -> Option<usize> {
+    let mut readings = columns.filter(|evidence| !evidence.is_refuted).filter_map(|evidence| evidence.first);
+    readings.next().filter(|&first| readings.all(|other| other == first))
 }

@@ -4,12 +4,17 @@ use std::io::BufRead;
 
 use csv_core::{ReadFieldResult, ReaderBuilder};
 
-use super::{Cells, Reading, SHEET_BYTES, SHEET_ROWS, Sheet, Text, not_utf8, sheets_of, unreadable};
+use super::{
+    CELL_BYTES, Cells, MAX_FILE_COLUMNS, Reading, SHEET_BYTES, Sheet, Text, not_utf8, sheets_of, too_long, too_wide,
+    unreadable,
+};
 use crate::cdc::MAX_RECORD_BYTES;
 use crate::error::{Error, Result};
 use crate::schema::stored_name;
 
 const ROWS_BEFORE_HEADER: usize = 20;
+/// A spreadsheet may pad every row with empty values, up to its own width of 16,384.
+const MAX_FIELDS: usize = 1 << 16;
 
 #[derive(Default)]
 struct Field {
@@ -38,6 +43,7 @@ impl<R: BufRead> Rows<R> {
     fn next(&mut self) -> Result<Option<Row>> {
         let (mut fields, mut first_line) = (Vec::new(), None);
         let (mut bytes, mut quotes, mut is_quoted, mut out) = (Vec::new(), 0, None, [0; 512]);
+        let mut row_bytes = 0;
         loop {
             let input = self.input.fill_buf().map_err(unreadable)?;
             let (result, read, written) = self.parser.read_field(input, &mut out);
@@ -54,7 +60,18 @@ impl<R: BufRead> Rows<R> {
             bytes.extend_from_slice(&out[..written]);
             let line = first_line.unwrap_or(self.line);
             let is_whole = matches!(result, ReadFieldResult::Field { .. });
-            if bytes.len() > MAX_RECORD_BYTES || (is_whole && is_quoted == Some(true) && quotes % 2 == 1) {
+            row_bytes += if first_line.is_some() { read } else { 0 };
+            let is_in_quotes = is_quoted == Some(true) && quotes % 2 == 1;
+            if row_bytes > MAX_RECORD_BYTES && is_in_quotes {
+                return Err(Error::input(format!("{}, or a quote is not closed", too_long(line))));
+            }
+            if row_bytes > MAX_RECORD_BYTES {
+                return Err(too_long(line));
+            }
+            if fields.len() > MAX_FIELDS {
+                return Err(too_wide().within(format!("line {line}")));
+            }
+            if is_whole && is_in_quotes {
                 return Err(Error::input(format!(
                     "line {line}: a quote is not closed; one within a value must be doubled"
                 )));
@@ -69,7 +86,9 @@ impl<R: BufRead> Rows<R> {
                         return Ok(Some(Row { line, fields }));
                     }
                     if record_end {
-                        (fields, first_line) = (Vec::new(), None);
+                        fields.clear();
+                        first_line = None;
+                        row_bytes = 0;
                     }
                 }
                 _ => {}
@@ -111,15 +130,18 @@ fn find_header(start: &[u8], key: &[String]) -> Result<(u8, Row)> {
     })
 }
 
-pub fn read(text: Text, start: &[u8], key: &[String]) -> Result<Reading> {
+pub fn read(text: Text, start: &[u8], key: &[String], most_rows: usize) -> Result<Reading> {
     let (delimiter, header) = find_header(start, key)?;
+    if header.fields.iter().filter(|field| !field.name().is_empty()).count() > MAX_FILE_COLUMNS {
+        return Err(too_wide());
+    }
     let mut rows = Rows::new(text, delimiter);
     while rows.next()?.is_some_and(|row| row.line < header.line) {}
-    let sheets = sheets_of(move || next_sheet(&mut rows, &header));
+    let sheets = sheets_of(move || next_sheet(&mut rows, &header, most_rows));
     Ok(Reading { sheets, unit: "line", may_be_continental: delimiter != b',' })
 }
 
-fn next_sheet(rows: &mut Rows<Text>, header: &Row) -> Result<Sheet> {
+fn next_sheet(rows: &mut Rows<Text>, header: &Row, most_rows: usize) -> Result<Sheet> {
     let names: Vec<String> = header.fields.iter().map(Field::name).collect();
     let width = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
     let is_padded =
@@ -127,7 +149,7 @@ fn next_sheet(rows: &mut Rows<Text>, header: &Row) -> Result<Sheet> {
     // As in PostgreSQL, `""` is an empty text and nothing is a null, unless the file quotes everything.
     let quotes_all = header.fields[..width].iter().all(|field| field.is_quoted);
     let (mut lines, mut columns, mut bytes) = (Vec::new(), vec![Vec::new(); width], 0);
-    while lines.len() < SHEET_ROWS
+    while lines.len() < most_rows
         && bytes < SHEET_BYTES
         && let Some(Row { line, fields }) = rows.next()?
     {
@@ -149,11 +171,11 @@ fn next_sheet(rows: &mut Rows<Text>, header: &Row) -> Result<Sheet> {
         for (field, column) in fields.into_iter().zip(&mut columns) {
             let is_text = field.is_quoted && !quotes_all;
             let text = if is_padded { field.unpadded() } else { field.text };
-            bytes += text.len();
+            bytes += CELL_BYTES + text.len();
             column.push((is_text || !text.is_empty()).then_some(text));
         }
         lines.push(line);
     }
     let columns = names.into_iter().zip(columns).filter(|(name, _)| !name.is_empty());
-    Ok(Sheet { lines, columns: columns.map(|(name, cells)| (name, Cells::Typed(cells))).collect() })
+    Ok(Sheet { lines, columns: columns.map(|(name, cells)| (name, Cells::Typed(cells))).collect(), ..Sheet::default() })
 }

@@ -1,33 +1,37 @@
-//! JSON Lines: an object a line. A member that a line lacks is null.
+//! JSON Lines: an object a line.
 
+use std::collections::HashMap;
 use std::io::{BufRead, Read};
 
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::{Cells, SHEET_BYTES, SHEET_ROWS, Sheet, Sheets, Text, not_utf8, sheets_of, unreadable};
+use super::{
+    CELL_BYTES, Cells, MAX_FILE_COLUMNS, SHEET_BYTES, Sheet, Sheets, Text, not_utf8, sheets_of, too_long, too_wide,
+    unreadable,
+};
 use crate::cdc::MAX_RECORD_BYTES;
 use crate::error::{Error, Result};
 use crate::schema::parse::from_json;
 
-pub fn sheets(mut text: Text) -> Sheets {
+pub fn sheets(mut text: Text, most_rows: usize) -> Sheets {
     let mut line = 0;
-    sheets_of(move || next_sheet(&mut text, &mut line))
+    sheets_of(move || next_sheet(&mut text, &mut line, most_rows))
 }
 
-fn next_sheet(input: &mut Text, line: &mut u64) -> Result<Sheet> {
+fn next_sheet(input: &mut Text, line: &mut u64, most_rows: usize) -> Result<Sheet> {
     let (mut lines, mut bytes) = (Vec::new(), 0);
     let mut columns: Vec<(String, Vec<Option<String>>, bool)> = Vec::new();
-    while lines.len() < SHEET_ROWS && bytes < SHEET_BYTES {
+    let mut places: HashMap<String, usize> = HashMap::new();
+    let mut members_by_row = Vec::new();
+    while lines.len() < most_rows && bytes + lines.len() * columns.len() * CELL_BYTES < SHEET_BYTES {
         let mut raw = Vec::new();
         let read = input.take(MAX_RECORD_BYTES as u64).read_until(b'\n', &mut raw).map_err(unreadable)?;
         (*line, bytes) = (*line + u64::from(read > 0), bytes + read);
         let refuse = |cause: &str| Error::input(format!("line {line}: {cause}"));
         let text = match std::str::from_utf8(&raw).map_err(|_| not_utf8(*line))?.trim() {
             _ if read == 0 => break,
-            _ if read == MAX_RECORD_BYTES => {
-                return Err(refuse(&format!("it is longer than {} MiB", MAX_RECORD_BYTES >> 20)));
-            }
+            _ if read == MAX_RECORD_BYTES => return Err(too_long(*line)),
             "" => continue,
             text => text,
         };
@@ -36,11 +40,16 @@ fn next_sheet(input: &mut Text, line: &mut u64) -> Result<Sheet> {
         let members = members.map_err(|error| {
             refuse(&format!("it is not one JSON object; the fault is at column {}", error.column()))
         })?;
+        let mut own_members = Vec::with_capacity(members.len());
         for (name, value) in members {
-            let at = columns.iter().position(|(known, ..)| known.eq_ignore_ascii_case(&name)).unwrap_or_else(|| {
+            let at = *places.entry(name.to_ascii_lowercase()).or_insert_with(|| {
                 columns.push((name, vec![None; lines.len()], false));
                 columns.len() - 1
             });
+            if columns.len() > MAX_FILE_COLUMNS {
+                return Err(too_wide());
+            }
+            own_members.push(at);
             let (name, cells, has_text) = &mut columns[at];
             if cells.len() > lines.len() {
                 return Err(refuse(&format!("it has `{name}` twice")));
@@ -49,11 +58,14 @@ fn next_sheet(input: &mut Text, line: &mut u64) -> Result<Sheet> {
             cells.push(from_json(value));
         }
         lines.push(*line);
+        members_by_row.push(own_members);
         columns.iter_mut().for_each(|(_, cells, _)| cells.resize(lines.len(), None));
     }
     Ok(Sheet {
         lines,
         columns: columns.into_iter().map(|(name, cells, has_text)| (name, Cells::Json(cells, has_text))).collect(),
+        members: Some(members_by_row),
+        ..Sheet::default()
     })
 }
 

@@ -5,6 +5,7 @@ pub mod dates;
 mod json;
 pub mod numbers;
 mod parquet;
+mod totals;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
@@ -14,11 +15,17 @@ use arrow::array::ArrayRef;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
+use crate::cdc::MAX_RECORD_BYTES;
 use crate::error::{Error, Result};
-use crate::schema::Kind;
+use crate::schema::{Kind, MAX_COLUMNS, META_COLUMNS};
+pub use totals::Totals;
 
 const SHEET_ROWS: usize = 8192;
-const SHEET_BYTES: usize = 4 << 20;
+pub const SHEET_BYTES: usize = 4 << 20;
+/// What a cell takes in memory, even an empty one.
+pub const CELL_BYTES: usize = size_of::<Option<String>>();
+/// A file may also have the columns that `read --meta` and `pull` add.
+pub const MAX_FILE_COLUMNS: usize = MAX_COLUMNS + META_COLUMNS.len() + 1;
 /// The start of a file, in which its format and its header are looked for.
 const START_BYTES: u64 = 1 << 20;
 
@@ -28,6 +35,10 @@ pub struct Sheet {
     /// The line of each row, or in Parquet its number.
     pub lines: Vec<u64>,
     pub columns: Vec<(String, Cells)>,
+    /// In JSON: for each row, the places in `columns` of the members that its line has.
+    pub members: Option<Vec<Vec<usize>>>,
+    /// The rows that [`Totals::Skip`] has left out.
+    pub lines_of_totals: Vec<u64>,
 }
 
 pub enum Cells {
@@ -60,6 +71,14 @@ fn unreadable(error: io::Error) -> Error {
     Error::input(format!("cannot read it: {error}"))
 }
 
+fn too_long(line: u64) -> Error {
+    Error::input(format!("line {line}: it is longer than {} MiB, the limit for a row", MAX_RECORD_BYTES >> 20))
+}
+
+pub fn too_wide() -> Error {
+    Error::input(format!("it has more than {MAX_COLUMNS} columns, the limit for a table"))
+}
+
 fn not_utf8(line: u64) -> Error {
     Error::input(format!("line {line}: it is not UTF-8; save the file as UTF-8"))
 }
@@ -81,13 +100,15 @@ impl RowFile {
     }
 
     /// The content tells the format. In CSV, the header is the first row that names all of `key`.
-    pub fn read(&self, key: &[String]) -> Result<Reading> {
+    /// No sheet has more than `most_rows`.
+    pub fn read(&self, key: &[String], totals: Totals, most_rows: usize) -> Result<Reading> {
+        let most_rows = most_rows.clamp(1, SHEET_ROWS);
         let mut magic = Vec::new();
         self.rewound()?.take(4).read_to_end(&mut magic).map_err(unreadable)?;
         let bytes: Box<dyn Read + Send> = match magic.as_slice() {
             b"PAR1" => {
                 return Ok(Reading {
-                    sheets: parquet::sheets(self.rewound()?)?,
+                    sheets: parquet::sheets(self.rewound()?, most_rows)?,
                     unit: "row",
                     may_be_continental: false,
                 });
@@ -103,11 +124,16 @@ impl RowFile {
         decoded.by_ref().take(START_BYTES).read_to_end(&mut start).map_err(unreadable)?;
         let text: Text = Box::new(BufReader::new(io::Cursor::new(start.clone()).chain(decoded)));
         match start.trim_ascii_start() {
-            [] | [b'{', ..] => Ok(Reading { sheets: json::sheets(text), unit: "line", may_be_continental: false }),
+            [] | [b'{', ..] => {
+                Ok(Reading { sheets: json::sheets(text, most_rows), unit: "line", may_be_continental: false })
+            }
             [b'[', rest @ ..] if rest.trim_ascii_start().starts_with(b"{") => {
                 Err(Error::input("line 1: it is one JSON array; write one object a line, as `jq -c '.[]'` does"))
             }
-            _ => csv::read(text, &start, key),
+            _ => {
+                let reading = csv::read(text, &start, key, most_rows)?;
+                Ok(Reading { sheets: totals::judged(reading.sheets, key, totals), ..reading })
+            }
         }
     }
 

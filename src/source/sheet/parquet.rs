@@ -9,18 +9,43 @@ use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::basic::{LogicalType, Type};
 
-use super::{Cells, SHEET_BYTES, SHEET_ROWS, Sheet, Sheets, sheets_of};
+use super::{Cells, MAX_FILE_COLUMNS, SHEET_BYTES, Sheet, Sheets, sheets_of, too_wide};
 use crate::env::hyphenate;
 use crate::error::{Error, Result};
-use crate::schema::foreign;
+use crate::schema::{MAX_NESTING, foreign};
+
+/// Room for a footer whose types are nested many thousands deep. Only the part that is used takes memory.
+const FOOTER_STACK_BYTES: usize = 256 << 20;
 
 fn damaged(error: impl std::fmt::Display) -> Error {
     Error::input(format!("it cannot be read as Parquet: {error}"))
 }
 
-pub fn sheets(file: File) -> Result<Sheets> {
-    let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-    let mut metadata = ArrowReaderMetadata::load(&file, options).map_err(damaged)?;
+/// The Parquet library recurses over nested types without a limit, so ours is checked on a thread with a large stack.
+fn checked_footer(file: &File) -> Result<ArrowReaderMetadata> {
+    let load = || {
+        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+        let metadata = ArrowReaderMetadata::load(file, options).map_err(damaged)?;
+        let fields = metadata.schema().fields();
+        if fields.len() > MAX_FILE_COLUMNS {
+            return Err(too_wide());
+        }
+        if let Some(field) = fields.iter().find(|field| foreign::is_deeper_than(field.data_type(), MAX_NESTING)) {
+            return Err(Error::input(format!(
+                "column `{}` is nested deeper than {MAX_NESTING} levels, the limit for a table",
+                field.name()
+            )));
+        }
+        Ok(metadata)
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(FOOTER_STACK_BYTES).spawn_scoped(scope, load);
+        thread.map_err(Error::unavailable)?.join().map_err(|_| damaged("its footer is damaged"))?
+    })
+}
+
+pub fn sheets(file: File, most_rows: usize) -> Result<Sheets> {
+    let mut metadata = checked_footer(&file)?;
     let stored = metadata.parquet_schema().root_schema().get_fields().to_vec();
     // Spark's old timestamps would be read as nanoseconds, which overflow after the year 2262.
     let is_int96 = |at: usize| stored[at].is_primitive() && stored[at].get_physical_type() == Type::INT96;
@@ -35,7 +60,7 @@ pub fn sheets(file: File) -> Result<Sheets> {
     }
     let groups = metadata.metadata().row_groups().iter();
     let row_bytes = groups.map(|group| group.total_byte_size() / group.num_rows().max(1)).max().unwrap_or(0).max(1);
-    let rows = (SHEET_BYTES / row_bytes as usize).clamp(1, SHEET_ROWS);
+    let rows = (SHEET_BYTES / row_bytes as usize).clamp(1, most_rows);
     let mut reader = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata)
         .with_batch_size(rows)
         .build()
@@ -48,7 +73,7 @@ pub fn sheets(file: File) -> Result<Sheets> {
         let Some(batch) = batch.transpose().map_err(damaged)? else { return Ok(Sheet::default()) };
         let lines: Vec<u64> = (done + 1..=done + batch.num_rows() as u64).collect();
         done += batch.num_rows() as u64;
-        Ok(Sheet { lines, columns: columns(&batch, &are_uuids)? })
+        Ok(Sheet { lines, columns: columns(&batch, &are_uuids)?, ..Sheet::default() })
     }))
 }
 

@@ -2,16 +2,70 @@
 
 use std::sync::Arc;
 
-use super::cut::Cut;
+use super::cut::{Cut, stored_row_bytes};
 use super::resolve::Rules;
 use super::{Committed, Writer};
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::ledger::Derivation;
 use crate::schema::Schema;
-use crate::table::Changes;
+use crate::table::{Changes, Table, Transaction};
+
+/// The commits of a batch that is larger than one, which readers see all at once or not at all.
+pub struct BatchTransaction {
+    transaction: Transaction,
+    /// Its commits wait for [`Self::finish`].
+    pub writer: Writer,
+}
+
+impl BatchTransaction {
+    /// Commits what was written, or rolls it back if the writing failed.
+    pub async fn finish(mut self, written: Result<()>) -> Result<()> {
+        if let Err(error) = written {
+            // Any later writer clears up what these cannot.
+            if let Err(cause) = self.writer.step_back().await.and(self.transaction.abort().await) {
+                tracing::debug!("{cause}");
+            }
+            return Err(error);
+        }
+        let Err(error) = self.transaction.commit().await else { return Ok(()) };
+        match self.transaction.abort().await {
+            Ok(true) => Err(error),
+            Ok(false) => Ok(()),
+            Err(_) => Err(Error::unavailable(format!("it is unknown whether the rows were committed: {error}"))),
+        }
+    }
+}
+
+impl Table {
+    /// The memory to set aside for each stored row that a commit of this size reads. None, if all of them fit.
+    pub fn lookup_bytes(&self, commit_bytes: usize) -> usize {
+        let state = self.state();
+        let row_bytes = stored_row_bytes(&state);
+        let rows: u64 = state.slices.values().flat_map(|slice| slice.files()).map(|file| file.rows).sum();
+        if rows as usize * row_bytes < commit_bytes / 2 { 0 } else { row_bytes }
+    }
+}
 
 impl Writer {
+    /// Other writers of the table wait for its end. A table that has no columns yet gets those of `first_rows`.
+    pub async fn begin_transaction(&mut self, first_rows: &[Changes]) -> Result<BatchTransaction> {
+        // Spark would take a killed transaction's files as committed, were they older than the table's first commit.
+        while !self.table.state().schema.is_defined() {
+            let defined = self.define_for(first_rows).await;
+            self.conclude(defined).await.transpose()?;
+        }
+        self.step_back().await?;
+        let mut transaction = Transaction::default();
+        let staged = transaction.join(&self.table, true).await?;
+        Ok(BatchTransaction { transaction, writer: Self::for_batches(&staged) })
+    }
+
+    async fn define_for(&mut self, rows: &[Changes]) -> Result<()> {
+        let state = self.settle().await?;
+        self.reshape(&state, &Cut::whole(&state, rows)?).await.map(drop)
+    }
+
     /// After a failure it may be called again with the same rows, and they are still committed once.
     pub async fn load(&mut self, rows: &[Changes]) -> Result<()> {
         loop {
