@@ -1,11 +1,11 @@
 //! Named consumers, and following a table.
 
 use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::support::{Lake, Topic};
+use crate::support::{Daemon, Lake, Outcome, Topic, binary, eventually};
 
 const PULL: &str = "pull TABLE --consumer job";
 
@@ -42,6 +42,54 @@ fn a_consumer_stays_where_it_is_if_its_output_fails() {
     let closed = lake.command(&["pull", "lake/t", "--consumer", "job"]).stdout(writer).output().unwrap();
     assert_eq!(closed.status.code(), Some(1));
     assert_eq!(lake.select(PULL, "id"), json!([[1]]));
+}
+
+/// Runs a line of shell, in which `$0` is the binary.
+fn in_shell(lake: &Lake, line: &str) -> Outcome {
+    Command::new("sh").arg("-c").arg(line).arg(binary()).current_dir(lake.path("")).output().unwrap().into()
+}
+
+#[test]
+fn a_consumer_stays_where_it_is_if_stdout_is_closed() {
+    let lake = Lake::new("");
+    lake.ingest(Topic::new("id:int64").upsert(json!([1]))).ok();
+    for closed in [">&-", "<&- >&-", "--output /dev/stdout >&-", "--follow >&-"] {
+        in_shell(&lake, &format!("\"$0\" pull lake/t --consumer job {closed}")).fails(1, &["cannot write"]);
+    }
+    assert_eq!(lake.select(PULL, "id"), json!([[1]]));
+    // Python's `DEVNULL` is open for reading too.
+    for (name, discarded) in [("a", ">/dev/null"), ("b", "1<>/dev/null")] {
+        in_shell(&lake, &format!("\"$0\" pull lake/t --consumer {name} {discarded}")).ok();
+        assert_eq!(lake.select(&format!("pull TABLE --consumer {name}"), "id"), json!([]));
+    }
+}
+
+#[test]
+fn a_follower_that_meets_a_full_disk_leaves_no_half_row() {
+    let lake = Lake::new("");
+    let mut topic = Topic::new("id:int64 body:string");
+    (0..40).for_each(|id| _ = topic.upsert(json!([id, "a \"line\"\n".repeat(200)])));
+    lake.ingest(&topic).ok();
+    // A write past the limit fails if the signal is ignored, and otherwise kills.
+    for (name, trap) in [("failed", "trap '' XFSZ;"), ("killed", "")] {
+        for format in ["csv", "jsonl"] {
+            let file = format!("{name}.{format}");
+            let follow = format!("pull lake/t --consumer {name}-{format} --follow --output {file}");
+            assert_ne!(
+                in_shell(&lake, &format!("{trap} ulimit -c 0; ulimit -f 64; exec \"$0\" {follow}")).code,
+                Some(0)
+            );
+            let _follower = Daemon::running(&lake, &follow);
+            eventually("the consumer", || {
+                let consumers = lake.json("consumers list TABLE");
+                consumers
+                    .iter()
+                    .any(|row| row["name"] == format!("{name}-{format}") && row["position"] == lake.commits()[0])
+            });
+            lake.run(&format!("upsert {name}-{format} {file} --key id")).ok();
+            assert_eq!(lake.select(&format!("read {name}-{format}"), ""), lake.rows());
+        }
+    }
 }
 
 #[test]

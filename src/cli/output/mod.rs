@@ -58,9 +58,17 @@ enum Spinner {
 
 impl Spinner {
     fn beside_stdout() -> Self {
-        let stdout = io::stdout().as_fd().try_clone_to_owned().and_then(|stdout| File::from(stdout).metadata());
-        if stdout.is_ok_and(|found| found.is_file()) { Self::Throughout } else { Self::UntilOutput }
+        if stdout().and_then(|stdout| stdout.metadata()).is_ok_and(|found| found.is_file()) {
+            Self::Throughout
+        } else {
+            Self::UntilOutput
+        }
     }
+}
+
+/// Unlike [`io::stdout`], this reports a write to a descriptor that is not open for writing.
+fn stdout() -> io::Result<File> {
+    io::stdout().as_fd().try_clone_to_owned().map(File::from)
 }
 
 /// Turns batches into bytes.
@@ -105,7 +113,7 @@ impl Output {
     pub async fn deliver(&self, rows: Rows) -> Result<Delivery> {
         let (printer, failed) = (self.printer(rows.columns().to_vec())?, |error| self.failed(error));
         let Some(path) = self.path() else {
-            return print(rows, printer, io::stdout(), Spinner::beside_stdout()).await?.map_err(failed);
+            return print(rows, printer, stdout().map_err(failed)?, Spinner::beside_stdout()).await?.map_err(failed);
         };
         // A device or a pipe must be written to, not replaced.
         if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {

@@ -38,9 +38,13 @@ pub struct Csv {
 
 impl Csv {
     pub fn new(columns: Vec<Column>) -> Self {
+        Self { out: Self::header(&columns), columns }
+    }
+
+    pub fn header(columns: &[Column]) -> String {
         let names: Vec<String> =
             columns.iter().map(|column| quoted(&column.name).unwrap_or_else(|| column.name.clone())).collect();
-        Self { out: names.join(",") + "\n", columns }
+        names.join(",") + "\n"
     }
 
     pub fn without_header(columns: Vec<Column>) -> Self {
