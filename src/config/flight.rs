@@ -25,6 +25,7 @@ pub struct FlightConfig {
     pub advertise: Option<String>,
     pub presign: bool,
     lease: Option<Span>,
+    query_timeout: Option<Span>,
     pub topology: BTreeMap<String, String>,
 }
 
@@ -36,6 +37,11 @@ impl FlightConfig {
     /// How long an endpoint lasts.
     pub fn lease(&self) -> Duration {
         self.lease.map_or(Duration::from_secs(15 * 60), |span| span.0)
+    }
+
+    /// How long a query may work. The time that its client takes to read does not count.
+    pub fn query_timeout(&self) -> Duration {
+        self.query_timeout.map_or(Duration::from_secs(60), |span| span.0)
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -56,6 +62,7 @@ impl FlightConfig {
                 "`flight.advertise` must be a URL such as \"grpc+tls://lake.example.com:8815\"",
             ),
             (!(Duration::from_secs(1)..=LONGEST_LEASE).contains(&self.lease()), "`flight.lease` must be from 1s to 7d"),
+            (self.query_timeout().is_zero(), "`flight.query_timeout` must be longer than zero"),
         ];
         unusable.iter().find(|(is_so, _)| *is_so).map_or(Ok(()), |(_, why)| Err(Error::config(why)))
     }

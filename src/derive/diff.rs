@@ -13,10 +13,11 @@ use futures::TryStreamExt;
 
 use super::plan::column_named;
 use crate::config::Settings;
+use crate::env::{Memory, Reservation};
 use crate::error::{Error, Result};
 use crate::hudi::key::KeyCodec;
 use crate::ingest::check_rows;
-use crate::query::{Session, stored_batch};
+use crate::query::{Session, failure_on_a_row, stored_batch};
 use crate::schema::{Kind, Schema};
 use crate::table::{Batches, Changes, Event, NO_PARTITION, Op};
 
@@ -28,6 +29,14 @@ pub struct Diff {
     carried: Option<RecordBatch>,
     schema: Arc<Schema>,
     settings: Arc<Settings>,
+}
+
+/// As many changes as one commit takes.
+#[derive(Default)]
+pub struct Portion {
+    pub changes: Vec<Changes>,
+    pub is_last: bool,
+    reservations: Vec<Reservation>,
 }
 
 impl Diff {
@@ -47,8 +56,22 @@ impl Diff {
         Ok(Self { sorted: session.batches(both).await?, carried: None, schema, settings })
     }
 
+    pub async fn next_portion(&mut self, memory: &Memory) -> Result<Portion> {
+        let mut portion = Portion::default();
+        let mut bytes = 0;
+        while bytes < memory.batch_bytes() / 2 {
+            let Some(part) = self.next().await? else { return Ok(Portion { is_last: true, ..portion }) };
+            if !part.is_empty() {
+                bytes += part.bytes();
+                portion.reservations.push(memory.reserve(part.bytes()));
+                portion.changes.push(part);
+            }
+        }
+        Ok(portion)
+    }
+
     /// They may be none, though more follow.
-    pub async fn next(&mut self) -> Result<Option<Changes>> {
+    async fn next(&mut self) -> Result<Option<Changes>> {
         let next = self.sorted.try_next().await?;
         let parts: Vec<RecordBatch> = self.carried.take().into_iter().chain(next.clone()).collect();
         let Some(first) = parts.first() else { return Ok(None) };
@@ -69,10 +92,9 @@ impl Diff {
                 (true, _) => changed.push((start, Op::Delete)),
                 (false, 1) => changed.push((start, Op::Upsert)),
                 _ if !is_stored.value(start + 1) => {
-                    let twice = self.changes(&rows, &[(start, Op::Upsert)])?;
                     return Err(Error::input(format!(
-                        "its query gives two rows with the key {}",
-                        twice.record_keys.value(0)
+                        "its query gives two rows with the same key ({}); to see which, group its rows by that key in `varved sql`",
+                        self.schema.key.join(", ")
                     )));
                 }
                 _ if columns.iter().all(|compare| compare(start, start + 1) == Ordering::Equal) => {}
@@ -84,7 +106,9 @@ impl Diff {
 
     fn changes(&self, rows: &RecordBatch, changed: &[(usize, Op)]) -> Result<Changes> {
         let places = UInt32Array::from_iter_values(changed.iter().map(|&(row, _)| row as u32));
-        let rows = stored_batch(&take_record_batch(rows, &places)?, &self.schema.columns)?;
+        // The library's error would quote the value.
+        let rows = stored_batch(&take_record_batch(rows, &places)?, &self.schema.columns)
+            .map_err(|_| failure_on_a_row("a value does not fit its column's type"))?;
         for (column, values) in self.schema.columns.iter().zip(rows.columns()) {
             if column.kind == Kind::Bytes && values.null_count() > 0 && self.schema.key.contains(&column.name) {
                 return Err(Error::input(format!(

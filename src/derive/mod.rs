@@ -22,7 +22,7 @@ use crate::maintain::erase::erase_copies;
 use crate::query::{Engine, Provider, Statement, view_in};
 use crate::table::state::State;
 use crate::table::write::Writer;
-use crate::table::{Changes, Selection, View};
+use crate::table::{Selection, View};
 use diff::Diff;
 use plan::{Plan, column_named};
 use touched::{Touched, can_narrow, narrowed};
@@ -143,25 +143,27 @@ impl Derived {
         let both = [plan.shaped(&state.schema)?, stored];
         let both = if narrows { narrow(engine, plan, &state, both).await? } else { Some(both) };
 
-        let (mut last, mut changes, mut bytes) = (state.last_commit, Vec::<Changes>::new(), 0);
-        let memory = &writer.table().env().clone().memory;
-        if let Some(both) = both {
-            let mut diff = Diff::start(&plan.session, both, state.schema.clone(), state.settings.clone()).await?;
-            let mut held = Vec::new();
-            while let Some(part) = diff.next().await? {
-                if bytes >= memory.batch_bytes() / 2 {
-                    // Until the last commit, the table does not say what it is the result of.
-                    last = writer.derive(&std::mem::take(&mut changes), last, None).await?;
-                    (bytes, held) = (0, Vec::new());
-                }
-                if !part.is_empty() {
-                    bytes += part.bytes();
-                    held.push(memory.reserve(part.bytes()));
-                    changes.push(part);
-                }
-            }
+        let derivation = Some(plan.derivation.clone());
+        let Some(both) = both else { return writer.derive(&[], state.last_commit, derivation).await.map(drop) };
+        let mut diff = Diff::start(&plan.session, both, state.schema.clone(), state.settings.clone()).await?;
+        let env = writer.table().env().clone();
+        let mut portion = diff.next_portion(&env.memory).await?;
+        if portion.is_last {
+            return writer.derive(&portion.changes, state.last_commit, derivation).await.map(drop);
         }
-        writer.derive(&changes, last, Some(plan.derivation.clone())).await.map(drop)
+
+        let mut transaction = writer.begin_transaction(&portion.changes).await?;
+        let write_all = async {
+            let mut last_commit = state.last_commit;
+            while !portion.is_last {
+                last_commit = transaction.writer.derive(&portion.changes, last_commit, None).await?;
+                drop(portion);
+                portion = diff.next_portion(&env.memory).await?;
+            }
+            transaction.writer.derive(&portion.changes, last_commit, derivation).await.map(drop)
+        };
+        let written = write_all.await;
+        transaction.finish(written).await
     }
 }
 

@@ -60,7 +60,7 @@ impl Plan {
         settings: &Settings,
         stored_key: &[String],
     ) -> Result<Self> {
-        let mut session = Session::new(&engine, Access::Remote)?;
+        let mut session = Session::new(&engine, Access::Derived)?;
         let query = session.plan(statement).await?.ok_or_else(|| Error::internal("a query has no plan"))?;
         let sources = sources_of(&query)?;
         let shapes: Vec<_> = sources.values().map(|scan| (&scan.state.id, &scan.state.schema)).collect();

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int32Array, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema};
-use arrow_flight::sql::metadata::{SqlInfoDataBuilder, XdbcTypeInfo, XdbcTypeInfoDataBuilder};
-use arrow_flight::sql::{Command, Nullable, Searchable, SqlInfo, XdbcDataType};
+use arrow_flight::sql::metadata::{XdbcTypeInfo, XdbcTypeInfoDataBuilder};
+use arrow_flight::sql::{Command, Nullable, Searchable, XdbcDataType};
 
+use super::sql_info;
 use crate::error::{Error, Result};
 use crate::query::{CATALOG, Engine, SCHEMA, sql_schema};
 use crate::table::rows::constant;
@@ -52,7 +53,7 @@ pub async fn answer(engine: &Engine, command: Command) -> Result<RecordBatch> {
         Command::CommandGetImportedKeys(_)
         | Command::CommandGetExportedKeys(_)
         | Command::CommandGetCrossReference(_) => no_foreign_keys(),
-        Command::CommandGetSqlInfo(asked) => asked.into_builder(&server().build()?).build()?,
+        Command::CommandGetSqlInfo(asked) => asked.into_builder(&sql_info::all().build()?).build()?,
         Command::CommandGetXdbcTypeInfo(asked) => asked.into_builder(&types().build()?).build()?,
         other => {
             return Err(Error::input(format!("this server is read-only, and does not answer {}", other.type_url())));
@@ -91,26 +92,6 @@ fn no_foreign_keys() -> RecordBatch {
         Field::new("delete_rule", DataType::UInt8, false),
     ];
     RecordBatch::new_empty(Arc::new(Schema::new([&side("pk")[..], &side("fk"), &rest].concat())))
-}
-
-fn server() -> SqlInfoDataBuilder {
-    let mut info = SqlInfoDataBuilder::new();
-    info.append(SqlInfo::FlightSqlServerName, "varved");
-    info.append(SqlInfo::FlightSqlServerVersion, env!("CARGO_PKG_VERSION"));
-    info.append(SqlInfo::FlightSqlServerArrowVersion, arrow::ARROW_VERSION);
-    info.append(SqlInfo::FlightSqlServerReadOnly, true);
-    info.append(SqlInfo::FlightSqlServerSql, true);
-    info.append(SqlInfo::FlightSqlServerSubstrait, false);
-    info.append(SqlInfo::FlightSqlServerTransaction, arrow_flight::sql::SqlSupportedTransaction::None as i32);
-    info.append(SqlInfo::FlightSqlServerCancel, false);
-    info.append(SqlInfo::SqlDdlCatalog, false);
-    info.append(SqlInfo::SqlDdlSchema, false);
-    info.append(SqlInfo::SqlDdlTable, false);
-    info.append(SqlInfo::SqlIdentifierQuoteChar, "\"");
-    info.append(SqlInfo::SqlSearchStringEscape, "\\");
-    info.append(SqlInfo::SqlAllTablesAreSelectable, true);
-    info.append(SqlInfo::SqlTransactionsSupported, false);
-    info
 }
 
 fn types() -> XdbcTypeInfoDataBuilder {

@@ -7,21 +7,25 @@ mod auth;
 mod catalog;
 mod locations;
 mod service;
+mod session;
 mod sql;
+mod sql_info;
 mod streams;
 mod tables;
 mod ticket;
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow_flight::flight_service_server::FlightServiceServer;
-
+use futures::{StreamExt, stream};
 use tokio_util::sync::CancellationToken;
-use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tonic::{Code, Status};
 
 use crate::config::{Config, FlightConfig};
+use crate::env::Listener;
 use crate::error::{Error, ErrorKind, Result, with_causes};
 use crate::query::{Engine, NO_TABLE};
 use locations::Locations;
@@ -31,7 +35,9 @@ use tables::Tables;
 pub use tables::Unstored;
 
 /// Frees the streams of a client that has vanished.
-const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(60);
+const KEEPALIVE: Duration = Duration::from_secs(10);
+/// The pings keep a live client from being this silent, even while it waits for a query.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A server with the config's certificate, if that can be used.
 pub fn builder(flight: &FlightConfig) -> Result<Server> {
@@ -59,8 +65,10 @@ pub fn serve(
     let _on_its_threads = engine.threads.enter();
     let wanted = flight.address()?;
     let failed = |error| Error::input(format!("cannot listen on {wanted} for Flight: {error}"));
-    let incoming = TcpIncoming::bind(wanted).map_err(failed)?.with_nodelay(Some(true));
-    let address = incoming.local_addr().map_err(failed)?;
+    let listener = Listener::bind(wanted, IDLE_TIMEOUT).map_err(failed)?;
+    let address = listener.local_addr().map_err(failed)?;
+    let accept = |mut listener: Listener| async { Some((Ok::<_, Infallible>(listener.accept().await), listener)) };
+    let incoming = stream::unfold(listener, accept).boxed();
     let url = format!("{}://{address}", if flight.tls_cert.is_some() { "grpc+tls" } else { "grpc" });
     if !address.ip().is_loopback() && !flight.tokens.is_empty() && flight.tls_cert.is_none() {
         tracing::warn!("Flight has no `tls_cert`, so its token crosses the network in the clear");
@@ -70,6 +78,7 @@ pub fn serve(
         engine: engine.clone(),
         tables: Arc::new(Tables::new(engine.clone(), unstored, locations)),
         streams: Arc::new(Streams::new(engine.memory_bytes, stop.clone())),
+        query_timeout: flight.query_timeout(),
     };
     let tokens = flight.tokens.clone();
     let service = FlightServiceServer::with_interceptor(service, move |request| auth::admit(&tokens, request));

@@ -1,6 +1,7 @@
 //! Flight's calls.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::ipc::writer::IpcWriteOptions;
@@ -26,12 +27,15 @@ use super::sql::Query;
 use super::streams::{Answer, Streams};
 use super::tables::Tables;
 use super::ticket::Ticket;
-use super::{auth, catalog};
+use super::{auth, catalog, session};
 use crate::error::{Error, Result};
 use crate::query::Engine;
 
 const PREPARE: &str = "CreatePreparedStatement";
 const CLOSE: &str = "ClosePreparedStatement";
+const SET_OPTIONS: &str = "SetSessionOptions";
+const GET_OPTIONS: &str = "GetSessionOptions";
+const CLOSE_SESSION: &str = "CloseSession";
 const MAX_PARAMETER_BYTES: usize = 1 << 20;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -41,6 +45,7 @@ pub struct Service {
     pub engine: Arc<Engine>,
     pub tables: Arc<Tables>,
     pub streams: Arc<Streams>,
+    pub query_timeout: Duration,
 }
 
 fn items<T: Send + 'static>(items: Vec<T>) -> Response<Items<T>> {
@@ -85,7 +90,7 @@ impl Service {
             Ticket::Rows { table, selection, at, part } => self.tables.rows(&table, selection, at, part).await,
             Ticket::Hot { table } => self.tables.hot(&table).await,
             Ticket::Subscribe { table, since } => self.tables.subscription(&table, since).await,
-            Ticket::Sql(query) => query.answer(&self.engine).await,
+            Ticket::Sql(query) => query.answer(&self.engine, self.query_timeout).await,
         }
     }
 
@@ -191,12 +196,21 @@ impl FlightService for Service {
         match r#type.as_str() {
             PREPARE => Ok(items(vec![arrow_flight::Result::new(self.prepare(&body).await?)])),
             CLOSE => Ok(items(Vec::new())),
-            _ => Err(Status::unimplemented(format!("the only actions are {PREPARE} and {CLOSE}"))),
+            SET_OPTIONS => Ok(items(vec![arrow_flight::Result::new(session::set_options(&body)?)])),
+            GET_OPTIONS => Ok(items(vec![arrow_flight::Result::new(session::options())])),
+            CLOSE_SESSION => Ok(items(vec![arrow_flight::Result::new(session::close())])),
+            _ => Err(Status::unimplemented("this server has no such action; ListActions names those that it has")),
         }
     }
 
     async fn list_actions(&self, _request: Request<Empty>) -> Reply<Self::ListActionsStream> {
-        let actions = [(PREPARE, "Prepares a query"), (CLOSE, "Does nothing, since the server keeps no statement")];
+        let actions = [
+            (PREPARE, "Prepares a query"),
+            (CLOSE, "Does nothing, since the server keeps no statement"),
+            (SET_OPTIONS, "Accepts the one catalog and the one schema"),
+            (GET_OPTIONS, "Names the catalog and the schema"),
+            (CLOSE_SESSION, "Does nothing, since the server keeps no session"),
+        ];
         Ok(items(actions.map(|(name, does)| ActionType { r#type: name.into(), description: does.into() }).into()))
     }
 }

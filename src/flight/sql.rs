@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use base64::Engine as _;
@@ -14,10 +15,15 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::logical_expr::LogicalPlan;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout};
 
 use super::streams::Answer;
 use crate::error::{Error, Result};
 use crate::query::{self, Access, Engine, Session, columns_of, sql_schema};
+use crate::table::Batches;
+
+/// A syntax tree takes some hundred times the memory of its text.
+pub const MAX_TEXT_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Query {
@@ -37,8 +43,46 @@ fn with_values(plan: &LogicalPlan, parameters: Vec<ScalarValue>) -> Result<Logic
     if parameters.is_empty() {
         return Ok(plan.clone());
     }
+    let parameters: Vec<ScalarValue> = parameters.into_iter().map(in_microseconds).collect::<Result<_>>()?;
     let retyped = |node: LogicalPlan| node.recompute_schema().map(Transformed::yes);
     Ok(plan.clone().with_param_values(parameters)?.transform_up_with_subqueries(retyped)?.data)
+}
+
+/// JDBC's driver writes milliseconds into a parameter, whatever unit that has.
+fn as_offered(of: DataType) -> DataType {
+    match of {
+        DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Millisecond, zone),
+        DataType::Time32(_) | DataType::Time64(_) => DataType::Time32(TimeUnit::Millisecond),
+        other => other,
+    }
+}
+
+/// Compared with a coarser parameter, a column's values would be rounded.
+fn in_microseconds(parameter: ScalarValue) -> Result<ScalarValue> {
+    Ok(match parameter.data_type() {
+        DataType::Timestamp(TimeUnit::Second | TimeUnit::Millisecond, zone) => {
+            parameter.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, zone))?
+        }
+        DataType::Time32(_) => parameter.cast_to(&DataType::Time64(TimeUnit::Microsecond))?,
+        _ => parameter,
+    })
+}
+
+/// Ends the query once its reader has waited this long for it, in all.
+fn within(limit: Duration, batches: Batches) -> Batches {
+    let next = move |(mut batches, time_left): (Batches, Duration)| async move {
+        let asked_at = Instant::now();
+        // A timeout lets a ready batch pass, even with no time left.
+        let in_time = timeout(time_left, batches.try_next()).await.ok().filter(|_| !time_left.is_zero());
+        let Some(batch) = in_time else {
+            let limit = humantime::format_duration(limit);
+            return Err(Error::input(format!(
+                "the query has run for {limit}, the limit that `flight.query_timeout` sets"
+            )));
+        };
+        Ok(batch?.map(|batch| (batch, (batches, time_left.saturating_sub(asked_at.elapsed())))))
+    };
+    stream::try_unfold((batches, limit), next).boxed()
 }
 
 impl Query {
@@ -84,6 +128,9 @@ impl Query {
     }
 
     pub async fn plan(&self, engine: &Arc<Engine>) -> Result<Planned> {
+        if self.text.len() > MAX_TEXT_BYTES {
+            return Err(Error::input(format!("the text is longer than {} MiB", MAX_TEXT_BYTES >> 20)));
+        }
         let (mut session, mut plans) = (Session::new(engine, Access::Remote)?, Vec::new());
         for statement in query::parse(&self.text)? {
             plans.extend(session.plan(statement).await?);
@@ -96,14 +143,15 @@ impl Query {
         Ok(Planned { session, plan, schema })
     }
 
-    pub async fn answer(&self, engine: &Arc<Engine>) -> Result<Answer> {
+    pub async fn answer(&self, engine: &Arc<Engine>, time_limit: Duration) -> Result<Answer> {
         let planned = Arc::new(self.plan(engine).await?);
         let schema = planned.schema.clone();
         let run = move |parameters| {
             let planned = planned.clone();
             async move { planned.session.rows(with_values(&planned.plan, parameters)?).await }
         };
-        Ok(Answer::of(schema, stream::iter(self.parameter_rows()?).then(run).try_flatten().boxed()))
+        let batches = stream::iter(self.parameter_rows()?).then(run).try_flatten().boxed();
+        Ok(Answer::of(schema, within(time_limit, batches)))
     }
 }
 
@@ -111,7 +159,10 @@ impl Planned {
     /// A parameter whose type cannot be told is offered as text.
     pub fn parameter_schema(&self) -> Result<Schema> {
         let field = |(name, of): (String, Option<DataType>)| {
-            (name.trim_start_matches('$').parse::<usize>().ok(), Field::new(name, of.unwrap_or(DataType::Utf8), true))
+            (
+                name.trim_start_matches('$').parse::<usize>().ok(),
+                Field::new(name, of.map_or(DataType::Utf8, as_offered), true),
+            )
         };
         let fields: BTreeMap<_, _> = self.plan.get_parameter_types()?.into_iter().map(field).collect();
         Ok(Schema::new(fields.into_values().collect::<Vec<_>>()))

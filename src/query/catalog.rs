@@ -70,8 +70,12 @@ impl Catalog {
     }
 
     /// Whether a name can only be that of a table in the warehouse.
-    pub fn is_stored(&self, name: &str) -> bool {
-        !self.own.table_exist(name) && !name.contains(['.', '/'])
+    pub async fn is_stored(&self, name: &str) -> Result<bool> {
+        if self.own.table_exist(name) {
+            return Ok(false);
+        }
+        let may_be_file = name.contains(['.', '/']);
+        Ok(!may_be_file || self.sources.find(name).await?.is_some())
     }
 
     pub async fn set(&self, table: &str, setting: Setting) -> Result<()> {
@@ -103,14 +107,19 @@ impl Catalog {
 }
 
 impl Sources {
-    /// With the table's name as it is stored.
-    pub async fn scan(&self, name: &str) -> Result<Option<(String, Scan)>> {
+    /// The table's name as it is stored, the table, and which of its rows the name stands for.
+    async fn find(&self, name: &str) -> Result<Option<(String, Table, Selection)>> {
         let (name, mut selection) = syntax::selection_in(name);
         let mut found = self.engine.find(name).await?;
         if let Some((name, view)) = syntax::view_in(name).filter(|_| found.is_none() && !selection.is_pull) {
             (found, selection.view) = (self.engine.find(name).await?, view);
         }
-        let Some((name, table)) = found else { return Ok(None) };
+        Ok(found.map(|(name, table)| (name, table, selection)))
+    }
+
+    /// With the table's name as it is stored.
+    pub async fn scan(&self, name: &str) -> Result<Option<(String, Scan)>> {
+        let Some((name, table, mut selection)) = self.find(name).await? else { return Ok(None) };
         let mode = lock(&self.modes).get(&name).copied().unwrap_or_default();
         if mode.is_incremental && selection.until.is_none() && !selection.is_pull {
             let unset = || {

@@ -17,6 +17,7 @@ use tokio::task::JoinSet;
 use url::Url;
 
 use super::Access;
+use super::limits::STACK_BYTES;
 use super::pool::Pool;
 use crate::config::is_plain_name;
 use crate::env::{Env, lock};
@@ -45,7 +46,7 @@ impl Engine {
             .thread_name("varved-query")
             .max_blocking_threads(16)
             // Planning recurses over the query.
-            .thread_stack_size(16 << 20)
+            .thread_stack_size(STACK_BYTES)
             .on_thread_start(move || yields.then(lower_priority).unwrap_or_default())
             .enable_all()
             .build()
@@ -75,7 +76,7 @@ impl Engine {
     pub async fn table_names(&self) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for name in self.warehouse.folders().await? {
-            if is_plain_name(&name) && Table::exists(&self.warehouse.child(&name)?, &self.env).await? {
+            if can_name_table(&name) && Table::exists(&self.warehouse.child(&name)?, &self.env).await? {
                 names.push(name);
             }
         }
@@ -85,14 +86,21 @@ impl Engine {
     /// A table at its newest entry, and its name as it is stored, which may differ in case. Nothing outside the
     /// warehouse has a name.
     pub async fn find(&self, name: &str) -> Result<Option<(String, Table)>> {
-        if !is_plain_name(name) {
+        if !can_name_table(name) {
             return Ok(None);
         }
-        if let Some(table) = self.open(name).await? {
+        // Any other name may be that of a file, which cannot be opened as a folder.
+        if is_plain_name(name)
+            && let Some(table) = self.open(name).await?
+        {
             return Ok(Some((name.into(), table)));
         }
-        let mut folders = self.warehouse.folders().await?.into_iter();
-        let Some(name) = folders.find(|folder| folder.eq_ignore_ascii_case(name)) else { return Ok(None) };
+        let folders = self.warehouse.folders().await?;
+        let lower = name.to_lowercase();
+        let in_any_case = || folders.iter().find(|folder| folder.to_lowercase() == lower);
+        let Some(name) = folders.iter().find(|folder| *folder == name).or_else(in_any_case).cloned() else {
+            return Ok(None);
+        };
         Ok(self.open(&name).await?.map(|table| (name, table)))
     }
 
@@ -104,8 +112,8 @@ impl Engine {
     }
 
     pub async fn no_table(&self, name: &str) -> Error {
-        let likeness = |known: &String| (strsim::jaro_winkler(name, known) * 1e6) as u32;
-        let nearest = self.table_names().await.unwrap_or_default().into_iter().max_by_key(likeness);
+        let nearest =
+            self.table_names().await.unwrap_or_default().into_iter().max_by_key(|known| likeness(name, known));
         let hint = nearest.map_or("it has none at all".into(), |known| format!("the nearest name is `{known}`"));
         Error::input(format!("{NO_TABLE} `{name}`; {hint}"))
     }
@@ -152,6 +160,25 @@ impl Engine {
     }
 }
 
+/// Whether it is the name of a folder right in the warehouse, and no hidden one.
+fn can_name_table(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('.') && !name.contains(|letter: char| letter == '/' || letter.is_control())
+}
+
+/// A table is named after its whole topic, such as `shop_public_orders`, and a user tends to write only the last part.
+/// So the best match of any run of its words counts first, and then that of its end.
+fn likeness(written: &str, known: &str) -> [u32; 3] {
+    let written = written.to_lowercase();
+    let known = known.to_lowercase();
+    let separators = || known.match_indices(['_', '-', '.', ' ']).map(|(at, _)| at);
+    let starts: Vec<usize> = [0].into_iter().chain(separators().map(|at| at + 1)).collect();
+    let score = |part: &str| (strsim::jaro_winkler(&written, part) * 1e6) as u32;
+    let best_up_to =
+        |end: usize| starts.iter().filter_map(|&start| known.get(start..end)).map(score).max().unwrap_or(0);
+    let at_end = best_up_to(known.len());
+    [separators().map(best_up_to).fold(at_end, u32::max), at_end, score(&known)]
+}
+
 impl Drop for Engine {
     fn drop(&mut self) {
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
@@ -180,7 +207,7 @@ impl ObjectStoreRegistry for Stores {
     }
 
     fn get_store(&self, url: &Url) -> datafusion::error::Result<Arc<dyn ObjectStore>> {
-        if self.access == Access::Remote {
+        if self.access != Access::Local {
             return Err(Error::input("files cannot be reached from here").into());
         }
         self.known.get_store(url).or_else(|_| {

@@ -11,14 +11,15 @@ mod provider;
 mod pushdown;
 mod remote;
 mod results;
+mod sizes;
 mod syntax;
 mod times;
 mod wildcards;
 
 use std::sync::Arc;
 
+use arrow::error::ArrowError;
 use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider};
-
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::DataFusionError;
 use datafusion::execution::{SendableRecordBatchStream, SessionState};
@@ -33,10 +34,12 @@ use crate::table::{Batches, Rows};
 use catalog::Catalog;
 pub use catalog::{CATALOG, SCHEMA};
 pub use engine::{Engine, NO_TABLE};
+pub use limits::{MAX_JOINED_TABLES, parse};
 pub use provider::Provider;
 pub use pushdown::Among;
 pub use results::{columns_of, in_sql, sql_schema, stored_batch};
-pub use syntax::{Statement, is_query, parse, view_in};
+use sizes::SizeLimit;
+pub use syntax::{Statement, is_query, view_in};
 
 /// Who is asking.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,6 +48,8 @@ pub enum Access {
     Local,
     /// Someone who may read the warehouse's tables, and nothing else.
     Remote,
+    /// A derived table. It reads as a remote caller does, and its errors go to the log and the status page.
+    Derived,
 }
 
 /// A run of statements, which share their settings and views.
@@ -70,6 +75,9 @@ impl Session {
         schemas.register_schema(SCHEMA, catalog.clone())?;
         let context = SessionContext::new_with_config_rt(config, engine.resources(access)?);
         context.register_catalog(CATALOG, Arc::new(schemas));
+        if access == Access::Remote {
+            SizeLimit::within(engine.memory_bytes).apply_to_functions(&context);
+        }
         let context = if access == Access::Local { context.enable_url_table() } else { context };
         Ok(Self { engine: engine.clone(), access, context, catalog })
     }
@@ -83,16 +91,20 @@ impl Session {
         if let Some((table, setting)) = syntax::hoodie_setting(&statement)? {
             return self.catalog.set(&table, setting).await.map(|()| None);
         }
-        if self.access == Access::Remote {
+        if self.access != Access::Local {
             remote::check_statement(&statement)?;
         }
         let (state, meta) = (self.state(), syntax::adapt(&mut statement)?);
         let references = state.resolve_table_references(&statement)?;
         let named: Vec<&str> = references.iter().map(|reference| reference.table()).collect();
         let is_query = is_query(&statement);
-        let unselected = wildcards::hide_from_wildcards(&mut statement, &meta, |name| {
-            named.contains(&name) && self.catalog.is_stored(name)
-        });
+        let mut stored = Vec::new();
+        for &name in &named {
+            if self.catalog.is_stored(name).await? {
+                stored.push(name);
+            }
+        }
+        let unselected = wildcards::hide_from_wildcards(&mut statement, &meta, |name| stored.contains(&name));
         let lists_tables = references.iter().any(|reference| reference.schema() == Some("information_schema"));
         self.catalog.begin(meta, &named, lists_tables).await?;
         let plan = match state.statement_to_plan(statement).await {
@@ -100,8 +112,9 @@ impl Session {
             Ok(plan) if is_query => wildcards::hide_from_result(plan, &unselected)?,
             Ok(plan) => plan,
         };
+        limits::check_types(&plan)?;
         let plan = times::compare_in_microseconds(plan)?;
-        if self.access == Access::Remote {
+        if self.access != Access::Local {
             remote::check_plan(&plan)?;
         }
         let written = match &plan {
@@ -110,7 +123,7 @@ impl Session {
             _ => None,
         };
         if let Some(name) = written
-            && self.catalog.is_stored(name)
+            && self.catalog.is_stored(name).await?
             && self.engine.find(name).await?.is_some()
         {
             return Err(Error::input(format!("SQL only reads `{name}`; `varved upsert` writes and deletes rows")));
@@ -138,9 +151,14 @@ impl Session {
 
     /// In SQL's types. A query that runs out of memory before its first row is tried again in thriftier ways.
     pub async fn batches(&self, plan: LogicalPlan) -> Result<Batches> {
+        let plan = match self.access {
+            Access::Remote => SizeLimit::within(self.engine.memory_bytes).apply_to_plan(plan)?,
+            Access::Local | Access::Derived => plan,
+        };
         let (mut state, mut batch_rows) = (self.state(), THRIFTY_BATCH_ROWS.into_iter());
         loop {
-            let (first, rest) = self.engine.stream(started(state.clone(), plan.clone())).into_future().await;
+            let (first, rest) =
+                self.engine.stream(started(state.clone(), plan.clone(), self.access)).into_future().await;
             match first.transpose() {
                 Err(error) if error.to_string().starts_with(OUT_OF_MEMORY) => {
                     let config = state.config().clone().with_batch_size(batch_rows.next().ok_or(error)?);
@@ -156,16 +174,40 @@ impl Session {
     }
 }
 
-fn started(state: SessionState, plan: LogicalPlan) -> Batches {
+fn started(state: SessionState, plan: LogicalPlan, access: Access) -> Batches {
     let start = async move {
         // A join can make rows for ever without asking a scan for more, and only scans give the thread up by themselves.
         let yielding = |node: Arc<dyn ExecutionPlan>| match node.name().ends_with("JoinExec") {
             true => Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as Arc<dyn ExecutionPlan>)),
             false => Ok(Transformed::no(node)),
         };
-        execute_stream(state.create_physical_plan(&plan).await?.transform_up(yielding)?.data, state.task_ctx())
+        let optimized = pushdown::hide_long_lists(state.optimize(&plan)?)?;
+        let physical = state.query_planner().create_physical_plan(&optimized, &state).await?;
+        execute_stream(physical.transform_up(yielding)?.data, state.task_ctx())
     };
-    stream::once(start).map_ok(|batches: SendableRecordBatchStream| batches).try_flatten().err_into().boxed()
+    let batches = stream::once(start).map_ok(|batches: SendableRecordBatchStream| batches).try_flatten();
+    batches.map_err(move |error| if access == Access::Derived { without_values(error) } else { error.into() }).boxed()
+}
+
+/// DataFusion's and Arrow's messages quote the value that they failed on, so only the kind of failure is told.
+fn without_values(error: DataFusionError) -> Error {
+    let cause = match error.find_root() {
+        DataFusionError::External(inner) if inner.is::<Error>() => return error.into(),
+        DataFusionError::ResourcesExhausted(_) | DataFusionError::IoError(_) => return error.into(),
+        DataFusionError::ArrowError(inner, _) => match **inner {
+            ArrowError::CastError(_) | ArrowError::ParseError(_) => "a value cannot be cast",
+            ArrowError::DivideByZero => "it divides by zero",
+            ArrowError::ArithmeticOverflow(_) => "a number overflows",
+            _ => "a value cannot be computed",
+        },
+        _ => "a value cannot be computed",
+    };
+    failure_on_a_row(cause)
+}
+
+/// A derived table's error that tells no value, but how to see it.
+pub fn failure_on_a_row(cause: &str) -> Error {
+    Error::input(format!("its query fails, since {cause}; run the query with `varved sql` to see the value"))
 }
 
 /// A sort must hold a few batches at once, however wide their rows are.

@@ -7,10 +7,11 @@ use arrow::array::{Array, ArrayRef, BooleanArray};
 use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, SortField};
 use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
 use datafusion::logical_expr::{
-    BinaryExpr, ColumnarValue, Expr, Like, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
-    Volatility,
+    BinaryExpr, ColumnarValue, Expr, Like, LogicalPlan, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl,
+    Signature, Volatility,
 };
 use foldhash::HashSet;
 
@@ -23,6 +24,26 @@ const MAX_LISTED: usize = 10_000;
 
 pub fn predicate(filters: &[Expr], columns: &[Column]) -> Option<Predicate> {
     all(filters.iter().map(|filter| implied(filter, columns)))
+}
+
+/// DataFusion estimates a filter's rows by comparing every value of an `IN` with every other. It does not look into
+/// `… IS TRUE`, which passes the same rows. The scans of an optimized plan have their own copies of the filters.
+pub fn hide_long_lists(optimized: LogicalPlan) -> Result<LogicalPlan> {
+    const MAX_COMPARED: usize = 100;
+    let in_condition = |part: Expr| {
+        Ok(match &part {
+            Expr::BinaryExpr(binary) if binary.op == Operator::And => Transformed::no(part),
+            Expr::InList(list) if list.list.len() > MAX_COMPARED => {
+                Transformed::new(part.is_true(), true, TreeNodeRecursion::Jump)
+            }
+            _ => Transformed::new(part, false, TreeNodeRecursion::Jump),
+        })
+    };
+    let in_node = |node: LogicalPlan| match node {
+        LogicalPlan::Filter(_) => node.map_expressions(|filter| filter.transform_down(in_condition)),
+        _ => Ok(Transformed::no(node)),
+    };
+    Ok(optimized.transform_up_with_subqueries(in_node)?.data)
 }
 
 fn all(parts: impl IntoIterator<Item = Option<Predicate>>) -> Option<Predicate> {
@@ -50,6 +71,11 @@ fn implied(filter: &Expr, columns: &[Column]) -> Option<Predicate> {
         },
         Expr::IsNull(inner) => Some(Predicate::Is(column(inner)?.clone(), Test::Null)),
         Expr::IsNotNull(inner) => Some(Predicate::Is(column(inner)?.clone(), Test::NotNull)),
+        Expr::InList(list) if !list.negated && list.list.len() > MAX_LISTED => {
+            let values: Vec<ScalarValue> =
+                list.list.iter().map(|value| value.as_literal().cloned()).collect::<Option<_>>()?;
+            one_of(column(&list.expr)?, &ScalarValue::iter_to_array(values).ok()?)
+        }
         Expr::InList(list) if !list.negated => {
             any(list.list.iter().map(|value| compare(&list.expr, Operator::Eq, value)))
         }

@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::ast;
 use super::Statement;
 use crate::error::{Error, Result};
 
-/// These make a value of any size from a few bytes, and the memory budget does not count values.
+/// These make a value of any size from a few bytes. Here they are refused before the query runs; `sizes` limits the rest.
 const REPEATERS: [&str; 5] = ["repeat", "lpad", "rpad", "array_repeat", "array_resize"];
 const SERIES: [&str; 2] = ["range", "generate_series"];
 const MAX_COUNT: i64 = 1000;

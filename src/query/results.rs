@@ -1,5 +1,6 @@
 //! Between a table's types and SQL's. Only in SQL has a wall-clock time no zone, and a time of day a type of its own.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StringArray, new_empty_array};
@@ -48,12 +49,13 @@ fn adopted(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {
 /// A name that comes again gets a number.
 pub fn columns_of(schema: &Schema) -> Result<Vec<Column>> {
     let mut columns: Vec<Column> = Vec::new();
+    let mut taken = HashSet::new();
     for field in schema.fields() {
         let (kind, _) = adopted(&new_empty_array(field.data_type()))
             .map_err(|error| error.within(format!("column `{}`", field.name())))?;
         let mut names =
             [field.name().clone()].into_iter().chain((2..).map(|number| format!("{}_{number}", field.name())));
-        let name = names.find(|name| columns.iter().all(|column| column.name != *name)).unwrap_or_default();
+        let name = names.find(|name| taken.insert(name.clone())).unwrap_or_default();
         columns.push(Column::new(name, kind));
     }
     Ok(columns)

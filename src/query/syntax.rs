@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
-use datafusion::sql::parser::DFParser;
 pub use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{
     self, DataType, ExactNumberInfo, Expr, FunctionArg, FunctionArgExpr, Ident, JoinConstraint, JoinOperator, Select,
@@ -11,6 +10,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 use datafusion::sql::sqlparser::tokenizer::Location;
 
+use super::limits::parse;
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::schema::META_COLUMNS;
@@ -21,11 +21,6 @@ pub enum Setting {
     Incremental(bool),
     Start(Instant),
     End(Option<Instant>),
-}
-
-pub fn parse(text: &str) -> Result<Vec<Statement>> {
-    super::limits::check_depth(text)?;
-    Ok(DFParser::parse_sql(text)?.into())
 }
 
 pub fn is_query(statement: &Statement) -> bool {
@@ -53,9 +48,10 @@ pub fn hoodie_setting(statement: &Statement) -> Result<Option<(String, Setting)>
     let path: Vec<String> = variable.0.iter().filter_map(|part| part.as_ident()).map(folded).collect();
     let path = path.join(".");
     let Some(rest) = path.strip_prefix("hoodie.") else { return Ok(None) };
-    let (table, name) = rest.split_once('.').unwrap_or((rest, ""));
+    // A table's name may have dots too.
+    let (table, name) = rest.rsplit_once(".consume.").or(rest.split_once('.')).unwrap_or((rest, ""));
     let value = values.first().and_then(word).unwrap_or_default();
-    let setting = match (name.trim_start_matches("consume."), value.to_lowercase().as_str()) {
+    let setting = match (name, value.to_lowercase().as_str()) {
         ("mode", "incremental") => Setting::Incremental(true),
         ("mode", "latest" | "snapshot") => Setting::Incremental(false),
         ("mode", _) => return Err(Error::input(format!("{path} must be 'INCREMENTAL' or 'LATEST'"))),
@@ -90,17 +86,21 @@ fn name_for(function: &str, arguments: &[String]) -> Result<String> {
 
 /// The reverse.
 pub fn selection_in(name: &str) -> (&str, Selection) {
-    let (at, words): (_, Vec<&str>) = (Instant::from_digits, name.split(' ').collect());
+    let at = Instant::from_digits;
     let selected = || {
-        Some(match words[1..] {
-            ["read", "optimized"] => Selection { view: View::ReadOptimized, ..Selection::default() },
-            ["as", "of", until] => Selection { until: Some(at(until)?), ..Selection::default() },
-            ["changes", "after", since] => Selection::pull(at(since)?, None),
-            ["changes", "after", since, "until", until] => Selection::pull(at(since)?, Some(at(until)?)),
-            _ => return None,
-        })
+        if let Some(table) = name.strip_suffix(" read optimized") {
+            return Some((table, Selection { view: View::ReadOptimized, ..Selection::default() }));
+        }
+        if let Some((table, range)) = name.rsplit_once(" changes after ") {
+            return Some(match range.split_once(" until ") {
+                Some((since, until)) => (table, Selection::pull(at(since)?, Some(at(until)?))),
+                None => (table, Selection::pull(at(range)?, None)),
+            });
+        }
+        let (table, until) = name.rsplit_once(" as of ")?;
+        Some((table, Selection { until: Some(at(until)?), ..Selection::default() }))
     };
-    selected().map_or((name, Selection::default()), |selection| (words[0], selection))
+    selected().unwrap_or((name, Selection::default()))
 }
 
 /// The table and the view that a name such as `orders_ro` stands for, as Hudi names them in Hive.

@@ -218,19 +218,46 @@ fn a_key_that_cannot_be_proved_is_taken_on_trust_and_checked() {
     let lake = Lake::new(&(derived("d", "SELECT md5(v) AS k, length(v) AS n FROM t") + "key = \"k\""));
     let mut topic = Topic::new("id:int64 v:string");
     lake.ingest(topic.upsert(json!([1, "a"])).upsert(json!([2, "bb"]))).ok();
-    lake.ingest(topic.upsert(json!([3, "a"]))).fails(1, &["two rows with the key 0cc175b9c0f1b6a831c399e269772661"]);
+    lake.ingest(topic.upsert(json!([3, "a"]))).fails(1, &["two rows with the same key (k)"]);
     lake.ingest(topic.delete(json!([2])).upsert(json!([3, "ccc"]))).ok();
     assert_eq!(lake.select("read lake/d", "n"), json!([[1], [3]]));
 }
 
 #[test]
-fn a_result_larger_than_memory_takes_several_commits() {
+fn an_error_of_its_query_quotes_no_value() {
+    for (sql, settings, cause) in [
+        ("SELECT id, CAST(v AS int) AS n FROM t", "", "cannot be cast"),
+        ("SELECT id, to_timestamp(v) AS at FROM t", "", "its query fails"),
+        ("SELECT id, date_trunc(v, TIMESTAMP '2024-01-01') AS at FROM t", "", "its query fails"),
+        ("SELECT lower(v) AS k FROM t", "key = \"k\"", "same key"),
+    ] {
+        let lake = Lake::new(&(derived("d", sql) + settings));
+        let mut topic = Topic::new("id:int64 v:string");
+        lake.write("records.jsonl", topic.upsert(json!([1, "ada@example"])).upsert(json!([2, "ada@example"])).lines());
+        let mut command = lake.command(&["ingest", "--config", "varved.toml", "records.jsonl"]);
+        let outcome = Outcome::from(command.env("VARVED_LOG", "varved=debug").output().unwrap());
+        assert!(!outcome.stderr.contains("ada@"), "{}", outcome.stderr);
+        outcome.fails(1, &[cause, "`varved sql`"]);
+    }
+}
+
+#[test]
+fn a_result_larger_than_memory_shows_whole_or_not_at_all() {
     let lake = Lake::new("");
     lake.write("t.csv", (0..60_000).fold("id,v\n".to_string(), |text, id| text + &format!("{id},{id:0100}x\n")));
     lake.run("upsert TABLE t.csv --key id").ok();
     let query = "SELECT a.id, a.v, b.v AS next FROM t a JOIN t b ON a.id + 1 = b.id";
     lake.write("varved.toml", format!("warehouse = \"lake\"\nmemory = \"64MiB\"\n{}", derived("d", query)));
+    let daemon = Daemon::start(&lake);
+    let commits_begun = || {
+        let names = std::fs::read_dir(lake.path("lake/d/.hoodie/timeline")).into_iter().flatten().flatten();
+        names.filter(|entry| entry.path().extension().is_some_and(|end| end == "inflight")).count()
+    };
+    eventually("the second part of the round", || commits_begun() >= 3);
+    drop(daemon);
+    assert!([0, 59_999].contains(&lake.sql("SELECT id FROM d").ok().lines().count()));
     lake.run("run --config varved.toml --until-caught-up").ok();
+    lake.run("verify lake/d").ok();
     assert!(lake.json("timeline lake/d").len() > 3);
     assert_eq!(sorted(lake.sql("SELECT * FROM d")), sorted(lake.sql(query)));
 }

@@ -1,18 +1,26 @@
 //! The Flight server, through arrow-rs's client. The interop suite has pyarrow's and ADBC's, TLS and S3.
 
-use arrow::array::RecordBatch;
+use std::fs::File;
+use std::net::TcpStream;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::{Int64Array, RecordBatch};
+use arrow::compute::cast;
 use arrow::util::display::array_value_to_string;
 use arrow_flight::decode::DecodedPayload;
 use arrow_flight::error::FlightError;
-use arrow_flight::sql::{CommandStatementQuery, ProstMessageExt};
-use arrow_flight::{FlightClient, FlightDescriptor, FlightInfo, Ticket};
+use arrow_flight::sql::client::FlightSqlServiceClient;
+use arrow_flight::sql::{CommandGetSqlInfo, CommandStatementQuery, ProstMessageExt};
+use arrow_flight::{Action, FlightClient, FlightDescriptor, FlightInfo, Ticket};
 use futures::{StreamExt, TryStreamExt};
 use prost::Message;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tonic::Code;
 
-use crate::support::{Broker, Daemon, Lake, PLACEHOLDER, Topic, eventually};
+use crate::support::{Broker, Daemon, Lake, PLACEHOLDER, Topic, binary, eventually};
 
 const LISTEN: &str = "[flight]\nlisten = \"127.0.0.1:0\"\n";
 
@@ -22,9 +30,13 @@ struct Client {
 }
 
 impl Client {
-    fn of(lake: &Lake) -> Self {
+    fn address(lake: &Lake) -> String {
         eventually("the server", || lake.log().contains("grpc://"));
-        let address = lake.log().split("grpc://").nth(1).unwrap().split_whitespace().next().unwrap().to_string();
+        lake.log().split("grpc://").nth(1).unwrap().split_whitespace().next().unwrap().into()
+    }
+
+    fn of(lake: &Lake) -> Self {
+        let address = Self::address(lake);
         let (runtime, endpoint) =
             (Runtime::new().unwrap(), tonic::transport::Channel::from_shared(format!("http://{address}")));
         Self { flight: FlightClient::new(runtime.block_on(endpoint.unwrap().connect()).unwrap()), runtime }
@@ -190,6 +202,130 @@ fn remote_sql_reaches_the_tables_alone() {
     }
     assert!(!lake.path("copy.csv").exists());
     assert_eq!(client.sql(&format!("SELECT id{} FROM t", " + 0".repeat(1490))).unwrap(), ["2", "3", "4"]);
+}
+
+#[test]
+fn no_nesting_overflows_the_servers_stack() {
+    let (lake, _, _daemon) = served("");
+    let mut client = Client::of(&lake);
+    let chain = |step: &str, count: usize| {
+        let steps = (1..=count).map(|at| format!(", c{at} AS ({})", step.replace("LAST", &format!("c{}", at - 1))));
+        format!("WITH c0 AS (SELECT id FROM t){} SELECT * FROM c{count}", steps.collect::<String>())
+    };
+    for (statement, words) in [
+        (format!("SELECT NULL{}", "::STRUCT<a int, b int>".repeat(40_000)), "run of operators"),
+        (format!("SELECT NULL{}", "::STRUCT<a int, b int>".repeat(15_000)), "run of operators"),
+        (format!("SELECT 1{} FROM t", " + t.select".repeat(30_000)), "run of operators"),
+        (format!("SELECT 1{}", " MINUS SELECT 1".repeat(30_000)), "run of operators"),
+        (format!("SELECT NULL::int{}", "[]".repeat(2500)), "nested deeper"),
+        (format!("SELECT NULL::int{}", "[]".repeat(250)), "nested deeper"),
+        (format!("SELECT arrow_cast(NULL, '{}Int8{}')", "List(".repeat(90_000), ")".repeat(90_000)), "nested deeper"),
+        (format!("{}SELECT 1", "EXPLAIN ".repeat(2900)), "nested deeper"),
+        (format!("SELECT 1 FROM t{}", ", t".repeat(20_000)), "at most 64 tables"),
+        (format!("FROM t{}", " |> SELECT id".repeat(20_000)), "too many subqueries"),
+        (chain("SELECT id FROM LAST", 5000), "too many subqueries"),
+        (chain("SELECT a.id FROM LAST a, LAST b", 40), "too many subqueries"),
+        (chain("SELECT [[[[id]]]] AS id FROM LAST", 20), "nested deeper"),
+        (format!("SELECT '{}'", "x".repeat(2 << 20)), "1 MiB"),
+    ] {
+        assert_refused(client.sql(&statement), Code::InvalidArgument, words);
+    }
+    assert_eq!(client.sql(&chain("SELECT id FROM LAST", 100)).unwrap(), ["2", "3", "4"]);
+}
+
+#[test]
+fn a_query_that_never_ends_or_builds_a_huge_value_meets_a_limit() {
+    let (lake, _, _daemon) = served("query_timeout = \"500ms\"");
+    let mut client = Client::of(&lake);
+    for endless in [
+        "WITH RECURSIVE r AS (SELECT 1 AS n UNION ALL SELECT n + 1 FROM r) SELECT count(*) FROM r",
+        "SELECT sum(value) FROM generate_series(1, 1000000000000000)",
+        "SELECT * FROM generate_series(1, 1000000000000000) WHERE value % 8000 = 0",
+    ] {
+        assert_refused(client.sql(endless), Code::InvalidArgument, "query_timeout");
+    }
+
+    let (lake, _, _daemon) = served("");
+    let mut client = Client::of(&lake);
+    let grown =
+        |seed: &str| (0..4).fold(seed.to_string(), |text, _| format!("replace({text}, 'a', repeat('a', 1000))"));
+    let doubled = |seed: &str, twice: &str| {
+        format!("WITH RECURSIVE r AS (SELECT {seed} AS v UNION ALL SELECT {twice} FROM r) SELECT count(v) FROM r")
+    };
+    for huge in [
+        format!("SELECT length({})", grown("'a'")),
+        format!("SELECT length({}) FROM t", grown("part")),
+        doubled("'a'", "v || v"),
+        doubled("'a'", "concat(v, v)"),
+        doubled("[1]", "v || v"),
+    ] {
+        assert_refused(client.sql(&huge), Code::InvalidArgument, "share of the budget");
+    }
+    let modest = "SELECT part || '!', max(replace(concat(part, id), 'a', repeat('z', 2))), count([id, id]) FROM t GROUP BY part || '!'";
+    assert_eq!(client.sql(modest).unwrap(), ["a! zz4 2", "b! b3 1"]);
+    let wide = "SELECT sum(length(replace(repeat('a', 1000), 'a', repeat('b', 100)) || value)) FROM range(1000)";
+    assert_eq!(client.sql(wide).unwrap(), ["100002890"]);
+}
+
+#[test]
+fn a_time_is_bound_in_milliseconds_as_jdbc_writes_it() {
+    let (lake, _, _daemon) = served("");
+    lake.write("times.csv", "id,at\n1,2024-01-01T00:00:00\n2,2024-01-01T00:00:00.0005\n");
+    lake.run("upsert lake/times times.csv --key id").ok();
+    let Client { flight, runtime } = Client::of(&lake);
+    let rows: Vec<RecordBatch> = runtime.block_on(async {
+        let mut client = FlightSqlServiceClient::new_from_inner(flight.into_inner());
+        let mut statement = client.prepare("SELECT id FROM times WHERE at = ?".into(), None).await.unwrap();
+        let schema = Arc::new(statement.parameter_schema().unwrap().clone());
+        let millis = cast(&Int64Array::from(vec![1_704_067_200_000]), schema.field(0).data_type()).unwrap();
+        statement.set_parameters(RecordBatch::try_new(schema, vec![millis]).unwrap()).unwrap();
+        let ticket = statement.execute().await.unwrap().endpoint.remove(0).ticket.unwrap();
+        client.do_get(ticket).await.unwrap().try_collect().await.unwrap()
+    });
+    assert_eq!(lines(&rows), ["1"]);
+}
+
+#[test]
+fn it_answers_what_jdbc_asks_of_a_session_and_of_the_server() {
+    let (lake, _, _daemon) = served("");
+    let mut client = Client::of(&lake);
+    let mut act = |name: &str, body: &'static [u8]| -> Vec<u8> {
+        let results = async { client.flight.do_action(Action::new(name, body)).await?.try_collect::<Vec<_>>().await };
+        client.runtime.block_on(results).unwrap().concat()
+    };
+    // In Protobuf: the option `catalog` with a text, and the same with the error INVALID_VALUE.
+    assert_eq!(act("SetSessionOptions", b"\n\x13\n\x07catalog\x12\x08\n\x06varved"), b"");
+    assert_eq!(
+        act("SetSessionOptions", b"\n\x13\n\x07catalog\x12\x08\n\x06others"),
+        b"\n\x0d\n\x07catalog\x12\x02\x08\x02"
+    );
+    assert_eq!(act("CloseSession", b""), b"\x08\x01");
+
+    // The numbers from `SQL_KEYWORDS` to `SQL_SUPPORTED_RESULT_SET_TYPES`.
+    let asked = CommandGetSqlInfo { info: (508..=567).collect() };
+    let info = client.ask(FlightDescriptor::new_cmd(asked.as_any().encode_to_vec())).unwrap();
+    assert_eq!(client.fetch(&info).len(), asked.info.len());
+}
+
+#[test]
+fn idle_connections_shut_out_no_client_and_leave_the_daemon_its_files() {
+    let (lake, _, daemon) = served("");
+    drop(daemon);
+    let line = "ulimit -n 128; exec \"$0\" run --config varved.toml";
+    let mut shell = Command::new("sh");
+    shell.arg("-c").arg(line).arg(binary()).current_dir(lake.path("")).stderr(File::create(lake.path("log")).unwrap());
+    let mut daemon = shell.spawn().unwrap();
+    let address = Client::address(&lake).parse().unwrap();
+    let connect = |_| TcpStream::connect_timeout(&address, Duration::from_secs(5));
+    let _idle: Vec<_> = (0..125).map(connect).collect();
+    let (sender, answer) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        scope.spawn(|| sender.send(Client::of(&lake).sql("SELECT count(*) FROM t").ok()));
+        let rows = answer.recv_timeout(Duration::from_secs(60));
+        daemon.kill().unwrap();
+        assert_eq!(rows, Ok(Some(vec!["3".into()])));
+    });
+    daemon.wait().unwrap();
 }
 
 #[test]

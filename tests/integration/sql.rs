@@ -126,6 +126,41 @@ fn a_table_that_is_handed_back_does_not_hide_the_columns_of_the_others() {
 }
 
 #[test]
+fn any_table_that_upsert_makes_can_be_named() {
+    let lake = Lake::new("");
+    lake.write("rows.csv", "id\n1\n");
+    for name in ["sales.2024", "café", "Q1 report", "rows.csv"] {
+        let made = lake.command(&["upsert", &format!("lake/{name}"), "rows.csv", "--key", "id"]).output().unwrap();
+        assert!(made.status.success());
+        for query in [
+            format!("SELECT * FROM \"{name}\" WHERE _hoodie_commit_time > ''"),
+            format!("SELECT * FROM \"{}\"", name.to_uppercase()),
+            format!("SELECT * FROM \"{name}_ro\""),
+            format!("SELECT id FROM changes(\"{name}\", 'earliest')"),
+            format!("SET hoodie.\"{name}\".consume.mode = 'LATEST'; SELECT id FROM read_optimized(\"{name}\")"),
+        ] {
+            assert_eq!(lake.sql(&query).ok(), "{\"id\":1}\n", "{query}");
+        }
+        assert!(lake.sql("SHOW TABLES").ok().contains(name));
+        lake.sql(&format!("DROP TABLE \"{name}\"")).fails(1, &["only reads"]);
+    }
+}
+
+#[test]
+fn an_unknown_name_suggests_the_table_that_holds_the_word() {
+    let lake = Lake::new("");
+    lake.write("rows.csv", "id\n1\n");
+    for name in ["shop_public_orders", "shop_public_orders_old", "shop_public_reviews", "shop_public_order_items"] {
+        lake.run(&format!("upsert lake/{name} rows.csv --key id")).ok();
+    }
+    for (written, meant) in
+        [("orders", "orders"), ("ordres", "orders"), ("items", "order_items"), ("review", "reviews")]
+    {
+        lake.sql(&format!("SELECT * FROM {written}")).fails(1, &[&format!("`shop_public_{meant}`")]);
+    }
+}
+
+#[test]
 fn a_budget_of_a_few_bytes_counts_as_the_least() {
     let outcome = Lake::new("").run("sql -w . --memory 64 -f csv VALUES(1)");
     assert_eq!(outcome.stderr, "");
