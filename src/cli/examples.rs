@@ -63,6 +63,8 @@ const EXAMPLES: &[Example] = &[
     ("See what can be mended", "repair lake/orders --dry-run"),
     ("Go on from these offsets in two partitions", "seek lake/orders --to 0:1500,1:1320"),
     ("Read the whole topic again", "seek lake/orders --earliest"),
+    ("The new snapshot is of the whole table, so delete the rows that it lacks", "answer lake/orders --snapshot whole"),
+    ("A null over a large value is a value that the update left alone", "answer lake/orders --large-nulls unchanged"),
     ("See why records were refused", "dead-letters list lake/orders"),
     ("Try them again with mended settings", "dead-letters replay lake/orders --config varved.toml"),
     ("For bash, once that folder exists", "completions bash > ~/.local/share/bash-completion/completions/varved"),

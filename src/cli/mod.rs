@@ -4,6 +4,7 @@
 
 mod adopt;
 mod alter;
+mod answer;
 mod clean;
 mod cluster;
 mod compact;
@@ -122,6 +123,8 @@ enum Command {
     Repair(verify::Repair),
     /// Skip or rewind a table's Kafka offsets
     Seek(seek::Seek),
+    /// Answer what a stopped table asks, where its messages cannot show what the source holds
+    Answer(answer::Answer),
     /// List or replay the records that a table refused
     #[command(subcommand)]
     DeadLetters(dead_letters::DeadLetters),
@@ -204,6 +207,7 @@ impl Command {
             Self::Verify(command) => command.run().await,
             Self::Repair(command) => command.run().await,
             Self::Seek(command) => command.run().await,
+            Self::Answer(command) => command.run().await,
             Self::DeadLetters(command) => command.run().await,
             Self::Completions(command) => command.run(),
         }
