@@ -112,6 +112,10 @@ impl<'a> RowReader<'a> {
             Some(envelope) => self.envelope(input, envelope, value, position)?,
             None => {
                 let start = (input.mark(), &value.row);
+                if !value.position_roles.is_empty() {
+                    position.read(input, &value.row, &value.position_roles)?;
+                    input.rewind(start.0);
+                }
                 match self.image(input, &value.row, &value.row, &value.for_upsert, value.markers)? {
                     None => return Err(Refusal::new("its value is null inside, which is no tombstone")),
                     Some(verb) => (verb, Some(start)),

@@ -26,8 +26,19 @@ pub fn roles(source: &Node) -> Vec<Option<usize>> {
     source.fields().iter().map(|field| POSITION_FIELDS.iter().position(|name| *name == field.name)).collect()
 }
 
+/// The same for a flattened row, to which `add.fields` adds them as `__lsn` or `__source_lsn`. Empty if it has none.
+pub fn flattened_roles(row: &Node) -> Vec<Option<usize>> {
+    let role = |name: &str| {
+        // `__ts_ms` is the connector's time, and not the source's.
+        let name = name.strip_prefix("__source_").or(name.strip_prefix("__").filter(|name| *name != "ts_ms"))?;
+        POSITION_FIELDS.iter().position(|known| *known == name)
+    };
+    let roles: Vec<Option<usize>> = row.fields().iter().map(|field| role(&field.name)).collect();
+    if roles.iter().any(Option::is_some) { roles } else { Vec::new() }
+}
+
 /// Its buffers serve one message after another.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Position {
     fields: [String; SNAPSHOT],
     text: String,

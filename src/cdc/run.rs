@@ -125,6 +125,7 @@ impl<'a> Run<'a> {
         }
 
         let mut event = Event::new(record.partition, record.offset, op);
+        event.is_flat = value.is_some_and(|(_, value)| value.envelope.is_none());
         let mut unavailable = Vec::new();
         match op {
             Op::Skip => return Ok(Event { lacks_document: true, ..event }),
@@ -214,7 +215,7 @@ impl<'a> Run<'a> {
         let positions = self.positions.finish(&Kind::String.arrow())?.as_string().clone();
         let changes = Changes::new(schema, self.is_used && shape.value.is_some(), self.events, rows, positions)?;
         Changes { excluded: shape.excluded.clone(), ..changes }
-            .renamed(&self.decoder.settings)?
+            .as_altered(&self.decoder.settings)?
             .for_rollup(&self.decoder.settings)
     }
 }

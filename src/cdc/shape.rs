@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::column::ColumnBuilder;
+use super::defaults::sent_in;
 use super::logical::{Logical, add_column};
 use super::position;
 use super::value::read_value;
@@ -46,6 +47,8 @@ pub struct ValueShape {
     /// The ordering value, and the key unless the Kafka key has it. All else in a delete may be made up.
     pub for_delete: Targets,
     pub markers: Markers,
+    /// Which fields of a flattened record tell its position. Empty if none does.
+    pub position_roles: Vec<Option<usize>>,
 }
 
 /// The fields of a flattened record that say what it does.
@@ -123,6 +126,7 @@ impl Shape {
         let identity: Arc<[String]> =
             kafka_key.filter(|name| is_enveloped && !key_names.contains(name) && find(name).is_some()).collect();
 
+        let sent = value.as_ref().map(|value| Arc::new(sent_in(value, &columns, &hashed)));
         let mut stored = columns.clone();
         hashed.iter().for_each(|&at| stored[at].kind = Kind::String);
         let key_names = if key_columns.len() == key_names.len() { key_names } else { Vec::new() };
@@ -130,7 +134,7 @@ impl Shape {
             |at: &usize| matches!(columns[*at].kind, Kind::String | Kind::Bytes | Kind::List(_) | Kind::Map(_));
         Ok(Self {
             excluded: value.iter().flat_map(ValueShape::names).filter(|name| settings.excludes(name)).collect(),
-            schema: Arc::new(Schema { labels_key: settings.labels_key(), ..Schema::new(stored, key_names) }),
+            schema: Arc::new(Schema { labels_key: settings.labels_key(), sent, ..Schema::new(stored, key_names) }),
             partition_columns: find_all(&settings.partition_by).into_iter().filter(|at| !hashed.contains(at)).collect(),
             large_columns: (0..columns.len()).filter(|at| can_be_large(at) && !key_columns.contains(at)).collect(),
             ordering: ordering.map(|at| (at, default_of(value.as_ref(), at, &columns[at].kind))),
@@ -220,7 +224,8 @@ impl ValueShape {
             }
             _ => return Err(Refusal::new("its value is no struct")),
         }
-        Ok(Self { envelope, row, for_upsert, for_delete: Vec::new(), markers })
+        let position_roles = if envelope.is_none() { position::flattened_roles(&row) } else { Vec::new() };
+        Ok(Self { envelope, row, for_upsert, for_delete: Vec::new(), markers, position_roles })
     }
 }
 

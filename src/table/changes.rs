@@ -7,11 +7,10 @@ use arrow::compute::{filter, filter_record_batch};
 
 use super::DeadLetter;
 use super::rows::{Keyed, batch_bytes};
-use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::hudi::key::{self, KeyCodec};
-use crate::schema::{Column, Schema, arrow_schema, conform, meta};
+use crate::schema::{Schema, arrow_schema, conform, meta};
 
 /// In place of a Kafka partition: the row came from no record, or a restore brought it back.
 pub const NO_PARTITION: i32 = -1;
@@ -55,6 +54,8 @@ pub struct Event {
     pub lacks_old_row: bool,
     /// MongoDB's update without its document. It is an [`Op::Skip`] that has a key.
     pub lacks_document: bool,
+    /// It is a row alone, with no envelope.
+    pub is_flat: bool,
     /// It has a Kafka key, which is not the table's key.
     pub has_other_key: bool,
     /// A hash of the name of its source table, or 0 if it names none.
@@ -117,6 +118,7 @@ impl Event {
             snapshot: None,
             lacks_old_row: false,
             lacks_document: false,
+            is_flat: false,
             has_other_key: false,
             source_table: 0,
             key_fingerprint: 0,
@@ -281,31 +283,6 @@ impl Changes {
             sort_keys: filter(&self.sort_keys, &mask)?.as_binary().clone(),
             record_keys: filter(&self.record_keys, &mask)?.as_string().clone(),
         })
-    }
-
-    /// The same changes under the names that `alter` has given their columns, and without those that it has dropped.
-    pub fn renamed(mut self, settings: &Settings) -> Result<Self> {
-        if !self.schema.columns.iter().any(|column| settings.renamed.contains_key(&column.name)) {
-            return Ok(self);
-        }
-        let (mut columns, mut arrays) = (Vec::<Column>::new(), Vec::new());
-        for (column, array) in self.schema.columns.iter().zip(self.rows.columns()) {
-            let Some(name) = settings.column_for(&column.name) else { continue };
-            if columns.iter().any(|other| other.name == name) {
-                return Err(Error::input(format!(
-                    "two of the source's columns would be stored as `{name}`; rename one with `varved alter`"
-                )));
-            }
-            columns.push(Column { name: name.into(), ..column.clone() });
-            arrays.push(array.clone());
-        }
-        for note in self.events.iter_mut().flat_map(|event| &mut event.note).map(Arc::make_mut) {
-            note.unavailable =
-                note.unavailable.iter().filter_map(|name| settings.column_for(name)).map(String::from).collect();
-        }
-        self.rows = RecordBatch::try_new(arrow_schema(&columns), arrays)?;
-        self.schema = Arc::new(Schema { columns, ..Schema::clone(&self.schema) });
-        Ok(self)
     }
 
     /// The same changes in the table's shape. Widening leaves keys as they are.

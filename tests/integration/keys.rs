@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Lake, Topic, field};
+use crate::support::{Lake, PLACEHOLDER, Topic, field};
 
 const BY_EMAIL: &str = "key = \"email\"";
 
@@ -20,6 +20,17 @@ fn an_update_of_the_configured_key_moves_the_row() {
         lake.expect(&topic, json!([[1, "c"]]));
         let pulled = lake.select(&format!("pull TABLE --since {since}"), "email _change");
         assert_eq!(pulled, json!([["a", "delete"], ["b", "delete"], ["c", "upsert"]]));
+    });
+}
+
+#[test]
+fn an_update_that_does_not_say_which_key_it_had_still_moves_the_row() {
+    Lake::in_any_commits(BY_EMAIL, |lake| {
+        let mut topic = Topic::new("id:int64 email:string body:string");
+        topic.event("c", json!([1, "a", "long"])).event("c", json!([2, "b", "other"]));
+        lake.expect(&topic, json!([[1, "a", "long"], [2, "b", "other"]]));
+        topic.upsert(json!([1, "c", PLACEHOLDER])).upsert(json!([2, "b", "new"])).upsert(json!([1, "d", PLACEHOLDER]));
+        lake.expect(&topic, json!([[1, "d", "long"], [2, "b", "new"]]));
     });
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Lake, Topic};
+use crate::support::{Lake, Topic, field};
 
 const ORDERED: &str = "ordering_field = \"version\"";
 
@@ -234,5 +234,18 @@ fn a_row_that_is_made_anew_starts_its_ordering_values_again() {
         topic.event("c", json!([1, 5, "old"])).delete(json!([1, 5, "old"])).event("c", json!([1, 1, "new"]));
         topic.event("c", json!([2, 5, "old"])).delete(json!([2, 0, ""])).event("c", json!([2, 1, "new"]));
         lake.expect(topic.upsert(json!([2, 2, "newer"])), json!([[1, 1, "new"], [2, 2, "newer"]]));
+    });
+}
+
+#[test]
+fn a_flattened_record_is_ordered_by_the_position_that_was_added_to_it() {
+    let schema = json!({"type": "struct", "fields": [field("id", "int64"), field("__source_lsn", "int64")]});
+    Lake::in_any_commits("key = \"id\"", |lake| {
+        let mut topic = Topic::new("");
+        for (partition, lsn) in [(1, 20), (0, 10)] {
+            let value = json!({"schema": schema, "payload": {"id": 1, "__source_lsn": lsn}}).to_string();
+            topic.on(partition).raw(None, Some(value.as_bytes()));
+        }
+        lake.expect(&topic, json!([[1, 20]]));
     });
 }

@@ -26,7 +26,7 @@ impl Run<'_> {
         // A rollup counts an update under its new key, and leaves what it has counted under the old one.
         let follows_keys = self.decoder.settings.rollup.is_empty();
         let may_change_key = follows_keys && event.is_update && has_old_row && !self.has_whole_kafka_key(bodies);
-        let former_key = if may_change_key { self.former_key(bodies, event) } else { None };
+        let former_key = if may_change_key { self.former_key(bodies) } else { None };
         let key_doubt = self.key_doubt(event, former_key.is_some());
         let old_key_header = record.header(OLD_KEY_HEADER).filter(|_| event.op == Op::Upsert);
         let old_key = old_key_header.and_then(|header| self.key_in_header(header));
@@ -85,23 +85,19 @@ impl Run<'_> {
     }
 
     /// The delete of the key that an update's `before` has, if its `after` has another.
-    fn former_key(&self, bodies: Bodies<'_, '_>, update: &Event) -> Option<Changes> {
+    fn former_key(&self, bodies: Bodies<'_, '_>) -> Option<Changes> {
         let key_columns = &self.shape.key_columns;
         let all_columns = &self.shape.value.as_ref()?.for_upsert;
         let targets: Targets = all_columns.iter().map(|target| target.filter(|at| key_columns.contains(at))).collect();
-        let mut alone = self.before(bodies, &targets)?;
+        let alone = self.before(bodies, &targets)?;
         let cell_before = |at: &usize| alone.columns[*at].cell(0);
         let is_sent = key_columns.iter().any(|at| cell_before(at).is_some());
         let is_changed = key_columns.iter().any(|at| cell_before(at) != self.columns[*at].cell(self.events.len()));
-        if !(is_sent && is_changed) {
-            return None;
-        }
-        alone.position = self.position.clone();
-        alone.into_row(Event { gives_up_key: true, ..Event::new(update.partition, update.offset, Op::Delete) })
+        if is_sent && is_changed { alone.into_row() } else { None }
     }
 
     fn old_row(&self, bodies: Bodies<'_, '_>) -> Option<Changes> {
-        self.before(bodies, &self.shape.value.as_ref()?.for_upsert)?.into_row(Event::new(0, 0, Op::Delete))
+        self.before(bodies, &self.shape.value.as_ref()?.for_upsert)?.into_row()
     }
 
     /// A run of its own, whose first row has been given these columns of the record's `before`.
@@ -122,13 +118,13 @@ impl Run<'_> {
         let key = self.shape.key.as_ref().filter(|key| key.is_complete)?;
         let mut alone = Self::new(self.decoder, self.shape.clone(), 1);
         RowReader::new(&self.decoder.settings, &self.shape, &mut alone.columns, 0).key(key, &body, &key.all).ok()?;
-        let changes = alone.into_row(Event::new(0, 0, Op::Delete))?;
+        let changes = alone.into_row()?;
         Some((changes.sort_keys.value(0).to_vec(), changes.key_hash(0)?))
     }
 
-    fn into_row(mut self, event: Event) -> Option<Changes> {
+    fn into_row(mut self) -> Option<Changes> {
         self.is_used = true;
-        self.add(event);
+        self.add(Event::new(0, 0, Op::Delete));
         self.finish().ok()
     }
 }

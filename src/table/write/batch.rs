@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::interleave;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use crate::error::Result;
 use crate::hudi::Instant;
@@ -14,7 +14,7 @@ use crate::hudi::key::{self, KeyCodec, Sortable};
 use crate::schema::{Schema, arrow_schema, conform, meta};
 use crate::table::changes::write_seqno;
 use crate::table::rows::{KeySet, Keyed, batch_bytes, constant};
-use crate::table::{Changes, Event, Note};
+use crate::table::{Changes, Event, Note, Op};
 
 /// A row's place. Places order as the records were read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,10 +34,11 @@ pub fn source_of(fills: &Fills, at: At, column: usize) -> At {
 
 pub struct Batch {
     pub schema: Arc<Schema>,
-    /// The records, then the deletes of the keys that updates gave up, then any rows that are only looked at.
+    /// The records, and after them the rows that they imply or that were looked up.
     parts: Vec<Changes>,
     record_parts: usize,
-    change_parts: usize,
+    /// The parts that hold the delete of a key that an update gave up.
+    former_key_parts: HashSet<u32>,
     /// By record: the rows that its note has.
     former_keys: HashMap<At, At>,
     old_rows: HashMap<At, At>,
@@ -49,7 +50,7 @@ impl Batch {
         Self {
             schema,
             record_parts: parts.len(),
-            change_parts: parts.len(),
+            former_key_parts: HashSet::default(),
             parts,
             former_keys: HashMap::default(),
             old_rows: HashMap::default(),
@@ -63,23 +64,34 @@ impl Batch {
         self.parts = parts.map(|part| part.conformed(&self.schema)).collect::<Result<_>>()?;
         let noted: Vec<(At, Arc<Note>)> =
             self.records().filter_map(|at| Some((at, self.event(at).note.clone()?))).collect();
-        self.former_keys = self.add_noted(&noted, |note| note.former_key.as_ref());
-        self.change_parts = self.parts.len();
-        self.old_rows = self.add_noted(&noted, |note| note.old_row.as_ref());
+        for (record, note) in noted {
+            if let Some(delete) = &note.former_key {
+                self.add_former_key(record, &delete.rows);
+            }
+            if let Some(old_row) = note.old_row.as_ref().and_then(|old| self.add_delete(record, &old.rows)) {
+                self.old_rows.insert(record, old_row);
+            }
+        }
         Ok(())
     }
 
-    /// A row that the batch's schema cannot hold is left out, since it can be no stored row.
-    fn add_noted(&mut self, noted: &[(At, Arc<Note>)], pick: fn(&Note) -> Option<&Changes>) -> HashMap<At, At> {
-        let schema = self.schema.clone();
-        let columns = arrow_schema(&schema.columns);
-        let conformed = |row: &Changes| {
-            let rows = conform(&row.rows, &columns).ok()?;
-            let row = Changes::new(schema.clone(), true, row.events.clone(), rows, row.positions.clone()).ok()?;
-            row.key_hash(0).map(|_| row)
-        };
-        let add = |(record, note): &(At, Arc<Note>)| Some((*record, self.add_stored(conformed(pick(note)?)?).next()?));
-        noted.iter().filter_map(add).collect()
+    /// Makes an update delete the key that its row had before. `key` is one row, of the key's columns.
+    pub fn add_former_key(&mut self, update: At, key: &RecordBatch) {
+        if let Some(delete) = self.add_delete(update, key) {
+            self.former_keys.insert(update, delete);
+            self.former_key_parts.insert(delete.part);
+        }
+    }
+
+    /// Adds a delete with a record's coordinates. A row that the schema cannot hold is left out, since it is no stored row.
+    fn add_delete(&mut self, record: At, row: &RecordBatch) -> Option<At> {
+        let (part, at) = self.locate(record);
+        let event =
+            Event { gives_up_key: true, ..Event::new(part.events[at].partition, part.events[at].offset, Op::Delete) };
+        let row = conform(row, &arrow_schema(&self.schema.columns)).ok()?;
+        let delete = Changes::new(self.schema.clone(), true, vec![event], row, part.positions.slice(at, 1)).ok()?;
+        delete.key_hash(0)?;
+        self.add_stored(delete).next()
     }
 
     pub fn record_parts(&self) -> &[Changes] {
@@ -119,7 +131,7 @@ impl Batch {
 
     /// Whether it is new with this commit: a record, or the delete that one implies.
     pub fn is_change(&self, at: At) -> bool {
-        (at.part as usize) < self.change_parts
+        self.is_record(at) || self.former_key_parts.contains(&at.part)
     }
 
     pub fn is_record(&self, at: At) -> bool {

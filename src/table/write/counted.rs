@@ -81,6 +81,10 @@ impl Tally {
 fn fingerprint(batch: &Batch, at: At, buffer: &mut Vec<u8>) -> Option<u64> {
     let event = batch.event(at);
     let position = batch.position(at).filter(|_| matches!(event.op, Op::Upsert | Op::Delete))?;
+    // A time alone does not tell a record that is sent again from an equal one of the same millisecond.
+    if Position::parse(position).place.is_empty() {
+        return None;
+    }
     // A table with no key may hold equal rows, and its snapshot gives them all one position.
     if event.snapshot.is_some() && event.key_fingerprint == 0 {
         return None;

@@ -18,6 +18,7 @@ mod cut;
 mod epochs;
 mod files;
 mod first;
+mod former_keys;
 mod large;
 mod load;
 mod moments;

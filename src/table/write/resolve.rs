@@ -17,7 +17,7 @@ use super::scene::Scene;
 use super::sequence::{Force, Kept, Known, Played, Sequence};
 use super::sightings::{Sightings, Suspects};
 use super::survey::Survey;
-use super::{Origin, observe, rollup};
+use super::{Origin, former_keys, observe, rollup};
 use crate::env::lock;
 use crate::error::{Error, Result};
 use crate::ledger::{DataFile, Derivation, Offsets, Seen};
@@ -134,13 +134,15 @@ async fn survey(
     mut batch: Batch,
     rules: &Rules,
 ) -> Result<Surveyed> {
+    let cpu = reader.table.env().cpu;
+    let mut batch = cpu.run(move || batch.conform().map(|()| batch)).await?;
+    former_keys::find(reader, state, &mut batch).await?;
     let counted = counted::load(&reader.table, state, &Chronology::of(&state.cursor.seen()), &batch).await?;
     let sightings = Sightings::cached(&reader.table, state);
     let state = state.clone();
     let origin = origin.clone();
     let rules = rules.clone();
     let sort_out = move || {
-        batch.conform()?;
         let tally = if state.settings.rollup.is_empty() { Tally::default() } else { Tally::of(&batch, &counted) };
         let scene = Scene::new(state, &origin, &batch, &rules);
         let sightings = sightings.as_deref().map(lock);
@@ -150,7 +152,7 @@ async fn survey(
         let survey = Survey::of(&batch, &scene, &suspects, &tally.repeats);
         Ok(Surveyed { batch, scene, survey, tally })
     };
-    reader.table.env().cpu.run(sort_out).await
+    cpu.run(sort_out).await
 }
 
 /// Adds to the batch what is stored of the tangled keys.

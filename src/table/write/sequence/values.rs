@@ -85,7 +85,9 @@ impl Sequence<'_> {
 
     fn source_for(&self, at: At, before: Option<At>, attempt: Try) -> Source {
         let event = self.batch.event(at);
-        let live_row = before.filter(|&before| self.is_live(before));
+        let under_former_key =
+            self.batch.former_key(at).and_then(|delete| self.current.get(self.batch.sort_key(delete)));
+        let live_row = before.into_iter().chain(under_former_key.copied()).find(|&row| self.is_live(row));
         if event.partition == NO_PARTITION {
             return live_row.map_or(NO_ROW, Source::Row);
         }
