@@ -60,7 +60,8 @@ fn a_flattened_table_is_no_side_topic_whatever_its_columns_are_called() {
 #[test]
 fn a_placeholder_is_known_in_every_array_of_numbers() {
     expect("", &report("toast-doubles"), json!([[1, 1, [1.5, 2.5]]]));
-    let cases: [(&str, fn(u8) -> Value, Value); 3] = [
+    type Spell = fn(u8) -> Value;
+    let cases: [(&str, Spell, Value); 3] = [
         ("float", |byte| json!(byte), json!([1.0])),
         ("decimal(10,2)", |byte| decimal(i128::from(byte) * 100), json!(["1.00"])),
         ("string", |byte| json!(byte.to_string()), json!(["1"])),

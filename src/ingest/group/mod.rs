@@ -243,10 +243,8 @@ impl Group {
                 return Err(member.blamed(verdict.error));
             }
             member.waiting.push((part.clone(), self.env.memory.reserve(part.bytes())));
-            for (row, (event, stamp)) in part.events.iter().zip(&mut stamps).enumerate() {
-                let is_flat = matches!(event.op, Op::Upsert | Op::Delete)
-                    && part.position(row).is_none()
-                    && stamp.emitted_ms == 0;
+            for (event, stamp) in part.events.iter().zip(&mut stamps) {
+                let is_flat = event.is_flat && matches!(event.op, Op::Upsert | Op::Delete);
                 if stamp.transaction.is_none() && (stamp.is_change || is_flat) {
                     return Err(Error::input(format!(
                         "{name} partition {} offset {} names no transaction; a group needs Debezium's envelopes, with \
