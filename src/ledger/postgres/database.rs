@@ -1,9 +1,11 @@
 //! The connection to one database, which all of a process's tables share, and which is made again whenever it is lost.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use futures::future;
 use tokio::sync::broadcast;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -19,6 +21,10 @@ use crate::error::{Error, ErrorKind, Result, with_causes};
 /// Each is run once, in order. Add to the end, and never change one.
 const MIGRATIONS: [&str; 1] = [include_str!("1.sql")];
 const PATIENCE: Duration = Duration::from_secs(30);
+/// A server may be set to fail a race instead of waiting, or to acknowledge a commit before it is on disk. Both are set
+/// for each transaction, since a pooler such as PgBouncer may run each on another of the server's connections.
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
+                     SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'";
 
 /// By surroundings too, since a connection stays with the threads that made it.
 static OPEN: Mutex<BTreeMap<(usize, String), Weak<Database>>> = Mutex::new(BTreeMap::new());
@@ -35,7 +41,35 @@ pub struct Database {
 
 struct Connection {
     client: Client,
+    /// Held while a transaction is handed to the client, so that no other's statements get in between.
+    sending: Mutex<()>,
     _driver: JoinSet<()>,
+}
+
+impl Connection {
+    /// Runs a statement in a transaction of its own, in one round trip.
+    async fn transact(
+        &self,
+        sql: &str,
+        parameters: &[(&(dyn ToSql + Sync), Type)],
+    ) -> Result<Vec<Row>, tokio_postgres::Error> {
+        let client = &self.client;
+        // The client sends a request when its future is first polled, so one poll sends all three in order. After a
+        // failure, `COMMIT` rolls back.
+        let mut requests = pin!(future::join3(
+            client.batch_execute(BEGIN),
+            client.query_typed(sql, parameters),
+            client.batch_execute("COMMIT")
+        ));
+        let in_turn = std::future::poll_fn(|context| {
+            let _turn = lock(&self.sending);
+            requests.as_mut().poll(context)
+        });
+        let (begun, rows, committed) = in_turn.await;
+        begun?;
+        let rows = rows?;
+        committed.map(|()| rows)
+    }
 }
 
 fn parsed(url: &str) -> Result<Url> {
@@ -110,7 +144,7 @@ impl Database {
         let mut tries = 0;
         loop {
             let connection = self.connected().await?;
-            match self.patiently(connection.client.query_typed(sql, parameters)).await {
+            match self.patiently(connection.transact(sql, parameters)).await {
                 Err(error) if error.is_transient() => {
                     self.connection.lock().await.take_if(|current| Arc::ptr_eq(current, &connection));
                     tries += 1;
@@ -157,12 +191,9 @@ impl Database {
             }
             let _ = news.send(String::new());
         });
-        // A server may be set to acknowledge a commit before it is on disk, or to fail a race instead of waiting.
-        let setup = "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'; \
-                     SET default_transaction_isolation = 'read committed'; LISTEN varved";
-        self.patiently(client.batch_execute(setup)).await?;
+        self.patiently(client.batch_execute("LISTEN varved")).await?;
         self.migrate(&client).await?;
-        Ok(current.insert(Arc::new(Connection { client, _driver: driver })).clone())
+        Ok(current.insert(Arc::new(Connection { client, sending: Mutex::default(), _driver: driver })).clone())
     }
 
     /// Where there is nothing to do, it needs no right to write.
@@ -183,9 +214,10 @@ impl Database {
             )));
         }
         if found < MIGRATIONS.len() {
-            let begin = "BEGIN; SELECT pg_advisory_xact_lock(hashtext('varved')); \
-                         CREATE TABLE IF NOT EXISTS varved_migrations (version integer PRIMARY KEY)";
-            self.patiently(client.batch_execute(begin)).await?;
+            self.patiently(client.batch_execute(BEGIN)).await?;
+            let prepare = "SELECT pg_advisory_xact_lock(hashtext('varved')); \
+                           CREATE TABLE IF NOT EXISTS varved_migrations (version integer PRIMARY KEY)";
+            self.patiently(client.batch_execute(prepare)).await?;
             for (sql, number) in MIGRATIONS.iter().zip(1..).skip(version().await?) {
                 self.patiently(
                     client.batch_execute(&format!("{sql}; INSERT INTO varved_migrations VALUES ({number})")),
