@@ -8,13 +8,14 @@
 //!
 //! So a path explains itself, and paths of other transforms can lie beside it.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use arrow::array::Array;
 use percent_encoding::percent_decode_str;
 
 use super::key::Sortable;
-use super::paths::{NULL_PARTITION, write_partition_folder};
+use super::paths::{NULL_PARTITION, escape_last_dots, write_partition_folder};
 use crate::config::{Folders, Settings};
 use crate::schema::calendar::{DAY_US, date_from_days, days_from_date};
 use crate::schema::partition::{Field, Transform};
@@ -32,6 +33,8 @@ pub struct Partitioner {
     has_partition_column: bool,
     folders: Folders,
     value: String,
+    /// The existing partitions that have a last dot unescaped, by the path that a new one would get.
+    with_last_dots: BTreeMap<String, String>,
 }
 
 impl Partitioner {
@@ -42,7 +45,14 @@ impl Partitioner {
     /// The one that made this path.
     pub fn behind(path: &str, settings: &Settings, schema: &Schema) -> Self {
         let fields = parse(path, settings).into_iter().map(|(field, _)| field).collect();
-        Self::of(fields, transforms_in(path).is_some(), settings.folders, schema)
+        Self::of(fields, transforms_in(path).is_some(), settings.folders, schema).keeping([path])
+    }
+
+    /// Rows go on to these partitions as they are spelled. Hudi leaves a last dot unescaped, and earlier releases did.
+    pub fn keeping<'a>(mut self, partitions: impl IntoIterator<Item = &'a str>) -> Self {
+        let respelled = |partition: &str| Some((escape_last_dots(partition)?, partition.to_string()));
+        self.with_last_dots.extend(partitions.into_iter().filter_map(respelled));
+        self
     }
 
     fn of(fields: Vec<Field>, has_partition_column: bool, folders: Folders, schema: &Schema) -> Self {
@@ -53,6 +63,7 @@ impl Partitioner {
             has_partition_column,
             folders,
             value: String::new(),
+            with_last_dots: BTreeMap::new(),
         }
     }
 
@@ -62,6 +73,13 @@ impl Partitioner {
 
     /// Replaces `path` with that of a row. `cell` gives the array and the place in it of the row's value in a column.
     pub fn write<'a>(&mut self, path: &mut String, cell: impl Fn(usize) -> (&'a dyn Array, usize)) {
+        self.write_escaped(path, cell);
+        if let Some(existing) = self.with_last_dots.get(path) {
+            path.clone_from(existing);
+        }
+    }
+
+    fn write_escaped<'a>(&mut self, path: &mut String, cell: impl Fn(usize) -> (&'a dyn Array, usize)) {
         path.clear();
         for (_, column, at) in self.fields.iter().filter(|(transform, ..)| *transform == Transform::Plain) {
             let (array, row) = cell(*at);

@@ -1,6 +1,9 @@
 //! The names of data files and partition folders.
 
 use std::fmt::Write;
+use std::sync::LazyLock;
+
+use regex::Regex;
 
 use super::Instant;
 use crate::config::Folders;
@@ -11,6 +14,7 @@ pub const PARTITION_MARKER: &str = ".hoodie_partition_metadata";
 pub const MAX_FOLDER_BYTES: usize = 255;
 /// Every try at a file has the same name, so the write token never varies.
 const TOKEN: &str = "0-0-0";
+const ESCAPED_DOT: &str = "%2E";
 pub const NULL_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
 
 pub fn join(folder: &str, name: &str) -> String {
@@ -41,6 +45,47 @@ pub fn instant_of_data_file(path: &str) -> Option<Instant> {
     Instant::in_name(stem.rsplit('_').next()?)
 }
 
+/// Whether a file has exactly the name that varved or Hudi gives a base file, a log or a log's checksum.
+pub fn is_data_file(path: &str) -> bool {
+    static NAME: LazyLock<Regex> = LazyLock::new(|| {
+        let token = "_[0-9]+-[0-9]+-[0-9]+";
+        let base = format!(r"[^.].*{token}_[0-9]{{14,17}}\.parquet");
+        let log = format!(r"\..+_[0-9]{{14,17}}\.log\.[0-9]+({token})?(\.cdc)?(\.crc)?");
+        Regex::new(&format!("^({base}|{log})$")).expect("the pattern is constant")
+    });
+    NAME.is_match(file_name(path))
+}
+
+/// The folder of a file, which is empty at the table's root.
+pub fn folder_of(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(folder, _)| folder)
+}
+
+/// A path as Azure stores and lists it: no folder's name ends in a dot.
+pub fn without_last_dots(path: &str) -> String {
+    Vec::from_iter(path.split('/').map(|name| name.trim_end_matches('.'))).join("/")
+}
+
+/// A partition as [`write_partition_folder`] spells it, from Hudi's spelling. `None` if they are the same.
+pub fn escape_last_dots(partition: &str) -> Option<String> {
+    replace_endings(partition, ".", ESCAPED_DOT)
+}
+
+/// The reverse.
+pub fn unescape_last_dots(partition: &str) -> Option<String> {
+    replace_endings(partition, ESCAPED_DOT, ".")
+}
+
+fn replace_endings(partition: &str, old: &str, new: &str) -> Option<String> {
+    // A value that is a dot and no more would leave its folder.
+    let stem = |name: &'_ str| name.strip_suffix(old).filter(|stem| !stem.is_empty()).map(str::len);
+    if !partition.split('/').any(|name| stem(name).is_some()) {
+        return None;
+    }
+    let respell = |name: &str| stem(name).map_or_else(|| name.into(), |end| format!("{}{new}", &name[..end]));
+    Some(Vec::from_iter(partition.split('/').map(respell)).join("/"))
+}
+
 /// Whether a file id is of a bucket index, which starts it with the bucket's number.
 pub fn is_bucket(file_id: &str) -> bool {
     file_id
@@ -51,7 +96,7 @@ pub fn is_bucket(file_id: &str) -> bool {
 
 /// Where Hadoop keeps a file's checksum on a local disk.
 pub fn hadoop_checksum(path: &str) -> String {
-    join(path.rsplit_once('/').map_or("", |(folder, _)| folder), &format!(".{}.crc", file_name(path)))
+    join(folder_of(path), &format!(".{}.crc", file_name(path)))
 }
 
 /// The folder in which Hudi's writer notes the files of an instant that it is at work on.
@@ -68,7 +113,7 @@ pub fn partition_marker(partition: &str, instant: Instant) -> String {
 /// Appends `column=value`, or what an adopted table has in its place.
 ///
 /// Even where values are not escaped, one is if it could leave the table, or make a folder that hides another. Spark
-/// unescapes them all.
+/// unescapes them all. Unlike Hudi, varved escapes a last dot too, since Azure drops it from a folder's name.
 pub fn write_partition_folder(path: &mut String, column: &str, value: &str, folders: Folders) {
     if !path.is_empty() {
         path.push('/');
@@ -92,7 +137,8 @@ pub fn write_partition_folder(path: &mut String, column: &str, value: &str, fold
     }
     let hides_start = folders.slashes > 0 || (folders.is_bare && is_reserved(value));
     for (at, letter) in value.char_indices() {
-        if letter.is_ascii_control() || "\"#%'*/:=?\\{[]^".contains(letter) || (at == 0 && hides_start) {
+        let is_last_dot = letter == '.' && at + 1 == value.len();
+        if letter.is_ascii_control() || is_last_dot || "\"#%'*/:=?\\{[]^".contains(letter) || (at == 0 && hides_start) {
             letter.encode_utf8(&mut [0; 4]).bytes().for_each(|byte| _ = write!(path, "%{byte:02X}"));
         } else {
             path.push(letter);
@@ -110,7 +156,7 @@ mod tests {
         for value in ["../..", "é 50%\n", ""] {
             write_partition_folder(&mut path, "p", value, Folders::default());
         }
-        assert_eq!(path, "p=..%2F../p=é 50%25%0A/p=__HIVE_DEFAULT_PARTITION__");
+        assert_eq!(path, "p=..%2F.%2E/p=é 50%25%0A/p=__HIVE_DEFAULT_PARTITION__");
     }
 
     #[test]
@@ -120,7 +166,10 @@ mod tests {
             write_partition_folder(&mut path, "p", value, Folders { is_bare: true, is_unescaped: true, slashes });
             path
         };
-        assert_eq!(["a:b", "..", ".hoodie", "a/b"].map(|value| path(value, 0)), ["a:b", "%2E.", "%2Ehoodie", "a%2Fb"]);
+        assert_eq!(
+            ["a:b", "..", ".hoodie", "a/b"].map(|value| path(value, 0)),
+            ["a:b", "%2E%2E", "%2Ehoodie", "a%2Fb"]
+        );
         assert_eq!(["a/b", "a", "../x", "/x"].map(|value| path(value, 1)), ["a/b", "%61", "%2E.%2Fx", "%2Fx"]);
     }
 

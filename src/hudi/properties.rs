@@ -120,6 +120,15 @@ impl Properties {
         self.get("table.precombine.field").or(self.get("table.ordering.fields")).filter(|_| !is_by_commit)
     }
 
+    /// The name of a property that is not as expected. Hudi's tools may add others, which change no row.
+    pub fn first_difference(&self, expected: &Self) -> Option<String> {
+        let names = expected.0.keys().filter_map(|name| name.strip_prefix("hoodie."));
+        let mut names = names.filter(|name| expected.get(name).is_some()).chain(["table.partition.fields"]);
+        let name = names.find(|name| self.get(name) != expected.get(name));
+        let ordering = (self.ordering_field() != expected.ordering_field()).then_some("table.precombine.field");
+        name.or(ordering).map(|name| format!("hoodie.{name}"))
+    }
+
     fn order_by(&mut self, field: Option<&str>) {
         self.set(if field.is_some() { &EVENT_TIME } else { &COMMIT_TIME });
         self.set(&[("table.precombine.field", field.unwrap_or_default()), ("table.ordering.fields", "")]);

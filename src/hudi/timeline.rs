@@ -4,6 +4,9 @@ use super::Instant;
 use crate::config::Settings;
 
 pub const FOLDER: &str = ".hoodie/timeline";
+/// The actions that only Hudi's own writers take.
+const OTHER_ACTIONS: [&str; 7] =
+    ["rollback", "savepoint", "restore", "clustering", "logcompaction", "indexing", "schemacommit"];
 
 /// What an instant does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,14 +74,21 @@ pub struct TimelineFile {
 }
 
 impl TimelineFile {
+    /// `None` for a name that Hudi does not write, such as that of an editor's backup.
     pub fn parse(path: &str) -> Option<Self> {
         let name = path.strip_prefix(FOLDER)?.strip_prefix('/')?;
         let (times, words) = name.split_once('.')?;
-        let (instant, completed) = times.split_once('_').map_or((times, None), |(at, done)| (at, Some(done)));
-        let word = words.split('.').next()?;
+        let word = words.strip_suffix(".requested").or(words.strip_suffix(".inflight")).unwrap_or(words);
         let known = [Action::DeltaCommit, Action::Commit, Action::ReplaceCommit, Action::Compaction, Action::Clean];
         let action = known.into_iter().find(|action| word == action.pending_word());
         let action = action.or((word == "inflight").then_some(Action::Commit));
-        Some(Self { instant: Instant::in_name(instant)?, action, completed: completed.and_then(Instant::in_name) })
+        if action.is_none() && !OTHER_ACTIONS.contains(&word) {
+            return None;
+        }
+        let (instant, completed) = match times.split_once('_') {
+            Some((instant, completed)) => (instant, Some(Instant::in_name(completed)?)),
+            None => (times, None),
+        };
+        Some(Self { instant: Instant::in_name(instant)?, action, completed })
     }
 }

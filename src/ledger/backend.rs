@@ -12,6 +12,8 @@ use crate::storage::Created;
 
 /// A floor with this added says that the ledger is not here, or not yet.
 pub const SEALED: u64 = 1 << 62;
+/// The start of an entry that is this long names its writer.
+pub const ENTRY_START_BYTES: u64 = 200;
 
 /// One table's view of a ledger. The tables of a group share its entries and members, and each has its own checkpoints,
 /// claims and floor. In a key-value store those are five ranges of keys, and the values are opaque text.
@@ -33,6 +35,9 @@ pub trait Ledger: Send + Sync {
     async fn head(&self, known: u64) -> Result<u64>;
 
     async fn read(&self, number: u64) -> Result<Option<Bytes>>;
+
+    /// The first [`ENTRY_START_BYTES`] of an entry, or more.
+    async fn read_start(&self, number: u64) -> Result<Option<Bytes>>;
 
     /// Creates an entry unless it exists.
     async fn append(&self, number: u64, entry: Bytes) -> Result<Created>;
@@ -68,12 +73,11 @@ pub trait Ledger: Send + Sync {
     /// an entry asks this afterwards, to know that it is the real one. It starts at 0.
     async fn floor(&self) -> Result<u64>;
 
-    async fn set_floor(&self, number: u64) -> Result<()>;
+    /// Sets the floor unless it is higher, in one step. A floor that fell would let a stalled writer's commit be lost.
+    async fn raise_floor(&self, number: u64) -> Result<()>;
 
-    /// Sets the floor, unless it is higher. A back end that can should do this in one step.
-    async fn raise_floor(&self, number: u64) -> Result<()> {
-        if self.floor().await? < number { self.set_floor(number).await } else { Ok(()) }
-    }
+    /// Sets the floor to `new` if it is `old`, in one step.
+    async fn replace_floor(&self, old: u64, new: u64) -> Result<()>;
 
     /// A group's tables, by name. The ledger of a lone table has none.
     async fn members(&self) -> Result<BTreeMap<String, Member>>;

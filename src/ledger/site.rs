@@ -19,6 +19,7 @@ const HOME: &str = "home.json";
 /// In a ledger's.
 const POINTER: &str = "postgres.json";
 const PROBE: &str = "probe";
+const LOCK: &str = "lock";
 
 /// What a table's folder says before any ledger is read. Most say nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -158,6 +159,16 @@ impl Site {
         }
     }
 
+    /// Does work that no entry can decide, since it moves or replaces the ledger itself. A second such job is refused.
+    pub async fn exclusively<T>(&self, env: &Env, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.folder.exclusively(LOCK, env.uuid(), Box::pin(work)).await
+    }
+
+    /// Whether a path in a table is the file that [`Self::exclusively`] locks.
+    pub fn is_lock(path: &str) -> bool {
+        path == format!("{OWN_FOLDER}/{LOCK}")
+    }
+
     /// Makes the folder point to it.
     pub async fn record(&self) -> Result<()> {
         match &self.postgres {
@@ -181,6 +192,6 @@ impl Site {
     /// Whether a path in a table is part of its ledger, or of the way to it.
     pub fn holds(path: &str) -> bool {
         let own = path.strip_prefix(OWN_FOLDER).and_then(|own| own.strip_prefix('/'));
-        own.is_some_and(|own| StoreLedger::holds(own) || [HOME, POINTER, PROBE].contains(&own))
+        own.is_some_and(|own| StoreLedger::holds(own) || [HOME, POINTER, PROBE, LOCK].contains(&own))
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 
+use super::backend::ENTRY_START_BYTES;
 use super::{Ledger, Member, seal, unseal};
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
@@ -16,6 +17,8 @@ const ENTRIES: &str = "ledger";
 const CHECKPOINTS: &str = "checkpoints";
 const CLAIMS: &str = "claims";
 const FLOOR: &str = "floor";
+/// What `Storage::update` locks on a disk.
+const FLOOR_LOCK: &str = "floor.lock";
 const MEMBERS: &str = "members";
 /// How often a follower asks for the next entry.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -34,7 +37,21 @@ impl StoreLedger {
 
     /// Whether a path in its folder is one of its own.
     pub fn holds(path: &str) -> bool {
-        [ENTRIES, CHECKPOINTS, CLAIMS, FLOOR].contains(&path.split('/').next().unwrap_or_default())
+        [ENTRIES, CHECKPOINTS, CLAIMS, FLOOR, FLOOR_LOCK].contains(&path.split('/').next().unwrap_or_default())
+    }
+
+    fn parse_floor(&self, content: Option<&[u8]>) -> Result<u64> {
+        let Some(text) = content else { return Ok(0) };
+        let number = String::from_utf8_lossy(text).trim().parse();
+        number.map_err(|_| {
+            Error::damaged(format!("{} holds no number; restore it from a backup", self.own.locate(FLOOR)))
+        })
+    }
+
+    async fn set_floor_if(&self, new: u64, is_replaced: impl Fn(u64) -> bool) -> Result<()> {
+        let change =
+            |content: Option<&[u8]>| Ok(is_replaced(self.parse_floor(content)?).then(|| new.to_string().into()));
+        self.own.update(FLOOR, change).await
     }
 }
 
@@ -59,6 +76,10 @@ impl Ledger for StoreLedger {
 
     async fn read(&self, number: u64) -> Result<Option<Bytes>> {
         self.shared.get(&numbered(ENTRIES, number)).await
+    }
+
+    async fn read_start(&self, number: u64) -> Result<Option<Bytes>> {
+        self.shared.get_range(&numbered(ENTRIES, number), 0..ENTRY_START_BYTES).await
     }
 
     async fn append(&self, number: u64, entry: Bytes) -> Result<Created> {
@@ -108,20 +129,24 @@ impl Ledger for StoreLedger {
     }
 
     async fn floor(&self) -> Result<u64> {
-        let Some(text) = self.own.get(FLOOR).await? else { return Ok(0) };
-        let number = String::from_utf8_lossy(&text).trim().parse();
-        number.map_err(|_| {
-            Error::damaged(format!("{} holds no number; restore it from a backup", self.own.locate(FLOOR)))
-        })
+        self.parse_floor(self.own.get(FLOOR).await?.as_deref())
     }
 
-    async fn set_floor(&self, number: u64) -> Result<()> {
-        self.own.put(FLOOR, number.to_string()).await
+    async fn raise_floor(&self, number: u64) -> Result<()> {
+        self.set_floor_if(number, |floor| floor < number).await
+    }
+
+    async fn replace_floor(&self, old: u64, new: u64) -> Result<()> {
+        self.set_floor_if(new, |floor| floor == old).await
     }
 
     async fn members(&self) -> Result<BTreeMap<String, Member>> {
         let mut members = BTreeMap::new();
         for path in self.shared.list(MEMBERS).await? {
+            // An editor's backup would count as a table that never lets go of an entry.
+            if file_name(&path).starts_with('.') || path.ends_with('~') {
+                continue;
+            }
             let member = self.shared.get(&path).await?.map(|bytes| unseal(&bytes)).transpose();
             let member = member.map_err(|error| error.within(self.shared.locate(&path)))?;
             members.extend(member.map(|member| (file_name(&path).into(), member)));

@@ -2,6 +2,8 @@
 //!
 //! A move seals the old floors first. Whoever has appended an entry reads the floor next, and on a sealed one takes the
 //! outcome as unknown. It then opens the table again, and the new back end says whether the entry made it.
+//!
+//! A move holds the lock of the ledger's folder, since a second one would clear what the first has copied.
 
 use std::sync::Arc;
 
@@ -45,6 +47,10 @@ pub async fn clear(ledger: &dyn Ledger) -> Result<()> {
 /// Moves the ledger of a table, or of its whole group, to a database or else to the store. False if it was there.
 pub async fn move_ledger(table: &Storage, env: &Env, url: Option<&str>) -> Result<bool> {
     let home = Home::of(table).await?;
+    home.site(table).await?.exclusively(env, move_alone(table, &home, env, url)).await
+}
+
+async fn move_alone(table: &Storage, home: &Home, env: &Env, url: Option<&str>) -> Result<bool> {
     let old = home.site(table).await?;
     let (new, shared) = (old.on(url, env.uuid())?, old.open(env, "")?);
     let head = shared.head(0).await?;
@@ -68,16 +74,12 @@ pub async fn move_ledger(table: &Storage, env: &Env, url: Option<&str>) -> Resul
     new.check(env).await?;
     let (sources, targets) = (views(&old)?, views(&new)?);
     let changed = || Error::conflict("the ledger changed while it was being moved; run this again");
-    if home.site(table).await?.postgres != old.postgres {
-        return Err(changed());
-    }
     for target in &targets {
         clear(&**target).await?;
     }
     for (source, target) in sources.iter().zip(&targets) {
-        let sealed = source.floor().await? | SEALED;
-        source.set_floor(sealed).await?;
-        target.set_floor(sealed).await?;
+        let sealed = seal_floor(&**source).await?;
+        target.replace_floor(target.floor().await?, sealed).await?;
     }
     let head = shared.head(head).await?;
     copy_entries(&*shared, &*targets[0], 0, head).await?;
@@ -87,11 +89,10 @@ pub async fn move_ledger(table: &Storage, env: &Env, url: Option<&str>) -> Resul
     for (name, member) in &members {
         targets[0].set_member(name, member).await?;
     }
+    // A table may have joined the group. On a store without conditional puts, the lock may have let in a second move.
     let is_unchanged =
         shared.members().await?.keys().eq(members.keys()) && home.site(table).await?.postgres == old.postgres;
-    // A clean may have put its floor over a seal, or a second move may have cleared the target.
-    let floors = future::try_join_all(sources.iter().map(|source| source.floor())).await?;
-    if !is_unchanged || floors.iter().any(|floor| *floor < SEALED) || targets[0].head(0).await? < head {
+    if !is_unchanged || targets[0].head(0).await? < head {
         return Err(changed());
     }
     new.record().await?;
@@ -102,10 +103,21 @@ pub async fn move_ledger(table: &Storage, env: &Env, url: Option<&str>) -> Resul
     Ok(true)
 }
 
+/// Returns the sealed floor. A clean may raise the floor until then.
+async fn seal_floor(ledger: &dyn Ledger) -> Result<u64> {
+    loop {
+        let floor = ledger.floor().await?;
+        if floor >= SEALED {
+            return Ok(floor);
+        }
+        ledger.replace_floor(floor, floor + SEALED).await?;
+    }
+}
+
 async fn unseal_all(ledgers: &[Arc<dyn Ledger>]) -> Result<()> {
     for ledger in ledgers {
         if let Some(floor) = ledger.floor().await?.checked_sub(SEALED) {
-            ledger.set_floor(floor).await?;
+            ledger.replace_floor(floor + SEALED, floor).await?;
         }
     }
     Ok(())

@@ -7,14 +7,16 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use futures::StreamExt;
 use serde::Serialize;
 
 use super::compact;
 use crate::error::{Error, Result};
 use crate::hudi::timeline::{self, TimelineFile};
-use crate::hudi::{Instant, checkpoint};
+use crate::hudi::{Instant, checkpoint, paths};
+use crate::table::rows::Reader;
 use crate::table::state::State;
-use crate::table::write::Writer;
+use crate::table::write::{Writer, new_group_id};
 use crate::table::{RollBack, Table, layout};
 
 /// What a hand-back left, or would leave.
@@ -81,7 +83,20 @@ async fn rewrite(writer: &mut Writer) -> Result<()> {
     }
     let mut replacement = writer.begin_replacement(&state, &Arc::clone(&state.schema)).await?;
     replacement.commit.hands_back = true;
-    replacement.rewrite(None).await?;
+    let keeps_escapes = writer.table().storage().is_on_azure() || state.settings.folders.is_unescaped;
+    for slice in state.slices.values() {
+        let rows = replacement.reader.live(slice);
+        // Spark's writer looks for a key in the folder that it would make itself, where a last dot is not escaped.
+        match paths::unescape_last_dots(&slice.partition).filter(|_| !keeps_escapes) {
+            None => replacement.succeed(std::slice::from_ref(slice), rows).await?,
+            Some(partition) => {
+                let env = writer.table().env();
+                let _memory = env.memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
+                replacement.add_group(&partition, &new_group_id(env), &mut rows.fuse().boxed(), u64::MAX).await?;
+                replacement.remove(slice);
+            }
+        }
+    }
     writer.replace(replacement).await
 }
 
@@ -93,7 +108,9 @@ async fn delete_unfinished(table: &Table, state: &State) -> Result<()> {
         timeline.filter(|file| file.completed.is_some()).map(|file| file.instant).collect();
     unfinished.retain(|instant| *instant > state.floor.commit && !completed.contains(instant));
     let is_doomed = |path: &String| {
-        layout::instant_of(path).is_some_and(|instant| unfinished.contains(&instant)) && !layout::is_for_savepoint(path)
+        layout::instant_of(path).is_some_and(|instant| unfinished.contains(&instant))
+            && !layout::is_for_savepoint(path)
+            && layout::is_own(path, &state.settings)
     };
     let (pending, files) = listed.into_iter().filter(is_doomed).partition(|path| path.starts_with(timeline::FOLDER));
     table.storage().delete_all(files).await?;

@@ -3,9 +3,13 @@
 //! Paths are relative to the table and use `/`. A failed put may still land later, so nothing here takes a failure to
 //! mean that nothing was stored.
 
+mod aws_profile;
 mod file;
+mod list;
 mod local;
+mod lock;
 mod open;
+mod options;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -24,6 +28,7 @@ use crate::config::Secret;
 use crate::env::{Call, Meter};
 use crate::error::{Error, ErrorKind, Result, with_causes};
 pub use file::{CHUNK_BYTES, FileReader, Keeper, StoredFile, Upload};
+pub use list::{inner_tables, without_inner_tables};
 
 /// How many requests one task keeps in flight.
 pub const PARALLEL_REQUESTS: usize = 16;
@@ -105,6 +110,10 @@ impl Storage {
 
     pub fn is_local(&self) -> bool {
         self.local_folder.is_some()
+    }
+
+    pub fn is_on_azure(&self) -> bool {
+        ["az://", "abfs://", "abfss://"].iter().any(|scheme| self.location.starts_with(scheme))
     }
 
     pub fn lies_within(&self, other: &Self) -> bool {
@@ -290,30 +299,5 @@ impl Storage {
         let mut upload = Upload::new(self.clone(), path);
         upload.write(bytes).await?;
         upload.finish().await
-    }
-
-    /// The names of the folders right below it, sorted.
-    pub async fn folders(&self) -> Result<Vec<String>> {
-        let listed = self.for_call(Call::List).list_with_delimiter(Some(&self.root)).await;
-        let folders = listed.map_err(|error| self.failure("list", "", &error))?.common_prefixes;
-        let mut names: Vec<String> = folders.iter().filter_map(Path::filename).map(String::from).collect();
-        names.sort_unstable();
-        Ok(names)
-    }
-
-    /// The paths of all files below a folder, sorted.
-    pub async fn list(&self, folder: &str) -> Result<Vec<String>> {
-        self.list_after(folder, folder).await
-    }
-
-    /// The same, for the paths that sort after this one.
-    pub async fn list_after(&self, folder: &str, after: &str) -> Result<Vec<String>> {
-        let root_bytes = self.root.as_ref().len();
-        let listing = self.for_call(Call::List).list_with_offset(Some(&self.resolve(folder)?), &self.resolve(after)?);
-        let relative = listing.map_ok(|meta| meta.location.as_ref()[root_bytes..].trim_start_matches('/').to_string());
-        let mut paths: Vec<String> =
-            relative.try_collect().await.map_err(|error| self.failure("list", folder, &error))?;
-        paths.sort_unstable();
-        Ok(paths)
     }
 }

@@ -1,7 +1,6 @@
 //! From a path or URL to a store.
 
 use std::collections::BTreeMap;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,12 +13,13 @@ use object_store::signer::Signer;
 use object_store::{ObjectStore, RetryConfig};
 use url::Url;
 
+use super::options::{for_azure, for_google, for_s3};
 use super::{Storage, local};
 use crate::config::Secret;
 use crate::error::{Error, Result};
 
 impl Storage {
-    /// Opens a folder, or an `s3://`, `gs://` or `az://` URL. The options override `object_store`'s variables.
+    /// Opens a folder, or an `s3://`, `gs://` or `az://` URL. The options override the environment.
     pub fn open(location: &str, options: &BTreeMap<String, Secret>) -> Result<Self> {
         let bad =
             |cause: &dyn std::fmt::Display| Error::config(format!("cannot use the location `{location}`: {cause}"));
@@ -32,16 +32,28 @@ impl Storage {
                 return Self::on_disk(location, &url.to_file_path().map_err(|()| bad(&"it names a host"))?, options);
             }
             "s3" | "s3a" => {
-                let builder = AmazonS3Builder::from_env().with_url(location).with_retry(retries());
-                configure(builder, options, AmazonS3Builder::with_config)?.build().map(shared)
+                let builder = AmazonS3Builder::new().with_url(location).with_retry(retries());
+                for_s3(options)?
+                    .into_iter()
+                    .fold(builder, |builder, (key, value)| builder.with_config(key, value))
+                    .build()
+                    .map(shared)
             }
             "gs" => {
-                let builder = GoogleCloudStorageBuilder::from_env().with_url(location).with_retry(retries());
-                configure(builder, options, GoogleCloudStorageBuilder::with_config)?.build().map(shared)
+                let builder = GoogleCloudStorageBuilder::new().with_url(location).with_retry(retries());
+                for_google(options)?
+                    .into_iter()
+                    .fold(builder, |builder, (key, value)| builder.with_config(key, value))
+                    .build()
+                    .map(shared)
             }
             "az" | "abfs" | "abfss" => {
-                let builder = MicrosoftAzureBuilder::from_env().with_url(location).with_retry(retries());
-                configure(builder, options, MicrosoftAzureBuilder::with_config)?.build().map(shared)
+                let builder = MicrosoftAzureBuilder::new().with_url(location).with_retry(retries());
+                for_azure(options)?
+                    .into_iter()
+                    .fold(builder, |builder, (key, value)| builder.with_config(key, value))
+                    .build()
+                    .map(shared)
             }
             _ => return Err(bad(&"give a folder, or an s3://, gs:// or az:// URL")),
         };
@@ -88,24 +100,4 @@ fn shared(store: impl ObjectStore + Signer) -> (Arc<dyn ObjectStore>, Arc<dyn Si
 /// Short, so that an outage soon shows in the log, and so that a put cannot land long after it was given up.
 fn retries() -> RetryConfig {
     RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(30), ..Default::default() }
-}
-
-fn configure<B, K: FromStr>(
-    mut builder: B,
-    options: &BTreeMap<String, Secret>,
-    set: fn(B, K, String) -> B,
-) -> Result<B> {
-    let endpoint =
-        options.iter().find(|(name, _)| name.contains("endpoint")).map(|(_, value)| value.expose().to_string());
-    let endpoint =
-        endpoint.or_else(|| ["AWS_ENDPOINT", "AWS_ENDPOINT_URL"].into_iter().find_map(|name| std::env::var(name).ok()));
-    // Whoever writes `http://` means it.
-    let implied = endpoint.filter(|url| url.starts_with("http://")).map(|_| ("allow_http", "true"));
-    for (name, value) in implied.into_iter().chain(options.iter().map(|(name, value)| (name.as_str(), value.expose())))
-    {
-        let key =
-            name.parse().map_err(|_| Error::config(format!("`storage.{name}` is no option of this kind of store")))?;
-        builder = set(builder, key, value.into());
-    }
-    Ok(builder)
 }

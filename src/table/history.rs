@@ -134,8 +134,8 @@ impl Table {
                     Change::Plan { instant: planned, .. } => *planned > instant,
                     _ => false,
                 };
-                if !is_past || matches!(change, Change::Compacted { instant, .. } if state.plans.contains_key(instant))
-                {
+                let ends_plan = matches!(change, Change::Compacted { instant, .. } | Change::Abort(instant) if state.plans.contains_key(instant));
+                if !is_past || ends_plan {
                     state.apply_change(change)?;
                 }
             }

@@ -63,7 +63,7 @@ impl Table {
         Err(self.outrun())
     }
 
-    async fn floor(&self) -> Result<u64> {
+    pub(super) async fn floor(&self) -> Result<u64> {
         let floor = self.0.ledger.floor().await?;
         if floor < SEALED {
             return Ok(floor);
@@ -73,6 +73,12 @@ impl Table {
         Err(Error::unavailable(format!(
             "the ledger of {location} is being moved; if that process is no longer running, run `varved ledger move` again"
         )))
+    }
+
+    /// Comes before anything below this entry is deleted. It fails on a sealed floor, which stays as it is.
+    pub(crate) async fn raise_floor(&self, number: u64) -> Result<()> {
+        self.0.ledger.raise_floor(number).await?;
+        self.floor().await.map(drop)
     }
 
     pub(crate) fn moved(&self) -> Error {
@@ -183,15 +189,20 @@ impl Table {
         if self.0.staged.is_some() || state.left_for().is_some() {
             return Ok(state);
         }
-        let (start, mut applied) = (state.entry, Ok(()));
+        let before = state.clone();
+        let mut applied = Ok(());
         while applied.is_ok()
             && state.left_for().is_none()
             && let Some(entry) = self.entry_if_any(state.entry + 1).await?
         {
             applied = Arc::make_mut(&mut state).apply(&entry);
         }
-        if self.floor().await? > start {
+        if self.floor().await? > before.entry {
             return self.reload().await;
+        }
+        // New entries could be those of another history. With none, the check can wait for a write, unless it is free.
+        if state.entry > before.entry || applied.is_err() || self.has_ledger_on_disk() {
+            self.require_last_entry(&before).await?;
         }
         applied?;
         self.advance_to(&state);
@@ -258,6 +269,7 @@ impl Table {
             if !first.admits(&states[0], &entry, began)? {
                 tokio::time::sleep(MOVE_POLL_INTERVAL).await;
             } else if states.iter().all(|state| state.entry == states[0].entry)
+                && Box::pin(Self::can_append(tables, &states, &entry)).await?
                 && let Some(next) = first.append(&entry, &states).await?
             {
                 tables.iter().zip(&next).for_each(|(table, next)| table.advance_to(next));

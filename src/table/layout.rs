@@ -1,5 +1,8 @@
 //! The names of varved's own files in a table. Each starts with the instant that wrote it.
 
+use std::collections::BTreeMap;
+
+use crate::config::Settings;
 use crate::hudi::timeline::TimelineFile;
 use crate::hudi::{Instant, paths};
 use crate::ledger::{DataFile, OWN_FOLDER};
@@ -77,4 +80,42 @@ pub fn instant_of(path: &str) -> Option<Instant> {
         return TimelineFile::parse(path).map(|file| file.instant);
     }
     paths::instant_of_data_file(path)
+}
+
+/// Whether a file has a name and a folder that this table could have given it. No other file is ever deleted.
+pub fn is_own(path: &str, settings: &Settings) -> bool {
+    if !paths::is_visible(path) {
+        return true;
+    }
+    let is_hive_style = paths::folder_of(path).split_terminator('/').all(|name| name.contains('='));
+    let was_partitioned_by_hudi = || {
+        let fields =
+            settings.adoption.as_ref().and_then(|adopted| adopted.properties.get("hoodie.table.partition.fields"));
+        fields.is_some_and(|fields| !fields.is_empty())
+    };
+    let has_own_name = paths::is_data_file(path) || paths::file_name(path).starts_with(paths::PARTITION_MARKER);
+    has_own_name && (is_hive_style || was_partitioned_by_hudi())
+}
+
+/// Gives the files in a sorted listing the paths that the ledger has for them.
+///
+/// Azure drops the dots at the end of a folder's name. It finds `p=Acme Inc./file`, but lists it as `p=Acme Inc/file`.
+pub fn respell<'a>(listed: &mut Vec<String>, known: impl IntoIterator<Item = &'a str>) {
+    let mut spellings = BTreeMap::new();
+    for path in known.into_iter().filter(|path| path.contains("./")).map(original) {
+        let unlisted = [path.to_string(), held(path)].into_iter().filter(|path| listed.binary_search(path).is_err());
+        spellings.extend(unlisted.map(|path| (paths::without_last_dots(&path), path)));
+    }
+    let mut markers = Vec::new();
+    for path in listed.iter_mut() {
+        let Some(spelling) = spellings.remove(path) else { continue };
+        // The folder's marker is not moved but added, since `p=Acme Inc` may be a partition too.
+        if paths::is_visible(&spelling) {
+            markers.push(paths::join(paths::folder_of(&spelling), paths::PARTITION_MARKER));
+        }
+        *path = spelling;
+    }
+    listed.extend(markers);
+    listed.sort_unstable();
+    listed.dedup();
 }

@@ -13,7 +13,7 @@ use super::state::State;
 use super::{Inner, Table};
 use crate::config::Settings;
 use crate::env::Env;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::hudi::properties;
 use crate::ledger::{self, Change, Entry, Floor, Forward, Home, Site, TableChange};
 use crate::storage::Storage;
@@ -52,6 +52,7 @@ impl Table {
                     "{location} holds a Hudi table that varved did not write; `varved adopt` it, or choose another `name`"
                 )));
             }
+            Self::require_free_place(&storage, &env).await?;
             Home::settle(&storage, &env, settings.group.as_deref()).await?;
             table = Self::load(storage, &env).await?;
         }
@@ -80,10 +81,15 @@ impl Table {
         if self.has_moved() || Home::of(self.storage()).await? != self.0.home {
             return Ok(false);
         }
-        let state = refreshed?;
+        let state = match refreshed {
+            Err(error) if error.kind() == ErrorKind::Damaged => return Ok(false),
+            refreshed => refreshed?,
+        };
         Ok(match self.entry_if_any(state.own_entry).await? {
             Some(entry) => {
-                !state.changes_in(&entry).is_empty()
+                let is_replaced = entry.number == state.entry && !entry.writer.contains(&state.entry_writer);
+                !is_replaced
+                    && !state.changes_in(&entry).is_empty()
                     && self.0.home.site(self.storage()).await?.postgres == self.site().postgres
             }
             None => false,
@@ -165,6 +171,7 @@ impl Table {
                             storage.location()
                         )));
                     }
+                    _ if table.is_made() => return table.require_no_lost_commit().await.map(|()| table),
                     _ => return Ok(table),
                 },
             }

@@ -26,11 +26,8 @@ pub async fn publish(storage: &Storage, entry: &Entry, state: &State) -> Result<
     }
     for change in state.changes_in(entry) {
         if let Change::Commit(commit) = change {
-            storage
-                .delete_all(
-                    commit.void_partitions.iter().map(|path| paths::join(path, paths::PARTITION_MARKER)).collect(),
-                )
-                .await?;
+            let markers = commit.void_partitions.iter().map(|path| paths::join(path, paths::PARTITION_MARKER));
+            storage.delete_all(markers.filter(|path| layout::is_own(path, &state.settings)).collect()).await?;
         }
     }
     Ok(())

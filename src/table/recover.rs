@@ -45,7 +45,8 @@ impl Table {
             writes.filter(|instant| !completed.contains(instant) && *instant > state.floor.commit).collect();
 
         let recent = Instant::from_unix_ms(self.env().clock.now_ms() - LATE_PUTS.as_millis() as i64);
-        let mut must_sweep = state.aborted.last().is_some_and(|&instant| instant > recent);
+        let mut must_sweep = state.aborted.last().is_some_and(|&instant| instant > recent)
+            || files.iter().any(|file| state.aborted.contains(&file.instant));
         for instant in unfinished.into_iter().filter(|&instant| which == RollBack::All || instant < state.last_commit) {
             if self.abort(instant).await? {
                 tracing::info!(table = state.settings.name, "rolled back the unfinished instant {instant}");
@@ -90,27 +91,28 @@ impl Table {
         // Spark adds these when it is made to try a plan again. They go when the plan is completed.
         listed.retain(|path| !timeline::is_rollback(path) || (!had_plans && state.plans.is_empty()));
         let files: Vec<TimelineFile> = listed.iter().filter_map(|path| TimelineFile::parse(path)).collect();
+        if !self.has_moved() {
+            self.require_last_entry(&state).await?;
+        }
         let claims = self.claims().await?;
         let archived_before = self.refresh().await?.archived_before();
-        let mut active =
-            files.iter().filter(|file| file.instant >= archived_before && file.instant > state.adopted_after());
-        if let Some(unknown) = active.find(|file| !claims.contains(&file.instant) || file.action.is_none()) {
-            return foreign(format!("the ledger does not know the instant {}", unknown.instant));
+        let is_unknown = |file: TimelineFile| {
+            let is_active = file.instant >= archived_before && file.instant > state.adopted_after();
+            is_active && (!claims.contains(&file.instant) || file.action.is_none())
+        };
+        if let Some(path) = listed.iter().find(|path| TimelineFile::parse(path).is_some_and(is_unknown)) {
+            return Err(self.unknown_instant(path));
         }
-        if let Some(ahead) = files.iter().find(|file| file.completed.is_some() && file.instant > state.latest) {
-            let entry = self.0.ledger.locate(state.entry + 1);
-            return Err(Error::damaged(format!(
-                "{entry} is missing, since instant {} is completed; restore it from a backup",
-                ahead.instant
-            )));
-        }
+        self.require_none_ahead(&state, &listed).await?;
         if !self.storage().list(properties::METADATA_TABLE).await?.is_empty() {
             return foreign(format!("it has a metadata table, {}", properties::METADATA_TABLE));
         }
+        // A version that is missing or no number is damage, which `repair` mends.
+        let is_other = |version: &str| version.parse::<u32>().is_ok_and(|version| version != 8);
         match self.storage().get(properties::PATH).await? {
             Some(text)
                 if !text.starts_with(properties::MOVED.as_bytes())
-                    && Properties::parse(&text).get("table.version") != Some("8") =>
+                    && Properties::parse(&text).get("table.version").is_some_and(is_other) =>
             {
                 foreign("its table version is no longer 8".into())
             }
@@ -152,6 +154,7 @@ impl Table {
         let state = self.state();
         let mut doomed = self.storage().list("").await?;
         doomed.retain(|path| layout::instant_of(path).is_some_and(|instant| state.aborted.contains(&instant)));
+        doomed.retain(|path| layout::is_own(path, &state.settings));
         doomed.sort_by_key(|path| path.starts_with(timeline::FOLDER));
         for path in doomed {
             self.storage().delete(&path).await?;
@@ -164,9 +167,8 @@ impl Table {
     pub(crate) async fn sweep_staging_files(&self, older_than: Duration) -> Result<()> {
         let state = self.state();
         for file in self.storage().staging_files().await? {
-            if file.age > older_than
-                || layout::instant_of(&file.target).is_some_and(|instant| state.aborted.contains(&instant))
-            {
+            let is_aborted = layout::instant_of(&file.target).is_some_and(|instant| state.aborted.contains(&instant));
+            if layout::is_own(&file.target, &state.settings) && (file.age > older_than || is_aborted) {
                 file.delete().await?;
             }
         }

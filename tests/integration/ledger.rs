@@ -1,16 +1,18 @@
 //! What every back end of the ledger must do.
 //!
-//! `.ci/run` starts PostgreSQL for the ignored test: `VARVED_POSTGRES=URL cargo test ledger:: -- --include-ignored`.
+//! `.ci/run` starts PostgreSQL for the ignored tests: `VARVED_POSTGRES=URL cargo test ledger:: -- --include-ignored`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
+use serde_json::json;
+use tokio_postgres::{Client, NoTls};
 use varved::Instant;
 use varved::internals::{Created, Env, Ledger, Member, Site, Storage};
 
-use crate::support::Lake;
+use crate::support::{Lake, Topic};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_store_conforms() {
@@ -21,6 +23,62 @@ async fn the_store_conforms() {
 #[ignore = "it needs PostgreSQL"]
 async fn postgres_conforms() {
     conforms(Some(&std::env::var("VARVED_POSTGRES").unwrap())).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "it needs PostgreSQL"]
+async fn postgres_keeps_no_setting_in_its_session() {
+    let (url, client) = new_database("pooled").await;
+    let lake = Lake::new(&format!("[ledger]\nurl = \"{url}\""));
+    let mut topic = Topic::new("id:int64");
+    lake.ingest(topic.upsert(json!([1]))).ok();
+    // Behind a pooler, the next transaction gets a session with the server's own settings. The trigger on claims does that.
+    let triggers = "
+        CREATE TABLE seen (settings text);
+        CREATE FUNCTION forget() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            SET synchronous_commit = off; SET default_transaction_isolation = serializable; RETURN NEW;
+        END $$;
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            INSERT INTO seen VALUES (current_setting('synchronous_commit') || ', ' || current_setting('transaction_isolation'));
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER forget AFTER INSERT ON varved_claims FOR EACH ROW EXECUTE FUNCTION forget();
+        CREATE TRIGGER note AFTER INSERT ON varved_entries FOR EACH ROW EXECUTE FUNCTION note()";
+    client.batch_execute(triggers).await.unwrap();
+    lake.ingest(topic.upsert(json!([2]))).ok();
+    let seen = client.query_one("SELECT DISTINCT settings FROM seen", &[]).await.unwrap();
+    assert_eq!(seen.get::<_, &str>(0), "on, read committed");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "it needs PostgreSQL"]
+async fn postgres_and_the_store_lose_no_entry_to_moves_at_once() {
+    let places = [new_database("first").await.0, new_database("second").await.0, "store".into(), "store".into()];
+    let lake = Lake::new("");
+    let mut topic = Topic::new("id:int64");
+    for id in 1..=10 {
+        lake.ingest(topic.upsert(json!([id]))).ok();
+        let start = |to: &String| lake.command(&["ledger", "move", "lake/t", "--to", to]).spawn().unwrap();
+        assert!(places.each_ref().map(start).map(|mut one| one.wait().unwrap().success()).contains(&true));
+        assert_eq!(lake.json("read TABLE").len(), id);
+    }
+    lake.run("verify TABLE").ok();
+}
+
+/// Returns its URL, and a connection to it.
+async fn new_database(name: &str) -> (String, Client) {
+    let connect = async |url: &str| {
+        let (client, connection) = tokio_postgres::connect(url, NoTls).await.unwrap();
+        tokio::spawn(connection);
+        client
+    };
+    let server_url = std::env::var("VARVED_POSTGRES").unwrap();
+    let server = connect(&server_url).await;
+    server.batch_execute(&format!("DROP DATABASE IF EXISTS {name}")).await.unwrap();
+    server.batch_execute(&format!("CREATE DATABASE {name}")).await.unwrap();
+    let url = format!("{}/{name}", server_url.rsplit_once('/').unwrap().0);
+    let client = connect(&url).await;
+    (url, client)
 }
 
 async fn conforms(url: Option<&str>) {
@@ -69,6 +127,8 @@ async fn one_rival_wins(rivals: &[Arc<dyn Ledger>]) {
         assert_eq!([rivals[1].head(0).await.unwrap(), rivals[1].head(number).await.unwrap()], [number; 2]);
     }
     assert_eq!(rivals[0].read(21).await.unwrap(), None);
+    assert_eq!(rivals[0].read_start(21).await.unwrap(), None);
+    assert_eq!(rivals[0].read_start(20).await.unwrap(), rivals[0].read(20).await.unwrap());
 }
 
 async fn followers_wake(writer: &dyn Ledger, follower: &dyn Ledger) {
@@ -96,7 +156,8 @@ async fn own_things_are_kept_and_forgotten(one: &dyn Ledger, another: &dyn Ledge
         one.raise_floor(number).await.unwrap();
     }
     assert_eq!((another.checkpoints().await.unwrap(), another.floor().await.unwrap()), (vec![9, 10, 20], 20));
-    one.set_floor(11).await.unwrap();
+    one.replace_floor(20, 11).await.unwrap();
+    one.replace_floor(20, 12).await.unwrap();
     one.forget_checkpoints(10).await.unwrap();
     one.forget_claims(Instant::from_unix_ms(19)).await.unwrap();
     assert_eq!(

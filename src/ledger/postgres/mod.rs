@@ -12,6 +12,7 @@ use bytes::Bytes;
 use tokio_postgres::Row;
 use tokio_postgres::types::{FromSql, Type};
 
+use super::backend::ENTRY_START_BYTES;
 use super::{Ledger, Member};
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
@@ -88,6 +89,11 @@ impl Ledger for PostgresLedger {
         self.content(READ_ENTRY, number).await
     }
 
+    async fn read_start(&self, number: u64) -> Result<Option<Bytes>> {
+        let start = format!("substr(content, 1, {ENTRY_START_BYTES})");
+        self.content(&format!("SELECT {start} FROM varved_entries WHERE ledger = $1 AND number = $3"), number).await
+    }
+
     async fn append(&self, number: u64, entry: Bytes) -> Result<Created> {
         let insert = "WITH made AS (INSERT INTO varved_entries VALUES ($1, $3, $4) ON CONFLICT DO NOTHING RETURNING 1) \
                       SELECT pg_notify('varved', $1) FROM made";
@@ -158,10 +164,12 @@ impl Ledger for PostgresLedger {
             .unwrap_or(0))
     }
 
-    async fn set_floor(&self, number: u64) -> Result<()> {
-        let sql = "WITH made AS (INSERT INTO varved_floors VALUES ($1, $2, $3) \
-                   ON CONFLICT (ledger, table_id) DO UPDATE SET number = $3) SELECT pg_notify('varved', $1)";
-        self.tell(sql, number, "").await
+    async fn replace_floor(&self, old: u64, new: u64) -> Result<()> {
+        // A floor of 0 may have no row.
+        self.raise_floor(0).await?;
+        let sql = "WITH made AS (UPDATE varved_floors SET number = $3 \
+                   WHERE (ledger, table_id, number) = ($1, $2, $4::bigint)) SELECT pg_notify('varved', $1)";
+        self.tell(sql, new, &old.to_string()).await
     }
 
     async fn raise_floor(&self, number: u64) -> Result<()> {

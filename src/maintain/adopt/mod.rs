@@ -9,6 +9,9 @@
 //! 4. The ledger's first entry decides the commit, with the table's settings and Streamer's offsets.
 //!
 //! Until step 4 the table is Hudi's, and its writer can go on. Hudi's files stay until a clean passes them.
+//!
+//! Two adoptions may both get through step 2. Whatever deletes or overwrites a file is done under the folder's lock,
+//! after a look at whether the other has won.
 
 mod definition;
 mod merge;
@@ -28,7 +31,7 @@ use crate::env::Env;
 use crate::error::{Error, Result};
 use crate::hudi::properties::{self, Properties};
 use crate::hudi::{Instant, checkpoint, history, paths, timeline};
-use crate::ledger::{Home, OWN_FOLDER};
+use crate::ledger::{Home, OWN_FOLDER, Site};
 use crate::schema::stored_name;
 use crate::storage::Storage;
 use crate::table::state::State;
@@ -100,27 +103,45 @@ pub async fn adopt(storage: Storage, env: Arc<Env>, options: &AdoptOptions) -> R
     let claims =
         if was_handed_back { BTreeSet::new() } else { unmade(&storage, &env, options).await?.claims().await? };
     let source = Source::read(storage.clone(), env.clone(), &claims).await?;
+    Table::require_no_nesting(&storage).await?;
     let mut adopted = source.report(source.survey(options).await?);
     if options.dry_run {
         return Ok(adopted);
     }
-    // If a rival has adopted the table during the survey, these paths hold its new ledger.
-    if was_handed_back && storage.size(&layout::handed_back()).await?.is_some() {
-        let former =
-            source.listed.iter().filter(|path| path.starts_with(OWN_FOLDER) && **path != layout::handed_back());
-        storage.delete_all(former.cloned().collect()).await?;
-        storage.delete(&layout::handed_back()).await?;
+    let site = Home::default().site(&storage).await?;
+    if was_handed_back {
+        site.exclusively(&env, delete_former_ledger(&storage)).await?;
     }
     Home::settle(&storage, &env, None).await?;
     let table = unmade(&storage, &env, options).await?;
     let mut replacement = Replacement::first(&table, source.first_state()).await?;
-    if let Err(error) = source.prepare(&table, &mut replacement, options).await {
+    adopted.instant = Some(replacement.instant());
+    if let Err(error) = source.rewrite(&mut replacement, options).await {
         return replacement.discard().await.and(Err(error));
     }
-    adopted.instant = Some(replacement.instant());
-    replacement.decide_first().await?;
+    let mut undecided = Some(replacement);
+    let decide = async {
+        source.prepare(&table).await?;
+        undecided.take().ok_or_else(|| Error::internal("an adoption was decided twice"))?.decide_first().await
+    };
+    let decided = site.exclusively(&env, decide).await;
+    if let Some(replacement) = undecided {
+        replacement.discard().await?;
+    }
+    decided?;
     // This clears up after earlier tries.
     table.recover(RollBack::All).await.map(|()| adopted)
+}
+
+/// Deletes varved's files from before a hand-back, unless a rival has: then the folder holds the rival's new ledger.
+async fn delete_former_ledger(storage: &Storage) -> Result<()> {
+    if storage.size(&layout::handed_back()).await?.is_none() {
+        return Ok(());
+    }
+    let mut former = storage.list(OWN_FOLDER).await?;
+    former.retain(|path| *path != layout::handed_back() && !Site::is_lock(path));
+    storage.delete_all(former).await?;
+    storage.delete(&layout::handed_back()).await
 }
 
 /// A handle on a ledger that has no entry.
@@ -238,8 +259,8 @@ impl Source {
         state
     }
 
-    async fn prepare(&self, table: &Table, replacement: &mut Replacement, options: &AdoptOptions) -> Result<()> {
-        self.rewrite(replacement, options).await?;
+    /// Step 3, once it is sure that nobody else has written.
+    async fn prepare(&self, table: &Table) -> Result<()> {
         let (storage, listed) = (&self.storage, self.storage.list(timeline::FOLDER).await?);
         // A rival's adoption is among the claims, so the timeline does not show it.
         if table.refresh().await?.own_entry > 0 {

@@ -83,7 +83,8 @@ fn checked_hashes(definition: &Definition, partition: &str, rows: &RecordBatch) 
     let Definition { settings, schema, .. } = definition;
     let columns = &rows.columns()[meta::COUNT..];
     let keys = KeyCodec::new(schema)?.record_keys(columns, rows.num_rows());
-    let (mut partitioner, mut path) = (Partitioner::new(settings, schema), String::new());
+    let mut partitioner = Partitioner::new(settings, schema).keeping([partition]);
+    let mut path = String::new();
     let hash = |row| {
         let (key, ours) = (record_key(rows, row), keys.value(row));
         if key != ours {

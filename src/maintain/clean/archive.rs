@@ -29,7 +29,7 @@ pub async fn archive(table: &Table, head: &State, settled: Instant) -> Result<us
         None => 0,
     };
     let state = table.publish_head().await?;
-    table.ledger().raise_floor(state.floor.entry).await?;
+    table.raise_floor(state.floor.entry).await?;
     table.prune_ledger(state.pruned).await?;
     if let Some(archive) = &state.archive {
         clear_timeline(table, archive, listed).await?;

@@ -34,7 +34,7 @@ struct Tally {
 /// The file at `from`, as the slice's base file at `path`.
 pub async fn checked(table: &Table, plan: &Plan, slice: &Slice, from: &str, path: String) -> Result<GroupFile> {
     let _memory = table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
-    let wrong = |what: String| Error::input(format!("{} {what}", table.storage().locate(from)));
+    let wrong = |what: String| Error::input(format!("{} {what}", table.storage().locate(from))).naming_file(from);
     let mut file = DataFile::new(plan.instant, table.storage().survey(from).await?, 0);
     let footer = read_footer(&mut table.open_file(&file.stored, 0), false, false).await?;
     check_columns(&footer, plan, slice).map_err(wrong)?;

@@ -115,9 +115,16 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
     let was_for_spark = !matches!(plan.runner, Runner::Varved);
     assign(table, plan.instant, Runner::Varved).await?;
     let Some(plan) = table.state().plans.get(&plan.instant).cloned() else { return Ok(()) };
+    let is_ours_to_encode = matches!(plan.runner, Runner::Varved);
+    if is_ours_to_encode && plan.encoder != ENCODER_VERSION && by_hand::settle(table, &plan).await?.is_none() {
+        return plan_again(table, &plan).await;
+    }
     let written = write_bases(table, &plan).await;
     let state = table.refresh().await?;
     if !state.plans.contains_key(&plan.instant) {
+        if state.aborted.contains(&plan.instant) {
+            return table.sweep_aborted().await;
+        }
         // Another process was faster. If an erasure has followed, this try may have put back files that it deleted.
         if state.erased_before > plan.instant {
             super::clean::sweep(table, &state).await?;
@@ -134,12 +141,40 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
         }))
     };
     let state = table.decide(complete).await?;
+    if state.aborted.contains(&plan.instant) {
+        return table.sweep_aborted().await;
+    }
     plan.slices.iter().flat_map(|slice| slice.files()).for_each(|file| index::forget(table, file));
     tracing::debug!(table = state.settings.name, file_groups = bases.len(), "compacted as {}", plan.instant);
     if was_for_spark {
         table.storage().delete_folder(&layout::spark_jobs(plan.instant)).await?;
     }
     Ok(())
+}
+
+/// Withdraws another encoder's plan, and compacts its file groups under a new instant, so under other names.
+///
+/// To stock readers, a base file of a withdrawn plan hides its group's later logs. So the old plan's files go at once,
+/// an executor that was still at work deletes what it adds, and the new base files make any late one an old slice.
+async fn plan_again(table: &Table, old: &Plan) -> Result<()> {
+    let withdraw = |state: &State| Ok(state.plans.contains_key(&old.instant).then_some(Change::Abort(old.instant)));
+    if !table.decide(withdraw).await?.aborted.contains(&old.instant) {
+        return Ok(());
+    }
+    table.sweep_aborted().await?;
+    let try_once = || async {
+        table.refresh().await?;
+        plan(table, |slice| old.slices.iter().any(|planned| planned.group == slice.group)).await
+    };
+    let instant = table.retrying(try_once).await?;
+    let Some(new) = instant.and_then(|instant| table.state().plans.get(&instant).cloned()) else { return Ok(()) };
+    tracing::info!("the compaction {} is of another release, and is planned again as {}", old.instant, new.instant);
+    execute_boxed(table, &new).await
+}
+
+/// An `async fn` cannot call itself without a named type for its future.
+fn execute_boxed<'a>(table: &'a Table, plan: &'a Plan) -> future::BoxFuture<'a, Result<()>> {
+    Box::pin(execute(table, plan))
 }
 
 /// Takes a plan from Spark, if it still waits for a result.
@@ -160,7 +195,7 @@ async fn write_bases(table: &Table, plan: &Plan) -> Result<(Vec<GroupFile>, Opti
         let path = base_path(plan, &slice, by_hand);
         if by_hand.is_some() {
             match check::checked(table, plan, &slice, &path, path.clone()).await {
-                Err(error) if !error.is_transient() => tracing::debug!("writing it again: {error}"),
+                Err(error) if !error.is_transient() => tracing::debug!("writing it again: {}", error.without_values()),
                 checked => return checked,
             }
             table.storage().delete(&paths::hadoop_checksum(&path)).await?;

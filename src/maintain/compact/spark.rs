@@ -45,6 +45,7 @@ pub async fn offer(table: &Table, spark: &Spark, plan: &Plan) -> Result<()> {
         if error.is_transient() {
             return Err(error);
         }
+        let error = error.without_values();
         if backoff.tries() + 1 == TRIES {
             tracing::warn!(table = name, "compacting {instant} here, since Spark failed {TRIES} times: {error}");
             break;

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{RedirectOptions, RedirectProgress};
 use crate::error::{Error, ErrorKind, Result};
 use crate::hudi::timeline::{Action, TimelineFile};
-use crate::hudi::{Instant, properties};
+use crate::hudi::{Instant, paths, properties};
 use crate::ledger::{Change, DataFile, Site};
 use crate::storage::{FileReader, Storage, StoredFile};
 use crate::table::state::State;
@@ -73,7 +73,8 @@ impl Needed {
         self.filters.extend([layout::own_filter(file), layout::commit_filters(file.instant)]);
     }
 
-    fn choose(&self, listed: Vec<String>, state: &State) -> BTreeSet<String> {
+    fn choose(&self, mut listed: Vec<String>, state: &State) -> BTreeSet<String> {
+        layout::respell(&mut listed, self.checked.keys().map(String::as_str));
         let timeline = || listed.iter().filter_map(|path| TimelineFile::parse(path));
         let is_decided = |instant: &Instant| self.instants.contains(instant) || *instant <= state.floor.set_at;
         let completed: BTreeSet<Instant> =
@@ -86,7 +87,7 @@ impl Needed {
             (_, Some(file)) => completed.contains(&file.instant),
             (Some(_), None) => false,
             // Stock readers must not see the table before it is whole.
-            (None, None) => !Site::holds(path) && *path != properties::PATH,
+            (None, None) => layout::is_own(path, &state.settings) && !Site::holds(path) && *path != properties::PATH,
         };
         listed.iter().filter(is_wanted).cloned().collect()
     }
@@ -153,7 +154,12 @@ impl<'a> Copier<'a> {
             let (wanted, lacking) = self.copy(sealed, "sealed").await?;
             let Some(path) = lacking else {
                 let mut strays = self.to.list("").await?;
-                strays.retain(|path| !wanted.contains(path) && !Site::holds(path) && path != properties::PATH);
+                // Azure lists a folder without its last dots.
+                let as_on_azure: BTreeSet<String> = wanted.iter().map(|path| paths::without_last_dots(path)).collect();
+                strays.retain(|path| !wanted.contains(path) && !as_on_azure.contains(path));
+                strays.retain(|path| {
+                    layout::is_own(path, &sealed.settings) && !Site::holds(path) && path != properties::PATH
+                });
                 return Ok(strays);
             };
             if lacked.replace(path.clone()) == Some(path.clone()) {

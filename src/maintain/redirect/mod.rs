@@ -6,6 +6,9 @@
 //!
 //! Each stage, and a cancel, is an entry in the source's ledger, so activating and cancelling cannot both happen. Until
 //! then the destination holds a `Forward`, which sends whoever opens it to the source. Every step can be done again.
+//!
+//! A move holds the source's lock. A second process that went on with the same move could fall behind, and would then
+//! delete and overwrite files of a table that has arrived.
 
 mod copy;
 
@@ -15,12 +18,13 @@ use std::sync::Arc;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result};
 use crate::hudi::properties;
 use crate::ledger::{self, Change, Forward, Home, Redirect, SEALED, Site, Stage};
 use crate::storage::Storage;
-use crate::table::Table;
 use crate::table::state::State;
+use crate::table::{Table, layout};
 use copy::Copier;
 
 /// How [`Table::redirect`](crate::Table::redirect) works.
@@ -111,8 +115,8 @@ pub async fn drop(table: &Table, home: &Storage, options: &RedirectOptions) -> R
 }
 
 async fn run(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<()> {
-    let (state, from, name) = (table.state(), name_of(table.storage())?, name_of(to)?);
-    if from == name && !state.former_places.is_empty() {
+    let state = table.state();
+    if name_of(table.storage())? == name_of(to)? && !state.former_places.is_empty() {
         return Ok(());
     }
     if to.lies_within(table.storage()) || table.storage().lies_within(to) {
@@ -121,10 +125,36 @@ async fn run(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<(
     if state.settings.group.is_some() {
         return Err(Error::input("a table of a group shares its ledger, and cannot be moved alone"));
     }
-    let (is_return, home) = (state.former_places.contains(&name), Home::of(to).await?);
+    table.site().exclusively(table.env(), run_alone(table, to, options)).await
+}
+
+/// The id of the table that is in a folder, or that the folder leads to.
+async fn id_of_table_in(folder: &Storage, env: &Arc<Env>) -> Result<Option<String>> {
+    Ok(match Table::as_left_in(folder.clone(), env).await? {
+        Some(left) => Some(left.state().id.clone()).filter(|id| !id.is_empty()),
+        None => Home::of(folder).await?.forward.map(|forward| forward.id),
+    })
+}
+
+/// Whether the table can go to a folder without harm to anything in it or around it.
+async fn is_free_for(table: &Table, to: &Storage, is_return: bool) -> Result<bool> {
+    let id = &table.state().id;
+    if is_return {
+        return Ok(id_of_table_in(to, table.env()).await?.is_none_or(|found| found == *id));
+    }
+    if Home::of(to).await?.forward.is_some_and(|forward| forward.id == *id) {
+        return Ok(true);
+    }
+    Ok(Table::require_no_nesting(to).await?.iter().all(|path| path.ends_with("/probe")))
+}
+
+async fn run_alone(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<()> {
+    let state = table.refresh().await?;
+    let from = name_of(table.storage())?;
+    let name = name_of(to)?;
+    let is_return = state.former_places.contains(&name);
     let in_use = Error::input(format!("{} is in use; redirect to an empty folder", to.location()));
-    let is_ours = is_return || home.forward.is_some_and(|forward| forward.id == state.id);
-    if !is_ours && !to.list("").await?.iter().all(|path| path.ends_with("/probe")) {
+    if state.left_for() != Some(&name) && !is_free_for(table, to, is_return).await? {
         return Err(in_use);
     }
     let mut site = Home::default().site(to).await?;
@@ -206,11 +236,11 @@ async fn copy_and_activate(
     let strays = copier.finish(&sealed).await?;
     ledger::copy_entries(source, &*target, copied, sealed.entry).await?;
     ledger::copy_own(source, &*target, table.env(), sealed.entry).await?;
-    // Another process may have finished this redirect, and the destination's files may be its own by now.
+    // The move may have been cancelled meanwhile.
     if table.refresh().await?.entry == sealed.entry {
         to.delete_all(strays).await?;
         match target.floor().await? {
-            SEALED.. => target.set_floor(sealed.floor.entry).await?,
+            emptied @ SEALED.. => target.replace_floor(emptied, sealed.floor.entry).await?,
             _ => target.raise_floor(sealed.floor.entry).await?,
         }
         target.forget_checkpoints(sealed.pruned).await?;
@@ -250,6 +280,7 @@ pub async fn cancel(table: &Table) -> Result<bool> {
 async fn delete_copy(table: &Table, copy: &Storage) -> Result<()> {
     empty(table, copy).await?;
     let mut rest = copy.list("").await?;
+    rest.retain(|path| layout::is_own(path, &table.state().settings));
     rest.sort_by_key(|path| path.ends_with("/home.json"));
     for path in rest {
         copy.delete(&path).await?;
@@ -261,21 +292,29 @@ async fn delete_copy(table: &Table, copy: &Storage) -> Result<()> {
 async fn empty(table: &Table, copy: &Storage) -> Result<()> {
     ledger::clear(&*Home::default().site(copy).await?.open(table.env(), "")?).await?;
     let mut files = copy.list("").await?;
-    files.retain(|path| !Site::holds(path) && path != properties::PATH);
+    let settings = &table.state().settings;
+    files.retain(|path| layout::is_own(path, settings) && !Site::holds(path) && path != properties::PATH);
     copy.delete_all(files).await
 }
 
 /// For an erasure: leaves nothing in the folders that the table has left but the way to it.
 pub async fn empty_former_places(table: &Table) -> Result<()> {
-    let state = table.state();
+    if table.state().former_places.is_empty() {
+        return Ok(());
+    }
+    // The table must not be on its way back to one of them.
+    table.site().exclusively(table.env(), empty_former_places_alone(table)).await
+}
+
+async fn empty_former_places_alone(table: &Table) -> Result<()> {
+    let state = table.refresh().await?;
+    if table.has_moved() {
+        return Err(table.moved());
+    }
     for place in &state.former_places {
         let folder = table.storage().elsewhere(place)?;
         // The user may have deleted it, and even made another table there.
-        let id = match Table::as_left_in(folder.clone(), table.env()).await? {
-            Some(left) => Some(left.state().id.clone()),
-            None => Home::of(&folder).await?.forward.map(|forward| forward.id),
-        };
-        if id.as_ref() == Some(&state.id) {
+        if id_of_table_in(&folder, table.env()).await?.as_ref() == Some(&state.id) {
             let forward = Forward {
                 to: name_of(table.storage())?,
                 here: place.clone(),

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::published::{check_history, check_instant, check_properties};
 use super::{Finding, Remedy};
 use crate::error::{ErrorKind, Result};
-use crate::hudi::properties::Properties;
 use crate::hudi::timeline::{self, Action, TimelineFile};
 use crate::hudi::{Instant, paths, properties};
-use crate::ledger::{Change, DataFile};
-use crate::storage::StoredFile;
-use crate::table::publish::{archive_files, publication};
+use crate::ledger::{self, Change, DataFile};
+use crate::storage::{StoredFile, inner_tables, without_inner_tables};
+use crate::table::publish::publication;
 use crate::table::state::State;
 use crate::table::{Table, layout};
 
@@ -30,14 +30,25 @@ struct Expected {
     newest_claim: Instant,
     /// The commit at the floor.
     cleaned: Instant,
+    /// The instants that the timeline has as completed, and the ledger has not.
+    lost: BTreeSet<Instant>,
+    /// The names, without their folders, of the files in `data`.
+    data_names: BTreeSet<String>,
+    /// The files that were live where the archive ends. Whatever has replaced one is still on the timeline, and hides
+    /// it from stock readers until a clean has deleted it.
+    unswept: BTreeSet<String>,
 }
 
 pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
     // A running daemon's files are listed before its entries are read, so none that is committed looks like an orphan.
-    let listed = table.storage().list("").await?;
+    let everything = table.storage().list_everything().await?;
+    let inner_tables = inner_tables(&everything);
+    let mut listed = without_inner_tables(everything);
     let newest = table.refresh().await?;
     let (head, last_own) = (newest.entry, newest.own_entry);
-    let mut findings = Vec::new();
+    let inner =
+        "holds another table or a copy, which varved leaves alone; move it out, or stock readers may list its files";
+    let mut findings = Vec::from_iter(inner_tables.iter().map(|folder| Finding::warning(folder, inner, Remedy::None)));
     match table.own_timeline().await {
         Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
         Err(error) => findings.push(Finding::fault(timeline::FOLDER, error.to_string(), Remedy::None)),
@@ -47,15 +58,21 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
     let mut expected =
         Expected { newest_claim: table.claims().await?.pop_last().unwrap_or_default(), ..Expected::default() };
     let mut unpublished = BTreeSet::new();
+    let mut before_last = State::default();
     expected.start_at(table.state_at_floor(&newest).await?, &listed);
     let mut entries = std::pin::pin!(table.entries(expected.state.entry + 1..=head));
     while let Some(entry) = entries.try_next().await? {
+        if entry.number == last_own {
+            before_last = expected.state.clone();
+        }
         expected.state.apply(&entry)?;
         expected.state.changes_in(&entry).into_iter().for_each(|change| expected.add(change));
         for (path, bytes) in publication(&entry, &expected.state) {
             // Later entries write the others again, or delete them.
-            if TimelineFile::parse(&path).is_some_and(|file| file.instant >= newest.archived_before()) {
-                findings.extend(check_published(table, &path, bytes, entry.number == last_own).await?);
+            if TimelineFile::parse(&path)
+                .is_some_and(|file| file.instant >= newest.archived_before() && !newest.aborted.contains(&file.instant))
+            {
+                findings.extend(check_instant(table, &path, bytes, entry.number == last_own).await?);
             }
             unpublished.extend((entry.number == last_own).then(|| path.clone()));
             expected.others.insert(path);
@@ -63,9 +80,8 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
     }
     if let Some(archive) = &newest.archive {
         expected.data.insert(archive.file.path.clone(), archive.file.clone());
-        for (path, bytes) in archive_files(archive) {
-            findings.extend(check_published(table, &path, bytes, true).await?);
-        }
+        expected.unswept = files_at_checkpoint(table, archive.entry).await?;
+        findings.extend(check_history(table, archive, &unpublished).await?);
     }
     for savepoint in newest.savepoints.values() {
         expected.data.insert(savepoint.file.path.clone(), savepoint.file.clone());
@@ -74,10 +90,8 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
         }
     }
     if newest.schema.is_defined() {
-        let text = properties::encode(&newest.settings, &newest.schema.key);
-        findings.extend(
-            check_published(table, properties::PATH, text.into(), unpublished.contains(properties::PATH)).await?,
-        );
+        let replaced = unpublished.contains(properties::PATH).then_some(&before_last);
+        findings.extend(check_properties(table, &newest, replaced).await?);
     }
     let partitions: BTreeSet<&String> = expected.state.slices.values().map(|slice| &slice.partition).collect();
     for partition in partitions {
@@ -92,29 +106,17 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
         }
     }
     findings.extend(check_contents(table, &expected).await?);
+    layout::respell(&mut listed, expected.data.keys().map(String::as_str));
+    expected.note_strangers(&listed, newest.archived_before());
     findings.extend(listed.iter().filter_map(|path| expected.judge_stranger(path)));
     Ok((expected.state, findings))
 }
 
-async fn check_published(table: &Table, path: &str, bytes: Vec<u8>, is_newest: bool) -> Result<Option<Finding>> {
-    Ok(match table.storage().get(path).await? {
-        None if is_newest => {
-            Some(Finding::warning(path, "is decided, but not yet published to stock readers", Remedy::Put(bytes)))
-        }
-        None => Some(Finding::fault(path, "is missing, so stock readers miss a commit", Remedy::Put(bytes))),
-        Some(found) if found == bytes => None,
-        // Hudi's tools may add properties of their own.
-        Some(found) if path == properties::PATH && essentials(&found) == essentials(&bytes) => None,
-        Some(_) if is_newest && TimelineFile::parse(path).is_none() => {
-            Some(Finding::warning(path, "is behind the ledger", Remedy::Put(bytes)))
-        }
-        Some(_) => Some(Finding::fault(path, "differs from the ledger", Remedy::Put(bytes))),
-    })
-}
-
-fn essentials(properties: &[u8]) -> [Option<String>; 2] {
-    let properties = Properties::parse(properties);
-    [properties.get("table.partition.fields"), properties.ordering_field()].map(|value| value.map(String::from))
+/// Empty if the checkpoint is gone, which happens only after a sweep.
+async fn files_at_checkpoint(table: &Table, entry: u64) -> Result<BTreeSet<String>> {
+    let checkpoint = table.ledger().read_checkpoint(entry).await?;
+    let state: Option<State> = checkpoint.and_then(|bytes| ledger::unseal(&bytes).ok());
+    Ok(state.iter().flat_map(State::files).map(|file| file.path().into()).collect())
 }
 
 async fn check_contents(table: &Table, expected: &Expected) -> Result<Vec<Finding>> {
@@ -169,6 +171,18 @@ impl Expected {
         (self.cleaned, self.state) = (floor.last_commit, floor);
     }
 
+    fn note_strangers(&mut self, listed: &[String], archived_before: Instant) {
+        let known_until = archived_before.max(self.state.adopted_after());
+        let unexpected = listed.iter().filter(|path| !self.others.contains(*path));
+        let completed = unexpected.filter_map(|path| TimelineFile::parse(path)).filter(|file| file.completed.is_some());
+        let writes = completed.filter(|file| file.action.is_some_and(|action| action != Action::Clean));
+        let is_lost = |instant: &Instant| {
+            *instant > known_until && !self.completed.contains(instant) && !self.state.plans.contains_key(instant)
+        };
+        self.lost = writes.map(|file| file.instant).filter(is_lost).collect();
+        self.data_names = self.data.keys().map(|path| paths::file_name(path).into()).collect();
+    }
+
     /// Stock readers judge a file by the instant in its name, whether or not a commit names it.
     fn judge_stranger(&self, path: &str) -> Option<Finding> {
         if self.data.contains_key(path)
@@ -177,7 +191,7 @@ impl Expected {
         {
             return None;
         }
-        let Some(instant) = layout::instant_of(path) else {
+        let Some(instant) = layout::instant_of(path).filter(|_| layout::is_own(path, &self.state.settings)) else {
             return (paths::is_visible(path) && !path.ends_with(".crc"))
                 .then(|| Finding::warning(path, "is an orphan that varved did not write", Remedy::None));
         };
@@ -185,9 +199,17 @@ impl Expected {
         if instant <= self.state.adopted_after() && self.cleaned == Instant::EARLIEST {
             return None;
         }
+        if self.lost.contains(&instant) {
+            let problem = "is of a commit that stock readers see and the ledger lacks; restore the table from a backup";
+            return Some(Finding::fault(path, problem, Remedy::None));
+        }
+        if paths::is_visible(path) && self.data_names.contains(paths::file_name(path)) {
+            let problem = "has the name of a file that belongs in another folder; move it back, or out of the table";
+            return Some(Finding::fault(path, problem, Remedy::None));
+        }
         let is_before_timeline = match self.cleaned {
             Instant::EARLIEST => self.completed.first().is_some_and(|&first| instant < first),
-            _ => instant < self.state.archived_before(),
+            _ => instant < self.state.archived_before() && !self.unswept.contains(path),
         };
         if paths::is_visible(path) && (self.completed.contains(&instant) || is_before_timeline) {
             Some(Finding::fault(path, "is an orphan that stock readers take as committed", Remedy::Delete))

@@ -1,6 +1,7 @@
 //! Checking a table against its ledger, and mending what the ledger can rebuild.
 
 mod files;
+mod published;
 mod rows;
 
 use std::sync::Arc;

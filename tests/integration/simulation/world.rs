@@ -220,7 +220,8 @@ impl World {
         loop {
             let (storage, env) = self.process(Arc::new(self.store.clone()));
             let lifetime = Duration::from_millis(if self.is_calm() { u32::MAX.into() } else { self.draw(1..3000) });
-            match timeout(lifetime, life(self, storage, env)).await {
+            // Unoptimised, the futures of all processes together would nearly fill the stack.
+            match timeout(lifetime, Box::pin(life(self, storage, env))).await {
                 Ok(Ok(())) => return,
                 Ok(Err(error)) => assert!(
                     error.is_transient()
