@@ -43,14 +43,21 @@ pub(super) struct Hurdle {
     table_id: String,
     revision: u64,
     seeks: u64,
+    stored: Offsets,
     read_to: Offsets,
     compactions: Vec<Instant>,
 }
 
 impl Hurdle {
     pub fn new(state: &State, read_to: Offsets) -> Self {
-        let compactions = state.plans.keys().copied().collect();
-        Self { table_id: state.id.clone(), revision: state.revision, seeks: state.cursor.seeks, read_to, compactions }
+        Self {
+            table_id: state.id.clone(),
+            revision: state.revision,
+            seeks: state.cursor.seeks,
+            stored: state.cursor.offsets.clone(),
+            read_to,
+            compactions: state.plans.keys().copied().collect(),
+        }
     }
 
     fn is_cleared(&self, state: &State) -> bool {
@@ -61,7 +68,9 @@ impl Hurdle {
         let is_stored = self.read_to.iter().all(|(partition, next)| cursor.offsets.get(partition) >= Some(next));
         let compacts_here = state.settings.compact_after_commits != Some(0);
         let is_compacting = compacts_here && self.compactions.iter().any(|plan| state.plans.contains_key(plan));
-        (is_stored || cursor.seeks != self.seeks) && !is_compacting
+        // `alter` counts as a seek too, but leaves the same records to be read.
+        let is_elsewhere = cursor.seeks != self.seeks && cursor.offsets != self.stored;
+        (is_stored || is_elsewhere) && !is_compacting
     }
 
     /// Whether the table has done anything since the stop.

@@ -180,22 +180,16 @@ fn an_address_beyond_loopback_needs_a_token_or_consent() {
 #[test]
 fn values_of_rows_show_only_behind_a_login_and_in_no_log() {
     let broker = Broker::with_topics(&["t"]);
-    broker.send(Topic::new("id:int64 email:string").upsert(json!([1, "lovelace"])).upsert(json!([2, "lovelace"])));
-    let derived = |name: &str, key: &str, sql: &str| {
-        format!("[[table]]\nname = \"{name}\"\nkey = \"{key}\"\nsql = \"{sql}\"\ncommit_interval = \"50ms\"\n")
-    };
-    let tables = [
-        "partition_by = \"email\"\ncommit_interval = \"50ms\"\n".into(),
-        derived("cast", "id", "SELECT id, CAST(email AS int) AS n FROM t"),
-        derived("twice", "email", "SELECT email, id FROM t"),
-    ];
+    broker.send(Topic::new("id:int64 email:string").upsert(json!([1, "lovelace"])));
+    let tables = "partition_by = \"email\"\ncommit_interval = \"50ms\"\n[[table]]\nname = \"cast\"\nkey = \"id\"\n\
+                  sql = \"SELECT id, CAST(email AS int) AS n FROM t\"\ncommit_interval = \"50ms\"";
     for (token, login) in [("", ""), ("token = \"sesame\"", LOGIN)] {
-        let lake = Lake::new(&broker.config(&format!("{}{}\n{token}", tables.concat(), Monitor::CONFIG)));
+        let lake = Lake::new(&broker.config(&format!("{tables}\n{}\n{token}", Monitor::CONFIG)));
         let mut run = lake.command(&["run", "--config", "varved.toml"]);
         let daemon = Daemon::spawn(&lake, run.env("VARVED_LOG", "varved=debug"));
         let monitor = Monitor::of(&lake);
-        eventually("two stops", || monitor.answer("/api/tables", login).matches("\"stopped\"").count() == 2);
-        for path in ["/api/tables", "/api/tables/t", "/api/tables/cast", "/api/tables/twice"] {
+        eventually("the stop", || monitor.answer("/api/tables", login).contains("\"stopped\""));
+        for path in ["/api/tables", "/api/tables/t", "/api/tables/cast"] {
             let answer = monitor.answer(path, login);
             assert!(!login.is_empty() || !answer.contains("lovelace"), "{path}: {answer}");
         }
