@@ -120,11 +120,12 @@ async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Alt
     let old = Reader::new(&table, &state.schema)?;
     let mut carrier = Carrier::with(old, &replacement.reader, &[], |name| names.get(name).cloned().flatten());
     halves.iter().for_each(|(column, half)| carrier.columns.fall_back(column, half));
+    replacement.follow_names(&carrier.columns);
     replacement.commit.settings = Some(Arc::new(settings));
     replacement.commit.cursor.seeks += 1;
     replacement.commit.cursor.derived = None;
     if !keeps_keys {
-        replacement.rewrite(None).await?;
+        replacement.rewrite_all().await?;
     } else if moves_rows {
         let mut shuffle = replacement.by_partition();
         for slice in state.slices.values() {

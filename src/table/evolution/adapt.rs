@@ -6,7 +6,7 @@ use arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::kernels::zip::zip;
 use arrow::datatypes::SchemaRef;
 
-use super::names::under_table_names;
+use super::names::{NewNames, under_table_names};
 use super::{Span, keys};
 use crate::error::Result;
 use crate::schema::{Column, Places, Schema, arrow_schema, conform, convert};
@@ -35,8 +35,20 @@ impl<'a> Adapter<'a> {
         if names.is_empty() && self.fits(&part.schema, &span) {
             return Ok(());
         }
-        let mut named = part.clone().with_names(&names)?;
-        let is_given_up = keys::is_given_up(self.schema, &named.schema, &span);
+        let mut adapted = self.adapted(part, &names, &span)?;
+        let notes = adapted.events.iter_mut().flat_map(|event| &mut event.note);
+        for note in notes.filter(|note| note.former_key.is_some() || note.old_row.is_some()).map(Arc::make_mut) {
+            for row in note.former_key.iter_mut().chain(&mut note.old_row) {
+                *row = self.adapted(row, &names, &span)?;
+            }
+        }
+        *part = adapted;
+        Ok(())
+    }
+
+    fn adapted(&self, part: &Changes, names: &NewNames, span: &Span) -> Result<Changes> {
+        let mut named = part.clone().with_names(names)?;
+        let is_given_up = keys::is_given_up(self.schema, &named.schema, span);
         if is_given_up {
             named.events.iter_mut().filter(|event| event.op != Op::Refused).for_each(|event| event.op = Op::Skip);
         }
@@ -44,7 +56,7 @@ impl<'a> Adapter<'a> {
         let mut columns = Vec::new();
         let mut arrays = Vec::new();
         for column in &self.schema.columns {
-            if let Some(array) = self.values(column, &named, places.find(&column.name), &span)? {
+            if let Some(array) = self.values(column, &named, places.find(&column.name), span)? {
                 columns.push(column.clone());
                 arrays.push(array);
             }
@@ -57,8 +69,7 @@ impl<'a> Adapter<'a> {
         if !self.schema.has_keys_of(&sent) || (has_labels && sent.key != part.schema.key) {
             keys::rekey(&mut named, &sent.key, self.topic)?;
         }
-        *part = named;
-        Ok(())
+        Ok(named)
     }
 
     fn fits(&self, incoming: &Schema, span: &Span) -> bool {

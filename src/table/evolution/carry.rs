@@ -71,6 +71,17 @@ impl Carry {
         })
     }
 
+    /// The name of an earlier column, if it is still there.
+    pub fn new_name(&self, earlier: &str) -> Option<&str> {
+        let old = self.from.index_of(earlier)?;
+        let takes_it = |source: &Source| match *source {
+            Source::Column(place) => place == old,
+            Source::Either(first, second) => first == old || second == old,
+            Source::Added | Source::Replaced(_) => false,
+        };
+        self.sources.iter().position(takes_it).map(|new| self.to.columns[new].name.as_str())
+    }
+
     /// Whether any row can gain or lose a value.
     pub fn changes_values(&self) -> bool {
         self.to.columns.iter().zip(self.sources.iter()).any(|(column, source)| match source {

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::hudi::key::KeyCodec;
 use crate::schema::Schema;
 use crate::schema::lineage::{FormerKey, Lineage};
-use crate::table::{Changes, DeadLetter, Op};
+use crate::table::{Changes, Op};
 
 fn has_all(key: &[String], columns: &[String]) -> bool {
     columns.iter().all(|name| key.contains(name))
@@ -86,14 +86,7 @@ pub fn rekey(part: &mut Changes, sent: &[String], topic: &str) -> Result<()> {
             sent.join(", "),
             part.schema.key.join(", ")
         );
-        event.refuse(DeadLetter {
-            topic: topic.into(),
-            partition: event.partition,
-            offset: event.offset,
-            reason,
-            redacted: true,
-            ..DeadLetter::default()
-        });
+        event.refuse(event.letter(topic, reason));
     }
     part.record_keys = record_keys;
     Ok(())

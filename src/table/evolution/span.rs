@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use crate::schema::lineage::Sighting;
-use crate::table::{Changes, Event, Op, position};
+use crate::table::position::{self, Position};
+use crate::table::{Changes, Event, Op};
 
 /// The field that Debezium's router adds to the key when it sends the rows of several tables to one topic.
 const SHARD_COLUMN: &str = "__dbz__physicalTableIdentifier";
@@ -49,6 +50,15 @@ impl<'a> Span<'a> {
     /// Whether all of its records are known to be older than a position.
     pub fn precedes(&self, position: Option<&str>) -> bool {
         position::precedes(self.latest, position)
+    }
+
+    /// Whether it takes the place of the furthest position so far.
+    ///
+    /// An incremental snapshot's rows have only the time of their reading, which runs ahead of a stream that lags.
+    pub fn leads(&self, furthest: Option<&str>) -> bool {
+        let has_place = |text: &str| !Position::parse(text).place.is_empty();
+        self.latest.is_some_and(|latest| has_place(latest) || !furthest.is_some_and(has_place))
+            && !self.precedes(furthest)
     }
 
     /// Whether any of its records is known to be newer than a position.

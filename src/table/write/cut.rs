@@ -29,6 +29,9 @@ pub struct Cut {
     /// The parts' records, and the cells that those came with.
     pub(super) rows: usize,
     pub(super) sent_cells: usize,
+    /// As in [`Seen`](crate::ledger::Seen), with these parts.
+    pub(super) source_table: Option<u32>,
+    pub(super) is_routed: bool,
 }
 
 pub fn stopped_by(letter: &DeadLetter) -> Error {
@@ -40,8 +43,18 @@ pub fn stopped_by(letter: &DeadLetter) -> Error {
 
 impl Cut {
     fn empty(state: &State) -> Self {
-        let (schema, schema_position) = (state.schema.clone(), state.cursor.schema_position.clone());
-        Self { parts: Vec::new(), schema, schema_position, is_truncate: false, is_whole: false, rows: 0, sent_cells: 0 }
+        let seen = state.cursor.seen();
+        Self {
+            parts: Vec::new(),
+            schema: state.schema.clone(),
+            schema_position: state.cursor.schema_position.clone(),
+            is_truncate: false,
+            is_whole: false,
+            rows: 0,
+            sent_cells: 0,
+            source_table: seen.source_table,
+            is_routed: seen.is_routed,
+        }
     }
 
     /// The longest start of the changes that one commit can take. The old rows that it reads must fit `memory_bytes`.
@@ -73,6 +86,7 @@ impl Cut {
                 }
                 Some(end) => part.slice(0, end),
             };
+            cut.note_source_tables(&taken);
             match cut.step_for(state, &taken) {
                 Err(error) if cut.parts.is_empty() => return Err(error),
                 Ok(step) if cut.parts.is_empty() || !cut.is_interrupted_by(&step.schema) => cut.push(taken, step),
@@ -89,10 +103,18 @@ impl Cut {
     pub fn whole(state: &State, records: &[Changes]) -> Result<Self> {
         let mut cut = Self::empty(state);
         for part in records {
+            cut.note_source_tables(part);
             let step = cut.step_for(state, part)?;
             cut.push(part.clone(), step);
         }
         Self { is_whole: true, ..cut }.adapted(state)
+    }
+
+    /// Notes whether the topic has the records of several source tables.
+    fn note_source_tables(&mut self, part: &Changes) {
+        for table in part.events.iter().map(|event| event.source_table).filter(|&table| table != 0) {
+            self.is_routed |= *self.source_table.get_or_insert(table) != table;
+        }
     }
 
     /// The schema and its position after one more part.
@@ -101,7 +123,7 @@ impl Cut {
         if !part.schema.is_defined() || !(part.has_row_shape || self.schema.is_defined()) {
             return Ok(step);
         }
-        let span = Span::of(part, is_routed(state, part));
+        let span = Span::of(part, self.is_routed);
         let grown = self.grown_by(state, part, &span).map_err(|error| {
             let is_row = |event: &&Event| !matches!(event.op, Op::Refused | Op::Skip);
             let first = part.events.iter().find(is_row).or(part.events.first());
@@ -113,7 +135,7 @@ impl Cut {
         if let Some(grown) = grown {
             step.schema = Arc::new(grown);
         }
-        if span.latest.is_some() && !span.precedes(step.position.as_deref()) {
+        if span.leads(step.position.as_deref()) {
             step.position = span.latest.map(String::from);
         }
         Ok(step)
@@ -160,8 +182,7 @@ impl Cut {
     fn adapted(mut self, state: &State) -> Result<Self> {
         let adapter = Adapter::new(&self.schema, &state.settings.topic);
         for part in &mut self.parts {
-            let is_routed = is_routed(state, part);
-            adapter.adapt(part, is_routed)?;
+            adapter.adapt(part, self.is_routed)?;
         }
         Ok(self)
     }
@@ -171,11 +192,6 @@ impl Cut {
 struct Step {
     schema: Arc<Schema>,
     position: Option<String>,
-}
-
-/// Whether the topic has the records of several source tables.
-fn is_routed(_state: &State, _part: &Changes) -> bool {
-    false
 }
 
 /// About what one stored row takes in memory.

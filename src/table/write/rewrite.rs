@@ -1,4 +1,4 @@
-//! Replacing every file group, for a truncate, a hand-back, or a schema that old files cannot be read as.
+//! Replacing every file group, for a hand-back or a schema that old files cannot be read as.
 
 use std::sync::Arc;
 
@@ -7,40 +7,29 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::Replacement;
 use crate::error::Result;
 use crate::hudi::Instant;
-use crate::ledger::{DataFile, OffsetRange, SideFiles, Truncate};
-use crate::schema::{Kind, Schema, meta};
-use crate::table::changes::parse_seqno;
+use crate::ledger::{DataFile, OffsetRange, SideFiles};
+use crate::schema::{Kind, Schema};
 use crate::table::evolution::{Carry, questions};
+use crate::table::layout;
 use crate::table::rows::{Keyed, KeyedStream, Reader, Shuffle, next_hand};
 use crate::table::state::{Slice, State};
-use crate::table::{layout, position};
 
 impl Replacement {
-    /// Writes all rows anew, apart from those that a truncate removes.
-    pub async fn rewrite(&mut self, truncate: Option<&Truncate>) -> Result<()> {
+    pub async fn rewrite(&mut self, _: Option<()>) -> Result<()> {
+        self.rewrite_all().await
+    }
+
+    /// Writes all rows anew, in the schema that the table will have.
+    pub async fn rewrite_all(&mut self) -> Result<()> {
         if self.schema != self.based_on.schema {
             return self.migrate().await;
         }
-        let (reader, slices) = (self.reader.clone(), Vec::from_iter(self.based_on.slices.values().cloned()));
-        let rows = |slice: &Arc<Slice>, staying: bool| {
-            let truncate = truncate.cloned();
-            let stays =
-                move |batch: &Keyed, row| truncate.as_ref().is_none_or(|truncate| outlives(batch, row, truncate));
-            let chosen = move |batch: Keyed| batch.filter(|row| stays(&batch, row) == staying);
-            reader.live(slice).map(move |batch| chosen(batch?)).boxed()
-        };
-        for slice in slices {
-            if let Some(Truncate { partition, offset, position }) = truncate {
-                self.add_deletes(rows(&slice, false), (*partition, *offset), position.as_deref()).await?;
-            }
-            let staying = rows(&slice, true);
-            self.succeed(&[slice], staying).await?;
+        for slice in self.based_on.clone().slices.values() {
+            self.succeed(std::slice::from_ref(slice), self.reader.live(slice)).await?;
         }
         Ok(())
     }
-}
 
-impl Replacement {
     /// Carries the rows and the side files into the new schema.
     async fn migrate(&mut self) -> Result<()> {
         let state = self.based_on.clone();
@@ -55,6 +44,7 @@ impl Replacement {
             return Ok(());
         }
         let carry = Carry::new(&state.schema, &self.reader, |name| Some(name.into()));
+        self.follow_names(&carry);
         if carry.changes_values() {
             self.commit.offsets = place_in_topic(&state);
         }
@@ -88,6 +78,14 @@ impl Replacement {
         }
         self.commit.side_files = Some(side);
         Ok(())
+    }
+
+    /// Keeps what the table has learnt of its columns' large values, under the columns' new names.
+    pub fn follow_names(&mut self, carry: &Carry) {
+        let Some(seen) = self.commit.cursor.seen.as_mut().map(Arc::make_mut) else { return };
+        for names in [&mut seen.large_columns, &mut seen.placeholder_columns] {
+            *names = names.iter().filter_map(|name| carry.new_name(name)).map(String::from).collect();
+        }
     }
 
     /// Ends all that the table remembers by key. A pull cannot tell its consumer to change the key, so it expires.
@@ -184,11 +182,4 @@ fn keeps_key_order_and_text(old: &Schema, new: &Schema) -> bool {
         (Kind::Int | Kind::Long, Kind::Decimal(_, 0)) => true,
         (old, new) => old.keeps_spelling(new),
     })
-}
-
-/// A truncate has no key, so it lands in any partition. Rows that were written after it may have been read before it.
-fn outlives(batch: &Keyed, row: usize, truncate: &Truncate) -> bool {
-    let partition = parse_seqno(batch.text(meta::SEQNO).value(row)).map(|(_, partition, _)| partition);
-    let order = position::order(Some(batch.text(meta::POSITION).value(row)), truncate.position.as_deref());
-    partition != Some(truncate.partition) && order.is_some_and(|order| order.is_ge())
 }
