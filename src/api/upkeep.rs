@@ -80,6 +80,11 @@ impl Table {
         maintain::restore(&self.live().await?, to, rewind).await
     }
 
+    /// What [`Self::restore`] would do. It changes nothing.
+    pub async fn plan_restore(&self, to: &str) -> Result<maintain::RestorePlan> {
+        maintain::plan_restore(&self.live().await?, to).await
+    }
+
     /// Copies the newest snapshot, or that of a savepoint or an instant, into a new table. Returns how many rows it has.
     pub async fn export(&self, destination: &str, as_of: Option<&str>) -> Result<u64> {
         maintain::export(&self.live().await?, as_of, Storage::open(destination, &BTreeMap::new())?).await

@@ -23,7 +23,7 @@ pub use cluster::{ClusterOptions, cluster};
 pub use erase::{Erased, erase};
 pub use export::export;
 pub use hand_back::{HandedBack, hand_back};
-pub use restore::{Restored, restore};
+pub use restore::{RestorePlan, Restored, plan_restore, restore};
 pub use savepoint::SavepointInfo;
 pub use seek::{Seek, seek};
 pub use verify::{Finding, Severity, repair, verify};
