@@ -59,7 +59,9 @@ pub fn new_group_id(env: &Env) -> String {
 
 pub async fn route(reader: &Reader, state: &Arc<State>, resolved: &Arc<Resolved>) -> Result<Routes> {
     let env = reader.table.env().clone();
-    let (for_paths, partitioner) = (resolved.clone(), Partitioner::new(&state.settings, &resolved.batch.schema));
+    let for_paths = resolved.clone();
+    let existing = state.slices.values().map(|slice| slice.partition.as_str());
+    let partitioner = Partitioner::new(&state.settings, &resolved.batch.schema).keeping(existing);
     let partitions = env.cpu.run(move || Ok(Partitions::of(&for_paths, partitioner)));
     let probe =
         |slice: Arc<Slice>| async move { Ok::<_, Error>((index::probe(reader, &slice, &resolved.keys).await?, slice)) };
