@@ -53,8 +53,8 @@ pub use ingest::{Replayed, UpsertOptions, UpsertProgress};
 pub use ledger::OffsetRange;
 pub use maintain::redirect::{RedirectOptions, RedirectProgress, RedirectStatus};
 pub use maintain::{
-    AdoptOptions, Adopted, Alteration, CleanOptions, Cleaned, ClusterOptions, Erased, Finding, HandedBack, Restored,
-    SavepointInfo, Seek, Severity,
+    AdoptOptions, Adopted, Alteration, CleanOptions, Cleaned, ClusterOptions, Erased, Finding, HandedBack, RestorePlan,
+    Restored, SavepointInfo, Seek, Severity,
 };
 pub use schema::{Column, Kind};
 pub use table::{ConsumerInfo, DeadLetter, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow, View};

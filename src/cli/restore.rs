@@ -17,11 +17,20 @@ pub struct Restore {
     /// Move the Kafka offsets back too, so that the daemon reads the later records again
     #[arg(long)]
     rewind: bool,
+    /// Say what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
 }
 
 impl Restore {
     pub async fn run(self) -> Result<()> {
         let table = self.table.open().await?;
+        if self.dry_run {
+            let plan = during("comparing", table.plan_restore(&self.to)).await?;
+            note!("restoring {} would bring back {} row(s), and remove {}", plan.to, plan.upserts, plan.deletes);
+            plan.columns.iter().for_each(|name| note!("the dropped column `{name}` would be back"));
+            return Ok(());
+        }
         let done = during("restoring", table.restore(&self.to, self.rewind)).await?;
         note!(
             "commit {} restored {}: {} row(s) brought back, {} removed",
@@ -30,6 +39,7 @@ impl Restore {
             done.upserts,
             done.deletes
         );
+        done.columns.iter().for_each(|name| note!("the dropped column `{name}` is back"));
         Ok(())
     }
 }
