@@ -211,7 +211,7 @@ impl Writer {
         tracing::info!(table = state.settings.name, "rewriting the table's files, since a column's type changed");
         let mut replacement = self.begin_replacement(state, &cut.schema).await?;
         replacement.commit.cursor.schema_position = cut.schema_position.clone();
-        replacement.rewrite(None).await?;
+        replacement.rewrite_all().await?;
         self.replace(replacement).await.map(|()| true)
     }
 
