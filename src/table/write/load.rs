@@ -95,7 +95,7 @@ impl Writer {
         }
         let mut replacement = self.begin_replacement(&state, &Arc::new(schema)).await?;
         replacement.commit.cursor.derived = None;
-        replacement.rewrite(None).await?;
+        replacement.rewrite_all().await?;
         self.replace(replacement).await
     }
 
