@@ -248,13 +248,18 @@ fn a_result_larger_than_memory_shows_whole_or_not_at_all() {
     lake.run("upsert TABLE t.csv --key id").ok();
     let query = "SELECT a.id, a.v, b.v AS next FROM t a JOIN t b ON a.id + 1 = b.id";
     lake.write("varved.toml", format!("warehouse = \"lake\"\nmemory = \"64MiB\"\n{}", derived("d", query)));
-    let daemon = Daemon::start(&lake);
+    let mut killed = lake.command(&["run", "--config", "varved.toml", "--until-caught-up"]).spawn().unwrap();
     let commits_begun = || {
         let names = std::fs::read_dir(lake.path("lake/d/.hoodie/timeline")).into_iter().flatten().flatten();
         names.filter(|entry| entry.path().extension().is_some_and(|end| end == "inflight")).count()
     };
-    eventually("the second part of the round", || commits_begun() >= 3);
-    drop(daemon);
+    // There is no deadline, since queries have the lowest priority and other tests may keep every core busy.
+    while commits_begun() < 3 {
+        assert_eq!(killed.try_wait().unwrap(), None);
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    killed.kill().unwrap();
+    killed.wait().unwrap();
     assert!([0, 59_999].contains(&lake.sql("SELECT id FROM d").ok().lines().count()));
     lake.run("run --config varved.toml --until-caught-up").ok();
     lake.run("verify lake/d").ok();
