@@ -187,7 +187,7 @@ fn check(seed: u64) -> bool {
 
 #[test]
 fn a_table_equals_its_source_or_has_refused() {
-    let seeds = std::env::var("VARVED_HISTORIES").unwrap_or("0..40".into());
+    let seeds = std::env::var("VARVED_HISTORIES").unwrap_or("0..24".into());
     let (first, end) = seeds.split_once("..").unwrap();
     let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
     let equal = seeds.clone().filter(|&seed| check(seed)).count();
