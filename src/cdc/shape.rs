@@ -8,7 +8,7 @@ use super::logical::{Logical, add_column};
 use super::position;
 use super::value::read_value;
 use super::wire::{Decoded, Field, Input, JsonInput, Node, Refusal, Wire};
-use crate::config::{Format, Settings};
+use crate::config::{Format, Settings, is_near_miss};
 use crate::schema::{Column, Kind, Schema, stored_name};
 
 /// Marks a delete in a flattened record.
@@ -107,6 +107,13 @@ impl Shape {
         let key_columns = find_all(&key_names);
         let hashed: Vec<usize> = (0..columns.len()).filter(|&at| settings.hashes(&columns[at].name)).collect();
         if let (Some(absent), Some(_)) = (key_names.iter().find(|name| find(name).is_none()), &value) {
+            let is_meant = |name: &&str| name.eq_ignore_ascii_case(absent) || is_near_miss(absent, name);
+            let meant = columns.iter().map(|column| column.name.as_str()).find(is_meant);
+            if let Some(meant) = meant.filter(|_| settings.key.contains(absent)) {
+                return Err(Refusal::stop(format!(
+                    "`key` names `{absent}`, which the rows lack; the nearest is `{meant}`"
+                )));
+            }
             return Err(Refusal::new(format!("the rows lack the key column `{absent}`")));
         }
         if let Some(&nested) = key_columns.iter().find(|&&at| columns[at].kind.is_nested()) {
