@@ -15,10 +15,6 @@ use crate::table::rows::{Keyed, KeyedStream, Reader, Shuffle, next_hand};
 use crate::table::state::{Slice, State};
 
 impl Replacement {
-    pub async fn rewrite(&mut self, _: Option<()>) -> Result<()> {
-        self.rewrite_all().await
-    }
-
     /// Writes all rows anew, in the schema that the table will have.
     pub async fn rewrite_all(&mut self) -> Result<()> {
         if self.schema != self.based_on.schema {
