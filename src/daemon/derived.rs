@@ -145,7 +145,7 @@ async fn follow(
                 janitor::round(&table).await;
                 return Ok(());
             }
-            committer.catch_up().await?;
+            committer.catch_up(false).await?;
             tokio::time::sleep(interval).await;
         }
     };

@@ -15,7 +15,7 @@ use crate::table::{Changes, Table};
 pub struct Committer {
     pub writer: Writer,
     compactor: Arc<Compactor>,
-    /// After a job: the records that wait for the other half of a key change.
+    /// After a job: the records that wait for one in another partition.
     pending: Batch,
 }
 
@@ -82,9 +82,11 @@ impl Committer {
     }
 
     /// For a table whose commits are made without it: plans what is due, and waits while the logs are over their cap.
-    pub async fn catch_up(&mut self) -> Result<()> {
-        self.table().refresh().await?;
-        self.writer.review(None, &mut Committed::default()).await?;
+    pub async fn catch_up(&mut self, is_drained: bool) -> Result<()> {
+        let state = self.table().refresh().await?;
+        let mut done = Committed::default();
+        self.writer.review(is_drained.then(|| state.cursor.seen()).as_deref(), &mut done).await?;
+        done.warn_of_dead_letters(&state.settings.name);
         self.plan().await?;
         if compact::is_over_cap(&self.table().state()) {
             self.compactor.until_idle().await;

@@ -47,9 +47,7 @@ impl Health {
 
     /// Some records are found bad only against the stored rows, when they commit. Any dead letter is warned of.
     pub fn judge_commit(&mut self, table: &str, done: &Committed) -> Option<Error> {
-        if let Some(letter) = &done.first_dead_letter {
-            tracing::warn!(table, "{} record(s) became dead letters, the first at {letter}", done.dead_letters);
-        }
+        done.warn_of_dead_letters(table);
         self.committed = (self.committed.0 + done.records, self.committed.1 + done.dead_letters);
         if (self.committed.0 as u64) < WINDOW {
             return None;

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Lake, Topic};
+use crate::support::{Broker, Daemon, Lake, Monitor, Topic};
 
 /// Row 2 is deleted while the connector is away, and its partition has no row in the second snapshot.
 fn with_a_row_gone() -> Topic {
@@ -67,4 +67,32 @@ fn an_incremental_snapshot_removes_no_row() {
     topic.source_extras = json!({"snapshot": "incremental"});
     topic.event("r", json!([1])).source_extras = json!({"snapshot": "false"});
     Lake::new("snapshots = \"whole\"").expect(topic.upsert(json!([3])), json!([[1], [2], [3]]));
+}
+
+/// The daemon can tell that the snapshot is all read only by finding the partitions at their ends.
+fn a_daemon_asks_and_goes_on(settings: &str) {
+    let broker = Broker::with_topics(&["t", "transactions"]);
+    let mut topic = Topic::new("id:int64");
+    topic.snapshot(&[(0, json!([1])), (0, json!([2]))]).at(500).snapshot(&[(0, json!([1]))]);
+    broker.send(&mut topic);
+    let lake = Lake::new(&broker.config(&format!("commit_interval = \"50ms\"\n{settings}\n{}", Monitor::CONFIG)));
+    let _daemon = Daemon::start(&lake);
+    let monitor = Monitor::of(&lake);
+    monitor.wait_for_states("t:stopped");
+    let commands = ["varved answer lake/t --snapshot whole", "varved answer lake/t --snapshot partial"];
+    assert_eq!(monitor.json("/api/tables")[0]["remedies"], json!(commands));
+    lake.run("answer TABLE --snapshot whole").ok();
+    broker.send(topic.at(900).snapshot(&[(0, json!([1])), (0, json!([3]))]));
+    lake.wait_for_rows(json!([[1], [3]]));
+    monitor.wait_for_states("t:running");
+}
+
+#[test]
+fn a_daemon_asks_about_a_snapshot_and_goes_on_once_it_is_answered() {
+    a_daemon_asks_and_goes_on("");
+}
+
+#[test]
+fn so_does_a_group() {
+    a_daemon_asks_and_goes_on("group = \"g\"\ntransaction_topic = \"transactions\"");
 }

@@ -23,15 +23,17 @@ pub struct Member {
     pub witness: Option<Arc<dyn Witness>>,
     pub max_records: usize,
     pub health: Health,
-    /// It only plans compactions.
+    /// It commits no records, and only sees to what is due between commits.
     pub committer: Committer,
     pub waiting: Vec<(Changes, Reservation)>,
     pub staging: Option<Staging>,
+    /// Whether every record that its topic had at the last look is committed.
+    pub is_drained: bool,
 }
 
 pub struct Staging {
     writer: Writer,
-    /// Records that wait for the other half of a key change.
+    /// Records that wait for one in another partition.
     held: Vec<Changes>,
     marks: BTreeMap<i32, Mark>,
     pub done: Committed,

@@ -173,7 +173,18 @@ impl Group {
         let (health, waiting, staging) = Default::default();
         self.members.insert(
             topic,
-            Member { table, origin, progress, witness, max_records, health, committer, waiting, staging },
+            Member {
+                table,
+                origin,
+                progress,
+                witness,
+                max_records,
+                health,
+                committer,
+                waiting,
+                staging,
+                is_drained: false,
+            },
         );
     }
 
@@ -211,7 +222,12 @@ impl Group {
         match input {
             Input::Changes(parts, stamps) => self.accept(topic, parts, &stamps)?,
             Input::Boundaries(boundaries) => self.accept_boundaries(boundaries)?,
-            Input::Drained(held) => self.cutter.drained(topic, &held),
+            Input::Drained(held) => {
+                self.cutter.drained(topic, &held);
+                if let Some(member) = self.members.get_mut(&topic) {
+                    member.is_drained = held.is_empty() && member.waiting.is_empty();
+                }
+            }
             Input::Last(Ok(Ending::Finished)) => self.cutter.silence(topic),
             Input::Last(ending) => {
                 let ending = ending.map_err(|error| match self.members.get(&topic) {
@@ -242,6 +258,7 @@ impl Group {
             if let Some(verdict) = member.health.judge(&part) {
                 return Err(member.blamed(verdict.error));
             }
+            member.is_drained = false;
             member.waiting.push((part.clone(), self.env.memory.reserve(part.bytes())));
             for (event, stamp) in part.events.iter().zip(&mut stamps) {
                 let is_flat = event.is_flat && matches!(event.op, Op::Upsert | Op::Delete);
@@ -354,7 +371,7 @@ impl Group {
         for member in self.members.values_mut() {
             tokio::select! {
                 Some(failure) = self.upkeep.join_next() => return Err(failure.unwrap_or_else(Error::internal)),
-                finished = member.committer.finish_compactions() => finished?,
+                finished = member.committer.finish_compactions() => finished.map_err(|error| member.blamed(error))?,
             }
         }
         self.upkeep.shutdown().await;

@@ -160,9 +160,9 @@ impl Group {
         for member in self.members.values_mut().filter(|_| !self.is_open) {
             tokio::select! {
                 Some(failure) = self.upkeep.join_next() => return Err(failure.unwrap_or_else(Error::internal)),
-                planned = member.committer.catch_up() => match planned {
+                planned = member.committer.catch_up(member.is_drained) => match planned {
                     Err(error) if error.is_transient() => tracing::debug!(group = self.name, "compaction is put off: {error}"),
-                    planned => planned?,
+                    planned => planned.map_err(|error| member.blamed(error))?,
                 },
             }
         }

@@ -123,7 +123,7 @@ impl Writer {
     /// Commits the changes, in more than one commit if a truncate or a rewrite lies among them.
     ///
     /// Whatever happens, `pending` keeps what is not known to be committed, and the call can be made again. After a
-    /// success that is only the partitions that wait for the other half of a key change. `force` ends such waits.
+    /// success that is only the partitions that wait for a record in another. `force` ends such waits.
     pub async fn commit(&mut self, pending: &mut Vec<Changes>, force: Force, done: &mut Committed) -> Result<()> {
         self.commit_ready(pending, Force::No, done).await?;
         if force != Force::No && !pending.is_empty() {
