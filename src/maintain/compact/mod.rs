@@ -161,6 +161,8 @@ async fn plan_again(table: &Table, old: &Plan) -> Result<()> {
     if !table.decide(withdraw).await?.aborted.contains(&old.instant) {
         return Ok(());
     }
+    // Recovery looks for late puts while the last aborted instant is recent, and the plan's own may be old.
+    table.abort(table.claim_instant(&table.state()).await?).await?;
     table.sweep_aborted().await?;
     let try_once = || async {
         table.refresh().await?;
