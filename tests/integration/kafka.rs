@@ -146,7 +146,8 @@ fn a_key_change_that_waits_in_vain_does_not_end_the_wait_of_another() {
     let _daemon = Daemon::start(&lake);
     lake.wait_for_rows(json!([[1, "older"], [3, "y"], [5, "x"]]));
     broker.send(topic.on(0).at(400).upsert(json!([1, "newer"])).at(500).give_up_key(json!([1]), &json!([2])));
-    lake.wait_for_rows(json!([[2, "newer"], [3, "y"], [5, "x"], [6, "x"]]));
+    lake.wait_for_rows(json!([[2, "newer"], [3, "y"], [5, "x"]]));
+    assert_eq!(lake.select("dead-letters list TABLE", "partition offset"), json!([[0, 2]]));
 }
 
 #[test]
