@@ -77,6 +77,8 @@ pub fn check(config: &KafkaConfig) -> Result<()> {
 }
 
 fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientConfig> {
+    // Left to librdkafka, OpenSSL would free its state at exit, under threads that are still in a handshake.
+    openssl_sys::init();
     let mut client = ClientConfig::new();
     // The queue's limit counts values alone, and one fetch, which may grow thirtyfold when it is unpacked, overshoots it.
     let fetch_bytes = (prefetch_bytes / 16).clamp(64 << 10, 16 << 20).to_string();
