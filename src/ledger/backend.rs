@@ -36,7 +36,7 @@ pub trait Ledger: Send + Sync {
 
     async fn read(&self, number: u64) -> Result<Option<Bytes>>;
 
-    /// The first [`ENTRY_START_BYTES`] of an entry, or more.
+    /// The first `ENTRY_START_BYTES` of an entry, or more.
     async fn read_start(&self, number: u64) -> Result<Option<Bytes>>;
 
     /// Creates an entry unless it exists.

@@ -2,7 +2,7 @@
 //!
 //! A plan is a ledger entry, made between commits, so every log is clearly before it or after it. Executing a plan
 //! writes the same bytes under the same names whoever does it, so any process may run any pending plan, at any time.
-//! A release that would write other bytes has another [`ENCODER_VERSION`], and withdraws the plan to make a new one.
+//! A release that would write other bytes has another `ENCODER_VERSION`, and withdraws the plan to make a new one.
 //! Rows keep their commit time and sequence number.
 //!
 //! The base files may also come from Spark: from a job that `spark` submits, or from Hudi's own `run_compaction`, which

@@ -1,6 +1,6 @@
 //! Erasing values from every place in a table that can hold one.
 //!
-//! What is erased is a [`Subject`]: some rows, the columns that have become private, or what a derived table may have
+//! What is erased is a `Subject`: some rows, the columns that have become private, or what a derived table may have
 //! copied before its source was erased. Each goes through the one list of `places`:
 //!
 //! 1. One commit rewrites the live places that hold the subject, and ends the history. No file may name an erased key, so
