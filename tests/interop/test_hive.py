@@ -142,13 +142,14 @@ class Story:
     def change_everything(self):
         self.orders.fields[2:3] = [field("count", "int64")]
         self.orders.fields.append(field("Added", "string"))
-        self.commit(self.order(12, "asia", count=2**40, Added="new") + self.order(0, "eu", note="in a log"))
+        self.commit(self.order(12, "asia", count=2**40, Added="new"))
         self.await_sync("a new partition and a new column")
         self.tables["hive_orders"].do("alter", "--drop", "spare")
         self.tables["hive_visits"].do("alter", "--partition-by", "day(at)")
         self.places["hive_orders"] = self.lake.folder.resolve() / "new home"
         self.tables["hive_orders"].do("redirect start", self.places["hive_orders"])
-        self.commit(self.order(13, "after the move"))
+        # Dropping a column rewrites the table, so the update that is to stay in a log comes after it.
+        self.commit(self.order(13, "after the move") + self.order(0, "eu", note="in a log"))
         self.await_sync("the alters and the redirect")
 
 
