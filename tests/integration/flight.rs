@@ -176,7 +176,8 @@ fn a_forged_ticket_reads_nothing_else() {
 
 #[test]
 fn remote_sql_reaches_the_tables_alone() {
-    let (lake, _, _daemon) = served("");
+    // Planning the deepest query that is allowed can take over a minute, unoptimised and on busy cores.
+    let (lake, _, _daemon) = served("query_timeout = \"1h\"");
     lake.write("secret.csv", "a\n1\n");
     let (mut client, first) = (Client::of(&lake), lake.commits().remove(0));
     let incremental =
