@@ -112,9 +112,14 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
     Ok((expected.state, findings))
 }
 
-/// Empty if the checkpoint is gone, which happens only after a sweep.
+/// An erasure deletes checkpoints that the archive has not reached. It has swept by then, so the next one serves.
 async fn files_at_checkpoint(table: &Table, entry: u64) -> Result<BTreeSet<String>> {
-    let checkpoint = table.ledger().read_checkpoint(entry).await?;
+    let mut checkpoint = table.ledger().read_checkpoint(entry).await?;
+    if checkpoint.is_none()
+        && let Some(next) = table.ledger().checkpoints().await?.into_iter().filter(|&number| number > entry).min()
+    {
+        checkpoint = table.ledger().read_checkpoint(next).await?;
+    }
     let state: Option<State> = checkpoint.and_then(|bytes| ledger::unseal(&bytes).ok());
     Ok(state.iter().flat_map(State::files).map(|file| file.path().into()).collect())
 }
