@@ -8,7 +8,7 @@ use object_store::memory::InMemory;
 use tokio::runtime::Runtime;
 use varved::ReadOptions;
 use varved::internals::{
-    Changes, Clock, Committed, Decoder, Env, Force, Origin, Records, Settings, Storage, Table, Writer, compact,
+    Changes, Clock, Committed, Decoder, Env, Force, Origin, Record, Records, Settings, Storage, Table, Writer, compact,
 };
 
 const ROWS: i64 = 50_000;
@@ -40,13 +40,13 @@ fn chunks(round: i64) -> Vec<Records> {
                 r#"{{"version":"3.7.1.Final","connector":"postgresql","ts_ms":1790000000000,"db":"shop","table":"orders","lsn":{offset}}}"#
             );
             let value = format!(r#"{{"before":null,"after":{after},"source":{source},"op":"u"}}"#);
-            records.push(
-                0,
+            let key = format!(r#"{{"id":"{id:032x}"}}"#);
+            records.push(Record {
                 offset,
-                Some(format!(r#"{{"id":"{id:032x}"}}"#).as_bytes()),
-                Some(value.as_bytes()),
-                Vec::new(),
-            );
+                key: Some(key.as_bytes()),
+                value: Some(value.as_bytes()),
+                ..Record::default()
+            });
         }
         records
     };

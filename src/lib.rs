@@ -62,7 +62,7 @@ pub use table::{ConsumerInfo, DeadLetter, FileSlice, Location, Pull, ReadOptions
 /// For this crate's own tests, benchmarks and fuzz targets. None of it is a promise: any release may change it.
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::cdc::{Decoder, Records, Registry};
+    pub use crate::cdc::{Decoder, Record, Records, Registry};
     pub use crate::config::{RegistryConfig, Settings, TableType};
     pub use crate::env::{Clock, Env};
     pub use crate::hudi::log::{Block, BlockReader, block_length};

@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use varved::internals::{Decoder, Records, Registry, Settings};
+use varved::internals::{Decoder, Record, Records, Registry, Settings};
 
 static DECODER: LazyLock<(Arc<Registry>, Decoder)> = LazyLock::new(|| {
     // It is never asked: each schema is put in its cache.
@@ -17,6 +17,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (mut parts, (registry, decoder)) = (input.splitn(2, |&byte| byte == 0), &*DECODER);
     registry.preload(1, &String::from_utf8_lossy(parts.next().unwrap_or_default()));
     let mut records = Records::default();
-    records.push(0, 0, None, Some(&[&[0, 0, 0, 0, 1], parts.next().unwrap_or_default()].concat()), Vec::new());
+    let value = [&[0, 0, 0, 0, 1], parts.next().unwrap_or_default()].concat();
+    records.push(Record { value: Some(&value), ..Record::default() });
     assert_eq!(decoder.decode(&records).unwrap().iter().map(|part| part.len()).sum::<usize>(), 1);
 });

@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use varved::internals::{Decoder, Records, Settings};
+use varved::internals::{Decoder, Record, Records, Settings};
 
 const COLUMNS: &str = "id bigint, region string, total decimal(10,2), day date, at timestamp, tags array<string>, m map<string,struct<a: double>>";
 
@@ -29,7 +29,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (key, value, mut records) = (parts.next(), parts.next(), Records::default());
     // The second record takes the path for a schema that is already known.
     for offset in 0..2 {
-        records.push(0, offset, key, value, vec![("__debezium.oldkey".into(), key.unwrap_or_default().into())]);
+        let headers = [("__debezium.oldkey".into(), key.unwrap_or_default().into())];
+        records.push(Record { offset, key, value, headers: &headers, ..Record::default() });
     }
     for decoder in DECODERS.iter() {
         assert_eq!(decoder.decode(&records).unwrap().iter().map(|part| part.len()).sum::<usize>(), 2);

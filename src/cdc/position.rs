@@ -4,16 +4,17 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::wire::{Decoded, Input, Node, Scalar};
 use crate::table::SnapshotMark;
+use crate::table::position::KAFKA_TIME_MARK;
 
 #[rustfmt::skip]
-pub const POSITION_FIELDS: [&str; 16] = [
+pub const POSITION_FIELDS: [&str; 17] = [
     "ts_ms",
     "lsn",                                          // PostgreSQL
     "file", "pos", "row",                           // MySQL
     "commit_lsn", "change_lsn", "event_serial_no",  // SQL Server
     "commit_scn", "scn", "txSeq",                   // Oracle
     "snapshot",
-    "name", "db", "schema", "table",                // The source table
+    "name", "db", "schema", "table", "collection",  // The source table
 ];
 const TIME: usize = 0;
 const FILE: usize = 2;
@@ -56,6 +57,15 @@ impl Position {
 
     pub fn text(&self) -> Option<&str> {
         Some(self.text.as_str()).filter(|text| text.len() > 1)
+    }
+
+    /// Lets Kafka's timestamp stand in, if the record has no position.
+    pub fn fall_back_on(&mut self, timestamp_ms: Option<i64>) {
+        if let (None, Some(timestamp_ms)) = (self.text(), timestamp_ms) {
+            self.text.clear();
+            self.text.push(KAFKA_TIME_MARK);
+            self.text.push_str(itoa::Buffer::new().format(timestamp_ms));
+        }
     }
 
     pub fn read(&mut self, input: &mut impl Input, source: &Node, roles: &[Option<usize>]) -> Decoded<()> {

@@ -24,16 +24,19 @@ pub struct Records {
 struct Slot {
     partition: i32,
     offset: i64,
+    timestamp_ms: Option<i64>,
     key: Option<Range<usize>>,
     value: Option<Range<usize>>,
     headers: Headers,
     is_marker: bool,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Record<'a> {
     pub partition: i32,
     pub offset: i64,
+    /// Kafka's own time for it, which is usually when its producer sent it.
+    pub timestamp_ms: Option<i64>,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub headers: &'a [(String, Vec<u8>)],
@@ -54,17 +57,19 @@ impl Records {
         Self { bytes: Vec::with_capacity(bytes + bytes / 16), slots: Vec::with_capacity(self.len() + self.len() / 16) }
     }
 
-    pub fn push(&mut self, partition: i32, offset: i64, key: Option<&[u8]>, value: Option<&[u8]>, headers: Headers) {
+    pub fn push(&mut self, record: Record<'_>) {
         let mut keep = |bytes: &[u8]| {
             self.bytes.extend_from_slice(bytes);
             self.bytes.len() - bytes.len()..self.bytes.len()
         };
-        let (key, value) = (key.map(&mut keep), value.map(&mut keep));
-        self.slots.push(Slot { partition, offset, key, value, headers, is_marker: false });
+        let key = record.key.map(&mut keep);
+        let value = record.value.map(&mut keep);
+        let Record { partition, offset, timestamp_ms, headers, is_marker, .. } = record;
+        self.slots.push(Slot { partition, offset, timestamp_ms, key, value, headers: headers.to_vec(), is_marker });
     }
 
     pub fn push_marker(&mut self, partition: i32, offset: i64) {
-        self.slots.push(Slot { partition, offset, key: None, value: None, headers: Vec::new(), is_marker: true });
+        self.push(Record { partition, offset, is_marker: true, ..Record::default() });
     }
 
     pub fn len(&self) -> usize {
@@ -83,6 +88,7 @@ impl Records {
         self.slots.iter().map(|slot| Record {
             partition: slot.partition,
             offset: slot.offset,
+            timestamp_ms: slot.timestamp_ms,
             key: slot.key.clone().map(|range| &self.bytes[range]),
             value: slot.value.clone().map(|range| &self.bytes[range]),
             headers: &slot.headers,

@@ -65,7 +65,9 @@ impl<'a> Run<'a> {
         self.position.clear();
         match self.read(record, Bodies { key, value }) {
             Ok(mut event) => {
-                self.is_used |= matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone) || event.lacks_document;
+                let changes_row = matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone);
+                self.is_used |= changes_row || event.lacks_document;
+                self.position.fall_back_on(record.timestamp_ms.filter(|_| changes_row));
                 event.source_table = self.position.source_table;
                 event.key_fingerprint = self.key_fingerprint(record);
                 self.add(event);

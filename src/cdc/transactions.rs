@@ -111,7 +111,8 @@ impl Decoder {
             });
             Stamp { emitted_ms: if stamp.emitted_ms == 0 { stamp.source_ms } else { stamp.emitted_ms }, ..stamp }
         };
-        records.iter().zip(changes.iter().flat_map(|part| &part.positions)).map(stamp).collect()
+        let positions = changes.iter().flat_map(|part| (0..part.len()).map(|row| part.position(row)));
+        records.iter().zip(positions).map(stamp).collect()
     }
 
     /// The error says what is wrong with which record.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::cdc::{Decoder, Records};
+use crate::cdc::{Decoder, Record, Records};
 use crate::error::{Error, Result};
 use crate::hudi::key::KeyCodec;
 use crate::table::{DeadLetter, Table};
@@ -18,7 +18,14 @@ fn records(letter: &DeadLetter) -> Records {
     let mut records = Records::default();
     // The whole record, and its key alone.
     for payload in [letter.payload.as_deref(), None] {
-        records.push(letter.partition, letter.offset, letter.key.as_deref(), payload, Vec::new());
+        let key = letter.key.as_deref();
+        records.push(Record {
+            partition: letter.partition,
+            offset: letter.offset,
+            key,
+            value: payload,
+            ..Record::default()
+        });
     }
     records
 }

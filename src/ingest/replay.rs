@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::cdc::redact::{is_replayable, redact};
-use crate::cdc::{Decoder, Records};
+use crate::cdc::{Decoder, Record, Records};
 use crate::error::Result;
 use crate::ledger::DataFile;
 use crate::maintain::erase::erase_private_columns;
@@ -109,13 +109,14 @@ async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Res
         }
         let mut records = Records::default();
         for letter in run {
-            records.push(
-                letter.partition,
-                letter.offset,
-                letter.key.as_deref(),
-                letter.payload.as_deref(),
-                letter.headers.clone(),
-            );
+            records.push(Record {
+                partition: letter.partition,
+                offset: letter.offset,
+                key: letter.key.as_deref(),
+                value: letter.payload.as_deref(),
+                headers: &letter.headers,
+                ..Record::default()
+            });
         }
         decoder.fetch_schemas(table.env(), &records).await;
         let mut decoded = decoder.decode(&records)?;

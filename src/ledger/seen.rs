@@ -79,6 +79,12 @@ pub struct SeenSnapshots {
     pub is_in_doubt: bool,
     /// By partition.
     pub runs: BTreeMap<i32, SnapshotRun>,
+    /// In a topic of several source tables: the earliest record of each, by the hash of its name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub shards: BTreeMap<u32, String>,
+    /// In such a topic: the latest snapshot row whose source table had earlier records.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repeated: Option<String>,
 }
 
 /// A partition's latest unbroken run of snapshot rows.
@@ -87,8 +93,11 @@ pub struct SnapshotRun {
     /// The positions of its first and its last row.
     pub first: String,
     pub last: String,
+    pub first_offset: i64,
     pub last_offset: i64,
     pub is_over: bool,
+    /// Whether the partition had earlier records, which have not been held against the run.
+    pub follows_records: bool,
 }
 
 /// The fingerprints of the records that one commit added to a rollup, as sorted little-endian 64-bit numbers.

@@ -61,6 +61,9 @@ pub const PARTITION_COLUMN: &str = "_varved_partition";
 /// The stored column that holds what a rollup's means and variances are made from.
 pub const ROLLUP_COLUMN: &str = "_varved_rollup";
 
+/// The field that Debezium's router adds to the key when it sends the rows of several tables to one topic.
+pub const SHARD_COLUMN: &str = "__dbz__physicalTableIdentifier";
+
 /// The column of a pull that says `upsert` or `delete`.
 pub const CHANGE_COLUMN: &str = "_change";
 

@@ -177,7 +177,7 @@ impl Reader {
 
 impl Feed {
     fn push(&mut self, record: SavedRecord, chunk_bytes: usize) -> Result<()> {
-        let SavedRecord { topic, partition, offset, key, value, headers } = record;
+        let SavedRecord { ref topic, partition, offset, .. } = record;
         let (next, gaps) = (self.next.entry(partition).or_default(), self.gaps.entry(partition).or_default());
         if offset < *next {
             // A repeat does no harm. A record that was passed over can no longer be put in its place.
@@ -192,7 +192,7 @@ impl Feed {
         }
         gaps.extend((offset > *next).then_some(*next..offset));
         *next = offset + 1;
-        self.filling.push(partition, offset, key.as_deref(), value.as_deref(), headers);
+        self.filling.push(record.as_record());
         if self.filling.bytes() >= chunk_bytes {
             self.flush();
         }

@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::cdc::{Headers, is_wanted_header};
+use crate::cdc::{Headers, Record, is_wanted_header};
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone)]
@@ -13,6 +13,7 @@ pub struct SavedRecord {
     pub topic: String,
     pub partition: i32,
     pub offset: i64,
+    pub timestamp_ms: Option<i64>,
     pub key: Option<Vec<u8>>,
     pub value: Option<Vec<u8>>,
     pub headers: Headers,
@@ -23,6 +24,8 @@ struct Line {
     topic: String,
     partition: i32,
     offset: i64,
+    #[serde(default)]
+    ts: Value,
     #[serde(default)]
     key: Body,
     #[serde(default)]
@@ -65,7 +68,28 @@ impl SavedRecord {
         };
         let headers =
             headers(&line.headers).ok_or_else(|| Error::input("its `headers` are no list of names and values"))?;
-        Ok(Self { topic: line.topic, partition: line.partition, offset: line.offset, key, value, headers })
+        let timestamp_ms = line.ts.as_i64().filter(|&ms| ms > 0);
+        Ok(Self {
+            topic: line.topic,
+            partition: line.partition,
+            offset: line.offset,
+            timestamp_ms,
+            key,
+            value,
+            headers,
+        })
+    }
+
+    pub fn as_record(&self) -> Record<'_> {
+        Record {
+            partition: self.partition,
+            offset: self.offset,
+            timestamp_ms: self.timestamp_ms,
+            key: self.key.as_deref(),
+            value: self.value.as_deref(),
+            headers: &self.headers,
+            is_marker: false,
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use arrow::array::{Array, AsArray, BinaryArray, BooleanArray, RecordBatch, Recor
 use arrow::compute::{filter, filter_record_batch};
 
 use super::DeadLetter;
+use super::position::KAFKA_TIME_MARK;
 use super::rows::{Keyed, batch_bytes};
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
@@ -249,7 +250,14 @@ impl Changes {
             + notes
     }
 
+    /// Where the record's change stood in its source.
+    #[inline]
     pub fn position(&self, row: usize) -> Option<&str> {
+        self.position_or_kafka_time(row).filter(|text| !text.starts_with(KAFKA_TIME_MARK))
+    }
+
+    #[inline]
+    pub fn position_or_kafka_time(&self, row: usize) -> Option<&str> {
         self.positions.is_valid(row).then(|| self.positions.value(row))
     }
 

@@ -11,11 +11,16 @@
 //! - The time is not that of the log. MySQL stamps a statement when it starts, so a `TRUNCATE` that waits for a
 //!   transaction is logged after rows with later times. A snapshot is stamped by the connector, table by table. The
 //!   places are right.
+//!
+//! A flattened record or a tombstone may have no position. It then gets `~<Kafka's timestamp>`, which serves only to order
+//! one key's records across partitions: a record that is sent again has a new timestamp.
 
 use std::cmp::Ordering;
 
 use crate::ledger::Seen;
 
+/// The first character of a text that holds Kafka's timestamp in place of a position.
+pub const KAFKA_TIME_MARK: char = '~';
 /// Times that differ by less than this prove nothing, since clocks are coarse and can step.
 pub const CLOCK_SLACK_MS: u64 = 2000;
 /// No statement is taken to wait longer than this. It is MariaDB's `lock_wait_timeout`.
@@ -27,19 +32,26 @@ pub struct Position<'a> {
     pub text: &'a str,
     pub place: &'a str,
     pub time_ms: Option<i64>,
+    /// With this, there is neither a place nor a time of the source.
+    pub kafka_ms: Option<i64>,
 }
 
 impl<'a> Position<'a> {
+    #[inline]
     pub fn parse(text: &'a str) -> Self {
-        match text.rsplit_once('@') {
-            Some((place, time)) => Self { text, place, time_ms: time.parse().ok() },
-            None => Self { text, place: text, time_ms: None },
+        if let Some(time) = text.strip_prefix(KAFKA_TIME_MARK) {
+            return Self { text, place: "", time_ms: None, kafka_ms: time.parse().ok() };
+        }
+        // Positions are short, and a plain loop finds the sign sooner than `rsplit_once` has set up its search.
+        match text.bytes().rposition(|byte| byte == b'@') {
+            Some(at) => Self { text, place: &text[..at], time_ms: text[at + 1..].parse().ok(), kafka_ms: None },
+            None => Self { text, place: text, time_ms: None, kafka_ms: None },
         }
     }
 
     /// Whether its place is one number, as PostgreSQL's LSN is.
     pub fn is_lsn(self) -> bool {
-        !self.place.is_empty() && !self.place.contains(':')
+        !self.place.is_empty() && self.place.bytes().all(|byte| byte != b':')
     }
 
     /// The number of its binlog file, if its place is a file, an offset and a row.
@@ -51,7 +63,11 @@ impl<'a> Position<'a> {
     /// `None` unless both have a place.
     pub fn order_by_place(self, other: Position<'_>) -> Option<Ordering> {
         let has_places = !self.place.is_empty() && !other.place.is_empty();
-        has_places.then(|| numbers(self.place).cmp(numbers(other.place)))
+        // Most places that meet are one number each, of the same length.
+        let are_aligned = self.place.len() == other.place.len() && self.is_lsn() && other.is_lsn();
+        has_places.then(|| {
+            if are_aligned { self.place.cmp(other.place) } else { numbers(self.place).cmp(numbers(other.place)) }
+        })
     }
 }
 
@@ -100,6 +116,15 @@ impl Chronology {
         let apart_ms = a_ms.abs_diff(b_ms);
         let places_decide = apart_ms <= CLOCK_SLACK_MS || (apart_ms <= LONGEST_WAIT_MS && self.share_binlog(a, b));
         Some(if places_decide { by_place } else { by_time })
+    }
+
+    /// As [`Self::compare`], but Kafka's timestamp stands in for a missing position.
+    #[inline]
+    pub fn compare_across_partitions(&self, a: Position<'_>, b: Position<'_>) -> Option<Ordering> {
+        if a.kafka_ms.is_none() && b.kafka_ms.is_none() {
+            return self.compare(a, b);
+        }
+        Some(a.kafka_ms.or(a.time_ms)?.cmp(&b.kafka_ms.or(b.time_ms)?))
     }
 
     /// Whether two places are near each other in a binlog that is not known to have started again around them.

@@ -60,9 +60,7 @@ fn without_padding(json: &str) -> String {
 /// What each record was decoded to.
 fn decode(decoder: &Decoder, saved: &[SavedRecord]) -> Vec<(Op, String)> {
     let mut records = Records::default();
-    saved.iter().for_each(|one| {
-        records.push(one.partition, one.offset, one.key.as_deref(), one.value.as_deref(), one.headers.clone())
-    });
+    saved.iter().for_each(|one| records.push(one.as_record()));
     let spell = |part: &Changes, row: usize| {
         let mut text = part.record_keys.value(row).to_string();
         if part.events[row].op == Op::Upsert {

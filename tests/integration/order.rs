@@ -249,3 +249,35 @@ fn a_flattened_record_is_ordered_by_the_position_that_was_added_to_it() {
         lake.expect(&topic, json!([[1, 20]]));
     });
 }
+
+/// A flattened record with no position, which its producer sent at this time. A null row is a tombstone.
+fn send_flat(topic: &mut Topic, partition: i32, sent_ms: i64, id: i64, v: Option<&str>) {
+    let value =
+        v.map(|v| json!({"schema": {"type": "struct", "fields": topic.columns}, "payload": {"id": id, "v": v}}));
+    let key = topic.key(&json!([id]));
+    topic.on(partition).raw(Some(&key), value.map(|value| value.to_string()).as_deref().map(str::as_bytes));
+    topic.records.last_mut().unwrap()["ts"] = (1_790_000_000_000 + sent_ms).into();
+}
+
+#[test]
+fn timestamps_order_records_that_have_no_position_across_partitions() {
+    let mut topic = Topic::new("id:int64 v:string");
+    send_flat(&mut topic, 1, 50, 3, None);
+    send_flat(&mut topic, 1, 60, 1, Some("new"));
+    send_flat(&mut topic, 0, 10, 1, Some("old"));
+    send_flat(&mut topic, 0, 20, 3, Some("deleted"));
+    // Within a partition the offsets decide, whatever the producer's clock does.
+    send_flat(&mut topic, 0, 40, 2, Some("old"));
+    send_flat(&mut topic, 0, 30, 2, Some("new"));
+    Lake::in_any_commits("", |lake| lake.expect(&topic, json!([[1, "new"], [2, "new"]])));
+}
+
+#[test]
+fn two_changes_that_nothing_orders_make_a_dead_letter() {
+    let mut topic = Topic::new("id:int64 v:string");
+    send_flat(&mut topic, 0, 10, 1, Some("a"));
+    send_flat(&mut topic, 0, 10, 2, Some("same"));
+    send_flat(&mut topic, 1, 10, 2, Some("same"));
+    send_flat(&mut topic, 1, 10, 1, Some("b"));
+    Lake::in_any_commits("", |lake| lake.expect_with_letters(&topic, json!([[1, "a"], [2, "same"]]), &[1]));
+}

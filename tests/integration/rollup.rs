@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-use crate::support::{Lake, Topic, decimal};
+use crate::support::{Broker, Daemon, Lake, Topic, decimal};
 
 const ALL: &str = r#"rollup = { n = "sum", x = "sum", least = "min", most = "max", mean = "avg", spread = "var" }"#;
 const COLUMNS: &str = "id:int64 n:int32 x:double least:int64 most:string mean:int32 spread:double last:string";
@@ -146,4 +146,34 @@ fn different_rows_at_one_position_all_count() {
         }
         lake.expect(&topic, json!([[3, "home", 3]]));
     });
+}
+
+#[test]
+fn a_truncate_that_is_read_late_takes_the_earlier_records_out_of_every_sum() {
+    const SUM: &str = r#"rollup = { n = "sum" }"#;
+    let mut topic = Topic::new("id:int64 n:int64");
+    topic.on(1).at(10).upsert(json!([1, 100])).upsert(json!([2, 100]));
+    topic.at(30).upsert(json!([1, 5])).upsert(json!([1, 2]));
+    topic.on(0).at(15).upsert(json!([3, 100])).at(20).truncate().at(40).upsert(json!([3, 1]));
+    let rows = json!([[1, 7], [3, 1]]);
+    Lake::new(SUM).expect(&topic, rows.clone());
+
+    for records in [1, 3] {
+        let lake = Lake::new(&format!("commit_records = {records}\n{SUM}"));
+        // Files cannot be read a second time, as a topic can.
+        lake.ingest(&topic).fails(1, &["run `ingest` again"]);
+        lake.expect(&topic, rows.clone());
+    }
+}
+
+#[test]
+fn a_daemon_counts_again_by_itself_after_a_late_truncate() {
+    let broker = Broker::with_topics(&["t"]);
+    let lake = Lake::new(&broker.config("commit_interval = \"50ms\"\nrollup = { n = \"sum\" }"));
+    let mut topic = Topic::new("id:int64 n:int64");
+    broker.send(topic.on(1).at(10).upsert(json!([1, 100])).at(30).upsert(json!([1, 5])));
+    let _daemon = Daemon::start(&lake);
+    lake.wait_for_rows(json!([[1, 105]]));
+    broker.send(topic.on(0).at(20).truncate());
+    lake.wait_for_rows(json!([[1, 5]]));
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Broker, Daemon, Lake, Monitor, Topic};
+use crate::support::{Broker, Daemon, Lake, Monitor, Topic, field};
 
 /// Row 2 is deleted while the connector is away, and its partition has no row in the second snapshot.
 fn with_a_row_gone() -> Topic {
@@ -95,4 +95,54 @@ fn a_daemon_asks_about_a_snapshot_and_goes_on_once_it_is_answered() {
 #[test]
 fn so_does_a_group() {
     a_daemon_asks_and_goes_on("group = \"g\"\ntransaction_topic = \"transactions\"");
+}
+
+#[test]
+fn a_second_snapshot_of_mongodb_is_known_by_its_offsets() {
+    let mut topic = Topic::new("id:string");
+    for (op, id, mark) in [("r", 1, "true"), ("r", 2, "last"), ("c", 3, "false"), ("r", 1, "true"), ("r", 3, "last")] {
+        let source = json!({"field": "source", "type": "struct", "fields": [field("ts_ms", "int64"), field("snapshot", "string")]});
+        let fields = json!([field("before", "string"), field("after", "string"), source, field("op", "string")]);
+        // A snapshot's rows have no time.
+        let ts_ms = if op == "r" { 0 } else { topic.time_ms };
+        let payload = json!({"before": null, "after": "{}", "source": {"ts_ms": ts_ms, "snapshot": mark}, "op": op});
+        let value = json!({"schema": {"type": "struct", "fields": fields}, "payload": payload});
+        topic.raw(Some(&topic.key(&json!([id.to_string()]))), Some(value.to_string().as_bytes()));
+    }
+    Lake::in_any_commits("", |lake| {
+        lake.ingest(&topic).fails(1, &["lacks 1 of", "--snapshot whole"]);
+        lake.run("answer TABLE --snapshot whole").ok();
+        lake.expect(&topic, json!([["{}", "1"], ["{}", "3"]]));
+    });
+}
+
+/// The first snapshots of two shards, each by a connector of its own. `row` makes a row from its shard and its id.
+fn two_shards(topic: &mut Topic, row: impl Fn(&str, i64) -> serde_json::Value) {
+    for (shard, ids, lsn) in [("a", [1, 2], 100), ("b", [3, 4], 200)] {
+        topic.source_extras["table"] = shard.into();
+        topic.at(lsn).snapshot(&ids.map(|id| (0, row(shard, id))));
+    }
+}
+
+#[test]
+fn a_shards_second_snapshot_removes_only_its_own_rows() {
+    Lake::in_any_commits("snapshots = \"whole\"", |lake| {
+        let mut topic = Topic { key_columns: 2, ..Topic::new("id:int64 __dbz__physicalTableIdentifier:string") };
+        two_shards(&mut topic, |shard, id| json!([id, shard]));
+        lake.expect(&topic, json!([[1, "a"], [2, "a"], [3, "b"], [4, "b"]]));
+        topic.source_extras["table"] = "a".into();
+        lake.expect(topic.at(300).snapshot(&[(0, json!([1, "a"]))]), json!([[1, "a"], [3, "b"], [4, "b"]]));
+    });
+}
+
+#[test]
+fn where_rows_do_not_name_their_shard_no_setting_deletes_them() {
+    Lake::in_any_commits("snapshots = \"whole\"", |lake| {
+        let mut topic = Topic::new("id:int64");
+        two_shards(&mut topic, |_, id| json!([id]));
+        let all = json!([[1], [2], [3], [4]]);
+        lake.expect(&topic, all.clone());
+        lake.ingest(topic.at(300).snapshot(&[(0, json!([3]))])).fails(1, &["lacks 3 of", "every source table"]);
+        assert_eq!(lake.rows(), all);
+    });
 }

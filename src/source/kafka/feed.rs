@@ -9,7 +9,7 @@ use tokio::sync::mpsc::error::TrySendError;
 use super::cluster::Start;
 use super::continuity::{Continuity, Verdict};
 use super::native::{Description, Record};
-use crate::cdc::Records;
+use crate::cdc::{self, Records};
 use crate::error::Error;
 use crate::ledger::{Cursor, LastRecord, Offsets};
 use crate::source::{Message, Outbox, Progress};
@@ -124,7 +124,8 @@ impl Feed {
         } else if record.offset >= partition.next {
             (partition.next, partition.is_at_end) = (record.offset + 1, false);
             partition.continuity.note_record(record.offset, record.epoch, &self.epochs);
-            self.filling.push(record.partition, record.offset, record.key, record.value, record.headers);
+            let Record { partition, offset, timestamp_ms, key, value, ref headers, .. } = record;
+            self.filling.push(cdc::Record { partition, offset, timestamp_ms, key, value, headers, is_marker: false });
         }
         self.filling.bytes() >= chunk_bytes
     }

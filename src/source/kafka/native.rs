@@ -101,6 +101,7 @@ pub struct Record<'a> {
     pub offset: i64,
     /// Of the leader that wrote it. Old record formats have none.
     pub epoch: Option<i32>,
+    pub timestamp_ms: Option<i64>,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub headers: Headers,
@@ -124,6 +125,7 @@ impl Event<'_> {
                             partition: message.partition,
                             offset: message.offset,
                             epoch: Some(c::rd_kafka_message_leader_epoch(message)).filter(|epoch| *epoch >= 0),
+                            timestamp_ms: Some(c::rd_kafka_message_timestamp(message, null_mut())).filter(|&ms| ms > 0),
                             key: bytes(message.key, message.key_len),
                             value: bytes(message.payload, message.len),
                             headers: wanted_headers(message),

@@ -1,5 +1,6 @@
 //! The table's schema after one more run of records.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::names::under_table_names;
@@ -21,13 +22,15 @@ pub struct Follower<'a> {
     pub(super) span: &'a Span<'a>,
     /// Whether any rows come before these.
     pub has_rows: bool,
+    /// About how many do, at least and at most.
+    pub older_rows: RangeInclusive<u64>,
     /// The columns in which older rows are about to get a default.
     pub(super) filled: Vec<String>,
 }
 
 impl<'a> Follower<'a> {
     pub fn new(settings: &'a Settings, table: &Schema, furthest: Option<&'a str>, span: &'a Span<'a>) -> Self {
-        Self { settings, schema: table.clone(), furthest, span, has_rows: true, filled: Vec::new() }
+        Self { settings, schema: table.clone(), furthest, span, has_rows: true, older_rows: 0..=0, filled: Vec::new() }
     }
 
     /// Notes the columns that were renamed, added or dropped, and any new key.

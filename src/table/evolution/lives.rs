@@ -1,7 +1,5 @@
 //! Noting the columns that the source has added, dropped, or dropped and added again.
 
-use arrow::array::AsArray;
-
 use super::names::NewNames;
 use super::{Follower, questions};
 use crate::error::Result;
@@ -34,9 +32,9 @@ impl Follower<'_> {
         for (place, column) in part.schema.columns.iter().enumerate() {
             let Some(declared) = declared.get(column.name.as_str()) else { continue };
             if !stored.has(&column.name) {
-                self.add(column, declared, fill_in(&part, place, declared))?;
+                self.add(column, declared, self.fill_in(&part, place, declared))?;
             } else if self.schema.lineage.is_dropped(&column.name) {
-                self.note_dropped_column(column, fill_in(&part, place, declared))?;
+                self.note_dropped_column(column, self.fill_in(&part, place, declared))?;
                 is_newest &= !self.schema.lineage.is_dropped(&column.name);
             } else {
                 self.note_presence(&column.name);
@@ -200,15 +198,4 @@ impl Follower<'_> {
         }
         Ok(())
     }
-}
-
-/// What a column's default says of older rows.
-///
-/// For a text column, Debezium's stand-in for a function is the empty text. A UUID in the first row gives that away.
-fn fill_in(part: &Changes, place: usize, declared: &SentColumn) -> Fill {
-    let is_uuid =
-        |text: &str| matches!(text.len(), 32 | 36) && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
-    let first = part.rows.column(place).as_string_opt::<i32>().and_then(|texts| texts.iter().flatten().next());
-    let is_generated = declared.fill == Fill::Value(String::new()) && first.is_some_and(is_uuid);
-    if is_generated { Fill::Unknown } else { declared.fill.clone() }
 }

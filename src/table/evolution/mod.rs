@@ -12,6 +12,7 @@
 mod adapt;
 mod carry;
 mod follow;
+mod generated;
 mod keys;
 mod lives;
 mod names;

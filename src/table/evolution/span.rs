@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use crate::schema::SHARD_COLUMN;
 use crate::schema::lineage::Sighting;
 use crate::table::position::{self, Position};
 use crate::table::{Changes, Event, Op};
-
-/// The field that Debezium's router adds to the key when it sends the rows of several tables to one topic.
-const SHARD_COLUMN: &str = "__dbz__physicalTableIdentifier";
 
 /// The span of a run's upserts and deletes, which are the records that carry its shape.
 pub struct Span<'a> {

@@ -48,7 +48,12 @@ impl Writer {
         let mut settled = Ok(0);
         if is_snapshot_read {
             let state = self.settle().await?;
-            settled = self.settle_snapshot(&state, state.settings.snapshots).await;
+            // The setting cannot say that each snapshot is of all shards, and the rows of the others would be deleted.
+            let answer = state
+                .settings
+                .snapshots
+                .filter(|&answer| answer != Snapshots::Whole || !snapshots::mixes_shards(&state));
+            settled = self.settle_snapshot(&state, answer).await;
         }
         self.turn.end(&self.table).await?;
         settled.map(drop)

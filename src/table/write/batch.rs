@@ -13,6 +13,7 @@ use crate::hudi::Instant;
 use crate::hudi::key::{self, KeyCodec, Sortable};
 use crate::schema::{Schema, arrow_schema, conform, meta};
 use crate::table::changes::write_seqno;
+use crate::table::position::Position;
 use crate::table::rows::{KeySet, Keyed, batch_bytes, constant};
 use crate::table::{Changes, Event, Note, Op};
 
@@ -160,6 +161,12 @@ impl Batch {
     pub fn position(&self, at: At) -> Option<&str> {
         let (part, row) = self.locate(at);
         part.position(row)
+    }
+
+    /// Kafka's timestamp, for a row that has no position.
+    pub fn kafka_ms(&self, at: At) -> Option<i64> {
+        let (part, row) = self.locate(at);
+        Position::parse(part.position_or_kafka_time(row)?).kafka_ms
     }
 
     /// The keys of rows that are in key order.

@@ -32,6 +32,8 @@ pub struct Cut {
     /// As in [`Seen`](crate::ledger::Seen), with these parts.
     pub(super) source_table: Option<u32>,
     pub(super) is_routed: bool,
+    /// About how many rows the table has before the parts.
+    pub(super) stored_rows: u64,
 }
 
 pub fn stopped_by(letter: &DeadLetter) -> Error {
@@ -54,6 +56,7 @@ impl Cut {
             sent_cells: 0,
             source_table: seen.source_table,
             is_routed: seen.is_routed,
+            stored_rows: state.slices.values().map(|slice| slice.estimated_rows()).sum(),
         }
     }
 
@@ -147,6 +150,9 @@ impl Cut {
         check_records(settings, &self.schema, part)?;
         let mut follower = Follower::new(settings, &self.schema, self.schema_position.as_deref(), span);
         follower.has_rows = !state.slices.is_empty() || self.parts.iter().any(|part| part.has_row_shape);
+        // Partitions are not read in step, and rolled back inserts use up numbers too.
+        let most_rows = self.stored_rows + self.rows as u64;
+        follower.older_rows = self.stored_rows / 2..=most_rows + most_rows / 3;
         let Some(followed) = follower.follow_columns(part)? else { return Ok(None) };
         let [stored, incoming] = super::rollup::agreed(settings, &follower.schema, &followed.schema);
         follower.schema = stored;

@@ -22,7 +22,8 @@ const TOAST_BYTES: usize = 2000;
 
 /// Notes the columns in which these changes have a large value or a placeholder.
 pub fn observe(seen: &mut Seen, part: &Changes) {
-    let is_of_other_source = part.positions.iter().flatten().next().is_some_and(|text| !Position::parse(text).is_lsn());
+    let is_of_other_source =
+        (0..part.len()).find_map(|row| part.position(row)).is_some_and(|text| !Position::parse(text).is_lsn());
     if is_of_other_source {
         return;
     }

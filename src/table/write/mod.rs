@@ -145,6 +145,7 @@ impl Writer {
                 return Ok(());
             }
             truncate::screen(&state, pending);
+            truncate::put_first(&state, pending, &waiting)?;
             let max_records = stops_after.take().unwrap_or(self.max_records);
             let cut = Cut::of(&state, pending, max_records, self.table.env().memory.batch_bytes())?;
             if self.reshape(&state, &cut).await? {

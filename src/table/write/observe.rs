@@ -7,7 +7,7 @@ use super::snapshots;
 use crate::ledger::Seen;
 use crate::table::position::{CLOCK_SLACK_MS, Chronology, Position};
 use crate::table::state::State;
-use crate::table::{Changes, NO_PARTITION, Op};
+use crate::table::{Changes, Event, NO_PARTITION, Op};
 
 /// What a table has learnt so far. Rows that it got without learning from them, as by adoption, are assumed the worst of.
 pub fn seen_by(state: &State) -> Seen {
@@ -34,32 +34,59 @@ pub fn observe<'a>(before: &'a Seen, records: impl Iterator<Item = (&'a Changes,
     let mut chronology = Chronology::of(&seen);
     let mut furthest: BTreeMap<i32, Position<'_>> =
         before.furthest.iter().map(|(&partition, text)| (partition, Position::parse(text))).collect();
+    let is_from_source = |(&partition, mark): (&i32, &Position<'_>)| partition >= 0 && mark.kafka_ms.is_none();
+    let mut has_positions = furthest.iter().any(is_from_source);
     for (part, row) in records {
         let event = &part.events[row];
         note_source_table(&mut seen, event.source_table);
         note_documents(&mut seen, part, row);
         seen.has_other_keys |= event.has_other_key;
-        let changes_rows = matches!(event.op, Op::Upsert | Op::Delete | Op::Truncate);
-        let Some(position) = part.position(row).filter(|_| changes_rows).map(Position::parse) else { continue };
+        let changes_rows = matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone | Op::Truncate);
+        let Some(text) = part.position_or_kafka_time(row).filter(|_| changes_rows) else { continue };
+        let position = Position::parse(text);
 
+        // Kafka's timestamps mark the partitions' progress only in a topic that has nothing better.
+        if position.kafka_ms.is_some() && has_positions {
+            continue;
+        }
+        if position.kafka_ms.is_none() && !has_positions {
+            furthest.retain(|_, mark| mark.kafka_ms.is_none());
+            has_positions = true;
+        }
         let mark = furthest.get(&event.partition).copied();
-        if mark.is_some_and(|mark| starts_new_binlog(&seen, mark, position)) {
-            seen.restarted_ms = position.time_ms;
+        if has_positions && note_position(&mut seen, &chronology, event, position, mark) {
             chronology = Chronology::of(&seen);
         }
-        let snapshots = seen.snapshots.get_or_insert_default();
-        if snapshots::observe(snapshots, &chronology, event, position.text, mark.is_none()) {
-            chronology = Chronology::of(&seen);
-        }
-        if event.snapshot.is_none() {
-            seen.latest_ms = seen.latest_ms.max(position.time_ms);
-        }
-        if mark.is_none_or(|mark| chronology.compare(position, mark) != Some(Ordering::Less)) {
+        if mark.is_none_or(|mark| chronology.compare_across_partitions(position, mark) != Some(Ordering::Less)) {
             furthest.insert(event.partition, position);
         }
     }
     seen.furthest = furthest.into_iter().map(|(partition, position)| (partition, position.text.into())).collect();
     seen
+}
+
+/// `mark` is the furthest position of the record's partition. Returns true if positions compare differently from now on.
+#[inline]
+fn note_position(
+    seen: &mut Seen,
+    chronology: &Chronology,
+    event: &Event,
+    position: Position<'_>,
+    mark: Option<Position<'_>>,
+) -> bool {
+    let has_restarted = mark.is_some_and(|mark| starts_new_binlog(seen, mark, position));
+    if has_restarted {
+        seen.restarted_ms = position.time_ms;
+    }
+    if event.snapshot.is_none() {
+        seen.latest_ms = seen.latest_ms.max(position.time_ms);
+    }
+    if seen.is_routed {
+        snapshots::observe_shard(seen, chronology, event, position.text);
+    }
+    let snapshots = seen.snapshots.get_or_insert_default();
+    let has_found_first_snapshot = snapshots::observe(snapshots, chronology, event, position.text, mark.is_none());
+    has_restarted || has_found_first_snapshot
 }
 
 pub fn note_source_table(seen: &mut Seen, source_table: u32) {

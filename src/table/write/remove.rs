@@ -29,8 +29,11 @@ impl<'a> StoredAt<'a> {
     }
 }
 
+/// Whether a row of a batch is to go.
+pub type Picks = Arc<dyn Fn(&Keyed, usize) -> bool + Send + Sync>;
+
 pub struct Removal<'a> {
-    pub picks: Arc<dyn Fn(StoredAt<'_>) -> bool + Send + Sync>,
+    pub picks: Picks,
     /// The partition, offset and position that pulls see as the cause.
     pub record: (i32, i64),
     pub position: Option<&'a str>,
@@ -42,7 +45,7 @@ impl Replacement {
         let slices: Vec<Arc<Slice>> = self.based_on.slices.values().cloned().collect();
         let rows = |slice: &Arc<Slice>, is_picked: bool| {
             let picks = removal.picks.clone();
-            let chosen = move |batch: Keyed| batch.filter(|row| picks(StoredAt::of(&batch, row)) == is_picked);
+            let chosen = move |batch: Keyed| batch.filter(|row| picks(&batch, row) == is_picked);
             reader.live(slice).map(move |batch| chosen(batch?)).boxed()
         };
         for slice in slices {

@@ -100,7 +100,7 @@ fn has_passed(seen: &Seen, positions: &Furthest) -> bool {
     let chronology = Chronology::of(seen);
     let Some((_, greatest)) = Leaders::of(&chronology, positions).first else { return false };
     let mut marks = seen.furthest.iter().filter(|(partition, _)| **partition >= 0);
-    marks.all(|(_, mark)| chronology.precedes(Some(greatest.text), Some(mark)))
+    marks.all(|(_, mark)| chronology.compare_across_partitions(greatest, Position::parse(mark)) == Some(Ordering::Less))
 }
 
 /// The two partitions that are furthest, which between them tell the furthest position outside any one partition.
@@ -114,7 +114,8 @@ impl<'a> Leaders<'a> {
         let mut leaders = Self { first: None, second: None };
         for (&partition, text) in furthest {
             let position = Position::parse(text);
-            let is_past = |other: Position<'_>| chronology.compare(position, other) == Some(Ordering::Greater);
+            let is_past =
+                |other: Position<'_>| chronology.compare_across_partitions(position, other) == Some(Ordering::Greater);
             if leaders.first.is_none_or(|(_, first)| is_past(first)) {
                 leaders.second = leaders.first.replace((partition, position)).map(|(_, former)| former);
             } else if leaders.second.is_none_or(is_past) {
@@ -159,7 +160,7 @@ impl<'a> Suspects<'a> {
         let own = (!self.is_scattered).then_some(event.partition);
         let Some((furthest, position)) = self.stored.outside(own).zip(position) else { return false };
         let position = Position::parse(position);
-        let is_reached = |mark: Position<'_>| match self.chronology.compare(position, mark) {
+        let is_reached = |mark: Position<'_>| match self.chronology.compare_across_partitions(position, mark) {
             Some(Ordering::Less) => true,
             // All rows of a snapshot share a position, and have different keys.
             Some(Ordering::Equal) => event.snapshot.is_none(),

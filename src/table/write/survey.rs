@@ -74,7 +74,8 @@ impl<'a> Sorting<'a> {
                     let is_needy = event.needs_old_row()
                         || scene.doubtful_nulls(batch, at).next().is_some()
                         || may_meet_displaced_row(batch, scene, at)
-                        || suspects.may_be_late(event, part.position(row), || key::hash(batch.record_key(at)));
+                        || suspects
+                            .may_be_late(event, part.position_or_kafka_time(row), || key::hash(batch.record_key(at)));
                     sorting.add(batch, at, is_needy);
                     if let Some(delete) = event.note.as_ref().and_then(|_| batch.former_key(at)) {
                         sorting.add(batch, delete, true);

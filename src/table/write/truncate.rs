@@ -3,21 +3,25 @@
 //! A truncate has no key, so it lands in any partition, and again in any if the connector sends it again. Rows from after
 //! it may have been read before it, and rows from before it may still be waiting. So positions say which rows it removes,
 //! and the table remembers the latest truncate for the rows that are still to come.
+//!
+//! A rollup cannot take a sum apart again. So its truncate goes ahead of the other partitions' records, and if later ones
+//! have been counted already, the table goes back and counts them anew.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Writer;
 use super::observe::{note_source_table, observe, seen_by};
-use super::remove::{Removal, StoredAt};
-use crate::error::Result;
-use crate::ledger::Truncate;
+use super::progress;
+use super::remove::{Picks, Removal, StoredAt};
+use crate::error::{Error, Result};
+use crate::hudi::Instant;
+use crate::ledger::{Cursor, SideFiles, Truncate};
+use crate::schema::SHARD_COLUMN;
 use crate::table::position::Chronology;
 use crate::table::state::State;
 use crate::table::{Changes, Op};
-
-/// The key field that `ByLogicalTableRouter` adds, to keep the rows of its source tables apart.
-const SHARD_COLUMN: &str = "__dbz__physicalTableIdentifier";
 
 /// Whether the source wrote a change before the truncate. `None` if they have no positions to tell.
 pub fn is_before(chronology: &Chronology, change: StoredAt<'_>, truncate: &Truncate) -> Option<bool> {
@@ -64,6 +68,32 @@ pub fn screen(state: &State, pending: &mut [Changes]) {
     }
 }
 
+/// In a rollup: moves the partition of the latest truncate ahead of the others, unless it is one of those that wait.
+pub fn put_first(state: &State, pending: &mut Vec<Changes>, waiting: &BTreeSet<i32>) -> Result<()> {
+    if state.settings.rollup.is_empty() {
+        return Ok(());
+    }
+    let chronology = Chronology::of(&state.cursor.seen());
+    let records =
+        pending.iter().flat_map(|part| (0..part.len()).map(move |row| (&part.events[row], part.position(row))));
+    let truncates = records.filter(|(event, _)| event.op == Op::Truncate);
+    let latest = truncates.reduce(|a, b| if chronology.precedes(a.1, b.1) { b } else { a });
+    let Some(first) = latest.map(|(event, _)| event.partition).filter(|first| !waiting.contains(first)) else {
+        return Ok(());
+    };
+    let partitions = pending.iter().flat_map(|part| &part.events).map(|event| event.partition);
+    let others = partitions.filter(|&partition| partition != first).collect();
+    progress::move_to_back(pending, &others)
+}
+
+/// Whether a table at this cursor has read a change from after the truncate, in another partition.
+fn is_past(cursor: &Cursor, chronology: &Chronology, truncate: &Truncate) -> bool {
+    let seen = cursor.seen();
+    let mut others =
+        seen.furthest.iter().filter(|(partition, _)| **partition >= 0 && **partition != truncate.partition);
+    others.any(|(_, furthest)| chronology.precedes(truncate.position.as_deref(), Some(furthest)))
+}
+
 impl Writer {
     /// Commits the truncate that is the first of these records.
     pub(super) async fn truncate(&mut self, state: &Arc<State>, record: &Changes) -> Result<()> {
@@ -73,9 +103,16 @@ impl Writer {
             Truncate { partition: event.partition, offset: event.offset, position: position.map(String::from) };
         let seen = observe(&seen_by(state), [(record, 0)].into_iter());
         let chronology = Chronology::of(&seen);
+        let latest = state.cursor.truncate.as_ref().and_then(|latest| latest.position.as_deref());
+        let is_new = latest.is_none() || chronology.precedes(latest, position);
+        // A group commits in the order of the source's transactions, and cannot go back alone.
+        let is_lone_rollup = !state.settings.rollup.is_empty() && state.settings.group.is_none();
+        if is_lone_rollup && is_new && is_past(&state.cursor, &chronology, &truncate) {
+            return self.count_again(state, &chronology, truncate).await;
+        }
+
         let (mut cursor, offsets) = self.origin.advance(state, [(record, 0)].into_iter());
         self.origin.remember(&mut cursor, seen);
-        let latest = state.cursor.truncate.as_ref().and_then(|latest| latest.position.as_deref());
         if !chronology.precedes(position, latest) {
             cursor.truncate = Some(truncate.clone());
         }
@@ -83,8 +120,38 @@ impl Writer {
         let mut replacement = self.begin_replacement(state, &state.schema).await?;
         replacement.commit.cursor = cursor;
         replacement.commit.offsets = offsets;
-        let picks = Arc::new(move |row: StoredAt<'_>| is_before(&chronology, row, &truncate).unwrap_or(true));
+        let picks: Picks =
+            Arc::new(move |rows, row| is_before(&chronology, StoredAt::of(rows, row), &truncate).unwrap_or(true));
         replacement.remove_rows(Removal { picks, record: (event.partition, event.offset), position }).await?;
+        self.replace(replacement).await
+    }
+
+    /// Empties a rollup, and moves its offsets back to its last commit that had nothing from after the truncate. The table
+    /// now knows of the truncate, so of the records that it reads again only the later ones count.
+    async fn count_again(&mut self, state: &Arc<State>, chronology: &Chronology, truncate: Truncate) -> Result<()> {
+        let commits = self.table.commits_after(state, Instant::EARLIEST).await?;
+        let Some(then) = commits.iter().rfind(|commit| !is_past(&commit.cursor, chronology, &truncate)) else {
+            return Err(Error::input(format!(
+                "partition {} offset {}: it truncates the source, but the `rollup` has counted later records, and its \
+                 history no longer says which; load the topic into a new table",
+                truncate.partition, truncate.offset
+            )));
+        };
+        tracing::info!(table = state.settings.name, "counting the records since a truncate again, as it was read late");
+        let mut replacement = self.begin_replacement(state, &state.schema).await?;
+        let cause = (truncate.partition, truncate.offset);
+        let position = truncate.position.as_deref();
+        replacement.remove_rows(Removal { picks: Arc::new(|_, _| true), record: cause, position }).await?;
+
+        let dead_letters =
+            state.side.dead_letters.iter().filter(|file| file.instant <= then.instant).cloned().collect();
+        replacement.commit.side_files = Some(SideFiles { dead_letters, ..SideFiles::default() });
+        replacement.commit.cursor = Cursor {
+            seeks: state.cursor.seeks + 1,
+            schema_position: state.cursor.schema_position.clone(),
+            truncate: Some(truncate),
+            ..then.cursor.clone()
+        };
         self.replace(replacement).await
     }
 }

@@ -124,3 +124,22 @@ fn avro_has_defaults_too() {
     lake.expect(&topic, json!([[1, 3, "1.50", null], [2, 5, "0.01", null]]));
     lake.ingest(topic.raw(None, Some(&[0, 0, 0, 0, 5, 6, 0, 10, 2, 1, 0, 2]))).fails(1, &["--fill-null code"]);
 }
+
+#[test]
+fn a_serial_is_told_from_a_default_of_zero_by_its_first_values() {
+    let with_new_column = |op: &str, rows: &[[i64; 2]]| {
+        let mut topic = Topic::new("id:int64");
+        (1..=6).for_each(|id| _ = topic.event("c", json!([id])));
+        define_last(topic.alter("id:int64 n:int32"), json!({"optional": false, "default": 0}));
+        rows.iter().for_each(|row| _ = topic.event(op, json!(row)));
+        topic
+    };
+    for serial in [with_new_column("c", &[[7, 7], [8, 8]]), with_new_column("u", &[[2, 3]])] {
+        Lake::in_any_commits("", |lake| lake.ingest(&serial).fails(1, &["--fill-null n", "--fill n=VALUE"]));
+    }
+    for rows in [&[[7, 0]][..], &[[7, 500]], &[[7, 7], [8, 0]], &[[7, 7], [8, 7]]] {
+        let lake = Lake::new("");
+        lake.ingest(&with_new_column("c", rows)).ok();
+        assert_eq!(lake.rows()[0], json!([1, 0]), "{rows:?}");
+    }
+}

@@ -72,7 +72,7 @@ async fn twenty_thousand_commits_leave_a_table_no_larger_and_no_slower() {
         };
         let mut records = Records::default();
         for record in topic.records.drain(..).map(|record| SavedRecord::parse(record.to_string().as_bytes()).unwrap()) {
-            records.push(0, record.offset, record.key.as_deref(), record.value.as_deref(), Vec::new());
+            records.push(record.as_record());
         }
         let before = calls();
         writer.commit(&mut decoder.decode(&records).unwrap(), Force::No, &mut Committed::default()).await.unwrap();

@@ -105,7 +105,7 @@ impl World {
         let record =
             SavedRecord::parse(topic.upsert(json!([key, "north", secret(key), decimal(1)])).lines().as_bytes())?;
         let mut records = Records::default();
-        records.push(-1, 0, record.key.as_deref(), record.value.as_deref(), Vec::new());
+        records.push(SavedRecord { partition: -1, ..record }.as_record());
         let rows = Decoder::new(table.state().settings.clone(), None, None)?.decode(&records)?;
         let mut writer = Writer::for_batches(table);
         loop {

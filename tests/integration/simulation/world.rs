@@ -280,13 +280,7 @@ impl World {
             for record in
                 self.model.records[partition as usize].iter().filter(|record| record.offset >= next).take(count)
             {
-                records.push(
-                    partition,
-                    record.offset,
-                    record.key.as_deref(),
-                    record.value.as_deref(),
-                    record.headers.clone(),
-                );
+                records.push(record.as_record());
                 read_to.insert(partition, record.offset + 1);
             }
         }

@@ -19,12 +19,31 @@ impl Sequence<'_> {
         let doubt = self.batch.event(at).note.as_ref().and_then(|note| note.key_doubt.as_ref());
         let live_row = before.filter(|&before| self.is_live(before));
         match (doubt, live_row) {
+            _ if before.is_some_and(|before| self.has_no_order(at, before)) => Verdict::Refuse(
+                "another partition has a different change to its key, with the same timestamp, and neither has a position; \
+                 add the source's position with `add.fields`, or set `ordering_field`"
+                    .into(),
+            ),
             (Some(KeyDoubt::NullPart), _) => self.check_key_with_null(at, live_row),
             (Some(KeyDoubt::Configured(identity)), Some(row)) if !self.scene.state.settings.reads_stored_rows() => {
                 self.check_configured_key(at, row, identity, attempt)
             }
             _ => Verdict::Apply,
         }
+    }
+
+    /// Whether nothing shows which of two different changes to a key is the later.
+    fn has_no_order(&self, at: At, before: At) -> bool {
+        let are_alike = || match (self.is_live(at), self.is_live(before)) {
+            (true, true) => self.agree(at, before, 0..self.batch.schema.columns.len()),
+            (is_row, was_row) => is_row == was_row,
+        };
+        let other_partition = self.batch.event(before).partition;
+        other_partition >= 0
+            && other_partition != self.batch.event(at).partition
+            && !self.scene.state.settings.reads_stored_rows()
+            && self.order_by_kafka_time(at, before) == Some(Ordering::Equal)
+            && !are_alike()
     }
 
     fn check_key_with_null(&self, at: At, live_row: Option<At>) -> Verdict {

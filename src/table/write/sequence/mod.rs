@@ -327,7 +327,7 @@ impl<'a> Sequence<'a> {
                 || self.scene.chronology.precedes_in_log(self.batch.position(at), self.batch.position(before));
             return if self.scene.is_replay { new.offset < old.offset } else { is_scattered && is_sent_again() };
         }
-        match self.order(at, before) {
+        match self.order(at, before).or_else(|| self.order_by_kafka_time(at, before)) {
             // Both halves of a key change have one position, and the delete is the first.
             Some(Ordering::Equal) => new.gives_up_key && self.is_live(before),
             Some(order) => order == Ordering::Less,
@@ -363,6 +363,11 @@ impl<'a> Sequence<'a> {
 
     fn order(&self, a: At, b: At) -> Option<Ordering> {
         self.scene.chronology.order(self.batch.position(a), self.batch.position(b))
+    }
+
+    /// `None` unless both have Kafka's timestamp in place of a position.
+    fn order_by_kafka_time(&self, a: At, b: At) -> Option<Ordering> {
+        Some(self.batch.kafka_ms(a)?.cmp(&self.batch.kafka_ms(b)?))
     }
 
     fn time_ms(&self, at: At) -> Option<i64> {
