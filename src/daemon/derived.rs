@@ -41,7 +41,7 @@ pub(super) async fn check(daemon: &Shared, engine: &Arc<Engine>) -> Result<()> {
             && let Err(error) = derived.check(engine, &daemon.config).await
             && !error.is_transient()
         {
-            return Err(Error::config(error.without_values()).within(format!("table {}", derived.settings.name)));
+            return Err(Error::config(error.without_values()).in_table(&derived.settings.name));
         }
     }
     Ok(())

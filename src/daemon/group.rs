@@ -109,11 +109,9 @@ pub(super) async fn keep(
 }
 
 impl<'a> Life<'a> {
-    /// Shows a failure on the cards of all the tables. Its commands are for the table that the error begins with.
+    /// Shows a failure on the cards of all the tables. Its commands are for the table at fault.
     async fn fail(&mut self, error: Error, is_bounded: bool) -> Error {
-        let message = error.to_string();
-        let is_named = |name: &str| message.starts_with(&format!("table {name}: "));
-        let at_fault = match self.opened.iter_mut().find(|supervisor| is_named(supervisor.table_name())) {
+        let at_fault = match self.opened.iter_mut().find(|supervisor| error.table() == Some(supervisor.table_name())) {
             Some(supervisor) => Some(supervisor.fail(error.clone(), is_bounded).await),
             None => None,
         };
@@ -162,7 +160,7 @@ impl<'a> Life<'a> {
                         group.add_table(table.clone(), supervisor.config, supervisor.decoder_for(&table)?, subscription);
                         Ok(true)
                     });
-                    let added = added.map_err(|error| error.within(format!("table {}", supervisor.table_name())));
+                    let added = added.map_err(|error| error.in_table(supervisor.table_name()));
                     self.opened.extend((!matches!(added, Ok(false))).then_some(supervisor));
                     added?;
                     if self.has_skipped && group.tables().iter().any(|table| table.state().cursor.boundaries.is_empty()) {

@@ -66,7 +66,7 @@ impl Shared {
         let Some(settings) = self.config.table_for(topic).map(|table| table.settings(topic)) else { return Ok(None) };
         let Some(table) = Table::find(&self.warehouse.child(&settings.name)?, &self.env).await? else {
             let fits = State::default().settings_after(&settings);
-            return fits.map(|_| None).map_err(|error| error.within(format!("table {}", settings.name)));
+            return fits.map(|_| None).map_err(|error| error.in_table(&settings.name));
         };
         let (state, place) = (table.state(), format!("table {}", settings.name));
         if settings.group != state.settings.group {

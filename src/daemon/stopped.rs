@@ -16,7 +16,7 @@ use super::Shared;
 use super::board::{Attempt, Card, Phase};
 use super::remedy::Stop;
 use crate::config::{Config, TableConfig};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Remedy, Result};
 use crate::hudi::Instant;
 use crate::ledger::{OWN_FOLDER, Offsets};
 use crate::storage::{PARALLEL_REQUESTS, Storage};
@@ -86,6 +86,7 @@ impl Hurdle {
 pub(super) struct Note {
     /// It quotes no value, and its commands have the word TABLE.
     pub reason: String,
+    pub remedies: Vec<Remedy>,
     pub hurdle: Hurdle,
     pub behind_since_ms: Option<i64>,
     /// After a flood of bad records: the table is not tried while its [`circumstances`] are these.
@@ -110,11 +111,15 @@ impl Note {
         table.storage().put(&note_path(), serde_json::to_vec(self).map_err(Error::internal)?).await
     }
 
+    pub fn error(&self) -> Error {
+        Error::input(&self.reason).with_remedies(self.remedies.clone())
+    }
+
     /// Shows the stop of an earlier process on a card that has nothing newer to show.
     pub fn show_on(&self, card: &Card, location: &str) {
         let mut status = card.status();
         if matches!(status.phase, Phase::Starting) {
-            status.phase = Phase::Stopped(Stop::at(Error::input(&self.reason), location));
+            status.phase = Phase::Stopped(Stop::at(self.error(), location));
             status.hurdle = self.hurdle.clone();
             status.behind_since_ms = self.behind_since_ms;
         }

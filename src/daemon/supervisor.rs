@@ -13,7 +13,7 @@ use super::stopped::{self, Mending, Note, StopLog};
 use crate::cdc::Decoder;
 use crate::config::{Settings, TableConfig};
 use crate::env::{Backoff, lock};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Cause, Error, ErrorKind, Remedy, Result};
 use crate::hive::Following;
 use crate::ingest::{self, Ending};
 use crate::ledger::Cursor;
@@ -212,7 +212,7 @@ impl<'a> Supervisor<'a> {
         let Some(note) = Note::read(table.storage()).await? else { return Ok(()) };
         note.show_on(card, &self.location());
         if note.holds_while == Some(stopped::circumstances(&self.daemon.config, self.config, &table.state())) {
-            return Err(Error::input(note.reason));
+            return Err(note.error());
         }
         Ok(())
     }
@@ -251,8 +251,8 @@ impl<'a> Supervisor<'a> {
         }
         let card = self.card();
         // Files may be mended before the next `ingest`, which is harmless to try if this one has made no dead letter.
-        let holds =
-            error.is_flood() && (self.topic.can_rewind() || card.meter.dead_letters.get() > self.dead_letters_at_start);
+        let holds = error.cause() == Some(Cause::BadRecords)
+            && (self.topic.can_rewind() || card.meter.dead_letters.get() > self.dead_letters_at_start);
         let error = match &self.table {
             Some(table) if holds => with_way_to_go_on(error, &table.state().cursor),
             _ => error,
@@ -275,6 +275,7 @@ impl<'a> Supervisor<'a> {
             let behind_since_ms = card.status().behind_since_ms;
             let note = Note {
                 reason: error.without_values().to_string(),
+                remedies: error.remedies().to_vec(),
                 hurdle,
                 behind_since_ms,
                 holds_while: holds.then(|| stopped::circumstances(&self.daemon.config, self.config, &table.state())),
@@ -329,11 +330,11 @@ pub(super) fn needs_whole_topic(table: &TableConfig, cursor: &Cursor) -> bool {
 
 /// A seek to where the table stands changes nothing, but for saying that the cause has been mended.
 fn with_way_to_go_on(flood: Error, cursor: &Cursor) -> Error {
-    let place = match cursor.offsets.first_key_value() {
-        Some((partition, offset)) => format!("--to {partition}:{offset}"),
-        None => "--earliest".into(),
+    let seek = match cursor.offsets.first_key_value() {
+        Some((&partition, &offset)) => Remedy::seek_to([(partition, offset)]),
+        None => Remedy::seek_to_earliest(),
     };
-    flood.reworded(|message| {
-        format!("{message}; it stays stopped until its settings change, or `varved seek TABLE {place}` tries again")
-    })
+    flood
+        .reworded(|message| format!("{message}; it stays stopped until its settings change, or {seek} tries again"))
+        .with_remedies([seek])
 }

@@ -154,7 +154,7 @@ async fn check_topic(daemon: &Shared, kafka: &Kafka, topic: &dyn Topic) -> Resul
 async fn check_next_records(daemon: &Shared, topic: &dyn Topic, state: &State) -> Result<bool> {
     let Some(config) = daemon.config.table_for(topic.name()) else { return Ok(false) };
     let settings = Arc::new(state.settings_after(&config.settings(topic.name()))?);
-    let unfit = |cause: &dyn Display| Error::config(cause).within(format!("table {}", settings.name));
+    let unfit = |cause: &dyn Display| Error::config(cause).in_table(&settings.name);
     let decoder =
         Decoder::new(settings.clone(), config.hash_key.as_ref(), daemon.registry.clone())?.knowing(&state.schema);
     let mut subscription = topic.peek(&state.cursor).await?;

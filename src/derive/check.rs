@@ -15,7 +15,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 
 use crate::error::{Error, Result};
-use crate::query::{self, Statement};
+use crate::query::{self, Statement, from_datafusion};
 use crate::schema::META_COLUMNS;
 
 /// Aggregates whose results follow the order of their rows.
@@ -36,7 +36,7 @@ pub fn checked(sql: &str) -> Result<(Statement, BTreeSet<String>)> {
     if let ControlFlow::Break(reason) = query.visit(&mut Check) {
         return Err(refusal(reason));
     }
-    let (tables, _) = resolve_table_references(&statements[0], true)?;
+    let (tables, _) = resolve_table_references(&statements[0], true).map_err(from_datafusion)?;
     if tables.is_empty() {
         return Err(refusal("it reads no table"));
     }

@@ -17,7 +17,7 @@ use crate::env::{Memory, Reservation};
 use crate::error::{Error, Result};
 use crate::hudi::key::KeyCodec;
 use crate::ingest::check_rows;
-use crate::query::{Session, failure_on_a_row, stored_batch};
+use crate::query::{Session, failure_on_a_row, from_datafusion, stored_batch};
 use crate::schema::{Kind, Schema};
 use crate::table::{Batches, Changes, Event, NO_PARTITION, Op};
 
@@ -52,7 +52,14 @@ impl Diff {
             LogicalPlanBuilder::from(plan).project(columns.chain([lit(is_stored).alias(IS_STORED)]))
         };
         let order: Vec<Expr> = schema.key.iter().map(String::as_str).chain([IS_STORED]).map(column_named).collect();
-        let both = tagged(wanted, false)?.union(tagged(stored, true)?.build()?)?.sort_by(order)?.build()?;
+        let both = tagged(wanted, false)
+            .map_err(from_datafusion)?
+            .union(tagged(stored, true).map_err(from_datafusion)?.build().map_err(from_datafusion)?)
+            .map_err(from_datafusion)?
+            .sort_by(order)
+            .map_err(from_datafusion)?
+            .build()
+            .map_err(from_datafusion)?;
         Ok(Self { sorted: session.batches(both).await?, carried: None, schema, settings })
     }
 

@@ -19,7 +19,7 @@ use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use crate::config::{Config, Settings, TableConfig};
 use crate::error::{Error, Result};
 use crate::maintain::erase::erase_copies;
-use crate::query::{Engine, Provider, Statement, view_in};
+use crate::query::{Engine, Provider, Statement, from_datafusion, view_in};
 use crate::table::state::State;
 use crate::table::write::Writer;
 use crate::table::{Selection, View};
@@ -42,14 +42,13 @@ impl Derived {
         let (mut left, mut ordered) = (Vec::new(), Vec::new());
         for (table, sql) in config.tables.iter().filter_map(|table| Some((table, table.sql.as_ref()?))) {
             let settings = table.settings("");
-            let (statement, sources) =
-                check::checked(sql).map_err(|error| error.within(format!("table {}", settings.name)))?;
+            let (statement, sources) = check::checked(sql).map_err(|error| error.in_table(&settings.name))?;
             left.push(Self { config: table.clone(), settings, statement, sources });
         }
         while let Some(first) = left.first() {
             let Some(ready) = left.iter().position(|table| left.iter().all(|other| !table.reads(other))) else {
                 let circle = "it reads itself, or tables that read each other";
-                return Err(check::refusal(circle).within(format!("table {}", first.settings.name)));
+                return Err(check::refusal(circle).in_table(&first.settings.name));
             };
             ordered.push(left.remove(ready));
         }
@@ -139,7 +138,10 @@ impl Derived {
     async fn update(&self, engine: &Engine, plan: &Plan, writer: &mut Writer, narrows: bool) -> Result<()> {
         let (state, (name, table)) = (writer.settle().await?, engine.table(&self.settings.name).await?);
         let stored = Provider::new(name, table.scan(state.clone(), Selection::default()).await?, &BTreeSet::new());
-        let stored = LogicalPlanBuilder::scan("stored", provider_as_source(Arc::new(stored)), None)?.build()?;
+        let stored = LogicalPlanBuilder::scan("stored", provider_as_source(Arc::new(stored)), None)
+            .map_err(from_datafusion)?
+            .build()
+            .map_err(from_datafusion)?;
         let both = [plan.shaped(&state.schema)?, stored];
         let both = if narrows { narrow(engine, plan, &state, both).await? } else { Some(both) };
 

@@ -16,7 +16,7 @@ use super::key::{self, Columns};
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::ledger::Derivation;
-use crate::query::{Access, Engine, Provider, Session, Statement, columns_of, in_sql};
+use crate::query::{Access, Engine, Provider, Session, Statement, columns_of, from_datafusion, in_sql, to_datafusion};
 use crate::schema::{Column, Kind, Schema, stored_name};
 use crate::table::{Scan, Selection};
 
@@ -46,7 +46,7 @@ pub fn reading(plan: LogicalPlan, scans: &Scans) -> Result<LogicalPlan> {
         }
         Ok(Transformed::yes(LogicalPlan::TableScan(scan)))
     };
-    Ok(plan.transform_up_with_subqueries(fix)?.data)
+    Ok(plan.transform_up_with_subqueries(fix).map_err(from_datafusion)?.data)
 }
 
 pub fn column_named(name: &str) -> Expr {
@@ -138,7 +138,11 @@ impl Plan {
             .filter(|rule| rule.name() != "common_sub_expression_eliminate")
             .cloned()
             .collect();
-        Ok(SessionStateBuilder::new_from_existing(state).with_optimizer_rules(rules).build().optimize(plan)?)
+        Ok(SessionStateBuilder::new_from_existing(state)
+            .with_optimizer_rules(rules)
+            .build()
+            .optimize(plan)
+            .map_err(from_datafusion)?)
     }
 
     /// A table's columns, less those that the query no longer has in that type or a wider one.
@@ -167,23 +171,35 @@ impl Plan {
                 .schema
                 .index_of(&column.name)
                 .ok_or_else(|| Error::conflict("the table's columns were changed"))?;
-            Ok(Expr::Column(selected[at].clone()).cast_to(&in_sql(&column.kind), schema)?.alias(&column.name))
+            Ok(Expr::Column(selected[at].clone())
+                .cast_to(&in_sql(&column.kind), schema)
+                .map_err(from_datafusion)?
+                .alias(&column.name))
         };
         let values: Vec<Expr> = table.columns.iter().map(value).collect::<Result<_>>()?;
-        Ok(LogicalPlanBuilder::from(self.query.clone()).project(values)?.build()?)
+        Ok(LogicalPlanBuilder::from(self.query.clone())
+            .project(values)
+            .map_err(from_datafusion)?
+            .build()
+            .map_err(from_datafusion)?)
     }
 }
 
 pub fn sources_of(query: &LogicalPlan) -> Result<Scans> {
     let mut sources = Scans::new();
-    query.apply_with_subqueries(|node| {
-        if let LogicalPlan::TableScan(scan) = node {
-            let Some(table) = provider_of(scan).filter(|table| table.scan.selection == Selection::default()) else {
-                return Err(refusal(format!("`{}` is no table whose changes can be followed", scan.table_name)).into());
-            };
-            sources.insert(table.name, table.scan);
-        }
-        Ok(TreeNodeRecursion::Continue)
-    })?;
+    query
+        .apply_with_subqueries(|node| {
+            if let LogicalPlan::TableScan(scan) = node {
+                let Some(table) = provider_of(scan).filter(|table| table.scan.selection == Selection::default()) else {
+                    return Err(to_datafusion(refusal(format!(
+                        "`{}` is no table whose changes can be followed",
+                        scan.table_name
+                    ))));
+                };
+                sources.insert(table.name, table.scan);
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })
+        .map_err(from_datafusion)?;
     Ok(sources)
 }

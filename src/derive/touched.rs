@@ -19,7 +19,7 @@ use futures::{FutureExt, TryStreamExt};
 use super::plan::{Plan, Scans, column_named, provider_of, reading};
 use crate::error::{Error, Result};
 use crate::ledger::Derivation;
-use crate::query::{Among, Provider};
+use crate::query::{Among, Provider, from_datafusion, to_datafusion};
 use crate::schema::conform_array;
 use crate::table::Selection;
 use crate::table::rows::batch_bytes;
@@ -48,27 +48,32 @@ pub fn can_narrow(expression: &Expr, schema: &DFSchema) -> bool {
 /// Only the rows in which the expressions have some of these values.
 pub fn narrowed(plan: &LogicalPlan, expressions: &[Expr], values: &Values) -> Result<LogicalPlan> {
     let column = |(at, expression): (usize, &Expr)| {
-        let of = expression.get_type(plan.schema())?;
+        let of = expression.get_type(plan.schema()).map_err(from_datafusion)?;
         let parts: Vec<ArrayRef> =
             values.iter().map(|batch| conform_array(batch.column(at), &of)).collect::<Result<_>>()?;
         Ok(concat(&parts.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
     };
     let columns: Vec<ArrayRef> = expressions.iter().enumerate().map(column).collect::<Result<_>>()?;
-    let mut tests = vec![Among::filter(expressions.to_vec(), columns.clone())?];
+    let mut tests = vec![Among::filter(expressions.to_vec(), columns.clone()).map_err(from_datafusion)?];
     // A test of one column can sink into one side of a join.
     for (expression, column) in expressions.iter().zip(columns).filter(|_| expressions.len() > 1) {
-        tests.push(Among::filter(vec![expression.clone()], vec![column])?);
+        tests.push(Among::filter(vec![expression.clone()], vec![column]).map_err(from_datafusion)?);
     }
     Ok(LogicalPlanBuilder::from(plan.clone())
-        .filter(conjunction(tests).ok_or_else(|| too_wide("no column"))?)?
-        .build()?)
+        .filter(conjunction(tests).ok_or_else(|| too_wide("no column"))?)
+        .map_err(from_datafusion)?
+        .build()
+        .map_err(from_datafusion)?)
 }
 
 /// Expressions over a node's columns, with what those stand for in its input. `None` if one has no such meaning.
 fn lowered(expressions: &[Expr], node: &LogicalPlan, meanings: &[Expr]) -> Option<Vec<Expr>> {
     let lower = |expression: Expr| match &expression {
         Expr::Column(column) => {
-            let meaning = meanings.get(node.schema().index_of_column(column)?).ok_or_else(|| too_wide("no meaning"))?;
+            let meaning = meanings
+                .get(node.schema().index_of_column(column)?)
+                .ok_or_else(|| too_wide("no meaning"))
+                .map_err(to_datafusion)?;
             Ok(Transformed::yes(meaning.clone().unalias_nested().data))
         }
         _ => Ok(Transformed::no(expression)),
@@ -142,12 +147,16 @@ impl<'a> Touched<'a> {
             LogicalPlanBuilder::scan(scan.table_name.clone(), provider_as_source(Arc::new(table)), None)?.build()
         };
         let key: Vec<Expr> = pull.state.schema.key.iter().map(|name| column_named(name)).collect();
-        let keys =
-            self.collect(all_of(Provider::new(table.name.clone(), pull.clone(), &BTreeSet::new()))?, &key).await?;
+        let keys = self
+            .collect(
+                all_of(Provider::new(table.name.clone(), pull.clone(), &BTreeSet::new())).map_err(from_datafusion)?,
+                &key,
+            )
+            .await?;
         if keys.is_empty() {
             return Ok(keys);
         }
-        self.before_and_now(narrowed(&all_of(table)?, &key, &keys)?, expressions).await
+        self.before_and_now(narrowed(&all_of(table).map_err(from_datafusion)?, &key, &keys)?, expressions).await
     }
 
     /// The groups that have a changed row are worked out whole.
@@ -207,7 +216,13 @@ impl<'a> Touched<'a> {
     async fn collect(&self, plan: LogicalPlan, expressions: &[Expr]) -> Result<Values> {
         let named =
             expressions.iter().enumerate().map(|(at, expression)| expression.clone().alias(format!("_varved_{at}")));
-        let plan = LogicalPlanBuilder::from(plan).project(named)?.distinct()?.build()?;
+        let plan = LogicalPlanBuilder::from(plan)
+            .project(named)
+            .map_err(from_datafusion)?
+            .distinct()
+            .map_err(from_datafusion)?
+            .build()
+            .map_err(from_datafusion)?;
         let (mut batches, mut values, mut bytes) = (self.plan.session.batches(plan).await?, Values::new(), 0);
         while let Some(batch) = batches.try_next().await? {
             const SET_ENTRY_BYTES: usize = 64;

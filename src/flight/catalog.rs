@@ -19,17 +19,17 @@ pub async fn answer(engine: &Engine, command: Command) -> Result<RecordBatch> {
         Command::CommandGetCatalogs(asked) => {
             let mut rows = asked.into_builder();
             rows.append(CATALOG);
-            rows.build()?
+            rows.build().map_err(Error::input)?
         }
         Command::CommandGetDbSchemas(asked) => {
             let mut rows = asked.into_builder();
             rows.append(CATALOG, SCHEMA);
-            rows.build()?
+            rows.build().map_err(Error::input)?
         }
         Command::CommandGetTableTypes(asked) => {
             let mut rows = asked.into_builder();
             rows.append(TABLE_TYPE);
-            rows.build()?
+            rows.build().map_err(Error::input)?
         }
         Command::CommandGetTables(asked) => {
             let (pattern, mut rows) = (asked.table_name_filter_pattern.clone(), asked.into_builder());
@@ -45,16 +45,20 @@ pub async fn answer(engine: &Engine, command: Command) -> Result<RecordBatch> {
                         opened => opened?.1.state().schema.own_columns(),
                     },
                 };
-                rows.append(CATALOG, SCHEMA, name, TABLE_TYPE, &sql_schema(&columns))?;
+                rows.append(CATALOG, SCHEMA, name, TABLE_TYPE, &sql_schema(&columns)).map_err(Error::input)?;
             }
-            rows.build()?
+            rows.build().map_err(Error::input)?
         }
         Command::CommandGetPrimaryKeys(asked) => primary_keys(engine, &asked.table).await?,
         Command::CommandGetImportedKeys(_)
         | Command::CommandGetExportedKeys(_)
         | Command::CommandGetCrossReference(_) => no_foreign_keys(),
-        Command::CommandGetSqlInfo(asked) => asked.into_builder(&sql_info::all().build()?).build()?,
-        Command::CommandGetXdbcTypeInfo(asked) => asked.into_builder(&types().build()?).build()?,
+        Command::CommandGetSqlInfo(asked) => {
+            asked.into_builder(&sql_info::all().build().map_err(Error::input)?).build().map_err(Error::input)?
+        }
+        Command::CommandGetXdbcTypeInfo(asked) => {
+            asked.into_builder(&types().build().map_err(Error::input)?).build().map_err(Error::input)?
+        }
         other => {
             return Err(Error::input(format!("this server is read-only, and does not answer {}", other.type_url())));
         }

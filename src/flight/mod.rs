@@ -26,8 +26,8 @@ use tonic::{Code, Status};
 
 use crate::config::{Config, FlightConfig};
 use crate::env::Listener;
-use crate::error::{Error, ErrorKind, Result, with_causes};
-use crate::query::{Engine, NO_TABLE};
+use crate::error::{Cause, Error, ErrorKind, Result, with_causes};
+use crate::query::Engine;
 use locations::Locations;
 use service::Service;
 use streams::Streams;
@@ -90,23 +90,15 @@ pub fn serve(
     Ok(())
 }
 
-impl From<Error> for Status {
-    fn from(error: Error) -> Self {
-        let code = match error.kind() {
-            ErrorKind::Input if error.to_string().starts_with(NO_TABLE) => Code::NotFound,
-            ErrorKind::Config | ErrorKind::Input => Code::InvalidArgument,
-            ErrorKind::Unavailable | ErrorKind::Conflict => Code::Unavailable,
-            ErrorKind::Expired => Code::OutOfRange,
-            ErrorKind::Damaged => Code::DataLoss,
-            ErrorKind::Internal => Code::Internal,
-        };
-        // It travels in a header, and clients drop a long one.
-        Self::new(code, error.to_string().chars().take(1000).collect::<String>())
-    }
-}
-
-impl From<arrow_flight::error::FlightError> for Error {
-    fn from(error: arrow_flight::error::FlightError) -> Self {
-        Self::input(error)
-    }
+fn to_status(error: Error) -> Status {
+    let code = match error.kind() {
+        _ if error.cause() == Some(Cause::NoSuchTable) => Code::NotFound,
+        ErrorKind::Config | ErrorKind::Input => Code::InvalidArgument,
+        ErrorKind::Unavailable | ErrorKind::Conflict => Code::Unavailable,
+        ErrorKind::Expired => Code::OutOfRange,
+        ErrorKind::Damaged => Code::DataLoss,
+        _ => Code::Internal,
+    };
+    // The message travels in a header, and clients drop a long one.
+    Status::new(code, error.to_string().chars().take(1000).collect::<String>())
 }

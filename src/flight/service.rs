@@ -18,8 +18,8 @@ use arrow_flight::{
 };
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt, future, stream};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt, future};
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -27,7 +27,7 @@ use super::sql::Query;
 use super::streams::{Answer, Streams};
 use super::tables::Tables;
 use super::ticket::Ticket;
-use super::{auth, catalog, session};
+use super::{auth, catalog, session, to_status};
 use crate::error::{Error, Result};
 use crate::query::Engine;
 
@@ -130,10 +130,10 @@ impl FlightService for Service {
 
     async fn list_flights(&self, _request: Request<Criteria>) -> Reply<Self::ListFlightsStream> {
         let mut infos = Vec::new();
-        for name in self.engine.table_names().await? {
+        for name in self.engine.table_names().await.map_err(to_status)? {
             match self.tables.listed(name.clone()).await {
                 Err(error) if !error.is_transient() => tracing::warn!("Flight does not list {name}: {error}"),
-                listed => infos.push(listed?),
+                listed => infos.push(listed.map_err(to_status)?),
             }
         }
         Ok(items(infos))
@@ -142,10 +142,11 @@ impl FlightService for Service {
     async fn get_flight_info(&self, request: Request<FlightDescriptor>) -> Reply<FlightInfo> {
         let descriptor = request.into_inner();
         if descriptor.cmd.is_empty() {
-            return Ok(self.tables.info(descriptor.path).await?.into());
+            return Ok(self.tables.info(descriptor.path).await.map_err(to_status)?.into());
         }
-        let (schema, ticket) = self.plan(&descriptor.cmd).await?;
-        let info = FlightInfo { schema: ipc(&schema)?, ..FlightInfo::new() }.with_descriptor(descriptor);
+        let (schema, ticket) = self.plan(&descriptor.cmd).await.map_err(to_status)?;
+        let info =
+            FlightInfo { schema: ipc(&schema).map_err(to_status)?, ..FlightInfo::new() }.with_descriptor(descriptor);
         Ok(info.with_endpoint(FlightEndpoint::new().with_ticket(ticket)).into())
     }
 
@@ -155,12 +156,16 @@ impl FlightService for Service {
 
     async fn get_schema(&self, request: Request<FlightDescriptor>) -> Reply<SchemaResult> {
         let FlightDescriptor { cmd, path, .. } = request.into_inner();
-        let schema = if cmd.is_empty() { self.tables.schema(&path).await? } else { self.plan(&cmd).await?.0 };
-        Ok(SchemaResult { schema: ipc(&schema)? }.into())
+        let schema = if cmd.is_empty() {
+            self.tables.schema(&path).await.map_err(to_status)?
+        } else {
+            self.plan(&cmd).await.map_err(to_status)?.0
+        };
+        Ok(SchemaResult { schema: ipc(&schema).map_err(to_status)? }.into())
     }
 
     async fn do_get(&self, request: Request<arrow_flight::Ticket>) -> Reply<Self::DoGetStream> {
-        Ok(self.streams.clone().send(self.answer(&request.get_ref().ticket).await?).into())
+        Ok(self.streams.clone().send(self.answer(&request.get_ref().ticket).await.map_err(to_status)?).into())
     }
 
     /// It takes only the parameters of a prepared statement.
@@ -180,9 +185,17 @@ impl FlightService for Service {
         });
         let messages =
             limited.try_filter(|message| future::ready(!message.data_header.is_empty())).map_err(FlightError::from);
-        let rows: Vec<_> =
-            FlightRecordBatchStream::new_from_flight_data(messages).try_collect().await.map_err(Error::from)?;
-        let handle = Query::from_handle(&asked.prepared_statement_handle)?.bound(&rows)?.handle()?;
+        let rows: Vec<_> = FlightRecordBatchStream::new_from_flight_data(messages)
+            .try_collect()
+            .await
+            .map_err(Error::input)
+            .map_err(to_status)?;
+        let handle = Query::from_handle(&asked.prepared_statement_handle)
+            .map_err(to_status)?
+            .bound(&rows)
+            .map_err(to_status)?
+            .handle()
+            .map_err(to_status)?;
         let bound = DoPutPreparedStatementResult { prepared_statement_handle: Some(handle.into()) };
         Ok(items(vec![PutResult { app_metadata: bound.encode_to_vec().into() }]))
     }
@@ -194,9 +207,9 @@ impl FlightService for Service {
     async fn do_action(&self, request: Request<Action>) -> Reply<Self::DoActionStream> {
         let Action { r#type, body } = request.into_inner();
         match r#type.as_str() {
-            PREPARE => Ok(items(vec![arrow_flight::Result::new(self.prepare(&body).await?)])),
+            PREPARE => Ok(items(vec![arrow_flight::Result::new(self.prepare(&body).await.map_err(to_status)?)])),
             CLOSE => Ok(items(Vec::new())),
-            SET_OPTIONS => Ok(items(vec![arrow_flight::Result::new(session::set_options(&body)?)])),
+            SET_OPTIONS => Ok(items(vec![arrow_flight::Result::new(session::set_options(&body).map_err(to_status)?)])),
             GET_OPTIONS => Ok(items(vec![arrow_flight::Result::new(session::options())])),
             CLOSE_SESSION => Ok(items(vec![arrow_flight::Result::new(session::close())])),
             _ => Err(Status::unimplemented("this server has no such action; ListActions names those that it has")),

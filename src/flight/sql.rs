@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout};
 
 use super::streams::Answer;
 use crate::error::{Error, Result};
-use crate::query::{self, Access, Engine, Session, columns_of, sql_schema};
+use crate::query::{self, Access, Engine, Session, columns_of, from_datafusion, sql_schema};
 use crate::table::Batches;
 
 /// A syntax tree takes some hundred times the memory of its text.
@@ -45,7 +45,13 @@ fn with_values(plan: &LogicalPlan, parameters: Vec<ScalarValue>) -> Result<Logic
     }
     let parameters: Vec<ScalarValue> = parameters.into_iter().map(in_microseconds).collect::<Result<_>>()?;
     let retyped = |node: LogicalPlan| node.recompute_schema().map(Transformed::yes);
-    Ok(plan.clone().with_param_values(parameters)?.transform_up_with_subqueries(retyped)?.data)
+    Ok(plan
+        .clone()
+        .with_param_values(parameters)
+        .map_err(from_datafusion)?
+        .transform_up_with_subqueries(retyped)
+        .map_err(from_datafusion)?
+        .data)
 }
 
 /// JDBC's driver writes milliseconds into a parameter, whatever unit that has.
@@ -61,9 +67,9 @@ fn as_offered(of: DataType) -> DataType {
 fn in_microseconds(parameter: ScalarValue) -> Result<ScalarValue> {
     Ok(match parameter.data_type() {
         DataType::Timestamp(TimeUnit::Second | TimeUnit::Millisecond, zone) => {
-            parameter.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, zone))?
+            parameter.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, zone)).map_err(from_datafusion)?
         }
-        DataType::Time32(_) => parameter.cast_to(&DataType::Time64(TimeUnit::Microsecond))?,
+        DataType::Time32(_) => parameter.cast_to(&DataType::Time64(TimeUnit::Microsecond)).map_err(from_datafusion)?,
         _ => parameter,
     })
 }
@@ -120,7 +126,8 @@ impl Query {
                         .columns()
                         .iter()
                         .map(|array| ScalarValue::try_from_array(array, row))
-                        .collect::<Result<_, _>>()?,
+                        .collect::<Result<_, _>>()
+                        .map_err(from_datafusion)?,
                 );
             }
         }
@@ -164,7 +171,8 @@ impl Planned {
                 Field::new(name, of.map_or(DataType::Utf8, as_offered), true),
             )
         };
-        let fields: BTreeMap<_, _> = self.plan.get_parameter_types()?.into_iter().map(field).collect();
+        let fields: BTreeMap<_, _> =
+            self.plan.get_parameter_types().map_err(from_datafusion)?.into_iter().map(field).collect();
         Ok(Schema::new(fields.into_values().collect::<Vec<_>>()))
     }
 }

@@ -10,14 +10,15 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use arrow::ipc::writer::{DictionaryTracker, IpcDataGenerator, IpcWriteOptions};
 use arrow_flight::{FlightData, SchemaAsIpc};
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+use super::to_status;
 use crate::error::{Error, Result};
 use crate::schema::conform_array;
 use crate::table::Batches;
@@ -82,7 +83,7 @@ impl Streams {
         let next = |(mut receiver, mut task): (mpsc::Receiver<FlightData>, JoinSet<Result<()>>)| async move {
             let item = match receiver.recv().await {
                 Some(message) => Ok(message),
-                None => Err(task.join_next().await?.map_err(Error::internal).flatten().err()?.into()),
+                None => Err(to_status(task.join_next().await?.map_err(Error::internal).flatten().err()?)),
             };
             Some((item, (receiver, task)))
         };

@@ -113,7 +113,7 @@ impl Keeper {
             match outcome {
                 Ok(Ok(())) => {}
                 Ok(Err(error)) => {
-                    failures.push(error.within(format!("table {}", slot.name)));
+                    failures.push(error.in_table(&slot.name));
                     wasted += began.elapsed();
                 }
                 Err(outage) => return vec![outage],

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::error::Error;
+use crate::error::{Cause, Error, Remedy};
 use crate::table::write::Committed;
 use crate::table::{Changes, Op};
 
@@ -35,10 +35,11 @@ impl Health {
             self.bad.push_back((self.records, self.events));
             while self.bad.pop_front_if(|(number, _)| *number + WINDOW <= self.records).is_some() {}
             if self.bad.len() >= TOO_MANY {
-                let error = Error::flood(format!(
+                let error = Error::input(format!(
                     "{TOO_MANY} of its last {WINDOW} records are bad, such as {}",
                     note.letter.describe()
-                ));
+                ))
+                .with_cause(Cause::BadRecords);
                 return Some(Verdict { error, events: end + 1 - self.bad[0].1 });
             }
         }
@@ -54,9 +55,10 @@ impl Health {
         }
         let (records, dead_letters) = std::mem::take(&mut self.committed);
         (dead_letters * WINDOW as usize >= records * TOO_MANY).then(|| {
-            Error::flood(format!(
-                "{dead_letters} of its last {records} records are bad; `varved dead-letters list TABLE` says why"
-            ))
+            let list = Remedy::inquiry("dead-letters list");
+            Error::input(format!("{dead_letters} of its last {records} records are bad; {list} says why"))
+                .with_cause(Cause::BadRecords)
+                .with_remedies([list])
         })
     }
 }

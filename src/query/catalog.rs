@@ -9,9 +9,9 @@ use datafusion::catalog::{MemorySchemaProvider, SchemaProvider, TableProvider};
 use datafusion::error::Result as SqlResult;
 use datafusion::logical_expr::TableType;
 
-use super::Engine;
 use super::provider::Provider;
 use super::syntax::{self, Setting};
+use super::{Engine, to_datafusion};
 use crate::env::lock;
 use crate::error::{Error, Result};
 use crate::hudi::Instant;
@@ -158,7 +158,7 @@ impl SchemaProvider for Catalog {
                 tracing::warn!("information_schema leaves out {name}: {error}");
                 None
             }
-            found => found?,
+            found => found.map_err(to_datafusion)?,
         };
         let Some((stored_name, scan)) = found else { return Ok(None) };
         let meta = lock(&self.sources.statement).meta.clone();

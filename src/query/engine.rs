@@ -8,25 +8,24 @@ use std::sync::{Arc, Mutex};
 use datafusion::execution::memory_pool::MemoryPool;
 use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStoreRegistry};
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
-use futures::stream::BoxStream;
-use futures::{StreamExt, stream};
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
 use object_store::ObjectStore;
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use url::Url;
 
-use super::Access;
 use super::limits::STACK_BYTES;
 use super::pool::Pool;
+use super::{Access, from_datafusion, to_datafusion};
 use crate::config::is_plain_name;
 use crate::env::{Env, lock};
-use crate::error::{Error, Result};
+use crate::error::{Cause, Error, Result};
 use crate::storage::Storage;
 use crate::table::Table;
 
 /// How the error for an unknown table begins. Flight gives it a status of its own.
-pub const NO_TABLE: &str = "the warehouse has no table";
 
 pub struct Engine {
     pub warehouse: Storage,
@@ -69,7 +68,7 @@ impl Engine {
         let files_at_once = (self.memory_bytes >> 22).clamp(2, 32);
         let builder =
             RuntimeEnvBuilder::new().with_memory_pool(self.pool.clone()).with_max_spill_merge_fan_in(files_at_once);
-        Ok(builder.with_object_store_registry(Arc::new(stores)).build_arc()?)
+        Ok(builder.with_object_store_registry(Arc::new(stores)).build_arc().map_err(from_datafusion)?)
     }
 
     /// The names of the warehouse's tables, sorted.
@@ -115,7 +114,7 @@ impl Engine {
         let nearest =
             self.table_names().await.unwrap_or_default().into_iter().max_by_key(|known| likeness(name, known));
         let hint = nearest.map_or("it has none at all".into(), |known| format!("the nearest name is `{known}`"));
-        Error::input(format!("{NO_TABLE} `{name}`; {hint}"))
+        Error::input(format!("the warehouse has no table `{name}`; {hint}")).with_cause(Cause::NoSuchTable)
     }
 
     async fn open(&self, name: &str) -> Result<Option<Table>> {
@@ -208,10 +207,10 @@ impl ObjectStoreRegistry for Stores {
 
     fn get_store(&self, url: &Url) -> datafusion::error::Result<Arc<dyn ObjectStore>> {
         if self.access != Access::Local {
-            return Err(Error::input("files cannot be reached from here").into());
+            return Err(to_datafusion(Error::input("files cannot be reached from here")));
         }
         self.known.get_store(url).or_else(|_| {
-            let store = Storage::open(url.as_str(), &BTreeMap::new())?.store();
+            let store = Storage::open(url.as_str(), &BTreeMap::new()).map_err(to_datafusion)?.store();
             self.known.register_store(url, store.clone());
             Ok(store)
         })

@@ -19,6 +19,7 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 
 use super::syntax::visit;
+use super::{from_datafusion, to_datafusion};
 use crate::error::{Error, Result};
 use crate::schema::foreign::is_deeper_than;
 
@@ -51,7 +52,7 @@ fn too_deep_a_type() -> Error {
 pub fn parse(text: &str) -> Result<Vec<Statement>> {
     let stack_bytes = STACK_BYTES + most_signs(text)? * STACK_BYTES_PER_SIGN;
     let parse_and_measure = || {
-        let mut statements = Vec::from(DFParser::parse_sql(text)?);
+        let mut statements = Vec::from(DFParser::parse_sql(text).map_err(from_datafusion)?);
         for statement in &mut statements {
             visit(statement, &mut Tree::default())?;
         }
@@ -254,9 +255,10 @@ impl VisitorMut for Tree {
 pub fn check_types(plan: &LogicalPlan) -> Result<()> {
     plan.apply_with_subqueries(|node| {
         if node.schema().fields().iter().any(|field| is_deeper_than(field.data_type(), MAX_TYPE_DEPTH)) {
-            return Err(too_deep_a_type().into());
+            return Err(to_datafusion(too_deep_a_type()));
         }
         Ok(TreeNodeRecursion::Continue)
-    })?;
+    })
+    .map_err(from_datafusion)?;
     Ok(())
 }

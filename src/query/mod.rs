@@ -5,6 +5,7 @@
 
 mod catalog;
 mod engine;
+mod errors;
 mod limits;
 mod pool;
 mod provider;
@@ -29,11 +30,13 @@ use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Cause, Error, Result};
 use crate::table::{Batches, Rows};
 use catalog::Catalog;
 pub use catalog::{CATALOG, SCHEMA};
-pub use engine::{Engine, NO_TABLE};
+pub use engine::Engine;
+use errors::without_values;
+pub use errors::{failure_on_a_row, from_datafusion, to_datafusion};
 pub use limits::{MAX_JOINED_TABLES, parse};
 pub use provider::Provider;
 pub use pushdown::Among;
@@ -72,7 +75,7 @@ impl Session {
         // Each sort sets this much aside in each partition, whether or not it spills.
         options.execution.sort_spill_reservation_bytes = engine.memory_bytes / 64 / options.execution.target_partitions;
         let (catalog, schemas) = (Arc::new(Catalog::new(engine.clone())), MemoryCatalogProvider::new());
-        schemas.register_schema(SCHEMA, catalog.clone())?;
+        schemas.register_schema(SCHEMA, catalog.clone()).map_err(from_datafusion)?;
         let context = SessionContext::new_with_config_rt(config, engine.resources(access)?);
         context.register_catalog(CATALOG, Arc::new(schemas));
         if access == Access::Remote {
@@ -95,7 +98,7 @@ impl Session {
             remote::check_statement(&statement)?;
         }
         let (state, meta) = (self.state(), syntax::adapt(&mut statement)?);
-        let references = state.resolve_table_references(&statement)?;
+        let references = state.resolve_table_references(&statement).map_err(from_datafusion)?;
         let named: Vec<&str> = references.iter().map(|reference| reference.table()).collect();
         let is_query = is_query(&statement);
         let mut stored = Vec::new();
@@ -108,12 +111,12 @@ impl Session {
         let lists_tables = references.iter().any(|reference| reference.schema() == Some("information_schema"));
         self.catalog.begin(meta, &named, lists_tables).await?;
         let plan = match state.statement_to_plan(statement).await {
-            Err(error) => return Err(self.catalog.explain(error.into()).await),
+            Err(error) => return Err(self.catalog.explain(from_datafusion(error)).await),
             Ok(plan) if is_query => wildcards::hide_from_result(plan, &unselected)?,
             Ok(plan) => plan,
         };
         limits::check_types(&plan)?;
-        let plan = times::compare_in_microseconds(plan)?;
+        let plan = times::compare_in_microseconds(plan).map_err(from_datafusion)?;
         if self.access != Access::Local {
             remote::check_plan(&plan)?;
         }
@@ -134,7 +137,7 @@ impl Session {
     /// `None` if the statement has no rows to show.
     pub async fn execute(&mut self, statement: Statement) -> Result<Option<Rows>> {
         let Some(plan) = self.plan(statement).await? else { return Ok(None) };
-        let plan = self.context.execute_logical_plan(plan).await?.into_unoptimized_plan();
+        let plan = self.context.execute_logical_plan(plan).await.map_err(from_datafusion)?.into_unoptimized_plan();
         if plan.schema().fields().is_empty() { Ok(None) } else { self.rows(plan).await.map(Some) }
     }
 
@@ -152,7 +155,9 @@ impl Session {
     /// In SQL's types. A query that runs out of memory before its first row is tried again in thriftier ways.
     pub async fn batches(&self, plan: LogicalPlan) -> Result<Batches> {
         let plan = match self.access {
-            Access::Remote => SizeLimit::within(self.engine.memory_bytes).apply_to_plan(plan)?,
+            Access::Remote => {
+                SizeLimit::within(self.engine.memory_bytes).apply_to_plan(plan).map_err(from_datafusion)?
+            }
             Access::Local | Access::Derived => plan,
         };
         let (mut state, mut batch_rows) = (self.state(), THRIFTY_BATCH_ROWS.into_iter());
@@ -160,10 +165,11 @@ impl Session {
             let (first, rest) =
                 self.engine.stream(started(state.clone(), plan.clone(), self.access)).into_future().await;
             match first.transpose() {
-                Err(error) if error.to_string().starts_with(OUT_OF_MEMORY) => {
+                Err(error) if error.cause() == Some(Cause::OutOfMemory) => {
                     let config = state.config().clone().with_batch_size(batch_rows.next().ok_or(error)?);
                     // A join by hashing cannot spill. One by sorting is chosen only where there are two partitions.
-                    let joins = plan.exists(|node| Ok(matches!(node, LogicalPlan::Join(_))))?;
+                    let joins =
+                        plan.exists(|node| Ok(matches!(node, LogicalPlan::Join(_)))).map_err(from_datafusion)?;
                     *state.config_mut() = config
                         .with_target_partitions(1 + usize::from(joins))
                         .set_bool("datafusion.optimizer.prefer_hash_join", false);
@@ -186,51 +192,10 @@ fn started(state: SessionState, plan: LogicalPlan, access: Access) -> Batches {
         execute_stream(physical.transform_up(yielding)?.data, state.task_ctx())
     };
     let batches = stream::once(start).map_ok(|batches: SendableRecordBatchStream| batches).try_flatten();
-    batches.map_err(move |error| if access == Access::Derived { without_values(error) } else { error.into() }).boxed()
-}
-
-/// DataFusion's and Arrow's messages quote the value that they failed on, so only the kind of failure is told.
-fn without_values(error: DataFusionError) -> Error {
-    let cause = match error.find_root() {
-        DataFusionError::External(inner) if inner.is::<Error>() => return error.into(),
-        DataFusionError::ResourcesExhausted(_) | DataFusionError::IoError(_) => return error.into(),
-        DataFusionError::ArrowError(inner, _) => match **inner {
-            ArrowError::CastError(_) | ArrowError::ParseError(_) => "a value cannot be cast",
-            ArrowError::DivideByZero => "it divides by zero",
-            ArrowError::ArithmeticOverflow(_) => "a number overflows",
-            _ => "a value cannot be computed",
-        },
-        _ => "a value cannot be computed",
-    };
-    failure_on_a_row(cause)
-}
-
-/// A derived table's error that tells no value, but how to see it.
-pub fn failure_on_a_row(cause: &str) -> Error {
-    Error::input(format!("its query fails, since {cause}; run the query with `varved sql` to see the value"))
+    batches
+        .map_err(move |error| if access == Access::Derived { without_values(error) } else { from_datafusion(error) })
+        .boxed()
 }
 
 /// A sort must hold a few batches at once, however wide their rows are.
 const THRIFTY_BATCH_ROWS: [usize; 2] = [1024, 32];
-const OUT_OF_MEMORY: &str = "the query needs more memory than its share of the budget";
-
-impl From<DataFusionError> for Error {
-    fn from(error: DataFusionError) -> Self {
-        match error.find_root() {
-            DataFusionError::External(inner) => inner.downcast_ref().cloned().unwrap_or_else(|| Self::input(inner)),
-            DataFusionError::ResourcesExhausted(cause) => {
-                tracing::debug!("{cause}");
-                Self::input(format!("{OUT_OF_MEMORY}; raise `memory`"))
-            }
-            DataFusionError::SQL(cause, _) => Self::input(cause),
-            root @ DataFusionError::Internal(_) => Self::new(ErrorKind::Internal, root.message()),
-            root => Self::input(root.message()),
-        }
-    }
-}
-
-impl From<Error> for DataFusionError {
-    fn from(error: Error) -> Self {
-        Self::External(Box::new(error))
-    }
-}

@@ -24,7 +24,7 @@ use datafusion::physical_plan::{
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::catalog::Sources;
-use super::{pushdown, results};
+use super::{pushdown, results, to_datafusion};
 use crate::error::Error;
 use crate::schema::{META_COLUMNS, arrow_schema, conform};
 use crate::table::{Part, Scan, Wanted};
@@ -84,7 +84,13 @@ impl TableProvider for Provider {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let scan = match &self.follows {
             Some((sources, name)) => {
-                sources.scan(name).await?.ok_or_else(|| Error::input(format!("the table `{name}` is gone")))?.1
+                sources
+                    .scan(name)
+                    .await
+                    .map_err(to_datafusion)?
+                    .ok_or_else(|| Error::input(format!("the table `{name}` is gone")))
+                    .map_err(to_datafusion)?
+                    .1
             }
             None => self.scan.clone(),
         };
@@ -176,7 +182,7 @@ impl ExecutionPlan for ScanExec {
         let batches = self.scan.read(parts, self.wanted.clone()).map(move |batch| conform(&batch?, &schema));
         let most = context.session_config().batch_size();
         let batches = batches.map_ok(move |batch| stream::iter(pieces(batch, most))).try_flatten();
-        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches.err_into())))
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches.map_err(to_datafusion))))
     }
 
     fn statistics_from_inputs(&self, _inputs: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Arc<Statistics>> {

@@ -5,7 +5,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::prelude::SQLOptions;
 use datafusion::sql::sqlparser::ast;
 
-use super::Statement;
+use super::{Statement, from_datafusion, to_datafusion};
 use crate::error::{Error, Result};
 
 /// These make a value of any size from a few bytes. Here they are refused before the query runs; `sizes` limits the rest.
@@ -49,21 +49,21 @@ pub fn check_plan(plan: &LogicalPlan) -> Result<()> {
         Expr::ScalarFunction(call)
             if is_repeater(expression)? && call.args.iter().any(|inner| inner.exists(is_repeater).unwrap_or(true)) =>
         {
-            Err(Error::input(format!("on this server, {}() cannot be nested", call.name())).into())
+            Err(to_datafusion(Error::input(format!("on this server, {}() cannot be nested", call.name()))))
         }
         Expr::ScalarFunction(call) if REPEATERS.iter().chain(&SERIES).any(|name| *name == call.name()) => {
             let counts = if REPEATERS.contains(&call.name()) { call.args.get(1..2) } else { call.args.get(..) };
             match counts.unwrap_or_default().iter().all(is_small) {
                 true => Ok(TreeNodeRecursion::Continue),
-                false => Err(Error::input(format!(
+                false => Err(to_datafusion(Error::input(format!(
                     "on this server, {}() takes only written numbers up to {MAX_COUNT}",
                     call.name()
-                ))
-                .into()),
+                )))),
             }
         }
         _ => Ok(TreeNodeRecursion::Continue),
     };
-    plan.apply_with_subqueries(|node| node.apply_expressions(|expression| expression.apply(check)))?;
+    plan.apply_with_subqueries(|node| node.apply_expressions(|expression| expression.apply(check)))
+        .map_err(from_datafusion)?;
     Ok(())
 }

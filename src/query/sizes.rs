@@ -20,8 +20,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::prelude::SessionContext;
 
-use super::OUT_OF_MEMORY;
-use crate::error::Error;
+use super::errors::{out_of_memory, to_datafusion};
 
 const MIN_LIMIT_BYTES: usize = 16 << 20;
 /// DataFusion's default.
@@ -170,7 +169,7 @@ impl SizeLimit {
 
     fn passed(self) -> DataFusionError {
         let limit_mib = self.bytes >> 20;
-        Error::input(format!("{OUT_OF_MEMORY}: an expression may build at most {limit_mib} MiB at once")).into()
+        to_datafusion(out_of_memory(&format!("an expression may build at most {limit_mib} MiB at once")))
     }
 }
 

@@ -9,6 +9,7 @@ use datafusion::sql::sqlparser::ast::{
     VisitorMut,
 };
 
+use super::from_datafusion;
 use super::syntax::{Statement, folded, selection_in, visit};
 use crate::error::{Error, Result};
 use crate::schema::{CHANGE_COLUMN, META_COLUMNS};
@@ -35,7 +36,11 @@ pub fn hide_from_result(plan: LogicalPlan, unselected: &BTreeSet<String>) -> Res
     if shown.len() == all {
         Ok(plan)
     } else {
-        Ok(LogicalPlanBuilder::from(plan).project(shown.into_iter().map(Expr::Column))?.build()?)
+        Ok(LogicalPlanBuilder::from(plan)
+            .project(shown.into_iter().map(Expr::Column))
+            .map_err(from_datafusion)?
+            .build()
+            .map_err(from_datafusion)?)
     }
 }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Storage;
 use crate::env::Call;
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 use crate::schema::text::write_hex;
 
 pub const CHUNK_BYTES: usize = 256 << 10;
@@ -185,7 +185,9 @@ impl FileReader {
 
     /// An error that names the file.
     pub fn damaged(&self, cause: impl std::fmt::Display) -> Error {
-        Error::damaged(format!("{} {cause}; run `varved verify`", self.storage.locate(&self.file.path)))
+        let verify = Remedy::new("verify", &[]);
+        Error::damaged(format!("{} {cause}; run {verify}", self.storage.locate(&self.file.path)))
+            .with_remedies([verify])
             .naming_file(&self.file.path)
     }
 

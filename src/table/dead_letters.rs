@@ -6,7 +6,7 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::Table;
-use crate::error::{Error, Result, defused};
+use crate::error::{Error, Result};
 use crate::hudi::Instant;
 use crate::ledger::DataFile;
 use crate::storage::Upload;
@@ -61,7 +61,7 @@ impl DeadLetter {
 
     /// Where it is in Kafka, and what is wrong.
     pub(crate) fn describe(&self) -> String {
-        format!("{} partition {} offset {}: {}", self.topic, self.partition, self.offset, defused(&self.reason))
+        format!("{} partition {} offset {}: {}", self.topic, self.partition, self.offset, self.reason)
     }
 
     fn to_line(&self) -> Result<Vec<u8>> {

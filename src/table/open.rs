@@ -13,7 +13,7 @@ use super::state::State;
 use super::{Inner, Table};
 use crate::config::Settings;
 use crate::env::Env;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Remedy, Result};
 use crate::hudi::properties;
 use crate::ledger::{self, Change, Entry, Floor, Forward, Home, Site, TableChange};
 use crate::storage::Storage;
@@ -48,9 +48,11 @@ impl Table {
             // A rival may be making the table right now, and its entries come before its properties.
             if storage.size(properties::PATH).await?.is_some() && Self::find(&storage, &env).await?.is_none() {
                 let location = storage.location();
+                let adopt = Remedy::new("adopt", &[]);
                 return Err(Error::input(format!(
-                    "{location} holds a Hudi table that varved did not write; `varved adopt` it, or choose another `name`"
-                )));
+                    "{location} holds a Hudi table that varved did not write; run {adopt}, or choose another `name`"
+                ))
+                .with_remedies([adopt]));
             }
             Self::require_free_place(&storage, &env).await?;
             Home::settle(&storage, &env, settings.group.as_deref()).await?;
@@ -166,10 +168,12 @@ impl Table {
                     }
                     _ if table.state().is_handed_back => {
                         table.publish_head().await?;
-                        return Err(Error::input(format!(
-                            "{} has been handed back to Spark; `varved adopt` takes it over again",
+                        let adopt = Remedy::new("adopt", &[]);
+                        let message = format!(
+                            "{} has been handed back to Spark; {adopt} takes it over again",
                             storage.location()
-                        )));
+                        );
+                        return Err(Error::input(message).with_remedies([adopt]));
                     }
                     _ if table.is_made() => return table.require_no_lost_commit().await.map(|()| table),
                     _ => return Ok(table),

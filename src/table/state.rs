@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::layout;
 use crate::config::{CompactOn, Settings};
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 use crate::hudi::Instant;
 use crate::ledger::{
     Archive, Change, Commit, Consumer, Counted, Cursor, DataFile, Entry, Erasure, Floor, GroupFile, Lease, Owners,
@@ -354,7 +354,9 @@ impl State {
 
     pub fn require_no_redirect(&self) -> Result<()> {
         let unfinished = |Redirect { to, .. }: &Redirect| {
-            Error::input(format!("a redirect to {to} is unfinished; finish it, or run `varved redirect cancel`"))
+            let cancel = Remedy::new("redirect cancel", &[]);
+            Error::input(format!("a redirect to {to} is unfinished; finish it, or run {cancel}"))
+                .with_remedies([cancel])
         };
         self.redirect.as_ref().map(unfinished).map_or(Ok(()), Err)
     }

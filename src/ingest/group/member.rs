@@ -45,7 +45,7 @@ fn is_within(ends: &Ends, event: &Event) -> bool {
 
 impl Member {
     pub fn blamed(&self, error: Error) -> Error {
-        error.within(format!("table {}", self.table.state().settings.name))
+        error.in_table(&self.table.state().settings.name)
     }
 
     /// Whether its records must be read again, from what is stored now.

@@ -9,14 +9,13 @@ use tokio::sync::Semaphore;
 
 use super::native::{self, Content, Creations, Description, Descriptions, Queue};
 use crate::env::lock;
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 use crate::ledger::{Cursor, Offsets};
 use crate::table::write::Origin;
 
 const TIMEOUT: Duration = Duration::from_secs(8);
 /// Each question blocks a thread.
 const PARALLEL_QUESTIONS: usize = 4;
-const START_OVER: &str = "`varved seek TABLE --earliest` goes on from the oldest record that it has";
 
 /// A topic as a reading of it begins.
 pub struct Start {
@@ -135,8 +134,8 @@ impl Cluster {
         let lacking = cursor.offsets.keys().find(|&&partition| partition >= partitions);
         // Under the same id, such a partition can only be a slip in a seek.
         if let Some(partition) = lacking.filter(|_| cursor.topic_id.is_none()) {
-            return Err(Error::input(format!(
-                "the topic {topic} has no partition {partition}, so it was re-created; {START_OVER}"
+            return Err(must_start_over(format!(
+                "the topic {topic} has no partition {partition}, so it was re-created"
             )));
         }
         origin.starts = starts(topic, &cursor.offsets, &bounds)?;
@@ -160,12 +159,14 @@ impl Cluster {
             Some(_) => "",
             None => " (unless the topic is only compacted, which Kafka does not tell this user)",
         };
+        let seek = Remedy::seek_to_earliest();
         Err(Error::input(format!(
             "the first records of {topic} have expired{doubt}: partition {partition} starts at offset {first}, so the \
              table would lack the rows that have not changed since; have the connector take a new snapshot if you need \
-             them, and `varved seek TABLE --earliest` goes on from the oldest record that is left, as \
+             them, and {seek} goes on from the oldest record that is left, as \
              `accept_expired_start = true` would"
-        )))
+        ))
+        .with_remedies([seek]))
     }
 
     pub fn missing(&self, topic: &str) -> Error {
@@ -192,6 +193,12 @@ fn code(error: rdkafka::error::KafkaError) -> Code {
     error.rdkafka_error_code().unwrap_or(Code::Fail)
 }
 
+/// An error after which the stored offsets are of no use.
+fn must_start_over(cause: String) -> Error {
+    let seek = Remedy::seek_to_earliest();
+    Error::input(format!("{cause}; {seek} goes on from the oldest record that it has")).with_remedies([seek])
+}
+
 fn check_identity(topic: &str, stored: &Cursor, found: &Origin) -> Result<()> {
     let changes = [
         ("is in another Kafka cluster", &stored.cluster_id, &found.cluster_id),
@@ -199,8 +206,8 @@ fn check_identity(topic: &str, stored: &Cursor, found: &Origin) -> Result<()> {
     ];
     for (change, stored, found) in changes {
         if let Some((stored, found)) = stored.as_ref().zip(found.as_ref()).filter(|(stored, found)| stored != found) {
-            return Err(Error::input(format!(
-                "the topic {topic} {change} (id {found}, not {stored}), so the stored offsets mean nothing in it; {START_OVER}"
+            return Err(must_start_over(format!(
+                "the topic {topic} {change} (id {found}, not {stored}), so the stored offsets mean nothing in it"
             )));
         }
     }
@@ -209,26 +216,30 @@ fn check_identity(topic: &str, stored: &Cursor, found: &Origin) -> Result<()> {
 
 /// `bounds` are each partition's first offset and its end.
 fn starts(topic: &str, stored: &Offsets, bounds: &[(i64, i64)]) -> Result<Offsets> {
-    let (mut starts, mut gaps, mut seek) = (Offsets::new(), Vec::new(), String::new());
+    let mut starts = Offsets::new();
+    let mut gaps = Vec::new();
+    let mut past_gaps = Offsets::new();
     for (partition, &(first, end)) in (0..).zip(bounds) {
         // A new table takes what there is, once `require_whole` or a seek allows it. To an old one, all of a new partition is due.
         let next = stored.get(&partition).copied().unwrap_or(if stored.is_empty() { first } else { 0 });
         if next > end {
             let fact =
                 format!("the table stands at offset {next} of {topic} partition {partition}, which ends at {end}");
-            return Err(Error::input(format!("{fact}: the topic was re-created or cut back; {START_OVER}")));
+            return Err(must_start_over(format!("{fact}: the topic was re-created or cut back")));
         }
         if next < first {
             gaps.push(format!("partition {partition} is to go on at offset {next}, but now starts at {first}"));
-            seek += &format!(" --to {partition}:{first}");
+            past_gaps.insert(partition, first);
         }
         starts.insert(partition, next);
     }
     if !gaps.is_empty() {
+        let seek = Remedy::seek_to(past_gaps);
         return Err(Error::input(format!(
-            "records of {topic} expired unread, which leaves a gap: {}; to go on without them, run `varved seek TABLE{seek}`",
+            "records of {topic} expired unread, which leaves a gap: {}; to go on without them, run {seek}",
             gaps.join(", ")
-        )));
+        ))
+        .with_remedies([seek]));
     }
     Ok(starts)
 }

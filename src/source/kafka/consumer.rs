@@ -16,7 +16,7 @@ use rdkafka::{Offset, TopicPartitionList};
 use super::continuity::Verdict;
 use super::feed::{Feed, Orders};
 use super::native::{self, Content, Descriptions, Place, Queue};
-use crate::error::Error;
+use crate::error::{Error, Remedy};
 use crate::ledger::Offsets;
 use crate::source::{Message, chunk_bytes};
 
@@ -170,7 +170,8 @@ impl Dealer {
             | Code::NotImplemented
             | Code::InvalidMessage
             | Code::LogTruncation => {
-                let error = Error::input(format!("{failure}; `varved seek` goes past it"));
+                let skip = Remedy::skip_record(*partition, *offset);
+                let error = Error::input(format!("{failure}; {skip} goes past it")).with_remedies([skip]);
                 feed.end(Message::Failed(error.at_record(*partition, *offset)));
             }
             Code::TopicAuthorizationFailed => feed.end(Message::Failed(Error::input(failure))),

@@ -10,7 +10,7 @@ use super::cluster::Start;
 use super::continuity::{Continuity, Verdict};
 use super::native::{Description, Record};
 use crate::cdc::{self, Records};
-use crate::error::Error;
+use crate::error::{Error, Remedy};
 use crate::ledger::{Cursor, LastRecord, Offsets};
 use crate::source::{Message, Outbox, Progress};
 use crate::table::write::Epochs;
@@ -158,13 +158,14 @@ impl Feed {
             Verdict::Sound => {}
             Verdict::Doubtful(last) => self.doubt = Some((number, last)),
             Verdict::Lost => {
+                let seek = Remedy::seek_to([(number, first)]);
                 let error = Error::input(format!(
                     "Kafka has lost records of {} partition {number} that the table had read, as their leader epoch \
                      shows, so going on at offset {next} could skip those that took their place; \
-                     `varved seek TABLE --to {number}:{first}` reads the partition again",
+                     {seek} reads the partition again",
                     self.topic
                 ));
-                self.end(Message::Failed(error.at_record(number, next)));
+                self.end(Message::Failed(error.at_record(number, next).with_remedies([seek])));
             }
         }
     }

@@ -10,7 +10,7 @@ use arrow::array::{RecordBatch, RecordBatchOptions};
 
 use super::Span;
 use crate::config::Settings;
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 use crate::schema::{Places, Schema, arrow_schema};
 use crate::table::{Changes, Op};
 
@@ -72,10 +72,12 @@ fn altered_names(settings: &Settings, incoming: &Schema) -> Result<NewNames> {
     for source in incoming.columns.iter().map(|column| &column.name) {
         let Some(name) = names.get(source).map_or(Some(source), Option::as_ref) else { continue };
         if let Some(other) = taken.insert(name.to_ascii_lowercase(), source) {
+            let rename = Remedy::new("alter", &["--rename", &format!("{name}={name}_1")]);
             return Err(Error::input(format!(
                 "the source's `{other}` and `{source}` would both be stored as `{name}`; give the table's column \
-                 another name, as `varved alter TABLE --rename {name}={name}_1` does"
-            )));
+                 another name, as {rename} does"
+            ))
+            .with_remedies([rename]));
         }
     }
     Ok(names)

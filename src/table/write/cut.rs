@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::check::{check_records, check_settings};
 use crate::config::OnBadRecord;
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 use crate::schema::{Growth, Schema};
 use crate::table::evolution::{Adapter, Follower, Span};
 use crate::table::state::State;
@@ -37,10 +37,10 @@ pub struct Cut {
 }
 
 pub fn stopped_by(letter: &DeadLetter) -> Error {
-    Error::input(format!(
-        "{}; set `on_bad_record = \"dead-letter\"` to go on, or skip it with `varved seek`",
-        letter.describe()
-    ))
+    let skip = Remedy::skip_record(letter.partition, letter.offset);
+    let message =
+        format!("{}; set `on_bad_record = \"dead-letter\"` to go on, or skip it with {skip}", letter.describe());
+    Error::input(message).with_remedies([skip])
 }
 
 impl Cut {

@@ -19,7 +19,7 @@ use super::sightings::{Sightings, Suspects};
 use super::survey::Survey;
 use super::{Origin, former_keys, observe, rollup};
 use crate::env::lock;
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 use crate::ledger::{DataFile, Derivation, Offsets, Seen};
 use crate::table::position::Chronology;
 use crate::table::rows::{KeySet, Keyed, Reader};
@@ -244,7 +244,10 @@ fn finish(surveyed: Surveyed, known: Known, rules: &Rules) -> Result<Resolved> {
         let cause = format!("the sum of `{}` no longer fits its type", overflow.column);
         let error = match rules {
             Rules::Stream(..) => {
-                at_record(&batch, overflow.at, Error::input(format!("{cause}; skip the record with `varved seek`")))
+                let event = batch.event(overflow.at);
+                let skip = Remedy::skip_record(event.partition, event.offset);
+                let error = Error::input(format!("{cause}; skip the record with {skip}")).with_remedies([skip]);
+                at_record(&batch, overflow.at, error)
             }
             _ => Error::input(cause),
         };

@@ -13,7 +13,7 @@
 use std::cmp::Ordering;
 
 use super::{Role, Sequence, Try, Verdict};
-use crate::error::Error;
+use crate::error::{Error, Remedy};
 use crate::table::write::batch::{At, source_of};
 use crate::table::write::large;
 use crate::table::{NO_PARTITION, RESTORED};
@@ -145,10 +145,12 @@ impl Sequence<'_> {
 }
 
 fn question_about_null(column: &str) -> Error {
+    let keep = Remedy::new("answer", &["--large-nulls", "unchanged"]);
+    let store = Remedy::new("answer", &["--large-nulls", "null"]);
     Error::input(format!(
         "an update has a null in `{column}` over a large value. Debezium sends that both for a real null and for a value \
-         that the update left alone. To keep such values, run `varved answer TABLE --large-nulls unchanged`. To store \
-         such nulls, run `varved answer TABLE --large-nulls null`. The setting `large_nulls` answers in advance, and with \
-         REPLICA IDENTITY FULL the source leaves nothing out"
+         that the update left alone. To keep such values, run {keep}. To store such nulls, run {store}. The setting \
+         `large_nulls` answers in advance, and with REPLICA IDENTITY FULL the source leaves nothing out"
     ))
+    .with_remedies([keep, store])
 }

@@ -16,7 +16,7 @@ use futures::TryStreamExt;
 use super::Writer;
 use super::remove::{Picks, Removal, StoredAt};
 use crate::config::Snapshots;
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 use crate::ledger::{Cursor, Seen, SeenSnapshots, SnapshotRun};
 use crate::schema::{META_COLUMNS, SHARD_COLUMN, meta};
 use crate::table::NO_PARTITION;
@@ -145,9 +145,11 @@ fn question(state: &State, lacking: u64) -> Error {
         true => ("every source table in the topic", "it left a source table or some rows out", ""),
         false => ("the whole source table", "a filter left them out", ". The setting `snapshots` answers in advance"),
     };
+    let delete = Remedy::new("answer", &["--snapshot", "whole"]);
+    let keep = Remedy::new("answer", &["--snapshot", "partial"]);
     Error::input(format!(
         "the connector took a new snapshot, which lacks {lacking} of the table's rows. If it is of {whole}, they were \
-         deleted meanwhile: run `varved answer TABLE --snapshot whole`. If {partial}, keep them: run \
-         `varved answer TABLE --snapshot partial`{setting}"
+         deleted meanwhile: run {delete}. If {partial}, keep them: run {keep}{setting}"
     ))
+    .with_remedies([delete, keep])
 }

@@ -1,8 +1,14 @@
 //! One error type, whose kinds are named after what the caller does next.
+//!
+//! An error's message is for people. Whatever code must know of a failure is in a field.
+
+mod remedy;
 
 use std::fmt;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+pub use remedy::Remedy;
 
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -27,27 +33,54 @@ pub enum ErrorKind {
     Internal,
 }
 
+/// The failures of [`ErrorKind::Input`] that some caller treats apart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// Nearly all of a table's records are bad, so another try would only make more dead letters.
+    BadRecords,
+    /// A query names a table that the warehouse lacks.
+    NoSuchTable,
+    /// A query needs more than its share of the memory.
+    OutOfMemory,
+}
+
 /// A failure, with a one-line message that names the cause.
 #[derive(Debug, Clone)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    details: Box<Details>,
+}
+
+#[derive(Debug, Clone, Default)]
+struct Details {
     /// If the message quotes a row's value: the same without it.
     discreet_message: Option<String>,
-    /// Whether the table has stopped because nearly all its records are bad.
-    is_flood: bool,
+    cause: Option<Cause>,
+    /// The name of the table at fault, where several work together.
+    table: Option<String>,
     /// The partition and offset of a record that could not be fetched.
     record: Option<(i32, i64)>,
+    remedies: Vec<Remedy>,
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: one_line(message), discreet_message: None, is_flood: false, record: None }
+    /// What to do about it.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
     }
 
-    /// A table's records are nearly all bad. Another try would only make more dead letters.
-    pub(crate) fn flood(message: impl fmt::Display) -> Self {
-        Self { is_flood: true, ..Self::input(message) }
+    /// Whether the same call may succeed later, with nothing changed by hand.
+    pub fn is_transient(&self) -> bool {
+        matches!(self.kind, ErrorKind::Unavailable | ErrorKind::Conflict)
+    }
+}
+
+/// For varved's own crates.
+#[doc(hidden)]
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: one_line(message), details: Box::default() }
     }
 
     pub(crate) fn config(message: impl fmt::Display) -> Self {
@@ -75,40 +108,34 @@ impl Error {
     }
 
     /// One error for all that failed, if anything did.
-    pub(crate) fn all(mut failures: Vec<Self>) -> Result<()> {
+    pub fn all(mut failures: Vec<Self>) -> Result<()> {
         failures.sort_by(|a, b| a.message.cmp(&b.message));
         let Some(first) = failures.first() else { return Ok(()) };
         let kind = if failures.iter().all(|other| other.kind == first.kind) { first.kind } else { ErrorKind::Input };
         let joined = |messages: Vec<String>| messages.join(". Also, ");
-        let all = Self::new(kind, joined(failures.iter().map(Self::to_string).collect()));
-        let all = Self { is_flood: first.is_flood, ..all };
+        let mut all = Self::new(kind, joined(failures.iter().map(Self::to_string).collect()));
+        all.details.cause = first.cause();
+        all.details.remedies = failures.iter().flat_map(Self::remedies).cloned().collect();
         Err(all.quoting_values(joined(failures.iter().map(|failure| failure.without_values().message).collect())))
     }
 
-    /// What to do about it.
-    pub fn kind(&self) -> ErrorKind {
-        self.kind
-    }
-
-    /// Whether the same call may succeed later, with nothing changed by hand.
-    pub fn is_transient(&self) -> bool {
-        matches!(self.kind, ErrorKind::Unavailable | ErrorKind::Conflict)
-    }
-
     /// Says where it happened: a table, a file or a line.
-    pub(crate) fn within(self, place: impl fmt::Display) -> Self {
+    pub fn within(self, place: impl fmt::Display) -> Self {
         self.reworded(|message| format!("{place}: {message}"))
     }
 
     /// The same error in other words.
-    pub(crate) fn reworded(self, reword: impl Fn(&str) -> String) -> Self {
-        let discreet_message = self.discreet_message.as_deref().map(|message| one_line(reword(message)));
-        Self { message: one_line(reword(&self.message)), discreet_message, ..self }
+    pub fn reworded(mut self, reword: impl Fn(&str) -> String) -> Self {
+        for message in self.details.discreet_message.iter_mut().chain([&mut self.message]) {
+            *message = one_line(reword(message));
+        }
+        self
     }
 
     /// Marks a message that may quote a row's value. Logs, and the status without a login, say `instead`.
-    pub(crate) fn quoting_values(self, instead: impl fmt::Display) -> Self {
-        Self { discreet_message: Some(one_line(instead)), ..self }
+    pub fn quoting_values(mut self, instead: impl fmt::Display) -> Self {
+        self.details.discreet_message = Some(one_line(instead));
+        self
     }
 
     /// Marks a message that names this file of a table. A partition's folder is named after its rows' values.
@@ -126,22 +153,60 @@ impl Error {
     }
 
     /// The error as a log may have it.
-    pub(crate) fn without_values(&self) -> Self {
-        let message = self.discreet_message.as_ref().unwrap_or(&self.message).clone();
-        Self { message, discreet_message: None, ..*self }
+    pub fn without_values(&self) -> Self {
+        let mut error = self.clone();
+        if let Some(message) = error.details.discreet_message.take() {
+            error.message = message;
+        }
+        error
+    }
+
+    pub fn with_cause(mut self, cause: Cause) -> Self {
+        self.details.cause = Some(cause);
+        self
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        self.details.cause
+    }
+
+    /// Names the table at fault, in the message too.
+    pub fn in_table(mut self, name: &str) -> Self {
+        self.details.table = Some(name.into());
+        self.within(format!("table {name}"))
+    }
+
+    pub fn table(&self) -> Option<&str> {
+        self.details.table.as_deref()
     }
 
     /// Says which record a table must get past before it counts as running again.
-    pub(crate) fn at_record(self, partition: i32, offset: i64) -> Self {
-        Self { record: Some((partition, offset)), ..self }
+    pub fn at_record(mut self, partition: i32, offset: i64) -> Self {
+        self.details.record = Some((partition, offset));
+        self
     }
 
-    pub(crate) fn record(&self) -> Option<(i32, i64)> {
-        self.record
+    pub fn record(&self) -> Option<(i32, i64)> {
+        self.details.record
     }
 
-    pub(crate) fn is_flood(&self) -> bool {
-        self.is_flood
+    /// Attaches the commands that the message offers.
+    pub fn with_remedies(mut self, remedies: impl IntoIterator<Item = Remedy>) -> Self {
+        self.details.remedies.extend(remedies);
+        self
+    }
+
+    pub fn remedies(&self) -> &[Remedy] {
+        &self.details.remedies
+    }
+
+    /// The same error, with its table's location in each command that it offers.
+    pub fn located(self, location: &str) -> Self {
+        let locate = |error: Self, remedy: &Remedy| {
+            let command = format!("`{}`", remedy.command_line(location));
+            error.reworded(|message| message.replace(&remedy.to_string(), &command))
+        };
+        self.remedies().to_vec().iter().fold(self, locate)
     }
 }
 
@@ -149,25 +214,6 @@ fn one_line(message: impl fmt::Display) -> String {
     let message = message.to_string();
     let lines: Vec<&str> = message.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     lines.join(" ")
-}
-
-/// Makes text that came from a record safe to put in an error, between backticks or not.
-///
-/// The daemon offers whatever an error has as `varved …` in backticks as a remedy. So "varved" is followed here by a
-/// no-break space, which reads the same and starts no command.
-pub(crate) fn defused(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for (index, piece) in text.split('`').enumerate() {
-        if index > 0 {
-            safe.push('`');
-        }
-        // A line break would become a space in the error.
-        match piece.strip_prefix("varved").and_then(|rest| rest.strip_prefix(char::is_whitespace)) {
-            Some(rest) => safe.extend(["varved\u{a0}", rest.trim_start()]),
-            None => safe.push_str(piece),
-        }
-    }
-    safe
 }
 
 impl fmt::Display for Error {
