@@ -7,9 +7,14 @@ use futures::TryStreamExt;
 use object_store::memory::InMemory;
 use tokio::runtime::Runtime;
 use varved::ReadOptions;
-use varved::internals::{
-    Changes, Clock, Committed, Decoder, Env, Force, Origin, Record, Records, Settings, Storage, Table, Writer, compact,
-};
+use varved_cdc::{Decoder, Record, Records};
+use varved_core::changes::Changes;
+use varved_core::config::Settings;
+use varved_core::env::{Clock, Env};
+use varved_table::maintain::compact;
+use varved_table::storage::Storage;
+use varved_table::table::Table;
+use varved_table::write::{Committed, Force, Origin, Writer};
 
 const ROWS: i64 = 50_000;
 const CHUNK_ROWS: i64 = 1000;

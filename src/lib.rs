@@ -20,59 +20,27 @@
 
 #![deny(unsafe_code)]
 
-// Each layer uses only those before it: error, env, schema, config, hudi, storage, ledger, table, maintain, cdc,
-// source, ingest, hive, query, derive, flight, daemon, api, cli.
 mod api;
-mod cdc;
+mod catalog;
 #[doc(hidden)]
 pub mod cli;
-mod config;
 mod daemon;
-mod derive;
-mod env;
-mod error;
-mod flight;
-mod hive;
-mod hudi;
-mod ingest;
-mod ledger;
-mod maintain;
-mod query;
-mod schema;
-mod source;
-mod storage;
-mod table;
+mod kafka;
 
 pub use api::{Sql, Table, Transaction};
 pub use arrow;
-pub use config::{Config, LargeNulls, Snapshots};
 pub use daemon::Daemon;
-pub use error::{Error, ErrorKind, Result};
-pub use hudi::Instant;
-pub use ingest::{Replayed, UpsertOptions, UpsertProgress};
-pub use ledger::OffsetRange;
-pub use maintain::redirect::{RedirectOptions, RedirectProgress, RedirectStatus};
-pub use maintain::{
-    AdoptOptions, Adopted, Alteration, CleanOptions, Cleaned, ClusterOptions, Erased, Finding, HandedBack, RestorePlan,
-    Restored, SavepointInfo, Seek, Severity,
+pub use varved_core::DeadLetter;
+pub use varved_core::Instant;
+pub use varved_core::config::{Config, LargeNulls, Snapshots};
+pub use varved_core::schema::{Column, Kind};
+pub use varved_core::{Error, ErrorKind, Result};
+pub use varved_ingest::{Replayed, UpsertOptions, UpsertProgress};
+pub use varved_table::interop::{AdoptOptions, Adopted, HandedBack};
+pub use varved_table::ledger::OffsetRange;
+pub use varved_table::maintain::redirect::{RedirectOptions, RedirectProgress, RedirectStatus};
+pub use varved_table::maintain::{
+    Alteration, CleanOptions, Cleaned, ClusterOptions, Erased, Finding, RestorePlan, Restored, SavepointInfo, Seek,
+    Severity,
 };
-pub use schema::{Column, Kind};
-pub use table::{ConsumerInfo, DeadLetter, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow, View};
-
-/// For this crate's own tests, benchmarks and fuzz targets. None of it is a promise: any release may change it.
-#[doc(hidden)]
-pub mod internals {
-    pub use crate::cdc::{Decoder, Record, Records, Registry};
-    pub use crate::config::{RegistryConfig, Settings, TableType};
-    pub use crate::env::{Clock, Env};
-    pub use crate::hudi::log::{Block, BlockReader, block_length};
-    pub use crate::ledger::{Home, Ledger, Member, Site, move_ledger};
-    pub use crate::maintain::{
-        alter, cluster, compact, erase, export, redirect, repair, restore, savepoint, upkeep, verify,
-    };
-    pub use crate::schema::text::write_json_object;
-    pub use crate::source::SavedRecord;
-    pub use crate::storage::{Created, Storage};
-    pub use crate::table::write::{Committed, Force, Origin, Writer};
-    pub use crate::table::{Changes, Op, RollBack, Table};
-}
+pub use varved_table::table::{ConsumerInfo, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow, View};

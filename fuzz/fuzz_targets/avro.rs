@@ -4,7 +4,10 @@
 
 use std::sync::{Arc, LazyLock};
 
-use varved::internals::{Decoder, Record, Records, Registry, Settings};
+use varved_cdc::{Decoder, Record, Records, Registry};
+use varved_core::config::Settings;
+
+
 
 static DECODER: LazyLock<(Arc<Registry>, Decoder)> = LazyLock::new(|| {
     // It is never asked: each schema is put in its cache.

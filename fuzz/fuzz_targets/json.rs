@@ -4,7 +4,10 @@
 
 use std::sync::{Arc, LazyLock};
 
-use varved::internals::{Decoder, Record, Records, Settings};
+use varved_cdc::{Decoder, Record, Records};
+use varved_core::config::Settings;
+
+
 
 const COLUMNS: &str = "id bigint, region string, total decimal(10,2), day date, at timestamp, tags array<string>, m map<string,struct<a: double>>";
 

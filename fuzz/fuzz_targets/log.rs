@@ -2,7 +2,8 @@
 
 #![no_main]
 
-use varved::internals::{BlockReader, block_length};
+use varved_table::hudi::log::{BlockReader, block_length};
+
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (mut rest, mut reader) = (input, BlockReader::default());

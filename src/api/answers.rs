@@ -1,7 +1,8 @@
 //! Answering what a table asks when its messages cannot show what the source holds.
 
+use varved_table::write::{Answer, Writer};
+
 use super::Table;
-use crate::table::write::{Answer, Writer};
 use crate::{LargeNulls, Result, Snapshots};
 
 impl Table {

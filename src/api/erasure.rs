@@ -5,22 +5,23 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringArray};
 use aws_lc_rs::hmac;
+use varved_cdc::redact::redact;
+use varved_cdc::{Decoder, Registry, keyed_hashes};
+use varved_core::config::{Secret, is_plain_name};
+use varved_core::key::KeyCodec;
+use varved_core::schema::{Column, Kind, Schema};
+use varved_ingest::Mentions;
+use varved_sql::derive::Derived;
+use varved_sql::query::Engine;
+use varved_table::maintain::erase;
+use varved_table::rows::KeySet;
+use varved_table::storage::Storage;
+use varved_table::table;
+use varved_table::table::state::State;
+use varved_table::write::Writer;
 
 use super::Table;
-use crate::cdc::redact::redact;
-use crate::cdc::{Decoder, Registry, keyed_hashes};
-use crate::config::{Secret, is_plain_name};
-use crate::derive::Derived;
-use crate::hudi::key::KeyCodec;
-use crate::ingest::Mentions;
-use crate::maintain::erase;
-use crate::query::Engine;
-use crate::schema::{Column, Kind, Schema};
-use crate::storage::Storage;
-use crate::table::rows::KeySet;
-use crate::table::state::State;
-use crate::table::write::Writer;
-use crate::{Config, Erased, Error, Result, table};
+use crate::{Config, Erased, Error, Result};
 
 impl Table {
     /// Removes these keys' rows from every file of the table, and of the derived tables in its warehouse. Keys are spelled

@@ -2,25 +2,27 @@
 
 use std::collections::BTreeMap;
 
+use varved_core::env::{DEFAULT_MEMORY_BYTES, Env};
+use varved_table::storage::Storage;
+use varved_table::{interop, maintain};
+
 use super::Table;
-use crate::env::{DEFAULT_MEMORY_BYTES, Env};
-use crate::storage::Storage;
-use crate::{AdoptOptions, Adopted, HandedBack, Result, maintain};
+use crate::{AdoptOptions, Adopted, HandedBack, Result};
 
 impl Table {
     /// Takes over a table of version 8 that Hudi wrote, whose writers must have stopped. One that cannot be taken over is
     /// left untouched, and the error has the Spark SQL that resolves it.
     pub async fn adopt(location: &str, options: &AdoptOptions) -> Result<Adopted> {
-        maintain::adopt(Storage::open(location, &BTreeMap::new())?, Env::system(DEFAULT_MEMORY_BYTES), options).await
+        interop::adopt(Storage::open(location, &BTreeMap::new())?, Env::system(DEFAULT_MEMORY_BYTES), options).await
     }
 
     /// Leaves the table ready for Spark's writer. From then on varved refuses it, until it is adopted again.
     pub async fn hand_back(&self) -> Result<HandedBack> {
-        maintain::hand_back(&self.live().await?, false).await
+        interop::hand_back(&self.live().await?, false).await
     }
 
     /// What [`Self::hand_back`] would leave. It changes nothing.
     pub async fn plan_hand_back(&self) -> Result<HandedBack> {
-        maintain::hand_back(&self.live().await?, true).await
+        interop::hand_back(&self.live().await?, true).await
     }
 }

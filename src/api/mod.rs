@@ -14,16 +14,15 @@ use std::sync::{Arc, Mutex};
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use varved_cdc::{Decoder, Registry};
+use varved_core::config::Config;
+use varved_core::env::{DEFAULT_MEMORY_BYTES, Env, lock};
+use varved_core::{DeadLetter, Error, Instant, Result};
+use varved_ingest::Replayed;
+use varved_table::maintain::{self, Finding, Seek, compact};
+use varved_table::storage::Storage;
+use varved_table::table::{self, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow};
 
-use crate::cdc::{Decoder, Registry};
-use crate::config::Config;
-use crate::env::{DEFAULT_MEMORY_BYTES, Env, lock};
-use crate::error::{Error, Result};
-use crate::hudi::Instant;
-use crate::ingest::{self, Replayed};
-use crate::maintain::{self, Finding, Seek, compact};
-use crate::storage::Storage;
-use crate::table::{self, DeadLetter, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow};
 pub use sql::Sql;
 pub use transaction::Transaction;
 
@@ -50,7 +49,7 @@ impl Table {
         Ok(Self { opened_at, handle: Arc::new(Mutex::new(handle)) })
     }
 
-    pub(crate) fn inner(&self) -> table::Table {
+    pub fn inner(&self) -> table::Table {
         lock(&self.handle).clone()
     }
 
@@ -138,7 +137,7 @@ impl Table {
         let table = self.live().await?;
         let topic = table.state().settings.topic.clone();
         let Some(config) = config else {
-            return ingest::replay(
+            return varved_ingest::replay(
                 &table,
                 &Decoder::new(table.state().settings.clone(), None, None)?.knowing(&table.state().schema),
             )
@@ -154,7 +153,7 @@ impl Table {
         let settings = table.configure(&own.settings(&topic)).await?.settings.clone();
         let decoder =
             Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?.knowing(&table.state().schema);
-        let report = ingest::replay(&table, &decoder).await?;
-        ingest::replay::apply_privacy(&table, &decoder).await.map(|()| report)
+        let report = varved_ingest::replay(&table, &decoder).await?;
+        varved_ingest::replay::apply_privacy(&table, &decoder).await.map(|()| report)
     }
 }

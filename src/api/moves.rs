@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use varved_core::env::{DEFAULT_MEMORY_BYTES, Env};
+use varved_table::maintain::redirect;
+use varved_table::storage::Storage;
+use varved_table::{ledger, table};
+
 use super::Table;
-use crate::env::{DEFAULT_MEMORY_BYTES, Env};
-use crate::maintain::redirect;
-use crate::storage::Storage;
-use crate::{RedirectOptions, RedirectStatus, Result, ledger, table};
+use crate::{RedirectOptions, RedirectStatus, Result};
 
 impl Table {
     /// Moves the table, with all its history, while it is written. Its old path then leads to the new one. A redirect that

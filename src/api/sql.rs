@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
+use varved_core::env::{DEFAULT_MEMORY_BYTES, Env};
+use varved_sql::query::{self, Access, Engine, Session, Statement};
+use varved_table::storage::Storage;
 
-use crate::env::{DEFAULT_MEMORY_BYTES, Env};
-use crate::query::{self, Access, Engine, Session, Statement};
-use crate::storage::Storage;
 use crate::{Error, Result, Rows};
 
 /// A SQL session on the tables of a warehouse. `docs/sql.md` describes the dialect.
@@ -53,7 +53,7 @@ impl Sql {
         Ok(last)
     }
 
-    pub(crate) async fn execute(&mut self, statement: Statement) -> Result<Option<Rows>> {
+    pub async fn execute(&mut self, statement: Statement) -> Result<Option<Rows>> {
         self.0.execute(statement).await
     }
 }

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use arrow::array::RecordBatch;
 use parquet::arrow::ArrowWriter;
+use varved_table::table;
 
 use super::Table;
-use crate::{Error, Result, UpsertOptions, ingest, table};
+use crate::{Error, Result, UpsertOptions};
 
 /// Writes to tables of one group, which readers see all at once or not at all.
 ///
@@ -69,9 +70,14 @@ impl Transaction {
             .staged(&table.inner())
             .ok_or_else(|| Error::input("the transaction was not begun on this table"))?;
         let had_failed = std::mem::replace(&mut self.has_failed, true);
-        let rows =
-            ingest::upsert_to(Some(staged.clone()), staged.storage().clone(), staged.env().clone(), files, options)
-                .await?;
+        let rows = varved_ingest::upsert_to(
+            Some(staged.clone()),
+            staged.storage().clone(),
+            staged.env().clone(),
+            files,
+            options,
+        )
+        .await?;
         self.has_failed = had_failed;
         Ok(rows)
     }

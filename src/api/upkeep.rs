@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use varved_cdc::redact::redact;
+use varved_core::env::{DEFAULT_MEMORY_BYTES, Env};
+use varved_table::maintain::{self, savepoint};
+use varved_table::storage::Storage;
+
 use super::Table;
-use crate::cdc::redact::redact;
-use crate::env::{DEFAULT_MEMORY_BYTES, Env};
-use crate::ingest;
-use crate::maintain::{self, savepoint};
-use crate::storage::Storage;
 use crate::{
     Alteration, CleanOptions, Cleaned, ClusterOptions, Instant, Restored, Result, SavepointInfo, UpsertOptions,
 };
@@ -23,7 +23,7 @@ impl Table {
     ) -> Result<u64> {
         let table = self.live().await?;
         let files = files.into_iter().map(Into::into).collect();
-        ingest::upsert(table.storage().clone(), table.env().clone(), files, options).await
+        varved_ingest::upsert(table.storage().clone(), table.env().clone(), files, options).await
     }
 
     /// The same for a table that may not exist yet, which [`UpsertOptions::key`] then makes.
@@ -33,8 +33,13 @@ impl Table {
         options: UpsertOptions,
     ) -> Result<u64> {
         let files = files.into_iter().map(Into::into).collect();
-        ingest::upsert(Storage::open(location, &BTreeMap::new())?, Env::system(DEFAULT_MEMORY_BYTES), files, options)
-            .await
+        varved_ingest::upsert(
+            Storage::open(location, &BTreeMap::new())?,
+            Env::system(DEFAULT_MEMORY_BYTES),
+            files,
+            options,
+        )
+        .await
     }
 
     /// Does what a daemon does now and then: merges small file groups, deletes what the history no longer needs, and

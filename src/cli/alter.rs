@@ -1,11 +1,11 @@
 //! `varved alter`
 
 use clap::{ArgGroup, Args};
+use varved_core::schema::partition::split_list;
 
 use super::TableArgument;
 use super::log::note;
 use super::progress::during;
-use crate::schema::partition::split_list;
 use crate::{Alteration, Result};
 
 #[derive(Args)]

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use clap::Args;
 use serde_json::json;
+use varved_core::config::Span;
 
 use super::TableArgument;
 use super::log::note;
 use super::output::Output;
 use super::progress::during;
-use crate::config::Span;
 use crate::{CleanOptions, Instant, Result};
 
 #[derive(Args)]

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use clap::Args;
 use url::{Host, Url};
+use varved_core::error::with_causes;
 
 use super::output::print_line;
-use crate::error::with_causes;
 use crate::{Error, Result};
 
 /// Less than the image's health check allows, so that Docker records the reason.

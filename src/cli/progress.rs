@@ -4,9 +4,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle, WeakProgressBar};
+use varved_core::env::lock;
 
 use super::log::note;
-use crate::env::lock;
 
 const TICK: Duration = Duration::from_millis(100);
 

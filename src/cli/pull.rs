@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
+use varved_core::env::Backoff;
 
 use super::TableArgument;
 use super::log::note;
 use super::output::{Delivery, Output};
-use crate::env::Backoff;
 use crate::{Error, ErrorKind, Instant, Result, Table};
 
 /// A follower with nothing to print still pulls this often, which tells the cleaner that it is alive.

@@ -57,7 +57,7 @@ impl Source {
         let bar = Bar::new("files");
         RedirectOptions::default()
             .writer_only(self.writer_only)
-            .on_progress(move |RedirectProgress { stage, files, of }| bar.show(stage, files, of))
+            .on_progress(move |RedirectProgress { stage, files, of, .. }| bar.show(stage, files, of))
     }
 }
 

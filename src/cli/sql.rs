@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use clap::Args;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use varved_core::config::Size;
+use varved_core::env::MIN_MEMORY_BYTES;
+use varved_sql::query::{is_query, parse};
 
 use super::log::note;
 use super::output::Output;
 use super::progress::during;
 use super::trim::{Trim, keep_within};
-use crate::config::Size;
-use crate::env::MIN_MEMORY_BYTES;
-use crate::query::{is_query, parse};
 use crate::{Error, Result};
 
 #[derive(Args)]

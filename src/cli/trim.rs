@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use crate::env::resident_bytes;
+use varved_core::env::resident_bytes;
 
 /// Tells the allocator whether to give memory back to the kernel at once.
 pub type Trim = fn(bool);

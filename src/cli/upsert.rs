@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use varved_core::schema::partition::split_list;
 
 use super::TableArgument;
 use super::log::note;
 use super::progress::Bar;
-use crate::schema::partition::split_list;
 use crate::{Config, Result, Table, UpsertOptions, UpsertProgress};
 
 #[derive(Args)]
@@ -104,6 +104,7 @@ fn show(bar: &Bar, progress: UpsertProgress) {
         UpsertProgress::Read { rows } => ("reading", 0, rows),
         UpsertProgress::Checked { rows } => ("checking", rows, rows.max(bar.length())),
         UpsertProgress::Written { rows, of } => ("writing", rows, of),
+        _ => return,
     };
     if bar.is_hidden() && verb == "writing" && rows < of {
         note!("wrote {rows} of {of} rows, which commit together at the end");

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use varved_core::Error;
+use varved_core::config::{Config, TableConfig};
+use varved_core::env::{Meter, lock};
+use varved_ingest::source::ReadTo;
+use varved_table::ledger::Offsets;
+use varved_table::table::Table;
+
 use super::lag::Ends;
 use super::remedy::Stop;
 use super::stopped::Hurdle;
-use crate::config::{Config, TableConfig};
-use crate::env::{Meter, lock};
-use crate::error::Error;
-use crate::ledger::Offsets;
-use crate::source::ReadTo;
-use crate::table::Table;
 
 #[derive(Default)]
 pub(super) struct Board {

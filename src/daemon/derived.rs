@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use varved_core::env::Backoff;
+use varved_core::{Error, ErrorKind, Result};
+use varved_ingest::{Committer, Compactor, janitor};
+use varved_sql::derive::Derived;
+use varved_sql::query::Engine;
+use varved_table::table::state::State;
+use varved_table::table::{RollBack, Table};
+use varved_table::write::Writer;
 
 use super::Shared;
 use super::board::Card;
 use super::remedy::Stop;
 use super::stopped::StopLog;
-use crate::derive::Derived;
-use crate::env::Backoff;
-use crate::error::{Error, ErrorKind, Result};
-use crate::ingest::{Committer, Compactor, janitor};
-use crate::query::Engine;
-use crate::table::state::State;
-use crate::table::write::Writer;
-use crate::table::{RollBack, Table};
 
 /// How often a stopped table tries again, since a source's next change may mend it.
 const RETRY_INTERVAL: Duration = Duration::from_secs(30);

@@ -8,19 +8,19 @@ use futures::{FutureExt, StreamExt};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use varved_cdc::Decoder;
+use varved_core::config::{Format, Settings};
+use varved_core::env::Backoff;
+use varved_core::{Error, ErrorKind, Result};
+use varved_ingest::source::{Subscription, Topic};
+use varved_ingest::{Ending, Group};
+use varved_table::ledger::{Cursor, Site};
+use varved_table::table::Table;
 
 use super::Shared;
 use super::remedy::Stop;
 use super::stopped::{self, Mending, StopLog};
 use super::supervisor::{START_PATIENCE, Supervisor};
-use crate::cdc::Decoder;
-use crate::config::{Format, Settings};
-use crate::env::Backoff;
-use crate::error::{Error, ErrorKind, Result};
-use crate::ingest::{Ending, Group};
-use crate::ledger::{Cursor, Site};
-use crate::source::{Subscription, Topic};
-use crate::table::Table;
 
 type Opening<'a> = BoxFuture<'a, (Supervisor<'a>, Result<Option<(Table, Subscription)>>)>;
 

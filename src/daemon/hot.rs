@@ -6,16 +6,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-
-use crate::cdc::{Decoder, Registry};
-use crate::config::Config;
-use crate::env::lock;
-use crate::error::{Error, Result};
-use crate::flight::Unstored;
-use crate::ingest::Pipelines;
-use crate::source::{Message, Topic};
-use crate::table::write::Origin;
-use crate::table::{Changes, Scan, Table};
+use varved_cdc::{Decoder, Registry};
+use varved_core::changes::Changes;
+use varved_core::config::Config;
+use varved_core::env::lock;
+use varved_core::{Error, Result};
+use varved_ingest::Pipelines;
+use varved_ingest::source::{Message, Topic};
+use varved_sql::flight::Unstored;
+use varved_table::table::{Scan, Table};
+use varved_table::write::Origin;
 
 /// After this long, a read goes on with the records that it has, as it would on an owner that lags.
 const PATIENCE: Duration = Duration::from_secs(5);

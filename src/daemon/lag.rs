@@ -6,8 +6,9 @@
 
 use std::collections::VecDeque;
 
+use varved_table::ledger::Offsets;
+
 use super::board::Card;
-use crate::ledger::Offsets;
 
 const MAX_SIGHTINGS: usize = 64;
 

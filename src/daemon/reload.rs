@@ -6,12 +6,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use varved_core::config::Config;
+use varved_core::env::lock;
+use varved_core::{Error, Result};
+use varved_table::table::Table;
+use varved_table::table::state::State;
+
 use super::{Daemon, Shared, derived};
-use crate::config::Config;
-use crate::env::lock;
-use crate::error::{Error, Result};
-use crate::table::Table;
-use crate::table::state::State;
 
 impl Daemon {
     /// Makes [`Self::run`] go on with these tables: some may be added, removed, changed, paused or resumed. Stopped tables
@@ -23,7 +24,7 @@ impl Daemon {
         self.reload_from(Ok(config)).await
     }
 
-    pub(crate) async fn reload_file(&self, path: &Path) -> Result<()> {
+    pub async fn reload_file(&self, path: &Path) -> Result<()> {
         self.reload_from(Config::load(path)).await
     }
 

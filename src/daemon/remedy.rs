@@ -1,6 +1,7 @@
 //! Why a table has stopped, with the commands that mend it.
 
-use crate::error::{Error, ErrorKind, Remedy};
+use varved_core::error::Remedy;
+use varved_core::{Error, ErrorKind};
 
 #[derive(Clone)]
 pub(super) struct Stop {

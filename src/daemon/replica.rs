@@ -5,13 +5,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use varved_core::Result;
+use varved_core::config::KafkaConfig;
+use varved_core::env::Backoff;
+use varved_ingest::source::Topic;
+
 use super::Shared;
 use super::supervisor::Supervisor;
 use super::units::{Unit, Units};
-use crate::config::KafkaConfig;
-use crate::env::Backoff;
-use crate::error::Result;
-use crate::source::{Kafka, Member, Seat, Share, Topic, seat};
+use crate::kafka::{Kafka, Member, Seat, Share, seat};
 
 pub(super) struct Replica {
     config: KafkaConfig,

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use futures::{StreamExt, future, stream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use varved_core::env::{Backoff, lock};
+use varved_core::{Error, Result};
+use varved_ingest::source::{Source, Topic};
 
 use super::Shared;
 use super::replica::{Replica, makes_table};
 use super::units::{Unit, Units};
-use crate::env::{Backoff, lock};
-use crate::error::{Error, Result};
-use crate::source::{Kafka, Sighting, Source, Topic};
+use crate::kafka::{Kafka, Sighting};
 
 struct Service {
     daemon: Arc<Shared>,

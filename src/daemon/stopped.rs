@@ -11,17 +11,17 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
+use varved_core::config::{Config, TableConfig};
+use varved_core::error::Remedy;
+use varved_core::{Error, ErrorKind, Instant, Result};
+use varved_table::ledger::{OWN_FOLDER, Offsets};
+use varved_table::storage::{PARALLEL_REQUESTS, Storage};
+use varved_table::table::Table;
+use varved_table::table::state::State;
 
 use super::Shared;
 use super::board::{Attempt, Card, Phase};
 use super::remedy::Stop;
-use crate::config::{Config, TableConfig};
-use crate::error::{Error, ErrorKind, Remedy, Result};
-use crate::hudi::Instant;
-use crate::ledger::{OWN_FOLDER, Offsets};
-use crate::storage::{PARALLEL_REQUESTS, Storage};
-use crate::table::Table;
-use crate::table::state::State;
 
 /// How often a stopped table looks in its ledger for an operator's command.
 const COMMAND_INTERVAL: Duration = Duration::from_secs(3);

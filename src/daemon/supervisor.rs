@@ -5,20 +5,21 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use varved_cdc::Decoder;
+use varved_core::config::{Settings, TableConfig};
+use varved_core::env::{Backoff, lock};
+use varved_core::error::{Cause, Remedy};
+use varved_core::{Error, ErrorKind, Result};
+use varved_ingest::Ending;
+use varved_ingest::source::{Message, Subscription, Topic};
+use varved_table::ledger::Cursor;
+use varved_table::table::{RollBack, Table};
 
 use super::Shared;
 use super::board::{Attempt, Card};
 use super::remedy::Stop;
 use super::stopped::{self, Mending, Note, StopLog};
-use crate::cdc::Decoder;
-use crate::config::{Settings, TableConfig};
-use crate::env::{Backoff, lock};
-use crate::error::{Cause, Error, ErrorKind, Remedy, Result};
-use crate::hive::Following;
-use crate::ingest::{self, Ending};
-use crate::ledger::Cursor;
-use crate::source::{Message, Subscription, Topic};
-use crate::table::{RollBack, Table};
+use crate::catalog::hive::Following;
 
 /// A run that is meant to end gives up on a table that it cannot start for this long. One under way waits for ever.
 pub(super) const START_PATIENCE: Duration = Duration::from_secs(30);
@@ -135,7 +136,7 @@ impl<'a> Supervisor<'a> {
         let is_stopped = card.status().is_stopped();
         let ending = tokio::select! {
             biased;
-            ending = ingest::run(&table, self.config, Arc::new(decoder), subscription, pipelines, stop) => ending?,
+            ending = varved_ingest::run(&table, self.config, Arc::new(decoder), subscription, pipelines, stop) => ending?,
             never = stopped::watch_hurdles(|| vec![card.clone()]), if is_stopped => match never {},
         };
         if ending == Ending::Finished {
@@ -171,7 +172,7 @@ impl<'a> Supervisor<'a> {
             tracing::warn!(table = self.settings.name, "its ledger stays in its store until `varved ledger move`");
         }
         table.recover(RollBack::All).await?;
-        ingest::replay::apply_privacy(&table, &self.decoder_for(&table)?).await?;
+        varved_ingest::replay::apply_privacy(&table, &self.decoder_for(&table)?).await?;
         self.following = self.daemon.hive.as_ref().map(|hive| hive.follow(&table));
         self.heed_note(&table, &card).await?;
         let cursor = table.state().cursor.clone();

@@ -9,13 +9,14 @@ use futures::future::BoxFuture;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
+use varved_core::config::{Config, TableConfig};
+use varved_core::{Error, ErrorKind, Result};
+use varved_ingest::source::Topic;
 
 use super::board::{Board, Card};
 use super::remedy::Stop;
 use super::{Shared, derived, group, supervisor};
-use crate::config::{Config, TableConfig};
-use crate::error::{Error, ErrorKind, Result};
-use crate::source::{HAND_OVER, Topic};
+use crate::kafka::HAND_OVER;
 
 /// How long the last commits may take after the daemon's stop. Whatever they do not store is read again.
 const LAST_COMMITS: Duration = Duration::from_secs(25);

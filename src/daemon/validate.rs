@@ -6,18 +6,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future;
+use varved_cdc::Decoder;
+use varved_core::changes::Op;
+use varved_core::config::is_plain_name;
+use varved_core::{Error, Result};
+use varved_ingest::source::{Message, Source, Topic};
+use varved_table::ledger::{Cursor, Database, without_password};
+use varved_table::table::Table;
+use varved_table::table::state::State;
 
 use super::replica::seat_of;
 use super::supervisor::needs_whole_topic;
 use super::units::Unit;
 use super::{Daemon, Shared};
-use crate::cdc::Decoder;
-use crate::config::is_plain_name;
-use crate::error::{Error, Result};
-use crate::ledger::{Cursor, Database, without_password};
-use crate::source::{Kafka, Message, Source, Topic};
-use crate::table::state::State;
-use crate::table::{Op, Table};
+use crate::kafka::Kafka;
 
 const PARALLEL_TOPICS: usize = 16;
 /// How many of a topic's records are searched for a row, and for how long.

@@ -7,9 +7,12 @@ use std::sync::Arc;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use varved::internals::{
-    BlockReader, Changes, Decoder, Op, Records, Registry, SavedRecord, Settings, block_length, write_json_object,
-};
+use varved_cdc::{Decoder, Records, Registry};
+use varved_core::changes::{Changes, Op};
+use varved_core::config::Settings;
+use varved_core::schema::text::write_json_object;
+use varved_ingest::source::SavedRecord;
+use varved_table::hudi::log::{BlockReader, block_length};
 
 use crate::support::{Lake, files_in, fixture};
 

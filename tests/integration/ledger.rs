@@ -10,7 +10,9 @@ use futures::future::try_join_all;
 use serde_json::json;
 use tokio_postgres::{Client, NoTls};
 use varved::Instant;
-use varved::internals::{Created, Env, Ledger, Member, Site, Storage};
+use varved_core::env::Env;
+use varved_table::ledger::{Ledger, Member, Site};
+use varved_table::storage::{Created, Storage};
 
 use crate::support::{Lake, Topic};
 

@@ -23,7 +23,6 @@ mod hive;
 mod index;
 mod kafka;
 mod keys;
-mod layers;
 mod layout;
 mod ledger;
 mod limits;
@@ -42,7 +41,6 @@ mod replicas;
 mod rollup;
 mod schemas;
 mod settings;
-mod simulation;
 mod snapshots;
 mod spark;
 mod sql;
@@ -54,7 +52,3 @@ mod transactions;
 mod types;
 mod upkeep;
 mod upsert;
-
-/// As in the binary. The simulation runs much faster on it.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

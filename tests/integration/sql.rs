@@ -4,7 +4,7 @@ use futures::TryStreamExt;
 use serde_json::{Value, json};
 use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner};
 use tokio::runtime::Runtime;
-use varved::internals::write_json_object;
+use varved_core::schema::text::write_json_object;
 
 use crate::support::{Lake, Topic, decimal, files_in, fixture};
 

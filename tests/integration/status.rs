@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use regex::Regex;
 use serde_json::json;
-use varved::internals::{Clock, Env, Storage};
+use varved_core::env::{Clock, Env};
+use varved_table::storage::Storage;
 
 use crate::support::{Broker, Daemon, Lake, Monitor, Topic, binary, eventually, fixture};
 

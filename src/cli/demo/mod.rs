@@ -12,9 +12,9 @@ use rdkafka::ClientConfig;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde_json::Value;
+use varved_core::schema::text::write_json_object;
 
 use super::output::{Output, print_line};
-use crate::schema::text::write_json_object;
 use crate::{Config, Daemon, Error, Instant, ReadOptions, Result, Rows, Table};
 use shop::{Message, Shop};
 

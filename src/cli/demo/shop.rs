@@ -7,8 +7,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
-
-use crate::schema::calendar;
+use varved_core::schema::calendar;
 
 const REGIONS: [&str; 3] = ["americas", "asia", "europe"];
 const STATUSES: [&str; 4] = ["placed", "paid", "packed", "shipped"];

@@ -7,9 +7,9 @@ use arrow::ipc::writer::{FileWriter, StreamWriter};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
+use varved_core::schema::arrow_schema;
 
 use super::Printer;
-use crate::schema::arrow_schema;
 use crate::{Column, Error, Result};
 
 pub fn parquet(columns: &[Column]) -> Result<Box<dyn Printer>> {

@@ -7,8 +7,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
+use varved_core::schema::CHANGE_COLUMN;
+
 use super::{Delivery, Format, Output, Spinner, print, stdout, text};
-use crate::schema::CHANGE_COLUMN;
 use crate::{Error, Result, Rows};
 
 pub struct Feed<'a> {

@@ -8,8 +8,8 @@ use arrow::datatypes::DataType;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use serde_json::Value;
+use varved_core::schema::{arrow_schema, sql};
 
-use crate::schema::{arrow_schema, sql};
 use crate::{Column, Error, Result, Rows};
 
 const BATCH_ROWS: usize = 64;

@@ -3,9 +3,9 @@
 use std::fmt::Write;
 
 use arrow::array::{Array, RecordBatch};
+use varved_core::schema::text::{write_json_object, write_text};
 
 use super::Printer;
-use crate::schema::text::{write_json_object, write_text};
 use crate::{Column, Result};
 
 /// How many rows settle the widths of the columns.

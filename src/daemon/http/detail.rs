@@ -7,15 +7,14 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
+use varved_core::{Error, Instant, Result};
+use varved_table::ledger::Change;
+use varved_table::table::Table;
+use varved_table::table::state::{Slice, State};
 
 use super::Server;
 use super::summary::Summary;
 use crate::daemon::board::Card;
-use crate::error::{Error, Result};
-use crate::hudi::Instant;
-use crate::ledger::Change;
-use crate::table::Table;
-use crate::table::state::{Slice, State};
 
 /// How many of the ledger's entries are shown, and how many slices: those with the most logs.
 const ENTRIES: u64 = 150;

@@ -9,9 +9,9 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use varved_core::config::Secret;
 
 use super::Server;
-use crate::config::Secret;
 
 /// Makes a browser ask for the password, and then send it with the page's own requests.
 const CHALLENGE: &str = "Basic realm=\"varved\", charset=\"UTF-8\"";

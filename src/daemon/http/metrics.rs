@@ -8,11 +8,11 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
+use varved_core::env::{Call, Meter, lock, resident_bytes};
 
 use super::Server;
 use super::summary::{Stored, Summary};
 use crate::daemon::board::Status;
-use crate::env::{Call, Meter, lock, resident_bytes};
 
 /// A name without `varved_`, what it measures, and where its value is.
 type Metric<Of> = (&'static str, &'static str, Of);

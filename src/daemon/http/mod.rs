@@ -21,11 +21,12 @@ use axum::{Json, Router, middleware};
 use serde_json::json;
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
+use varved_core::config::{HttpConfig, Secret};
+use varved_core::env::lock;
+use varved_core::{Error, Result};
+use varved_sql::listener::{Connection, Listener};
 
 use super::Shared;
-use crate::config::{HttpConfig, Secret};
-use crate::env::{Connection, Listener, lock};
-use crate::error::{Error, Result};
 use summary::Summary;
 
 /// The page may load nothing but its own three files and JSON.
@@ -150,7 +151,7 @@ async fn status(State(server): State<Arc<Server>>) -> Response {
         "not_ready": server.unready(),
         "reload_refused": lock(&board.reload_trouble).as_ref().map(|error| server.text_of(error)),
         "restarted_tasks": env.restarts.by_task(),
-        "resident_bytes": crate::env::resident_bytes(),
+        "resident_bytes": varved_core::env::resident_bytes(),
         "budget_bytes": server.daemon.config.memory_bytes(),
         "sample_seconds": throughput::INTERVAL.as_secs(),
         "throughput": server.throughput.of_all(),

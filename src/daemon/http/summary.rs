@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use serde::Serialize;
+use varved_core::env::{Meter, lock};
+use varved_table::table::state::State;
 
 use super::Server;
 use crate::daemon::board::{Card, Phase};
-use crate::env::{Meter, lock};
-use crate::table::state::State;
 
 #[derive(Debug, Serialize)]
 pub struct Summary {

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
 use std::time::Duration;
 
+use varved_core::env::lock;
+
 use crate::daemon::board::Board;
-use crate::env::lock;
 
 pub const INTERVAL: Duration = Duration::from_secs(5);
 /// Ten minutes, and the one that a rate is the mean of.

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use object_store::memory::InMemory;
 use serde_json::json;
 use varved::ErrorKind;
-use varved::internals::{Env, Storage, Table, savepoint};
+use varved_core::env::Env;
+use varved_table::maintain::savepoint;
+use varved_table::storage::Storage;
+use varved_table::table::Table;
 
 use super::{CLEAN, contents, copy_folder, last_file, name, table_with_a_log};
 use crate::support::{Broker, Daemon, Lake, Topic, eventually};

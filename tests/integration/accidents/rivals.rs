@@ -8,8 +8,10 @@ use object_store::memory::InMemory;
 use object_store::throttle::{ThrottleConfig, ThrottledStore};
 use serde_json::{Value, json};
 use tokio::time::sleep;
-use varved::internals::{Env, Site, Storage};
 use varved::{ErrorKind, RedirectOptions, Table};
+use varved_core::env::Env;
+use varved_table::ledger::Site;
+use varved_table::storage::Storage;
 
 use super::{contents, table_with_a_log};
 use crate::support::Lake;

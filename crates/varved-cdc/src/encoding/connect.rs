@@ -1,0 +1,96 @@
+//! The types of JSON messages: from the schema that Kafka Connect puts in each, or from the `columns` setting.
+
+use serde_json::Value;
+use varved_core::config::Decimals;
+use varved_core::schema::Kind;
+use varved_core::schema::sql::{Declared, DeclaredType};
+
+use super::{Decoded, Field, JsonInput, Node, Refusal, Wire};
+use crate::defaults::Definition;
+use crate::logical::Logical;
+use crate::position::POSITION_FIELDS;
+
+pub fn parse(schema: &str) -> Decoded<Node> {
+    node(&JsonInput::schema(schema)?).map_err(|refusal| refusal.within("its schema is no Connect schema"))
+}
+
+/// The envelope around a schema that has only `before` and `after`, as the data of a CloudEvent has.
+pub fn parse_images(schema: &str) -> Decoded<Node> {
+    let images = parse(schema)?;
+    let row = images.field("after").or(images.field("before"));
+    let row = row.ok_or_else(|| Refusal::new("it is a CloudEvent whose data has neither `before` nor `after`"))?;
+    Ok(declared_envelope(&row.node))
+}
+
+fn node(schema: &Value) -> Decoded<Node> {
+    let inner = |name: &str| node(&schema[name]);
+    let wire = match schema["type"].as_str().unwrap_or_default() {
+        "boolean" => Wire::Boolean,
+        "int8" | "int16" | "int32" => Wire::Int,
+        "int64" => Wire::Long,
+        "float" | "float32" => Wire::Float,
+        "double" | "float64" => Wire::Double,
+        "string" => Wire::Text,
+        "bytes" => Wire::Bytes,
+        "array" => Wire::Array(Box::new(inner("items")?)),
+        "map" if schema["keys"]["type"] == "string" => Wire::Map(Box::new(inner("values")?)),
+        "map" => {
+            let pair = Wire::Pair(vec![Field::new("key", inner("keys")?), Field::new("value", inner("values")?)]);
+            Wire::Array(Box::new(Node::plain(pair)))
+        }
+        "struct" => {
+            let field = |field: &Value| {
+                let name = field["field"].as_str().ok_or_else(|| Refusal::new("a field has no name"))?;
+                let node = node(field).map_err(|refusal| refusal.within(format!("`{name}`")))?;
+                let default = field.get("default").map(Value::to_string);
+                Ok(Field { default, definition: Definition::in_connect(field), ..Field::new(name, node) })
+            };
+            Wire::Struct(schema["fields"].as_array().into_iter().flatten().map(field).collect::<Decoded<_>>()?)
+        }
+        _ => return Err(Refusal::new("a type is unknown")),
+    };
+    let logical = Logical::named(schema["name"].as_str().unwrap_or_default(), &schema["parameters"], &wire)?;
+    Ok(Node { logical, ..Node::plain(wire) })
+}
+
+/// A row of declared columns.
+pub fn declared_row(columns: &[Declared], decimals: Option<Decimals>) -> Node {
+    Node::plain(Wire::Struct(
+        columns.iter().map(|column| Field::new(&column.name, declared(&column.of, decimals))).collect(),
+    ))
+}
+
+fn declared(of: &DeclaredType, decimals: Option<Decimals>) -> Node {
+    match of {
+        DeclaredType::List(item) => Node::plain(Wire::Array(Box::new(declared(item, decimals)))),
+        DeclaredType::Map(value) => Node::plain(Wire::Map(Box::new(declared(value, decimals)))),
+        DeclaredType::Struct(fields) => declared_row(fields, decimals),
+        DeclaredType::Millis(kind) => {
+            Node { logical: Logical::Temporal(kind.clone(), 1000), ..Node::plain(Wire::Untyped) }
+        }
+        DeclaredType::Plain(kind) => {
+            let logical = match kind {
+                Kind::Bytes => return Node::plain(Wire::Bytes),
+                Kind::Date | Kind::Time | Kind::Timestamp | Kind::TimestampTz => Logical::Temporal(kind.clone(), 1),
+                Kind::Decimal(precision, scale) => {
+                    Logical::Decimal { precision: *precision, scale: (*scale).into(), spelled: decimals }
+                }
+                _ => Logical::Declared(kind.clone()),
+            };
+            Node { logical, ..Node::plain(Wire::Untyped) }
+        }
+    }
+}
+
+/// Debezium's envelope around a declared row.
+pub fn declared_envelope(row: &Node) -> Node {
+    let untyped = |name| Field::new(name, Node::plain(Wire::Untyped));
+    let source = Node::plain(Wire::Struct(POSITION_FIELDS.map(untyped).into()));
+    let fields = vec![
+        Field::new("before", row.clone()),
+        Field::new("after", row.clone()),
+        Field::new("source", source),
+        untyped("op"),
+    ];
+    Node::plain(Wire::Struct(fields))
+}

@@ -1,0 +1,120 @@
+//! Reads Debezium's `source` block: a change's position, its source table, and its place in a snapshot.
+
+use varved_core::changes::SnapshotMark;
+use varved_core::position::KAFKA_TIME_MARK;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::encoding::{Decoded, Input, Node, Scalar};
+
+#[rustfmt::skip]
+pub const POSITION_FIELDS: [&str; 17] = [
+    "ts_ms",
+    "lsn",                                          // PostgreSQL
+    "file", "pos", "row",                           // MySQL
+    "commit_lsn", "change_lsn", "event_serial_no",  // SQL Server
+    "commit_scn", "scn", "txSeq",                   // Oracle
+    "snapshot",
+    "name", "db", "schema", "table", "collection",  // The source table
+];
+const TIME: usize = 0;
+const FILE: usize = 2;
+const SNAPSHOT: usize = 11;
+/// The first of these whose first field is set makes the place. An Oracle snapshot has an `scn` alone.
+const PLACES: [std::ops::Range<usize>; 5] = [1..2, 2..5, 5..8, 8..11, 9..11];
+
+/// For each field of a `source` block, which of [`POSITION_FIELDS`] it is.
+pub fn roles(source: &Node) -> Vec<Option<usize>> {
+    source.fields().iter().map(|field| POSITION_FIELDS.iter().position(|name| *name == field.name)).collect()
+}
+
+/// The same for a flattened row, to which `add.fields` adds them as `__lsn` or `__source_lsn`. Empty if it has none.
+pub fn flattened_roles(row: &Node) -> Vec<Option<usize>> {
+    let role = |name: &str| {
+        // `__ts_ms` is the connector's time, and not the source's.
+        let name = name.strip_prefix("__source_").or(name.strip_prefix("__").filter(|name| *name != "ts_ms"))?;
+        POSITION_FIELDS.iter().position(|known| *known == name)
+    };
+    let roles: Vec<Option<usize>> = row.fields().iter().map(|field| role(&field.name)).collect();
+    if roles.iter().any(Option::is_some) { roles } else { Vec::new() }
+}
+
+/// Its buffers serve one message after another.
+#[derive(Default)]
+pub struct Position {
+    fields: [String; SNAPSHOT],
+    text: String,
+    pub snapshot: Option<SnapshotMark>,
+    /// The hashes of the parts of the source table's name, combined.
+    pub source_table: u32,
+}
+
+impl Position {
+    pub fn clear(&mut self) {
+        self.text.clear();
+        self.snapshot = None;
+        self.source_table = 0;
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        Some(self.text.as_str()).filter(|text| text.len() > 1)
+    }
+
+    /// Lets Kafka's timestamp stand in, if the record has no position.
+    pub fn fall_back_on(&mut self, timestamp_ms: Option<i64>) {
+        if let (None, Some(timestamp_ms)) = (self.text(), timestamp_ms) {
+            self.text.clear();
+            self.text.push(KAFKA_TIME_MARK);
+            self.text.push_str(itoa::Buffer::new().format(timestamp_ms));
+        }
+    }
+
+    pub fn read(&mut self, input: &mut impl Input, source: &Node, roles: &[Option<usize>]) -> Decoded<()> {
+        if input.is_null(source)? {
+            return Ok(());
+        }
+        self.fields.iter_mut().for_each(String::clear);
+        input.fields(
+            source,
+            |_| Ok(()),
+            |input, at| {
+                let node = &source.fields()[at].node;
+                let Some(role) = roles[at] else { return input.skip(node) };
+                if input.is_null(node)? {
+                    return Ok(());
+                }
+                match input.scalar(node)? {
+                    scalar if role == SNAPSHOT => self.snapshot = snapshot_mark(scalar),
+                    Scalar::Text(name) if role > SNAPSHOT => {
+                        self.source_table ^= xxh3_64_with_seed(name.as_bytes(), role as u64) as u32
+                    }
+                    _ if role > SNAPSHOT => {}
+                    Scalar::Int(number) => self.fields[role].push_str(itoa::Buffer::new().format(number)),
+                    Scalar::Text(name) if role == FILE => {
+                        self.fields[role].push_str(name.rsplit('.').next().unwrap_or(name))
+                    }
+                    Scalar::Text(text) | Scalar::Number(text) => self.fields[role].push_str(text),
+                    _ => {}
+                }
+                Ok(())
+            },
+        )?;
+
+        let place = PLACES.into_iter().find(|place| !self.fields[place.start].is_empty()).unwrap_or(0..0);
+        for (at, field) in self.fields[place].iter().enumerate() {
+            self.text.extend((at > 0).then_some(':'));
+            self.text.push_str(field);
+        }
+        self.text.push('@');
+        self.text.push_str(&self.fields[TIME]);
+        Ok(())
+    }
+}
+
+fn snapshot_mark(snapshot: Scalar<'_>) -> Option<SnapshotMark> {
+    match snapshot {
+        Scalar::Text("first" | "first_in_data_collection") => Some(SnapshotMark::First),
+        Scalar::Text("last" | "last_in_data_collection") => Some(SnapshotMark::Last),
+        Scalar::Text("true") | Scalar::Boolean(true) => Some(SnapshotMark::Within),
+        _ => None,
+    }
+}

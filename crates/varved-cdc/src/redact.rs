@@ -1,0 +1,187 @@
+//! Keeps excluded and hashed columns out of dead letters.
+//!
+//! Only what is known to be safe is kept. A message that is not JSON in a known layout could hold the columns anywhere,
+//! so its letter has nothing but its coordinates. So has one whose key is private, since no erasure could find it.
+//!
+//! A letter lists the fields that it has lost. It can be replayed only if the table would not have stored them.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+use varved_core::DeadLetter;
+use varved_core::config::{Settings, is_near_miss};
+use varved_core::schema::stored_name;
+
+use crate::framing::{members, unwrap};
+use crate::records::{NEW_KEY_HEADER, OLD_KEY_HEADER};
+use crate::shape::is_envelope;
+
+/// The letter without the values of private columns. Doing it again changes nothing, unless more have become private.
+pub fn redact(settings: &Settings, letter: DeadLetter) -> DeadLetter {
+    let has_dropped_columns = settings.renamed.values().any(Option::is_none);
+    let has_no_bytes = letter.redacted && letter.key.is_none() && letter.payload.is_none();
+    if has_no_bytes || (!settings.has_private_columns() && !has_dropped_columns) {
+        return letter;
+    }
+    let redacted = Redactor { settings, nulled: nulled_in(&letter).into_iter().collect() }.letter(&letter);
+    match redacted {
+        Some(redacted) if settings.has_private_columns() || redacted.nulled != Some(Vec::new()) => redacted,
+        None if settings.has_private_columns() => letter.without_bytes(),
+        // A column that was only dropped is not worth the loss of a whole record.
+        _ => letter,
+    }
+}
+
+/// Whether the letter has every value of its record that the table would store.
+pub fn is_replayable(settings: &Settings, letter: &DeadLetter) -> bool {
+    let has_bytes = letter.payload.is_some() || letter.nulled.is_some();
+    !letter.redacted || (has_bytes && nulled_in(letter).iter().all(|name| is_left_out(settings, &stored_name(name))))
+}
+
+/// Whether the table stores nothing of a column of the source.
+fn is_left_out(settings: &Settings, column: &str) -> bool {
+    settings.excludes(column) || settings.column_for(column).is_none()
+}
+
+/// The fields that a letter has lost. If it is redacted and does not list them, any null in its row may be one.
+fn nulled_in(letter: &DeadLetter) -> Vec<String> {
+    if let Some(nulled) = &letter.nulled {
+        return nulled.clone();
+    }
+    let payload = letter.payload.as_deref().filter(|_| letter.redacted);
+    let Some(message) = payload.and_then(|bytes| serde_json::from_slice::<Value>(bytes).ok()) else {
+        return Vec::new();
+    };
+    let value = message.get("schema").and(message.get("payload")).unwrap_or(&message);
+    let row = value.get("op").and(value.get("after")).unwrap_or(value);
+    row.as_object().into_iter().flatten().filter(|(_, value)| value.is_null()).map(|(name, _)| name.clone()).collect()
+}
+
+struct Redactor<'a> {
+    settings: &'a Settings,
+    nulled: BTreeSet<String>,
+}
+
+impl Redactor<'_> {
+    /// `None` if no part of the letter's bytes is known to be safe.
+    fn letter(mut self, letter: &DeadLetter) -> Option<DeadLetter> {
+        let is_key_hashed = self.settings.key.iter().any(|name| self.settings.hashes(name));
+        if is_key_hashed || letter.key.as_deref().is_some_and(|key| !self.is_safe_key(key)) {
+            return None;
+        }
+        let mut headers = letter.headers.clone();
+        headers
+            .retain(|(name, key)| [NEW_KEY_HEADER, OLD_KEY_HEADER].contains(&name.as_str()) && self.is_safe_key(key));
+        let payload = match &letter.payload {
+            Some(payload) => Some(self.message(payload)?.into_bytes()),
+            None => None,
+        };
+        let nulled = Some(self.nulled.into_iter().collect());
+        Some(DeadLetter { redacted: true, payload, headers, nulled, ..letter.clone() })
+    }
+
+    fn is_private(&self, field: &str) -> bool {
+        let name = stored_name(field);
+        is_left_out(self.settings, &name) || self.settings.hashes(&name)
+    }
+
+    fn is_safe_key(&self, key: &[u8]) -> bool {
+        let Ok(outer) = members(key) else { return false };
+        match unwrap(&outer) {
+            Some((_, payload)) => self.is_safe_key(payload.as_bytes()),
+            None => {
+                let misspelled: Vec<&str> = self.absent_from(&outer, "hash");
+                outer.iter().all(|(name, value)| !self.must_go(name, value, &misspelled))
+            }
+        }
+    }
+
+    fn message(&mut self, bytes: &[u8]) -> Option<String> {
+        let outer = members(bytes).ok()?;
+        if let Some((schema, payload)) = unwrap(&outer) {
+            return Some(format!("{{\"schema\":{schema},\"payload\":{}}}", self.message(payload.as_bytes())?));
+        }
+        // A CloudEvent has the row inside its `data`, and the statement's text in an attribute.
+        if outer.iter().any(|(name, _)| name == "iodebeziumop") {
+            return None;
+        }
+        if !is_envelope(|wanted| outer.iter().any(|(name, _)| name == wanted)) {
+            return self.row(bytes);
+        }
+        let mut kept = Vec::new();
+        for (name, value) in outer {
+            let value = match name.as_str() {
+                _ if value == "null" => value.to_string(),
+                "before" | "after" => self.row(value.as_bytes())?,
+                "source" => self.source(value.as_bytes())?,
+                "op" | "ts_ms" | "ts_us" | "ts_ns" if !value.starts_with(['{', '[']) => value.to_string(),
+                "transaction" => "null".into(),
+                // A plain row may have columns called `op` and `after`, and then this is one of its values.
+                _ => {
+                    self.nulled.insert(name.clone());
+                    "null".into()
+                }
+            };
+            kept.push((name, value));
+        }
+        Some(object(kept))
+    }
+
+    fn row(&mut self, bytes: &[u8]) -> Option<String> {
+        let fields = members(bytes).ok()?;
+        let misspelled = [self.absent_from(&fields, "exclude"), self.absent_from(&fields, "hash")].concat();
+        let is_lost: Vec<bool> =
+            fields.iter().map(|(name, value)| *value != "null" && self.must_go(name, value, &misspelled)).collect();
+        let mut kept = Vec::new();
+        for ((name, value), is_lost) in fields.into_iter().zip(is_lost) {
+            self.nulled.extend(is_lost.then(|| name.clone()));
+            kept.push((name, if is_lost { "null" } else { value }.to_string()));
+        }
+        Some(object(kept))
+    }
+
+    /// An envelope's `source` says where the change stood, but MySQL can add the statement's text.
+    fn source(&self, bytes: &[u8]) -> Option<String> {
+        let member = |(name, value): (String, &str)| {
+            let kept = if name == "query" || self.must_go(&name, value, &[]) { "null" } else { value };
+            (name, kept.to_string())
+        };
+        Some(object(members(bytes).ok()?.into_iter().map(member).collect()))
+    }
+
+    /// The names in `exclude` or in `hash` that none of these fields has. Each may be a misspelling of one.
+    fn absent_from(&self, fields: &[(String, &str)], setting: &str) -> Vec<&str> {
+        let is_absent =
+            |name: &str| fields.iter().all(|(field, _)| !self.settings.is_same_column(name, &stored_name(field)));
+        self.settings
+            .private_names()
+            .filter(|(of, name)| *of == setting && is_absent(name))
+            .map(|(_, name)| name)
+            .collect()
+    }
+
+    fn must_go(&self, field: &str, value: &str, misspelled: &[&str]) -> bool {
+        // In a layout that we do not know, an object at any depth may be the row, or describe one of its columns.
+        let may_hold_objects = value.starts_with(['{', '[']) && value.contains('{');
+        self.is_private(field)
+            || misspelled.iter().any(|name| is_near_miss(name, &stored_name(field)))
+            || (may_hold_objects && serde_json::from_str(value).ok().is_none_or(|value| self.is_mentioned_in(&value)))
+    }
+
+    fn is_mentioned_in(&self, value: &Value) -> bool {
+        match value {
+            Value::String(text) => self.is_private(text),
+            Value::Array(items) => items.iter().any(|item| self.is_mentioned_in(item)),
+            Value::Object(fields) => {
+                fields.iter().any(|(name, value)| self.is_private(name) || self.is_mentioned_in(value))
+            }
+            _ => false,
+        }
+    }
+}
+
+fn object(members: Vec<(String, String)>) -> String {
+    let members: Vec<String> =
+        members.into_iter().map(|(name, value)| format!("{}:{value}", Value::from(name))).collect();
+    format!("{{{}}}", members.join(","))
+}

@@ -1,0 +1,131 @@
+//! What the writer must know of the few records that cannot be stored by themselves alone.
+
+use std::sync::Arc;
+
+use varved_core::DeadLetter;
+use varved_core::changes::{Changes, Event, KeyDoubt, Note, Op};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Bodies, Run};
+use crate::encoding::{Refusal, Wire};
+use crate::framing::{self, Body};
+use crate::message::RowReader;
+use crate::records::{OLD_KEY_HEADER, Record};
+use crate::shape::Targets;
+
+impl Run<'_> {
+    /// The note of the record that has just been read, if it needs one. `unavailable` are its columns with placeholders.
+    #[inline]
+    pub(super) fn note(
+        &self,
+        record: &Record<'_>,
+        bodies: Bodies<'_, '_>,
+        event: &Event,
+        has_old_row: bool,
+        unavailable: Vec<String>,
+    ) -> Option<Arc<Note>> {
+        // A rollup counts an update under its new key, and leaves what it has counted under the old one.
+        let follows_keys = self.decoder.settings.rollup.is_empty();
+        let may_change_key = follows_keys && event.is_update && has_old_row && !self.has_whole_kafka_key(bodies);
+        let former_key = if may_change_key { self.former_key(bodies) } else { None };
+        let key_doubt = self.key_doubt(event, former_key.is_some());
+        let old_key_header = record.header(OLD_KEY_HEADER).filter(|_| event.op == Op::Upsert);
+        let old_key = old_key_header.and_then(|header| self.key_in_header(header));
+        let may_share_key = event.op == Op::Delete && (event.gives_up_key || key_doubt.is_some());
+        let old_row = if may_share_key && has_old_row { self.old_row(bodies) } else { None };
+        let says_nothing = former_key.is_none() && key_doubt.is_none() && old_key.is_none() && old_row.is_none();
+        if says_nothing && unavailable.is_empty() {
+            return None;
+        }
+        // The writer gives the reason, if it has to refuse the record.
+        let letter = self.dead_letter(record, &Refusal::new(""));
+        Some(Arc::new(Note { letter, stops: false, unavailable, old_key, former_key, old_row, key_doubt }))
+    }
+
+    pub(super) fn dead_letter(&self, record: &Record<'_>, refusal: &Refusal) -> DeadLetter {
+        let key_fingerprint = record.key.map(|_| self.key_fingerprint(record));
+        DeadLetter { key_fingerprint, ..self.decoder.dead_letter(record, refusal) }
+    }
+
+    #[inline]
+    pub(super) fn key_fingerprint(&self, record: &Record<'_>) -> u64 {
+        match (record.key, &self.decoder.hash_key) {
+            (None, _) => 0,
+            (Some(key), None) => xxh3_64(key),
+            // Dead letters keep the fingerprint, and a plain hash would let guesses of a hashed key be tested.
+            (Some(key), Some(secret)) => xxh3_64(aws_lc_rs::hmac::sign(secret, key).as_ref()),
+        }
+    }
+
+    pub(super) fn has_whole_kafka_key(&self, bodies: Bodies<'_, '_>) -> bool {
+        bodies.key.is_some() && self.shape.key.as_ref().is_some_and(|key| key.is_complete)
+    }
+
+    #[inline]
+    pub(super) fn placeholder_columns(&self) -> Vec<String> {
+        let row = self.events.len();
+        let columns = self.shape.large_columns.iter();
+        let unavailable = columns.filter(|&&at| self.decoder.placeholder.is_at(&self.columns[at], row));
+        unavailable.map(|&at| self.shape.columns[at].name.clone()).collect()
+    }
+
+    #[inline]
+    fn key_doubt(&self, event: &Event, changes_key: bool) -> Option<KeyDoubt> {
+        let row = self.events.len();
+        // With `ordering_field` or a rollup, many of the source's rows are meant to share a key.
+        let must_be_unique = !self.decoder.settings.reads_stored_rows();
+        if event.op == Op::Tombstone {
+            if self.shape.key.as_ref().is_some_and(|key| !matches!(key.node.wire, Wire::Struct(_))) {
+                return Some(KeyDoubt::Plain);
+            }
+        } else if let Some(identity) = self.shape.identity.as_ref().filter(|_| must_be_unique || changes_key) {
+            return Some(KeyDoubt::Configured(identity.clone()));
+        }
+        let has_null_part = self.shape.key_columns.iter().any(|&at| !self.columns[at].is_valid(row));
+        (must_be_unique && has_null_part).then_some(KeyDoubt::NullPart)
+    }
+
+    /// The delete of the key that an update's `before` has, if its `after` has another.
+    fn former_key(&self, bodies: Bodies<'_, '_>) -> Option<Changes> {
+        let key_columns = &self.shape.key_columns;
+        let all_columns = &self.shape.value.as_ref()?.for_upsert;
+        let targets: Targets = all_columns.iter().map(|target| target.filter(|at| key_columns.contains(at))).collect();
+        let alone = self.before(bodies, &targets)?;
+        let cell_before = |at: &usize| alone.columns[*at].cell(0);
+        let is_sent = key_columns.iter().any(|at| cell_before(at).is_some());
+        let is_changed = key_columns.iter().any(|at| cell_before(at) != self.columns[*at].cell(self.events.len()));
+        if is_sent && is_changed { alone.into_row() } else { None }
+    }
+
+    fn old_row(&self, bodies: Bodies<'_, '_>) -> Option<Changes> {
+        self.before(bodies, &self.shape.value.as_ref()?.for_upsert)?.into_row()
+    }
+
+    /// A run of its own, whose first row has been given these columns of the record's `before`.
+    fn before(&self, bodies: Bodies<'_, '_>, targets: &Targets) -> Option<Self> {
+        let mut alone = Self::new(self.decoder, self.shape.clone(), 1);
+        let mut reader = RowReader::new(&self.decoder.settings, &self.shape, &mut alone.columns, 0);
+        reader.old_row(self.shape.value.as_ref()?, bodies.value?, targets).ok()?;
+        if let Some((body, key)) = bodies.key.zip(self.shape.key.as_ref()) {
+            reader.lacking_key_columns(key, body).ok()?;
+        }
+        Some(alone)
+    }
+
+    /// The header is JSON, with or without a schema, whatever the messages are.
+    fn key_in_header(&self, header: &[u8]) -> Option<(Vec<u8>, u64)> {
+        let members = framing::members(header).ok()?;
+        let body = Body::Json(framing::unwrap(&members).map_or(header, |(_, payload)| payload.as_bytes()).into());
+        let key = self.shape.key.as_ref().filter(|key| key.is_complete)?;
+        let mut alone = Self::new(self.decoder, self.shape.clone(), 1);
+        RowReader::new(&self.decoder.settings, &self.shape, &mut alone.columns, 0).key(key, &body, &key.all).ok()?;
+        let changes = alone.into_row()?;
+        Some((changes.sort_keys.value(0).to_vec(), changes.key_hash(0)?))
+    }
+
+    fn into_row(mut self) -> Option<Changes> {
+        self.is_used = true;
+        self.add(Event::new(0, 0, Op::Delete));
+        self.finish().ok()
+    }
+}

@@ -1,0 +1,284 @@
+//! What a pair of key and value schemas means for the table: worked out once, and used for every message that has them.
+
+use std::sync::Arc;
+
+use varved_core::config::{Format, Settings, is_near_miss};
+use varved_core::schema::{Column, Kind, Schema, stored_name};
+
+use crate::column::ColumnBuilder;
+use crate::defaults::sent_in;
+use crate::encoding::{Decoded, Field, Input, JsonInput, Node, Refusal, Wire};
+use crate::logical::{Logical, add_column};
+use crate::position;
+use crate::value::read_value;
+
+/// Marks a delete in a flattened record.
+pub const DELETED_FIELD: &str = "__deleted";
+/// Holds the `op` of a flattened record, with `add.fields=op`.
+pub const OP_FIELD: &str = "__op";
+/// MongoDB's `after` is one string of extended JSON, which becomes this column.
+const DOCUMENT_COLUMN: &str = "document";
+
+/// For each field of a struct, the column that it goes to.
+pub type Targets = Vec<Option<usize>>;
+
+pub struct Shape {
+    /// The columns as they are decoded, before any is hashed.
+    pub columns: Vec<Column>,
+    pub schema: Arc<Schema>,
+    pub value: Option<ValueShape>,
+    pub key: Option<KeyShape>,
+    pub key_columns: Vec<usize>,
+    /// Where the table's key lacks some of the Kafka key's columns: those columns, which tell the source's rows apart.
+    pub identity: Option<Arc<[String]>>,
+    pub excluded: Arc<[String]>,
+    pub hashed: Vec<usize>,
+    pub partition_columns: Vec<usize>,
+    /// The columns that can hold a placeholder.
+    pub large_columns: Vec<usize>,
+    /// The column of `ordering_field`, and one row with its default, if it has one.
+    pub ordering: Option<(usize, ColumnBuilder)>,
+}
+
+pub struct ValueShape {
+    /// `None` for a row on its own.
+    pub envelope: Option<Envelope>,
+    pub row: Node,
+    pub for_upsert: Targets,
+    /// The ordering value, and the key unless the Kafka key has it. All else in a delete may be made up.
+    pub for_delete: Targets,
+    pub markers: Markers,
+    /// Which fields of a flattened record tell its position. Empty if none does.
+    pub position_roles: Vec<Option<usize>>,
+}
+
+/// The fields of a flattened record that say what it does.
+#[derive(Clone, Copy, Default)]
+pub struct Markers {
+    pub deleted: Option<usize>,
+    pub op: Option<usize>,
+}
+
+pub struct Envelope {
+    pub node: Node,
+    pub roles: Vec<Role>,
+    pub source_roles: Vec<Option<usize>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Before,
+    After,
+    Source,
+    Op,
+    Other,
+}
+
+pub struct KeyShape {
+    /// A struct, or else one plain value.
+    pub node: Node,
+    pub all: Targets,
+    /// Whether it has every key column.
+    pub is_complete: bool,
+}
+
+pub fn is_envelope(has: impl Fn(&str) -> bool) -> bool {
+    has("op") && (has("after") || has("before"))
+}
+
+/// The row within an envelope. A plain table may have columns called `op` and `after` too, but none that is a struct.
+pub fn image_of(value: &Node) -> Option<&Node> {
+    let is_struct = |field: &Field| matches!(field.node.wire, Wire::Struct(_));
+    let image = value.field("op").and(value.field("after").or(value.field("before")))?;
+    (is_struct(image) || value.field("source").is_some_and(is_struct)).then_some(&image.node)
+}
+
+impl Shape {
+    pub fn new(settings: &Settings, key: Option<&Node>, value: Option<&Node>) -> Decoded<Self> {
+        let mut columns = Vec::new();
+        let mut value = value.map(|value| ValueShape::new(settings, value, &mut columns)).transpose()?;
+        let key_names: Vec<String> = match key {
+            Some(key) if settings.key.is_empty() => key.fields().iter().map(|field| stored_name(&field.name)).collect(),
+            _ => settings.key.clone(),
+        };
+        let key = key.map(|key| KeyShape::new(settings, key, &key_names, &mut columns)).transpose()?;
+
+        let find = |name: &String| columns.iter().position(|column| column.name == *name);
+        let find_all = |names: &[String]| names.iter().filter_map(find).collect::<Vec<usize>>();
+        let key_columns = find_all(&key_names);
+        let hashed: Vec<usize> = (0..columns.len()).filter(|&at| settings.hashes(&columns[at].name)).collect();
+        if let (Some(absent), Some(_)) = (key_names.iter().find(|name| find(name).is_none()), &value) {
+            let is_meant = |name: &&str| name.eq_ignore_ascii_case(absent) || is_near_miss(absent, name);
+            let meant = columns.iter().map(|column| column.name.as_str()).find(is_meant);
+            if let Some(meant) = meant.filter(|_| settings.key.contains(absent)) {
+                return Err(Refusal::stop(format!(
+                    "`key` names `{absent}`, which the rows lack; the nearest is `{meant}`"
+                )));
+            }
+            return Err(Refusal::new(format!("the rows lack the key column `{absent}`")));
+        }
+        if let Some(&nested) = key_columns.iter().find(|&&at| columns[at].kind.is_nested()) {
+            return Err(Refusal::new(format!("key column `{}` is no plain value; set `key`", columns[nested].name)));
+        }
+        let ordering = settings.ordering_field.as_ref().and_then(find);
+        let has_whole_key = key.as_ref().is_some_and(|key| key.is_complete);
+        if let Some(value) = &mut value {
+            let is_read = |at: &usize| {
+                (key_columns.contains(at) && !has_whole_key) || (Some(*at) == ordering && !key_columns.contains(at))
+            };
+            value.for_delete = value.for_upsert.iter().map(|target| target.filter(is_read)).collect();
+        }
+
+        let is_enveloped = value.as_ref().is_some_and(|value| value.envelope.is_some());
+        let kafka_key = key.iter().flat_map(|key| key.node.fields()).map(|field| stored_name(&field.name));
+        let identity: Arc<[String]> =
+            kafka_key.filter(|name| is_enveloped && !key_names.contains(name) && find(name).is_some()).collect();
+
+        let sent = value.as_ref().map(|value| Arc::new(sent_in(value, &columns, &hashed)));
+        let mut stored = columns.clone();
+        hashed.iter().for_each(|&at| stored[at].kind = Kind::String);
+        let key_names = if key_columns.len() == key_names.len() { key_names } else { Vec::new() };
+        let can_be_large =
+            |at: &usize| matches!(columns[*at].kind, Kind::String | Kind::Bytes | Kind::List(_) | Kind::Map(_));
+        Ok(Self {
+            excluded: value.iter().flat_map(ValueShape::names).filter(|name| settings.excludes(name)).collect(),
+            schema: Arc::new(Schema { labels_key: settings.labels_key(), sent, ..Schema::new(stored, key_names) }),
+            partition_columns: find_all(&settings.partition_by).into_iter().filter(|at| !hashed.contains(at)).collect(),
+            large_columns: (0..columns.len()).filter(|at| can_be_large(at) && !key_columns.contains(at)).collect(),
+            ordering: ordering.map(|at| (at, default_of(value.as_ref(), at, &columns[at].kind))),
+            identity: Some(identity).filter(|names| !names.is_empty()),
+            columns,
+            value,
+            key,
+            key_columns,
+            hashed,
+        })
+    }
+}
+
+fn default_of(value: Option<&ValueShape>, column: usize, kind: &Kind) -> ColumnBuilder {
+    let mut default = ColumnBuilder::new(kind, 1);
+    let field = value
+        .and_then(|value| value.row.fields().get(value.for_upsert.iter().position(|&target| target == Some(column))?));
+    if let Some(Field { node, default: Some(json), .. }) = field
+        && JsonInput::new(json.as_bytes())
+            .and_then(|mut input| read_value(&mut input, node, &mut default).and(input.finish()))
+            .is_err()
+    {
+        default.truncate(0);
+    }
+    default
+}
+
+/// Adds a field's column, and drops the field's logical type if the settings want it raw.
+fn add_field(settings: &Settings, name: &str, node: &mut Node, columns: &mut Vec<Column>) -> Decoded<usize> {
+    if settings.raw.iter().any(|raw| raw == name) {
+        node.logical = Logical::Plain;
+    }
+    if settings.ordering_field.as_deref() == Some(name)
+        && matches!(node.logical, Logical::VariableDecimal | Logical::WideDecimal { .. })
+    {
+        return Err(Refusal::new(format!(
+            "`ordering_field` names `{name}`, a number that is stored as text, whose order is not the number's"
+        )));
+    }
+    let kind = node.kind().map_err(|refusal| refusal.within(format!("column `{name}`")))?;
+    add_column(columns, Column::new(name, kind))
+}
+
+impl ValueShape {
+    fn names(&self) -> Vec<String> {
+        match &self.row.wire {
+            Wire::Struct(fields) => fields.iter().map(|field| stored_name(&field.name)).collect(),
+            _ => vec![DOCUMENT_COLUMN.into()],
+        }
+    }
+
+    fn new(settings: &Settings, value: &Node, columns: &mut Vec<Column>) -> Decoded<Self> {
+        let looks_enveloped =
+            image_of(value).is_some() || (settings.format.is_some() && is_envelope(|name| value.field(name).is_some()));
+        let envelope = match (settings.format, looks_enveloped) {
+            (Some(Format::Debezium), false) => {
+                return Err(Refusal::new("it is no Debezium envelope, though `format` says so"));
+            }
+            (Some(Format::Rows), _) | (None, false) => None,
+            (_, true) => Some(Envelope::new(value)),
+        };
+        let image = envelope.as_ref().and(value.field("after").or(value.field("before")));
+        let mut row = image.map_or(value, |field| &field.node).clone();
+        let mut markers = Markers::default();
+        let mut for_upsert = Vec::new();
+        match &mut row.wire {
+            Wire::Struct(fields) => {
+                for (at, field) in fields.iter_mut().enumerate() {
+                    let name = stored_name(&field.name);
+                    let marks_deletes = envelope.is_none() && field.name == DELETED_FIELD;
+                    let marks_op = envelope.is_none() && field.name == OP_FIELD;
+                    markers.deleted = markers.deleted.or(marks_deletes.then_some(at));
+                    markers.op = markers.op.or(marks_op.then_some(at));
+                    // Without schemas, `__op` is read even if `columns` does not make a column of it.
+                    let is_undeclared =
+                        matches!((&field.node.wire, &field.node.logical), (Wire::Untyped, Logical::Plain));
+                    let is_stored = !(marks_deletes || (marks_op && is_undeclared) || settings.excludes(&name));
+                    for_upsert
+                        .push(is_stored.then(|| add_field(settings, &name, &mut field.node, columns)).transpose()?);
+                }
+            }
+            Wire::Text if envelope.is_some() => {
+                let is_stored = !settings.excludes(DOCUMENT_COLUMN);
+                for_upsert.push(
+                    is_stored.then(|| add_column(columns, Column::new(DOCUMENT_COLUMN, Kind::String))).transpose()?,
+                );
+            }
+            _ => return Err(Refusal::new("its value is no struct")),
+        }
+        let position_roles = if envelope.is_none() { position::flattened_roles(&row) } else { Vec::new() };
+        Ok(Self { envelope, row, for_upsert, for_delete: Vec::new(), markers, position_roles })
+    }
+}
+
+impl Envelope {
+    fn new(node: &Node) -> Self {
+        let role = |field: &Field| match field.name.as_str() {
+            "before" => Role::Before,
+            "after" => Role::After,
+            "source" if matches!(field.node.wire, Wire::Struct(_)) => Role::Source,
+            "op" => Role::Op,
+            _ => Role::Other,
+        };
+        let source_roles = node.field("source").map(|source| position::roles(&source.node)).unwrap_or_default();
+        Self { node: node.clone(), roles: node.fields().iter().map(role).collect(), source_roles }
+    }
+}
+
+impl KeyShape {
+    fn new(settings: &Settings, key: &Node, names: &[String], columns: &mut Vec<Column>) -> Decoded<Self> {
+        let mut node = key.clone();
+        let parts: Vec<(String, &mut Node)> = match (&mut node, names) {
+            (Node { wire: Wire::Struct(fields), .. }, _) => {
+                fields.iter_mut().map(|field| (stored_name(&field.name), &mut field.node)).collect()
+            }
+            (plain, [only]) => vec![(only.clone(), plain)],
+            (_, []) => return Err(Refusal::new("its Kafka key names no columns; set `key`")),
+            _ => Vec::new(),
+        };
+        let mut all = Vec::new();
+        for (name, part) in parts {
+            let in_row = columns.iter().position(|column| column.name == name);
+            let target = match in_row {
+                _ if !names.contains(&name) => None,
+                _ if settings.excludes(&name) => {
+                    return Err(Refusal::new(format!("`exclude` names the key column `{name}`; use `hash`")));
+                }
+                Some(_) => {
+                    add_field(settings, &name, part, &mut Vec::new())?;
+                    in_row
+                }
+                None => Some(add_field(settings, &name, part, columns)?),
+            };
+            all.push(target);
+        }
+        let is_complete = !names.is_empty() && all.iter().flatten().count() == names.len();
+        Ok(Self { node, all, is_complete })
+    }
+}

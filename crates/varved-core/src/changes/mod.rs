@@ -1,0 +1,310 @@
+//! Decoded records on their way into a table.
+
+mod reshape;
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch, RecordBatchOptions, StringArray};
+use arrow::compute::{filter, filter_record_batch};
+
+use crate::key::{self, KeyCodec};
+use crate::position::KAFKA_TIME_MARK;
+use crate::schema::{Schema, arrow_schema, conform};
+use crate::{DeadLetter, Instant, Result};
+pub use reshape::NewNames;
+
+/// In place of a Kafka partition: the row came from no record, or a restore brought it back.
+pub const NO_PARTITION: i32 = -1;
+pub const RESTORED: i32 = -2;
+
+/// What a record does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Op {
+    Upsert,
+    Delete,
+    /// A null value. Right after its key's delete it does nothing; alone, it deletes.
+    Tombstone,
+    Truncate,
+    /// It cannot be stored. Its note has the reason.
+    Refused,
+    /// It only moves the offset: a transaction's marker, say.
+    Skip,
+}
+
+/// Where a row stands in a snapshot of the whole source table. An incremental snapshot is none.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SnapshotMark {
+    First,
+    Within,
+    Last,
+}
+
+#[derive(Debug, Clone)]
+pub struct Event {
+    pub partition: i32,
+    pub offset: i64,
+    pub op: Op,
+    /// The delete half of a key change.
+    pub gives_up_key: bool,
+    /// The source says that the row existed before.
+    pub is_update: bool,
+    /// The source says that the row is new, or has read it for a snapshot.
+    pub is_create: bool,
+    pub snapshot: Option<SnapshotMark>,
+    /// An update or a key change whose source did not say what the row was, and so may have left large values out.
+    pub lacks_old_row: bool,
+    /// MongoDB's update without its document. It is an [`Op::Skip`] that has a key.
+    pub lacks_document: bool,
+    /// It is a row alone, with no envelope.
+    pub is_flat: bool,
+    /// It has a Kafka key, which is not the table's key.
+    pub has_other_key: bool,
+    /// A hash of the name of its source table, or 0 if it names none.
+    pub source_table: u32,
+    /// A hash of its Kafka key's bytes, or 0 if it has none. Even a record that cannot be decoded has one.
+    pub key_fingerprint: u64,
+    pub note: Option<Arc<Note>>,
+}
+
+/// What few records need.
+#[derive(Debug, Clone, Default)]
+pub struct Note {
+    /// The dead letter that the record becomes if it cannot be stored.
+    pub letter: DeadLetter,
+    /// Whether it stops the table instead, because the config is at fault and not the record.
+    pub stops: bool,
+    /// The columns that hold a placeholder, because the source left out an unchanged value.
+    pub unavailable: Vec<String>,
+    /// In the create half of a key change: the old key's sort key and hash.
+    pub old_key: Option<(Vec<u8>, u64)>,
+    /// In an update that changes the table's key and not Kafka's: the delete of the key that the row had.
+    pub former_key: Option<Changes>,
+    /// In a delete whose key two rows may share: the row that it removes.
+    pub old_row: Option<Changes>,
+    pub key_doubt: Option<KeyDoubt>,
+}
+
+/// Why a record's key may not name one row of the source.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum KeyDoubt {
+    /// A part of it is null, and a unique constraint lets any number of rows share such a key.
+    NullPart,
+    /// It comes from the `key` setting, and the source tells its rows apart by these other columns.
+    Configured(Arc<[String]>),
+    /// A tombstone's Kafka key is a plain value, which no row shows to be the key.
+    Plain,
+}
+
+impl Note {
+    /// For a row from no topic, whose file lacks these columns. They keep their values, and are null under a new key.
+    pub fn lacking(columns: Vec<String>) -> Self {
+        Self { unavailable: columns, ..Self::default() }
+    }
+
+    fn bytes(&self) -> usize {
+        let rows: usize = self.former_key.iter().chain(&self.old_row).map(Changes::bytes).sum();
+        size_of::<Self>() + self.letter.bytes() + rows
+    }
+}
+
+impl Event {
+    pub fn new(partition: i32, offset: i64, op: Op) -> Self {
+        Self {
+            partition,
+            offset,
+            op,
+            gives_up_key: false,
+            is_update: false,
+            is_create: false,
+            snapshot: None,
+            lacks_old_row: false,
+            lacks_document: false,
+            is_flat: false,
+            has_other_key: false,
+            source_table: 0,
+            key_fingerprint: 0,
+            note: None,
+        }
+    }
+
+    pub fn refuse(&mut self, letter: DeadLetter) {
+        self.op = Op::Refused;
+        self.note = Some(Arc::new(Note { letter, ..Note::default() }));
+    }
+
+    /// Whether storing it takes a look at an earlier row.
+    pub fn needs_old_row(&self) -> bool {
+        let is_plain_tombstone = |note: &Note| note.key_doubt == Some(KeyDoubt::Plain);
+        let has_question = self.op != Op::Refused && self.note.as_deref().is_some_and(|note| !is_plain_tombstone(note));
+        self.gives_up_key || has_question
+    }
+
+    /// The record as a dead letter. Without a note it has only its coordinates, since its bytes were not kept.
+    pub fn letter(&self, topic: &str, reason: String) -> DeadLetter {
+        match &self.note {
+            Some(note) => DeadLetter { reason, ..note.letter.clone() },
+            None => DeadLetter {
+                topic: topic.into(),
+                partition: self.partition,
+                offset: self.offset,
+                reason,
+                redacted: true,
+                key_fingerprint: Some(self.key_fingerprint),
+                ..DeadLetter::default()
+            },
+        }
+    }
+}
+
+/// A run of records of one shape, in the order of reading.
+///
+/// Every record has a slot in every array, even one that is no row, so a run can be cut anywhere.
+#[derive(Debug, Clone)]
+pub struct Changes {
+    pub schema: Arc<Schema>,
+    /// False if the schema is only that of a key, or nothing at all.
+    pub has_row_shape: bool,
+    /// The columns that the records had, and that `exclude` took out.
+    pub excluded: Arc<[String]>,
+    pub events: Vec<Event>,
+    /// A delete has only its key, and its ordering value if it has one.
+    pub rows: RecordBatch,
+    pub positions: StringArray,
+    pub sort_keys: BinaryArray,
+    /// Null for a record without a key.
+    pub record_keys: StringArray,
+}
+
+impl Changes {
+    pub fn new(
+        schema: Arc<Schema>,
+        has_row_shape: bool,
+        events: Vec<Event>,
+        rows: RecordBatch,
+        positions: StringArray,
+    ) -> Result<Self> {
+        let codec = KeyCodec::new(&schema)?;
+        let (sort_keys, record_keys) =
+            (codec.sort_keys(rows.columns(), events.len()), codec.record_keys_if_any(rows.columns(), events.len()));
+        Ok(Self { schema, has_row_shape, excluded: Arc::default(), events, rows, positions, sort_keys, record_keys })
+    }
+
+    /// Dead letters that stay as they are.
+    pub fn refused(letters: &[DeadLetter]) -> Result<Self> {
+        let event = |letter: &DeadLetter| {
+            let mut event = Event::new(letter.partition, letter.offset, Op::Refused);
+            event.refuse(letter.clone());
+            event
+        };
+        let options = RecordBatchOptions::new().with_row_count(Some(letters.len()));
+        let rows = RecordBatch::try_new_with_options(arrow_schema(&[]), Vec::new(), &options)?;
+        Self::new(
+            Arc::default(),
+            false,
+            letters.iter().map(event).collect(),
+            rows,
+            StringArray::new_null(letters.len()),
+        )
+    }
+
+    pub fn len(&self) -> usize {
+        self.events.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty()
+    }
+
+    /// The memory that it takes until it is committed, a commit's working space included.
+    pub fn bytes(&self) -> usize {
+        const WORKING_BYTES: usize = 136;
+        let notes: usize = self.events.iter().flat_map(|event| &event.note).map(|note| note.bytes()).sum();
+        const ARRAY_BYTES: usize = 300;
+        let keys = span(self.sort_keys.value_offsets())
+            + span(self.record_keys.value_offsets())
+            + span(self.positions.value_offsets());
+        batch_bytes(&self.rows)
+            + keys
+            + (self.rows.num_columns() + 3) * ARRAY_BYTES
+            + self.len() * WORKING_BYTES
+            + notes
+    }
+
+    /// Where the record's change stood in its source.
+    #[inline]
+    pub fn position(&self, row: usize) -> Option<&str> {
+        self.position_or_kafka_time(row).filter(|text| !text.starts_with(KAFKA_TIME_MARK))
+    }
+
+    #[inline]
+    pub fn position_or_kafka_time(&self, row: usize) -> Option<&str> {
+        self.positions.is_valid(row).then(|| self.positions.value(row))
+    }
+
+    pub fn key_hash(&self, row: usize) -> Option<u64> {
+        self.record_keys.is_valid(row).then(|| key::hash(self.record_keys.value(row)))
+    }
+
+    pub fn slice(&self, from: usize, to: usize) -> Self {
+        let length = to - from;
+        Self {
+            schema: self.schema.clone(),
+            has_row_shape: self.has_row_shape,
+            excluded: self.excluded.clone(),
+            events: self.events[from..to].to_vec(),
+            rows: self.rows.slice(from, length),
+            positions: self.positions.slice(from, length),
+            sort_keys: self.sort_keys.slice(from, length),
+            record_keys: self.record_keys.slice(from, length),
+        }
+    }
+
+    pub fn filter(&self, keep: impl Fn(&Event) -> bool) -> Result<Self> {
+        let mask: BooleanArray = self.events.iter().map(&keep).collect::<Vec<_>>().into();
+        Ok(Self {
+            schema: self.schema.clone(),
+            has_row_shape: self.has_row_shape,
+            excluded: self.excluded.clone(),
+            events: self.events.iter().filter(|event| keep(event)).cloned().collect(),
+            rows: filter_record_batch(&self.rows, &mask)?,
+            positions: filter(&self.positions, &mask)?.as_string().clone(),
+            sort_keys: filter(&self.sort_keys, &mask)?.as_binary().clone(),
+            record_keys: filter(&self.record_keys, &mask)?.as_string().clone(),
+        })
+    }
+
+    /// The same changes in the table's shape. Widening leaves keys as they are.
+    pub fn conformed(mut self, schema: &Arc<Schema>) -> Result<Self> {
+        if self.schema != *schema {
+            self.rows = conform(&self.rows, &arrow_schema(&schema.columns))?;
+            self.schema = schema.clone();
+        }
+        Ok(self)
+    }
+}
+
+/// The bytes of a batch's own rows, even if it is a slice of a larger one.
+pub fn batch_bytes(rows: &RecordBatch) -> usize {
+    let bytes =
+        |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
+    rows.columns().iter().map(bytes).sum()
+}
+
+/// The bytes between an array's first and last offset.
+fn span(offsets: &[i32]) -> usize {
+    offsets.first().zip(offsets.last()).map_or(0, |(first, last)| (last - first) as usize)
+}
+
+/// Appends a row's `_hoodie_commit_seqno`: `<instant>_<Kafka partition>_<offset>`.
+pub fn write_seqno(out: &mut Vec<u8>, instant: &str, partition: i32, offset: i64) {
+    out.extend_from_slice(instant.as_bytes());
+    for number in [partition.into(), offset] {
+        out.push(b'_');
+        out.extend_from_slice(itoa::Buffer::new().format::<i64>(number).as_bytes());
+    }
+}
+
+pub fn parse_seqno(seqno: &str) -> Option<(Instant, i32, i64)> {
+    let mut parts = seqno.split('_');
+    Some((Instant::from_digits(parts.next()?)?, parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
+}

@@ -1,0 +1,258 @@
+//! The config file: what it may say, and whether that makes sense.
+
+mod adoption;
+mod flight;
+mod groups;
+mod hive;
+mod http;
+mod load;
+mod names;
+mod private;
+mod settings;
+mod spark;
+mod table;
+mod units;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use crate::env::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES};
+use crate::{Error, Result};
+pub use adoption::{Adoption, Folders};
+pub use flight::FlightConfig;
+pub use hive::HiveConfig;
+pub use http::HttpConfig;
+pub use names::{is_near_miss, listed, nearest};
+pub use settings::{CompactOn, Decimals, Format, LargeNulls, OnBadRecord, Rollup, Settings, Snapshots, TableType};
+pub use spark::SparkConfig;
+pub use table::TableConfig;
+pub use units::{Size, Span};
+
+/// A daemon's config. `docs/config.md` lists the keys.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub warehouse: String,
+    memory: Option<Size>,
+    pub kafka: Option<KafkaConfig>,
+    #[serde(default, deserialize_with = "load::options")]
+    pub storage: BTreeMap<String, Secret>,
+    pub registry: Option<RegistryConfig>,
+    pub http: Option<HttpConfig>,
+    pub flight: Option<FlightConfig>,
+    pub ledger: Option<LedgerConfig>,
+    pub hive: Option<HiveConfig>,
+    pub spark: Option<SparkConfig>,
+    #[serde(default, rename = "table")]
+    pub tables: Vec<TableConfig>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KafkaConfig {
+    #[serde(deserialize_with = "load::joined")]
+    pub brokers: String,
+    pub group: Option<String>,
+    /// Whether processes of one group share out the tables.
+    #[serde(default)]
+    pub replicas: bool,
+    #[serde(default, deserialize_with = "load::options")]
+    pub options: BTreeMap<String, Secret>,
+    pub oauth: Option<OauthConfig>,
+}
+
+impl KafkaConfig {
+    /// The consumer group that gets a copy of the stored offsets.
+    pub fn group(&self) -> &str {
+        self.group.as_deref().unwrap_or("varved")
+    }
+
+    /// The one that replicas join. A group with members takes offsets only from them, and not while it deals.
+    pub fn replica_group(&self) -> String {
+        format!("{}.replicas", self.group())
+    }
+}
+
+/// Where SASL/OAUTHBEARER gets its token: a file, or an OAuth 2 server's client-credentials grant.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OauthConfig {
+    pub token_file: Option<String>,
+    pub token_url: Option<Secret>,
+    pub client_id: Option<String>,
+    pub client_secret: Option<Secret>,
+    pub scope: Option<String>,
+    pub ca_file: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RegistryConfig {
+    /// It may hold a password.
+    pub url: Secret,
+    #[serde(default, deserialize_with = "load::choice")]
+    pub kind: RegistryKind,
+    pub username: Option<String>,
+    pub password: Option<Secret>,
+    pub ca_file: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LedgerConfig {
+    /// It may hold a password.
+    pub url: Secret,
+}
+
+/// Which registry it is, and so how messages name their schemas.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RegistryKind {
+    #[default]
+    Confluent,
+    #[serde(rename = "apicurio-2")]
+    Apicurio2,
+    #[serde(rename = "apicurio-3")]
+    Apicurio3,
+}
+
+/// Text that must not reach a log.
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(transparent)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<&str> for Secret {
+    fn from(text: &str) -> Self {
+        Self(text.into())
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<redacted>")
+    }
+}
+
+impl Config {
+    /// Reads a TOML or YAML file, with the environment's `VARVED_*` variables and `${NAME}` references.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        load::file(path, &load::environment()).and_then(Self::checked).map_err(|error| error.within(path.display()))
+    }
+
+    /// Reads TOML text. The environment plays no part.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        load::text(text, config::FileFormat::Toml, &BTreeMap::new())?.checked()
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.memory.map_or(DEFAULT_MEMORY_BYTES, |size| size.0 as usize)
+    }
+
+    pub fn has_topics(&self) -> bool {
+        self.tables.iter().any(|table| table.sql.is_none())
+    }
+
+    /// The `[kafka]` section, if there are tables to share out through it.
+    pub fn replicas(&self) -> Option<&KafkaConfig> {
+        self.kafka.as_ref().filter(|kafka| kafka.replicas && !self.tables.is_empty())
+    }
+
+    /// Whether a table of this name may come from it, though there is none yet.
+    pub fn may_make(&self, name: &str) -> bool {
+        self.tables.iter().any(|table| table.fixed_name().is_none_or(|fixed| fixed.eq_ignore_ascii_case(name)))
+    }
+
+    /// The table of a topic: the one that names it, or else the first whose pattern matches.
+    #[doc(hidden)]
+    pub fn table_for(&self, topic: &str) -> Option<&TableConfig> {
+        let named = self.tables.iter().find(|table| table.topic.as_deref() == Some(topic));
+        // Kafka's own topics and Debezium's heartbeats start with two underscores.
+        let matches = |table: &&TableConfig| {
+            !topic.starts_with("__") && table.pattern.as_ref().is_some_and(|pattern| pattern.0.is_match(topic))
+        };
+        named.or_else(|| self.tables.iter().find(matches))
+    }
+
+    /// The table that has this name, and this topic or else a query.
+    pub fn table_named(&self, name: &str, topic: Option<&str>) -> Option<&TableConfig> {
+        match topic {
+            Some(topic) => self.table_for(topic).filter(|table| table.name_for(topic) == name),
+            None => self.tables.iter().find(|table| table.sql.is_some() && table.name.as_deref() == Some(name)),
+        }
+    }
+
+    /// The first key outside the tables in which two configs differ.
+    pub fn fixed_key_that_differs(&self, other: &Self) -> Option<&'static str> {
+        let Self { warehouse, memory: _, kafka, storage, registry, http, flight, ledger, hive, spark, tables: _ } =
+            self;
+        let same = [
+            ("warehouse", *warehouse == other.warehouse),
+            ("memory", self.memory_bytes() == other.memory_bytes()),
+            ("kafka", *kafka == other.kafka),
+            ("storage", *storage == other.storage),
+            ("registry", *registry == other.registry),
+            ("http", *http == other.http),
+            ("flight", *flight == other.flight),
+            ("ledger", *ledger == other.ledger),
+            ("hive", *hive == other.hive),
+            ("spark", *spark == other.spark),
+        ];
+        same.into_iter().find(|(_, is_same)| !is_same).map(|(key, _)| key)
+    }
+
+    fn checked(mut self) -> Result<Self> {
+        if self.warehouse.trim().is_empty() {
+            return Err(Error::config("`warehouse` is empty; give a folder or a URL"));
+        }
+        if self.memory_bytes() < MIN_MEMORY_BYTES {
+            return Err(Error::config(format!("`memory` must be at least \"{}MiB\"", MIN_MEMORY_BYTES >> 20)));
+        }
+        self.flight.iter().try_for_each(FlightConfig::check)?;
+        self.http.iter().try_for_each(|http| http.address().map(drop))?;
+        self.hive.iter().try_for_each(HiveConfig::check)?;
+        if self.tables.is_empty() && self.flight.is_none() {
+            return Err(Error::config("there is no table; add a [[table]] with a `topic`"));
+        }
+        if self.kafka.as_ref().is_some_and(|kafka| kafka.brokers.trim().is_empty()) {
+            return Err(Error::config("`kafka.brokers` is empty; give an address such as \"localhost:9092\""));
+        }
+        let (mut names, mut topics) = (BTreeSet::new(), BTreeSet::new());
+        for (number, table) in self.tables.iter_mut().enumerate() {
+            let place = format!(
+                "table {}",
+                [&table.topic, &table.topic_pattern, &table.name]
+                    .into_iter()
+                    .flatten()
+                    .next()
+                    .unwrap_or(&(number + 1).to_string())
+            );
+            table.check().map_err(|error| error.within(&place))?;
+            let Some(name) = table.fixed_name() else { continue };
+            if let Some(topic) = table.topic.as_ref().filter(|&topic| !topics.insert(topic.clone())) {
+                return Err(Error::config(format!(
+                    "two tables read the topic `{topic}`; run a second daemon for the other"
+                )));
+            }
+            if !names.insert(name.clone()) {
+                return Err(Error::config(format!("two tables are named `{name}`; give one another `name`")));
+            }
+        }
+        SparkConfig::check(self.spark.as_ref(), &self.tables)?;
+        self.check_groups().map(|()| self)
+    }
+}
+
+/// Whether it can name a table or a group, and so a folder.
+pub fn is_plain_name(name: &str) -> bool {
+    (1..=255).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+}

@@ -1,0 +1,319 @@
+//! The part of a table's config that its ledger stores, so that a table describes itself.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Adoption, Folders, nearest};
+use crate::schema::assume::{OnReplacedColumn, OnReturningColumn, OnUnknownDefault};
+use crate::schema::partition::{Field, Transform};
+use crate::schema::sql::Declared;
+use crate::schema::text::parse_hex;
+use crate::schema::{PARTITION_COLUMN, Schema};
+use crate::{Error, Result};
+
+const DEFAULT_FILE_GROUP_BYTES: u64 = 128 << 20;
+const DAY_MS: i64 = 24 * 3600 * 1000;
+const DEFAULT_UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
+
+/// Column names here are the stored ones.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub name: String,
+    /// Empty in a derived table, and in one from `upsert` or `adopt` that knows of none, until a daemon takes it on.
+    pub topic: String,
+    /// The query of a derived table, which has no topic.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sql: Option<String>,
+    /// The tables of one group share a ledger.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    pub table_type: TableType,
+    /// Whether a config said so. It is not stored.
+    #[serde(skip)]
+    pub is_type_given: bool,
+    /// Whether a `topic_pattern` made the table, so that its settings may name columns that only other tables have.
+    pub is_matched: bool,
+    /// Empty if the Kafka key names the columns.
+    pub key: Vec<String>,
+    pub columns: Option<String>,
+    pub format: Option<Format>,
+    pub partition_by: Vec<String>,
+    pub ordering_field: Option<String>,
+    pub remember_deletes_ms: Option<i64>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rollup: BTreeMap<String, Rollup>,
+    pub exclude: Vec<String>,
+    pub hash: Vec<String>,
+    /// Columns that are stored as they are sent, without their logical type.
+    pub raw: Vec<String>,
+    /// Whether files may still hold values of a column that has since become private.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_purge_due: bool,
+    /// False if the rows were written when `hash` matched only a name's exact case.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub hashes_any_case: bool,
+    /// The key for `hash`, in a table that was made when the config needed none.
+    pub generated_hash_key: Option<String>,
+    /// Tells whether the config's `hash_key` is still the same, without storing it.
+    pub hash_key_digest: Option<String>,
+    pub unavailable_value: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub large_nulls: Option<LargeNulls>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshots: Option<Snapshots>,
+    pub decimals: Option<Decimals>,
+    pub on_bad_record: OnBadRecord,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_replaced_column: Option<OnReplacedColumn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_returning_column: Option<OnReturningColumn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_unknown_default: Option<OnUnknownDefault>,
+    pub compact_after_commits: Option<usize>,
+    pub compact_after_ms: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compact_on: Option<CompactOn>,
+    pub file_group_bytes: Option<u64>,
+    pub retain_ms: Option<i64>,
+    pub wait_for_consumers_ms: Option<i64>,
+    /// The rest is set by `alter`, and no config changes it. First, the partitionings that the table has had.
+    pub former_partition_by: Vec<Vec<String>>,
+    /// Whether the folders have a level for transforms, although there may be none now.
+    pub keeps_partition_column: bool,
+    /// What has become of the source's columns: a new name, or none.
+    pub renamed: BTreeMap<String, Option<String>>,
+    /// Set by `adopt`, as is the spelling of folders.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adoption: Option<Adoption>,
+    #[serde(skip_serializing_if = "Folders::is_default")]
+    pub folders: Folders,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CompactOn {
+    Varved,
+    Spark,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum TableType {
+    #[default]
+    MergeOnRead,
+    CopyOnWrite,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    Debezium,
+    Rows,
+}
+
+/// How a column's values are merged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rollup {
+    Sum,
+    Min,
+    Max,
+    Avg,
+    Var,
+}
+
+/// What a null over a stored value of TOAST size means, in a type that has no placeholder.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LargeNulls {
+    /// The update left the value alone.
+    Unchanged,
+    /// The update set it to null.
+    Null,
+}
+
+/// Whether a repeated snapshot holds every row of the source.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Snapshots {
+    /// It does, so the rows that it lacks are deleted.
+    Whole,
+    /// It may be filtered, so the rows that it lacks stay.
+    Partial,
+}
+
+/// How a decimal is spelled in a JSON string that has no schema.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Decimals {
+    Base64,
+    Text,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnBadRecord {
+    #[default]
+    DeadLetter,
+    Stop,
+}
+
+impl Settings {
+    pub fn file_group_bytes(&self) -> u64 {
+        self.file_group_bytes.unwrap_or(DEFAULT_FILE_GROUP_BYTES)
+    }
+
+    pub fn remember_deletes_ms(&self) -> i64 {
+        self.remember_deletes_ms.unwrap_or(DAY_MS)
+    }
+
+    pub fn retain_ms(&self) -> i64 {
+        self.retain_ms.unwrap_or(DAY_MS)
+    }
+
+    pub fn wait_for_consumers_ms(&self) -> i64 {
+        self.wait_for_consumers_ms.unwrap_or(7 * DAY_MS)
+    }
+
+    /// Whether every record is merged with its key's stored row.
+    pub fn reads_stored_rows(&self) -> bool {
+        self.ordering_field.is_some() || !self.rollup.is_empty()
+    }
+
+    pub fn is_copy_on_write(&self) -> bool {
+        self.table_type == TableType::CopyOnWrite
+    }
+
+    pub fn partition_fields(&self) -> Vec<Field> {
+        self.partition_by.iter().flat_map(|text| text.parse()).collect()
+    }
+
+    pub fn has_partition_column(&self) -> bool {
+        self.keeps_partition_column || self.partition_fields().iter().any(|field| field.transform != Transform::Plain)
+    }
+
+    /// The partition columns as Hudi knows them, one for each level of folders.
+    pub fn partition_folders(&self) -> Vec<String> {
+        let plain = self.partition_fields().into_iter().filter(|field| field.transform == Transform::Plain);
+        plain.map(|field| field.column).chain(self.has_partition_column().then(|| PARTITION_COLUMN.into())).collect()
+    }
+
+    /// The table's name for a column of the source, unless it was dropped.
+    pub fn column_for<'a>(&'a self, source: &'a str) -> Option<&'a str> {
+        self.renamed.get(source).map_or(Some(source), Option::as_deref)
+    }
+
+    /// The bytes of Debezium's placeholder. As in Debezium, `hex:` may lead.
+    pub fn unavailable_value(&self) -> Result<Vec<u8>> {
+        let text = self.unavailable_value.as_deref().unwrap_or(DEFAULT_UNAVAILABLE_VALUE);
+        let bytes = text.strip_prefix("hex:").map_or(Some(text.into()), parse_hex).filter(|bytes| !bytes.is_empty());
+        bytes.ok_or_else(|| Error::config("`unavailable_value` must be some text, or `hex:` and pairs of hex digits"))
+    }
+
+    /// These settings as the successor of the stored ones. Once a table has columns, some can no longer change.
+    pub fn succeeding(mut self, stored: Option<&Self>, schema: &Schema) -> Result<Self> {
+        stored.iter().filter(|stored| stored.adoption.is_some()).for_each(|adopted| self.inherit(adopted));
+        self.is_type_given = false;
+        if let Some(stored) = stored {
+            self.keep_fixed(stored, schema)?;
+        }
+        let none = Self::default();
+        let stored = stored.unwrap_or(&none);
+        self.succeed_in_hashing(stored, schema)?;
+        self.succeed_in_excluding(stored, schema)?;
+        Ok(self)
+    }
+
+    /// Refuses a change of what the stored rows depend on, and takes over what no config sets.
+    fn keep_fixed(&mut self, stored: &Self, schema: &Schema) -> Result<()> {
+        let has_rows = schema.is_defined();
+        let type_name = |settings: &Self| serde_json::json!(settings.table_type).to_string();
+        let is_set = |settings: &Self| String::from(if settings.sql.is_some() { "a query" } else { "none" });
+        // More columns may be rolled up later, and a rollup that never had an effect may go.
+        let has_effect = |name: &str, rollup: &Rollup| {
+            let column = schema.index_of(name).map(|at| &schema.columns[at]);
+            let is_usable =
+                column.is_some_and(|column| column.kind.is_number() || matches!(rollup, Rollup::Min | Rollup::Max));
+            is_usable && schema.key.iter().all(|key| key != name)
+        };
+        let keeps_rollup = stored
+            .rollup
+            .iter()
+            .all(|(name, rollup)| self.rollup.get(name) == Some(rollup) || !has_effect(name, rollup));
+        let rollup = |settings: &Self| serde_json::json!(settings.rollup).to_string();
+        let fixed = [
+            ("sql", is_set(stored), is_set(self), has_rows),
+            ("rollup", rollup(stored), rollup(self), has_rows && !keeps_rollup),
+            ("topic", format!("{:?}", stored.topic), format!("{:?}", self.topic), !stored.topic.is_empty()),
+            ("type", type_name(stored), type_name(self), has_rows),
+        ];
+        if let Some((setting, old, new, _)) = fixed.iter().find(|(_, old, new, is_fixed)| *is_fixed && old != new) {
+            return Err(Error::config(format!(
+                "`{setting}` is {new}, but the table was made with {old}; put it back, or choose a new `name`"
+            )));
+        }
+        if has_rows && self.partition_by != stored.partition_by {
+            // A config may lag behind `alter`.
+            if !stored.former_partition_by.contains(&self.partition_by) {
+                return Err(Error::config(format!(
+                    "`partition_by` is {:?}, but the table was made with {:?}; put it back, or run `varved alter` first",
+                    self.partition_by, stored.partition_by
+                )));
+            }
+            self.partition_by = stored.partition_by.clone();
+        }
+        // Hudi's properties hold the name.
+        self.name = stored.name.clone();
+        (self.former_partition_by, self.renamed) = (stored.former_partition_by.clone(), stored.renamed.clone());
+        self.keeps_partition_column = stored.keeps_partition_column;
+        Ok(())
+    }
+
+    /// Checks the column names against each other, and against `columns` if there is one.
+    pub fn check(&self, declared: Option<&[Declared]>) -> Result<()> {
+        self.unavailable_value()?;
+        let ordering = self.ordering_field.as_slice();
+        let partition_columns: Vec<String> = self.partition_fields().into_iter().map(|field| field.column).collect();
+        let rolled_up: Vec<String> = self.rollup.keys().cloned().collect();
+        let lists = [
+            ("rollup", &rolled_up[..]),
+            ("key", &self.key[..]),
+            ("partition_by", &partition_columns),
+            ("ordering_field", ordering),
+            ("hash", &self.hash),
+        ];
+        let declared: Option<Vec<String>> =
+            declared.map(|columns| columns.iter().map(|column| column.column().name).collect());
+        let declared: Option<Vec<&str>> = declared.as_ref().map(|names| names.iter().map(String::as_str).collect());
+        for (setting, names) in lists {
+            for (at, name) in names.iter().enumerate() {
+                let is_it = |column: &&str| column == name || (setting == "hash" && self.is_same_column(name, column));
+                let clash = if names[..at].contains(name) {
+                    "twice".into()
+                } else if self.excludes(name) {
+                    "and so does `exclude`".into()
+                } else if matches!(setting, "ordering_field" | "rollup") && self.hashes(name) {
+                    "and so does `hash`, which would destroy its order".into()
+                } else if setting == "rollup" && self.key.contains(name) {
+                    "which is part of the key".into()
+                } else if let Some(columns) = declared.as_ref().filter(|columns| !columns.iter().any(is_it)) {
+                    let nearest = nearest(name, columns.iter().copied()).unwrap_or_default();
+                    format!("but `columns` does not; the nearest is `{nearest}`")
+                } else {
+                    continue;
+                };
+                return Err(Error::config(format!("`{setting}` names `{name}` {clash}")));
+            }
+        }
+        let Some(columns) = declared else { return Ok(()) };
+        if let Some(name) = self.raw.iter().find(|name| !columns.contains(&name.as_str())) {
+            let nearest = nearest(name, columns).unwrap_or_default();
+            return Err(Error::config(format!(
+                "`raw` names `{name}` but `columns` does not; the nearest is `{nearest}`"
+            )));
+        }
+        Ok(())
+    }
+}

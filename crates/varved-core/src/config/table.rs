@@ -1,0 +1,253 @@
+//! A `[[table]]` of the config.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use regex::Regex;
+use serde::Deserialize;
+
+use super::{
+    CompactOn, Decimals, Format, LargeNulls, OnBadRecord, Rollup, Secret, Settings, Size, Snapshots, Span, TableType,
+    is_plain_name, load, private,
+};
+use crate::schema::assume::{OnReplacedColumn, OnReturningColumn, OnUnknownDefault};
+use crate::schema::{partition, sql, stored_name};
+use crate::{Error, Result};
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TableConfig {
+    pub topic: Option<String>,
+    pub(super) topic_pattern: Option<String>,
+    pub sql: Option<String>,
+    pub group: Option<String>,
+    pub(super) transaction_topic: Option<String>,
+    pub(super) name: Option<String>,
+    #[serde(deserialize_with = "load::names")]
+    key: Vec<String>,
+    columns: Option<String>,
+    #[serde(deserialize_with = "load::choice")]
+    format: Option<Format>,
+    #[serde(rename = "type", deserialize_with = "load::choice")]
+    table_type: Option<TableType>,
+    #[serde(deserialize_with = "load::names")]
+    partition_by: Vec<String>,
+    ordering_field: Option<String>,
+    remember_deletes: Option<Span>,
+    #[serde(deserialize_with = "load::choice")]
+    rollup: BTreeMap<String, Rollup>,
+    #[serde(deserialize_with = "load::names")]
+    exclude: Vec<String>,
+    #[serde(deserialize_with = "load::names")]
+    hash: Vec<String>,
+    pub hash_key: Option<Secret>,
+    #[serde(deserialize_with = "load::names")]
+    raw: Vec<String>,
+    unavailable_value: Option<String>,
+    #[serde(deserialize_with = "load::choice")]
+    large_nulls: Option<LargeNulls>,
+    #[serde(deserialize_with = "load::choice")]
+    snapshots: Option<Snapshots>,
+    #[serde(deserialize_with = "load::choice")]
+    decimals: Option<Decimals>,
+    #[serde(deserialize_with = "load::choice")]
+    on_bad_record: OnBadRecord,
+    #[serde(deserialize_with = "load::choice")]
+    on_replaced_column: Option<OnReplacedColumn>,
+    #[serde(deserialize_with = "load::choice")]
+    on_returning_column: Option<OnReturningColumn>,
+    #[serde(deserialize_with = "load::choice")]
+    on_unknown_default: Option<OnUnknownDefault>,
+    commit_interval: Option<Span>,
+    pub commit_records: Option<usize>,
+    compact_after_commits: Option<usize>,
+    compact_after: Option<Span>,
+    #[serde(deserialize_with = "load::choice")]
+    compact_on: Option<CompactOn>,
+    file_group_size: Option<Size>,
+    retain: Option<Span>,
+    wait_for_consumers: Option<Span>,
+    pub accept_expired_start: bool,
+    pub(super) paused: bool,
+    #[serde(skip)]
+    pub(super) pattern: Option<Pattern>,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Pattern(pub Regex);
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
+}
+
+impl TableConfig {
+    pub fn commit_interval(&self) -> Duration {
+        self.commit_interval.map_or(Duration::from_secs(if self.sql.is_some() { 1 } else { 10 }), |span| span.0)
+    }
+
+    pub fn compacts_on_spark(&self) -> bool {
+        self.compact_on == Some(CompactOn::Spark)
+    }
+
+    /// `None` for a pattern.
+    pub fn fixed_name(&self) -> Option<String> {
+        self.topic.as_ref().map(|topic| self.name_for(topic)).or_else(|| self.name.clone())
+    }
+
+    pub(super) fn name_for(&self, topic: &str) -> String {
+        self.name.clone().unwrap_or_else(|| topic.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_"))
+    }
+
+    /// What the table's ledger records.
+    pub fn settings(&self, topic: &str) -> Settings {
+        let stored = |names: &[String]| names.iter().map(|name| stored_name(name)).collect();
+        Settings {
+            name: self.name_for(topic),
+            topic: topic.into(),
+            sql: self.sql.clone(),
+            group: self.group.clone(),
+            rollup: self.rollup.iter().map(|(name, rollup)| (stored_name(name), *rollup)).collect(),
+            is_matched: self.topic_pattern.is_some(),
+            key: stored(&self.key),
+            columns: self.columns.clone(),
+            format: self.format,
+            table_type: self.table_type.unwrap_or_default(),
+            is_type_given: self.table_type.is_some(),
+            compact_on: self.compact_on,
+            partition_by: self
+                .partition_by
+                .iter()
+                .flat_map(|text| text.parse::<partition::Field>())
+                .map(|field| field.to_string())
+                .collect(),
+            ordering_field: self.ordering_field.as_deref().map(stored_name),
+            remember_deletes_ms: self.remember_deletes.map(Span::ms),
+            exclude: stored(&self.exclude),
+            hash: stored(&self.hash),
+            raw: stored(&self.raw),
+            hash_key_digest: self.hash_key.as_ref().map(private::digest),
+            unavailable_value: self.unavailable_value.clone(),
+            large_nulls: self.large_nulls,
+            snapshots: self.snapshots,
+            decimals: self.decimals,
+            on_bad_record: self.on_bad_record,
+            on_replaced_column: self.on_replaced_column,
+            on_returning_column: self.on_returning_column,
+            on_unknown_default: self.on_unknown_default,
+            compact_after_commits: self.compact_after_commits,
+            compact_after_ms: self.compact_after.map(Span::ms),
+            file_group_bytes: self.file_group_size.map(|size| size.0),
+            retain_ms: self.retain.map(Span::ms),
+            wait_for_consumers_ms: self.wait_for_consumers.map(Span::ms),
+            ..Settings::default()
+        }
+    }
+
+    pub(super) fn check(&mut self) -> Result<()> {
+        let is_made_of = |text: &str, others: &str| {
+            !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
+        };
+        match (&self.topic, &self.topic_pattern) {
+            (Some(_), Some(_)) => return Err(Error::config("`topic` and `topic_pattern` are both set; keep one")),
+            _ if self.sql.is_some() => self.check_derived()?,
+            (None, None) => return Err(Error::config("it needs a `topic`, a `topic_pattern` or `sql`")),
+            (Some(topic), None) if !is_made_of(topic, "._-") => {
+                return Err(Error::config(
+                    "a `topic` holds only letters, digits, `.`, `_` and `-`; for a regex use `topic_pattern`",
+                ));
+            }
+            (None, Some(pattern)) => {
+                let whole = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
+                self.pattern = Some(
+                    whole
+                        .map(Pattern)
+                        .map_err(|error| Error::config(format!("`topic_pattern` is no regex: {error}")))?,
+                );
+            }
+            _ => {}
+        }
+        let unusable = [
+            (
+                self.name.is_some() && self.pattern.is_some(),
+                "`name` and `topic_pattern` are both set, but each topic names its own table",
+            ),
+            (
+                self.name.as_ref().is_some_and(|name| !is_plain_name(name)),
+                "`name` may hold only letters, digits, `_` and `-`",
+            ),
+            (
+                !self.rollup.is_empty() && self.ordering_field.is_some(),
+                "a `rollup` counts every record, so it cannot have an `ordering_field`",
+            ),
+            (
+                self.group.as_ref().is_some_and(|name| !is_plain_name(name)),
+                "`group` may hold only letters, digits, `_` and `-`",
+            ),
+            (
+                self.transaction_topic.is_some() && self.group.is_none(),
+                "`transaction_topic` has no use without `group`",
+            ),
+            (self.commit_records == Some(0), "`commit_records` must be at least 1"),
+            (self.commit_interval().is_zero(), "`commit_interval` must be more than 0"),
+            (self.file_group_size.is_some_and(|size| size.0 == 0), "`file_group_size` must be more than 0"),
+            (self.hash_key.is_some() && self.hash.is_empty(), "`hash_key` has no use without `hash`"),
+            (self.decimals.is_some() && self.columns.is_none(), "`decimals` has no use without `columns`"),
+            (
+                self.remember_deletes.is_some() && self.ordering_field.is_none(),
+                "`remember_deletes` has no use without `ordering_field`",
+            ),
+            (
+                self.table_type == Some(TableType::CopyOnWrite)
+                    && (self.compact_after.is_some() || self.compact_after_commits > Some(0)),
+                "a copy-on-write table has no logs, so `compact_after` and `compact_after_commits` have no use",
+            ),
+            (
+                self.compacts_on_spark()
+                    && (self.table_type == Some(TableType::CopyOnWrite) || self.compact_after_commits == Some(0)),
+                "`compact_on` has no use in a table that is never compacted",
+            ),
+            (
+                self.compact_after.is_some() && self.compact_after_commits == Some(0),
+                "`compact_after` has no use when `compact_after_commits` is 0",
+            ),
+        ];
+        if let Some((_, why)) = unusable.iter().find(|(is_so, _)| *is_so) {
+            return Err(Error::config(why));
+        }
+        self.partition_by.iter().try_for_each(|text| text.parse::<partition::Field>().map(drop))?;
+        let declared = self.columns.as_deref().map(sql::parse_columns).transpose()?;
+        self.settings("").check(declared.as_deref())
+    }
+
+    fn check_derived(&self) -> Result<()> {
+        let of_topics = [
+            ("topic", self.topic.is_some()),
+            ("topic_pattern", self.topic_pattern.is_some()),
+            ("group", self.group.is_some()),
+            ("columns", self.columns.is_some()),
+            ("format", self.format.is_some()),
+            ("ordering_field", self.ordering_field.is_some()),
+            ("rollup", !self.rollup.is_empty()),
+            ("exclude", !self.exclude.is_empty()),
+            ("hash", !self.hash.is_empty()),
+            ("raw", !self.raw.is_empty()),
+            ("unavailable_value", self.unavailable_value.is_some()),
+            ("large_nulls", self.large_nulls.is_some()),
+            ("snapshots", self.snapshots.is_some()),
+            ("on_replaced_column", self.on_replaced_column.is_some()),
+            ("on_returning_column", self.on_returning_column.is_some()),
+            ("on_unknown_default", self.on_unknown_default.is_some()),
+            ("accept_expired_start", self.accept_expired_start),
+            ("commit_records", self.commit_records.is_some()),
+        ];
+        match of_topics.iter().find(|(_, is_set)| *is_set) {
+            Some((key, _)) => {
+                Err(Error::config(format!("`{key}` has no use with `sql`, whose query alone makes the rows")))
+            }
+            None if self.name.is_none() => Err(Error::config("a table with `sql` needs a `name`")),
+            None => Ok(()),
+        }
+    }
+}

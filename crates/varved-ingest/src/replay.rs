@@ -1,0 +1,144 @@
+//! Giving dead letters another try, after the config or the registry has been mended.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::Serialize;
+use varved_cdc::redact::{is_replayable, redact};
+use varved_cdc::{Decoder, Record, Records};
+use varved_core::changes::{Changes, Op};
+use varved_core::{DeadLetter, Result};
+use varved_table::ledger::DataFile;
+use varved_table::maintain::erase::erase_private_columns;
+use varved_table::table::Table;
+use varved_table::write::{Committed, Writer};
+
+const REDACTED: &str = "redaction took values from the letter, so only a `varved seek` back to its record can store it";
+
+/// What became of one dead letter in a replay.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Replayed {
+    /// The record's topic.
+    pub topic: String,
+    /// Its partition.
+    pub partition: i32,
+    /// Its offset.
+    pub offset: i64,
+    /// `stored`; `skipped`, if its key has changed since; or `refused`, if it is still a dead letter.
+    pub outcome: &'static str,
+    /// Why it was not stored.
+    pub reason: Option<String>,
+}
+
+pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
+    let mut writer = Writer::for_batches(table);
+    let mut report = Vec::new();
+    for file in table.refresh().await?.side.dead_letters.clone() {
+        let letters = table.dead_letters_in(&file).await?;
+        let records = decode(table, decoder, &letters).await?;
+        let is_hopeless = records.iter().flat_map(|part| &part.events).all(|event| event.op == Op::Refused);
+        let (skipped, refused) = if is_hopeless {
+            (
+                Vec::new(),
+                records
+                    .iter()
+                    .flat_map(|part| &part.events)
+                    .flat_map(|event| &event.note)
+                    .map(|note| note.letter.clone())
+                    .collect(),
+            )
+        } else {
+            let done = commit(&mut writer, &records, &file).await?;
+            (done.superseded, done.refused_again)
+        };
+        let skipped: BTreeSet<(i32, i64)> = skipped.into_iter().collect();
+        let refused: BTreeMap<(i32, i64), String> =
+            refused.into_iter().map(|again: DeadLetter| ((again.partition, again.offset), again.reason)).collect();
+        for letter in letters {
+            let is_lost = !is_replayable(&table.state().settings, &letter);
+            let DeadLetter { topic, partition, offset, .. } = letter;
+            let (outcome, reason) = match refused.get(&(partition, offset)) {
+                Some(reason) if is_lost => ("refused", Some(format!("{reason}; {REDACTED}"))),
+                Some(reason) => ("refused", Some(reason.clone())),
+                None if skipped.contains(&(partition, offset)) => ("skipped", Some("its key has changed since".into())),
+                None => ("stored", None),
+            };
+            report.push(Replayed { topic, partition, offset, outcome, reason });
+        }
+    }
+    Ok(report)
+}
+
+/// Erases what the table still holds of columns that its settings have made private, if there are such.
+///
+/// Excluding a column is often what mends a dead letter. So if redaction would leave one that can never be replayed, the
+/// letters get their try first.
+pub async fn apply_privacy(table: &Table, decoder: &Decoder) -> Result<()> {
+    let state = table.state();
+    if state.settings.generated_hash_key.is_some() {
+        tracing::warn!(
+            table = state.settings.name,
+            "the key of its hashes is in its ledger; copy that `generated_hash_key` into the config's `hash_key`"
+        );
+    }
+    if !state.settings.is_purge_due {
+        return Ok(());
+    }
+    let would_be_lost = |letter: DeadLetter| {
+        is_replayable(&state.settings, &letter) && !is_replayable(&state.settings, &redact(&state.settings, letter))
+    };
+    for file in &state.side.dead_letters {
+        if table.dead_letters_in(file).await?.into_iter().any(would_be_lost) {
+            let stored = replay(table, decoder).await?.iter().filter(|letter| letter.outcome == "stored").count();
+            tracing::info!(table = state.settings.name, "stored {stored} dead letter(s) before redacting the others");
+            break;
+        }
+    }
+    erase_private_columns(table, redact).await
+}
+
+async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Result<Vec<Changes>> {
+    let mut parts = Vec::new();
+    let settings = table.state().settings.clone();
+    let is_lost = |letter: &DeadLetter| !is_replayable(&settings, letter);
+    for run in letters.chunk_by(|a, b| is_lost(a) == is_lost(b)) {
+        if is_lost(&run[0]) {
+            parts.push(Changes::refused(run)?);
+            continue;
+        }
+        let mut records = Records::default();
+        for letter in run {
+            records.push(Record {
+                partition: letter.partition,
+                offset: letter.offset,
+                key: letter.key.as_deref(),
+                value: letter.payload.as_deref(),
+                headers: &letter.headers,
+                ..Record::default()
+            });
+        }
+        decoder.fetch_schemas(table.env(), &records).await;
+        let mut decoded = decoder.decode(&records)?;
+        for (event, letter) in decoded.iter_mut().flat_map(|part| &mut part.events).zip(run) {
+            if event.op == Op::Truncate {
+                let reason = "it is a truncate, which cannot be replayed over later rows".into();
+                event.refuse(DeadLetter { reason, ..letter.clone() });
+            } else if let Some(again) = event.note.as_mut().filter(|_| letter.redacted).map(Arc::make_mut) {
+                // The decoder cannot tell the nulls that redaction left from the source's own.
+                again.letter = redact(&settings, DeadLetter { reason: again.letter.reason.clone(), ..letter.clone() });
+            }
+        }
+        parts.extend(decoded);
+    }
+    Ok(parts)
+}
+
+async fn commit(writer: &mut Writer, records: &[Changes], letters: &Arc<DataFile>) -> Result<Committed> {
+    loop {
+        let result = writer.replay(records, letters).await;
+        if let Some(result) = writer.conclude(result).await {
+            return result;
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Reads files of saved records, in order, on a thread of its own.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use flate2::bufread::MultiGzDecoder;
+use tokio::sync::{mpsc, oneshot};
+use varved_cdc::{MAX_RECORD_BYTES, Records};
+use varved_core::config::Config;
+use varved_core::env::{Env, lock};
+use varved_core::{Error, Result};
+use varved_table::ledger::{Cursor, Offsets};
+use varved_table::write::Origin;
+
+use super::{Message, Outbox, SavedRecord, Source, Subscription, Topic, chunk_bytes, subscription};
+
+/// Room for the largest record with its quotes escaped, and for one that is too large to become a dead letter.
+const MAX_LINE_BYTES: usize = 4 * MAX_RECORD_BYTES;
+
+pub struct Files {
+    topics: mpsc::Receiver<Result<Arc<dyn Topic>>>,
+}
+
+impl Files {
+    /// `-` is the standard input.
+    pub fn open(config: Arc<Config>, env: &Env, paths: Vec<PathBuf>) -> Result<Self> {
+        for path in paths.iter().filter(|path| !is_stdin(path)) {
+            std::fs::metadata(path)
+                .map_err(|error| Error::input(format!("cannot read {}: {error}", path.display())))?;
+        }
+        let (found, topics) = mpsc::channel(1);
+        let reader = Reader { config, source_bytes: env.memory.source_bytes(), found, feeds: BTreeMap::new() };
+        std::thread::Builder::new()
+            .name("varved-files".into())
+            .spawn(move || reader.run(&paths))
+            .map_err(Error::internal)?;
+        Ok(Self { topics })
+    }
+}
+
+#[async_trait]
+impl Source for Files {
+    async fn next_topic(&mut self) -> Result<Option<Arc<dyn Topic>>> {
+        self.topics.recv().await.transpose()
+    }
+}
+
+struct SavedTopic {
+    name: String,
+    reader: Mutex<Option<oneshot::Sender<(Outbox, Offsets)>>>,
+}
+
+#[async_trait]
+impl Topic for SavedTopic {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn can_rewind(&self) -> bool {
+        false
+    }
+
+    async fn subscribe(&self, cursor: &Cursor) -> Result<Subscription> {
+        let reader = lock(&self.reader)
+            .take()
+            .ok_or_else(|| Error::input("its offsets were moved meanwhile; run `ingest` again"))?;
+        let (outbox, subscription) = subscription(Origin { seeks: cursor.seeks, ..Origin::default() });
+        reader
+            .send((outbox, cursor.offsets.clone()))
+            .map_err(|_| Error::internal("the reader of the files has ended"))?;
+        Ok(subscription)
+    }
+}
+
+struct Reader {
+    config: Arc<Config>,
+    source_bytes: usize,
+    found: mpsc::Sender<Result<Arc<dyn Topic>>>,
+    /// `None` for a topic that no table reads.
+    feeds: BTreeMap<String, Option<Feed>>,
+}
+
+struct Feed {
+    outbox: Outbox,
+    filling: Records,
+    next: Offsets,
+    /// By partition, the offsets that the files have passed over.
+    gaps: BTreeMap<i32, Vec<Range<i64>>>,
+}
+
+impl Reader {
+    /// What lies before a bad line is committed, so that the same command goes on from there once it is mended.
+    fn run(mut self, paths: &[PathBuf]) {
+        let result = paths.iter().try_for_each(|path| self.read_file(path));
+        for topic in
+            self.config.tables.iter().flat_map(|table| &table.topic).filter(|topic| !self.feeds.contains_key(*topic))
+        {
+            tracing::warn!("no record of the topic {topic} was read");
+        }
+        for mut feed in self.feeds.into_values().flatten() {
+            feed.flush();
+            // A table that has stopped has said why.
+            let _ =
+                feed.outbox.messages.blocking_send(if result.is_ok() { Message::End } else { Message::Interrupted });
+        }
+        if let Err(error) = result {
+            let _ = self.found.blocking_send(Err(error));
+        }
+    }
+
+    fn read_file(&mut self, path: &Path) -> Result<()> {
+        let name = if is_stdin(path) { "the standard input".into() } else { path.display().to_string() };
+        let mut input = open(path).map_err(|error| Error::input(format!("cannot read {name}: {error}")))?;
+        let mut line = Vec::new();
+        for number in 1u64.. {
+            let at_line = |error: Error| error.within(format!("{name} line {number}"));
+            line.clear();
+            let length = input
+                .by_ref()
+                .take(MAX_LINE_BYTES as u64)
+                .read_until(b'\n', &mut line)
+                .map_err(|error| at_line(Error::input(error)))?;
+            if length == 0 || self.found.is_closed() {
+                break;
+            }
+            self.read_line(&line).map_err(at_line)?;
+            // A pipe's next line may be long in coming.
+            if input.buffer().is_empty() {
+                self.feeds.values_mut().flatten().for_each(Feed::flush);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_line(&mut self, line: &[u8]) -> Result<()> {
+        let text = match line {
+            _ if line.len() == MAX_LINE_BYTES => {
+                return Err(Error::input(format!("it is longer than {} MiB", MAX_LINE_BYTES >> 20)));
+            }
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Err(Error::input("it is UTF-16; save the file as UTF-8")),
+            [0xef, 0xbb, 0xbf, text @ ..] | text => text.trim_ascii(),
+        };
+        if text.is_empty() {
+            return Ok(());
+        }
+        let record = SavedRecord::parse(text)?;
+        if !self.feeds.contains_key(&record.topic) {
+            let feed = self.start(&record.topic);
+            self.feeds.insert(record.topic.clone(), feed);
+        }
+        let chunk_bytes = chunk_bytes(self.source_bytes, self.feeds.len());
+        match self.feeds.get_mut(&record.topic) {
+            Some(Some(feed)) => feed.push(record, chunk_bytes),
+            _ => Ok(()),
+        }
+    }
+
+    /// Offers a topic to the daemon, and waits until its table is open.
+    fn start(&self, topic: &str) -> Option<Feed> {
+        if !self.config.reads(topic) {
+            tracing::info!("passing over the topic {topic}, which no table reads");
+            return None;
+        }
+        let (reader, subscribed) = oneshot::channel();
+        self.found
+            .blocking_send(Ok(Arc::new(SavedTopic { name: topic.into(), reader: Mutex::new(Some(reader)) })))
+            .ok()?;
+        let (outbox, next) = subscribed.blocking_recv().ok()?;
+        Some(Feed { outbox, filling: Records::default(), next, gaps: BTreeMap::new() })
+    }
+}
+
+impl Feed {
+    fn push(&mut self, record: SavedRecord, chunk_bytes: usize) -> Result<()> {
+        let SavedRecord { ref topic, partition, offset, .. } = record;
+        let (next, gaps) = (self.next.entry(partition).or_default(), self.gaps.entry(partition).or_default());
+        if offset < *next {
+            // A repeat does no harm. A record that was passed over can no longer be put in its place.
+            if gaps.get(gaps.partition_point(|gap| gap.end <= offset)).is_some_and(|gap| gap.contains(&offset)) {
+                let place = format!("offset {offset} of {topic} partition {partition}");
+                return Err(Error::input(format!(
+                    "{place} comes after offset {}; put the records in order, and `varved seek` back to it",
+                    *next - 1
+                )));
+            }
+            return Ok(());
+        }
+        gaps.extend((offset > *next).then_some(*next..offset));
+        *next = offset + 1;
+        self.filling.push(record.as_record());
+        if self.filling.bytes() >= chunk_bytes {
+            self.flush();
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) {
+        if !self.filling.is_empty() {
+            let _ = self.outbox.messages.blocking_send(Message::Records(std::mem::take(&mut self.filling)));
+        }
+    }
+}
+
+fn is_stdin(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+/// gzip is known by its first bytes, so that it works through a pipe too.
+fn open(path: &Path) -> io::Result<BufReader<Box<dyn Read>>> {
+    let raw: Box<dyn Read> = if is_stdin(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut input = BufReader::with_capacity(1 << 20, raw);
+    let is_gzip = input.fill_buf()?.starts_with(&[0x1f, 0x8b]);
+    Ok(if is_gzip { BufReader::with_capacity(1 << 20, Box::new(MultiGzDecoder::new(input))) } else { input })
+}

@@ -1,0 +1,155 @@
+//! Where records come from: Kafka, or files of saved records. Both feed the same pipeline.
+
+mod files;
+mod saved;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use tokio::sync::{mpsc, watch};
+use varved_cdc::Records;
+use varved_core::env::lock;
+use varved_core::{Error, Result};
+use varved_table::ledger::{Cursor, Offsets};
+use varved_table::write::Origin;
+
+pub use files::Files;
+pub use saved::SavedRecord;
+
+/// How many chunks of records wait for one table.
+const QUEUED_CHUNKS: usize = 4;
+
+#[async_trait]
+pub trait Source: Send {
+    /// Waits for a topic that the config has a table for. `None` once no more can come.
+    async fn next_topic(&mut self) -> Result<Option<Arc<dyn Topic>>>;
+
+    /// Lets go of connections, after every subscription has ended.
+    async fn close(&mut self) {}
+}
+
+#[async_trait]
+pub trait Topic: Send + Sync {
+    fn name(&self) -> &str;
+
+    /// Whether it can be subscribed to more than once.
+    fn can_rewind(&self) -> bool {
+        true
+    }
+
+    /// Starts reading where a table stands, after checking that the topic can go on from there.
+    async fn subscribe(&self, cursor: &Cursor) -> Result<Subscription>;
+
+    /// Fails if a table that starts at the topic's oldest records, which are these, would lack earlier ones.
+    async fn require_whole(&self, _starts: &Offsets) -> Result<()> {
+        Ok(())
+    }
+
+    /// The same as `subscribe` up to the topic's present end, for a reader. It gives way to any other subscription.
+    async fn peek(&self, _cursor: &Cursor) -> Result<Subscription> {
+        Err(Error::internal("the topic can be read only once"))
+    }
+}
+
+pub enum Message {
+    Records(Records),
+    /// Every partition has been read to its end, apart from these held ones.
+    Drained(BTreeSet<i32>),
+    /// The topic is no longer as it was subscribed to. Subscribing again tells what changed.
+    Changed,
+    /// Nothing more will come.
+    End,
+    /// The source cannot go on, and says why itself. A later run may bring what is missing.
+    Interrupted,
+    Failed(Error),
+}
+
+/// What a table tells its source.
+#[derive(Debug, Clone, Default)]
+pub struct Progress {
+    pub stored: Offsets,
+    /// Partitions that wait for a record in another, so that more of theirs would only fill memory.
+    pub held: BTreeSet<i32>,
+    /// Asks for [`Message::Drained`] even if none is held.
+    pub wants_drained: bool,
+}
+
+/// One reading of a topic. It ends when it is dropped.
+pub struct Subscription {
+    pub origin: Origin,
+    pub progress: watch::Sender<Progress>,
+    pub inbox: Inbox,
+    pub witness: Option<Arc<dyn Witness>>,
+}
+
+/// A Kafka client reads on by name and offset when a topic is made again, so a commit first asks whether that happened.
+#[async_trait]
+pub trait Witness: Send + Sync {
+    async fn is_topic_replaced(&self) -> bool;
+}
+
+pub struct Inbox {
+    /// Messages that were looked at and put back.
+    pub unread: VecDeque<Message>,
+    pub read_to: ReadTo,
+    messages: mpsc::Receiver<Message>,
+}
+
+/// How far a table has taken records out of its inbox, whether or not it has committed them.
+#[derive(Clone, Default)]
+pub struct ReadTo(Arc<Mutex<Offsets>>);
+
+impl ReadTo {
+    pub fn offsets(&self) -> Offsets {
+        lock(&self.0).clone()
+    }
+
+    pub fn include(&self, partition: i32, offset: i64) {
+        let mut offsets = lock(&self.0);
+        let next = offsets.entry(partition).or_default();
+        *next = offset.saturating_add(1).max(*next);
+    }
+
+    /// A partition's records come in long runs, and only the last of each matters.
+    fn include_all(&self, records: &Records) {
+        let mut records = records.iter().peekable();
+        while let Some(record) = records.next() {
+            if records.peek().is_none_or(|next| next.partition != record.partition) {
+                self.include(record.partition, record.offset);
+            }
+        }
+    }
+}
+
+/// The source's end of a subscription.
+pub struct Outbox {
+    pub messages: mpsc::Sender<Message>,
+    pub progress: watch::Receiver<Progress>,
+}
+
+pub fn subscription(origin: Origin) -> (Outbox, Subscription) {
+    let (sender, messages) = mpsc::channel(QUEUED_CHUNKS);
+    let (progress, receiver) = watch::channel(Progress::default());
+    let inbox = Inbox { unread: VecDeque::new(), read_to: ReadTo::default(), messages };
+    (Outbox { messages: sender, progress: receiver }, Subscription { origin, progress, inbox, witness: None })
+}
+
+impl Inbox {
+    pub async fn next(&mut self) -> Message {
+        if let Some(message) = self.unread.pop_front() {
+            return message;
+        }
+        let message = self.messages.recv().await;
+        if let Some(Message::Records(records)) = &message {
+            self.read_to.include_all(records);
+        }
+        message.unwrap_or_else(|| Message::Failed(Error::internal("its source ended without a word")))
+    }
+}
+
+/// How many bytes of records are decoded as one job, when this many tables share the sources' memory.
+pub fn chunk_bytes(source_bytes: usize, tables: usize) -> usize {
+    // Half of the share is librdkafka's. A table has as many chunks being filled or decoded as it has queued.
+    (source_bytes / 2 / (2 * QUEUED_CHUNKS) / tables.max(1)).clamp(16 << 10, 1 << 20)
+}

@@ -1,0 +1,151 @@
+//! One saved Kafka record: a line of `kcat -J`, with `key_base64` and `payload_base64` for bytes that are no text.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde::Deserialize;
+use serde_json::Value;
+use varved_cdc::{Headers, Record, is_wanted_header};
+use varved_core::{Error, Result};
+
+#[derive(Debug, Clone)]
+pub struct SavedRecord {
+    pub topic: String,
+    pub partition: i32,
+    pub offset: i64,
+    pub timestamp_ms: Option<i64>,
+    pub key: Option<Vec<u8>>,
+    pub value: Option<Vec<u8>>,
+    pub headers: Headers,
+}
+
+#[derive(Deserialize)]
+struct Line {
+    topic: String,
+    partition: i32,
+    offset: i64,
+    #[serde(default)]
+    ts: Value,
+    #[serde(default)]
+    key: Body,
+    #[serde(default)]
+    payload: Body,
+    key_base64: Option<String>,
+    #[serde(default)]
+    payload_base64: Body,
+    #[serde(default)]
+    headers: Value,
+}
+
+/// A tombstone says `null`. A line that says nothing must not delete a row.
+#[derive(Default)]
+enum Body {
+    #[default]
+    Absent,
+    Null,
+    Bytes(Vec<u8>),
+}
+
+impl SavedRecord {
+    pub fn parse(line: &[u8]) -> Result<Self> {
+        let line: Line = serde_json::from_slice(line).map_err(explain)?;
+        if line.partition < 0 || !(0..i64::MAX).contains(&line.offset) {
+            return Err(Error::input("its `partition` and `offset` must count from 0"));
+        }
+        let decode = |name: &str, text: &[u8]| {
+            BASE64.decode(text).map_err(|_| Error::input(format!("its `{name}` is not base64")))
+        };
+        let key = match (line.key_base64, line.key) {
+            (Some(text), _) => Some(decode("key_base64", text.as_bytes())?),
+            (None, Body::Bytes(bytes)) => Some(bytes),
+            (None, _) => None,
+        };
+        let value = match (line.payload_base64, line.payload) {
+            (Body::Bytes(text), _) => Some(decode("payload_base64", &text)?),
+            (_, Body::Bytes(bytes)) => Some(bytes),
+            (Body::Absent, Body::Absent) => return Err(Error::input("it has no `payload`; a tombstone's is null")),
+            _ => None,
+        };
+        let headers =
+            headers(&line.headers).ok_or_else(|| Error::input("its `headers` are no list of names and values"))?;
+        let timestamp_ms = line.ts.as_i64().filter(|&ms| ms > 0);
+        Ok(Self {
+            topic: line.topic,
+            partition: line.partition,
+            offset: line.offset,
+            timestamp_ms,
+            key,
+            value,
+            headers,
+        })
+    }
+
+    pub fn as_record(&self) -> Record<'_> {
+        Record {
+            partition: self.partition,
+            offset: self.offset,
+            timestamp_ms: self.timestamp_ms,
+            key: self.key.as_deref(),
+            value: self.value.as_deref(),
+            headers: &self.headers,
+            is_marker: false,
+        }
+    }
+}
+
+/// serde's own message can quote a value, and counts lines from this one.
+fn explain(error: serde_json::Error) -> Error {
+    let message = error.to_string();
+    let cause = message.split(" at line ").next().unwrap_or_default();
+    let cause = match cause.rsplit_once(", expected ") {
+        Some((_, wanted)) => format!("expected {}", wanted.replace("struct Line", "an object")),
+        None => cause.into(),
+    };
+    Error::input(format!("it is no record in the shape of `kcat -J`: {cause} at column {}", error.column()))
+}
+
+/// kcat writes a list of name, value, name, value. Its older versions write an object.
+fn headers(saved: &Value) -> Option<Headers> {
+    let pairs: Vec<(&str, &Value)> = match saved {
+        Value::Null => Vec::new(),
+        Value::Array(items) => {
+            items.chunks(2).map(|pair| Some((pair[0].as_str()?, pair.get(1)?))).collect::<Option<_>>()?
+        }
+        Value::Object(members) => members.iter().map(|(name, value)| (name.as_str(), value)).collect(),
+        _ => return None,
+    };
+    let wanted = pairs.into_iter().filter(|(name, value)| is_wanted_header(name.as_bytes()) && !value.is_null());
+    Some(
+        wanted
+            .map(|(name, value)| (name.into(), value.as_str().map_or_else(|| value.to_string(), String::from).into()))
+            .collect(),
+    )
+}
+
+impl<'a> Deserialize<'a> for Body {
+    /// A string's bytes are taken as they are, valid UTF-8 or not: judging them is the decoder's job.
+    fn deserialize<D: serde::Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_option(BodyVisitor)
+    }
+}
+
+struct BodyVisitor;
+
+impl<'a> serde::de::Visitor<'a> for BodyVisitor {
+    type Value = Body;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a string or null")
+    }
+
+    fn visit_none<E>(self) -> Result<Body, E> {
+        Ok(Body::Null)
+    }
+
+    fn visit_some<D: serde::Deserializer<'a>>(self, from: D) -> Result<Body, D::Error> {
+        from.deserialize_bytes(self)
+    }
+
+    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Body, E> {
+        Ok(Body::Bytes(bytes.into()))
+    }
+}

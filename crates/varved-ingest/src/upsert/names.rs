@@ -1,0 +1,23 @@
+//! Finding a table's columns by name, in a time that does not grow with their number.
+
+use varved_core::schema::{Column, Places, Schema, stored_name};
+
+pub struct Names<'a> {
+    columns: &'a [Column],
+    places: Places,
+}
+
+impl<'a> Names<'a> {
+    pub fn of(schema: &'a Schema) -> Self {
+        Self { columns: &schema.columns, places: Places::of(&schema.columns) }
+    }
+
+    /// The place of the column that a user means by a name, whatever its case.
+    pub fn place(&self, name: &str) -> Option<usize> {
+        self.places.find(&stored_name(name.trim()))
+    }
+
+    pub fn find(&self, name: &str) -> Option<&'a Column> {
+        self.place(name).map(|at| &self.columns[at])
+    }
+}

@@ -1,0 +1,194 @@
+//! What a batch write can be told.
+
+use std::sync::Arc;
+
+use varved_core::config::{Config, Secret, Settings, TableType};
+use varved_core::schema::partition::Field;
+use varved_core::schema::{Schema, sql, stored_name};
+use varved_core::{Error, Result};
+use varved_table::table::state::State;
+
+use crate::sheet::Totals;
+
+/// How [`Table::upsert`](varved::Table::upsert) reads its files, and what table it makes if there is none.
+#[derive(Clone, Default)]
+pub struct UpsertOptions {
+    pub(super) key: Vec<String>,
+    pub(super) delete: bool,
+    columns: Option<String>,
+    partition_by: Option<Vec<String>>,
+    ordering_field: Option<String>,
+    group: Option<String>,
+    table_type: Option<TableType>,
+    pub(super) month_first: Option<bool>,
+    pub(super) decimal_comma: Option<bool>,
+    pub(super) totals: Totals,
+    config: Option<Arc<Config>>,
+    on_progress: Option<Arc<dyn Fn(UpsertProgress) + Send + Sync>>,
+}
+
+/// How far a batch write has come.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum UpsertProgress {
+    /// It is learning the files' columns and spellings.
+    Read {
+        /// The rows so far.
+        rows: u64,
+    },
+    /// It is checking the rows, and has written none.
+    Checked {
+        /// The rows so far.
+        rows: u64,
+    },
+    /// It has written some of the rows. Readers see none until all are written.
+    Written {
+        /// The rows so far.
+        rows: u64,
+        /// All the rows.
+        of: u64,
+    },
+}
+
+fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
+    items.into_iter().map(Into::into).collect()
+}
+
+impl UpsertOptions {
+    /// Makes the table with this key, unless it exists.
+    pub fn key(self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { key: strings(columns).iter().map(|name| stored_name(name.trim())).collect(), ..self }
+    }
+
+    /// Deletes the files' keys.
+    pub fn delete(self, delete: bool) -> Self {
+        Self { delete, ..self }
+    }
+
+    /// Gives new columns these types, as in `"zip string, total decimal(10,2)"`. Others take theirs from the files.
+    pub fn columns(self, columns: impl Into<String>) -> Self {
+        Self { columns: Some(columns.into()), ..self }
+    }
+
+    /// Partitions a new table by these columns and transforms.
+    pub fn partition_by(self, fields: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { partition_by: Some(strings(fields)), ..self }
+    }
+
+    /// In a new table, lets the greatest value of this column win.
+    pub fn ordering_field(self, column: impl Into<String>) -> Self {
+        Self { ordering_field: Some(stored_name(&column.into())), ..self }
+    }
+
+    /// Makes a new table in this group of its warehouse, whose tables can be written in one [`Transaction`](varved::Transaction).
+    pub fn group(self, name: impl Into<String>) -> Self {
+        Self { group: Some(name.into()), ..self }
+    }
+
+    /// Chooses a new table's type.
+    pub fn copy_on_write(self, copy_on_write: bool) -> Self {
+        Self { table_type: Some(if copy_on_write { TableType::CopyOnWrite } else { TableType::MergeOnRead }), ..self }
+    }
+
+    /// Says whether `01/02/2024` is in January, for files whose other dates do not.
+    pub fn month_first(self, month_first: bool) -> Self {
+        Self { month_first: Some(month_first), ..self }
+    }
+
+    /// Says whether `1,234` is a little over one, for files whose other numbers do not.
+    pub fn decimal_comma(self, decimal_comma: bool) -> Self {
+        Self { decimal_comma: Some(decimal_comma), ..self }
+    }
+
+    /// Says whether CSV rows that look like totals, such as `Total,,300`, are left out or stored. Unless told, it refuses them.
+    pub fn skip_totals(self, skip_totals: bool) -> Self {
+        Self { totals: if skip_totals { Totals::Skip } else { Totals::Keep }, ..self }
+    }
+
+    /// Brings the table's `hash_key`.
+    pub fn config(self, config: Config) -> Self {
+        Self { config: Some(Arc::new(config)), ..self }
+    }
+
+    /// Calls this as the work goes on.
+    pub fn on_progress(self, report: impl Fn(UpsertProgress) + Send + Sync + 'static) -> Self {
+        Self { on_progress: Some(Arc::new(report)), ..self }
+    }
+
+    pub(super) fn report(&self, progress: UpsertProgress) {
+        self.on_progress.iter().for_each(|report| report(progress));
+    }
+
+    pub(super) fn hash_key(&self, settings: &Settings) -> Option<&Secret> {
+        self.config.as_ref()?.table_for(&settings.topic)?.hash_key.as_ref()
+    }
+
+    /// The table's settings, and the columns whose types are known before any file is read.
+    pub(super) fn applied_to(&self, stored: Option<&State>, location: &str) -> Result<(Settings, Schema)> {
+        let spell = |fields: &Vec<String>| {
+            fields.iter().map(|text| Ok(text.parse::<Field>()?.to_string())).collect::<Result<Vec<_>>>()
+        };
+        let partition_by = self.partition_by.as_ref().map(spell).transpose()?;
+        let (settings, mut schema) = match stored {
+            Some(state) => (Settings::clone(&state.settings), Schema::clone(&state.schema)),
+            None => {
+                let settings = Settings {
+                    name: stored_name(location.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),
+                    partition_by: partition_by.clone().unwrap_or_default(),
+                    ordering_field: self.ordering_field.clone(),
+                    group: self.group.clone(),
+                    table_type: self.table_type.unwrap_or_default(),
+                    ..Settings::default()
+                };
+                (settings, Schema::default())
+            }
+        };
+        if let Some(group) = self
+            .group
+            .as_ref()
+            .filter(|group| settings.group.as_ref() != Some(group) || !varved_core::config::is_plain_name(group))
+        {
+            return Err(Error::config(format!("`{group}` is no group's name, or {location} was not made in it")));
+        }
+        if settings.sql.is_some() {
+            return Err(Error::input(format!(
+                "{location} is a derived table; write to the tables that its query reads"
+            )));
+        }
+        if !schema.is_defined() {
+            schema.key = if self.key.is_empty() { settings.key.clone() } else { self.key.clone() };
+            if self.delete || !schema.is_defined() {
+                let cause = if self.delete { "so there is nothing to delete" } else { "so give --key" };
+                return Err(Error::input(format!("{location} has no rows yet, {cause}")));
+            }
+            Settings { key: schema.key.clone(), ..settings.clone() }.check(None)?;
+        }
+        let given = [
+            ("--key", Some(self.key.join(",")).filter(|key| !key.is_empty()), schema.key.join(",")),
+            ("--partition-by", partition_by.map(|fields| fields.join(",")), settings.partition_by.join(",")),
+            ("--ordering-field", self.ordering_field.clone(), settings.ordering_field.clone().unwrap_or_default()),
+            ("--type", self.table_type.map(|given| format!("{given:?}")), format!("{:?}", settings.table_type)),
+        ];
+        if let Some((flag, _, own)) =
+            given.iter().find(|(_, given, own)| given.as_ref().is_some_and(|given| !given.eq_ignore_ascii_case(own)))
+        {
+            return Err(Error::config(format!("{flag} differs from the table's, which is `{own}`")));
+        }
+        for declared in self.columns.as_deref().map(sql::parse_columns).transpose()?.unwrap_or_default() {
+            let mut column = declared.column();
+            column.name =
+                schema.key.iter().find(|key| key.eq_ignore_ascii_case(&column.name)).cloned().unwrap_or(column.name);
+            match schema.find(&column.name) {
+                Ok(own) if own.kind == column.kind => {}
+                Ok(own) => {
+                    return Err(Error::config(format!(
+                        "--columns makes `{}` a {}, but it is a {}",
+                        own.name, column.kind, own.kind
+                    )));
+                }
+                Err(_) => schema.columns.push(column),
+            }
+        }
+        Ok((settings, schema))
+    }
+}

@@ -1,0 +1,200 @@
+//! Derived tables: each is kept equal to a query's result.
+//!
+//! A round finds the keys that its sources' new commits may have changed (`touched`), runs the query for those keys
+//! alone, and commits how the result differs from the stored rows (`diff`), with the sources' commits in the same entry.
+//! Nothing is added up from round to round, so no error can pile up, and running the whole query is always right too.
+
+mod check;
+mod diff;
+mod key;
+mod plan;
+mod touched;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use varved_core::config::{Config, Settings, TableConfig};
+use varved_core::{Error, Result};
+use varved_table::maintain::erase::erase_copies;
+use varved_table::table::state::State;
+use varved_table::table::{Selection, View};
+use varved_table::write::Writer;
+
+use crate::query::{Engine, Provider, Statement, from_datafusion, view_in};
+use diff::Diff;
+use plan::{Plan, column_named};
+use touched::{Touched, can_narrow, narrowed};
+
+#[derive(Clone)]
+pub struct Derived {
+    pub config: TableConfig,
+    pub settings: Settings,
+    statement: Statement,
+    /// As the query names them.
+    sources: BTreeSet<String>,
+}
+
+impl Derived {
+    /// A config's derived tables, each after those that it reads.
+    pub fn all_in(config: &Config) -> Result<Vec<Self>> {
+        let (mut left, mut ordered) = (Vec::new(), Vec::new());
+        for (table, sql) in config.tables.iter().filter_map(|table| Some((table, table.sql.as_ref()?))) {
+            let settings = table.settings("");
+            let (statement, sources) = check::checked(sql).map_err(|error| error.in_table(&settings.name))?;
+            left.push(Self { config: table.clone(), settings, statement, sources });
+        }
+        while let Some(first) = left.first() {
+            let Some(ready) = left.iter().position(|table| left.iter().all(|other| !table.reads(other))) else {
+                let circle = "it reads itself, or tables that read each other";
+                return Err(check::refusal(circle).in_table(&first.settings.name));
+            };
+            ordered.push(left.remove(ready));
+        }
+        Ok(ordered)
+    }
+
+    /// The derived table that has stored these settings. `None` if they have no query.
+    pub fn from_stored(settings: &Settings) -> Result<Option<Self>> {
+        let Some(sql) = &settings.sql else { return Ok(None) };
+        let (statement, sources) = check::checked(sql)?;
+        Ok(Some(Self { config: TableConfig::default(), settings: settings.clone(), statement, sources }))
+    }
+
+    pub fn reads(&self, other: &Self) -> bool {
+        self.reads_table(&other.settings.name)
+    }
+
+    pub fn reads_table(&self, table: &str) -> bool {
+        let is_it = |name: &str| name.to_lowercase() == table.to_lowercase();
+        self.sources.iter().any(|name| is_it(name) || snapshot_in(name).is_some_and(is_it))
+    }
+
+    /// Plans the query as a round would, if its sources have their columns.
+    pub async fn check(&self, engine: &Arc<Engine>, config: &Config) -> Result<()> {
+        let stored = self.stored(engine).await?.unwrap_or_default();
+        if self.sources_if_ready(engine, config).await?.is_ok() {
+            let plan = self.plan(engine, &stored).await?;
+            let grown = plan.kept_of(&stored.schema)?.grown_to(&plan.schema, false)?;
+            varved_table::write::check_settings(&self.settings, &stored.schema, &grown, &[])?;
+        }
+        Ok(())
+    }
+
+    pub async fn stored(&self, engine: &Engine) -> Result<Option<Arc<State>>> {
+        Ok(engine.find(&self.settings.name).await?.map(|(_, table)| table.state()))
+    }
+
+    /// The sources' newest states, or the name of one that has had no row yet.
+    pub async fn sources_if_ready(&self, engine: &Engine, config: &Config) -> Result<Result<Vec<Arc<State>>, &str>> {
+        let mut states = Vec::new();
+        for name in &self.sources {
+            let mut found = engine.find(name).await?;
+            if let Some((table, _)) = view_in(name).filter(|_| found.is_none()) {
+                found = engine.find(table).await?;
+            }
+            let may_come = config.may_make(name) || snapshot_in(name).is_some_and(|table| config.may_make(table));
+            match found.map(|(_, table)| table.state()) {
+                Some(state) if state.schema.is_defined() => states.push(state),
+                None if !may_come => return Err(engine.no_table(name).await),
+                _ => return Ok(Err(name)),
+            }
+        }
+        Ok(Ok(states))
+    }
+
+    async fn plan(&self, engine: &Arc<Engine>, stored: &State) -> Result<Plan> {
+        let (this, on, key) = (self.clone(), engine.clone(), stored.schema.key.clone());
+        engine.run(async move { Plan::new(on, this.statement, &this.settings, &key).await }).await
+    }
+
+    /// Brings the table up to its sources' newest commits. If one of them has had an erasure, its own past goes too.
+    pub async fn round(&self, engine: &Arc<Engine>, writer: &mut Writer) -> Result<()> {
+        let plan = self.plan(engine, &*writer.settle().await?).await?;
+        self.catch_up(engine, &plan, writer).await?;
+        let sources: Vec<Arc<State>> = plan.sources.values().map(|scan| scan.state.clone()).collect();
+        erase_copies(writer.table(), &sources).await
+    }
+
+    async fn catch_up(&self, engine: &Arc<Engine>, plan: &Plan, writer: &mut Writer) -> Result<()> {
+        writer.shrink_to(plan.kept_of(&writer.table().state().schema)?).await?;
+        writer.grow_to(&plan.schema).await?;
+        match writer.table().state().cursor.derived.as_ref() {
+            Some(last) if *last == plan.derivation => return Ok(()),
+            Some(last) if last.fingerprint == plan.derivation.fingerprint => {
+                match self.update(engine, plan, writer, true).await {
+                    Err(error) if !error.is_transient() => {
+                        tracing::debug!(table = self.settings.name, "running the whole query: {error}")
+                    }
+                    done => return done,
+                }
+            }
+            _ => {}
+        }
+        self.update(engine, plan, writer, false).await
+    }
+
+    async fn update(&self, engine: &Engine, plan: &Plan, writer: &mut Writer, narrows: bool) -> Result<()> {
+        let (state, (name, table)) = (writer.settle().await?, engine.table(&self.settings.name).await?);
+        let stored = Provider::new(name, table.scan(state.clone(), Selection::default()).await?, &BTreeSet::new());
+        let stored = LogicalPlanBuilder::scan("stored", provider_as_source(Arc::new(stored)), None)
+            .map_err(from_datafusion)?
+            .build()
+            .map_err(from_datafusion)?;
+        let both = [plan.shaped(&state.schema)?, stored];
+        let both = if narrows { narrow(engine, plan, &state, both).await? } else { Some(both) };
+
+        let derivation = Some(plan.derivation.clone());
+        let Some(both) = both else { return writer.derive(&[], state.last_commit, derivation).await.map(drop) };
+        let mut diff = Diff::start(&plan.session, both, state.schema.clone(), state.settings.clone()).await?;
+        let env = writer.table().env().clone();
+        let mut portion = diff.next_portion(&env.memory).await?;
+        if portion.is_last {
+            return writer.derive(&portion.changes, state.last_commit, derivation).await.map(drop);
+        }
+
+        let mut transaction = writer.begin_transaction(&portion.changes).await?;
+        let write_all = async {
+            let mut last_commit = state.last_commit;
+            while !portion.is_last {
+                last_commit = transaction.writer.derive(&portion.changes, last_commit, None).await?;
+                drop(portion);
+                portion = diff.next_portion(&env.memory).await?;
+            }
+            transaction.writer.derive(&portion.changes, last_commit, derivation).await.map(drop)
+        };
+        let written = write_all.await;
+        transaction.finish(written).await
+    }
+}
+
+/// The table whose snapshot view has this name. The changes of no other view can be followed.
+fn snapshot_in(name: &str) -> Option<&str> {
+    view_in(name).filter(|(_, view)| *view == View::Snapshot).map(|(table, _)| table)
+}
+
+/// The query and the stored rows, for the keys that may have changed. `None` if there are none.
+async fn narrow(
+    engine: &Engine,
+    plan: &Plan,
+    state: &State,
+    [query, stored]: [LogicalPlan; 2],
+) -> Result<Option<[LogicalPlan; 2]>> {
+    let last = state.cursor.derived.as_ref().filter(|last| last.fingerprint == plan.derivation.fingerprint);
+    let touched = Touched::since(
+        plan,
+        last.ok_or_else(|| Error::conflict("another commit came first"))?,
+        engine.memory_bytes / 4,
+    )
+    .await?;
+    let key: Vec<_> = state
+        .schema
+        .key
+        .iter()
+        .map(|name| column_named(name))
+        .filter(|column| can_narrow(column, query.schema()))
+        .collect();
+    let keys = touched.values(&plan.optimized(&query)?, key.clone()).await?;
+    if keys.is_empty() { Ok(None) } else { Ok(Some([narrowed(&query, &key, &keys)?, narrowed(&stored, &key, &keys)?])) }
+}

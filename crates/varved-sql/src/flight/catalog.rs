@@ -1,0 +1,131 @@
+//! Flight SQL's questions about the server and its tables, which ADBC and JDBC tools ask.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int32Array, RecordBatch, StringArray};
+use arrow::datatypes::{DataType, Field, Schema};
+use arrow_flight::sql::metadata::{XdbcTypeInfo, XdbcTypeInfoDataBuilder};
+use arrow_flight::sql::{Command, Nullable, Searchable, XdbcDataType};
+use varved_core::{Error, Result};
+use varved_table::rows::constant;
+
+use super::sql_info;
+use crate::query::{CATALOG, Engine, SCHEMA, sql_schema};
+
+const TABLE_TYPE: &str = "TABLE";
+
+pub async fn answer(engine: &Engine, command: Command) -> Result<RecordBatch> {
+    Ok(match command {
+        Command::CommandGetCatalogs(asked) => {
+            let mut rows = asked.into_builder();
+            rows.append(CATALOG);
+            rows.build().map_err(Error::input)?
+        }
+        Command::CommandGetDbSchemas(asked) => {
+            let mut rows = asked.into_builder();
+            rows.append(CATALOG, SCHEMA);
+            rows.build().map_err(Error::input)?
+        }
+        Command::CommandGetTableTypes(asked) => {
+            let mut rows = asked.into_builder();
+            rows.append(TABLE_TYPE);
+            rows.build().map_err(Error::input)?
+        }
+        Command::CommandGetTables(asked) => {
+            let (pattern, mut rows) = (asked.table_name_filter_pattern.clone(), asked.into_builder());
+            for name in engine.table_names().await? {
+                let is_wanted = rows.include_schema() && pattern.as_ref().is_none_or(|pattern| is_like(&name, pattern));
+                let columns = match is_wanted.then(|| engine.table(&name)) {
+                    None => Vec::new(),
+                    Some(opening) => match opening.await {
+                        Err(error) if !error.is_transient() => {
+                            tracing::warn!("Flight SQL does not list {name}: {error}");
+                            continue;
+                        }
+                        opened => opened?.1.state().schema.own_columns(),
+                    },
+                };
+                rows.append(CATALOG, SCHEMA, name, TABLE_TYPE, &sql_schema(&columns)).map_err(Error::input)?;
+            }
+            rows.build().map_err(Error::input)?
+        }
+        Command::CommandGetPrimaryKeys(asked) => primary_keys(engine, &asked.table).await?,
+        Command::CommandGetImportedKeys(_)
+        | Command::CommandGetExportedKeys(_)
+        | Command::CommandGetCrossReference(_) => no_foreign_keys(),
+        Command::CommandGetSqlInfo(asked) => {
+            asked.into_builder(&sql_info::all().build().map_err(Error::input)?).build().map_err(Error::input)?
+        }
+        Command::CommandGetXdbcTypeInfo(asked) => {
+            asked.into_builder(&types().build().map_err(Error::input)?).build().map_err(Error::input)?
+        }
+        other => {
+            return Err(Error::input(format!("this server is read-only, and does not answer {}", other.type_url())));
+        }
+    })
+}
+
+fn is_like(name: &str, pattern: &str) -> bool {
+    arrow::compute::like(&StringArray::new_scalar(name), &StringArray::new_scalar(pattern))
+        .is_ok_and(|found| found.value(0))
+}
+
+async fn primary_keys(engine: &Engine, table: &str) -> Result<RecordBatch> {
+    let key = engine.find(table).await?.map(|(_, table)| table.state().schema.key.clone()).unwrap_or_default();
+    let columns: [(&str, ArrayRef, bool); 6] = [
+        ("catalog_name", constant(CATALOG, key.len()), true),
+        ("db_schema_name", constant(SCHEMA, key.len()), true),
+        ("table_name", constant(table, key.len()), false),
+        ("column_name", Arc::new(StringArray::from_iter_values(&key)), false),
+        ("key_name", Arc::new(StringArray::new_null(key.len())), true),
+        ("key_sequence", Arc::new(Int32Array::from_iter_values(1..=key.len() as i32)), false),
+    ];
+    Ok(RecordBatch::try_from_iter_with_nullable(columns)?)
+}
+
+fn no_foreign_keys() -> RecordBatch {
+    let place = [("catalog_name", true), ("db_schema_name", true), ("table_name", false), ("column_name", false)];
+    let side = |side: &'static str| {
+        place.map(|(name, may_be_null)| Field::new(format!("{side}_{name}"), DataType::Utf8, may_be_null))
+    };
+    let rest = [
+        Field::new("key_sequence", DataType::Int32, false),
+        Field::new("fk_key_name", DataType::Utf8, true),
+        Field::new("pk_key_name", DataType::Utf8, true),
+        Field::new("update_rule", DataType::UInt8, false),
+        Field::new("delete_rule", DataType::UInt8, false),
+    ];
+    RecordBatch::new_empty(Arc::new(Schema::new([&side("pk")[..], &side("fk"), &rest].concat())))
+}
+
+fn types() -> XdbcTypeInfoDataBuilder {
+    use XdbcDataType::{
+        XdbcBigint, XdbcBit, XdbcDate, XdbcDecimal, XdbcDouble, XdbcInteger, XdbcReal, XdbcTime, XdbcTimestamp,
+        XdbcVarbinary, XdbcVarchar,
+    };
+    let mut types = XdbcTypeInfoDataBuilder::new();
+    for (name, data_type) in [
+        ("BOOLEAN", XdbcBit),
+        ("INTEGER", XdbcInteger),
+        ("BIGINT", XdbcBigint),
+        ("REAL", XdbcReal),
+        ("DOUBLE", XdbcDouble),
+        ("DECIMAL", XdbcDecimal),
+        ("VARCHAR", XdbcVarchar),
+        ("BYTEA", XdbcVarbinary),
+        ("DATE", XdbcDate),
+        ("TIME", XdbcTime),
+        ("TIMESTAMP", XdbcTimestamp),
+    ] {
+        types.append(XdbcTypeInfo {
+            type_name: name.into(),
+            data_type,
+            sql_data_type: data_type,
+            nullable: Nullable::NullabilityNullable,
+            searchable: Searchable::Full,
+            case_sensitive: data_type == XdbcVarchar,
+            ..XdbcTypeInfo::default()
+        });
+    }
+    types
+}

@@ -1,0 +1,178 @@
+//! Flight SQL's queries. A prepared statement's handle holds its text and its parameters, so the server keeps nothing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::Transformed;
+use datafusion::logical_expr::LogicalPlan;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout};
+use varved_core::{Error, Result};
+use varved_table::table::Batches;
+
+use super::streams::Answer;
+use crate::query::{self, Access, Engine, Session, columns_of, from_datafusion, sql_schema};
+
+/// A syntax tree takes some hundred times the memory of its text.
+pub const MAX_TEXT_BYTES: usize = 1 << 20;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Query {
+    /// Any settings, then one statement.
+    text: String,
+    /// An Arrow stream in base64. The statement is run for each of its rows.
+    parameters: Option<String>,
+}
+
+pub struct Planned {
+    session: Session,
+    plan: LogicalPlan,
+    pub schema: SchemaRef,
+}
+
+fn with_values(plan: &LogicalPlan, parameters: Vec<ScalarValue>) -> Result<LogicalPlan> {
+    if parameters.is_empty() {
+        return Ok(plan.clone());
+    }
+    let parameters: Vec<ScalarValue> = parameters.into_iter().map(in_microseconds).collect::<Result<_>>()?;
+    let retyped = |node: LogicalPlan| node.recompute_schema().map(Transformed::yes);
+    Ok(plan
+        .clone()
+        .with_param_values(parameters)
+        .map_err(from_datafusion)?
+        .transform_up_with_subqueries(retyped)
+        .map_err(from_datafusion)?
+        .data)
+}
+
+/// JDBC's driver writes milliseconds into a parameter, whatever unit that has.
+fn as_offered(of: DataType) -> DataType {
+    match of {
+        DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Millisecond, zone),
+        DataType::Time32(_) | DataType::Time64(_) => DataType::Time32(TimeUnit::Millisecond),
+        other => other,
+    }
+}
+
+/// Compared with a coarser parameter, a column's values would be rounded.
+fn in_microseconds(parameter: ScalarValue) -> Result<ScalarValue> {
+    Ok(match parameter.data_type() {
+        DataType::Timestamp(TimeUnit::Second | TimeUnit::Millisecond, zone) => {
+            parameter.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, zone)).map_err(from_datafusion)?
+        }
+        DataType::Time32(_) => parameter.cast_to(&DataType::Time64(TimeUnit::Microsecond)).map_err(from_datafusion)?,
+        _ => parameter,
+    })
+}
+
+/// Ends the query once its reader has waited this long for it, in all.
+fn within(limit: Duration, batches: Batches) -> Batches {
+    let next = move |(mut batches, time_left): (Batches, Duration)| async move {
+        let asked_at = Instant::now();
+        // A timeout lets a ready batch pass, even with no time left.
+        let in_time = timeout(time_left, batches.try_next()).await.ok().filter(|_| !time_left.is_zero());
+        let Some(batch) = in_time else {
+            let limit = humantime::format_duration(limit);
+            return Err(Error::input(format!(
+                "the query has run for {limit}, the limit that `flight.query_timeout` sets"
+            )));
+        };
+        Ok(batch?.map(|batch| (batch, (batches, time_left.saturating_sub(asked_at.elapsed())))))
+    };
+    stream::try_unfold((batches, limit), next).boxed()
+}
+
+impl Query {
+    pub fn new(text: String) -> Self {
+        Self { text, parameters: None }
+    }
+
+    pub fn from_handle(handle: &[u8]) -> Result<Self> {
+        serde_json::from_slice(handle).map_err(|_| Error::input("this server prepared no such statement"))
+    }
+
+    pub fn handle(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(self).map_err(Error::internal)
+    }
+
+    pub fn bound(self, rows: &[RecordBatch]) -> Result<Self> {
+        let Some(first) = rows.first() else { return Ok(Self::new(self.text)) };
+        let mut writer = StreamWriter::try_new(Vec::new(), first.schema_ref())?;
+        rows.iter().try_for_each(|batch| writer.write(batch))?;
+        Ok(Self { parameters: Some(BASE64.encode(writer.into_inner()?)), ..self })
+    }
+
+    fn parameter_rows(&self) -> Result<Vec<Vec<ScalarValue>>> {
+        let Some(text) = &self.parameters else { return Ok(vec![Vec::new()]) };
+        let (bytes, mut rows) = (BASE64.decode(text).map_err(Error::input)?, Vec::new());
+        for batch in StreamReader::try_new(&bytes[..], None).map_err(Error::input)? {
+            let batch = batch.map_err(Error::input)?;
+            // A batch of nulls, or of no columns, can claim any length.
+            if rows.len() + batch.num_rows() > bytes.len() {
+                return Err(Error::input("the parameters have too many rows"));
+            }
+            for row in 0..batch.num_rows() {
+                rows.push(
+                    batch
+                        .columns()
+                        .iter()
+                        .map(|array| ScalarValue::try_from_array(array, row))
+                        .collect::<Result<_, _>>()
+                        .map_err(from_datafusion)?,
+                );
+            }
+        }
+        Ok(rows)
+    }
+
+    pub async fn plan(&self, engine: &Arc<Engine>) -> Result<Planned> {
+        if self.text.len() > MAX_TEXT_BYTES {
+            return Err(Error::input(format!("the text is longer than {} MiB", MAX_TEXT_BYTES >> 20)));
+        }
+        let (mut session, mut plans) = (Session::new(engine, Access::Remote)?, Vec::new());
+        for statement in query::parse(&self.text)? {
+            plans.extend(session.plan(statement).await?);
+        }
+        let one = "send one query at a time, after any SET that it needs: a setting lasts only for its own text";
+        let [plan] = plans.try_into().map_err(|_| Error::input(one))?;
+        // The types of a result may follow from those of its parameters.
+        let first = self.parameter_rows()?.into_iter().next().unwrap_or_default();
+        let schema = Arc::new(sql_schema(&columns_of(with_values(&plan, first)?.schema().as_arrow())?));
+        Ok(Planned { session, plan, schema })
+    }
+
+    pub async fn answer(&self, engine: &Arc<Engine>, time_limit: Duration) -> Result<Answer> {
+        let planned = Arc::new(self.plan(engine).await?);
+        let schema = planned.schema.clone();
+        let run = move |parameters| {
+            let planned = planned.clone();
+            async move { planned.session.rows(with_values(&planned.plan, parameters)?).await }
+        };
+        let batches = stream::iter(self.parameter_rows()?).then(run).try_flatten().boxed();
+        Ok(Answer::of(schema, within(time_limit, batches)))
+    }
+}
+
+impl Planned {
+    /// A parameter whose type cannot be told is offered as text.
+    pub fn parameter_schema(&self) -> Result<Schema> {
+        let field = |(name, of): (String, Option<DataType>)| {
+            (
+                name.trim_start_matches('$').parse::<usize>().ok(),
+                Field::new(name, of.map_or(DataType::Utf8, as_offered), true),
+            )
+        };
+        let fields: BTreeMap<_, _> =
+            self.plan.get_parameter_types().map_err(from_datafusion)?.into_iter().map(field).collect();
+        Ok(Schema::new(fields.into_values().collect::<Vec<_>>()))
+    }
+}

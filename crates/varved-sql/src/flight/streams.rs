@@ -1,0 +1,140 @@
+//! Sending rows, within the memory budget and whatever the clients do.
+//!
+//! Only so many streams are read at once. One whose client takes nothing gives up its place.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use arrow::ipc::writer::{DictionaryTracker, IpcDataGenerator, IpcWriteOptions};
+use arrow_flight::{FlightData, SchemaAsIpc};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+use varved_core::changes::batch_bytes;
+use varved_core::schema::conform_array;
+use varved_core::{Error, Result};
+use varved_table::table::Batches;
+
+use super::to_status;
+
+/// About what reading one file slice holds.
+const STREAM_BYTES: usize = 4 << 20;
+/// Many clients refuse a message past 4 MiB.
+const MESSAGE_BYTES: usize = 2 << 20;
+/// How long a client may take nothing: while others wait, and at all.
+const SHORT_PATIENCE: Duration = Duration::from_secs(10);
+const LONG_PATIENCE: Duration = Duration::from_secs(600);
+
+/// A stream's rows come in runs, between which it holds no place.
+pub struct Answer {
+    pub schema: SchemaRef,
+    pub runs: BoxStream<'static, Result<Run>>,
+}
+
+pub struct Run {
+    /// Their columns go by place. Nothing is read before they are polled.
+    pub batches: Batches,
+    /// Sent after them, as the metadata of a batch without rows.
+    pub mark: Option<String>,
+}
+
+impl Answer {
+    pub fn of(schema: SchemaRef, batches: Batches) -> Self {
+        Self { schema, runs: stream::iter([Ok(Run { batches, mark: None })]).boxed() }
+    }
+}
+
+pub struct Streams {
+    places: Semaphore,
+    /// How many runs have a place or want one.
+    runs: AtomicUsize,
+    capacity: usize,
+    stop: CancellationToken,
+}
+
+struct Counted<'a>(&'a AtomicUsize);
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Streams {
+    pub fn new(memory_bytes: usize, stop: CancellationToken) -> Self {
+        let capacity = (memory_bytes / STREAM_BYTES).clamp(4, 64);
+        Self { places: Semaphore::new(capacity), runs: AtomicUsize::new(0), capacity, stop }
+    }
+
+    /// Dropping it ends the work.
+    pub fn send(self: Arc<Self>, answer: Answer) -> BoxStream<'static, Result<FlightData, Status>> {
+        let ((sender, receiver), mut task) = (mpsc::channel(1), JoinSet::new());
+        task.spawn(async move {
+            let sent = self.stop.run_until_cancelled(self.send_all(answer, &sender)).await;
+            sent.unwrap_or_else(|| Err(Error::unavailable("the server is stopping")))
+        });
+        let next = |(mut receiver, mut task): (mpsc::Receiver<FlightData>, JoinSet<Result<()>>)| async move {
+            let item = match receiver.recv().await {
+                Some(message) => Ok(message),
+                None => Err(to_status(task.join_next().await?.map_err(Error::internal).flatten().err()?)),
+            };
+            Some((item, (receiver, task)))
+        };
+        stream::unfold((receiver, task), next).fuse().boxed()
+    }
+
+    async fn send_all(&self, Answer { schema, mut runs }: Answer, to: &mpsc::Sender<FlightData>) -> Result<()> {
+        self.hand_over(SchemaAsIpc::new(&schema, &IpcWriteOptions::default()).into(), to).await?;
+        while let Some(Run { mut batches, mark }) = runs.try_next().await? {
+            self.runs.fetch_add(1, Ordering::Relaxed);
+            let _counted = Counted(&self.runs);
+            let _place = self.places.acquire().await.map_err(Error::internal)?;
+            while let Some(batch) = batches.try_next().await? {
+                let columns = batch
+                    .columns()
+                    .iter()
+                    .zip(schema.fields())
+                    .map(|(array, field)| conform_array(array, field.data_type()));
+                let mut left = vec![RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?];
+                while let Some(rows) = left.pop() {
+                    let half = rows.num_rows() / 2;
+                    if half > 0 && batch_bytes(&rows) > MESSAGE_BYTES {
+                        left.extend([rows.slice(half, rows.num_rows() - half), rows.slice(0, half)]);
+                    } else {
+                        self.hand_over(encoded(&rows)?, to).await?;
+                    }
+                }
+            }
+            if let Some(mark) = mark {
+                self.hand_over(encoded(&RecordBatch::new_empty(schema.clone()))?.with_app_metadata(mark), to).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn hand_over(&self, message: FlightData, to: &mpsc::Sender<FlightData>) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            if let Ok(room) = timeout(SHORT_PATIENCE, to.reserve()).await {
+                room.map_err(|_| Error::unavailable("the client has left"))?.send(message);
+                return Ok(());
+            }
+            if self.runs.load(Ordering::Relaxed) > self.capacity || began.elapsed() > LONG_PATIENCE {
+                return Err(Error::unavailable("the client took no rows for too long, so its stream was ended"));
+            }
+        }
+    }
+}
+
+/// No type that we send has a dictionary.
+fn encoded(rows: &RecordBatch) -> Result<FlightData> {
+    let (mut dictionaries, options) = (DictionaryTracker::new(false), IpcWriteOptions::default());
+    Ok(IpcDataGenerator::default().encode(rows, &mut dictionaries, &options, &mut Default::default())?.1.into())
+}

@@ -1,0 +1,189 @@
+//! From the names in a statement to scans. Within one statement, all tables of a group are read at one ledger entry.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use datafusion::catalog::{MemorySchemaProvider, SchemaProvider, TableProvider};
+use datafusion::error::Result as SqlResult;
+use datafusion::logical_expr::TableType;
+use varved_core::env::lock;
+use varved_core::{Error, Instant, Result};
+use varved_table::table::state::State;
+use varved_table::table::{Scan, Selection, Table};
+
+use super::provider::Provider;
+use super::syntax::{self, Setting};
+use super::{Engine, to_datafusion};
+
+pub const CATALOG: &str = "varved";
+pub const SCHEMA: &str = "public";
+
+pub struct Catalog {
+    sources: Arc<Sources>,
+    /// The session's views and plain tables.
+    own: MemorySchemaProvider,
+}
+
+/// Providers hold this, so that a view made earlier reads the commit and the settings of the statement that uses it.
+pub struct Sources {
+    engine: Arc<Engine>,
+    modes: Mutex<BTreeMap<String, Mode>>,
+    statement: Mutex<Pinned>,
+}
+
+#[derive(Default)]
+struct Pinned {
+    heads: BTreeMap<String, (Table, Arc<State>)>,
+    /// The meta columns that the statement names.
+    meta: BTreeSet<String>,
+    listed: Vec<String>,
+    /// The tables that the statement names.
+    named: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Mode {
+    is_incremental: bool,
+    start: Option<Instant>,
+    end: Option<Instant>,
+}
+
+impl Catalog {
+    pub fn new(engine: Arc<Engine>) -> Self {
+        let sources = Arc::new(Sources { engine, modes: Mutex::default(), statement: Mutex::default() });
+        Self { sources, own: MemorySchemaProvider::new() }
+    }
+
+    pub async fn begin(&self, meta: BTreeSet<String>, named: &[&str], lists_tables: bool) -> Result<()> {
+        let listed = if lists_tables { self.sources.engine.table_names().await? } else { Vec::new() };
+        let named = named.iter().map(|name| name.to_string()).collect();
+        *lock(&self.sources.statement) = Pinned { heads: BTreeMap::new(), meta, listed, named };
+        Ok(())
+    }
+
+    fn is_only_listed(&self, name: &str) -> bool {
+        let (statement, name) = (lock(&self.sources.statement), name.to_string());
+        statement.listed.contains(&name) && !statement.named.contains(&name)
+    }
+
+    /// Whether a name can only be that of a table in the warehouse.
+    pub async fn is_stored(&self, name: &str) -> Result<bool> {
+        if self.own.table_exist(name) {
+            return Ok(false);
+        }
+        let may_be_file = name.contains(['.', '/']);
+        Ok(!may_be_file || self.sources.find(name).await?.is_some())
+    }
+
+    pub async fn set(&self, table: &str, setting: Setting) -> Result<()> {
+        let (name, _) = self.sources.engine.table(table).await?;
+        let mut modes = lock(&self.sources.modes);
+        let mode = modes.entry(name).or_default();
+        match setting {
+            Setting::Incremental(is_so) => mode.is_incremental = is_so,
+            Setting::Start(instant) => mode.start = Some(instant),
+            Setting::End(instant) => mode.end = instant,
+        }
+        Ok(())
+    }
+
+    /// Makes DataFusion's error for an unknown table name the nearest one.
+    pub async fn explain(&self, error: Error) -> Error {
+        let message = error.to_string();
+        let name = message
+            .strip_prefix(&format!("table '{CATALOG}.{SCHEMA}."))
+            .and_then(|rest| rest.strip_suffix("' not found"));
+        match name {
+            Some(file) if file.contains('/') || file.contains('.') => {
+                Error::input(format!("no table or readable file is named `{file}`"))
+            }
+            Some(name) => self.sources.engine.no_table(syntax::selection_in(name).0).await,
+            None => error,
+        }
+    }
+}
+
+impl Sources {
+    /// The table's name as it is stored, the table, and which of its rows the name stands for.
+    async fn find(&self, name: &str) -> Result<Option<(String, Table, Selection)>> {
+        let (name, mut selection) = syntax::selection_in(name);
+        let mut found = self.engine.find(name).await?;
+        if let Some((name, view)) = syntax::view_in(name).filter(|_| found.is_none() && !selection.is_pull) {
+            (found, selection.view) = (self.engine.find(name).await?, view);
+        }
+        Ok(found.map(|(name, table)| (name, table, selection)))
+    }
+
+    /// With the table's name as it is stored.
+    pub async fn scan(&self, name: &str) -> Result<Option<(String, Scan)>> {
+        let Some((name, table, mut selection)) = self.find(name).await? else { return Ok(None) };
+        let mode = lock(&self.modes).get(&name).copied().unwrap_or_default();
+        if mode.is_incremental && selection.until.is_none() && !selection.is_pull {
+            let unset = || {
+                Error::input(format!("`{name}` is read incrementally, so SET hoodie.{name}.consume.start.timestamp"))
+            };
+            selection = Selection { since: Some(mode.start.ok_or_else(unset)?), until: mode.end, ..selection };
+        }
+        let mut head = table.state();
+        let of_group = lock(&self.statement)
+            .heads
+            .values()
+            .find(|(other, _)| other.shares_ledger_with(&table))
+            .map(|(_, state)| state.entry);
+        // A table that joined its group since has no state at that entry.
+        if let Some(entry) = of_group.filter(|entry| (head.floor.entry..head.entry).contains(entry)) {
+            head = table.state_at_entry(head, entry).await?;
+        }
+        let (table, head) = lock(&self.statement).heads.entry(name.clone()).or_insert((table, head)).clone();
+        Ok(Some((name, table.scan(head, selection).await?)))
+    }
+}
+
+#[async_trait]
+impl SchemaProvider for Catalog {
+    fn table_names(&self) -> Vec<String> {
+        [lock(&self.sources.statement).listed.clone(), self.own.table_names()].concat()
+    }
+
+    async fn table(&self, name: &str) -> SqlResult<Option<Arc<dyn TableProvider>>> {
+        if let Some(own) = self.own.table(name).await? {
+            return Ok(Some(own));
+        }
+        let found = match self.sources.scan(name).await {
+            // A table that is damaged or handed back must not hide the others' columns.
+            Err(error) if !error.is_transient() && self.is_only_listed(name) => {
+                tracing::warn!("information_schema leaves out {name}: {error}");
+                None
+            }
+            found => found.map_err(to_datafusion)?,
+        };
+        let Some((stored_name, scan)) = found else { return Ok(None) };
+        let meta = lock(&self.sources.statement).meta.clone();
+        Ok(Some(Arc::new(Provider::new(stored_name, scan, &meta).following(self.sources.clone(), name))))
+    }
+
+    /// Without opening the table, so that a damaged one does not hide the others.
+    async fn table_type(&self, name: &str) -> SqlResult<Option<TableType>> {
+        Ok(self.own.table_type(name).await?.or(Some(TableType::Base)))
+    }
+
+    fn register_table(&self, name: String, table: Arc<dyn TableProvider>) -> SqlResult<Option<Arc<dyn TableProvider>>> {
+        self.own.register_table(name, table)
+    }
+
+    fn deregister_table(&self, name: &str) -> SqlResult<Option<Arc<dyn TableProvider>>> {
+        self.own.deregister_table(name)
+    }
+
+    fn table_exist(&self, name: &str) -> bool {
+        self.own.table_exist(name)
+    }
+}
+
+impl fmt::Debug for Catalog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Catalog")
+    }
+}

@@ -1,0 +1,114 @@
+//! The table's schema after one more run of records.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use varved_core::Result;
+use varved_core::changes::Changes;
+use varved_core::config::Settings;
+use varved_core::schema::{Column, Fill, Kind, Places, Schema};
+
+use super::names::under_table_names;
+use super::{Span, keys, questions};
+
+/// Works out what the source did to its columns, from the shape of one run of records.
+///
+/// Where the records leave a change open and nothing has answered it, a step fails with the question.
+pub struct Follower<'a> {
+    pub(super) settings: &'a Settings,
+    /// It starts as the table's, and takes each change.
+    pub schema: Schema,
+    /// The position of the newest record before these.
+    pub(super) furthest: Option<&'a str>,
+    pub(super) span: &'a Span<'a>,
+    /// Whether any rows come before these.
+    pub has_rows: bool,
+    /// About how many do, at least and at most.
+    pub older_rows: RangeInclusive<u64>,
+    /// The columns in which older rows are about to get a default.
+    pub(super) filled: Vec<String>,
+}
+
+impl<'a> Follower<'a> {
+    pub fn new(settings: &'a Settings, table: &Schema, furthest: Option<&'a str>, span: &'a Span<'a>) -> Self {
+        Self { settings, schema: table.clone(), furthest, span, has_rows: true, older_rows: 0..=0, filled: Vec::new() }
+    }
+
+    /// Notes the columns that were renamed, added or dropped, and any new key.
+    ///
+    /// Returns the records with the columns that belong in the table, under its names and with its key. `None` if they
+    /// say nothing of the table's columns.
+    pub fn follow_columns(&mut self, part: &Changes) -> Result<Option<Changes>> {
+        let mut named = self.named(part)?;
+        if !named.schema.is_defined() || keys::is_given_up(&self.schema, &named.schema, self.span) {
+            return Ok(None);
+        }
+        if named.schema.sent.is_some() && self.schema.lineage.newest.columns.is_empty() {
+            self.start_lineage(&named.schema);
+        }
+        // Each round joins at least one more of the records' names to a stored column, or is the last.
+        for _ in 0..part.schema.columns.len() {
+            if !self.follow_renames(&named.schema)? {
+                break;
+            }
+            named = self.named(part)?;
+        }
+        self.follow_key(&mut named)?;
+        self.follow_lives(named).map(Some)
+    }
+
+    fn named(&self, part: &Changes) -> Result<Changes> {
+        let mut named = part.clone().with_names(&under_table_names(&self.schema, part, self.span))?;
+        // A config's `columns` says nothing of what the source has.
+        if self.span.is_empty() || self.settings.columns.is_some() {
+            Arc::make_mut(&mut named.schema).sent = None;
+        }
+        Ok(named)
+    }
+
+    /// Whether the table has seen a newer record than all of these.
+    pub(super) fn is_older(&self) -> bool {
+        self.span.precedes(self.furthest)
+    }
+
+    /// Widens the table's types for the records that [`Self::follow_columns`] gave. Returns the new schema.
+    pub fn follow_types(mut self, incoming: &Schema) -> Result<Schema> {
+        let places = Places::of(&self.schema.columns);
+        for new in &incoming.columns {
+            if let Some(place) = places.find(&new.name).filter(|&place| self.schema.columns[place].kind != new.kind) {
+                self.check_type(self.schema.columns[place].clone(), new, incoming)?;
+            }
+        }
+        let mut grown = self.schema.grown_to(incoming, self.is_older())?;
+        for column in grown.columns.iter_mut().filter(|column| self.filled.contains(&column.name)) {
+            let fill = grown.lineage.fill(&column.name);
+            if let Fill::Value(text) = fill {
+                column.fit_to(text);
+            }
+            fill.array(column, 1).map_err(|_| questions::unusable_fill(column))?;
+        }
+        Ok(grown)
+    }
+
+    fn check_type(&mut self, old: Column, new: &Column, incoming: &Schema) -> Result<()> {
+        let is_key = self.schema.key.contains(&old.name);
+        let Some(widened) = old.widened(new, self.is_older()) else {
+            if is_key || !self.schema.lineage.answers.added.contains(&new.name) {
+                return Err(questions::type_changed(self.settings, &self.schema, &old, new));
+            }
+            let declared = incoming.sent.as_ref().and_then(|sent| Some(sent.stored().get(&*new.name)?.fill.clone()));
+            // The answer gave up the stored values, so it is no new question what older rows hold.
+            let fill = declared.filter(Fill::is_value).unwrap_or_default();
+            return self.replace_column(new, self.furthest.map(String::from), fill);
+        };
+        if widened.kind == Kind::String && old.kind != Kind::String {
+            if is_key && !matches!(old.kind, Kind::Int | Kind::Long | Kind::Decimal(..) | Kind::Date) {
+                return Err(questions::key_respelled(&self.schema, &old));
+            }
+            if self.settings.ordering_field.as_ref() == Some(&old.name) {
+                return Err(questions::ordering_became_text(&old));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,47 @@
+//! The table's name for each of a record's columns.
+//!
+//! `alter` records its renames and drops in the settings, which the decoder applies. The source's own renames are in the
+//! table's lineage, and apply when records are committed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use varved_core::changes::{Changes, NewNames, Op};
+use varved_core::config::Settings;
+use varved_core::error::Remedy;
+use varved_core::schema::{Places, Schema, arrow_schema};
+use varved_core::{Error, Result};
+
+use super::Span;
+
+/// What gives records the table's names, and leaves them only the columns that they say something about.
+///
+/// A run of tombstones and refused records shows no more than the key.
+pub fn under_table_names(table: &Schema, part: &Changes, span: &Span) -> NewNames {
+    let incoming = &part.schema;
+    let mut names = NewNames::new();
+    let stored = Places::of(&table.columns);
+    for column in &incoming.columns {
+        let name = stored.find(&column.name).map(|place| &table.columns[place].name);
+        if let Some(name) = name.filter(|name| **name != column.name) {
+            names.insert(column.name.clone(), Some(name.clone()));
+        }
+    }
+    if !table.lineage.aliases.is_empty() {
+        let places = Places::of(&incoming.columns);
+        for alias in table.lineage.aliases.iter().rev().filter(|alias| !span.passes(alias.until.as_deref())) {
+            let is_taken = places.has(&alias.column) || names.values().flatten().any(|name| *name == alias.column);
+            if let Some(place) = places.find(&alias.name).filter(|_| !is_taken) {
+                let name = stored.has(&alias.column).then(|| alias.column.clone());
+                names.insert(incoming.columns[place].name.clone(), name);
+            }
+        }
+    }
+    if span.is_empty() {
+        let has_keys = table.has_keys_of(incoming) || part.events.iter().any(|event| event.op == Op::Tombstone);
+        let unshown = incoming.columns.iter().filter(|column| !(has_keys && incoming.key.contains(&column.name)));
+        names.extend(unshown.map(|column| (column.name.clone(), None)));
+    }
+    names
+}

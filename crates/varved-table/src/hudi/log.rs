@@ -1,0 +1,254 @@
+//! Log blocks. A log is a run of them, big-endian throughout:
+//!
+//! ```text
+//! "#HUDI#" | i64 bytes that follow | i32 1 | i32 type | header | i64 length | content | i32 0 | i64 bytes before
+//! header:   i32 entries, each: i32 key | i32 length | UTF-8
+//! data:     i32 3 | i32 rows, each: i32 length | Avro datum
+//! delete:   i32 3 | i32 length | Avro datum of HoodieDeleteRecordList
+//! ```
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
+use arrow_avro::reader::{Decoder, DecoderMode, ReaderBuilder};
+use arrow_avro::schema::{AvroSchema, SCHEMA_METADATA_KEY, SchemaStore};
+use arrow_avro::writer::format::AvroBinaryFormat;
+use arrow_avro::writer::{Encoder, WriterBuilder};
+use varved_core::{Error, Instant, Result, varint};
+
+use super::avro;
+
+const MAGIC: &[u8] = b"#HUDI#";
+/// The bytes from which [`block_length`] tells a block's length.
+pub const PREFIX_BYTES: usize = MAGIC.len() + 8;
+const FORMAT_VERSION: i32 = 1;
+const CONTENT_VERSION: i32 = 3;
+pub(super) const DELETE_BLOCK: i32 = 1;
+pub(super) const DATA_BLOCK: i32 = 3;
+pub(super) const INSTANT_HEADER: i32 = 0;
+pub(super) const SCHEMA_HEADER: i32 = 2;
+/// The branch `IntWrapper` of a delete's ordering value. Its value 0 means that commit time decides.
+const INT_WRAPPER: i64 = 2;
+
+fn put_i32(out: &mut Vec<u8>, value: i32) {
+    out.extend_from_slice(&value.to_be_bytes());
+}
+
+fn put_sized(out: &mut Vec<u8>, bytes: &[u8]) {
+    put_i32(out, bytes.len() as i32);
+    out.extend_from_slice(bytes);
+}
+
+/// Encodes the blocks of one log.
+pub struct BlockWriter {
+    instant: String,
+    avro_schema: String,
+    encoder: Encoder,
+}
+
+impl BlockWriter {
+    pub fn new(instant: Instant, schema: &Schema, avro_schema: String) -> Result<Self> {
+        let described = schema.clone().with_metadata([(SCHEMA_METADATA_KEY.to_string(), avro_schema.clone())]);
+        let encoder = WriterBuilder::new(described).build_encoder::<AvroBinaryFormat>().map_err(Error::internal)?;
+        Ok(Self { instant: instant.to_string(), avro_schema, encoder })
+    }
+
+    pub fn data(&mut self, rows: &RecordBatch) -> Result<Vec<u8>> {
+        self.encoder.encode(rows).map_err(Error::internal)?;
+        let datums = self.encoder.flush();
+        Ok(self.block(DATA_BLOCK, 4 + datums.len() * 4 + datums.bytes().len(), |out| {
+            put_i32(out, datums.len() as i32);
+            for ends in datums.offsets().windows(2) {
+                put_sized(out, &datums.bytes()[ends[0]..ends[1]]);
+            }
+        }))
+    }
+
+    pub fn deletes<'a>(&self, partition: &str, keys: impl ExactSizeIterator<Item = &'a str>) -> Vec<u8> {
+        let mut datum = Vec::new();
+        varint::write_long(&mut datum, keys.len() as i64);
+        for key in keys {
+            for text in [key, partition] {
+                varint::write_long(&mut datum, 1);
+                varint::write_bytes(&mut datum, text.as_bytes());
+            }
+            varint::write_long(&mut datum, INT_WRAPPER);
+            varint::write_long(&mut datum, 0);
+        }
+        varint::write_long(&mut datum, 0);
+        self.block(DELETE_BLOCK, 4 + datum.len(), |out| put_sized(out, &datum))
+    }
+
+    fn block(&self, kind: i32, body_bytes: usize, write_body: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+        let mut block = Vec::with_capacity(body_bytes + self.avro_schema.len() + 100);
+        let out = &mut block;
+        out.extend(MAGIC);
+        out.extend([0; 8]);
+        for number in [FORMAT_VERSION, kind, 2] {
+            put_i32(out, number);
+        }
+        for (key, value) in [(INSTANT_HEADER, &self.instant), (SCHEMA_HEADER, &self.avro_schema)] {
+            put_i32(out, key);
+            put_sized(out, value.as_bytes());
+        }
+        out.extend((4 + body_bytes as u64).to_be_bytes());
+        put_i32(out, CONTENT_VERSION);
+        write_body(out);
+        put_i32(out, 0);
+        out.extend((out.len() as u64).to_be_bytes());
+        let following = (out.len() - PREFIX_BYTES) as u64;
+        out[MAGIC.len()..PREFIX_BYTES].copy_from_slice(&following.to_be_bytes());
+        block
+    }
+}
+
+pub(super) fn torn() -> Error {
+    Error::damaged("a log block is torn")
+}
+
+pub(super) fn take_length<const N: usize>(input: &mut &[u8]) -> Result<usize> {
+    let bytes = input.split_off(..N).ok_or_else(torn)?;
+    usize::try_from(bytes.iter().fold(0u64, |sum, &byte| sum << 8 | u64::from(byte))).map_err(|_| torn())
+}
+
+pub(super) fn take_sized<'a, const N: usize>(input: &mut &'a [u8]) -> Result<&'a [u8]> {
+    let length = take_length::<N>(input)?;
+    input.split_off(..length).ok_or_else(torn)
+}
+
+fn require(holds: bool) -> Result<()> {
+    if holds { Ok(()) } else { Err(torn()) }
+}
+
+/// The whole length of the block that starts with these bytes.
+pub fn block_length(prefix: &[u8]) -> Result<usize> {
+    let mut rest = prefix.strip_prefix(MAGIC).ok_or_else(torn)?;
+    take_length::<8>(&mut rest)?.checked_add(PREFIX_BYTES).ok_or_else(torn)
+}
+
+/// A block's parts, of any type.
+pub(super) struct Frame<'a> {
+    pub kind: i32,
+    headers: Vec<(i32, &'a [u8])>,
+    pub content: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    pub fn of(block: &'a [u8]) -> Result<Self> {
+        require(block_length(block)? == block.len())?;
+        let input = &mut &block[PREFIX_BYTES..];
+        require(take_length::<4>(input)? == FORMAT_VERSION as usize)?;
+        let (kind, count) = (take_length::<4>(input)? as i32, take_length::<4>(input)?);
+        let header = |_| Ok((take_length::<4>(input)? as i32, take_sized::<4>(input)?));
+        let (headers, content) = ((0..count).map(header).collect::<Result<_>>()?, take_sized::<8>(input)?);
+        require(take_length::<4>(input)? == 0 && take_length::<8>(input)? == block.len() - 8)?;
+        Ok(Self { kind, headers, content })
+    }
+
+    pub fn header(&self, wanted: i32) -> Option<&'a [u8]> {
+        self.headers.iter().find(|(key, _)| *key == wanted).map(|(_, value)| *value)
+    }
+}
+
+/// What a block holds.
+pub enum Block {
+    Rows(RecordBatch),
+    /// Record keys.
+    Deletes(Vec<String>),
+}
+
+/// Decodes the blocks of one log, and parses their schema once.
+#[derive(Default)]
+pub struct BlockReader {
+    decoder: Option<(Vec<u8>, Decoder)>,
+    /// Says by its name whether a column is wanted.
+    columns: Option<Chooser<str>>,
+    /// Says by its record key whether a row is wanted.
+    pub choose: Option<Chooser<[u8]>>,
+}
+
+type Chooser<T> = Box<dyn Fn(&T) -> bool + Send + Sync>;
+
+impl BlockReader {
+    /// A reader of some columns.
+    pub fn of(columns: Chooser<str>) -> Self {
+        Self { decoder: None, columns: Some(columns), choose: None }
+    }
+
+    pub fn decode(&mut self, block: &[u8]) -> Result<Block> {
+        let frame = Frame::of(block)?;
+        let (schema, content) = (frame.header(SCHEMA_HEADER), &mut { frame.content });
+        require(take_length::<4>(content)? == CONTENT_VERSION as usize)?;
+        match frame.kind {
+            DATA_BLOCK => self.rows(schema.ok_or_else(torn)?, content).map(Block::Rows),
+            DELETE_BLOCK => deleted_keys(take_sized::<4>(content)?).ok_or_else(torn).map(Block::Deletes),
+            other => Err(Error::damaged(format!("a log block has the type {other}, which varved does not write"))),
+        }
+    }
+
+    fn rows(&mut self, schema: &[u8], content: &mut &[u8]) -> Result<RecordBatch> {
+        // A decoder that failed holds half a row, so it is kept only after a success.
+        let (schema, mut decoder) = match self.decoder.take() {
+            Some((known, decoder)) if known == schema => (known, decoder),
+            _ => (schema.to_vec(), new_decoder(schema, self.columns.as_ref())?),
+        };
+        let count = take_length::<4>(content)?;
+        require((1..=MAX_BLOCK_ROWS).contains(&count))?;
+        for _ in 0..count {
+            let datum = take_sized::<4>(content)?;
+            if self.choose.as_ref().is_none_or(|choose| record_key(datum).is_none_or(choose)) {
+                require(decoder.decode(datum).map_err(Error::damaged)? == datum.len())?;
+            }
+        }
+        require(content.is_empty())?;
+        let rows = decoder.flush().map_err(Error::damaged)?.unwrap_or_else(|| RecordBatch::new_empty(decoder.schema()));
+        self.decoder = Some((schema, decoder));
+        Ok(rows)
+    }
+}
+
+/// A row starts with its commit time, sequence number and record key, each a string that is not null.
+fn record_key(mut datum: &[u8]) -> Option<&[u8]> {
+    let mut next = || (varint::read_long(&mut datum)? == 1).then(|| varint::read_bytes(&mut datum))?;
+    next().and_then(|_| next()).and_then(|_| next())
+}
+
+/// The most rows in a data block.
+pub const MAX_BLOCK_ROWS: usize = 4096;
+
+pub(super) fn new_decoder(schema: &[u8], wanted: Option<&Chooser<str>>) -> Result<Decoder> {
+    #[derive(serde::Deserialize)]
+    struct Field {
+        name: String,
+    }
+    #[derive(serde::Deserialize)]
+    struct Record {
+        fields: Vec<Field>,
+    }
+    let columns = serde_json::from_slice::<Record>(schema).map_err(Error::damaged)?.fields;
+    let mut store = SchemaStore::new();
+    let schema = AvroSchema::new(String::from_utf8(schema.to_vec()).map_err(Error::damaged)?);
+    let fingerprint = store.register(schema).map_err(Error::damaged)?;
+    let mut builder = ReaderBuilder::new().with_writer_schema_store(store).with_active_fingerprint(fingerprint);
+    if let Some(is_wanted) = wanted.filter(|is_wanted| !columns.iter().all(|column| is_wanted(&column.name))) {
+        builder = builder.with_projection((0..columns.len()).filter(|&at| is_wanted(&columns[at].name)).collect());
+    }
+    builder
+        .with_decoder_mode(DecoderMode::UnframedDatum)
+        .with_batch_size(MAX_BLOCK_ROWS)
+        .build_decoder()
+        .map_err(Error::damaged)
+}
+
+fn deleted_keys(mut datum: &[u8]) -> Option<Vec<String>> {
+    let input = &mut datum;
+    let mut keys = Vec::new();
+    while let count @ 1.. = varint::read_long(input)? {
+        for _ in 0..count {
+            let mut text = || (varint::read_long(input)? == 1).then(|| varint::read_bytes(input))?;
+            let (key, _partition) = (text()?, text()?);
+            keys.push(String::from_utf8(key.to_vec()).ok()?);
+            (varint::read_long(input)? == INT_WRAPPER).then(|| varint::read_long(input))??;
+        }
+    }
+    input.is_empty().then_some(keys)
+}

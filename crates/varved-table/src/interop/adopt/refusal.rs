@@ -1,0 +1,74 @@
+//! Why a table cannot be adopted as it is, each with the Spark SQL that resolves it.
+
+use std::fmt::Display;
+
+use varved_core::{Error, Instant};
+
+pub struct Refuser {
+    /// As Spark would be given it.
+    pub path: String,
+    pub name: String,
+}
+
+impl Refuser {
+    pub fn because(&self, cause: impl Display, remedy: impl Display) -> Error {
+        Error::input(format!("cannot adopt {}, which is left as it was: {cause}. {remedy}", self.path))
+    }
+
+    fn in_spark(&self, cause: impl Display, sql: String) -> Error {
+        self.because(cause, format!("In Spark SQL, run: {sql}"))
+    }
+
+    /// For a procedure that takes a table by its name alone.
+    fn calling(&self, cause: impl Display, procedure: &str, arguments: &str) -> Error {
+        self.by_name(cause, format!("CALL {procedure}(table => '{}'{arguments})", self.name))
+    }
+
+    fn by_name(&self, cause: impl Display, sql: String) -> Error {
+        self.in_spark(
+            cause,
+            format!("CREATE TABLE IF NOT EXISTS {} USING hudi LOCATION '{}'; {sql}", self.name, self.path),
+        )
+    }
+
+    pub fn version(&self, version: &str) -> Error {
+        let is_newer = version.parse::<u32>().is_ok_and(|version| version > 8);
+        let procedure = if is_newer { "downgrade_table" } else { "upgrade_table" };
+        self.calling(format!("its table version is {version}, not 8"), procedure, ", to_version => 'EIGHT'")
+    }
+
+    pub fn pending(&self, instant: Instant, action: &str) -> Error {
+        let (cause, path) = (format!("the {action} {instant} is pending"), &self.path);
+        match action {
+            "compaction" | "clustering" => {
+                self.in_spark(cause, format!("CALL run_{action}(op => 'execute', path => '{path}')"))
+            }
+            _ => self.calling(
+                format!("{cause}; stop its writer"),
+                "run_clean",
+                ", options => 'hoodie.clean.failed.writes.policy=LAZY'",
+            ),
+        }
+    }
+
+    pub fn savepoint(&self, instant: Instant) -> Error {
+        self.in_spark(
+            format!("it has the savepoint {instant}, whose files varved would clean away"),
+            format!("CALL delete_savepoint(path => '{}', instant_time => '{instant}')", self.path),
+        )
+    }
+
+    /// For logs that only Hudi reads.
+    pub fn needs_compaction(&self, cause: impl Display) -> Error {
+        let options = "options => 'hoodie.compact.inline.max.delta.commits=1'";
+        self.in_spark(cause, format!("CALL run_compaction(op => 'run', path => '{}', {options})", self.path))
+    }
+
+    /// For what is fixed when a table is made.
+    pub fn needs_copy(&self, cause: impl Display) -> Error {
+        let Self { path, name } = self;
+        let made = "TBLPROPERTIES (primaryKey = '<columns>', 'hoodie.write.table.version' = '8')";
+        let copy = format!("CREATE TABLE {name}_copy USING hudi {made} LOCATION '{path}_copy' AS SELECT * FROM {name}");
+        self.by_name(format!("{cause}; adopt a copy that has no such thing"), copy)
+    }
+}

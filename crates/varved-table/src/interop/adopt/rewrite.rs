@@ -1,0 +1,63 @@
+//! Writing Hudi's live rows as file groups of our own: in key order, with filters, and with their commit times.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch, StringArray};
+use futures::{StreamExt, TryStreamExt, stream};
+use varved_core::changes::NO_PARTITION;
+use varved_core::schema::meta;
+use varved_core::{Instant, Result};
+
+use super::{AdoptOptions, Source};
+use crate::rows::{Keyed, Reader, Shuffle};
+use crate::write::Replacement;
+
+/// A partition is sorted as a whole, so that its groups' key ranges do not overlap, but only up to so many batches. A
+/// merge holds a block of each.
+const MAX_RUNS: usize = 1024;
+
+impl Source {
+    pub async fn rewrite(&self, replacement: &mut Replacement, options: &AdoptOptions) -> Result<()> {
+        let (reader, instant, mut done) = (replacement.reader.clone(), replacement.instant(), 0);
+        for slices in self.slices.chunk_by(|a, b| a.partition == b.partition) {
+            let new_shuffle = || {
+                let bucket = (slices[0].partition.clone(), 0);
+                Shuffle::new(&reader, move |batch| vec![bucket.clone(); batch.len()])
+            };
+            let (mut shuffle, mut runs) = (new_shuffle(), 0);
+            for slice in slices {
+                let mut batches = self.live_rows(slice.clone());
+                while let Some(rows) = batches.try_next().await? {
+                    let reader = reader.clone();
+                    let run = self.env.cpu.run(move || in_key_order(&reader, &rows, instant)).await;
+                    shuffle.add(stream::iter([run]).boxed()).await?;
+                    runs += 1;
+                    if runs % MAX_RUNS == 0 {
+                        replacement.add_shuffled(std::mem::replace(&mut shuffle, new_shuffle())).await?;
+                    }
+                }
+                replacement
+                    .commit
+                    .replaced
+                    .get_or_insert_default()
+                    .insert(slice.group.clone(), slice.partition.clone());
+                done += 1;
+                options.report("writing", done, self.slices.len());
+            }
+            replacement.add_shuffled(shuffle).await?;
+        }
+        Ok(())
+    }
+}
+
+fn in_key_order(reader: &Reader, rows: &RecordBatch, instant: Instant) -> Result<Keyed> {
+    let unsorted = reader.keyed(rows)?;
+    let mut order = Vec::from_iter((0..unsorted.len()).map(|row| (0, row)));
+    order.sort_unstable_by_key(|&(_, row)| unsorted.keys.value(row));
+    let sorted = reader.gather(&[&unsorted.rows], &order)?;
+    // Hudi's sequence numbers count tasks and rows, which would be taken for Kafka's partitions and offsets.
+    let seqno =
+        |time: Option<&str>| Some(format!("{}_{NO_PARTITION}_0", time.and_then(Instant::in_name).unwrap_or(instant)));
+    let seqnos: StringArray = sorted.rows.column(meta::COMMIT_TIME).as_string::<i32>().iter().map(seqno).collect();
+    sorted.with_column(meta::SEQNO, Arc::new(seqnos))
+}

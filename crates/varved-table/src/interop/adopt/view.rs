@@ -1,0 +1,124 @@
+//! A table as Hudi's readers see it: its timeline, and the newest slice of each file group.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use varved_core::{Error, Instant, Result};
+
+use super::refusal::Refuser;
+use crate::hudi::foreign::{Completed, FileName};
+use crate::hudi::timeline::{self, Action, TimelineFile};
+use crate::hudi::{checkpoint, paths};
+use crate::storage::{PARALLEL_REQUESTS, Storage};
+
+/// The active timeline, on which nothing is pending.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Timeline {
+    /// The completion time and the file of each write and compaction.
+    writes: BTreeMap<Instant, (Instant, String)>,
+    pub last_time: Instant,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct HudiSlice {
+    pub partition: String,
+    pub group: String,
+    pub base: Option<String>,
+    /// Oldest first.
+    pub logs: Vec<String>,
+}
+
+pub struct View {
+    pub timeline: Timeline,
+    pub avro_schema: Option<String>,
+    pub checkpoint: Option<String>,
+    /// By partition, and then by group.
+    pub slices: Vec<HudiSlice>,
+}
+
+impl Timeline {
+    /// `claims` are the instants of our own tries, which are no obstacle.
+    pub fn of(listed: &[String], claims: &BTreeSet<Instant>, refuse: &Refuser) -> Result<Self> {
+        let files: Vec<(TimelineFile, &String)> =
+            listed.iter().filter_map(|path| TimelineFile::parse(path).zip(Some(path))).collect();
+        let completed: BTreeSet<Instant> =
+            files.iter().filter_map(|(file, _)| file.completed.and(Some(file.instant))).collect();
+        let mut timeline = Self { writes: BTreeMap::new(), last_time: Instant::EARLIEST };
+        for (file, path) in files.into_iter().filter(|(file, _)| !claims.contains(&file.instant)) {
+            let word = paths::file_name(path).split('.').nth(1).unwrap_or_default();
+            match (file.completed, file.action) {
+                _ if word == "savepoint" => return Err(refuse.savepoint(file.instant)),
+                (None, _) if completed.contains(&file.instant) => {}
+                (None, action) => {
+                    return Err(refuse.pending(file.instant, action.map_or(word, |known| known.pending_word())));
+                }
+                (Some(_), None | Some(Action::Clean)) => {}
+                (Some(at), _) => _ = timeline.writes.insert(file.instant, (at, path.clone())),
+            }
+            timeline.last_time = timeline.last_time.max(file.instant).max(file.completed.unwrap_or_default());
+        }
+        Ok(timeline)
+    }
+
+    /// When a write completed, if it has. All that is older than the timeline counts.
+    pub fn completion(&self, instant: Instant) -> Option<Instant> {
+        let is_archived = self.writes.first_key_value().is_some_and(|(first, _)| instant < *first);
+        self.writes.get(&instant).map(|(completed, _)| *completed).or(is_archived.then_some(instant))
+    }
+}
+
+impl View {
+    pub async fn of(storage: &Storage, listed: &[String], timeline: Timeline) -> Result<Self> {
+        let read = |(instant, path): (Instant, String)| async move {
+            let bytes = storage.get(&path).await?.ok_or_else(|| changed(storage))?;
+            Ok::<_, Error>((instant, Completed::decode(&bytes).map_err(|error| error.within(storage.locate(&path)))?))
+        };
+        // A compaction or a clustering may hold an older schema than a write that began before it.
+        let is_service = |instant| {
+            let request = |word| format!("{}/{instant}.{word}.requested", timeline::FOLDER);
+            ["compaction", "clustering"].into_iter().any(|word| listed.binary_search(&request(word)).is_ok())
+        };
+        let oldest_first = Vec::from_iter(timeline.writes.iter().map(|(instant, (_, path))| (*instant, path.clone())));
+        let mut commits = stream::iter(oldest_first).map(read).buffered(PARALLEL_REQUESTS);
+        let (mut avro_schema, mut checkpoint, mut replaced) = (None, None, BTreeSet::new());
+        while let Some((instant, mut commit)) = commits.try_next().await? {
+            let mut take =
+                |name: &str| commit.extra.remove(name).filter(|text| text.len() > "\"null\"".len() || name != "schema");
+            if avro_schema.is_none() || !is_service(instant) {
+                avro_schema = take("schema").or(avro_schema);
+            }
+            checkpoint = checkpoint::KEYS.into_iter().filter_map(take).find(|text| !text.is_empty()).or(checkpoint);
+            replaced.extend(commit.replaced);
+        }
+        drop(commits);
+        let slices = slices(listed, &timeline, &replaced);
+        Ok(Self { timeline, avro_schema, checkpoint, slices })
+    }
+}
+
+pub fn changed(storage: &Storage) -> Error {
+    Error::input(format!("another engine is writing to {}; stop it, and run this again", storage.location()))
+}
+
+fn slices(listed: &[String], timeline: &Timeline, replaced: &BTreeSet<(String, String)>) -> Vec<HudiSlice> {
+    let is_marker = |path: &&String| paths::file_name(path).starts_with(paths::PARTITION_MARKER);
+    let partitions: BTreeSet<&str> =
+        listed.iter().filter(is_marker).map(|path| path.rsplit_once('/').map_or("", |(folder, _)| folder)).collect();
+    let mut files: Vec<FileName> = listed.iter().filter_map(|path| FileName::parse(path)).collect();
+    files.retain(|file| partitions.contains(file.partition.as_str()) && timeline.completion(file.instant).is_some());
+    files.sort();
+    let newest_slice = |group: &[FileName]| {
+        let base = group.iter().rfind(|file| file.log_version.is_none());
+        // A log that was begun before a compaction was planned, and completed after, follows that compaction.
+        let follows = |log: &&FileName| base.is_none_or(|base| timeline.completion(log.instant) >= Some(base.instant));
+        let logs = group.iter().filter(|file| file.log_version.is_some()).filter(follows);
+        HudiSlice {
+            partition: group[0].partition.clone(),
+            group: group[0].group.clone(),
+            base: base.map(|base| base.path.clone()),
+            logs: logs.map(|log| log.path.clone()).collect(),
+        }
+    };
+    let groups = files.chunk_by(|a, b| (&a.partition, &a.group) == (&b.partition, &b.group)).map(newest_slice);
+    groups.filter(|slice| !replaced.contains(&(slice.partition.clone(), slice.group.clone()))).collect()
+}

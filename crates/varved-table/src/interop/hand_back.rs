@@ -1,0 +1,139 @@
+//! Leaving a table to Spark's writer.
+//!
+//! Its indexes see only base files, so one commit writes every file group anew: without logs, with Hudi's bloom filter
+//! in each footer, and without the columns that only varved fills. That commit is the ledger's last entry. The ledger
+//! itself stays, since it is what stops a varved that is still running.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use serde::Serialize;
+use varved_core::folders::unescape_last_dots;
+use varved_core::{Error, Instant, Result};
+
+use crate::hudi::timeline::{self, TimelineFile};
+use crate::hudi::{checkpoint, paths};
+use crate::maintain::compact;
+use crate::rows::Reader;
+use crate::table::state::State;
+use crate::table::{RollBack, Table, layout};
+use crate::write::{Writer, new_group_id};
+
+/// What a hand-back left, or would leave.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct HandedBack {
+    /// Its commit, unless it was a dry run.
+    pub instant: Option<Instant>,
+    /// The file groups that are written anew.
+    pub file_groups: usize,
+    /// Where Hudi Streamer goes on: `topic,0:offset,1:offset`.
+    pub checkpoint: Option<String>,
+    /// What Spark's writer will not do as varved did.
+    pub warnings: Vec<String>,
+}
+
+pub async fn hand_back(table: &Table, dry_run: bool) -> Result<HandedBack> {
+    let state = table.refresh().await?;
+    check(table, &state)?;
+    if dry_run {
+        return Ok(report(&state, None));
+    }
+    table.recover(RollBack::All).await?;
+    let mut writer = Writer::reserving(table);
+    loop {
+        let result = rewrite(&mut writer).await;
+        // The last entry may have been stored, and only its answer lost.
+        if table.refresh().await.is_ok_and(|state| state.is_handed_back) {
+            break;
+        }
+        if let Some(result) = writer.conclude(result).await {
+            result?;
+            break;
+        }
+    }
+    let state = table.publish_head().await?;
+    delete_unfinished(table, &state).await?;
+    Ok(report(&state, Some(state.last_commit)))
+}
+
+fn check(table: &Table, state: &State) -> Result<()> {
+    state.require_no_redirect()?;
+    let ahead_s = (state.latest.unix_ms() - table.env().clock.now_ms()) / 1000;
+    let why = if !state.schema.is_defined() {
+        "the table has no rows yet, so there is nothing to hand back".into()
+    } else if let Some(group) = &state.settings.group {
+        format!("the table commits with the group `{group}`; `varved export` it, and hand back the copy")
+    } else if ahead_s > 10 {
+        format!(
+            "the timeline is {ahead_s} s ahead of the clock, and Spark's commits must come after it; wait that long"
+        )
+    } else {
+        return Ok(());
+    };
+    Err(Error::input(why))
+}
+
+async fn rewrite(writer: &mut Writer) -> Result<()> {
+    writer.settle().await?;
+    compact::run_pending(writer.table()).await?;
+    let state = writer.settle().await?;
+    if !state.plans.is_empty() {
+        return Err(Error::conflict("another compaction was planned"));
+    }
+    let mut replacement = writer.begin_replacement(&state, &Arc::clone(&state.schema)).await?;
+    replacement.commit.hands_back = true;
+    let keeps_escapes = writer.table().storage().is_on_azure() || state.settings.folders.is_unescaped;
+    for slice in state.slices.values() {
+        let rows = replacement.reader.live(slice);
+        // Spark's writer looks for a key in the folder that it would make itself, where a last dot is not escaped.
+        match unescape_last_dots(&slice.partition).filter(|_| !keeps_escapes) {
+            None => replacement.succeed(std::slice::from_ref(slice), rows).await?,
+            Some(partition) => {
+                let env = writer.table().env();
+                let _memory = env.memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
+                replacement.add_group(&partition, &new_group_id(env), &mut rows.fuse().boxed(), u64::MAX).await?;
+                replacement.remove(slice);
+            }
+        }
+    }
+    writer.replace(replacement).await
+}
+
+/// A daemon's last try can no longer be aborted in the ledger, nor commit.
+async fn delete_unfinished(table: &Table, state: &State) -> Result<()> {
+    let (listed, mut unfinished) = (table.storage().list("").await?, table.claims().await?);
+    let timeline = listed.iter().filter_map(|path| TimelineFile::parse(path));
+    let completed: BTreeSet<Instant> =
+        timeline.filter(|file| file.completed.is_some()).map(|file| file.instant).collect();
+    unfinished.retain(|instant| *instant > state.floor.commit && !completed.contains(instant));
+    let is_doomed = |path: &String| {
+        layout::instant_of(path).is_some_and(|instant| unfinished.contains(&instant))
+            && !layout::is_for_savepoint(path)
+            && layout::is_own(path, &state.settings)
+    };
+    let (pending, files) = listed.into_iter().filter(is_doomed).partition(|path| path.starts_with(timeline::FOLDER));
+    table.storage().delete_all(files).await?;
+    table.storage().delete_all(pending).await
+}
+
+fn report(state: &State, instant: Option<Instant>) -> HandedBack {
+    let (settings, letters) = (&state.settings, state.side.dead_letters.iter().map(|file| file.rows).sum::<u64>());
+    let warnings = [
+        (
+            settings.has_partition_column(),
+            "Spark's writer must fill `_varved_partition` as the folders spell it".into(),
+        ),
+        (!settings.rollup.is_empty(), "Spark's writer replaces rows, and does not roll them up".into()),
+        (!settings.hash.is_empty(), format!("Spark's writer does not hash `{}`", settings.hash.join("`, `"))),
+        (letters > 0, format!("{letters} dead letter(s) stay in .hoodie/varved/dead-letters, and cannot be replayed")),
+        (!state.savepoints.is_empty(), "savepoints end with it; `varved export --as-of` keeps one".into()),
+    ];
+    HandedBack {
+        instant,
+        file_groups: state.slices.len(),
+        checkpoint: checkpoint::encode(&settings.topic, &state.cursor.offsets),
+        warnings: warnings.into_iter().filter_map(|(is_so, warning)| is_so.then_some(warning)).collect(),
+    }
+}

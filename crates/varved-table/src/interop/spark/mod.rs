@@ -1,0 +1,11 @@
+//! Compactions whose base files Spark writes.
+//!
+//! They come from a job that `submit` starts, or from Hudi's own `run_compaction`, which `by_hand` finds on the timeline.
+//! `check` holds either result against the plan.
+
+pub mod by_hand;
+pub mod check;
+mod submit;
+
+pub use by_hand::ByHand;
+pub use submit::offer;

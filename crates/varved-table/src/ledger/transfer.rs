@@ -1,0 +1,123 @@
+//! Copying a ledger, and moving one to another back end.
+//!
+//! A move seals the old floors first. Whoever has appended an entry reads the floor next, and on a sealed one takes the
+//! outcome as unknown. It then opens the table again, and the new back end says whether the entry made it.
+//!
+//! A move holds the lock of the ledger's folder, since a second one would clear what the first has copied.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, future, stream};
+use varved_core::env::Env;
+use varved_core::{Error, Instant, Result};
+
+use super::{Home, Ledger, SEALED};
+use crate::storage::{PARALLEL_REQUESTS, Storage};
+
+/// Copies the entries after one number and up to another, as far back as they go.
+pub async fn copy_entries(from: &dyn Ledger, to: &dyn Ledger, after: u64, last: u64) -> Result<()> {
+    let read = |number| async move { Ok::<_, Error>(from.read(number).await?.map(|entry| (number, entry))) };
+    let entries = stream::iter((after + 1..=last).rev()).map(read).buffered(PARALLEL_REQUESTS);
+    let entries = entries.try_take_while(|entry| future::ok(entry.is_some())).try_filter_map(future::ok);
+    entries.try_for_each_concurrent(PARALLEL_REQUESTS, |(number, entry)| to.overwrite(number, entry)).await
+}
+
+/// Copies a table's claims, and its checkpoints up to an entry.
+pub async fn copy_own(from: &dyn Ledger, to: &dyn Ledger, env: &Env, last: u64) -> Result<()> {
+    let known = to.checkpoints().await?;
+    for number in from.checkpoints().await?.into_iter().filter(|number| *number <= last && !known.contains(number)) {
+        if let Some(checkpoint) = from.read_checkpoint(number).await? {
+            to.write_checkpoint(number, checkpoint).await?;
+        }
+    }
+    let claim = |instant| async move { to.claim(instant, env.uuid()).await.map(drop) };
+    let unknown = &from.claims().await? - &to.claims().await?;
+    stream::iter(unknown).map(claim).buffered(PARALLEL_REQUESTS).try_collect().await
+}
+
+/// Seals a table's part of a ledger, and deletes it with all the entries.
+pub async fn clear(ledger: &dyn Ledger) -> Result<()> {
+    ledger.raise_floor(SEALED).await?;
+    ledger.forget_entries(u64::MAX).await?;
+    ledger.forget_checkpoints(u64::MAX).await?;
+    ledger.forget_claims(Instant::from_unix_ms(i64::MAX)).await
+}
+
+/// Moves the ledger of a table, or of its whole group, to a database or else to the store. False if it was there.
+pub async fn move_ledger(table: &Storage, env: &Env, url: Option<&str>) -> Result<bool> {
+    let home = Home::of(table).await?;
+    home.site(table).await?.exclusively(env, move_alone(table, &home, env, url)).await
+}
+
+async fn move_alone(table: &Storage, home: &Home, env: &Env, url: Option<&str>) -> Result<bool> {
+    let old = home.site(table).await?;
+    let (new, shared) = (old.on(url, env.uuid())?, old.open(env, "")?);
+    let head = shared.head(0).await?;
+    if head == 0 {
+        return Err(Error::input(format!("{} is no varved table", table.location())));
+    }
+    let members = shared.members().await?;
+    let keys: Vec<&str> =
+        if members.is_empty() { vec![""] } else { members.values().map(|member| member.id.as_str()).collect() };
+    let views =
+        |site: &super::Site| keys.iter().map(|key| site.open(env, key)).collect::<Result<Vec<Arc<dyn Ledger>>>>();
+    if new.url() == old.url() {
+        // This ends a move that was cut short, whichever side of the switch it had reached.
+        if old.postgres.is_some() {
+            for left_behind in views(&old.on(None, String::new())?)? {
+                clear(&*left_behind).await?;
+            }
+        }
+        return unseal_all(&views(&old)?).await.map(|()| false);
+    }
+    new.check(env).await?;
+    let (sources, targets) = (views(&old)?, views(&new)?);
+    let changed = || Error::conflict("the ledger changed while it was being moved; run this again");
+    for target in &targets {
+        clear(&**target).await?;
+    }
+    for (source, target) in sources.iter().zip(&targets) {
+        let sealed = seal_floor(&**source).await?;
+        target.replace_floor(target.floor().await?, sealed).await?;
+    }
+    let head = shared.head(head).await?;
+    copy_entries(&*shared, &*targets[0], 0, head).await?;
+    for (source, target) in sources.iter().zip(&targets) {
+        copy_own(&**source, &**target, env, head).await?;
+    }
+    for (name, member) in &members {
+        targets[0].set_member(name, member).await?;
+    }
+    // A table may have joined the group. On a store without conditional puts, the lock may have let in a second move.
+    let is_unchanged =
+        shared.members().await?.keys().eq(members.keys()) && home.site(table).await?.postgres == old.postgres;
+    if !is_unchanged || targets[0].head(0).await? < head {
+        return Err(changed());
+    }
+    new.record().await?;
+    unseal_all(&targets).await?;
+    for source in sources {
+        clear(&*source).await?;
+    }
+    Ok(true)
+}
+
+/// Returns the sealed floor. A clean may raise the floor until then.
+async fn seal_floor(ledger: &dyn Ledger) -> Result<u64> {
+    loop {
+        let floor = ledger.floor().await?;
+        if floor >= SEALED {
+            return Ok(floor);
+        }
+        ledger.replace_floor(floor, floor + SEALED).await?;
+    }
+}
+
+async fn unseal_all(ledgers: &[Arc<dyn Ledger>]) -> Result<()> {
+    for ledger in ledgers {
+        if let Some(floor) = ledger.floor().await?.checked_sub(SEALED) {
+            ledger.replace_floor(floor + SEALED, floor).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,30 @@
+//! varved's storage engine: a Hudi table whose every change is decided in a ledger.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`storage`] | Bytes on a disk or in an object store |
+//! | [`ledger`] | The numbered log of a table's changes |
+//! | [`hudi`] | The names and bytes of Hudi's files, with no I/O |
+//! | [`table`] | An open table, and what is live in it |
+//! | [`rows`], [`index`], [`prune`] | Reading and writing data files, and finding the ones that matter |
+//! | [`mod@write`], [`evolution`] | Committing changes, and following the source's columns |
+//! | [`publish`] | Showing commits to stock readers |
+//! | [`maintain`] | Compaction, cleaning and an operator's commands |
+//! | [`interop`] | Tables and compactions that Spark has a hand in |
+//!
+//! This crate is a part of varved, and its interface may change in any release. Programs use the crate `varved`.
+
+#![deny(unsafe_code)]
+
+pub mod evolution;
+pub mod hudi;
+pub mod index;
+pub mod interop;
+pub mod ledger;
+pub mod maintain;
+pub mod prune;
+pub mod publish;
+pub mod rows;
+pub mod storage;
+pub mod table;
+pub mod write;

@@ -1,0 +1,152 @@
+//! The keys under which a row has been stored.
+//!
+//! A key change is a delete and a create at one position of the source, and the kept rows hold both halves. So if a
+//! version of an erased row lies at the position of a kept row, that one's key is a former key of the row:
+//!
+//! ```text
+//! position 10   create 1
+//! position 20   delete 1, create 2     erasing 2 also erases what key 1 held up to position 20
+//! position 30   create 1               another row, which stays
+//! ```
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use varved_core::changes::{RESTORED, parse_seqno};
+use varved_core::key::KeyCodec;
+use varved_core::schema::{Schema, meta};
+use varved_core::{Result, position};
+
+use super::history::History;
+use crate::ledger::{Cursor, Erasure};
+use crate::rows::{KeySet, Keyed, Reader};
+use crate::table::Table;
+use crate::table::state::State;
+
+const READAHEAD_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Keys {
+    /// The record keys of which nothing may stay.
+    pub erased: BTreeSet<String>,
+    /// Former keys that another row has had since, each with the position at which the erased row gave it up.
+    pub reused: BTreeMap<String, String>,
+    /// How many of the keys that were asked for have a live row.
+    pub live_rows: usize,
+    /// The source's position of each erased key's last record, where it is known.
+    positions: BTreeMap<String, String>,
+}
+
+/// A record key, and the position of a record that it had.
+type Version = (String, String);
+
+fn versions_in(rows: &Keyed) -> impl Iterator<Item = Version> {
+    let keys = rows.text(meta::RECORD_KEY).iter().flatten();
+    keys.zip(rows.text(meta::POSITION)).map(|(key, position)| (key.into(), position.unwrap_or("@").into()))
+}
+
+/// Those of some record keys that a table with this schema can hold.
+pub fn key_set<'a>(record_keys: impl Iterator<Item = &'a String>, schema: &Schema) -> Result<Arc<KeySet>> {
+    let codec = KeyCodec::new(schema)?;
+    let fitting: Vec<String> =
+        record_keys.filter(|key| schema.is_defined() && codec.parse(key).is_some()).cloned().collect();
+    KeySet::parse(&fitting, schema).map(Arc::new)
+}
+
+impl Keys {
+    pub async fn traced(table: &Table, head: &State, history: &History, record_keys: &[String]) -> Result<Self> {
+        let asked = Arc::new(KeySet::parse(record_keys, &head.schema)?);
+        let codec = KeyCodec::new(&head.schema)?;
+        let mut keys = Self { erased: record_keys.iter().map(|key| codec.respelled(key)).collect(), ..Self::default() };
+        let reader = Reader::new(table, &head.schema)?;
+        let deleted = reader.find_in(head.side.remembered_deletes.clone(), &asked).await?;
+        keys.positions.extend(deleted.iter().flat_map(versions_in));
+        for found in reader.find(head, &asked).await? {
+            keys.live_rows += found.rows.len();
+            keys.positions.extend(versions_in(&found.rows));
+        }
+        if history.eras.iter().any(|era| !era.kept_rows.is_empty()) {
+            keys.add_former(table, head, history).await?;
+        }
+        Ok(keys)
+    }
+
+    async fn add_former(&mut self, table: &Table, head: &State, history: &History) -> Result<()> {
+        let mut former: BTreeMap<String, String> = BTreeMap::new();
+        let mut has_later_row: BTreeSet<String> = BTreeSet::new();
+        let mut unsearched = self.erased.clone();
+        while !unsearched.is_empty() {
+            let mut positions = BTreeSet::new();
+            has_later_row.retain(|key| !unsearched.contains(key));
+            for (key, at) in versions_of(table, history, &unsearched).await? {
+                if former.get(&key).is_some_and(|until| position::precedes(Some(until), Some(&at))) {
+                    has_later_row.insert(key);
+                } else if at != "@" {
+                    positions.insert(at);
+                }
+            }
+            unsearched.clear();
+            for (key, at) in kept_at(table, history, &positions).await? {
+                let is_news = former.get(&key).is_none_or(|known| position::precedes(Some(known), Some(&at)));
+                if is_news && !self.erased.contains(&key) {
+                    unsearched.insert(key.clone());
+                    former.insert(key, at);
+                }
+            }
+        }
+        let live = Reader::new(table, &head.schema)?.find(head, &key_set(former.keys(), &head.schema)?).await?;
+        has_later_row.extend(live.iter().flat_map(|found| versions_in(&found.rows)).map(|(key, _)| key));
+        for (key, until) in former {
+            if has_later_row.contains(&key) {
+                self.reused.insert(key, until);
+            } else {
+                self.erased.insert(key.clone());
+                self.positions.insert(key, until);
+            }
+        }
+        Ok(())
+    }
+
+    /// Completes the record of an erasure, which then blocks these keys in what the table has read up to `cursor`.
+    pub fn blocked_by(&self, erasure: Erasure, cursor: &Cursor) -> Erasure {
+        let mut erasure = Erasure { offsets: cursor.offsets.clone(), topic_id: cursor.topic_id.clone(), ..erasure };
+        self.erased.iter().for_each(|key| erasure.add(key, self.positions.get(key).cloned()));
+        erasure
+    }
+}
+
+/// Every version of these keys that a file still holds.
+async fn versions_of(table: &Table, history: &History, record_keys: &BTreeSet<String>) -> Result<Vec<Version>> {
+    let mut versions = Vec::new();
+    for era in &history.eras {
+        let reader = Reader::new(table, &era.schema)?;
+        let keys = key_set(record_keys.iter(), &era.schema)?;
+        for file in &era.files {
+            let rows = match file.is_base() {
+                true => reader.find_in(vec![file.clone()], &keys).await?,
+                false => reader.all_in_log(file.clone(), &keys).await?,
+            };
+            versions.extend(rows.iter().flat_map(versions_in));
+        }
+    }
+    Ok(versions)
+}
+
+/// The halves of key changes that lie at these positions.
+async fn kept_at(table: &Table, history: &History, positions: &BTreeSet<String>) -> Result<Vec<Version>> {
+    let mut found = Vec::new();
+    for era in history.eras.iter().filter(|_| !positions.is_empty()) {
+        let reader = Reader::new(table, &era.schema)?;
+        for file in &era.kept_rows {
+            let mut batches = reader.log(file, READAHEAD_BYTES).await?.rows;
+            while let Some(batch) = batches.try_next().await? {
+                // Rows that are kept for another reason have a lesser mark in place of their Kafka partition.
+                let mark = |row| parse_seqno(batch.text(meta::SEQNO).value(row)).map(|(_, partition, _)| partition);
+                let halves = batch.filter(|row| mark(row) >= Some(RESTORED))?;
+                found.extend(versions_in(&halves).filter(|(_, at)| positions.contains(at)));
+            }
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,287 @@
+//! Erasing values from every place in a table that can hold one.
+//!
+//! What is erased is a `Subject`: some rows, the columns that have become private, or what a derived table may have
+//! copied before its source was erased. Each goes through the one list of `places`:
+//!
+//! 1. One commit rewrites the live places that hold the subject, and ends the history. No file may name an erased key, so
+//!    a pull cannot report its delete: earlier cursors expire instead.
+//! 2. The past places are cleared: savepoints are rewritten, and older files and ledger entries are deleted.
+//!
+//! Each step looks for what is left to do, so running it again finishes an erasure that was killed.
+
+mod history;
+mod keys;
+mod names;
+mod places;
+mod subject;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio::time::{Instant as Moment, sleep};
+use varved_core::config::Settings;
+use varved_core::{DeadLetter, Error, Instant, Result};
+
+use super::compact;
+use crate::hudi::timeline::Action;
+use crate::ledger::{Change, Erasure};
+use crate::table::Table;
+use crate::table::state::State;
+use crate::write::Writer;
+use history::History;
+use keys::Keys;
+use places::Eraser;
+use subject::Subject;
+
+/// How long a compaction that another process has begun gets to finish.
+const COMPACTION_PATIENCE: Duration = Duration::from_secs(10);
+/// The longest that a put to an object store takes, with its retries.
+const PUT_DEADLINE: Duration = Duration::from_secs(60);
+
+/// What an erasure found.
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct Erased {
+    /// How many of the keys had a live row.
+    pub rows: usize,
+    /// Whether any file or ledger entry mentioned a key, so that the history has ended.
+    pub ends_history: bool,
+    /// The derived tables that may have copied the rows, and whose histories end too.
+    pub derived_tables: Vec<String>,
+}
+
+/// Says whether a dead letter may be a record of one of the keys.
+pub type IsAbout<'a> = &'a (dyn Fn(&DeadLetter) -> Result<bool> + Sync);
+/// Takes the values of private columns out of a dead letter.
+pub type Redact = fn(&Settings, DeadLetter) -> DeadLetter;
+
+/// What is asked for. Each try turns it into a [`Subject`] anew, since the table may have changed.
+#[derive(Clone, Copy)]
+enum Request<'a> {
+    Rows(&'a [String], IsAbout<'a>),
+    PrivateColumns(Redact),
+    /// With the times at which the sources' erasures ended their histories.
+    Copies(&'a [Instant]),
+}
+
+/// What the first step did.
+#[derive(Default)]
+struct Outcome<'a> {
+    erased: Erased,
+    /// `None` if there was nothing to do.
+    subject: Option<Subject<'a>>,
+    has_emptied_folders: bool,
+}
+
+/// Erases the rows of these keys, also under the keys that they had before.
+pub async fn erase(table: &Table, record_keys: &[String], is_about: IsAbout<'_>, dry_run: bool) -> Result<Erased> {
+    let state = table.refresh().await?;
+    let request = Request::Rows(record_keys, is_about);
+    if dry_run {
+        return Ok(survey(table, &state, request).await?.0);
+    }
+    run(table, request).await
+}
+
+/// These keys as the table spells them, and those that their rows had before.
+pub async fn with_former_keys(table: &Table, record_keys: &[String]) -> Result<Vec<String>> {
+    let state = table.refresh().await?;
+    let history = History::of(table, &state).await?;
+    Ok(Keys::traced(table, &state, &history, record_keys).await?.erased.into_iter().collect())
+}
+
+/// Erases the columns that the stored settings exclude, and redacts the dead letters.
+pub async fn erase_private_columns(table: &Table, redact: Redact) -> Result<()> {
+    let purged = table.refresh().await?.settings.clone();
+    if run(table, Request::PrivateColumns(redact)).await?.ends_history {
+        tracing::warn!(
+            table = purged.name,
+            "erased the values of private columns, which ends the history: earlier pulls must start again from `earliest`"
+        );
+    }
+    let note_done = |state: &State| {
+        let is_done = state.settings.is_purge_due && state.settings == purged;
+        Ok(is_done.then(|| Change::Configure(Arc::new(Settings { is_purge_due: false, ..Settings::clone(&purged) }))))
+    };
+    table.decide(note_done).await.map(drop)
+}
+
+/// Redacts the live dead letters again. Their older files stay in the history.
+pub async fn redact_dead_letters(table: &Table, redact: Redact) -> Result<()> {
+    let mut writer = Writer::for_batches(table);
+    loop {
+        let result = async {
+            let state = writer.settle().await?;
+            let subject = Subject::PrivateColumns { settings: state.settings.clone(), were_stored: false, redact };
+            let eraser = Eraser::new(table, &state, &subject)?;
+            if !eraser.is_in(&state.side.dead_letters).await? {
+                return Ok(());
+            }
+            let mut replacement = writer.begin_replacement(&state, &state.schema).await?;
+            replacement.commit.side_files = Some(eraser.side_files(&mut replacement).await?);
+            writer.replace(replacement).await
+        };
+        let result = result.await;
+        if let Some(result) = writer.conclude(result).await {
+            return result;
+        }
+    }
+}
+
+/// Whether a derived table may still hold what was erased from one of its sources.
+pub fn has_copies(derived: &State, source: &State) -> bool {
+    let is_erased = !source.erasures.is_empty() && source.erased_before > Instant::EARLIEST;
+    is_erased && derived.erasures.iter().all(|erasure| erasure.at != source.erased_before)
+}
+
+/// Leaves a derived table, which has just been brought up to these sources, nothing but its live rows if one was erased.
+///
+/// Nothing records which rows came from the erased ones, so its whole past goes.
+pub async fn erase_copies(derived: &Table, sources: &[Arc<State>]) -> Result<()> {
+    let state = derived.state();
+    let erased_at: Vec<Instant> =
+        sources.iter().filter(|source| has_copies(&state, source)).map(|source| source.erased_before).collect();
+    if !erased_at.is_empty() {
+        require_no_savepoint(derived)?;
+        return run(derived, Request::Copies(&erased_at)).await.map(drop);
+    }
+    let was_killed = !state.erasures.is_empty() && state.erased_before > state.floor.commit;
+    if was_killed {
+        places::clear_past(derived, None, Moment::now()).await?;
+    }
+    Ok(())
+}
+
+/// A derived table's savepoint cannot be rid of the copies alone, and only the user may give all of it up.
+pub fn require_no_savepoint(derived: &Table) -> Result<()> {
+    let state = derived.state();
+    let Some(name) = state.savepoints.keys().next() else { return Ok(()) };
+    Err(Error::input(format!(
+        "the savepoint `{name}` of the derived table {} may hold erased values; run `varved savepoint delete {} {name}`",
+        state.settings.name,
+        derived.storage().url("")?
+    )))
+}
+
+async fn run(table: &Table, request: Request<'_>) -> Result<Erased> {
+    let began = Moment::now();
+    let mut writer = Writer::reserving(table);
+    let mut may_have_rival = false;
+    let outcome = loop {
+        let result = commit(&mut writer, request, &mut may_have_rival).await;
+        if let Some(result) = writer.conclude(result).await {
+            break result?;
+        }
+    };
+    let Some(subject) = outcome.subject else { return Ok(outcome.erased) };
+    if outcome.has_emptied_folders {
+        // The commit names the folders that it emptied, so the history must begin after it.
+        loop {
+            let result = end_history(&mut writer).await;
+            if let Some(result) = writer.conclude(result).await {
+                break result?;
+            }
+        }
+    }
+    if may_have_rival && !table.storage().is_local() {
+        tracing::info!("waiting {} s for the last puts of another process's compaction", PUT_DEADLINE.as_secs());
+        sleep(PUT_DEADLINE).await;
+    }
+    loop {
+        let result = places::clear_past(table, Some(&subject), began).await;
+        if let Some(result) = writer.conclude(result).await {
+            return result.map(|()| outcome.erased);
+        }
+    }
+}
+
+/// What an erasure would find, and what it is of.
+async fn survey<'a>(table: &Table, state: &State, request: Request<'a>) -> Result<(Erased, Subject<'a>)> {
+    let history = History::of(table, state).await?;
+    let mut erased = Erased::default();
+    let subject = match request {
+        Request::Rows(record_keys, is_about) => {
+            let keys = Keys::traced(table, state, &history, record_keys).await?;
+            erased.rows = keys.live_rows;
+            erased.ends_history = erased.rows > 0 || names::has_unused_folder(table, state, &history).await?;
+            Subject::Rows { keys: Arc::new(keys), is_about }
+        }
+        Request::PrivateColumns(redact) => {
+            let settings = state.settings.clone();
+            // A file may hold a column that was dropped before the history begins.
+            let dropped = settings.renamed.iter().filter(|(_, now)| now.is_none() && settings.is_purge_due);
+            let columns = history.eras.iter().flat_map(|era| &era.schema.columns).map(|column| &column.name);
+            let were_stored = columns.chain(dropped.map(|(name, _)| name)).any(|name| settings.excludes(name));
+            erased.ends_history = were_stored;
+            Subject::PrivateColumns { settings, were_stored, redact }
+        }
+        Request::Copies(erased_at) => {
+            erased.ends_history = erased_at.iter().any(|&at| state.erasures.iter().all(|known| known.at != at));
+            return Ok((erased, Subject::DeadRows));
+        }
+    };
+    erased.ends_history = erased.ends_history || history.holds(table, &subject).await?;
+    Ok((erased, subject))
+}
+
+/// Step 1.
+async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &mut bool) -> Result<Outcome<'a>> {
+    let table = writer.table().clone();
+    // An erasure of rows is recorded even if it finds nothing, since their records may still be on their way.
+    if !matches!(request, Request::Rows(..)) {
+        let state = table.refresh().await?;
+        let (erased, subject) = survey(&table, &state, request).await?;
+        if !erased.ends_history {
+            let may_be_unfinished = state.erasures.last().is_some_and(|last| last.keys.is_empty());
+            return Ok(Outcome { subject: may_be_unfinished.then_some(subject), ..Outcome::default() });
+        }
+    }
+    table.state().require_no_redirect()?;
+    writer.settle().await?;
+    *may_have_rival |= finish_plans(&table).await?;
+    let state = writer.settle().await?;
+    if !state.plans.is_empty() {
+        return Err(Error::conflict("another compaction was planned"));
+    }
+    let (erased, subject) = survey(&table, &state, request).await?;
+    let eraser = Eraser::new(&table, &state, &subject)?;
+    let mut replacement = writer.begin_replacement(&state, &eraser.schema_after).await?;
+    replacement.commit.ends_history = erased.ends_history;
+    eraser.rewrite_live(&mut replacement).await?;
+
+    let fresh_secret = || format!("{:032x}", table.env().random());
+    let secret = state.erasures.last().map_or_else(fresh_secret, |last| last.secret.clone());
+    let record = |at: Instant| Erasure { at, secret: secret.clone(), ..Erasure::default() };
+    let records = match (&subject, request) {
+        (Subject::Rows { keys, .. }, _) => vec![keys.blocked_by(record(replacement.instant()), &state.cursor)],
+        (_, Request::Copies(erased_at)) => erased_at.iter().copied().map(record).collect(),
+        _ => vec![record(replacement.instant())],
+    };
+    replacement.commit.erasures = records.into_iter().map(Arc::new).collect();
+    let has_emptied_folders = !replacement.commit.void_partitions.is_empty();
+    writer.replace(replacement).await?;
+    Ok(Outcome { erased, subject: Some(subject), has_emptied_folders })
+}
+
+async fn end_history(writer: &mut Writer) -> Result<()> {
+    let state = writer.settle().await?;
+    let mut replacement = writer.begin_replacement(&state, &state.schema).await?;
+    replacement.commit.ends_history = true;
+    writer.replace(replacement).await
+}
+
+/// Returns whether another process may still be writing a plan's files.
+async fn finish_plans(table: &Table) -> Result<bool> {
+    let began = Moment::now();
+    let mut has_rival = false;
+    for &instant in table.state().plans.keys() {
+        if table.storage().size(&Action::Compaction.inflight(instant)).await?.is_some() {
+            while table.refresh().await?.plans.contains_key(&instant) && began.elapsed() < COMPACTION_PATIENCE {
+                sleep(Duration::from_millis(100)).await;
+            }
+            has_rival |= table.state().plans.contains_key(&instant);
+        }
+    }
+    compact::run_pending(table).await.map(|_| has_rival)
+}

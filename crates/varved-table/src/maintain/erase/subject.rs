@@ -1,0 +1,149 @@
+//! What an erasure is of, and how that is known in a file, a dead letter or a key range.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use varved_core::config::Settings;
+use varved_core::schema::{Schema, meta};
+use varved_core::{DeadLetter, Result, position};
+
+use super::keys::{Keys, key_set};
+use super::{IsAbout, Redact};
+use crate::ledger::{DataFile, SortKey};
+use crate::rows::{KeySet, Keyed, KeyedStream, Reader, count_while};
+use crate::table::Table;
+
+pub enum Subject<'a> {
+    Rows {
+        keys: Arc<Keys>,
+        is_about: IsAbout<'a>,
+    },
+    /// `were_stored` says that data files may hold an excluded column. If not, only dead letters can.
+    PrivateColumns {
+        settings: Arc<Settings>,
+        were_stored: bool,
+        redact: Redact,
+    },
+    /// Every version of a row but the live one.
+    DeadRows,
+}
+
+/// Which rows a stream has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Age {
+    /// The table's live rows.
+    Live,
+    /// A savepoint's.
+    Saved,
+    /// A side file's, which bear the position of the record that ended them.
+    Ended,
+}
+
+impl Subject<'_> {
+    pub fn schema_after(&self, schema: &Arc<Schema>) -> Arc<Schema> {
+        let Self::PrivateColumns { settings, were_stored: true, .. } = self else { return schema.clone() };
+        let mut after = Schema::clone(schema);
+        for column in schema.columns.iter().filter(|column| settings.excludes(&column.name)) {
+            after.remove_column(&column.name);
+        }
+        Arc::new(after)
+    }
+
+    /// The rows that stay.
+    pub fn taken_from(&self, rows: KeyedStream, age: Age) -> KeyedStream {
+        let Self::Rows { keys, .. } = self else { return rows };
+        let keys = keys.clone();
+        let stays = move |batch: &Keyed, row: usize| {
+            let key = batch.text(meta::RECORD_KEY).value(row);
+            let given_up_at = keys.reused.get(key).map(String::as_str);
+            let is_before_reuse = match position::order(Some(batch.text(meta::POSITION).value(row)), given_up_at) {
+                Some(Ordering::Less) => age != Age::Live,
+                Some(Ordering::Equal) => age == Age::Ended,
+                _ => false,
+            };
+            !is_before_reuse && !keys.erased.contains(key)
+        };
+        let filtered = move |batch: Keyed| batch.filter(|row| stays(&batch, row));
+        rows.map(move |batch| filtered(batch?)).boxed()
+    }
+
+    /// What stays of a dead letter.
+    fn taken_from_letter(&self, letter: DeadLetter) -> Result<Option<DeadLetter>> {
+        Ok(match self {
+            Self::Rows { is_about, .. } => (!is_about(&letter)?).then_some(letter),
+            Self::PrivateColumns { settings, redact, .. } => {
+                let redacted = redact(settings, letter.clone());
+                let has_lost_values = redacted.has_lost_more_than(&letter);
+                Some(if has_lost_values { redacted } else { letter })
+            }
+            Self::DeadRows => Some(letter),
+        })
+    }
+}
+
+/// Looks for a subject in the files of one schema.
+pub struct Search<'a> {
+    reader: Reader,
+    subject: &'a Subject<'a>,
+    /// The keys of which nothing may stay.
+    erased: Arc<KeySet>,
+    /// Those, and the former keys that other rows have had since.
+    mentioned: Arc<KeySet>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(table: &Table, schema: &Schema, subject: &'a Subject<'a>) -> Result<Self> {
+        let none = Keys::default();
+        let keys = if let Subject::Rows { keys, .. } = subject { keys } else { &none };
+        Ok(Self {
+            reader: Reader::new(table, schema)?,
+            subject,
+            erased: key_set(keys.erased.iter(), schema)?,
+            mentioned: key_set(keys.erased.iter().chain(keys.reused.keys()), schema)?,
+        })
+    }
+
+    /// Whether any of these files may hold the subject.
+    pub async fn is_in(&self, files: &[Arc<DataFile>]) -> Result<bool> {
+        for file in files {
+            let is_found = match self.subject {
+                _ if file.holds_dead_letters() => self.letters_after(file).await?.is_some(),
+                Subject::Rows { .. } => self.mentions_key(file).await?,
+                Subject::PrivateColumns { were_stored, .. } => *were_stored,
+                // A base file has dead rows only if its slice has a log.
+                Subject::DeadRows => !file.is_base(),
+            };
+            if is_found {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn mentions_key(&self, file: &Arc<DataFile>) -> Result<bool> {
+        let Some((filter, wanted)) = self.reader.filter_for(file, &self.mentioned).await? else { return Ok(false) };
+        Ok(self.mentioned.hashes[wanted].iter().any(|&hash| filter.may_hold(hash) || filter.may_delete(hash)))
+    }
+
+    /// What stays of a file's dead letters, unless they stay as they are.
+    pub async fn letters_after(&self, file: &DataFile) -> Result<Option<Vec<DeadLetter>>> {
+        let before = self.reader.table.dead_letters_in(file).await?;
+        let mut after = Vec::new();
+        for letter in &before {
+            after.extend(self.subject.taken_from_letter(letter.clone())?);
+        }
+        Ok((after != before).then_some(after))
+    }
+
+    /// Whether a key range's bound gives an erased key away. A range begins at a key, or just after one.
+    pub fn is_bound(&self, bound: &SortKey) -> bool {
+        let keys = &self.erased.sort_keys;
+        let is_key = |bytes: &[u8]| count_while(keys, |key| key < bytes) < count_while(keys, |key| key <= bytes);
+        is_key(&bound.0) || bound.0.strip_suffix(&[0]).is_some_and(is_key)
+    }
+
+    pub fn is_hash_of_key(&self, hash: u64) -> bool {
+        self.erased.has_hash(hash)
+    }
+}

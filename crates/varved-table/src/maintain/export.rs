@@ -1,0 +1,81 @@
+//! Exporting a snapshot as a table of its own: compacted, with no history, and ready for a daemon to go on from.
+
+use futures::StreamExt;
+use varved_core::config::Settings;
+use varved_core::{Error, Result};
+
+use super::side_files::Carrier;
+use crate::ledger::Cursor;
+use crate::storage::Storage;
+use crate::table::Table;
+use crate::table::state::State;
+use crate::write::{Writer, new_group_id};
+
+/// Returns how many rows it wrote. They appear in one commit, and an export that was cut short can be run again.
+pub async fn export(table: &Table, point: Option<&str>, to: Storage) -> Result<u64> {
+    let head = table.refresh().await?;
+    let state = match point {
+        Some(point) => table.state_at(point).await?,
+        None => head.clone(),
+    };
+    if !state.schema.is_defined() {
+        return Err(Error::input("the table has no rows yet, so there is nothing to export"));
+    }
+    let copy = open_empty(table, &state, to).await?;
+    let mut writer = Writer::for_batches(&copy);
+    loop {
+        let result = write(table, &head, &state, &mut writer).await;
+        if let Some(result) = writer.conclude(result).await {
+            return result;
+        }
+    }
+}
+
+async fn open_empty(table: &Table, state: &State, to: Storage) -> Result<Table> {
+    let in_use = Error::input(format!("{} is not empty; export to a new folder", to.location()));
+    if to.lies_within(table.storage()) {
+        return Err(Error::config(format!("{} lies within the table", to.location())));
+    }
+    // It leaves its group's ledger behind.
+    let settings = Settings { group: None, ..Settings::clone(&state.settings) };
+    if let Some(copy) = Table::find(&to, table.env()).await? {
+        let found = copy.state();
+        let is_unfinished = *found.settings == settings && found.slices.is_empty() && found.cursor == Cursor::default();
+        copy.recover(if is_unfinished { crate::table::RollBack::All } else { return Err(in_use) }).await?;
+        return Ok(copy);
+    }
+    if to.list("").await?.iter().any(|path| !path.starts_with(crate::ledger::OWN_FOLDER)) {
+        return Err(in_use);
+    }
+    Table::open_or_create(to, table.env().clone(), &settings).await
+}
+
+async fn write(table: &Table, head: &State, state: &State, writer: &mut Writer) -> Result<u64> {
+    let mut empty = writer.settle().await?;
+    if !empty.schema.is_defined() {
+        writer.define(&empty, &state.schema, Cursor::default()).await?;
+        empty = writer.settle().await?;
+    }
+    if !empty.slices.is_empty() {
+        // An earlier try has committed, though its answer was lost.
+        return Ok(empty.slices.values().map(|slice| slice.base.rows).sum());
+    }
+    let mut replacement = writer.begin_replacement(&empty, &state.schema).await?;
+    let erased: Vec<_> = head.erasures.iter().filter(|erasure| erasure.at > state.last_commit).cloned().collect();
+    let (carrier, instant) =
+        (Carrier::new(table, state, &state.settings, &replacement.reader, &erased)?, replacement.instant());
+    for slice in state.slices.values() {
+        let rows =
+            carrier.carry(carrier.from.live(slice)).map(move |batch| batch?.stamped(instant, |_, origin| Some(origin)));
+        replacement.add_group(&slice.partition, &new_group_id(table.env()), &mut rows.boxed(), u64::MAX).await?;
+    }
+    let mut side = carrier.side_files(&state.side, &mut replacement).await?;
+    for file in std::mem::take(&mut side.dead_letters) {
+        side.dead_letters.extend(replacement.dead_letters(&table.dead_letters_in(&file).await?).await?);
+    }
+    let rows = replacement.commit.files.iter().map(|written| written.file.rows).sum();
+    let commit = &mut replacement.commit;
+    (commit.cursor, commit.upserts, commit.side_files) = (state.cursor.clone(), rows, Some(side));
+    commit.erasures = head.erasures.clone();
+    writer.replace(replacement).await.map(|()| rows)
+}

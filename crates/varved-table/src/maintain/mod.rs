@@ -1,0 +1,37 @@
+//! Upkeep of a table. All of it is safe beside a running daemon, and after a crash at any step.
+
+mod alter;
+pub mod clean;
+mod cluster;
+pub mod compact;
+pub mod erase;
+mod export;
+pub mod merge;
+pub mod redirect;
+mod restore;
+pub mod savepoint;
+mod seek;
+mod side_files;
+mod verify;
+
+use varved_core::Result;
+
+use crate::table::Table;
+pub use alter::{Alteration, alter};
+pub use clean::{CleanOptions, Cleaned};
+pub use cluster::{ClusterOptions, cluster};
+pub use erase::{Erased, erase};
+pub use export::export;
+pub use restore::{RestorePlan, Restored, plan_restore, restore};
+pub use savepoint::SavepointInfo;
+pub use seek::{Seek, seek};
+pub use verify::{Finding, Severity, repair, verify};
+
+/// All that a table needs now and then, apart from compaction.
+pub async fn upkeep(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
+    if !options.dry_run {
+        compact::adopt_completed(table).await?;
+        merge::merge_small_groups(table, options.retain_ms(&table.state())).await?;
+    }
+    clean::clean(table, options).await
+}

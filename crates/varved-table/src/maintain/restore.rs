@@ -1,0 +1,276 @@
+//! Restoring a table, as one commit forward: pulls see the difference, and the history stays.
+//!
+//! File groups that are as they were then stay. The others are replaced by the rows of that day. The table keeps
+//! its present columns, and gets back those that `alter` has dropped since.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use arrow::array::Array;
+use foldhash::HashMap;
+use futures::{StreamExt, TryStreamExt, future, stream};
+use serde::Serialize;
+use varved_core::changes::RESTORED;
+use varved_core::config::Settings;
+use varved_core::schema::{Schema, meta};
+use varved_core::{Error, Instant, Result};
+
+use super::side_files::{Carrier, source_name};
+use crate::ledger::{Cursor, Erasure, SideFiles};
+use crate::rows::{KeySet, Keyed, KeyedStream, Reader, next_hand};
+use crate::table::Table;
+use crate::table::state::{Slice, State};
+use crate::write::Writer;
+
+/// What a restore did.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Restored {
+    /// Its commit.
+    pub instant: Instant,
+    /// The commit whose rows the table has again.
+    pub to: Instant,
+    /// The rows that it brought back.
+    pub upserts: u64,
+    /// The rows that it removed.
+    pub deletes: u64,
+    /// The columns that `alter` had dropped, and that it brought back.
+    pub columns: Vec<String>,
+}
+
+/// What a restore would do.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct RestorePlan {
+    /// The commit whose rows the table would have again.
+    pub to: Instant,
+    /// The rows that it would bring back.
+    pub upserts: u64,
+    /// The rows that it would remove.
+    pub deletes: u64,
+    /// The dropped columns that it would bring back.
+    pub columns: Vec<String>,
+}
+
+pub async fn restore(table: &Table, point: &str, rewind: bool) -> Result<Restored> {
+    let mut writer = Writer::for_batches(table);
+    loop {
+        let result = try_restore(&mut writer, point, rewind).await;
+        if let Some(result) = writer.conclude(result).await {
+            return result;
+        }
+    }
+}
+
+/// Compares the rows as a restore does, and writes nothing.
+pub async fn plan_restore(table: &Table, point: &str) -> Result<RestorePlan> {
+    let difference = Difference::of(table, &*table.refresh().await?, point).await?;
+    for slice in difference.old.slices.values() {
+        difference.rows_of_then(slice, Instant::EARLIEST, false).try_for_each(|_| future::ok(())).await?;
+    }
+    let mut deletes = 0;
+    for slice in difference.new.slices.values() {
+        deletes +=
+            difference.added_since(slice).try_fold(0, |count, batch| future::ok(count + batch.len() as u64)).await?;
+    }
+    let upserts = difference.upserts.load(Ordering::Relaxed);
+    Ok(RestorePlan { to: difference.then.last_commit, upserts, deletes, columns: difference.columns })
+}
+
+async fn try_restore(writer: &mut Writer, point: &str, rewind: bool) -> Result<Restored> {
+    let head = writer.settle().await?;
+    let difference = Difference::of(writer.table(), &head, point).await?;
+    let Difference { then, carrier, .. } = &difference;
+    let mut replacement = writer.begin_replacement(&head, &difference.reader.schema).await?;
+    let instant = replacement.instant();
+    let mut shuffle = replacement.by_partition();
+    for slice in difference.old.slices.values() {
+        shuffle.add(difference.rows_of_then(slice, instant, rewind)).await?;
+    }
+    replacement.add_shuffled(shuffle).await?;
+    for slice in difference.new.slices.values() {
+        replacement.add_deletes(difference.added_since(slice), (RESTORED, 0), None).await?;
+        replacement.remove(slice);
+    }
+
+    if rewind {
+        let dead_letters =
+            head.side.dead_letters.iter().filter(|file| file.instant <= then.last_commit).cloned().collect();
+        replacement.commit.side_files =
+            Some(SideFiles { dead_letters, ..carrier.side_files(&then.side, &mut replacement).await? });
+        let schema_position = head.cursor.schema_position.clone();
+        replacement.commit.cursor = Cursor { seeks: head.cursor.seeks + 1, schema_position, ..then.cursor.clone() };
+    }
+    if difference.settings != *head.settings {
+        // A running daemon must decode the columns that are back.
+        replacement.commit.settings = Some(Arc::new(difference.settings.clone()));
+        replacement.commit.cursor.seeks = head.cursor.seeks + 1;
+    }
+    replacement.commit.cursor.derived = None;
+    let upserts = difference.upserts.load(Ordering::Relaxed);
+    replacement.commit.upserts = upserts;
+    let deletes = replacement.commit.deletes.iter().map(|file| file.rows).sum();
+    writer.replace(replacement).await?;
+    Ok(Restored { instant, to: then.last_commit, upserts, deletes, columns: difference.columns })
+}
+
+/// How a table differs from what it was.
+struct Difference {
+    then: Arc<State>,
+    /// The slices that only `then` has, and those that only the table has now.
+    old: Arc<State>,
+    new: Arc<State>,
+    /// The dropped columns that come back, and the settings without their drops.
+    columns: Vec<String>,
+    settings: Settings,
+    /// It reads the table's rows in the schema that has those columns.
+    reader: Reader,
+    carrier: Carrier,
+    /// Erased keys never come back.
+    erased: Vec<Arc<Erasure>>,
+    /// The rows that have been found to differ so far.
+    upserts: Arc<AtomicU64>,
+}
+
+impl Difference {
+    async fn of(table: &Table, head: &State, point: &str) -> Result<Self> {
+        let then = table.state_at(point).await?;
+        if !then.schema.is_defined() {
+            return Err(Error::input(format!("the table had no commit yet at {point}")));
+        }
+        if !head.schema.has_keys_of(&then.schema) || head.schema.lineage.was_emptied_since(&then.schema.lineage) {
+            return Err(Error::input(format!(
+                "the table's key has changed since {point}; `varved export --as-of {point}` makes a table of that day"
+            )));
+        }
+        let mut settings = Settings::clone(&head.settings);
+        let mut schema = Schema::clone(&head.schema);
+        let columns = undo_drops(&then, &mut settings, &mut schema)?;
+        let reader = Reader::new(table, &schema)?;
+        let erased: Vec<_> = head.erasures.iter().filter(|erasure| erasure.at > then.last_commit).cloned().collect();
+        // With a column back, even a slice that has stayed as it was has rows to report.
+        let unshared =
+            |state: &State, other: &State| if columns.is_empty() { apart_from(state, other) } else { state.clone() };
+        Ok(Self {
+            old: Arc::new(unshared(&then, head)),
+            new: Arc::new(unshared(head, &then)),
+            carrier: Carrier::new(table, &then, &settings, &reader, &erased)?,
+            upserts: Arc::default(),
+            then,
+            columns,
+            settings,
+            reader,
+            erased,
+        })
+    }
+
+    /// An old slice's rows. Those that differ from the table's bear this instant.
+    fn rows_of_then(&self, slice: &Slice, instant: Instant, rewind: bool) -> KeyedStream {
+        let upserts = self.upserts.clone();
+        let has_same_columns = self.columns.is_empty();
+        let restore = move |batch: Keyed, now: &Live| {
+            let (batch, differs) = with_unchanged_as_they_are(batch, now, has_same_columns)?;
+            upserts.fetch_add(differs.iter().filter(|&&differs| differs).count() as u64, Ordering::Relaxed);
+            batch.stamped(instant, |row, (partition, offset)| {
+                differs[row].then_some((if rewind { partition } else { RESTORED }, offset))
+            })
+        };
+        beside(self.carrier.carry(self.carrier.from.live(slice)), &self.reader, &self.new, restore)
+    }
+
+    /// A new slice's rows whose keys the table did not have then.
+    fn added_since(&self, slice: &Slice) -> KeyedStream {
+        let erased = self.erased.clone();
+        let is_added = move |batch: Keyed, then: &Live| {
+            let is_erased = |row| erased.iter().any(|erasure| erasure.holds(batch.text(meta::RECORD_KEY).value(row)));
+            batch.filter(|row| !then.contains_key(batch.keys.value(row)) || is_erased(row))
+        };
+        beside(self.reader.live(slice), &self.carrier.from, &self.old, is_added)
+    }
+}
+
+/// Gives a table the columns that `alter` has dropped since, unless `exclude` names them. Returns their names.
+fn undo_drops(then: &State, settings: &mut Settings, schema: &mut Schema) -> Result<Vec<String>> {
+    let mut restored = Vec::new();
+    for (place, column) in then.schema.columns.iter().enumerate() {
+        let source = source_name(&then.settings, &column.name);
+        if settings.column_for(source).is_some() || settings.excludes(source) {
+            continue;
+        }
+        let name = &column.name;
+        if schema.find(name).is_ok() {
+            return Err(Error::input(format!(
+                "column `{name}` was dropped since, and another has its name; first free it, as \
+                 `varved alter TABLE --rename {name}={name}_1` does"
+            )));
+        }
+        settings.renamed.remove(name);
+        settings.renamed.remove(source);
+        settings.renamed.extend((source != name).then(|| (source.into(), Some(name.clone()))));
+        schema.columns.insert(place.min(schema.columns.len()), column.clone());
+        if let Some(life) = then.schema.lineage.lives.get(name) {
+            schema.lineage_mut().lives.insert(name.clone(), life.clone());
+        }
+        restored.push(name.clone());
+    }
+    Ok(restored)
+}
+
+/// A state with only the slices that the other does not have.
+fn apart_from(state: &State, other: &State) -> State {
+    let paths = |slice: &Slice| slice.files().map(|file| file.path().to_string()).collect::<Vec<_>>();
+    let mut state = state.clone();
+    state.slices.retain(|group, slice| other.slices.get(group).is_none_or(|same| paths(same) != paths(slice)));
+    state
+}
+
+/// Rows by their sort keys.
+type Live<'a> = HashMap<&'a [u8], (&'a Keyed, usize)>;
+
+/// Maps each batch, given the rows that another state has for its keys.
+fn beside(
+    rows: KeyedStream,
+    reader: &Reader,
+    other: &Arc<State>,
+    map: impl Fn(Keyed, &Live) -> Result<Keyed> + Clone + Send + 'static,
+) -> KeyedStream {
+    let (reader, other) = (reader.clone(), other.clone());
+    let step = move |mut rows: KeyedStream| {
+        let (reader, other, map) = (reader.clone(), other.clone(), map.clone());
+        async move {
+            let env = reader.table.env();
+            let Some(hand) = next_hand(&mut rows, env.memory.batch_bytes() / 2).await? else { return Ok(None) };
+            let found = reader.find(&other, &Arc::new(KeySet::of(&hand))).await?;
+            let mapped = env.cpu.run(move || {
+                let rows = found.iter().flat_map(|found| (0..found.rows.len()).map(|row| (&found.rows, row)));
+                let live: Live = rows.map(|(batch, row)| (batch.keys.value(row), (batch, row))).collect();
+                Ok(hand.into_iter().map(|batch| map(batch, &live)).collect::<Vec<_>>())
+            });
+            Ok::<_, Error>(Some((stream::iter(mapped.await?), rows)))
+        }
+    };
+    stream::try_unfold(rows, step).try_flatten().boxed()
+}
+
+/// A row that the table still has with the same values keeps its present commit time. Says which rows differ.
+fn with_unchanged_as_they_are(batch: Keyed, now: &Live, has_same_columns: bool) -> Result<(Keyed, Vec<bool>)> {
+    let same = |row: usize| {
+        let &(present, at) = now.get(batch.keys.value(row))?;
+        let is_equal = |column: usize| {
+            batch.rows.column(column).slice(row, 1).to_data() == present.rows.column(column).slice(at, 1).to_data()
+        };
+        let is_untouched =
+            has_same_columns && batch.text(meta::SEQNO).value(row) == present.text(meta::SEQNO).value(at);
+        (is_untouched || (meta::COUNT..batch.rows.num_columns()).all(is_equal)).then_some((present, at))
+    };
+    let sources: Vec<Option<(&Keyed, usize)>> = (0..batch.len()).map(same).collect();
+    let mut merged = batch.clone();
+    for column in [meta::COMMIT_TIME, meta::SEQNO, meta::POSITION] {
+        let texts = sources.iter().enumerate().map(|(row, source)| {
+            let (from, at) = source.unwrap_or((&batch, row));
+            from.text(column).is_valid(at).then(|| from.text(column).value(at))
+        });
+        merged = merged.with_column(column, Arc::new(texts.collect::<arrow::array::StringArray>()))?;
+    }
+    Ok((merged, sources.iter().map(Option::is_none).collect()))
+}

@@ -1,0 +1,80 @@
+//! Savepoints: states of a table whose files the cleaner keeps, for as long as they exist.
+
+use serde::Serialize;
+use varved_core::{Error, Instant, Result};
+
+use crate::ledger::{self, Change, Savepoint};
+use crate::table::state::State;
+use crate::table::{Table, check_name, layout};
+
+/// A savepoint of a table.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct SavepointInfo {
+    /// Its name.
+    pub name: String,
+    /// The last commit that it holds. Time travel to this instant works for as long as the savepoint exists.
+    pub instant: Instant,
+    /// When it was made.
+    pub created: Instant,
+}
+
+pub async fn list(table: &Table) -> Result<Vec<SavepointInfo>> {
+    let state = table.refresh().await?;
+    let info = |(name, one): (&String, &Savepoint)| SavepointInfo {
+        name: name.clone(),
+        instant: one.commit,
+        created: one.created,
+    };
+    let mut all: Vec<SavepointInfo> = state.savepoints.iter().map(info).collect();
+    all.sort_by_key(|one| one.created);
+    Ok(all)
+}
+
+/// Saves the newest commit. Without a name, its instant is the name.
+pub async fn create(table: &Table, name: Option<&str>) -> Result<SavepointInfo> {
+    let head = table.refresh().await?;
+    let name = name.map_or_else(|| head.last_commit.to_string(), String::from);
+    check_name(&name)?;
+    if head.savepoints.contains_key(&name) {
+        return Err(Error::input(format!("a savepoint is already named `{name}`")));
+    }
+    if !head.schema.is_defined() {
+        return Err(Error::input("the table has no rows yet, so there is nothing to save"));
+    }
+    let created = table.claim_instant(&head).await?;
+    store(table, &head, &name, &head, (created, created)).await?;
+    Ok(SavepointInfo { name, instant: head.last_commit, created })
+}
+
+/// Makes a name stand for a state, unless the name or the floor has moved since `head`. `instant` must be claimed.
+pub(super) async fn store(
+    table: &Table,
+    head: &State,
+    name: &str,
+    saved: &State,
+    (instant, created): (Instant, Instant),
+) -> Result<()> {
+    let State { last_commit, settings, schema, cursor, slices, side, .. } = saved.clone();
+    let essence = State { last_commit, settings, schema, cursor, slices, side, ..State::default() };
+    let file = table.storage().put_checked(layout::savepoint(instant), ledger::seal(&essence)?).await?;
+    let savepoint = Savepoint { commit: last_commit, created, file };
+    let propose = |state: &State| {
+        let is_swept = state.floor.entry > head.entry || state.erased_before != head.erased_before;
+        if is_swept || state.savepoints.get(name) != head.savepoints.get(name) {
+            return Err(Error::conflict(format!("the table moved on while savepoint `{name}` was stored; try again")));
+        }
+        Ok(Some(Change::Savepoint { name: name.into(), to: Some(savepoint.clone()) }))
+    };
+    table.decide(propose).await.map(drop)
+}
+
+/// The next clean deletes the files that only it held.
+pub async fn delete(table: &Table, name: &str) -> Result<()> {
+    table.refresh().await?;
+    let propose = |state: &State| match state.savepoints.contains_key(name) {
+        true => Ok(Some(Change::Savepoint { name: name.into(), to: None })),
+        false => Err(Error::input(format!("no savepoint is named `{name}`"))),
+    };
+    table.decide(propose).await.map(drop)
+}

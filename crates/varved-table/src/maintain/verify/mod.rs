@@ -1,0 +1,123 @@
+//! Checking a table against its ledger, and mending what the ledger can rebuild.
+
+mod files;
+mod published;
+mod rows;
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use varved_core::{ErrorKind, Instant, Result};
+
+use crate::index;
+use crate::ledger::DataFile;
+use crate::rows::Reader;
+use crate::table::state::State;
+use crate::table::{LATE_PUTS, Table};
+
+/// How much a [`Finding`] matters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Severity {
+    /// Some reader gets an error or wrong rows, or the index has a gap.
+    Fault,
+    /// No reader is affected.
+    Warning,
+    /// `repair` has put it right.
+    Mended,
+}
+
+/// One thing that is wrong with a table.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// How much it matters.
+    pub severity: Severity,
+    /// The file, from the table's folder.
+    pub path: String,
+    /// What is wrong, and what to do if `repair` cannot mend it.
+    pub problem: String,
+    #[serde(skip)]
+    remedy: Remedy,
+}
+
+#[derive(Debug, Clone)]
+enum Remedy {
+    None,
+    Delete,
+    Put(Vec<u8>),
+    BuildFilter(Arc<DataFile>),
+    /// It may be part of a write that is under way, so the ledger must rule that out first.
+    AbortAndDelete(Instant),
+}
+
+impl Finding {
+    fn fault(path: &str, problem: impl Into<String>, remedy: Remedy) -> Self {
+        Self { severity: Severity::Fault, path: path.into(), problem: problem.into(), remedy }
+    }
+
+    fn warning(path: &str, problem: impl Into<String>, remedy: Remedy) -> Self {
+        Self { severity: Severity::Warning, ..Self::fault(path, problem, remedy) }
+    }
+
+    /// Whether `repair` can mend it.
+    pub fn is_mendable(&self) -> bool {
+        !matches!(self.remedy, Remedy::None)
+    }
+}
+
+/// Reads every file that the ledger names, and every live row.
+pub async fn verify(table: &Table) -> Result<Vec<Finding>> {
+    const TRIES: usize = 5;
+    for _ in 0..TRIES {
+        let before = table.refresh().await?;
+        let findings = verify_once(table).await;
+        let after = table.refresh().await?;
+        let is_sound = findings.as_ref().is_ok_and(|all| all.iter().all(|found| found.severity != Severity::Fault));
+        // A clean that runs meanwhile deletes files that were expected.
+        if is_sound
+            || (before.floor, &before.archive, &before.savepoints) == (after.floor, &after.archive, &after.savepoints)
+        {
+            return findings;
+        }
+    }
+    Err(table.outrun())
+}
+
+async fn verify_once(table: &Table) -> Result<Vec<Finding>> {
+    let (state, mut findings) = files::check(table).await?;
+    let is_readable = |file: &Arc<DataFile>| !findings.iter().any(|found| found.path == file.path());
+    let readable = state.slices.iter().filter(|(_, slice)| slice.files().all(is_readable));
+    let state = State { slices: readable.map(|(group, slice)| (group.clone(), slice.clone())).collect(), ..state };
+    findings.extend(rows::check(table, &state).await?);
+    Ok(findings)
+}
+
+/// Mends what it can, and returns all findings with those marked as mended.
+pub async fn repair(table: &Table) -> Result<Vec<Finding>> {
+    let mut findings = verify(table).await?;
+    // Another engine's files are its to undo: deleting them could lose its rows.
+    if let Err(error) = table.own_timeline().await {
+        return if error.kind() == ErrorKind::Unavailable { Err(error) } else { Ok(findings) };
+    }
+    for found in findings.iter_mut().filter(|found| found.is_mendable()) {
+        match &found.remedy {
+            Remedy::None => {}
+            Remedy::AbortAndDelete(instant) => {
+                if table.abort(*instant).await? {
+                    table.storage().delete(&found.path).await?;
+                }
+            }
+            Remedy::Delete => table.storage().delete(&found.path).await?,
+            Remedy::Put(bytes) => table.storage().put(&found.path, bytes.clone()).await?,
+            Remedy::BuildFilter(file) => {
+                let filter = index::rebuild(&Reader::new(table, &table.state().schema)?, file).await?;
+                index::store_own(table, file, &filter).await?;
+            }
+        }
+        found.severity = Severity::Mended;
+    }
+    table.sweep_staging_files(LATE_PUTS).await?;
+    Ok(findings)
+}

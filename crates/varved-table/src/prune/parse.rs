@@ -1,0 +1,106 @@
+//! The text of `--where`: `region = 'eu' and (total >= 100 or note is null)`.
+
+use std::iter::Peekable;
+use std::sync::LazyLock;
+use std::vec::IntoIter;
+
+use regex::Regex;
+use varved_core::schema::{Column, Kind, Schema, parse};
+use varved_core::{Error, Result};
+
+use super::{Predicate, Test};
+
+const MAX_DEPTH: usize = 32;
+
+static TOKEN: LazyLock<Result<Regex, regex::Error>> =
+    LazyLock::new(|| Regex::new(r#"'(?:[^']|'')*'|"[^"]*"|[<>=!]+|[^\s<>=!(),'"]+|\S"#));
+
+struct Parser<'a> {
+    schema: Schema,
+    tokens: Peekable<IntoIter<&'a str>>,
+}
+
+impl Predicate {
+    pub fn parse(text: &str, schema: &Schema) -> Result<Self> {
+        let tokens: Vec<&str> =
+            TOKEN.as_ref().map_err(Error::internal)?.find_iter(text).map(|token| token.as_str()).collect();
+        let schema = Schema::new(schema.stored_columns(), Vec::new());
+        let mut parser = Parser { schema, tokens: tokens.into_iter().peekable() };
+        let predicate = parser.any(0)?;
+        if parser.tokens.peek().is_some() { Err(parser.expected("`and` or `or`")) } else { Ok(predicate) }
+    }
+}
+
+impl<'a> Parser<'a> {
+    fn expected(&mut self, what: &str) -> Error {
+        Error::config(match self.tokens.peek() {
+            Some(token) => format!("the filter needs {what} at `{token}`"),
+            None => format!("the filter ends where {what} should follow"),
+        })
+    }
+
+    fn eat(&mut self, word: &str) -> bool {
+        self.tokens.next_if(|token| token.eq_ignore_ascii_case(word)).is_some()
+    }
+
+    fn require(&mut self, word: &str) -> Result<()> {
+        if self.eat(word) { Ok(()) } else { Err(self.expected(&format!("`{word}`"))) }
+    }
+
+    fn next(&mut self, what: &str) -> Result<&'a str> {
+        self.tokens.next_if(|token| !["(", ")", ",", "'", "\""].contains(token)).ok_or_else(|| self.expected(what))
+    }
+
+    fn joined(&mut self, by: &str, mut part: impl FnMut(&mut Self) -> Result<Predicate>) -> Result<Vec<Predicate>> {
+        let mut parts = vec![part(self)?];
+        while self.eat(by) {
+            parts.push(part(self)?);
+        }
+        Ok(parts)
+    }
+
+    fn any(&mut self, depth: usize) -> Result<Predicate> {
+        self.joined("or", |parser| parser.joined("and", |parser| parser.one(depth)).map(Predicate::All))
+            .map(Predicate::Any)
+    }
+
+    fn one(&mut self, depth: usize) -> Result<Predicate> {
+        if depth < MAX_DEPTH && self.eat("(") {
+            let inner = self.any(depth + 1)?;
+            return self.require(")").map(|()| inner);
+        }
+        let name = self.next("a column")?;
+        let column = self.schema.find(name.trim_matches('"'))?.clone();
+        if self.eat("is") {
+            let test = if self.eat("not") { Test::NotNull } else { Test::Null };
+            return self.require("null").map(|()| Predicate::Is(column, test));
+        }
+        if self.eat("between") {
+            let from = self.comparison(&column, ">=")?;
+            self.require("and")?;
+            return Ok(Predicate::All(vec![from, self.comparison(&column, "<=")?]));
+        }
+        if self.eat("in") {
+            self.require("(")?;
+            let values = self.joined(",", |parser| parser.comparison(&column, "="))?;
+            return self.require(")").map(|()| Predicate::Any(values));
+        }
+        let operator = self.next("a comparison")?;
+        self.comparison(&column, operator)
+    }
+
+    fn comparison(&mut self, column: &Column, operator: &str) -> Result<Predicate> {
+        let token = self.next("a value")?;
+        let quoted = token.strip_prefix('\'').and_then(|text| text.strip_suffix('\''));
+        if quoted.is_none() && column.kind == Kind::String {
+            return Err(Error::config(format!("the filter needs single quotes around the text {token}")));
+        }
+        let text = quoted.map_or(token.into(), |text| text.replace("''", "'"));
+        let literal = parse::column(&column.kind, &[Some(text)]).map_err(|_| {
+            Error::config(format!("the filter compares `{}` with {token}, which is no {}", column.name, column.kind))
+        })?;
+        let test = Test::comparing(column, operator, literal);
+        let unusable = || Error::config(format!("the filter cannot compare `{}` by `{operator}`", column.name));
+        Ok(Predicate::Is(column.clone(), test.ok_or_else(unusable)?))
+    }
+}

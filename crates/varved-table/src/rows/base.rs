@@ -1,0 +1,129 @@
+//! Reading a base file, a row group at a time.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use parquet::DecodeResult;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowSelection, RowSelectionPolicy};
+use parquet::arrow::push_decoder::{ParquetPushDecoder, ParquetPushDecoderBuilder};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder};
+use varved_core::{Error, Result};
+
+use super::{Keyed, KeyedStream, Reader};
+use crate::hudi::base::PAGE_ROWS;
+use crate::ledger::DataFile;
+use crate::storage::FileReader;
+
+const BATCH_BYTES: usize = 1 << 20;
+
+impl Reader {
+    /// These ranges of a base file's rows, or else all that may match the reader's predicate.
+    pub fn base(&self, file: &DataFile, only: Option<Vec<Range<usize>>>) -> KeyedStream {
+        self.base_columns(file, only, false)
+    }
+
+    /// The same with only the key's columns read, and the others null.
+    pub fn base_keys(&self, file: &DataFile, only: Vec<Range<usize>>) -> KeyedStream {
+        self.base_columns(file, Some(only), true)
+    }
+
+    fn base_columns(&self, file: &DataFile, only: Option<Vec<Range<usize>>>, keys_only: bool) -> KeyedStream {
+        let (reader, file) = (self.clone(), self.table.open_file(&file.stored, 0));
+        let scan = stream::once(BaseScan::open(reader, file, only, keys_only));
+        scan.map_ok(|scan| stream::try_unfold(scan, BaseScan::next)).try_flatten().boxed()
+    }
+}
+
+struct BaseScan {
+    reader: Reader,
+    file: FileReader,
+    decoder: ParquetPushDecoder,
+    row_group: Option<ParquetRecordBatchReader>,
+}
+
+fn unreadable(file: &FileReader) -> impl Fn(ParquetError) -> Error {
+    |error| file.damaged(format!("is no readable Parquet file: {error}"))
+}
+
+impl BaseScan {
+    async fn open(
+        reader: Reader,
+        mut file: FileReader,
+        only: Option<Vec<Range<usize>>>,
+        keys_only: bool,
+    ) -> Result<Self> {
+        let predicate = reader.predicate.as_ref().filter(|_| only.is_none());
+        let metadata = read_footer(&mut file, only.is_some() || predicate.is_some(), predicate.is_some()).await?;
+        let only = only.or_else(|| Some(predicate?.rows_in(&metadata)));
+        let rows = metadata.file_metadata().num_rows() as usize;
+        let bytes: i64 = metadata.row_groups().iter().map(|group| group.total_byte_size()).sum();
+        let batch_rows = if keys_only {
+            PAGE_ROWS
+        } else {
+            (BATCH_BYTES / (bytes as usize / rows.max(1)).max(1)).clamp(1, PAGE_ROWS)
+        };
+        let mut builder = ParquetPushDecoderBuilder::try_new_decoder(Arc::new(metadata)).map_err(unreadable(&file))?;
+        let stored = builder.parquet_schema();
+        let (fields, is_read) =
+            (stored.root_schema().get_fields(), if keys_only { Reader::is_key } else { Reader::reads });
+        let read = (0..fields.len()).filter(|&column| is_read(&reader, fields[column].name()));
+        let projection = ProjectionMask::roots(stored, read);
+        builder = builder.with_projection(projection);
+        if let Some(ranges) = only {
+            // The default policy may decode every row between two chosen ones, and drop it afterwards.
+            builder = builder
+                .with_row_selection_policy(RowSelectionPolicy::Selectors)
+                .with_row_selection(RowSelection::from_consecutive_ranges(ranges.into_iter(), rows));
+        }
+        let decoder = builder.with_batch_size(batch_rows).build().map_err(unreadable(&file))?;
+        Ok(Self { reader, file, decoder, row_group: None })
+    }
+
+    async fn next(mut self) -> Result<Option<(Keyed, Self)>> {
+        loop {
+            if let Some(mut row_group) = self.row_group.take() {
+                let reader = self.reader.clone();
+                let decode = move || Ok((row_group.next().map(|rows| reader.keyed(&rows?)).transpose()?, row_group));
+                let decoded = self.reader.table.env().cpu.run(decode).await;
+                if let (Some(keyed), row_group) =
+                    decoded.map_err(|error| self.file.damaged(format!("cannot be read: {error}")))?
+                {
+                    self.row_group = Some(row_group);
+                    return Ok(Some((keyed, self)));
+                }
+            }
+            match self.decoder.try_next_reader().map_err(unreadable(&self.file))? {
+                DecodeResult::NeedsData(ranges) => {
+                    let pages = self.file.read_all(&ranges).await?;
+                    self.decoder.push_ranges(ranges, pages).map_err(unreadable(&self.file))?;
+                }
+                DecodeResult::Data(row_group) => self.row_group = Some(row_group),
+                DecodeResult::Finished => return Ok(None),
+            }
+        }
+    }
+}
+
+pub async fn read_footer(
+    file: &mut FileReader,
+    with_page_offsets: bool,
+    with_page_bounds: bool,
+) -> Result<ParquetMetaData> {
+    let policy = |is_wanted| if is_wanted { PageIndexPolicy::Optional } else { PageIndexPolicy::Skip };
+    let decoder = ParquetMetaDataPushDecoder::try_new(file.size()).map_err(unreadable(file))?;
+    let mut decoder =
+        decoder.with_column_index_policy(policy(with_page_bounds)).with_offset_index_policy(policy(with_page_offsets));
+    loop {
+        match decoder.try_decode().map_err(unreadable(file))? {
+            DecodeResult::NeedsData(ranges) => {
+                let parts = file.read_all(&ranges).await?;
+                decoder.push_ranges(ranges, parts).map_err(unreadable(file))?;
+            }
+            DecodeResult::Data(metadata) => return Ok(metadata),
+            DecodeResult::Finished => return Err(file.damaged("has no footer")),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Reading a log, a block at a time. Its one delete block comes first, and then its rows in key order.
+
+use std::sync::Arc;
+
+use arrow::array::BinaryArray;
+use futures::{StreamExt, stream};
+use varved_core::{Error, Result, key};
+
+use super::{KeySet, Keyed, KeyedStream, Reader};
+use crate::hudi::log::{self, Block, BlockReader};
+use crate::ledger::DataFile;
+use crate::storage::FileReader;
+
+pub struct OpenLog {
+    /// Record keys.
+    pub deleted: Vec<String>,
+    pub deleted_sort_keys: BinaryArray,
+    pub rows: KeyedStream,
+}
+
+impl Reader {
+    pub async fn log(&self, file: &DataFile, readahead_bytes: usize) -> Result<OpenLog> {
+        self.log_of(file, readahead_bytes, None).await
+    }
+
+    /// With `only`, rows of other keys are passed over without being decoded, unless their hashes collide.
+    pub async fn log_of(&self, file: &DataFile, readahead_bytes: usize, only: Option<Arc<KeySet>>) -> Result<OpenLog> {
+        let reader = self.clone();
+        let mut blocks = BlockReader::of(Box::new(move |column| reader.reads(column)));
+        if let Some(keys) = only {
+            blocks.choose = Some(Box::new(move |record_key| keys.has_hash(key::hash_bytes(record_key))));
+        }
+        let bytes = self.table.open_file(&file.stored, readahead_bytes);
+        let mut scan = LogScan { reader: self.clone(), file: bytes, at: 0, blocks };
+        let (deleted, deleted_sort_keys) = match file.deletes {
+            0 => (Vec::new(), BinaryArray::new_null(0)),
+            _ => scan.decode_next(deletes).await?,
+        };
+        Ok(OpenLog { deleted, deleted_sort_keys, rows: stream::try_unfold(scan, LogScan::next).boxed() })
+    }
+}
+
+fn deletes(reader: &Reader, block: Block) -> Result<(Vec<String>, BinaryArray)> {
+    let Block::Deletes(deleted) = block else { return Err(Error::damaged("its deletes are missing")) };
+    let sort_keys = deleted.iter().map(|key| reader.codec.parse(key)).collect::<Option<Vec<_>>>();
+    let sort_keys = sort_keys.ok_or_else(|| Error::damaged("it deletes a key of another type"))?;
+    Ok((deleted, BinaryArray::from_iter_values(sort_keys)))
+}
+
+fn rows(reader: &Reader, block: Block) -> Result<Keyed> {
+    let Block::Rows(rows) = block else { return Err(Error::damaged("it has deletes among its rows")) };
+    reader.keyed(&rows)
+}
+
+struct LogScan {
+    reader: Reader,
+    file: FileReader,
+    at: u64,
+    blocks: BlockReader,
+}
+
+impl LogScan {
+    async fn next(mut self) -> Result<Option<(Keyed, Self)>> {
+        if self.at == self.file.size() {
+            return Ok(None);
+        }
+        Ok(Some((self.decode_next(rows).await?, self)))
+    }
+
+    async fn decode_next<T: Send + 'static>(&mut self, finish: fn(&Reader, Block) -> Result<T>) -> Result<T> {
+        let prefix = self.file.read(self.at..self.at + log::PREFIX_BYTES as u64).await?;
+        let length = log::block_length(&prefix).map_err(|error| self.unreadable(error))?;
+        let end = self.at.saturating_add(length as u64);
+        let block = self.file.read(self.at..end).await?;
+        self.at = end;
+        let (reader, mut blocks) = (self.reader.clone(), std::mem::take(&mut self.blocks));
+        let decoded =
+            self.reader.table.env().cpu.run(move || Ok((finish(&reader, blocks.decode(&block)?)?, blocks))).await;
+        let (content, blocks) = decoded.map_err(|error| self.unreadable(error))?;
+        self.blocks = blocks;
+        Ok(content)
+    }
+
+    fn unreadable(&self, error: Error) -> Error {
+        self.file.damaged(format!("cannot be read: {error}"))
+    }
+}

@@ -1,0 +1,184 @@
+//! Finding the stored rows of many keys at once, reading only the logs and pages that the filters point to.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, BinaryArray};
+use futures::{StreamExt, TryStreamExt, stream};
+use varved_core::{Error, Result};
+
+use super::{KeySet, Keyed, KeyedStream, Reader, count_while};
+use crate::hudi::base::PAGE_ROWS;
+use crate::index::{self, Filter};
+use crate::ledger::DataFile;
+use crate::table::state::{Slice, State};
+
+const PARALLEL_FILES: usize = 2;
+const BATCHES_PER_JOB: usize = 8;
+const READAHEAD_BYTES: usize = 1 << 20;
+
+/// Live rows, and the slice that they are in.
+pub struct Found {
+    pub slice: Arc<Slice>,
+    pub rows: Keyed,
+}
+
+/// What one file says of the wanted keys.
+#[derive(Default)]
+struct Mentions {
+    /// Places in the key set.
+    deleted: Vec<usize>,
+    rows: Vec<(Keyed, Vec<usize>)>,
+}
+
+impl Reader {
+    /// The live rows of these keys, in whichever slices they are.
+    pub async fn find(&self, state: &State, keys: &Arc<KeySet>) -> Result<Vec<Found>> {
+        let in_slice = |slice: Arc<Slice>| async move {
+            let rows = self.find_in(slice.files().cloned().collect(), keys).await?;
+            Ok::<Vec<Found>, Error>(rows.into_iter().map(|rows| Found { slice: slice.clone(), rows }).collect())
+        };
+        stream::iter(state.slices.values().cloned().collect::<Vec<_>>())
+            .map(in_slice)
+            .buffered(PARALLEL_FILES)
+            .try_concat()
+            .await
+    }
+
+    /// The live rows of these keys in some files, which are given oldest first.
+    pub async fn find_in(&self, files: Vec<Arc<DataFile>>, keys: &Arc<KeySet>) -> Result<Vec<Keyed>> {
+        let mut settled = vec![false; keys.hashes.len()];
+        let mut found = Vec::new();
+        let (bases, logs): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| file.is_base());
+        let mut newest_first =
+            stream::iter(logs.into_iter().rev()).map(|log| self.in_log(log, keys)).buffered(PARALLEL_FILES);
+        while let Some(mentions) = newest_first.try_next().await? {
+            mentions.settle(&mut settled, &mut found)?;
+        }
+        for base in bases {
+            self.in_base(&base, keys, &settled).await?.settle(&mut settled, &mut found)?;
+        }
+        Ok(found)
+    }
+
+    /// Every row of these keys in one log, even if a key has several.
+    pub async fn all_in_log(&self, file: Arc<DataFile>, keys: &Arc<KeySet>) -> Result<Vec<Keyed>> {
+        Ok(self.in_log(file, keys).await?.rows.into_iter().map(|(rows, _)| rows).collect())
+    }
+
+    async fn in_log(&self, file: Arc<DataFile>, keys: &Arc<KeySet>) -> Result<Mentions> {
+        let Some((filter, wanted)) = self.filter_for(&file, keys).await? else { return Ok(Mentions::default()) };
+        let asked = keys.clone();
+        let is_mentioned =
+            move || Ok(asked.hashes[wanted].iter().any(|&hash| filter.may_hold(hash) || filter.may_delete(hash)));
+        if !self.table.env().cpu.run(is_mentioned).await? {
+            return Ok(Mentions::default());
+        }
+        let log = self.log_of(&file, READAHEAD_BYTES, Some(keys.clone())).await?;
+        let deleted = places_in(keys, &log.deleted_sort_keys).into_iter().flatten().collect();
+        Ok(Mentions { deleted, rows: self.wanted_rows(log.rows, keys).await? })
+    }
+
+    async fn in_base(&self, file: &Arc<DataFile>, keys: &Arc<KeySet>, settled: &[bool]) -> Result<Mentions> {
+        let Some((filter, wanted)) = self.filter_for(file, keys).await? else { return Ok(Mentions::default()) };
+        let (open, asked, rows): (Vec<usize>, _, _) =
+            (wanted.filter(|&at| !settled[at]).collect(), keys.clone(), file.rows as usize);
+        let choose_pages = move || {
+            let likely = open.into_iter().filter(|&at| filter.may_hold(asked.hashes[at]));
+            let mut pages: Vec<usize> = likely.map(|at| filter.page_of(asked.sort_keys.value(at))).collect();
+            let matches = pages.len();
+            pages.dedup();
+            let pages = pages.into_iter().map(|page| page * PAGE_ROWS..rows.min((page + 1) * PAGE_ROWS));
+            Ok((matches, pages.collect::<Vec<_>>()))
+        };
+        let (matches, pages) = self.table.env().cpu.run(choose_pages).await?;
+        if pages.is_empty() {
+            return Ok(Mentions::default());
+        }
+        let exact = self.row_numbers(file, pages, keys, settled).await?;
+        self.table.storage().meter().false_positives.inc_by(matches.saturating_sub(exact.len()) as u64);
+        if exact.is_empty() {
+            return Ok(Mentions::default());
+        }
+        Ok(Mentions { deleted: Vec::new(), rows: self.wanted_rows(self.base(file, Some(exact)), keys).await? })
+    }
+
+    /// Where the keys that are not settled lie in these pages. Reading the keys first spares decoding the wide values
+    /// of their neighbours.
+    async fn row_numbers(
+        &self,
+        file: &DataFile,
+        pages: Vec<Range<usize>>,
+        keys: &Arc<KeySet>,
+        settled: &[bool],
+    ) -> Result<Vec<Range<usize>>> {
+        let (mut numbers, mut found) = (pages.clone().into_iter().flatten(), Vec::new());
+        let mut batches = self.base_keys(file, pages);
+        while let Some(batch) = batches.try_next().await? {
+            let keys = keys.clone();
+            let places = self.table.env().cpu.run(move || Ok(places_in(&keys, &batch.keys))).await?;
+            let wanted =
+                places.into_iter().zip(&mut numbers).filter(|(place, _)| place.is_some_and(|place| !settled[place]));
+            found.extend(wanted.map(|(_, row)| row..row + 1));
+        }
+        Ok(found)
+    }
+
+    /// A file's filter and the keys in its range, unless there are none.
+    pub async fn filter_for(&self, file: &Arc<DataFile>, keys: &KeySet) -> Result<Option<(Arc<Filter>, Range<usize>)>> {
+        let wanted = keys.within(file.range.as_ref().map(|(least, greatest)| (least, greatest)));
+        if wanted.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some((index::filter_of(self, file).await?, wanted)))
+    }
+
+    async fn wanted_rows(&self, rows: KeyedStream, keys: &Arc<KeySet>) -> Result<Vec<(Keyed, Vec<usize>)>> {
+        let (mut wanted, mut sparse) = (Vec::new(), rows.try_chunks(BATCHES_PER_JOB));
+        while let Some(batches) = sparse.try_next().await.map_err(|failed| failed.1)? {
+            let (reader, keys) = (self.clone(), keys.clone());
+            wanted.extend(self.table.env().cpu.run(move || reader.pick(&batches, &keys)).await?);
+        }
+        Ok(wanted)
+    }
+
+    /// Copies the wanted rows into one batch of their own size. A decoder's batch holds far more memory than a few rows need.
+    fn pick(&self, batches: &[Keyed], keys: &KeySet) -> Result<Option<(Keyed, Vec<usize>)>> {
+        let (mut rows, mut places) = (Vec::new(), Vec::new());
+        for (number, batch) in batches.iter().enumerate() {
+            for (row, place) in places_in(keys, &batch.keys).into_iter().enumerate() {
+                rows.extend(place.map(|_| (number, row)));
+                places.extend(place);
+            }
+        }
+        if rows.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some((self.gather(&batches.iter().map(|batch| &batch.rows).collect::<Vec<_>>(), &rows)?, places)))
+    }
+}
+
+impl Mentions {
+    /// Takes the rows of the keys that no newer file has mentioned.
+    fn settle(self, settled: &mut [bool], found: &mut Vec<Keyed>) -> Result<()> {
+        for (rows, places) in self.rows {
+            let newest = rows.filter(|row| !std::mem::replace(&mut settled[places[row]], true))?;
+            found.extend((!newest.is_empty()).then_some(newest));
+        }
+        self.deleted.into_iter().for_each(|place| settled[place] = true);
+        Ok(())
+    }
+}
+
+/// For each of some sorted keys, its place in the key set.
+fn places_in(keys: &KeySet, sorted: &BinaryArray) -> Vec<Option<usize>> {
+    let wanted = &keys.sort_keys;
+    let mut at = if sorted.is_empty() { 0 } else { count_while(wanted, |key| key < sorted.value(0)) };
+    let place = |row| {
+        while at < wanted.len() && wanted.value(at) < sorted.value(row) {
+            at += 1;
+        }
+        (at < wanted.len() && wanted.value(at) == sorted.value(row)).then_some(at)
+    };
+    (0..sorted.len()).map(place).collect()
+}

@@ -1,0 +1,304 @@
+//! A table's files, on a disk or in an object store.
+//!
+//! Paths are relative to the table and use `/`. A failed put may still land later, so nothing here takes a failure to
+//! mean that nothing was stored.
+
+mod aws_profile;
+mod file;
+mod list;
+mod local;
+mod lock;
+mod open;
+mod options;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::path::Path;
+use object_store::signer::Signer;
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use url::Url;
+use varved_core::config::Secret;
+use varved_core::env::{Call, Meter};
+use varved_core::error::with_causes;
+use varved_core::{Error, ErrorKind, Result};
+
+pub use file::{CHUNK_BYTES, FileReader, Keeper, StoredFile, Upload};
+pub use list::{inner_tables, without_inner_tables};
+
+/// How many requests one task keeps in flight.
+pub const PARALLEL_REQUESTS: usize = 16;
+const CREATE_TRIES: u32 = 5;
+
+/// A folder in a store.
+#[derive(Clone)]
+pub struct Storage {
+    store: Arc<dyn ObjectStore>,
+    root: Path,
+    /// As the user wrote it, for messages.
+    location: Arc<str>,
+    /// Where it is, if it is on a local disk.
+    local_folder: Option<Arc<PathBuf>>,
+    signer: Option<Arc<dyn Signer>>,
+    /// Those that it was opened with.
+    options: Arc<BTreeMap<String, Secret>>,
+    meter: Arc<Meter>,
+}
+
+/// The outcome of a create-only put.
+#[must_use]
+#[derive(Debug, PartialEq, Eq)]
+pub enum Created {
+    /// The file holds our bytes.
+    Won,
+    /// It holds another writer's.
+    Lost,
+}
+
+impl Storage {
+    /// The root of any store.
+    pub fn new(store: Arc<dyn ObjectStore>, location: &str) -> Self {
+        Self {
+            store,
+            root: Path::default(),
+            location: location.into(),
+            local_folder: None,
+            signer: None,
+            options: Arc::default(),
+            meter: Arc::default(),
+        }
+    }
+
+    /// The same folder, with all work on it and below it counted on this meter.
+    pub fn metered(self, meter: Arc<Meter>) -> Self {
+        Self { meter, ..self }
+    }
+
+    pub fn meter(&self) -> &Arc<Meter> {
+        &self.meter
+    }
+
+    /// The store, for one call.
+    fn for_call(&self, call: Call) -> &Arc<dyn ObjectStore> {
+        self.meter.count(call);
+        &self.store
+    }
+
+    pub fn location(&self) -> &str {
+        &self.location
+    }
+
+    pub fn child(&self, name: &str) -> Result<Self> {
+        let local_folder = self.local_folder.as_ref().map(|folder| Arc::new(folder.join(name)));
+        Ok(Self { root: self.resolve(name)?, location: self.locate(name).into(), local_folder, ..self.clone() })
+    }
+
+    pub fn name(&self) -> &str {
+        self.root.filename().unwrap_or_default()
+    }
+
+    pub fn parent(&self) -> Result<Self> {
+        let root = self.root.parent().ok_or_else(|| Error::input(format!("{} lies in no warehouse", self.location)))?;
+        let local_folder =
+            self.local_folder.as_ref().and_then(|folder| folder.parent()).map(|folder| Arc::new(folder.into()));
+        Ok(Self { root, location: self.locate("..").into(), local_folder, ..self.clone() })
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.local_folder.is_some()
+    }
+
+    pub fn is_on_azure(&self) -> bool {
+        ["az://", "abfs://", "abfss://"].iter().any(|scheme| self.location.starts_with(scheme))
+    }
+
+    pub fn lies_within(&self, other: &Self) -> bool {
+        match self.local_folder.as_ref().zip(other.local_folder.as_ref()) {
+            Some((inner, outer)) => inner.starts_with(&**outer),
+            None => self.locate("").starts_with(&other.locate("")),
+        }
+    }
+
+    /// A path as the user would write it.
+    pub fn locate(&self, path: &str) -> String {
+        format!("{}/{path}", self.location.trim_end_matches('/'))
+    }
+
+    pub fn store(&self) -> Arc<dyn ObjectStore> {
+        self.store.clone()
+    }
+
+    /// A path as another process would find it.
+    pub fn url(&self, path: &str) -> Result<Url> {
+        let url = match &self.local_folder {
+            Some(folder) => Url::from_file_path(&**folder).ok(),
+            None => Url::parse(&self.location).ok(),
+        };
+        let url = url.and_then(|mut url| {
+            url.path_segments_mut().ok()?.pop_if_empty().extend(path.split('/').filter(|name| !name.is_empty()));
+            Some(url)
+        });
+        url.ok_or_else(|| Error::input(format!("{} has no URL", self.location)))
+    }
+
+    /// A path as Spark takes it, which is not percent-encoded.
+    pub fn hadoop_path(&self, path: &str) -> Result<String> {
+        let root = match &self.local_folder {
+            Some(folder) => format!("file://{}", folder.display()),
+            None => {
+                let url = self.url("")?;
+                let scheme = if url.scheme() == "s3" { "s3a" } else { url.scheme() };
+                format!("{scheme}://{}/{}", url.authority(), self.root)
+            }
+        };
+        Ok(format!("{}/{path}", root.trim_end_matches('/')).trim_end_matches('/').into())
+    }
+
+    /// An HTTP URL that reads the file for a while, without credentials. A local disk has none.
+    pub async fn presign(&self, path: &str, lifetime: Duration) -> Result<Option<Url>> {
+        let Some(signer) = &self.signer else { return Ok(None) };
+        let signed = signer.signed_url(reqwest::Method::GET, &self.resolve(path)?, lifetime).await;
+        signed.map(Some).map_err(|error| self.failure("presign", path, &error))
+    }
+
+    fn resolve(&self, path: &str) -> Result<Path> {
+        Path::parse(format!("{}/{path}", self.root)).map_err(Error::input)
+    }
+
+    fn failure(&self, verb: &str, path: &str, error: &object_store::Error) -> Error {
+        use object_store::Error as E;
+        self.meter.store_errors.inc();
+        let kind = match error {
+            E::PermissionDenied { .. }
+            | E::Unauthenticated { .. }
+            | E::NotImplemented { .. }
+            | E::NotSupported { .. } => ErrorKind::Input,
+            _ if local::is_permanent(error) => ErrorKind::Input,
+            _ => ErrorKind::Unavailable,
+        };
+        Error::new(kind, format!("cannot {verb} {}: {}", self.locate(path), with_causes(error))).naming_file(path)
+    }
+
+    /// A whole file, if it exists.
+    pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+        let resolved = self.resolve(path)?;
+        let read = async { self.for_call(Call::Get).get(&resolved).await?.bytes().await };
+        self.unless_missing(path, read.await)
+    }
+
+    /// A part of a file, if the file exists. It is short if the file is.
+    pub async fn get_range(&self, path: &str, range: Range<u64>) -> Result<Option<Bytes>> {
+        let start = range.start;
+        match self.unless_missing(path, self.for_call(Call::Get).get_range(&self.resolve(path)?, range).await) {
+            // Stores refuse a range that starts past the end, each with an error of its own.
+            Err(_) if self.size(path).await.is_ok_and(|size| size.is_some_and(|size| size <= start)) => {
+                Ok(Some(Bytes::new()))
+            }
+            other => other,
+        }
+    }
+
+    pub async fn size(&self, path: &str) -> Result<Option<u64>> {
+        self.unless_missing(path, self.for_call(Call::Head).head(&self.resolve(path)?).await.map(|meta| meta.size))
+    }
+
+    fn unless_missing<T>(&self, path: &str, result: object_store::Result<T>) -> Result<Option<T>> {
+        match result {
+            Ok(found) => Ok(Some(found)),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.failure("read", path, &error)),
+        }
+    }
+
+    /// Stores a file whole and durably, in place of any other.
+    pub async fn put(&self, path: &str, bytes: impl Into<PutPayload>) -> Result<()> {
+        let put = self.for_call(Call::Put).put(&self.resolve(path)?, bytes.into()).await;
+        put.map(drop).map_err(|error| self.failure("write", path, &error))
+    }
+
+    /// Stores a file unless one of that name exists. No other writer may have the same bytes.
+    ///
+    /// Only a success can be taken at its word. `AlreadyExists` may be our own put, which the client sent twice, or
+    /// S3's 409, which stores nothing; after a timeout the put may land at any time. So every failure is settled by
+    /// reading the file back. An error from here means that the outcome is still unknown.
+    pub async fn create(&self, path: &str, bytes: Bytes) -> Result<Created> {
+        let resolved = self.resolve(path)?;
+        let mut tries = 0;
+        loop {
+            let Err(error) =
+                self.for_call(Call::Put).put_opts(&resolved, bytes.clone().into(), PutMode::Create.into()).await
+            else {
+                return Ok(Created::Won);
+            };
+            if let Ok(Some(found)) = self.get(path).await {
+                return Ok(if found == bytes { Created::Won } else { Created::Lost });
+            }
+            let error = self.failure("write", path, &error);
+            tries += 1;
+            if tries == CREATE_TRIES || !error.is_transient() {
+                return Err(error);
+            }
+            tokio::time::sleep(Duration::from_millis(20) * tries).await;
+        }
+    }
+
+    /// Refuses a store on which two writers could both create one file.
+    pub async fn require_create_only(&self, probe: &str) -> Result<()> {
+        let resolved = self.resolve(probe)?;
+        for _ in 0..2 {
+            match self.for_call(Call::Put).put_opts(&resolved, "probe\n".into(), PutMode::Create.into()).await {
+                Ok(_) => {}
+                Err(object_store::Error::AlreadyExists { .. }) => return Ok(()),
+                Err(error) => return Err(self.failure("write", probe, &error)),
+            }
+        }
+        Err(Error::input(format!(
+            "the store at {} ignores create-only puts, so two writers could corrupt a table; use one that honours If-None-Match",
+            self.location
+        )))
+    }
+
+    /// Deletes a file, if it exists.
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        match self.for_call(Call::Delete).delete(&self.resolve(path)?).await {
+            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
+            Err(error) => Err(self.failure("delete", path, &error)),
+        }
+    }
+
+    pub async fn delete_all(&self, paths: Vec<String>) -> Result<()> {
+        let delete = |path: String| async move { self.delete(&path).await };
+        stream::iter(paths).map(delete).buffered(PARALLEL_REQUESTS).try_collect().await
+    }
+
+    /// Deletes all that lies below a folder, and on a disk the folder too.
+    pub async fn delete_folder(&self, folder: &str) -> Result<()> {
+        self.delete_all(self.list(folder).await?).await?;
+        if let Some(root) = &self.local_folder {
+            // It may be gone, or being written to. Either way it holds nothing that is needed.
+            let _ = tokio::fs::remove_dir_all(root.join(folder)).await;
+        }
+        Ok(())
+    }
+
+    /// Copies a file. In an object store its bytes do not pass through this process.
+    pub async fn copy(&self, file: &StoredFile, to: String) -> Result<()> {
+        if self.is_local() {
+            return FileReader::new(self.clone(), file.clone(), 0).copy_to(self, to).await.map(drop);
+        }
+        let copied = self.for_call(Call::Copy).copy(&self.resolve(&file.path)?, &self.resolve(&to)?).await;
+        copied.map_err(|error| self.failure("copy", &file.path, &error))
+    }
+
+    /// Stores a small file, and returns what the ledger keeps of it.
+    pub async fn put_checked(&self, path: String, bytes: impl Into<Bytes>) -> Result<StoredFile> {
+        let mut upload = Upload::new(self.clone(), path);
+        upload.write(bytes).await?;
+        upload.finish().await
+    }
+}

@@ -1,0 +1,121 @@
+//! Named consumers: positions in a table's history, which the ledger keeps and the cleaner waits for.
+
+use serde::Serialize;
+use varved_core::{Error, ErrorKind, Instant, Result};
+
+use super::state::State;
+use super::{Pull, Table};
+use crate::ledger::{Change, Consumer};
+
+/// A consumer that has nothing to pull still says this often that it is alive.
+const SIGN_OF_LIFE_MS: i64 = 3_600_000;
+
+/// A named consumer of a table.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct ConsumerInfo {
+    /// Its name.
+    pub name: String,
+    /// The last commit that it has had.
+    pub position: Instant,
+    /// When it last pulled.
+    pub seen: Instant,
+    /// Until when the cleaner waits for it.
+    pub held_until: Instant,
+    /// `current`, `behind`, or `expired` if the history no longer reaches its position.
+    pub state: &'static str,
+}
+
+pub fn check_name(name: &str) -> Result<()> {
+    if name.is_empty() || name.len() > 200 || name.contains(char::is_control) {
+        return Err(Error::config("a name has 1 to 200 bytes, and no control characters"));
+    }
+    Ok(())
+}
+
+impl State {
+    pub fn is_expired(&self, position: Instant) -> bool {
+        position != Instant::EARLIEST && position < self.earliest()
+    }
+
+    /// The earliest position that the cleaner still waits for.
+    pub fn slowest_consumer(&self, now_ms: i64) -> Option<Instant> {
+        let is_awaited = |one: &&Consumer| {
+            one.position != Instant::EARLIEST
+                && one.position >= self.earliest()
+                && now_ms - one.seen.unix_ms() < self.settings.wait_for_consumers_ms()
+        };
+        self.consumers.values().filter(is_awaited).map(|one| one.position).min()
+    }
+
+    fn position_of(&self, name: &str) -> Instant {
+        self.consumers.get(name).map_or(Instant::EARLIEST, |one| one.position)
+    }
+}
+
+impl Table {
+    pub async fn consumers(&self) -> Result<Vec<ConsumerInfo>> {
+        let state = self.refresh().await?;
+        let info = |(name, &Consumer { position, seen }): (&String, &Consumer)| ConsumerInfo {
+            name: name.clone(),
+            position,
+            seen,
+            held_until: seen.plus_ms(state.settings.wait_for_consumers_ms()),
+            state: match position {
+                _ if state.is_expired(position) => "expired",
+                _ if position < state.last_commit => "behind",
+                _ => "current",
+            },
+        };
+        Ok(state.consumers.iter().map(info).collect())
+    }
+
+    pub async fn pull_as(&self, name: &str, until: Option<Instant>) -> Result<Pull> {
+        check_name(name)?;
+        let since = self.refresh().await?.position_of(name);
+        self.pull(since, until).await.map_err(|error| match error.kind() {
+            ErrorKind::Expired => error.within(format!("consumer `{name}` needs `varved consumers reset`")),
+            _ => error,
+        })
+    }
+
+    /// Moves a consumer from where its pull began to where it ended.
+    pub async fn advance_consumer(&self, name: &str, from: Instant, to: Instant) -> Result<()> {
+        let seen = Instant::from_unix_ms(self.env().clock.now_ms());
+        let advance = |state: &State| match state.consumers.get(name) {
+            Some(known) if known.position == to && seen < known.seen.plus_ms(SIGN_OF_LIFE_MS) => Ok(None),
+            _ if ![from, to].contains(&state.position_of(name)) => {
+                Err(Error::input(format!("consumer `{name}` was reset, or moved by another process, during this pull")))
+            }
+            _ => Ok(Some(Change::Consumer { name: name.into(), to: Some(Consumer { position: to, seen }) })),
+        };
+        self.decide(advance).await.map(drop)
+    }
+
+    /// Puts a consumer at a position, or forgets it.
+    pub async fn reset_consumer(&self, name: &str, to: Option<Instant>) -> Result<()> {
+        check_name(name)?;
+        self.refresh().await?;
+        let seen = Instant::from_unix_ms(self.env().clock.now_ms());
+        let reset = |state: &State| match to {
+            Some(position) if state.is_expired(position) => Err(super::history::expired(state, position)),
+            None if !state.consumers.contains_key(name) => Err(Error::input(format!("no consumer is named `{name}`"))),
+            _ => {
+                let to = to.map(|position| Consumer { position: position.min(state.last_commit), seen });
+                Ok(Some(Change::Consumer { name: name.into(), to }))
+            }
+        };
+        self.decide(reset).await.map(drop)
+    }
+
+    /// Returns once there is a commit later than this instant. It never lists.
+    pub async fn wait_for_commit_after(&self, instant: Instant) -> Result<()> {
+        while self.refresh().await?.last_commit <= instant {
+            if self.has_moved() {
+                return Err(self.moved());
+            }
+            self.ledger().wait_past(self.state().entry).await?;
+        }
+        Ok(())
+    }
+}

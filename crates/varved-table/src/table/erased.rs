@@ -1,0 +1,95 @@
+//! Knowing an erased key again, without storing it.
+
+use std::sync::Arc;
+
+use aws_lc_rs::hmac;
+use foldhash::HashMap;
+use varved_core::changes::{Event, Op};
+use varved_core::schema::text::hex;
+use varved_core::{key, position};
+
+use crate::ledger::{Cursor, Erasure};
+
+fn hint_of(record_key: &str) -> u16 {
+    key::hash(record_key) as u16
+}
+
+impl Erasure {
+    fn tag(&self, record_key: &str) -> String {
+        let secret = hmac::Key::new(hmac::HMAC_SHA256, self.secret.as_bytes());
+        hex(&hmac::sign(&secret, record_key.as_bytes()).as_ref()[..16])
+    }
+
+    pub fn add(&mut self, record_key: &str, position: Option<String>) {
+        self.hints.insert(hint_of(record_key));
+        self.keys.insert(self.tag(record_key), position);
+    }
+
+    pub fn holds(&self, record_key: &str) -> bool {
+        self.hints.contains(&hint_of(record_key)) && self.keys.contains_key(&self.tag(record_key))
+    }
+
+    /// Whether the table had read this record before the erasure.
+    pub fn had_read(&self, cursor: &Cursor, partition: i32, offset: i64) -> bool {
+        let is_same_topic = self.topic_id.is_none() || self.topic_id == cursor.topic_id;
+        is_same_topic && self.offsets.get(&partition).is_some_and(|&next| offset < next)
+    }
+
+    /// Whether a record would bring back a row that this erased, or its key. `is_live` says that the key has a new row.
+    pub fn blocks(&self, cursor: &Cursor, record_key: &str, event: &Event, at: Option<&str>, is_live: bool) -> bool {
+        let Some(erased_at) = self.keys.get(&self.tag(record_key)) else { return false };
+        let is_sent_again = position::order(at, erased_at.as_deref()).is_some_and(|order| order.is_le());
+        let was_waiting = event.is_update && position::time_ms(at).is_some_and(|ms| ms <= self.at.unix_ms());
+        self.had_read(cursor, event.partition, event.offset)
+            || is_sent_again
+            || (!is_live && (was_waiting || event.op != Op::Upsert))
+    }
+}
+
+/// The keys of all of a table's erasures. Looking a key up hashes it once, however many erasures there are.
+#[derive(Default)]
+pub struct ErasedKeys {
+    erasures: Vec<Arc<Erasure>>,
+    /// For each hint, the places of the erasures that have it.
+    by_hint: HashMap<u16, Vec<usize>>,
+}
+
+impl ErasedKeys {
+    pub fn new(erasures: &[Arc<Erasure>]) -> Self {
+        let mut by_hint: HashMap<u16, Vec<usize>> = HashMap::default();
+        for (place, erasure) in erasures.iter().enumerate() {
+            for &hint in &erasure.hints {
+                by_hint.entry(hint).or_default().push(place);
+            }
+        }
+        Self { erasures: erasures.to_vec(), by_hint }
+    }
+
+    #[inline]
+    pub fn holds(&self, record_key: &str) -> bool {
+        !self.by_hint.is_empty() && !self.erasures_of(record_key).is_empty()
+    }
+
+    /// See [`Erasure::blocks`].
+    pub fn blocks(&self, cursor: &Cursor, record_key: &str, event: &Event, at: Option<&str>, is_live: bool) -> bool {
+        !self.by_hint.is_empty()
+            && self.erasures_of(record_key).iter().any(|erasure| erasure.blocks(cursor, record_key, event, at, is_live))
+    }
+
+    /// Whether the table had read this record before one of the erasures.
+    pub fn had_read(&self, cursor: &Cursor, partition: i32, offset: i64) -> bool {
+        self.erasures.iter().any(|erasure| erasure.had_read(cursor, partition, offset))
+    }
+
+    fn erasures_of(&self, record_key: &str) -> Vec<&Erasure> {
+        let Some(places) = self.by_hint.get(&hint_of(record_key)) else { return Vec::new() };
+        let candidates: Vec<&Erasure> = places.iter().map(|&place| &*self.erasures[place]).collect();
+        let mut found = Vec::new();
+        // An erasure takes the secret of the one before it, so one keyed hash serves them all.
+        for alike in candidates.chunk_by(|a, b| a.secret == b.secret) {
+            let tag = alike[0].tag(record_key);
+            found.extend(alike.iter().copied().filter(|erasure| erasure.keys.contains_key(&tag)));
+        }
+        found
+    }
+}

@@ -1,0 +1,200 @@
+//! A table's past, read from its ledger.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use serde::Serialize;
+use varved_core::{Error, ErrorKind, Instant, Result};
+
+use super::Table;
+use super::state::{Plan, State};
+use crate::hudi::timeline::Action;
+use crate::ledger::{self, Change, Commit, OffsetRange, Savepoint, Summary};
+
+/// One instant of a table's timeline.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct TimelineRow {
+    /// When it began. Rows carry this as their commit time, and time travel and pulls take it.
+    pub instant: Instant,
+    /// When it completed, if it has.
+    pub completed: Option<Instant>,
+    /// The ledger entry that last changed it.
+    pub entry: u64,
+    /// Hudi's word: `deltacommit` (`commit` on a Copy-on-Write table), `replacecommit`, `clean`, or `compaction`, which
+    /// becomes `commit` when it completes.
+    pub action: &'static str,
+    /// `requested`, `inflight` or `completed`.
+    pub state: &'static str,
+    /// The keys that it wrote.
+    pub upserts: u64,
+    /// The keys that it deleted.
+    pub deletes: u64,
+    /// The records that it refused.
+    pub dead_letters: u64,
+    /// The Kafka records that it covers.
+    pub offsets: Vec<OffsetRange>,
+}
+
+impl TimelineRow {
+    fn of_commit(summary: Summary, state: &State) -> Self {
+        let Summary { instant, completed, entry, is_replace, upserts, deletes, dead_letters, offsets } = summary;
+        let action =
+            if is_replace { Action::ReplaceCommit } else { Action::of_writes(&state.settings) }.completed_word();
+        Self {
+            instant,
+            completed: Some(completed),
+            entry,
+            action,
+            state: "completed",
+            upserts,
+            deletes,
+            dead_letters,
+            offsets,
+        }
+    }
+
+    fn of_upkeep(action: Action, instant: Instant, completed: Option<Instant>, entry: u64) -> Self {
+        let (action, state) =
+            completed.map_or((action.pending_word(), "requested"), |_| (action.completed_word(), "completed"));
+        Self { instant, completed, entry, action, state, upserts: 0, deletes: 0, dead_letters: 0, offsets: Vec::new() }
+    }
+}
+
+pub(super) fn expired(head: &State, instant: Instant) -> Error {
+    let cause = match (instant < head.erased_before, head.erasures.is_empty()) {
+        (true, true) => "adoption ended the history",
+        (true, false) => "an erasure ended the history",
+        (false, _) => "a clean ended the history",
+    };
+    Error::new(ErrorKind::Expired, format!("instant {instant} has expired: {cause} before {}", head.earliest()))
+}
+
+impl Table {
+    /// Every instant that is not archived, oldest first.
+    pub async fn timeline(&self) -> Result<Vec<TimelineRow>> {
+        let state = self.refresh().await?;
+        // A plan may be older than the oldest entry.
+        let pending = |plan: &Arc<Plan>| {
+            (plan.instant, TimelineRow::of_upkeep(Action::Compaction, plan.instant, None, plan.entry))
+        };
+        let mut rows: BTreeMap<Instant, TimelineRow> = state.plans.values().map(pending).collect();
+        // So may the commit that the history begins with.
+        let first = self.state_at_floor(&state).await?.last_summary;
+        rows.extend(first.map(|summary| (summary.instant, TimelineRow::of_commit(summary, &state))));
+        let mut entries = std::pin::pin!(self.entries(state.pruned + 1..=state.entry));
+        while let Some(entry) = entries.try_next().await? {
+            for change in state.changes_in(&entry) {
+                let upkeep = |action, instant: &Instant, completed| {
+                    TimelineRow::of_upkeep(action, *instant, completed, entry.number)
+                };
+                let row = match change {
+                    Change::Commit(commit) => TimelineRow::of_commit(commit.summary(entry.number), &state),
+                    Change::Compacted { instant, completed, .. } => {
+                        upkeep(Action::Compaction, instant, Some(*completed))
+                    }
+                    Change::Clean { instant, floor, .. } => upkeep(Action::Clean, instant, Some(floor.set_at)),
+                    _ => continue,
+                };
+                rows.insert(row.instant, row);
+            }
+        }
+        for row in rows.values_mut().filter(|row| row.completed.is_none()) {
+            if self.storage().size(&Action::Compaction.inflight(row.instant)).await?.is_some() {
+                row.state = "inflight";
+            }
+        }
+        Ok(rows.into_values().collect())
+    }
+
+    /// The table with only the instants up to this one. As in Hudi, a compaction counts from its planning.
+    pub async fn state_as_of(&self, head: Arc<State>, instant: Instant) -> Result<Arc<State>> {
+        if head.last_instant() <= instant {
+            return Ok(head);
+        }
+        if instant < head.earliest() {
+            let saved = head.savepoints.values().find(|saved| (saved.commit..=saved.created).contains(&instant));
+            return self.saved_state(saved.ok_or_else(|| expired(&head, instant))?).await.map(Arc::new);
+        }
+        let fits = |state: &State| state.last_instant() <= instant;
+        let mut state = match self.checkpoint_where(head.floor.entry + 1..=head.entry, fits).await? {
+            Some(state) => state,
+            None => self.state_at_floor(&head).await?,
+        };
+        let mut entries = std::pin::pin!(self.entries(state.entry + 1..=head.entry));
+        let mut is_past = false;
+        while !(is_past && state.plans.is_empty())
+            && let Some(entry) = entries.try_next().await?
+        {
+            for change in head.changes_in(&entry) {
+                is_past |= match change {
+                    Change::Commit(commit) => commit.instant > instant,
+                    Change::Plan { instant: planned, .. } => *planned > instant,
+                    _ => false,
+                };
+                let ends_plan = matches!(change, Change::Compacted { instant, .. } | Change::Abort(instant) if state.plans.contains_key(instant));
+                if !is_past || ends_plan {
+                    state.apply_change(change)?;
+                }
+            }
+        }
+        state.id = head.id.clone();
+        Ok(Arc::new(state))
+    }
+
+    /// The table as this handle, or another, saw it at an entry.
+    pub async fn state_at_entry(&self, head: Arc<State>, number: u64) -> Result<Arc<State>> {
+        if number == head.entry {
+            return Ok(head);
+        }
+        if !(head.floor.entry..head.entry).contains(&number) {
+            return Err(Error::new(
+                ErrorKind::Expired,
+                format!("ledger entry {number} lies outside the table's history"),
+            ));
+        }
+        let mut state = match self.checkpoint_where(head.floor.entry + 1..=number, |_| true).await? {
+            Some(state) => state,
+            None => self.state_at_floor(&head).await?,
+        };
+        self.entries(state.entry + 1..=number)
+            .try_for_each(|entry| futures::future::ready(state.apply(&entry)))
+            .await?;
+        Ok(Arc::new(State { floor: head.floor, ..state }))
+    }
+
+    pub async fn saved_state(&self, savepoint: &Savepoint) -> Result<State> {
+        let mut file = self.open_file(&savepoint.file, 0);
+        ledger::unseal(&file.whole().await?).map_err(|error| file.damaged(error))
+    }
+
+    /// The table at a savepoint or an instant.
+    pub async fn state_at(&self, point: &str) -> Result<Arc<State>> {
+        let head = self.refresh().await?;
+        if let Some(savepoint) = head.savepoints.get(point) {
+            return self.saved_state(savepoint).await.map(Arc::new);
+        }
+        let instant =
+            point.parse().map_err(|error| Error::input(format!("no savepoint is named `{point}`, and {error}")))?;
+        self.state_as_of(head, instant).await
+    }
+
+    /// The commits later than an instant and the floor, oldest first. It reads back from the head, so the cost follows their number.
+    pub async fn commits_after(&self, head: &State, since: Instant) -> Result<Vec<Arc<Commit>>> {
+        let mut commits = Vec::new();
+        let mut entries = std::pin::pin!(self.entries((head.floor.entry + 1..=head.entry).rev()));
+        let mut is_done = head.last_commit <= since;
+        while !is_done && let Some(entry) = entries.try_next().await? {
+            for change in head.changes_in(&entry).into_iter().rev() {
+                match change {
+                    Change::Commit(commit) if commit.instant > since => commits.push(commit.clone()),
+                    Change::Commit(_) => is_done = true,
+                    _ => {}
+                }
+            }
+        }
+        commits.reverse();
+        Ok(commits)
+    }
+}

@@ -1,0 +1,54 @@
+//! Letting go of old entries, which in a group the other tables may still need.
+
+use std::collections::BTreeMap;
+
+use varved_core::Result;
+
+use super::Table;
+use super::journal::ENTRIES_PER_CHECKPOINT;
+use crate::ledger::{self, Member};
+
+impl Table {
+    /// The number must be below the floor.
+    pub async fn prune_ledger(&self, number: u64) -> Result<()> {
+        self.ledger().forget_checkpoints(number).await?;
+        let Some(member) = &self.0.home.member else { return self.ledger().forget_entries(number).await };
+        // The newest entry stays, since it is what says where the ledger goes on.
+        let pruned = number.min(self.state().entry - 1);
+        self.ledger().set_member(&member.name, &Member { id: member.id.clone(), pruned }).await?;
+        self.ledger().forget_entries(self.pruned_by_table().await?.into_values().min().unwrap_or(0)).await
+    }
+
+    async fn pruned_by_table(&self) -> Result<BTreeMap<String, u64>> {
+        Ok(self.ledger().members().await?.into_values().map(|member| (member.id, member.pruned)).collect())
+    }
+
+    /// Takes what is pruned out of the entries that stay for other tables' sake.
+    pub async fn blank_pruned_changes(&self) -> Result<()> {
+        let (mut done, mut marks) = (BTreeMap::new(), self.pruned_by_table().await?);
+        // Another table's erasure may be at work on the same entries, and we may have put its changes back.
+        while marks != done {
+            for number in marks.values().min().map_or(1, |least| least + 1)..=marks.values().copied().max().unwrap_or(0)
+            {
+                let Some(mut entry) = self.entry_if_any(number).await? else { continue };
+                let changes = entry.changes.len();
+                entry.changes.retain(|change| marks.get(&change.table).is_none_or(|&pruned| pruned < number));
+                if entry.changes.len() < changes {
+                    self.ledger().overwrite(number, ledger::seal(&entry)?).await?;
+                }
+            }
+            (done, marks) = (marks, self.pruned_by_table().await?);
+        }
+        Ok(())
+    }
+
+    /// An idle table of a busy group writes no checkpoint by itself, and would take ever longer to open.
+    pub async fn checkpoint_if_idle(&self) -> Result<()> {
+        let state = self.state();
+        let is_far = |number: u64| state.entry >= number + ENTRIES_PER_CHECKPOINT;
+        if is_far(state.own_entry) && is_far(self.ledger().checkpoints().await?.pop().unwrap_or(0)) {
+            self.ledger().write_checkpoint(state.entry, ledger::seal(&*state)?).await?;
+        }
+        Ok(())
+    }
+}

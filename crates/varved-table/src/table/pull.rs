@@ -1,0 +1,24 @@
+//! Incremental pulls: what changed between two instants, as one row for each key.
+
+use varved_core::{Instant, Result};
+
+use super::{Rows, Selection, Table};
+
+/// The changes between two instants.
+#[non_exhaustive]
+pub struct Pull {
+    /// One row for each key: `_change` (`upsert` or `delete`), `_hoodie_commit_time`, then the table's own columns.
+    /// A delete has only its key, and may be of a key that the consumer never saw.
+    pub rows: Rows,
+    /// The instant after which the changes begin.
+    pub since: Instant,
+    /// The last commit that the rows cover. Pass it as `since` to get what follows.
+    pub until: Instant,
+}
+
+impl Table {
+    pub async fn pull(&self, since: Instant, until: Option<Instant>) -> Result<Pull> {
+        let scan = self.scan(self.refresh().await?, Selection::pull(since, until)).await?;
+        Ok(Pull { rows: scan.rows(), since, until: scan.until() })
+    }
+}

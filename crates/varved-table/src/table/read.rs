@@ -1,0 +1,109 @@
+//! Reading a whole table, now or in the past.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use arrow::array::RecordBatch;
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::SchemaRef;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, TryStreamExt, future};
+use serde::{Deserialize, Serialize};
+use varved_core::schema::{Column, arrow_schema};
+use varved_core::{Instant, Result};
+
+use super::{Selection, Table};
+use crate::prune::Predicate;
+
+/// Which files a read merges.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum View {
+    /// Base files and logs: every committed change.
+    #[default]
+    Snapshot,
+    /// Base files alone: faster, but without the changes since each file group was last compacted.
+    ReadOptimized,
+}
+
+/// What [`Table::read`](varved::Table::read) returns. The default is the newest snapshot, with the table's own columns.
+#[derive(Debug, Clone, Default)]
+pub struct ReadOptions {
+    view: View,
+    as_of: Option<Instant>,
+    meta: bool,
+    filter: Option<String>,
+}
+
+impl ReadOptions {
+    /// Chooses the view.
+    pub fn view(self, view: View) -> Self {
+        Self { view, ..self }
+    }
+
+    /// Reads the table as the commits up to and including this instant left it, in the schema of that time.
+    pub fn as_of(self, instant: Instant) -> Self {
+        Self { as_of: Some(instant), ..self }
+    }
+
+    /// Puts the `_hoodie_*` and `_varved_*` columns before the table's own.
+    pub fn meta(self, meta: bool) -> Self {
+        Self { meta, ..self }
+    }
+
+    /// Keeps only the rows that pass a condition such as `region = 'eu' and total >= 100`, and leaves unread the
+    /// partitions, files and pages that hold none. It may have comparisons, `between`, `in`, `is null`, `and` and `or`.
+    pub fn filter(self, condition: impl Into<String>) -> Self {
+        Self { filter: Some(condition.into()), ..self }
+    }
+}
+
+/// A stream of Arrow batches, in no stated order. A damaged or missing file ends it with an error.
+pub struct Rows {
+    columns: Vec<Column>,
+    batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+impl Rows {
+    pub fn new(columns: Vec<Column>, batches: BoxStream<'static, Result<RecordBatch>>) -> Self {
+        Self { columns, batches }
+    }
+
+    /// The columns, with the types that Arrow's do not tell apart, such as a time of day and a 64-bit integer.
+    pub fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    /// The schema of every batch.
+    pub fn schema(&self) -> SchemaRef {
+        arrow_schema(&self.columns)
+    }
+}
+
+impl Stream for Rows {
+    type Item = Result<RecordBatch>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.batches.poll_next_unpin(context)
+    }
+}
+
+impl Table {
+    pub async fn read(&self, options: ReadOptions) -> Result<Rows> {
+        let selection = Selection { view: options.view, until: options.as_of, ..Selection::default() };
+        let scan = self.scan(self.refresh().await?, selection).await?;
+        let predicate =
+            options.filter.map(|text| Predicate::parse(&text, &scan.state.schema)).transpose()?.map(Arc::new);
+        let (columns, mut read) = (scan.columns(options.meta), scan.columns(true));
+        read.retain(|column| columns.contains(column) || predicate.as_ref().is_some_and(|some| some.tests(column)));
+        let shown: Vec<usize> = (0..read.len()).filter(|&at| columns.contains(&read[at])).collect();
+        let batches = scan.read(scan.parts(predicate.as_deref()), scan.wanting(arrow_schema(&read), predicate.clone()));
+        let passed = batches.map(move |batch| {
+            let (batch, Some(predicate)) = (batch.clone()?, &predicate) else { return batch };
+            Ok(filter_record_batch(&batch.project(&shown)?, &predicate.matches(&batch).into())?)
+        });
+        Ok(Rows::new(columns, passed.try_filter(|rows| future::ready(rows.num_rows() > 0)).boxed()))
+    }
+}

@@ -1,0 +1,177 @@
+//! Clearing up after writers that failed.
+//!
+//! An instant's files are deleted only once the ledger says that it will never commit. Otherwise:
+//!
+//! 1. Writer A writes its logs, and stalls.
+//! 2. Writer B starts, takes A for dead, and deletes the logs.
+//! 3. A wakes, and commits an instant whose files are gone.
+//!
+//! With an abort as an entry, A and B race for one number, and the loser reads what the winner decided.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use varved_core::{Error, Instant, Result};
+
+use super::journal::MAX_RACES;
+use super::state::State;
+use super::{Table, layout};
+use crate::hudi::properties::{self, Properties};
+use crate::hudi::timeline::{self, TimelineFile};
+use crate::ledger::Change;
+
+/// For this long after an abort, its writer's puts may still land, and are looked for again.
+pub const LATE_PUTS: Duration = Duration::from_secs(3600);
+
+/// Which unfinished instants to roll back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RollBack {
+    /// At a writer's start. A rival that is still alive redoes its commit.
+    All,
+    /// Only those that a later commit has overtaken, which can no longer commit.
+    Overtaken,
+}
+
+impl Table {
+    /// Publishes what is decided, and then rolls back what is not.
+    pub async fn recover(&self, which: RollBack) -> Result<()> {
+        let state = self.publish_head().await?;
+        let files = self.own_timeline().await?;
+        let completed: BTreeSet<Instant> =
+            files.iter().filter(|file| file.completed.is_some()).map(|file| file.instant).collect();
+        let writes =
+            files.iter().filter(|file| file.action != Some(timeline::Action::Compaction)).map(|file| file.instant);
+        let unfinished: BTreeSet<Instant> =
+            writes.filter(|instant| !completed.contains(instant) && *instant > state.floor.commit).collect();
+
+        let recent = Instant::from_unix_ms(self.env().clock.now_ms() - LATE_PUTS.as_millis() as i64);
+        let mut must_sweep = state.aborted.last().is_some_and(|&instant| instant > recent)
+            || files.iter().any(|file| state.aborted.contains(&file.instant));
+        for instant in unfinished.into_iter().filter(|&instant| which == RollBack::All || instant < state.last_commit) {
+            if self.abort(instant).await? {
+                tracing::info!(table = state.settings.name, "rolled back the unfinished instant {instant}");
+                must_sweep = true;
+            }
+        }
+        if must_sweep {
+            self.sweep_aborted().await?;
+        }
+        self.unblock().await?;
+        self.sweep_staging_files(LATE_PUTS).await
+    }
+
+    /// In a folder that the table has come back to, the put that blocked other clients may have landed late.
+    async fn unblock(&self) -> Result<()> {
+        if self.state().former_places.is_empty() {
+            return Ok(());
+        }
+        let is_blocked = self
+            .storage()
+            .get(properties::PATH)
+            .await?
+            .is_some_and(|text| text.starts_with(properties::MOVED.as_bytes()));
+        let state = self.refresh().await?;
+        if is_blocked && state.redirect.is_none() {
+            self.storage().put(properties::PATH, properties::encode(&state.settings, &state.schema.key)).await?;
+        }
+        Ok(())
+    }
+
+    /// The timeline's files, after checking that no other engine has written to the table.
+    pub async fn own_timeline(&self) -> Result<Vec<TimelineFile>> {
+        let foreign = |what: String| {
+            let location = self.storage().location();
+            Err(Error::input(format!(
+                "another engine has written to {location}: {what}; undo that, or load the topic into a new table"
+            )))
+        };
+        let (had_plans, mut listed) = (!self.state().plans.is_empty(), self.storage().list(timeline::FOLDER).await?);
+        // Claims and entries come before their files, so they are read after them.
+        let state = self.refresh().await?;
+        // Spark adds these when it is made to try a plan again. They go when the plan is completed.
+        listed.retain(|path| !timeline::is_rollback(path) || (!had_plans && state.plans.is_empty()));
+        let files: Vec<TimelineFile> = listed.iter().filter_map(|path| TimelineFile::parse(path)).collect();
+        if !self.has_moved() {
+            self.require_last_entry(&state).await?;
+        }
+        let claims = self.claims().await?;
+        let archived_before = self.refresh().await?.archived_before();
+        let is_unknown = |file: TimelineFile| {
+            let is_active = file.instant >= archived_before && file.instant > state.adopted_after();
+            is_active && (!claims.contains(&file.instant) || file.action.is_none())
+        };
+        if let Some(path) = listed.iter().find(|path| TimelineFile::parse(path).is_some_and(is_unknown)) {
+            return Err(self.unknown_instant(path));
+        }
+        self.require_none_ahead(&state, &listed).await?;
+        if !self.storage().list(properties::METADATA_TABLE).await?.is_empty() {
+            return foreign(format!("it has a metadata table, {}", properties::METADATA_TABLE));
+        }
+        // A version that is missing or no number is damage, which `repair` mends.
+        let is_other = |version: &str| version.parse::<u32>().is_ok_and(|version| version != 8);
+        match self.storage().get(properties::PATH).await? {
+            Some(text)
+                if !text.starts_with(properties::MOVED.as_bytes())
+                    && Properties::parse(&text).get("table.version").is_some_and(is_other) =>
+            {
+                foreign("its table version is no longer 8".into())
+            }
+            _ => Ok(files),
+        }
+    }
+
+    /// Every instant that a writer has taken.
+    pub async fn claims(&self) -> Result<BTreeSet<Instant>> {
+        self.0.ledger.claims().await
+    }
+
+    /// Decides that an instant will never commit. It returns false if it has committed, or is older than the history: the
+    /// cleaner deletes what such an instant has left.
+    pub async fn abort(&self, instant: Instant) -> Result<bool> {
+        for _ in 0..MAX_RACES {
+            let checked = self.refresh().await?;
+            if checked.aborted.contains(&instant) {
+                return Ok(true);
+            }
+            if instant <= checked.floor.commit
+                || self
+                    .commits_after(&checked, instant.plus_ms(-1))
+                    .await?
+                    .first()
+                    .is_some_and(|commit| commit.instant == instant)
+            {
+                return Ok(false);
+            }
+            let unless_moved =
+                |state: &State| Ok((state.last_commit == checked.last_commit).then_some(Change::Abort(instant)));
+            self.decide(unless_moved).await?;
+        }
+        Err(Error::conflict(format!("other writers kept committing while instant {instant} was being rolled back")))
+    }
+
+    /// Deletes what aborted instants wrote. Their pending files go last, since they are what shows that there is work.
+    pub async fn sweep_aborted(&self) -> Result<()> {
+        let state = self.state();
+        let mut doomed = self.storage().list("").await?;
+        doomed.retain(|path| layout::instant_of(path).is_some_and(|instant| state.aborted.contains(&instant)));
+        doomed.retain(|path| layout::is_own(path, &state.settings));
+        doomed.sort_by_key(|path| path.starts_with(timeline::FOLDER));
+        for path in doomed {
+            self.storage().delete(&path).await?;
+        }
+        Ok(())
+    }
+
+    /// A young staging file may be a stalled writer's. Were it deleted, another writer could take its name, and the
+    /// first would then move that one's bytes into place.
+    pub async fn sweep_staging_files(&self, older_than: Duration) -> Result<()> {
+        let state = self.state();
+        for file in self.storage().staging_files().await? {
+            let is_aborted = layout::instant_of(&file.target).is_some_and(|instant| state.aborted.contains(&instant));
+            if layout::is_own(&file.target, &state.settings) && (file.age > older_than || is_aborted) {
+                file.delete().await?;
+            }
+        }
+        Ok(())
+    }
+}

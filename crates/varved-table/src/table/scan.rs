@@ -1,0 +1,282 @@
+//! One reading of a table, fixed at one ledger entry and cut into parts that can be read side by side.
+//!
+//! The upserts of a pull are the rows that are live at the end and were committed after the start. Rows keep their
+//! commit time through compaction, so it never shows as a change, and only files newer than the start can hold such rows.
+//! The deletes are the keys that commits in between recorded as deleted, less those that are live again at the end.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{BinaryArray, RecordBatch, RecordBatchOptions, StringArray};
+use arrow::datatypes::SchemaRef;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt, future};
+use serde::{Deserialize, Serialize};
+use varved_core::partition::transforms_in;
+use varved_core::schema::{
+    CHANGE_COLUMN, Column, Kind, META_COLUMNS, PARTITION_COLUMN, Places, Schema, arrow_schema, meta,
+};
+use varved_core::{Error, Instant, Result};
+
+use super::history::expired;
+use super::state::{Slice, State};
+use super::{Rows, Table, View};
+use crate::ledger::{DataFile, Lease};
+use crate::prune::Predicate;
+use crate::rows::{KeySet, Keyed, KeyedStream, Reader, constant};
+
+/// How many parts are being opened while one is read.
+const PARTS_AHEAD: usize = 3;
+
+pub type Batches = BoxStream<'static, Result<RecordBatch>>;
+
+/// Which of a table's rows to read.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Selection {
+    pub view: View,
+    /// The last instant that counts.
+    pub until: Option<Instant>,
+    /// Only the rows that were written after this instant.
+    pub since: Option<Instant>,
+    /// Whether it is a pull, which has the deletes too.
+    pub is_pull: bool,
+}
+
+impl Selection {
+    pub fn pull(since: Instant, until: Option<Instant>) -> Self {
+        Self { view: View::Snapshot, until, since: Some(since), is_pull: true }
+    }
+}
+
+/// What changes that are not committed yet would do.
+pub struct Pending {
+    pub schema: Arc<Schema>,
+    /// Every key that they write or delete, in order.
+    pub keys: BinaryArray,
+    pub rows: Vec<Keyed>,
+}
+
+#[derive(Clone)]
+pub struct Scan {
+    pub table: Table,
+    pub state: Arc<State>,
+    pub selection: Selection,
+    deletes: Vec<Arc<DataFile>>,
+    pending: Option<Arc<Pending>>,
+}
+
+/// No key is in two parts.
+#[derive(Debug, Clone)]
+pub enum Part {
+    /// A slice, and those of its files that are merged.
+    Slice(Arc<Slice>, Vec<Arc<DataFile>>),
+    Deletes,
+    Pending,
+}
+
+/// The columns and rows that a reader wants of a scan.
+#[derive(Clone)]
+pub struct Wanted {
+    schema: SchemaRef,
+    /// Rows that fail it may still come.
+    predicate: Option<Arc<Predicate>>,
+    keys: Option<Arc<KeySet>>,
+}
+
+impl Wanted {
+    /// How many keys the index is asked for, if it is.
+    pub fn key_count(&self) -> Option<usize> {
+        self.keys.as_ref().map(|keys| keys.hashes.len())
+    }
+}
+
+impl Table {
+    pub async fn scan(&self, head: Arc<State>, selection: Selection) -> Result<Scan> {
+        let Selection { since, until, is_pull, .. } = selection;
+        if let Some((since, until)) = since.zip(until).filter(|(since, until)| until < since) {
+            return Err(Error::config(format!("the pull ends at {until}, before it starts at {since}")));
+        }
+        if let Some(old) = [since, until].into_iter().flatten().find(|&instant| is_pull && head.is_expired(instant)) {
+            let error = expired(&head, old);
+            return Err(Error::new(
+                error.kind(),
+                format!("{error}; start again from `earliest`, into an empty target"),
+            ));
+        }
+        let mut state = self.state_as_of(head.clone(), until.unwrap_or(head.latest)).await?;
+        if !state.schema.is_defined() {
+            // Before its first commit a table has no rows, in the columns that it has now.
+            Arc::make_mut(&mut state).schema = head.schema.clone();
+        }
+        let mut deletes = Vec::new();
+        if let Some(since) = since.filter(|_| is_pull) {
+            let commits = self.commits_after(&head, since.max(head.earliest())).await?;
+            let in_range = commits.iter().filter(|commit| commit.instant <= state.last_commit);
+            deletes.extend(in_range.flat_map(|commit| commit.deletes.clone()));
+        }
+        Ok(Scan { table: self.clone(), state, selection, deletes, pending: None })
+    }
+
+    /// The rows as they will be once some changes are committed.
+    pub fn scan_with(&self, head: &State, pending: Pending) -> Scan {
+        let state = Arc::new(State { schema: pending.schema.clone(), ..head.clone() });
+        let (selection, deletes) = Default::default();
+        Scan { table: self.clone(), state, selection, deletes, pending: Some(Arc::new(pending)) }
+    }
+}
+
+impl Scan {
+    /// With `meta`, all that the files hold.
+    pub fn columns(&self, meta: bool) -> Vec<Column> {
+        let schema = &self.state.schema;
+        let mut columns = match meta {
+            true => schema.file_columns(self.state.settings.has_partition_column()),
+            false => schema.own_columns(),
+        };
+        if self.selection.is_pull {
+            let leading = [CHANGE_COLUMN, META_COLUMNS[meta::COMMIT_TIME]];
+            columns.retain(|column| column.name != leading[1]);
+            columns.splice(0..0, leading.map(|name| Column::new(name, Kind::String)));
+        }
+        columns
+    }
+
+    /// The last commit that it covers.
+    pub fn until(&self) -> Instant {
+        self.state.last_commit.max(self.selection.since.unwrap_or_default())
+    }
+
+    /// What keeps its files until a time.
+    pub fn lease(&self, until: Instant) -> Lease {
+        let since = self.selection.since.filter(|_| !self.deletes.is_empty());
+        Lease { entry: self.state.entry, commit: since.unwrap_or(self.state.last_commit), until }
+    }
+
+    pub fn wanting(&self, schema: SchemaRef, predicate: Option<Arc<Predicate>>) -> Wanted {
+        let keys = predicate.as_ref().filter(|_| self.pending.is_none()).and_then(|some| some.keys(&self.state.schema));
+        Wanted { schema, predicate, keys: keys.map(Arc::new) }
+    }
+
+    /// The parts that may have such rows.
+    pub fn parts(&self, predicate: Option<&Predicate>) -> Vec<Part> {
+        let of_slice = |slice: &Arc<Slice>| {
+            let files = self.files_of(slice, predicate);
+            (!files.is_empty()).then(|| Part::Slice(slice.clone(), files))
+        };
+        let others =
+            [(!self.deletes.is_empty()).then_some(Part::Deletes), self.pending.as_ref().map(|_| Part::Pending)];
+        self.state.slices.values().map(of_slice).chain(others).flatten().collect()
+    }
+
+    fn files_of(&self, slice: &Slice, predicate: Option<&Predicate>) -> Vec<Arc<DataFile>> {
+        let all = || slice.files().cloned().collect();
+        let mut files = predicate.map_or_else(all, |some| some.files_of(slice, &self.state));
+        let is_new = |file: &DataFile| {
+            self.selection.since.is_none_or(|since| file.instant > since && self.state.last_commit > since)
+        };
+        files.retain(|file| (self.selection.view == View::Snapshot || file.is_base()) && is_new(file));
+        files
+    }
+
+    /// All of its rows.
+    pub fn rows(&self) -> Rows {
+        let columns = self.columns(false);
+        let batches = self.read(self.parts(None), self.wanting(arrow_schema(&columns), None));
+        Rows::new(columns, batches)
+    }
+
+    /// Part after part.
+    pub fn read(&self, parts: Vec<Part>, wanted: Wanted) -> Batches {
+        let scan = self.clone();
+        let opened = stream::iter(parts).map(move |part| scan.read_part(part, &wanted).into_future());
+        let resumed = |(first, rest): (Option<_>, Batches)| match first {
+            Some(first) => stream::iter([first]).chain(rest).boxed(),
+            None => stream::empty().boxed(),
+        };
+        opened.buffered(PARTS_AHEAD).flat_map(resumed).boxed()
+    }
+
+    pub fn read_part(&self, part: Part, wanted: &Wanted) -> Batches {
+        let change = if matches!(part, Part::Deletes) { "delete" } else { "upsert" };
+        let rows = match (part, &self.pending) {
+            (Part::Slice(_, files), _) => self.live_rows(files, wanted),
+            (Part::Pending, Some(pending)) => Ok(stream::iter(pending.rows.clone()).map(Ok).boxed()),
+            _ => self.deleted_keys(),
+        };
+        let schema = wanted.schema.clone();
+        let rows = stream::iter([rows]).try_flatten().try_filter(|rows| future::ready(!rows.is_empty()));
+        rows.and_then(move |rows| future::ready(shown(&rows, &schema, change))).boxed()
+    }
+
+    fn live_rows(&self, files: Vec<Arc<DataFile>>, wanted: &Wanted) -> Result<KeyedStream> {
+        let since = self.selection.since.filter(|&since| since > Instant::EARLIEST && files[0].is_base());
+        let names: HashSet<&str> = wanted.schema.fields().iter().map(|field| field.name().as_str()).collect();
+        let is_wanted = |name: &str| {
+            names.contains(name)
+                || (name == META_COLUMNS[meta::COMMIT_TIME] && since.is_some())
+                || (name == META_COLUMNS[meta::PARTITION_PATH] && names.contains(PARTITION_COLUMN))
+        };
+        let narrow = |with_keys| {
+            Reader::narrow(&self.table, &self.state.schema, is_wanted, with_keys)
+                .map(|reader| reader.skipping(wanted.predicate.clone()))
+        };
+        let rows = match (wanted.keys.clone(), &self.pending, files.as_slice()) {
+            (Some(keys), ..) => {
+                let reader = Reader::new(&self.table, &self.state.schema)?.whole();
+                let found = stream::once(async move { reader.find_in(files, &keys).await });
+                found.map_ok(|found| stream::iter(found).map(Ok)).try_flatten().boxed()
+            }
+            (_, Some(pending), _) => narrow(true)?.merge_over(files, pending.keys.clone(), Vec::new()),
+            (.., [base]) if base.is_base() => narrow(false)?.base(base, None),
+            _ => narrow(true)?.merge(files),
+        };
+        let Some(since) = since.map(|since| since.to_string()) else { return Ok(rows) };
+        let newer = move |batch: Keyed| batch.filter(|row| batch.text(meta::COMMIT_TIME).value(row) > since.as_str());
+        Ok(rows.map(move |batch| newer(batch?)).boxed())
+    }
+
+    fn deleted_keys(&self) -> Result<KeyedStream> {
+        let reader = Reader::new(&self.table, &self.state.schema)?;
+        let newer: Arc<[_]> = self.state.slices.values().map(|slice| self.files_of(slice, None)).collect();
+        let deleted = reader.merge(self.deletes.clone()).and_then(move |deleted| {
+            let (reader, newer) = (reader.clone(), newer.clone());
+            async move { reader.keys_only(still_gone(&reader, &newer, deleted).await?) }
+        });
+        Ok(deleted.boxed())
+    }
+}
+
+/// Leaves out the keys that were written again. Only a file newer than a delete can have done that, so the filters of
+/// those files clear nearly all keys without a read.
+async fn still_gone(reader: &Reader, slices: &[Vec<Arc<DataFile>>], deleted: Keyed) -> Result<Keyed> {
+    let keys = deleted.key_set();
+    let mut revived = HashSet::new();
+    for files in slices {
+        let mut suspects = BTreeSet::new();
+        for file in files {
+            let Some((filter, in_range)) = reader.filter_for(file, &keys).await? else { continue };
+            let written = file.instant.to_string();
+            let is_older = |at: usize| deleted.text(meta::COMMIT_TIME).value(at) < written.as_str();
+            suspects.extend(in_range.filter(|&at| is_older(at) && filter.may_hold(keys.hashes[at])));
+        }
+        let suspects = Arc::new(keys.subset(suspects));
+        for rows in reader.find_in(files.clone(), &suspects).await? {
+            revived.extend(rows.keys.iter().flatten().map(<[u8]>::to_vec));
+        }
+    }
+    deleted.filter(|row| !revived.contains(deleted.keys.value(row)))
+}
+
+/// Some of the rows' columns, by name.
+fn shown(batch: &Keyed, schema: &SchemaRef, change: &str) -> Result<RecordBatch> {
+    let paths = || batch.text(meta::PARTITION_PATH).iter();
+    let places = Places::of_names(batch.rows.schema_ref().fields().iter().map(|field| field.name().as_str()));
+    let columns = schema.fields().iter().map(|field| match places.find(field.name()) {
+        Some(place) => batch.rows.column(place).clone(),
+        None if field.name() == CHANGE_COLUMN => constant(change, batch.len()),
+        None => Arc::new(paths().map(|path| transforms_in(path?)).collect::<StringArray>()),
+    });
+    let options = RecordBatchOptions::new().with_row_count(Some(batch.len()));
+    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect(), &options)?)
+}

@@ -1,0 +1,398 @@
+//! A table as of one ledger entry: a pure function of the entries up to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use varved_core::config::{CompactOn, Settings};
+use varved_core::error::Remedy;
+use varved_core::schema::Schema;
+use varved_core::{Error, Instant, Result};
+
+use super::layout;
+use crate::ledger::{
+    Archive, Change, Commit, Consumer, Counted, Cursor, DataFile, Entry, Erasure, Floor, GroupFile, Lease, Owners,
+    Redirect, Runner, Savepoint, SideFiles, SortKey, Stage, Summary,
+};
+
+/// However old they are, this many files of deletes and of kept rows are remembered.
+const REMEMBERED_FILES: usize = 256;
+
+/// What is live. History stays in the entries, so this does not grow with the table's age.
+///
+/// Invariants:
+/// - A key has a live row in one slice at most.
+/// - `latest` is no earlier than any time in the ledger, and every commit's instant is later than the one before.
+/// - A file group is in one pending plan at most.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct State {
+    pub id: String,
+    /// The number of the last entry applied.
+    pub entry: u64,
+    /// Who wrote that entry, which tells it from another of its number. Empty if unknown.
+    pub entry_writer: String,
+    /// The last that changed this table, and not just others of its group.
+    pub own_entry: u64,
+    /// The last entry after which a commit that was under way must be redone.
+    pub revision: u64,
+    pub latest: Instant,
+    pub last_commit: Instant,
+    /// Of that commit, whose entry may have been pruned.
+    pub last_summary: Option<Summary>,
+    pub settings: Arc<Settings>,
+    pub schema: Arc<Schema>,
+    /// Files from this instant on have that schema.
+    pub schema_since: Instant,
+    pub cursor: Cursor,
+    /// The newest slice of each file group, by the group's id.
+    pub slices: BTreeMap<String, Arc<Slice>>,
+    /// By partition.
+    pub owners: BTreeMap<String, Arc<Owners>>,
+    pub plans: BTreeMap<Instant, Arc<Plan>>,
+    pub aborted: BTreeSet<Instant>,
+    #[serde(flatten)]
+    pub side: SideFiles,
+    /// In a rollup: the records of its latest commits, oldest first, so that one sent again is not counted again.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub counted: Vec<Counted>,
+    /// The writer that the others wait for, and the entry in which it last asked.
+    pub reservation: Option<(String, u64)>,
+    pub consumers: BTreeMap<String, Consumer>,
+    pub savepoints: BTreeMap<String, Savepoint>,
+    pub leases: Vec<Lease>,
+    pub floor: Floor,
+    /// The floors that the archive has not reached, oldest first.
+    pub recent_floors: Vec<Floor>,
+    pub archive: Option<Archive>,
+    /// The entries up to this one are deleted, or about to be.
+    pub pruned: u64,
+    pub erasures: Vec<Arc<Erasure>>,
+    /// The adoption, or the last erasure that found its keys, before which nothing can be read.
+    pub erased_before: Instant,
+    pub redirect: Option<Redirect>,
+    /// The folders that it has left, and that lead to it.
+    pub former_places: Vec<String>,
+    pub is_handed_back: bool,
+}
+
+/// A base file, and the logs written since.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Slice {
+    pub group: String,
+    pub partition: String,
+    pub base: Arc<DataFile>,
+    pub logs: Vec<Arc<DataFile>>,
+}
+
+/// A compaction that is decided and not yet completed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Plan {
+    pub instant: Instant,
+    #[serde(default)]
+    pub entry: u64,
+    /// The schema of its base files. It is fixed, so that every try writes the same bytes.
+    pub schema: Arc<Schema>,
+    pub slices: Vec<Arc<Slice>>,
+    #[serde(default)]
+    pub runner: Runner,
+    /// Only a release with this `ENCODER_VERSION` may write its base files.
+    #[serde(default)]
+    pub encoder: u32,
+}
+
+impl Slice {
+    /// Oldest first.
+    pub fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
+        std::iter::once(&self.base).chain(&self.logs)
+    }
+
+    pub fn range(&self) -> Option<(&SortKey, &SortKey)> {
+        let ranges = self.files().filter_map(|file| file.range.as_ref()).map(|(least, greatest)| (least, greatest));
+        ranges.reduce(|all, one| (all.0.min(one.0), all.1.max(one.1)))
+    }
+
+    /// Exact for a slice without logs. Otherwise a delete of an absent key makes it too low.
+    pub fn estimated_rows(&self) -> u64 {
+        self.logs.iter().fold(self.base.rows, |rows, log| (rows + log.inserts).saturating_sub(log.deletes))
+    }
+
+    /// About what its live rows take in memory, which is what `file_group_size` bounds.
+    pub fn estimated_bytes(&self) -> u64 {
+        let (bytes, rows) = self.files().fold((0, 0), |(bytes, rows), file| {
+            (bytes + if file.plain_bytes > 0 { file.plain_bytes } else { file.stored.size }, rows + file.rows)
+        });
+        bytes / rows.max(1) * self.estimated_rows()
+    }
+
+    pub fn log_bytes(&self) -> u64 {
+        self.logs.iter().map(|log| log.stored.size).sum()
+    }
+}
+
+impl State {
+    /// Checks the entry as it goes. Writers do this before they store it, and readers again after.
+    pub fn apply(&mut self, entry: &Entry) -> Result<()> {
+        if entry.number != self.entry + 1 {
+            return Err(Error::damaged(format!("entry {} cannot follow entry {}", entry.number, self.entry)));
+        }
+        self.entry = entry.number;
+        self.entry_writer.clone_from(&entry.writer);
+        if let (true, Some(first)) = (self.id.is_empty(), entry.changes.first()) {
+            self.id = first.table.clone();
+        }
+        for change in self.changes_in(entry) {
+            self.own_entry = entry.number;
+            self.apply_change(change).map_err(|error| error.within(format!("ledger entry {}", entry.number)))?;
+        }
+        Ok(())
+    }
+
+    /// Those of an entry's changes that are to this table.
+    pub fn changes_in<'a>(&self, entry: &'a Entry) -> Vec<&'a Change> {
+        entry.changes.iter().filter(|change| change.table == self.id).map(|change| &change.change).collect()
+    }
+
+    pub fn apply_change(&mut self, change: &Change) -> Result<()> {
+        let time = match change {
+            Change::Configure(settings) => {
+                self.settings = settings.clone();
+                self.latest
+            }
+            Change::Commit(commit) => {
+                self.apply_commit(commit)?;
+                commit.completed
+            }
+            Change::Plan { instant, groups, encoder } => {
+                let slices = groups.iter().map(|group| self.slices.get(group).cloned()).collect::<Option<_>>();
+                let slices = slices.ok_or_else(|| Error::damaged("it plans to compact an unknown file group"))?;
+                let runner =
+                    if self.settings.compact_on == Some(CompactOn::Spark) { Runner::Spark } else { Runner::Varved };
+                self.plans.insert(
+                    *instant,
+                    Arc::new(Plan {
+                        instant: *instant,
+                        entry: self.entry,
+                        schema: self.schema.clone(),
+                        slices,
+                        runner,
+                        encoder: *encoder,
+                    }),
+                );
+                *instant
+            }
+            Change::Assign { instant, to } => {
+                self.plans.get_mut(instant).into_iter().for_each(|plan| Arc::make_mut(plan).runner = to.clone());
+                self.latest
+            }
+            Change::Compacted { instant, completed, bases } => {
+                self.plans.remove(instant).ok_or_else(|| Error::damaged("it completes an unknown plan"))?;
+                bases.iter().for_each(|base| self.start_slice(base));
+                *completed
+            }
+            Change::Abort(instant) => {
+                self.aborted.insert(*instant);
+                self.plans.remove(instant);
+                *instant
+            }
+            Change::Seek { at, cursor } => {
+                self.cursor = cursor.clone();
+                *at
+            }
+            Change::Reserve(writer) => {
+                self.reservation = writer.clone().map(|writer| (writer, self.entry));
+                self.latest
+            }
+            Change::Consumer { name, to } => {
+                set(&mut self.consumers, name, *to);
+                self.latest
+            }
+            Change::Savepoint { name, to } => {
+                set(&mut self.savepoints, name, to.clone());
+                // So the next commit is later than the savepoint's own file, and lets a clean judge that.
+                to.as_ref().and_then(|saved| layout::instant_of(&saved.file.path)).unwrap_or_default()
+            }
+            Change::Lease(lease) => {
+                self.leases.push(*lease);
+                self.latest
+            }
+            Change::Clean { floor, pruned, .. } => {
+                (self.floor, self.pruned) = (*floor, self.pruned.max(*pruned));
+                self.recent_floors.push(*floor);
+                floor.set_at
+            }
+            Change::Archive(archive) => {
+                self.recent_floors.retain(|floor| floor.entry > archive.entry);
+                self.aborted = self.aborted.split_off(&archive.before);
+                self.pruned = self.pruned.max(archive.entry - 1);
+                self.archive = Some(archive.clone());
+                self.latest
+            }
+            Change::Redirect(next) => {
+                if let Some(Redirect { from, to, stage: Stage::Active, .. }) =
+                    std::mem::replace(&mut self.redirect, next.clone())
+                {
+                    self.former_places.retain(|place| *place != to);
+                    self.former_places.push(from);
+                }
+                self.latest
+            }
+        };
+        self.latest = self.latest.max(time);
+        self.leases.retain(|lease| lease.until > time);
+        if matches!(change, Change::Configure(_) | Change::Commit(_) | Change::Plan { .. } | Change::Seek { .. }) {
+            self.revision = self.entry;
+        }
+        Ok(())
+    }
+
+    /// Puts a compaction's base file under the logs that came while it ran. Its group may have been replaced by then.
+    fn start_slice(&mut self, base: &GroupFile) {
+        if let Some(slice) = self.slices.get_mut(&base.group).map(Arc::make_mut) {
+            slice.logs.retain(|log| log.instant > base.file.instant);
+            slice.base = base.file.clone();
+        }
+    }
+
+    fn apply_commit(&mut self, commit: &Commit) -> Result<()> {
+        if commit.instant <= self.last_commit {
+            return Err(Error::damaged("its instant is no later than the last commit's"));
+        }
+        for range in &commit.offsets {
+            if self.cursor.offsets.get(&range.partition).is_some_and(|&stored| stored != range.from) {
+                return Err(Error::damaged(format!(
+                    "its offsets of partition {} do not follow the stored ones",
+                    range.partition
+                )));
+            }
+        }
+        (self.last_commit, self.last_summary) = (commit.instant, Some(commit.summary(self.entry)));
+        self.remember_counted(commit);
+        self.cursor = commit.cursor.clone();
+        (self.reservation, self.is_handed_back) = (None, commit.hands_back);
+        self.erasures.extend(commit.erasures.iter().cloned());
+        if commit.ends_history {
+            self.erased_before = commit.instant;
+        }
+        if let Some(settings) = &commit.settings {
+            self.settings = settings.clone();
+        }
+        if let Some(schema) = commit.schema.as_ref().filter(|schema| **schema != self.schema) {
+            (self.schema, self.schema_since) = (schema.clone(), commit.instant);
+        }
+        for group in commit.replaced.iter().flat_map(BTreeMap::keys) {
+            self.slices.remove(group);
+        }
+        for GroupFile { group, partition, file } in &commit.files {
+            if file.is_base() {
+                let slice =
+                    Slice { group: group.clone(), partition: partition.clone(), base: file.clone(), logs: Vec::new() };
+                self.slices.insert(group.clone(), Arc::new(slice));
+            } else {
+                let slice = self
+                    .slices
+                    .get_mut(group)
+                    .ok_or_else(|| Error::damaged("it adds a log to an unknown file group"))?;
+                Arc::make_mut(slice).logs.push(file.clone());
+            }
+        }
+        for (partition, changed) in &commit.owners {
+            if commit.replaced.is_some() {
+                self.owners.remove(partition);
+            }
+            if !changed.is_empty() {
+                Arc::make_mut(self.owners.entry(partition.clone()).or_default()).extend(changed.clone());
+            }
+        }
+        match &commit.side_files {
+            Some(all) => self.side = all.clone(),
+            None => self.remember(commit),
+        }
+        Ok(())
+    }
+
+    fn remember_counted(&mut self, commit: &Commit) {
+        // A restore that rewinds takes records out of the sums, so they must count when they are read again.
+        if commit.offsets.is_empty() && commit.cursor.offsets != self.cursor.offsets {
+            self.counted.clear();
+        }
+        self.counted.extend(commit.counted.clone());
+        self.counted.drain(..self.counted.len().saturating_sub(REMEMBERED_FILES));
+    }
+
+    fn remember(&mut self, commit: &Commit) {
+        let side = &mut self.side;
+        side.dead_letters.retain(|file| !commit.replayed.iter().any(|path| path == file.path()));
+        side.dead_letters.extend(commit.dead_letters.clone());
+        let is_truncate = commit.replaced.is_some() && !commit.offsets.is_empty();
+        if commit.replaced.is_none() {
+            side.remembered_deletes.extend(commit.deletes.iter().cloned());
+        } else if is_truncate && commit.cursor.truncate.as_ref().is_none_or(|truncate| truncate.position.is_none()) {
+            // Without a position, no delete can be told to be later than the truncate.
+            side.remembered_deletes.clear();
+        }
+        side.kept_rows.extend(commit.kept_rows.clone());
+
+        let horizon = commit.instant.plus_ms(-self.settings.remember_deletes_ms());
+        let has_backlog = !self.cursor.settles_at.is_empty() || self.cursor.seen().is_catching_up;
+        let orders_by_deletes = self.settings.ordering_field.is_some() || has_backlog;
+        forget(&mut side.remembered_deletes, if orders_by_deletes { horizon } else { commit.instant });
+        forget(&mut side.kept_rows, horizon);
+    }
+
+    /// Every file that it needs, apart from filters.
+    pub fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
+        let planned = self.plans.values().flat_map(|plan| &plan.slices);
+        let counted = self.counted.iter().map(|counted| &counted.file);
+        self.slices.values().chain(planned).flat_map(|slice| slice.files()).chain(self.side.all()).chain(counted)
+    }
+
+    /// Where the table is, if it is no longer here.
+    pub fn left_for(&self) -> Option<&str> {
+        self.redirect.as_ref().filter(|redirect| redirect.stage == Stage::Active).map(|redirect| redirect.to.as_str())
+    }
+
+    pub fn require_no_redirect(&self) -> Result<()> {
+        let unfinished = |Redirect { to, .. }: &Redirect| {
+            let cancel = Remedy::new("redirect cancel", &[]);
+            Error::input(format!("a redirect to {to} is unfinished; finish it, or run {cancel}"))
+                .with_remedies([cancel])
+        };
+        self.redirect.as_ref().map(unfinished).map_or(Ok(()), Err)
+    }
+
+    /// The earliest instant that can be read or pulled from.
+    pub fn earliest(&self) -> Instant {
+        self.floor.commit.max(self.erased_before)
+    }
+
+    /// The instants up to this one are of the engine that wrote the table before.
+    pub fn adopted_after(&self) -> Instant {
+        Instant::from_unix_ms(self.settings.adoption.as_ref().map_or(0, |adoption| adoption.after_ms))
+    }
+
+    /// The instants before this one have left Hudi's active timeline.
+    pub fn archived_before(&self) -> Instant {
+        self.archive.as_ref().map_or(Instant::EARLIEST, |archive| archive.before)
+    }
+
+    pub fn is_planned(&self, group: &str) -> bool {
+        self.plans.values().any(|plan| plan.slices.iter().any(|slice| slice.group == group))
+    }
+
+    /// The instant of the newest commit or pending plan.
+    pub fn last_instant(&self) -> Instant {
+        let bases = self.slices.values().map(|slice| slice.base.instant);
+        bases.chain(self.plans.keys().copied()).fold(self.last_commit, Instant::max)
+    }
+}
+
+fn set<T>(named: &mut BTreeMap<String, T>, name: &str, to: Option<T>) {
+    named.remove(name);
+    named.extend(to.map(|value| (name.into(), value)));
+}
+
+fn forget(files: &mut Vec<Arc<DataFile>>, before: Instant) {
+    let old = files.partition_point(|file| file.instant < before);
+    files.drain(..old.min(files.len().saturating_sub(REMEMBERED_FILES)));
+}

@@ -1,0 +1,92 @@
+//! One try at a commit. It has an instant of its own: stock readers merge any file that bears a committed instant, so
+//! files of a failed try must never share one with a later try.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use futures::future;
+use varved_core::env::lock;
+use varved_core::{Error, Instant, Result};
+
+use crate::hudi::metadata;
+use crate::hudi::timeline::Action;
+use crate::ledger::{Change, Commit};
+use crate::table::Table;
+use crate::table::state::State;
+
+pub struct Attempt {
+    pub instant: Instant,
+    action: Action,
+    /// Every path that a put may have been sent to.
+    paths: Mutex<Vec<String>>,
+    /// Whether an entry that commits it may have been sent.
+    is_proposed: AtomicBool,
+    has_committed: AtomicBool,
+}
+
+impl Attempt {
+    pub fn new(instant: Instant, action: Action) -> Self {
+        Self { instant, action, paths: Mutex::default(), is_proposed: false.into(), has_committed: false.into() }
+    }
+
+    /// Whether a rollback found that it had.
+    pub fn has_committed(&self) -> bool {
+        self.has_committed.load(Ordering::Relaxed)
+    }
+
+    /// Notes a path before it is written to.
+    pub fn path(&self, path: String) -> String {
+        lock(&self.paths).push(path.clone());
+        path
+    }
+
+    /// The pending files are how a later writer learns that there is something to roll back.
+    pub async fn mark_pending(&self, table: &Table) -> Result<()> {
+        let request = if self.action == Action::ReplaceCommit { metadata::requested_replace() } else { Vec::new() };
+        let (requested, inflight) = (self.action.requested(self.instant), self.action.inflight(self.instant));
+        let (first, second) =
+            future::join(table.storage().put(&requested, request), table.storage().put(&inflight, Vec::new())).await;
+        first.and(second)
+    }
+
+    /// Commits, unless the table has changed under the work since `based_on`.
+    pub async fn decide(&self, table: &Table, based_on: &State, commit: Commit) -> Result<()> {
+        self.is_proposed.store(true, Ordering::Relaxed);
+        let instant = self.instant;
+        let propose = |state: &State| {
+            if state.aborted.contains(&instant) {
+                return Err(Error::conflict(format!("another writer rolled back instant {instant}")));
+            }
+            state.admits(based_on)?;
+            let completed = state.latest.max(instant).next(table.env().clock.now_ms());
+            Ok(Some(Change::Commit(Arc::new(Commit { instant, completed, ..commit.clone() }))))
+        };
+        table.decide(propose).await.map(drop)
+    }
+
+    /// Removes the attempt, unless the ledger says that it committed after all.
+    pub async fn roll_back(&self, table: &Table) -> Result<()> {
+        // On a full disk, the abort's entry needs the room that these files take.
+        if !self.is_proposed.load(Ordering::Relaxed) {
+            self.delete_files(table).await?;
+        }
+        if table.abort(self.instant).await? {
+            self.delete(table).await?;
+        } else {
+            self.has_committed.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Deletes its files, and then those that mark it as pending.
+    pub async fn delete(&self, table: &Table) -> Result<()> {
+        self.delete_files(table).await?;
+        table.storage().delete(&self.action.inflight(self.instant)).await?;
+        table.storage().delete(&self.action.requested(self.instant)).await
+    }
+
+    async fn delete_files(&self, table: &Table) -> Result<()> {
+        let paths = lock(&self.paths).clone();
+        table.storage().delete_all(paths).await
+    }
+}

@@ -1,0 +1,112 @@
+//! What can be judged only once every partition has been read far enough, and the answers to what the table then asks.
+
+use std::sync::Arc;
+
+use varved_core::changes::{Event, Op};
+use varved_core::config::{LargeNulls, Snapshots};
+use varved_core::{DeadLetter, Error, Result};
+
+use super::{Committed, Writer, snapshots};
+use crate::hudi::timeline::Action;
+use crate::ledger::{Commit, Cursor, Seen};
+use crate::table::layout;
+use crate::table::state::State;
+
+/// The ledger holds the updates that await a delete, so only this many do.
+const MOST_AWAITING: usize = 10_000;
+
+/// What the source holds, where its messages cannot show that.
+#[derive(Debug, Clone, Copy)]
+pub enum Answer {
+    Snapshot(Snapshots),
+    LargeNulls(LargeNulls),
+}
+
+/// Whether the table needs to hear when its topic has been read to the end.
+pub fn awaits_end_of_topic(seen: &Seen) -> bool {
+    !seen.awaiting.is_empty() || snapshots::unsettled(seen).is_some()
+}
+
+impl Writer {
+    /// Judges what is open. `drained` is what the table had seen when every partition was last found at its end.
+    pub async fn review(&mut self, drained: Option<&Seen>, done: &mut Committed) -> Result<()> {
+        let seen = self.table.state().cursor.seen();
+        let ended = |seen: &Seen| seen.snapshots.as_ref().and_then(|snapshots| snapshots.ended.clone());
+        let is_snapshot_read = snapshots::unsettled(&seen).is_some()
+            && (snapshots::is_in_doubt(&seen)
+                || drained.is_some_and(|drained| ended(drained) == ended(&seen))
+                || (!self.origin.starts.is_empty() && snapshots::is_passed(&seen, self.origin.starts.keys())));
+        let is_overdue = |hash: &&u64| {
+            seen.awaiting.len() > MOST_AWAITING || drained.is_some_and(|drained| drained.awaiting.contains_key(hash))
+        };
+        let overdue: Vec<u64> = seen.awaiting.keys().filter(is_overdue).copied().collect();
+        if overdue.is_empty() && !is_snapshot_read {
+            return Ok(());
+        }
+        if !overdue.is_empty() {
+            let state = self.settle().await?;
+            self.refuse_awaiting(&state, &overdue, done).await?;
+        }
+        let mut settled = Ok(0);
+        if is_snapshot_read {
+            let state = self.settle().await?;
+            // The setting cannot say that each snapshot is of all shards, and the rows of the others would be deleted.
+            let answer = state
+                .settings
+                .snapshots
+                .filter(|&answer| answer != Snapshots::Whole || !snapshots::mixes_shards(&state));
+            settled = self.settle_snapshot(&state, answer).await;
+        }
+        self.turn.end(&self.table).await?;
+        settled.map(drop)
+    }
+
+    /// Makes dead letters of updates that had no document, since no delete has come to explain them.
+    async fn refuse_awaiting(&mut self, state: &State, keys: &[u64], done: &mut Committed) -> Result<()> {
+        let reason =
+            "it writes a row, but its `after` is null; the connector needs `capture.mode=change_streams_update_full`";
+        let mut seen = Seen::clone(&state.cursor.seen());
+        let records = keys.iter().filter_map(|key| seen.awaiting.remove(key));
+        let refuse = |(partition, offset)| {
+            Event::new(partition, offset, Op::Refused).letter(&state.settings.topic, reason.into())
+        };
+        let mut letters: Vec<DeadLetter> = records.map(refuse).collect();
+        letters.sort_by_key(|letter| (letter.partition, letter.offset));
+
+        let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
+        let path = attempt.path(layout::dead_letters(attempt.instant, 0));
+        let dead_letters = self.table.write_dead_letters(&letters, attempt.instant, path).await?;
+        let cursor = Cursor { seen: Some(Arc::new(seen)), ..state.cursor.clone() };
+        self.decide(state, Commit { cursor, dead_letters, ..Commit::default() }).await?;
+        done.add_dead_letters(&letters);
+        Ok(())
+    }
+
+    /// Records an answer, and acts on it. Returns how many rows a snapshot lacked.
+    pub async fn answer(&mut self, answer: Answer) -> Result<u64> {
+        let state = self.settle().await?;
+        let seen = state.cursor.seen();
+        match answer {
+            Answer::Snapshot(answer) if snapshots::is_in_doubt(&seen) => {
+                self.settle_snapshot(&state, Some(answer)).await
+            }
+            Answer::Snapshot(_) => {
+                Err(Error::input("the table has not stopped at a snapshot, so there is none to answer for"))
+            }
+            Answer::LargeNulls(_) if !state.schema.is_defined() => {
+                Err(Error::input("the table has no columns yet; set `large_nulls` in its config instead"))
+            }
+            Answer::LargeNulls(answer) => {
+                let seen = Seen { large_nulls: Some(answer), ..super::observe::seen_by(&state) };
+                self.commit_cursor(&state, Cursor { seen: Some(Arc::new(seen)), ..state.cursor.clone() }).await?;
+                Ok(0)
+            }
+        }
+    }
+
+    /// Makes a commit that changes no row.
+    pub(super) async fn commit_cursor(&mut self, state: &State, cursor: Cursor) -> Result<()> {
+        self.begin(state, Action::of_writes(&state.settings)).await?;
+        self.decide(state, Commit { cursor, ..Commit::default() }).await
+    }
+}

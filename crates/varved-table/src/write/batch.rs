@@ -1,0 +1,246 @@
+//! The rows of one commit. They stay in the arrays that they were decoded into, and are passed around as places,
+//! until each file gathers its own.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
+use arrow::buffer::OffsetBuffer;
+use arrow::compute::interleave;
+use foldhash::{HashMap, HashSet};
+use varved_core::changes::{Changes, Event, Note, Op, batch_bytes, write_seqno};
+use varved_core::key::{self, KeyCodec, Sortable};
+use varved_core::position::Position;
+use varved_core::schema::{Schema, arrow_schema, conform, meta};
+use varved_core::{Instant, Result};
+
+use crate::rows::{KeySet, Keyed, constant};
+
+/// A row's place. Places order as the records were read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct At {
+    part: u32,
+    row: u32,
+}
+
+/// Cells that are taken from another row: by row, a column and the row that has its value.
+pub type Fills = HashMap<At, Vec<(usize, At)>>;
+
+/// The row that has the value of a cell.
+pub fn source_of(fills: &Fills, at: At, column: usize) -> At {
+    let filled = fills.get(&at).and_then(|fills| fills.iter().find(|(filled, _)| *filled == column));
+    filled.map_or(at, |&(_, source)| source)
+}
+
+pub struct Batch {
+    pub schema: Arc<Schema>,
+    /// The records, and after them the rows that they imply or that were looked up.
+    parts: Vec<Changes>,
+    record_parts: usize,
+    /// The parts that hold the delete of a key that an update gave up.
+    former_key_parts: HashSet<u32>,
+    /// By record: the rows that its note has.
+    former_keys: HashMap<At, At>,
+    old_rows: HashMap<At, At>,
+    pub fills: Fills,
+}
+
+impl Batch {
+    pub fn new(schema: Arc<Schema>, parts: Vec<Changes>) -> Self {
+        Self {
+            schema,
+            record_parts: parts.len(),
+            former_key_parts: HashSet::default(),
+            parts,
+            former_keys: HashMap::default(),
+            old_rows: HashMap::default(),
+            fills: HashMap::default(),
+        }
+    }
+
+    /// Gives every part the batch's schema, and adds the rows that the records' notes have.
+    pub fn conform(&mut self) -> Result<()> {
+        let parts = std::mem::take(&mut self.parts).into_iter();
+        self.parts = parts.map(|part| part.conformed(&self.schema)).collect::<Result<_>>()?;
+        let noted: Vec<(At, Arc<Note>)> =
+            self.records().filter_map(|at| Some((at, self.event(at).note.clone()?))).collect();
+        for (record, note) in noted {
+            if let Some(delete) = &note.former_key {
+                self.add_former_key(record, &delete.rows);
+            }
+            if let Some(old_row) = note.old_row.as_ref().and_then(|old| self.add_delete(record, &old.rows)) {
+                self.old_rows.insert(record, old_row);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes an update delete the key that its row had before. `key` is one row, of the key's columns.
+    pub fn add_former_key(&mut self, update: At, key: &RecordBatch) {
+        if let Some(delete) = self.add_delete(update, key) {
+            self.former_keys.insert(update, delete);
+            self.former_key_parts.insert(delete.part);
+        }
+    }
+
+    /// Adds a delete with a record's coordinates. A row that the schema cannot hold is left out, since it is no stored row.
+    fn add_delete(&mut self, record: At, row: &RecordBatch) -> Option<At> {
+        let (part, at) = self.locate(record);
+        let event =
+            Event { gives_up_key: true, ..Event::new(part.events[at].partition, part.events[at].offset, Op::Delete) };
+        let row = conform(row, &arrow_schema(&self.schema.columns)).ok()?;
+        let delete = Changes::new(self.schema.clone(), true, vec![event], row, part.positions.slice(at, 1)).ok()?;
+        delete.key_hash(0)?;
+        self.add_stored(delete).next()
+    }
+
+    pub fn record_parts(&self) -> &[Changes] {
+        &self.parts[..self.record_parts]
+    }
+
+    /// The delete of the key that an update gave up.
+    pub fn former_key(&self, update: At) -> Option<At> {
+        self.former_keys.get(&update).copied()
+    }
+
+    /// The row that a delete says it removes.
+    pub fn old_row(&self, delete: At) -> Option<At> {
+        self.old_rows.get(&delete).copied()
+    }
+
+    /// The places of the records, in the order of reading.
+    pub fn records(&self) -> impl Iterator<Item = At> {
+        (0..self.record_parts).flat_map(|part| places(part, self.parts[part].len()))
+    }
+
+    /// Adds stored rows, and returns their places.
+    pub fn add_stored(&mut self, stored: Changes) -> impl Iterator<Item = At> + use<> {
+        let rows = stored.len();
+        self.parts.push(stored);
+        places(self.parts.len() - 1, rows)
+    }
+
+    /// Adds a copy of a row, as if it were from another partition.
+    pub fn add_copy(&mut self, at: At, partition: i32) -> At {
+        let (part, row) = self.locate(at);
+        let mut copy = part.slice(row, row + 1);
+        copy.events[0].partition = partition;
+        self.parts.push(copy);
+        At { part: self.parts.len() as u32 - 1, row: 0 }
+    }
+
+    /// Whether it is new with this commit: a record, or the delete that one implies.
+    pub fn is_change(&self, at: At) -> bool {
+        self.is_record(at) || self.former_key_parts.contains(&at.part)
+    }
+
+    pub fn is_record(&self, at: At) -> bool {
+        (at.part as usize) < self.record_parts
+    }
+
+    pub fn locate(&self, at: At) -> (&Changes, usize) {
+        (&self.parts[at.part as usize], at.row as usize)
+    }
+
+    pub fn event(&self, at: At) -> &Event {
+        let (part, row) = self.locate(at);
+        &part.events[row]
+    }
+
+    pub fn sort_key(&self, at: At) -> &[u8] {
+        let (part, row) = self.locate(at);
+        part.sort_keys.value(row)
+    }
+
+    pub fn record_key(&self, at: At) -> &str {
+        let (part, row) = self.locate(at);
+        part.record_keys.value(row)
+    }
+
+    pub fn position(&self, at: At) -> Option<&str> {
+        let (part, row) = self.locate(at);
+        part.position(row)
+    }
+
+    /// Kafka's timestamp, for a row that has no position.
+    pub fn kafka_ms(&self, at: At) -> Option<i64> {
+        let (part, row) = self.locate(at);
+        Position::parse(part.position_or_kafka_time(row)?).kafka_ms
+    }
+
+    /// The keys of rows that are in key order.
+    pub fn key_set(&self, rows: &[At]) -> KeySet {
+        KeySet::from_sorted(rows.iter().map(|&at| (self.sort_key(at), key::hash(self.record_key(at)))))
+    }
+
+    pub fn cell(&self, at: At, column: usize) -> (&dyn Array, usize) {
+        let (part, row) = self.locate(source_of(&self.fills, at, column));
+        (part.rows.column(column), row)
+    }
+
+    pub fn value(&self, at: At, column: usize) -> Option<Sortable<'_>> {
+        let (array, row) = self.cell(at, column);
+        Sortable::of(&self.schema.columns[column].kind, array, row)
+    }
+
+    /// About what one row takes in memory. With fills, it is nearer to what the stored rows take.
+    pub fn row_bytes(&self) -> usize {
+        let mean = |parts: &[Changes]| {
+            parts.iter().map(|part| batch_bytes(&part.rows)).sum::<usize>()
+                / parts.iter().map(Changes::len).sum::<usize>().max(1)
+        };
+        let (records, stored) = self.parts.split_at(self.record_parts);
+        mean(records).max(mean(stored)).max(1)
+    }
+
+    /// Builds stored rows. Of each pair, the first gives the offset and position, and the second the values.
+    pub fn gather(&self, rows: &[(At, At)], instant: Instant, partition: &str, file_name: &str) -> Result<Keyed> {
+        let pair = |at: At| (at.part as usize, at.row as usize);
+        let take = |of: &dyn Fn(&Changes) -> &dyn Array, places: &[(usize, usize)]| {
+            interleave(&self.parts.iter().map(of).collect::<Vec<_>>(), places)
+        };
+        let records: Vec<(usize, usize)> = rows.iter().map(|&(record, _)| pair(record)).collect();
+        let values: Vec<(usize, usize)> = rows.iter().map(|&(_, values)| pair(values)).collect();
+        let mut own = Vec::new();
+        for column in 0..self.schema.columns.len() {
+            let filled: Vec<(usize, usize)>;
+            let places = if self.fills.is_empty() {
+                &values
+            } else {
+                filled = rows.iter().map(|&(_, values)| pair(source_of(&self.fills, values, column))).collect();
+                &filled
+            };
+            own.push(take(&|part| part.rows.column(column), places)?);
+        }
+
+        let codec = KeyCodec::new(&self.schema)?;
+        let instant = instant.to_string();
+        let mut columns = vec![
+            constant(&instant, rows.len()),
+            self.seqnos(rows, &instant)?,
+            Arc::new(codec.record_keys(&own, rows.len())),
+            constant(partition, rows.len()),
+            constant(file_name, rows.len()),
+            take(&|part| &part.positions, &records)?,
+        ];
+        debug_assert!(columns.len() == meta::COUNT && columns[meta::RECORD_KEY].as_string::<i32>().null_count() == 0);
+        let keys = codec.sort_keys(&own, rows.len());
+        columns.extend(own);
+        Ok(Keyed { keys, rows: RecordBatch::try_new(arrow_schema(&self.schema.stored_columns()), columns)? })
+    }
+
+    fn seqnos(&self, rows: &[(At, At)], instant: &str) -> Result<ArrayRef> {
+        let mut text = Vec::with_capacity(rows.len() * 32);
+        let coordinates: Vec<(i32, i64)> =
+            rows.iter().map(|&(at, _)| self.event(at)).map(|event| (event.partition, event.offset)).collect();
+        let offsets = OffsetBuffer::from_lengths(coordinates.into_iter().map(|(partition, offset)| {
+            let start = text.len();
+            write_seqno(&mut text, instant, partition, offset);
+            text.len() - start
+        }));
+        Ok(Arc::new(StringArray::try_new(offsets, text.into(), None)?))
+    }
+}
+
+fn places(part: usize, rows: usize) -> impl Iterator<Item = At> {
+    (0..rows as u32).map(move |row| At { part: part as u32, row })
+}

@@ -1,0 +1,120 @@
+//! Knowing a record that a rollup has already counted.
+//!
+//! Debezium delivers at least once: after a crash it sends its last records again, at new offsets. An upsert can bear
+//! that, and a sum cannot. A position alone does not tell, since the rows of a snapshot or a `COPY` share one. So each
+//! commit of a rollup stores a fingerprint of every record: its Kafka key, its position and its values.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use varved_core::Result;
+use varved_core::changes::Op;
+use varved_core::position::{Chronology, Position};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::attempt::Attempt;
+use super::batch::{At, Batch};
+use crate::index;
+use crate::ledger::{Counted, DataFile};
+use crate::storage::Upload;
+use crate::table::state::State;
+use crate::table::{Table, layout};
+
+/// The sorted fingerprints of one commit.
+pub type Fingerprints = Arc<Vec<u64>>;
+
+/// The fingerprints of the commits that reach as far as the earliest of these records.
+pub async fn load(table: &Table, state: &State, chronology: &Chronology, batch: &Batch) -> Result<Vec<Fingerprints>> {
+    if state.counted.is_empty() {
+        return Ok(Vec::new());
+    }
+    let positions = batch.records().filter_map(|at| batch.position(at));
+    let Some(earliest) = extreme(chronology, positions, Ordering::Less) else { return Ok(Vec::new()) };
+    let mut loaded = Vec::new();
+    for counted in state.counted.iter().filter(|counted| !chronology.precedes(Some(&counted.furthest), Some(earliest)))
+    {
+        loaded.push(fingerprints_in(table, state, &counted.file).await?);
+    }
+    Ok(loaded)
+}
+
+fn extreme<'a>(chronology: &Chronology, positions: impl Iterator<Item = &'a str>, side: Ordering) -> Option<&'a str> {
+    let further = |a, b| if chronology.compare(b, a) == Some(side) { b } else { a };
+    positions.map(Position::parse).reduce(further).map(|position| position.text)
+}
+
+async fn fingerprints_in(table: &Table, state: &State, file: &DataFile) -> Result<Fingerprints> {
+    let name = format!("{}/{}", state.id, file.path());
+    if let Some(cached) = table.env().memory.cache.get(&name) {
+        return Ok(cached);
+    }
+    let bytes = table.open_file(&file.stored, 0).whole().await?;
+    let fingerprints: Fingerprints = Arc::new(bytes.as_chunks().0.iter().map(|one| u64::from_le_bytes(*one)).collect());
+    table.env().memory.cache.insert(name, fingerprints.clone(), bytes.len());
+    Ok(fingerprints)
+}
+
+/// A commit's records, sorted into those that count and those that were sent again.
+#[derive(Default)]
+pub struct Tally {
+    pub first_times: Vec<(At, u64)>,
+    pub repeats: HashSet<At>,
+}
+
+impl Tally {
+    pub fn of(batch: &Batch, earlier: &[Fingerprints]) -> Self {
+        let mut tally = Self::default();
+        let mut in_batch = HashSet::default();
+        let mut buffer = Vec::new();
+        for at in batch.records() {
+            let Some(fingerprint) = fingerprint(batch, at, &mut buffer) else { continue };
+            if in_batch.insert(fingerprint) && !earlier.iter().any(|sorted| index::contains(sorted, fingerprint)) {
+                tally.first_times.push((at, fingerprint));
+            } else {
+                tally.repeats.insert(at);
+            }
+        }
+        tally
+    }
+}
+
+/// `None` for a record that nothing tells from its twin.
+fn fingerprint(batch: &Batch, at: At, buffer: &mut Vec<u8>) -> Option<u64> {
+    let event = batch.event(at);
+    let position = batch.position(at).filter(|_| matches!(event.op, Op::Upsert | Op::Delete))?;
+    // A time alone does not tell a record that is sent again from an equal one of the same millisecond.
+    if Position::parse(position).place.is_empty() {
+        return None;
+    }
+    // A table with no key may hold equal rows, and its snapshot gives them all one position.
+    if event.snapshot.is_some() && event.key_fingerprint == 0 {
+        return None;
+    }
+    buffer.clear();
+    buffer.push(u8::from(event.op == Op::Delete));
+    buffer.extend(event.key_fingerprint.to_le_bytes());
+    buffer.extend(position.as_bytes());
+    for value in (0..batch.schema.columns.len()).filter_map(|column| batch.value(at, column)) {
+        value.write(buffer);
+    }
+    Some(xxh3_64(buffer))
+}
+
+/// Stores the fingerprints of the records that a commit counts, if there are any.
+pub async fn store(
+    table: &Table,
+    attempt: &Attempt,
+    chronology: &Chronology,
+    batch: &Batch,
+    records: &[(At, u64)],
+) -> Result<Option<Counted>> {
+    let positions = records.iter().filter_map(|&(at, _)| batch.position(at));
+    let Some(furthest) = extreme(chronology, positions, Ordering::Greater) else { return Ok(None) };
+    let mut fingerprints: Vec<u64> = records.iter().map(|&(_, fingerprint)| fingerprint).collect();
+    fingerprints.sort_unstable();
+    let mut upload = Upload::new(table.storage().clone(), attempt.path(layout::counted(attempt.instant)));
+    upload.write(fingerprints.iter().flat_map(|one| one.to_le_bytes()).collect::<Vec<u8>>()).await?;
+    let file = DataFile::new(attempt.instant, upload.finish().await?, records.len() as u64);
+    Ok(Some(Counted { file: Arc::new(file), furthest: furthest.into() }))
+}

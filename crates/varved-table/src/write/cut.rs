@@ -1,0 +1,214 @@
+//! Choosing the changes of the next commit, and the schema that holds them.
+//!
+//! What comes before a record that stops the table is committed first, so the table stops exactly at that record.
+
+use std::sync::Arc;
+
+use varved_core::changes::{Changes, Event, Op};
+use varved_core::config::OnBadRecord;
+use varved_core::error::Remedy;
+use varved_core::schema::{Growth, Schema};
+use varved_core::{DeadLetter, Error, Result};
+
+use super::check::{check_records, check_settings};
+use crate::evolution::{Adapter, Follower, Span};
+use crate::table::state::State;
+
+/// What one run takes for each of the table's columns, and what one of its rows takes for a column that it lacks.
+const ARRAY_BYTES: usize = 24;
+const NULL_BYTES: usize = 8;
+
+pub struct Cut {
+    /// Under the table's names and keys.
+    pub parts: Vec<Changes>,
+    pub schema: Arc<Schema>,
+    /// The position of the newest record whose shape the schema has followed.
+    pub schema_position: Option<String>,
+    /// A truncate commits alone, as the first record of the only part.
+    pub is_truncate: bool,
+    /// Whether nothing was left for a later commit.
+    pub is_whole: bool,
+    /// The parts' records, and the cells that those came with.
+    pub(super) rows: usize,
+    pub(super) sent_cells: usize,
+    /// As in [`Seen`](crate::ledger::Seen), with these parts.
+    pub(super) source_table: Option<u32>,
+    pub(super) is_routed: bool,
+    /// About how many rows the table has before the parts.
+    pub(super) stored_rows: u64,
+}
+
+pub fn stopped_by(letter: &DeadLetter) -> Error {
+    let skip = Remedy::skip_record(letter.partition, letter.offset);
+    let message =
+        format!("{}; set `on_bad_record = \"dead-letter\"` to go on, or skip it with {skip}", letter.describe());
+    Error::input(message).with_remedies([skip])
+}
+
+impl Cut {
+    fn empty(state: &State) -> Self {
+        let seen = state.cursor.seen();
+        Self {
+            parts: Vec::new(),
+            schema: state.schema.clone(),
+            schema_position: state.cursor.schema_position.clone(),
+            is_truncate: false,
+            is_whole: false,
+            rows: 0,
+            sent_cells: 0,
+            source_table: seen.source_table,
+            is_routed: seen.is_routed,
+            stored_rows: state.slices.values().map(|slice| slice.estimated_rows()).sum(),
+        }
+    }
+
+    /// The longest start of the changes that one commit can take. The old rows that it reads must fit `memory_bytes`.
+    pub fn of(state: &State, pending: &[Changes], max_records: usize, memory_bytes: usize) -> Result<Self> {
+        let mut cut = Self::empty(state);
+        let mut lookups_left = (memory_bytes / stored_row_bytes(state)).max(1);
+        let mut records_left = max_records;
+        let looks_up_all = state.settings.reads_stored_rows() || !state.cursor.settles_at.is_empty();
+        let stops = state.settings.on_bad_record == OnBadRecord::Stop;
+        for part in pending {
+            if records_left == 0 || cut.padding_bytes() > memory_bytes {
+                return cut.adapted(state);
+            }
+            let end = part.events.iter().position(|event| {
+                let looks_up = looks_up_all || event.needs_old_row();
+                let is_over_budget = records_left == 0 || (looks_up && lookups_left == 0);
+                records_left = records_left.saturating_sub(1);
+                lookups_left = lookups_left.saturating_sub(looks_up.into());
+                is_over_budget || event.op == Op::Truncate || (stops && event.op == Op::Refused)
+            });
+            let taken = match end {
+                None => part.clone(),
+                Some(0) if !cut.parts.is_empty() => return cut.adapted(state),
+                Some(0) => {
+                    if let Some(note) = &part.events[0].note {
+                        return Err(stopped_by(&note.letter));
+                    }
+                    return Ok(Self { parts: vec![part.clone()], is_truncate: true, ..cut });
+                }
+                Some(end) => part.slice(0, end),
+            };
+            cut.note_source_tables(&taken);
+            match cut.step_for(state, &taken) {
+                Err(error) if cut.parts.is_empty() => return Err(error),
+                Ok(step) if cut.parts.is_empty() || !cut.is_interrupted_by(&step.schema) => cut.push(taken, step),
+                _ => return cut.adapted(state),
+            }
+            if end.is_some() {
+                return cut.adapted(state);
+            }
+        }
+        Self { is_whole: true, ..cut }.adapted(state)
+    }
+
+    /// All of the changes, among which there is no truncate.
+    pub fn whole(state: &State, records: &[Changes]) -> Result<Self> {
+        let mut cut = Self::empty(state);
+        for part in records {
+            cut.note_source_tables(part);
+            let step = cut.step_for(state, part)?;
+            cut.push(part.clone(), step);
+        }
+        Self { is_whole: true, ..cut }.adapted(state)
+    }
+
+    /// Notes whether the topic has the records of several source tables.
+    fn note_source_tables(&mut self, part: &Changes) {
+        for table in part.events.iter().map(|event| event.source_table).filter(|&table| table != 0) {
+            self.is_routed |= *self.source_table.get_or_insert(table) != table;
+        }
+    }
+
+    /// The schema and its position after one more part.
+    fn step_for(&self, state: &State, part: &Changes) -> Result<Step> {
+        let mut step = Step { schema: self.schema.clone(), position: self.schema_position.clone() };
+        if !part.schema.is_defined() || !(part.has_row_shape || self.schema.is_defined()) {
+            return Ok(step);
+        }
+        let span = Span::of(part, self.is_routed);
+        let grown = self.grown_by(state, part, &span).map_err(|error| {
+            let is_row = |event: &&Event| !matches!(event.op, Op::Refused | Op::Skip);
+            let first = part.events.iter().find(is_row).or(part.events.first());
+            match first {
+                Some(first) => error.within(format!("partition {} offset {}", first.partition, first.offset)),
+                None => error,
+            }
+        })?;
+        if let Some(grown) = grown {
+            step.schema = Arc::new(grown);
+        }
+        if span.leads(step.position.as_deref()) {
+            step.position = span.latest.map(String::from);
+        }
+        Ok(step)
+    }
+
+    /// `None` if the schema stays as it is.
+    fn grown_by(&self, state: &State, part: &Changes, span: &Span) -> Result<Option<Schema>> {
+        let settings = &state.settings;
+        check_records(settings, &self.schema, part)?;
+        let mut follower = Follower::new(settings, &self.schema, self.schema_position.as_deref(), span);
+        follower.has_rows = !state.slices.is_empty() || self.parts.iter().any(|part| part.has_row_shape);
+        // Partitions are not read in step, and rolled back inserts use up numbers too.
+        let most_rows = self.stored_rows + self.rows as u64;
+        follower.older_rows = self.stored_rows / 2..=most_rows + most_rows / 3;
+        let Some(followed) = follower.follow_columns(part)? else { return Ok(None) };
+        let [stored, incoming] = super::rollup::agreed(settings, &follower.schema, &followed.schema);
+        follower.schema = stored;
+        let grown = follower.follow_types(&incoming)?;
+        if grown == *self.schema {
+            return Ok(None);
+        }
+        check_settings(settings, &self.schema, &grown, &part.excluded)?;
+        Ok(Some(grown))
+    }
+
+    /// Whether the parts so far must be stored before the rewrite for this schema, which gives their rows a new meaning.
+    fn is_interrupted_by(&self, grown: &Schema) -> bool {
+        self.schema.is_defined()
+            && grown.lineage != self.schema.lineage
+            && self.schema.growth_to(grown) == Growth::Rewrite
+    }
+
+    fn push(&mut self, part: Changes, step: Step) {
+        self.sent_cells += part.len() * part.schema.columns.len();
+        self.rows += part.len();
+        self.parts.push(part);
+        self.schema = step.schema;
+        self.schema_position = step.position;
+    }
+
+    /// The memory that the parts gain by taking the table's shape. Narrow records in a wide table gain far more than they had.
+    fn padding_bytes(&self) -> usize {
+        let columns = self.schema.columns.len();
+        self.parts.len() * columns * ARRAY_BYTES + (self.rows * columns).saturating_sub(self.sent_cells) * NULL_BYTES
+    }
+
+    fn adapted(mut self, state: &State) -> Result<Self> {
+        let adapter = Adapter::new(&self.schema, &state.settings.topic);
+        for part in &mut self.parts {
+            adapter.adapt(part, self.is_routed)?;
+        }
+        Ok(self)
+    }
+}
+
+/// What a part makes of a cut's schema, and of its position.
+struct Step {
+    schema: Arc<Schema>,
+    position: Option<String>,
+}
+
+/// About what one stored row takes in memory.
+pub fn stored_row_bytes(state: &State) -> usize {
+    const COMPRESSION: u64 = 3;
+    let (mut bytes, mut rows) = (0, 1);
+    for file in state.slices.values().flat_map(|slice| slice.files()) {
+        bytes += file.stored.size * if file.is_base() { COMPRESSION } else { 1 };
+        rows += file.rows;
+    }
+    (bytes / rows).max(1) as usize
+}

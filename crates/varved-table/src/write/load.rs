@@ -1,0 +1,130 @@
+//! Commits of rows that come from no topic.
+
+use std::sync::Arc;
+
+use varved_core::changes::Changes;
+use varved_core::schema::Schema;
+use varved_core::{Error, Instant, Result};
+
+use super::cut::{Cut, stored_row_bytes};
+use super::resolve::Rules;
+use super::{Committed, Writer};
+use crate::ledger::Derivation;
+use crate::table::{Table, Transaction};
+
+/// The commits of a batch that is larger than one, which readers see all at once or not at all.
+pub struct BatchTransaction {
+    transaction: Transaction,
+    /// Its commits wait for [`Self::finish`].
+    pub writer: Writer,
+}
+
+impl BatchTransaction {
+    /// Commits what was written, or rolls it back if the writing failed.
+    pub async fn finish(mut self, written: Result<()>) -> Result<()> {
+        if let Err(error) = written {
+            // Any later writer clears up what these cannot.
+            if let Err(cause) = self.writer.step_back().await.and(self.transaction.abort().await) {
+                tracing::debug!("{cause}");
+            }
+            return Err(error);
+        }
+        let Err(error) = self.transaction.commit().await else { return Ok(()) };
+        match self.transaction.abort().await {
+            Ok(true) => Err(error),
+            Ok(false) => Ok(()),
+            Err(_) => Err(Error::unavailable(format!("it is unknown whether the rows were committed: {error}"))),
+        }
+    }
+}
+
+impl Table {
+    /// The memory to set aside for each stored row that a commit of this size reads. None, if all of them fit.
+    pub fn lookup_bytes(&self, commit_bytes: usize) -> usize {
+        let state = self.state();
+        let row_bytes = stored_row_bytes(&state);
+        let rows: u64 = state.slices.values().flat_map(|slice| slice.files()).map(|file| file.rows).sum();
+        if rows as usize * row_bytes < commit_bytes / 2 { 0 } else { row_bytes }
+    }
+}
+
+impl Writer {
+    /// Other writers of the table wait for its end. A table that has no columns yet gets those of `first_rows`.
+    pub async fn begin_transaction(&mut self, first_rows: &[Changes]) -> Result<BatchTransaction> {
+        // Spark would take a killed transaction's files as committed, were they older than the table's first commit.
+        while !self.table.state().schema.is_defined() {
+            let defined = self.define_for(first_rows).await;
+            self.conclude(defined).await.transpose()?;
+        }
+        self.step_back().await?;
+        let mut transaction = Transaction::default();
+        let staged = transaction.join(&self.table, true).await?;
+        Ok(BatchTransaction { transaction, writer: Self::for_batches(&staged) })
+    }
+
+    async fn define_for(&mut self, rows: &[Changes]) -> Result<()> {
+        let state = self.settle().await?;
+        self.reshape(&state, &Cut::whole(&state, rows)?).await.map(drop)
+    }
+
+    /// After a failure it may be called again with the same rows, and they are still committed once.
+    pub async fn load(&mut self, rows: &[Changes]) -> Result<()> {
+        loop {
+            let state = self.settle().await?;
+            if self.doubtful_load.take().is_some_and(|attempt| attempt.has_committed()) {
+                return Ok(());
+            }
+            if self.is_overtaken_by_seek() {
+                return Err(Error::input(
+                    "an `alter`, a `restore`, a `seek` or a move changed the table meanwhile; run this again",
+                ));
+            }
+            let cut = Cut::whole(&state, rows)?;
+            if !self.reshape(&state, &cut).await? {
+                let result = self.commit_rows(&state, cut, Rules::Batch(None), &mut Committed::default()).await;
+                self.doubtful_load = self.unfinished.clone();
+                return result.map(drop);
+            }
+        }
+    }
+
+    /// Takes columns out of a derived table, and out of its files, so that their names are free again.
+    pub async fn shrink_to(&mut self, schema: Schema) -> Result<()> {
+        let state = self.settle().await?;
+        if schema == *state.schema {
+            return Ok(());
+        }
+        let mut replacement = self.begin_replacement(&state, &Arc::new(schema)).await?;
+        replacement.commit.cursor.derived = None;
+        replacement.rewrite_all().await?;
+        self.replace(replacement).await
+    }
+
+    /// Gives a derived table a grown schema.
+    pub async fn grow_to(&mut self, schema: &Arc<Schema>) -> Result<()> {
+        loop {
+            let state = self.settle().await?;
+            let grown = Arc::new(state.schema.grown_to(schema, false)?);
+            if grown == state.schema {
+                return Ok(());
+            }
+            super::check_settings(&state.settings, &state.schema, &grown, &[])?;
+            let cut = Cut { schema: grown, ..Cut::whole(&state, &[])? };
+            if !self.reshape(&state, &cut).await? {
+                self.commit_rows(&state, cut, Rules::Batch(None), &mut Committed::default()).await?;
+            }
+        }
+    }
+
+    /// Commits a derived table's changes, unless it is no longer as the commit `after` left it. Returns the new commit.
+    pub async fn derive(&mut self, rows: &[Changes], after: Instant, from: Option<Derivation>) -> Result<Instant> {
+        let (state, mut done) = (self.settle().await?, Committed::default());
+        if state.last_commit != after {
+            return Err(Error::conflict("another commit came first"));
+        }
+        let began = tokio::time::Instant::now();
+        self.commit_rows(&state, Cut::whole(&state, rows)?, Rules::Batch(from), &mut done).await?;
+        done.report(self.table(), began.elapsed());
+        Ok(done.instant)
+    }
+}

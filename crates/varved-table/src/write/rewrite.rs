@@ -1,0 +1,180 @@
+//! Replacing every file group, for a hand-back or a schema that old files cannot be read as.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use varved_core::schema::{Kind, Schema};
+use varved_core::{Instant, Result};
+
+use super::Replacement;
+use crate::evolution::{Carry, questions};
+use crate::ledger::{DataFile, OffsetRange, SideFiles};
+use crate::rows::{Keyed, KeyedStream, Reader, Shuffle, next_hand};
+use crate::table::layout;
+use crate::table::state::{Slice, State};
+
+impl Replacement {
+    /// Writes all rows anew, in the schema that the table will have.
+    pub async fn rewrite_all(&mut self) -> Result<()> {
+        if self.schema != self.based_on.schema {
+            return self.migrate().await;
+        }
+        for slice in self.based_on.clone().slices.values() {
+            self.succeed(std::slice::from_ref(slice), self.reader.live(slice)).await?;
+        }
+        Ok(())
+    }
+
+    /// Carries the rows and the side files into the new schema.
+    async fn migrate(&mut self) -> Result<()> {
+        let state = self.based_on.clone();
+        let has_other_key = state.schema.key != self.schema.key;
+        if has_other_key {
+            // A commit with settings publishes Hudi's properties, which name the key.
+            self.commit.settings = Some(state.settings.clone());
+        }
+        if self.schema.lineage.was_emptied_since(&state.schema.lineage) {
+            self.remove_all();
+            self.forget_keys();
+            return Ok(());
+        }
+        let carry = Carry::new(&state.schema, &self.reader, |name| Some(name.into()));
+        self.follow_names(&carry);
+        if carry.changes_values() {
+            self.commit.offsets = place_in_topic(&state);
+        }
+        let old = Reader::new(&self.reader.table, &state.schema)?;
+        let instant = self.instant();
+        let rows = |slice: &Slice| {
+            let carry = carry.clone();
+            old.live(slice).map(move |batch| carry.stamped_rows(&batch?, instant)).boxed()
+        };
+        let keeps_keys = self.schema.has_keys_of(&state.schema);
+        let keeps_partitions = state.settings.partition_fields().iter().all(|field| carry.keeps(&field.column));
+        if keeps_keys && keeps_partitions {
+            for slice in state.slices.values() {
+                self.succeed(std::slice::from_ref(slice), rows(slice)).await?;
+            }
+        } else {
+            self.deal_out(
+                stream::iter(state.slices.values().map(|slice| rows(slice)).collect::<Vec<_>>()).flatten().boxed(),
+            )
+            .await?;
+        }
+        if has_other_key {
+            self.forget_keys();
+            return Ok(());
+        }
+        let mut side = state.side.clone();
+        side.kept_rows = self.carry_logs(&side.kept_rows, layout::kept_rows, &old, &carry).await?;
+        if !keeps_keys {
+            side.remembered_deletes = self.carry_logs(&side.remembered_deletes, layout::deletes, &old, &carry).await?;
+            self.commit.ends_history = !keeps_key_order_and_text(&state.schema, &self.schema);
+        }
+        self.commit.side_files = Some(side);
+        Ok(())
+    }
+
+    /// Keeps what the table has learnt of its columns' large values, under the columns' new names.
+    pub fn follow_names(&mut self, carry: &Carry) {
+        let Some(seen) = self.commit.cursor.seen.as_mut().map(Arc::make_mut) else { return };
+        for names in [&mut seen.large_columns, &mut seen.placeholder_columns] {
+            *names = names.iter().filter_map(|name| carry.new_name(name)).map(String::from).collect();
+        }
+    }
+
+    /// Ends all that the table remembers by key. A pull cannot tell its consumer to change the key, so it expires.
+    fn forget_keys(&mut self) {
+        let dead_letters = self.based_on.side.dead_letters.clone();
+        self.commit.side_files = Some(SideFiles { dead_letters, ..SideFiles::default() });
+        self.commit.cursor.last_deletes.clear();
+        self.commit.ends_history = true;
+    }
+
+    /// Replaces every file group by these rows, which come in any order.
+    async fn deal_out(&mut self, mut rows: KeyedStream) -> Result<()> {
+        let has_other_key = self.based_on.schema.key != self.schema.key;
+        let mut shuffle = self.by_partition();
+        // Two rows with one key may lie in different partitions, so the keys go through a merge of their own.
+        let mut keys = Shuffle::new(&self.reader, |batch| vec![Default::default(); batch.len()]);
+        let mut count = 0;
+        while let Some(sorted) = next_sorted(&self.reader, &mut rows).await? {
+            if has_other_key {
+                count += sorted.len();
+                self.check_keys(&sorted)?;
+                keys.add(stream::iter([self.reader.keys_only(sorted.clone())]).boxed()).await?;
+            }
+            shuffle.add(stream::iter([Ok(sorted)]).boxed()).await?;
+        }
+        let mut distinct = 0;
+        for (_, mut merged) in keys.finish() {
+            while let Some(batch) = merged.try_next().await? {
+                distinct += batch.len();
+            }
+        }
+        if distinct != count {
+            return Err(questions::key_does_not_serve(&self.schema.key));
+        }
+        self.remove_all();
+        self.add_shuffled(shuffle).await
+    }
+
+    /// Checks that sorted rows each have a whole key, and no two the same.
+    fn check_keys(&self, sorted: &Keyed) -> Result<()> {
+        let mut columns = self.schema.key.iter().filter_map(|name| sorted.rows.column_by_name(name));
+        let has_twins = (1..sorted.len()).any(|row| sorted.keys.value(row - 1) == sorted.keys.value(row));
+        if has_twins || columns.any(|column| column.null_count() > 0) {
+            return Err(questions::key_does_not_serve(&self.schema.key));
+        }
+        Ok(())
+    }
+
+    async fn carry_logs(
+        &mut self,
+        files: &[Arc<DataFile>],
+        path: fn(Instant, usize) -> String,
+        old: &Reader,
+        carry: &Carry,
+    ) -> Result<Vec<Arc<DataFile>>> {
+        let mut copies = Vec::new();
+        for file in files {
+            let carry = carry.clone();
+            let mut rows = old.log(file, 1 << 20).await?.rows.map(move |batch| carry.rows(&batch?)).boxed();
+            while let Some(sorted) = next_sorted(&self.reader, &mut rows).await? {
+                copies.extend(self.own_log(path, stream::iter([Ok(sorted)]).boxed()).await?);
+            }
+        }
+        Ok(copies)
+    }
+}
+
+/// Empty ranges at the table's offsets. With them, every commit in which the source changed rows has its place in the topic.
+fn place_in_topic(state: &State) -> Vec<OffsetRange> {
+    let topic = &state.settings.topic;
+    let range =
+        |(&partition, &offset): (&i32, &i64)| OffsetRange { topic: topic.clone(), partition, from: offset, to: offset };
+    state.cursor.offsets.iter().map(range).collect()
+}
+
+/// As many of the next rows as one commit may hold, in the order of their keys. Rows of one key stay in their order.
+async fn next_sorted(reader: &Reader, rows: &mut KeyedStream) -> Result<Option<Keyed>> {
+    let env = reader.table.env();
+    let Some(hand) = next_hand(rows, env.memory.batch_bytes()).await? else { return Ok(None) };
+    let reader = reader.clone();
+    let sort = move || {
+        let places_in = |(number, batch): (usize, &Keyed)| (0..batch.len()).map(move |row| (number, row));
+        let mut places: Vec<(usize, usize)> = hand.iter().enumerate().flat_map(places_in).collect();
+        places.sort_by_key(|&(number, row)| hand[number].keys.value(row));
+        reader.gather(&hand.iter().map(|batch| &batch.rows).collect::<Vec<_>>(), &places)
+    };
+    env.cpu.run(sort).await.map(Some)
+}
+
+/// Whether the files of earlier deletes can still be merged and matched, as pulls need. An integer and a decimal with no
+/// fraction differ only in the bytes of their sort keys.
+fn keeps_key_order_and_text(old: &Schema, new: &Schema) -> bool {
+    old.key_kinds().zip(new.key_kinds()).all(|kinds| match kinds {
+        (Kind::Int | Kind::Long, Kind::Decimal(_, 0)) => true,
+        (old, new) => old.keeps_spelling(new),
+    })
+}

@@ -1,0 +1,142 @@
+//! Folds each key's records, and its stored row, into the values of its `rollup` columns.
+//!
+//! A stored sum of integers or decimals, a least and a greatest value are all the state that they need. The others keep
+//! theirs in [`ROLLUP_COLUMN`], so that no result depends on where the commits fell.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, RecordBatch, StringArray, new_null_array,
+};
+use arrow::datatypes::Float64Type;
+use varved_core::changes::{Changes, Event, NO_PARTITION, Op};
+use varved_core::config::{Rollup, Settings};
+use varved_core::key::Sortable;
+use varved_core::schema::decimal::{MAX_PRECISION, fits};
+use varved_core::schema::{Column, Kind, ROLLUP_COLUMN, Schema, arrow_schema, conform};
+use varved_core::{Error, Result};
+
+use super::batch::{At, Batch, source_of};
+use super::moments::Moments;
+
+/// The rows that make up one key's result: any stored row, then its records since the last delete. The last one wins.
+pub type Chain = Vec<At>;
+
+type States = BTreeMap<String, Moments>;
+
+/// A record that takes a sum past its type.
+pub struct Overflow {
+    pub at: At,
+    pub column: String,
+}
+
+/// Both schemas, with one type for each column that is added up. A result need not keep its whole range, as a row must.
+pub fn agreed(settings: &Settings, stored: &Schema, incoming: &Schema) -> [Schema; 2] {
+    let mut both = [stored.clone(), incoming.clone()];
+    for (name, _) in settings.rollup.iter().filter(|(_, rollup)| !matches!(rollup, Rollup::Min | Rollup::Max)) {
+        let Some((old, new)) = stored.index_of(name).zip(incoming.index_of(name)) else { continue };
+        let scale = |kind: &Kind| if let Kind::Decimal(_, scale) = kind { Some(*scale) } else { None };
+        let kinds = [&stored.columns[old].kind, &incoming.columns[new].kind];
+        let common = match kinds.into_iter().filter_map(scale).max() {
+            _ if !kinds.iter().all(|kind| kind.is_number()) => continue,
+            _ if kinds.contains(&&Kind::Double) => Kind::Double,
+            Some(scale) => Kind::Decimal(MAX_PRECISION, scale),
+            None => continue,
+        };
+        (both[0].columns[old].kind, both[1].columns[new].kind) = (common.clone(), common);
+    }
+    both
+}
+
+/// Makes each chain's last row take the results. Returns the first record that overflows, if any does.
+pub fn fold(batch: &mut Batch, chains: &[Chain], settings: &Settings) -> Result<Option<Overflow>> {
+    let schema = batch.schema.clone();
+    let mut states: Vec<States> = chains.iter().map(|chain| stored_states(batch, chain[0])).collect::<Result<_>>()?;
+    let (mut computed, mut picked, mut overflows) = (BTreeMap::<usize, ArrayRef>::new(), Vec::new(), Vec::new());
+    for (name, &rollup) in &settings.rollup {
+        let Some(column) = schema.index_of(name) else { continue };
+        match (rollup, &schema.columns[column].kind) {
+            (Rollup::Min | Rollup::Max, _) => {
+                picked.extend(chains.iter().map(|chain| (chain, column, extreme(batch, chain, column, rollup))));
+            }
+            (_, Kind::Double) => {
+                let result = |(chain, states): (&Chain, &mut States)| {
+                    let is_summed_up = states.contains_key(name);
+                    let moments = states.entry(name.clone()).or_default();
+                    for (values, row) in chain[usize::from(is_summed_up)..].iter().map(|&at| batch.cell(at, column)) {
+                        if values.is_valid(row) {
+                            moments.add(values.as_primitive::<Float64Type>().value(row));
+                        }
+                    }
+                    match rollup {
+                        Rollup::Avg => moments.mean(),
+                        Rollup::Var => moments.variance(),
+                        _ => moments.sum(),
+                    }
+                };
+                computed.insert(column, Arc::new(chains.iter().zip(&mut states).map(result).collect::<Float64Array>()));
+            }
+            (_, kind) => {
+                let sums = chains.iter().map(|chain| {
+                    let overflow = |at| overflows.push(Overflow { at, column: name.clone() });
+                    exact_sum(batch, chain, column).map_err(overflow).unwrap_or_default()
+                });
+                let sums: ArrayRef = match kind {
+                    Kind::Long => Arc::new(sums.map(|sum| sum.map(|sum| sum as i64)).collect::<Int64Array>()),
+                    _ => Arc::new(sums.collect::<Decimal128Array>().with_data_type(kind.arrow())),
+                };
+                computed.insert(column, sums);
+            }
+        }
+    }
+    if let Some(column) = schema.index_of(ROLLUP_COLUMN) {
+        let texts = states.iter().map(|states| serde_json::to_string(states).ok());
+        computed.insert(column, Arc::new(texts.collect::<StringArray>()));
+    }
+    for (chain, results) in chains.iter().zip(batch.add_stored(rows_of(&schema, &computed, chains.len())?)) {
+        picked.extend(computed.keys().map(|&column| (chain, column, results)));
+    }
+    for (chain, column, source) in picked {
+        batch.fills.entry(chain[chain.len() - 1]).or_default().insert(0, (column, source));
+    }
+    Ok(overflows.into_iter().min_by_key(|overflow| overflow.at))
+}
+
+fn stored_states(batch: &Batch, at: At) -> Result<States> {
+    match batch.schema.index_of(ROLLUP_COLUMN).and_then(|column| batch.value(at, column)) {
+        Some(Sortable::Bytes(text)) => serde_json::from_slice(text)
+            .map_err(|error| Error::damaged(format!("a stored row's `{ROLLUP_COLUMN}` cannot be read: {error}"))),
+        _ => Ok(States::new()),
+    }
+}
+
+/// The row that has the least or the greatest value.
+fn extreme(batch: &Batch, chain: &Chain, column: usize, rollup: Rollup) -> At {
+    let values = chain.iter().filter_map(|&at| Some((batch.value(at, column)?, at)));
+    let best = if rollup == Rollup::Min { values.min_by_key(|pair| pair.0) } else { values.max_by_key(|pair| pair.0) };
+    source_of(&batch.fills, best.map_or(chain[0], |(_, at)| at), column)
+}
+
+/// The error is the record with which it no longer fits.
+fn exact_sum(batch: &Batch, chain: &Chain, column: usize) -> Result<Option<i128>, At> {
+    chain.iter().try_fold(None, |sum: Option<i128>, &at| {
+        let plus = |value: i128| sum.unwrap_or(0).checked_add(value);
+        let next = match batch.value(at, column) {
+            Some(Sortable::Long(value)) => plus(value.into()).filter(|&sum| i64::try_from(sum).is_ok()),
+            Some(Sortable::Wide(value)) => plus(value).filter(|&sum| fits(sum, MAX_PRECISION)),
+            _ => return Ok(sum),
+        };
+        next.map(Some).ok_or(at)
+    })
+}
+
+/// Rows that have only these columns.
+fn rows_of(schema: &Arc<Schema>, columns: &BTreeMap<usize, ArrayRef>, rows: usize) -> Result<Changes> {
+    let array = |(at, column): (usize, &Column)| {
+        columns.get(&at).cloned().unwrap_or_else(|| new_null_array(&column.kind.arrow(), rows))
+    };
+    let arrays = schema.columns.iter().enumerate().map(array).collect();
+    let (events, positions) = (vec![Event::new(NO_PARTITION, 0, Op::Upsert); rows], StringArray::new_null(rows));
+    Changes::new(schema.clone(), true, events, RecordBatch::try_new(arrow_schema(&schema.columns), arrays)?, positions)
+}

@@ -1,0 +1,158 @@
+//! The values that a record lacks, and the row that they are taken from.
+//!
+//! **Placeholders.** PostgreSQL leaves a large value out of an update that did not change it. The value is taken from
+//! the source's row before the update. That is the key's stored row, unless the row has missed a change.
+//!
+//! **Key changes.** `UPDATE t SET id = 2 WHERE id = 1` is a delete of 1 and a create of 2, often in different Kafka
+//! partitions, and the create can hold placeholders whose values lived under 1.
+//!
+//! - If the delete comes first, the row that it removes is kept, for the create to find in this commit or a later one.
+//! - If the create comes first, the stored row of 1 will not do, since updates to it may still be waiting before the
+//!   delete. So the create waits for the delete, and is refused if none comes.
+
+use std::cmp::Ordering;
+
+use varved_core::Error;
+use varved_core::changes::{NO_PARTITION, RESTORED};
+use varved_core::error::Remedy;
+
+use super::{Role, Sequence, Try, Verdict};
+use crate::write::batch::{At, source_of};
+use crate::write::large;
+
+/// Where a record's missing values are.
+enum Source {
+    Row(At),
+    /// This row is the nearest there is, but has missed a change. The text says which.
+    Stale(At, String),
+    /// A record that is still to come may have them.
+    Wait,
+    /// The connector sent the record again, and its row has been deleted since.
+    Redelivered,
+    /// No row has them. The text says why.
+    Missing(&'static str),
+}
+
+const NO_ROW: Source = Source::Missing("the table has no earlier row to take it from");
+
+impl Sequence<'_> {
+    /// Fills in the values that an upsert lacks.
+    pub(super) fn complete(&mut self, at: At, before: Option<At>, attempt: Try) -> Verdict {
+        let batch = self.batch;
+        let event = batch.event(at);
+        let names = event.note.as_ref().map_or(&[][..], |note| &note.unavailable);
+        let unavailable: Vec<usize> = names.iter().filter_map(|name| batch.schema.index_of(name)).collect();
+        let mut nulls: Vec<usize> = self.scene.doubtful_nulls(batch, at).collect();
+        if unavailable.is_empty() && nulls.is_empty() {
+            return Verdict::Apply;
+        }
+        let refuse = |columns: &[usize], why: &str| {
+            let names: Vec<&str> = columns.iter().map(|&column| batch.schema.columns[column].name.as_str()).collect();
+            Verdict::Refuse(format!("the source left out the unchanged `{}`, and {why}", names.join("`, `")))
+        };
+        let (row, staleness) = match self.source_for(at, before, attempt) {
+            Source::Row(row) => (row, None),
+            Source::Stale(row, why) => (row, Some(why)),
+            Source::Wait => return Verdict::Wait,
+            // A row from a file may lack columns, which are null under a new key.
+            _ if unavailable.is_empty() || event.partition == NO_PARTITION => return Verdict::Apply,
+            Source::Redelivered => return Verdict::Pass,
+            Source::Missing(why) => return refuse(&unavailable, why),
+        };
+
+        nulls.retain(|&column| {
+            let (values, row) = batch.cell(source_of(&self.played.fills, row, column), column);
+            large::is_large(&batch.schema.columns[column].kind, values, row)
+        });
+        if let (Some(&column), None) = (nulls.first(), self.scene.large_nulls()) {
+            return Verdict::Stop(question_about_null(&batch.schema.columns[column].name));
+        }
+        let lacking = [unavailable, nulls].concat();
+        if let Some(why) = staleness.filter(|_| !lacking.is_empty()) {
+            return refuse(&lacking, &why);
+        }
+        lacking.into_iter().for_each(|column| self.fill(at, column, row));
+        Verdict::Apply
+    }
+
+    /// Why a key's live row is not what the source held before a record, if it is not.
+    pub(super) fn why_stale(&self, at: At, row: At) -> Option<String> {
+        let row = self.batch.event(row);
+        if row.partition == RESTORED {
+            return Some("the source has moved on from the row that a restore brought back".into());
+        }
+        let offset = self.refusals.before(self.batch.event(at), Some(row))?;
+        Some(format!("the stored row has missed the dead letter at offset {offset}, which must be replayed first"))
+    }
+
+    fn source_for(&self, at: At, before: Option<At>, attempt: Try) -> Source {
+        let event = self.batch.event(at);
+        let under_former_key =
+            self.batch.former_key(at).and_then(|delete| self.current.get(self.batch.sort_key(delete)));
+        let live_row = before.into_iter().chain(under_former_key.copied()).find(|&row| self.is_live(row));
+        if event.partition == NO_PARTITION {
+            return live_row.map_or(NO_ROW, Source::Row);
+        }
+        // A change at or past this position shows that the connector is sending the record again.
+        let is_sent_again = before.is_some_and(|before| self.is_since(before, at));
+        let old_key = event.note.as_ref().and_then(|note| note.old_key.as_ref());
+        match (live_row, old_key) {
+            (None, _) if is_sent_again => Source::Redelivered,
+            (_, Some((old_key, _))) if !is_sent_again => self.source_under_old_key(at, old_key, attempt),
+            _ if self.awaits_other_partition(at, live_row, attempt) => Source::Wait,
+            (None, _) => NO_ROW,
+            (Some(row), _) => match self.why_stale(at, row) {
+                Some(why) => Source::Stale(row, why),
+                None => Source::Row(self.latest_version(at, row)),
+            },
+        }
+    }
+
+    /// In a topic that has grown, the key's latest row may still lie unread in the partition that the key has left.
+    fn awaits_other_partition(&self, at: At, live_row: Option<At>, attempt: Try) -> bool {
+        let partition = self.batch.event(at).partition;
+        let has_stayed = live_row.is_some_and(|row| self.batch.event(row).partition == partition);
+        let has_more = |other: i32| {
+            attempt == Try::First || self.scene.unread.contains(&other) || self.first_waiting(other).is_some()
+        };
+        (self.scene.is_scattered || !has_stayed) && self.may_be_early(at, attempt, has_more)
+    }
+
+    fn source_under_old_key(&self, at: At, old_key: &[u8], attempt: Try) -> Source {
+        let old = self.current.get(old_key).copied();
+        let is_deleted = old.is_some_and(|old| !self.is_live(old));
+        let removed_at = |position| {
+            let halves = self.kept_under(old_key).filter(|kept| matches!(kept.role, Role::KeyChange | Role::Stale));
+            halves.filter(move |kept| self.batch.position(kept.record) == position)
+        };
+        // A delete that is sent again may remove a later row, so the first counts. A tombstone has no position to
+        // match by, so there the latest does.
+        let by_position = self.batch.position(at).and_then(|position| removed_at(Some(position)).last());
+        match by_position
+            .or_else(|| removed_at(None).next().filter(|_| is_deleted || self.batch.position(at).is_none()))
+        {
+            Some(kept) if kept.role == Role::Stale => {
+                Source::Stale(kept.row, "its old key's row had missed a change".into())
+            }
+            Some(kept) => Source::Row(kept.row),
+            None if old.is_some_and(|old| self.is_since(old, at)) => NO_ROW,
+            None if attempt == Try::Last => Source::Missing("the delete of its old key has not come"),
+            None => Source::Wait,
+        }
+    }
+
+    fn is_since(&self, change: At, record: At) -> bool {
+        matches!(self.order(change, record), Some(Ordering::Greater | Ordering::Equal))
+    }
+}
+
+fn question_about_null(column: &str) -> Error {
+    let keep = Remedy::new("answer", &["--large-nulls", "unchanged"]);
+    let store = Remedy::new("answer", &["--large-nulls", "null"]);
+    Error::input(format!(
+        "an update has a null in `{column}` over a large value. Debezium sends that both for a real null and for a value \
+         that the update left alone. To keep such values, run {keep}. To store such nulls, run {store}. The setting \
+         `large_nulls` answers in advance, and with REPLICA IDENTITY FULL the source leaves nothing out"
+    ))
+    .with_remedies([keep, store])
+}

@@ -1,0 +1,177 @@
+//! Which records may be older than their key's stored row, found without reading that row.
+//!
+//! Kafka orders a key's records only while they lie in one partition. They do not if the topic has no Kafka keys, has
+//! another key than the table, or has grown. Then positions must decide, which takes the stored row. Reading it for every
+//! record would make all topics pay for a few, so two cheap tests come first:
+//!
+//! 1. A record past the furthest position of every other partition can lose to nothing.
+//! 2. Otherwise it can lose only to a recent commit. The keys of those are held in memory, each with the partition that
+//!    wrote it. In an ordinary topic that is always the record's own.
+//!
+//! Only a record that is older than this memory reaches, as after a restart, has its row read to be sure.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use foldhash::HashMap;
+use varved_core::Instant;
+use varved_core::changes::Event;
+use varved_core::env::lock;
+use varved_core::position::{Chronology, Position};
+
+use super::resolve::Resolved;
+use crate::ledger::Seen;
+use crate::table::Table;
+use crate::table::state::State;
+
+type Furthest = BTreeMap<i32, String>;
+/// Enough of a key's hash that a false match, which only costs a read, is rare.
+type ShortHash = [u8; 6];
+
+/// A generation ends at this fraction of a commit's memory, in keys, which makes both about a quarter of it.
+const COMMIT_BYTES_PER_KEY: usize = 160;
+
+/// The keys of the commits since some point.
+#[derive(Default)]
+struct Generation {
+    /// Where the partitions stood at that point.
+    since: Furthest,
+    partitions: HashMap<ShortHash, u16>,
+}
+
+/// The keys of every commit from the start of `older` up to `last_commit`.
+#[derive(Default)]
+pub struct Sightings {
+    last_commit: Instant,
+    older: Generation,
+    newer: Generation,
+}
+
+fn short(hash: u64) -> ShortHash {
+    let [bytes @ .., _, _] = hash.to_le_bytes();
+    bytes
+}
+
+fn cache_name(state: &State) -> String {
+    format!("{}/sightings", state.id)
+}
+
+impl Sightings {
+    /// The table's sightings, unless the cache has dropped them or they have missed a commit.
+    pub fn cached(table: &Table, state: &State) -> Option<Arc<Mutex<Self>>> {
+        let cached = table.env().memory.cache.get::<Mutex<Self>>(&cache_name(state));
+        cached.filter(|sightings| lock(sightings).are_of(state))
+    }
+
+    pub fn are_of(&self, state: &State) -> bool {
+        self.last_commit == state.last_commit
+    }
+
+    /// Adds the keys of a commit that was made on top of `before`.
+    pub fn add(table: &Table, before: &State, instant: Instant, resolved: &Resolved) {
+        let since = super::observe::seen_by(before).furthest;
+        let fresh = || Self { older: Generation { since: since.clone(), ..Generation::default() }, ..Self::default() };
+        let shared = Self::cached(table, before).unwrap_or_else(|| Arc::new(Mutex::new(fresh())));
+        let mut sightings = lock(&shared);
+        let most_keys = table.env().memory.batch_bytes() / COMMIT_BYTES_PER_KEY;
+        if sightings.newer.partitions.is_empty() {
+            sightings.newer.since = since;
+        } else if sightings.newer.partitions.len() >= most_keys || has_passed(&resolved.seen, &sightings.newer.since) {
+            sightings.older = std::mem::replace(&mut sightings.newer, Generation { since, ..Generation::default() });
+        }
+        let winners = resolved.winners.iter().map(|&at| resolved.batch.event(at).partition as u16);
+        let hashes = resolved.keys.hashes.iter().map(|&hash| short(hash));
+        sightings.newer.partitions.extend(hashes.zip(winners));
+        sightings.last_commit = instant;
+        let slots = sightings.older.partitions.capacity() + sightings.newer.partitions.capacity();
+        drop(sightings);
+        // A hash table has a control byte for each slot, and keeps an eighth of them free.
+        table.env().memory.cache.insert(cache_name(before), shared, slots * (size_of::<(ShortHash, u16)>() + 3));
+    }
+
+    fn partition_of(&self, hash: u64) -> Option<u16> {
+        let hash = short(hash);
+        self.newer.partitions.get(&hash).or_else(|| self.older.partitions.get(&hash)).copied()
+    }
+}
+
+/// Whether every partition is past all of these positions, so that no record to come is likely to be before them.
+fn has_passed(seen: &Seen, positions: &Furthest) -> bool {
+    let chronology = seen.chronology();
+    let Some((_, greatest)) = Leaders::of(&chronology, positions).first else { return false };
+    let mut marks = seen.furthest.iter().filter(|(partition, _)| **partition >= 0);
+    marks.all(|(_, mark)| chronology.compare_across_partitions(greatest, Position::parse(mark)) == Some(Ordering::Less))
+}
+
+/// The two partitions that are furthest, which between them tell the furthest position outside any one partition.
+struct Leaders<'a> {
+    first: Option<(i32, Position<'a>)>,
+    second: Option<Position<'a>>,
+}
+
+impl<'a> Leaders<'a> {
+    fn of(chronology: &Chronology, furthest: &'a Furthest) -> Self {
+        let mut leaders = Self { first: None, second: None };
+        for (&partition, text) in furthest {
+            let position = Position::parse(text);
+            let is_past =
+                |other: Position<'_>| chronology.compare_across_partitions(position, other) == Some(Ordering::Greater);
+            if leaders.first.is_none_or(|(_, first)| is_past(first)) {
+                leaders.second = leaders.first.replace((partition, position)).map(|(_, former)| former);
+            } else if leaders.second.is_none_or(is_past) {
+                leaders.second = Some(position);
+            }
+        }
+        leaders
+    }
+
+    fn outside(&self, partition: Option<i32>) -> Option<Position<'a>> {
+        let (leader, first) = self.first?;
+        if Some(leader) == partition { self.second } else { Some(first) }
+    }
+}
+
+/// Puts the two tests to the records of one commit.
+pub struct Suspects<'a> {
+    chronology: &'a Chronology,
+    sightings: Option<&'a Sightings>,
+    stored: Leaders<'a>,
+    /// Of the commits whose keys are not in memory.
+    unsighted: Leaders<'a>,
+    /// Once keys are known to lie in several partitions, a record can also lose to an earlier one of its own.
+    is_scattered: bool,
+}
+
+impl<'a> Suspects<'a> {
+    pub fn new(
+        chronology: &'a Chronology,
+        furthest: &'a Furthest,
+        sightings: Option<&'a Sightings>,
+        is_scattered: bool,
+    ) -> Self {
+        let stored = Leaders::of(chronology, furthest);
+        let unsighted = Leaders::of(chronology, sightings.map_or(furthest, |sightings| &sightings.older.since));
+        Self { chronology, sightings, stored, unsighted, is_scattered }
+    }
+
+    /// Whether a stored change to the record's key may be as late as the record, and yet not ordered with it by Kafka.
+    #[inline]
+    pub fn may_be_late(&self, event: &Event, position: Option<&str>, key_hash: impl FnOnce() -> u64) -> bool {
+        let own = (!self.is_scattered).then_some(event.partition);
+        let Some((furthest, position)) = self.stored.outside(own).zip(position) else { return false };
+        let position = Position::parse(position);
+        let is_reached = |mark: Position<'_>| match self.chronology.compare_across_partitions(position, mark) {
+            Some(Ordering::Less) => true,
+            // All rows of a snapshot share a position, and have different keys.
+            Some(Ordering::Equal) => event.snapshot.is_none(),
+            _ => false,
+        };
+        if !is_reached(furthest) {
+            return false;
+        }
+        let sighted_in = || self.sightings.and_then(|sightings| sightings.partition_of(key_hash()));
+        self.unsighted.outside(own).is_some_and(is_reached)
+            || sighted_in().is_some_and(|partition| self.is_scattered || partition != event.partition as u16)
+    }
+}

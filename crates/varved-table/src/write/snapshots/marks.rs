@@ -1,0 +1,145 @@
+//! Finding where the connector's snapshots begin and end, from the marks on their rows.
+//!
+//! The rows of one snapshot share a place in the source's log, which tells one snapshot from the next across partitions.
+//! MongoDB's have no place, so there each partition is judged alone, by its offsets.
+
+use varved_core::changes::{Event, SnapshotMark};
+use varved_core::position::{Chronology, Position};
+
+use crate::ledger::{Seen, SeenSnapshots, SnapshotRun};
+
+/// Every ledger entry lists the shards that are watched for a second snapshot, so their number has a bound.
+const MOST_SHARDS: usize = 256;
+
+pub(super) fn has_place(position: &str) -> bool {
+    !Position::parse(position).place.is_empty()
+}
+
+/// The rows of one snapshot share a place, whatever their times.
+pub(super) fn is_before(chronology: &Chronology, a: &str, b: &str) -> bool {
+    Position::parse(a).place != Position::parse(b).place && chronology.precedes(Some(a), Some(b))
+}
+
+/// Notes what a record shows of the snapshots. Returns true if it has shown where the topic's first snapshot lies.
+#[inline]
+pub fn observe(
+    snapshots: &mut SeenSnapshots,
+    chronology: &Chronology,
+    event: &Event,
+    position: &str,
+    is_first_in_partition: bool,
+) -> bool {
+    let is_earliest = |known: &Option<String>| known.is_none() || chronology.precedes(Some(position), known.as_deref());
+    let Some(mark) = event.snapshot else {
+        // The connector streams no change while it takes a snapshot, so a change ends the one before it.
+        let follows_snapshot = end_run(snapshots, chronology, event.partition);
+        // A partition's changes are in the source's order, so only the first of them can be the earliest.
+        if (is_first_in_partition || follows_snapshot) && is_earliest(&snapshots.earliest) {
+            snapshots.earliest = Some(position.into());
+        }
+        return false;
+    };
+
+    let is_initial = snapshots.initial.is_none() && is_first_in_partition && is_earliest(&snapshots.earliest);
+    if is_initial {
+        snapshots.initial = Some(position.into());
+    }
+    if mark != SnapshotMark::Within && is_earliest(&snapshots.earliest) {
+        snapshots.earliest = Some(position.into());
+    }
+    if mark == SnapshotMark::First && !chronology.precedes(Some(position), snapshots.opened.as_deref()) {
+        snapshots.opened = Some(position.into());
+    }
+    let run = snapshots.runs.entry(event.partition).or_insert(SnapshotRun { is_over: true, ..SnapshotRun::default() });
+    if run.is_over || mark == SnapshotMark::First {
+        run.first = position.into();
+        run.first_offset = event.offset;
+        run.follows_records = !is_first_in_partition;
+    }
+    position.clone_into(&mut run.last);
+    run.last_offset = event.offset;
+    run.is_over = false;
+    if mark == SnapshotMark::Last {
+        end_run(snapshots, chronology, event.partition);
+    }
+    is_initial
+}
+
+/// Notes whether a record of a routed topic is from its own source table's second snapshot. Each shard has a first one.
+pub fn observe_shard(seen: &mut Seen, chronology: &Chronology, event: &Event, position: &str) {
+    let snapshots = seen.snapshots.get_or_insert_default();
+    if snapshots.shards.is_empty() {
+        // Until now, all records were of the first source table.
+        snapshots.shards.extend(seen.source_table.zip(snapshots.earliest.clone()));
+    }
+    let has_room = snapshots.shards.len() < MOST_SHARDS;
+    match snapshots.shards.get_mut(&event.source_table) {
+        None => snapshots.shards.extend(has_room.then(|| (event.source_table, position.into()))),
+        Some(earliest) if chronology.precedes(Some(position), Some(earliest)) => *earliest = position.into(),
+        Some(earliest) => {
+            let is_repeat = event.snapshot.is_some() && is_before(chronology, earliest, position);
+            if is_repeat && !chronology.precedes(Some(position), snapshots.repeated.as_deref()) {
+                snapshots.repeated = Some(position.into());
+            }
+        }
+    }
+}
+
+/// Returns false if the partition's last record was no snapshot row.
+fn end_run(snapshots: &mut SeenSnapshots, chronology: &Chronology, partition: i32) -> bool {
+    let Some(run) = snapshots.runs.get_mut(&partition).filter(|run| !run.is_over) else { return false };
+    run.is_over = true;
+    let (earlier, later) = match snapshots.ended.take() {
+        None => (None, run.clone()),
+        Some(known) if !has_place(&run.last) => (None, if run.follows_records { run.clone() } else { known }),
+        Some(known) if is_before(chronology, &known.last, &run.last) => (Some(known), run.clone()),
+        Some(known) => (Some(run.clone()), known),
+    };
+    if let Some(earlier) = earlier.filter(|earlier| is_before(chronology, &earlier.last, &later.first))
+        && !chronology.precedes(Some(&earlier.last), snapshots.ended_before.as_deref())
+    {
+        snapshots.ended_before = Some(earlier.last);
+    }
+    snapshots.ended = Some(later);
+    true
+}
+
+/// The start of a snapshot that has ended, is not the topic's first, and has not been held against the stored rows.
+pub fn unsettled(seen: &Seen) -> Option<&str> {
+    let snapshots = seen.snapshots.as_ref()?;
+    let ended = snapshots.ended.as_ref()?;
+    if !has_place(&ended.first) {
+        return (ended.follows_records && !seen.is_routed).then_some(&ended.first);
+    }
+    let chronology = seen.chronology();
+    let is_of_earlier_snapshot =
+        |opened: &str| snapshots.ended_before.as_deref().is_some_and(|before| !is_before(&chronology, before, opened));
+    let start = match snapshots.opened.as_deref() {
+        Some(opened) if is_before(&chronology, &ended.last, opened) => return None,
+        Some(opened) if !is_of_earlier_snapshot(opened) => opened,
+        _ => &ended.first,
+    };
+    let follows = |earlier: &str| is_before(&chronology, earlier, start);
+    let is_repeated = match seen.is_routed {
+        true => snapshots.repeated.as_deref().is_some_and(|repeated| !follows(repeated)),
+        false => snapshots.earliest.as_deref().is_some_and(follows),
+    };
+    (is_repeated && snapshots.settled.as_deref().is_none_or(follows)).then_some(start)
+}
+
+/// Whether each of these partitions has shown a change from after the snapshot that has ended.
+pub fn is_passed<'a>(seen: &Seen, mut partitions: impl Iterator<Item = &'a i32>) -> bool {
+    let Some(ended) = seen.snapshots.as_ref().and_then(|snapshots| snapshots.ended.as_ref()) else { return false };
+    let chronology = seen.chronology();
+    partitions
+        .all(|partition| seen.furthest.get(partition).is_some_and(|mark| is_before(&chronology, &ended.last, mark)))
+}
+
+/// Notes that the stored rows have been held against the snapshot that began at `start`.
+pub(super) fn settle(snapshots: &mut SeenSnapshots, start: &str) {
+    snapshots.is_in_doubt = false;
+    snapshots.settled = Some(start.into());
+    for run in snapshots.runs.values_mut().chain(&mut snapshots.ended) {
+        run.follows_records = false;
+    }
+}

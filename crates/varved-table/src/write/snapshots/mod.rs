@@ -1,0 +1,156 @@
+//! A second snapshot, and the stored rows that it lacks.
+//!
+//! A snapshot sends the rows that exist, and says nothing of those that were deleted while the connector was away. So
+//! once a second one has been read, a row from before it is either gone from the source, or was left out by a filter on
+//! the snapshot. The messages are the same in both cases. If no such row is left, there is nothing to decide. Otherwise
+//! the table stops and asks.
+
+mod marks;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use arrow::array::AsArray;
+use futures::TryStreamExt;
+use varved_core::changes::NO_PARTITION;
+use varved_core::config::Snapshots;
+use varved_core::error::Remedy;
+use varved_core::position::{Chronology, Position};
+use varved_core::schema::{META_COLUMNS, SHARD_COLUMN, meta};
+use varved_core::{Error, Result};
+
+use super::Writer;
+use super::remove::{Picks, Removal, StoredAt};
+use crate::ledger::{Cursor, Seen, SeenSnapshots, SnapshotRun};
+use crate::rows::{Keyed, Reader};
+use crate::table::state::State;
+use marks::{has_place, is_before};
+pub use marks::{is_passed, observe, observe_shard, unsettled};
+
+/// The snapshot that has been read, as far as it tells which stored rows it lacks.
+struct LaterSnapshot {
+    chronology: Chronology,
+    start: String,
+    /// Its rows in each partition that has any.
+    runs: Vec<(i32, SnapshotRun)>,
+    /// In a table whose key names each row's source table: those that the snapshot is of.
+    shards: BTreeSet<String>,
+}
+
+impl LaterSnapshot {
+    fn new(seen: &Seen, start: &str, shards: BTreeSet<String>) -> Self {
+        let chronology = seen.chronology();
+        let mut runs: Vec<_> = seen.snapshots.iter().flat_map(|snapshots| snapshots.runs.clone()).collect();
+        runs.retain(
+            |(_, run)| if has_place(start) { !is_before(&chronology, &run.last, start) } else { run.follows_records },
+        );
+        Self { chronology, start: start.into(), runs, shards }
+    }
+
+    /// Whether the source wrote a stored row before the snapshot, and the snapshot did not send it again.
+    fn lacks(&self, rows: &Keyed, row: usize) -> bool {
+        let stored = StoredAt::of(rows, row);
+        if stored.partition == NO_PARTITION || shard_of(rows, row).is_some_and(|shard| !self.shards.contains(shard)) {
+            return false;
+        }
+        let run = self.runs.iter().find(|(partition, _)| *partition == stored.partition).map(|(_, run)| run);
+        if !has_place(&self.start) {
+            return run.is_some_and(|run| stored.offset < run.first_offset);
+        }
+        // A transaction that was open during the snapshot is streamed after it, with a lower place.
+        let came_later = run.is_some_and(|run| stored.offset > run.last_offset);
+        !came_later && is_before(&self.chronology, stored.position, &self.start)
+    }
+}
+
+fn shard_of(rows: &Keyed, row: usize) -> Option<&str> {
+    Some(rows.rows.column_by_name(SHARD_COLUMN)?.as_string_opt::<i32>()?.value(row))
+}
+
+/// Whether the topic holds the rows of several source tables, and a stored row does not say whose it is.
+pub fn mixes_shards(state: &State) -> bool {
+    state.cursor.seen().is_routed && state.schema.index_of(SHARD_COLUMN).is_none()
+}
+
+/// Whether the table has stopped to ask about a snapshot.
+pub fn is_in_doubt(seen: &Seen) -> bool {
+    seen.snapshots.as_ref().is_some_and(|snapshots| snapshots.is_in_doubt)
+}
+
+impl Writer {
+    /// Holds the stored rows against a second snapshot, all of which has been committed. Returns how many it lacks.
+    pub(super) async fn settle_snapshot(&mut self, state: &Arc<State>, answer: Option<Snapshots>) -> Result<u64> {
+        let seen = state.cursor.seen();
+        let Some(start) = unsettled(&seen) else { return Ok(0) };
+        let snapshot = LaterSnapshot::new(&seen, start, self.shards_at(state, start).await?);
+        let mut lacking = 0;
+        self.visit_rows(state, |rows, row| lacking += u64::from(snapshot.lacks(rows, row))).await?;
+
+        let settled = cursor_with(state, |snapshots| marks::settle(snapshots, start));
+        match answer {
+            None if lacking > 0 => {
+                if !is_in_doubt(&seen) {
+                    self.commit_cursor(state, cursor_with(state, |snapshots| snapshots.is_in_doubt = true)).await?;
+                }
+                return Err(question(state, lacking));
+            }
+            Some(Snapshots::Whole) if lacking > 0 => {
+                let mut replacement = self.begin_replacement(state, &state.schema).await?;
+                replacement.commit.cursor = settled;
+                let picks: Picks = Arc::new(move |rows, row| snapshot.lacks(rows, row));
+                replacement.remove_rows(Removal { picks, record: (NO_PARTITION, 0), position: Some(start) }).await?;
+                self.replace(replacement).await?;
+            }
+            _ => self.commit_cursor(state, settled).await?,
+        }
+        Ok(lacking)
+    }
+
+    /// The source tables that have rows from the snapshot at this position.
+    async fn shards_at(&self, state: &State, start: &str) -> Result<BTreeSet<String>> {
+        let mut shards = BTreeSet::new();
+        if state.schema.index_of(SHARD_COLUMN).is_some() {
+            let place = Position::parse(start).place;
+            let note_shard = |rows: &Keyed, row| {
+                if Position::parse(StoredAt::of(rows, row).position).place == place {
+                    shards.extend(shard_of(rows, row).map(String::from));
+                }
+            };
+            self.visit_rows(state, note_shard).await?;
+        }
+        Ok(shards)
+    }
+
+    /// Reads of each stored row only where it came from.
+    async fn visit_rows(&self, state: &State, mut visit: impl FnMut(&Keyed, usize)) -> Result<()> {
+        let needed = [META_COLUMNS[meta::SEQNO], META_COLUMNS[meta::POSITION], SHARD_COLUMN];
+        let reader = Reader::narrow(&self.table, &state.schema, |name| needed.contains(&name), true)?;
+        for slice in state.slices.values() {
+            let mut batches = reader.live(slice);
+            while let Some(batch) = batches.try_next().await? {
+                (0..batch.len()).for_each(|row| visit(&batch, row));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn cursor_with(state: &State, change: impl FnOnce(&mut SeenSnapshots)) -> Cursor {
+    let mut seen = Seen::clone(&state.cursor.seen());
+    change(seen.snapshots.get_or_insert_default());
+    Cursor { seen: Some(Arc::new(seen)), ..state.cursor.clone() }
+}
+
+fn question(state: &State, lacking: u64) -> Error {
+    let (whole, partial, setting) = match mixes_shards(state) {
+        true => ("every source table in the topic", "it left a source table or some rows out", ""),
+        false => ("the whole source table", "a filter left them out", ". The setting `snapshots` answers in advance"),
+    };
+    let delete = Remedy::new("answer", &["--snapshot", "whole"]);
+    let keep = Remedy::new("answer", &["--snapshot", "partial"]);
+    Error::input(format!(
+        "the connector took a new snapshot, which lacks {lacking} of the table's rows. If it is of {whole}, they were \
+         deleted meanwhile: run {delete}. If {partial}, keep them: run {keep}{setting}"
+    ))
+    .with_remedies([delete, keep])
+}

@@ -1,0 +1,3 @@
+//! Catalogs, through which engines find tables by name.
+
+pub mod hive;
