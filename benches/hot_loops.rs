@@ -8,7 +8,7 @@ use object_store::memory::InMemory;
 use tokio::runtime::Runtime;
 use varved::ReadOptions;
 use varved_cdc::{Decoder, Record, Records};
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::config::Settings;
 use varved_core::env::{Clock, Env};
 use varved_table::maintain::compact;
@@ -58,19 +58,19 @@ fn chunks(round: i64) -> Vec<Records> {
     (0..ROWS).step_by(CHUNK_ROWS as usize).map(chunk).collect()
 }
 
-fn decode(chunks: &[Records]) -> Vec<Changes> {
+fn decode(chunks: &[Records]) -> Vec<ChangeBatch> {
     let decoder = Decoder::new(Arc::new(settings()), None, None).unwrap();
     chunks.iter().flat_map(|records| decoder.decode(records).unwrap()).collect()
 }
 
-async fn commit(table: &Table, mut changes: Vec<Changes>) {
+async fn commit(table: &Table, mut changes: Vec<ChangeBatch>) {
     Writer::new(table, Origin::default(), usize::MAX)
         .commit(&mut changes, Force::No, &mut Committed::default())
         .await
         .unwrap();
 }
 
-async fn table_with(commits: &[Vec<Changes>]) -> Table {
+async fn table_with(commits: &[Vec<ChangeBatch>]) -> Table {
     let env = Arc::new(Env::simulated(Arc::new(StoppedClock), 0));
     let table = Table::open_or_create(Storage::new(Arc::new(InMemory::new()), "t"), env, &settings()).await.unwrap();
     for changes in commits {

@@ -21,7 +21,7 @@ impl Table {
         let mut writer = Writer::for_batches(&self.live().await?);
         loop {
             let result = writer.answer(answer).await;
-            if let Some(result) = writer.conclude(result).await {
+            if let Some(result) = writer.finish_or_retry(result).await {
                 return result;
             }
         }

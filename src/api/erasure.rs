@@ -17,7 +17,7 @@ use varved_table::maintain::erase;
 use varved_table::rows::KeySet;
 use varved_table::storage::Storage;
 use varved_table::table;
-use varved_table::table::state::State;
+use varved_table::table::state::TableState;
 use varved_table::write::Writer;
 
 use super::Table;
@@ -70,7 +70,7 @@ impl Table {
 }
 
 /// The keys as the table stores them. A value that looks like a hash may be one, or may be a value to hash.
-fn stored_keys(keys: &[String], state: &State, configured: Option<&Secret>) -> Result<Vec<String>> {
+fn stored_keys(keys: &[String], state: &TableState, configured: Option<&Secret>) -> Result<Vec<String>> {
     let schema = &state.schema;
     let is_hashed: Vec<bool> = schema.key.iter().map(|name| state.settings.hashes(name)).collect();
     if !is_hashed.contains(&true) {
@@ -192,7 +192,7 @@ async fn round(derived: &Derived, engine: &Arc<Engine>, table: &table::Table) ->
     let mut writer = Writer::for_batches(table);
     loop {
         let result = derived.round(engine, &mut writer).await;
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             return result;
         }
     }

@@ -92,7 +92,7 @@ impl Table {
 
     /// The next Kafka offset to read, by partition.
     pub async fn offsets(&self) -> Result<BTreeMap<i32, i64>> {
-        Ok(self.live().await?.state().cursor.offsets.clone())
+        Ok(self.live().await?.state().source.offsets.clone())
     }
 
     /// Moves the offsets, and records that in the ledger. A running daemon follows.

@@ -43,8 +43,9 @@ impl Table {
     pub async fn move_ledger(location: &str, url: Option<&str>) -> Result<bool> {
         let (mut storage, env) = (Storage::open(location, &BTreeMap::new())?, Env::system(DEFAULT_MEMORY_BYTES));
         url.iter().for_each(|url| _ = env.ledger_url.set(url.to_string()));
-        let home = ledger::Home::of(&storage).await?;
-        if home.site(&storage).await?.open(&env, home.key())?.floor().await? < ledger::SEALED || home.forward.is_some()
+        let home = ledger::TablePointer::of(&storage).await?;
+        if home.site(&storage).await?.open(&env, home.key())?.gc_boundary().await? < ledger::FENCED
+            || home.forward.is_some()
         {
             let table = table::Table::open_in(storage, env.clone()).await?;
             table.state().require_no_redirect()?;

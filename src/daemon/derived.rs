@@ -7,16 +7,16 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use varved_core::env::Backoff;
 use varved_core::{Error, ErrorKind, Result};
-use varved_ingest::{Committer, Compactor, janitor};
+use varved_ingest::{Committer, Compactor, cleaner};
 use varved_sql::derive::Derived;
 use varved_sql::query::Engine;
-use varved_table::table::state::State;
+use varved_table::table::state::TableState;
 use varved_table::table::{RollBack, Table};
 use varved_table::write::Writer;
 
 use super::Shared;
-use super::board::Card;
 use super::remedy::Stop;
+use super::statuses::TableStatus;
 use super::stopped::StopLog;
 
 /// How often a stopped table tries again, since a source's next change may mend it.
@@ -30,7 +30,7 @@ pub(super) async fn check(daemon: &Shared, engine: &Arc<Engine>) -> Result<()> {
     for derived in &daemon.derived {
         // The columns of such a source are not yet those that this query will see.
         let must_wait = changing.iter().any(|source| derived.reads(source));
-        let is_new = |stored: Option<Arc<State>>| {
+        let is_new = |stored: Option<Arc<TableState>>| {
             stored.is_none_or(|stored| !stored.schema.is_defined() || stored.settings.sql != derived.settings.sql)
         };
         if !must_wait && !derived.stored(engine).await.is_ok_and(is_new) {
@@ -55,7 +55,7 @@ pub(super) async fn keep(
     stop: CancellationToken,
 ) -> Result<()> {
     let (name, mut backoff) = (&derived.settings.name, Backoff::default());
-    let card = daemon.board.enter(name, None, &derived.config);
+    let card = daemon.statuses.enter(name, None, &derived.config);
     let mut log = StopLog::default();
     let life = async {
         loop {
@@ -85,7 +85,7 @@ async fn follow(
     daemon: &Shared,
     engine: &Arc<Engine>,
     derived: &Derived,
-    card: &Card,
+    card: &TableStatus,
     is_bounded: bool,
     backoff: &mut Backoff,
 ) -> Result<()> {
@@ -103,7 +103,7 @@ async fn follow(
         tokio::time::sleep(interval).await;
     }
     derived.check(engine, &daemon.config).await?;
-    let storage = daemon.warehouse.child(name)?.metered(card.meter.clone());
+    let storage = daemon.warehouse.child(name)?.with_metrics(card.metrics.clone());
     let table = Table::open_or_create(storage, daemon.env.clone(), &derived.settings).await?;
     card.status().table = Some(table.clone());
     // One that has stopped counts as running again only after a round that works.
@@ -115,7 +115,7 @@ async fn follow(
     let (compactor, mut upkeep) = (Arc::new(Compactor::new(table.clone())), JoinSet::new());
     let mut committer = Committer::new(Writer::for_batches(&table), compactor.clone());
     if !is_bounded {
-        upkeep.spawn(janitor::run(table.clone()));
+        upkeep.spawn(cleaner::run(table.clone()));
     }
     let rounds = async {
         let mut seen = None;
@@ -128,7 +128,7 @@ async fn follow(
                 sources.iter().chain([&table.refresh().await?]).map(|state| state.last_commit).collect();
             if seen.as_ref() != Some(&commits) {
                 let done = derived.round(engine, &mut committer.writer).await;
-                committer.writer.step_back().await?;
+                committer.writer.release().await?;
                 match done {
                     // The writer that has lost will have the next turn.
                     Err(error) if error.kind() == ErrorKind::Conflict => {
@@ -142,7 +142,7 @@ async fn follow(
             }
             if is_bounded {
                 committer.finish_compactions().await?;
-                janitor::round(&table).await;
+                cleaner::round(&table).await;
                 return Ok(());
             }
             committer.catch_up(false).await?;

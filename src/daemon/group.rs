@@ -14,13 +14,13 @@ use varved_core::env::Backoff;
 use varved_core::{Error, ErrorKind, Result};
 use varved_ingest::source::{Subscription, Topic};
 use varved_ingest::{Ending, Group};
-use varved_table::ledger::{Cursor, Site};
+use varved_table::ledger::{LedgerLocation, SourceState};
 use varved_table::table::Table;
 
 use super::Shared;
 use super::remedy::Stop;
 use super::stopped::{self, Mending, StopLog};
-use super::supervisor::{START_PATIENCE, Supervisor};
+use super::supervisor::{START_TIMEOUT, Supervisor};
 
 type Opening<'a> = BoxFuture<'a, (Supervisor<'a>, Result<Option<(Table, Subscription)>>)>;
 
@@ -67,7 +67,7 @@ pub(super) async fn keep(
         let ending = tokio::select! {
             biased;
             ending = life.run(&mut group) => ending,
-            never = stopped::watch_hurdles(|| daemon.board.of_group(&name)) => match never {},
+            never = stopped::watch_hurdles(|| daemon.statuses.of_group(&name)) => match never {},
         };
         let mending = Mending::of(life.tables_to_watch());
         let ending = match ending {
@@ -77,13 +77,13 @@ pub(super) async fn keep(
         group.abort().await;
         let has_run = !group.tables().is_empty();
         drop(group);
-        if started.elapsed() > START_PATIENCE {
+        if started.elapsed() > START_TIMEOUT {
             backoff = Backoff::default();
         }
-        let is_patient = !is_bounded || has_run || began.elapsed() < START_PATIENCE;
+        let is_patient = !is_bounded || has_run || began.elapsed() < START_TIMEOUT;
         let wait = match ending {
             Ok(Ending::Finished) => {
-                for card in daemon.board.of_group(&name) {
+                for card in daemon.statuses.of_group(&name) {
                     stopped::go_on(&card).await;
                 }
                 return Ok(());
@@ -115,7 +115,7 @@ impl<'a> Life<'a> {
             Some(supervisor) => Some(supervisor.fail(error.clone(), is_bounded).await),
             None => None,
         };
-        for card in self.daemon.board.of_group(self.name) {
+        for card in self.daemon.statuses.of_group(self.name) {
             let stop = match &at_fault {
                 Some(stop) => stop.clone(),
                 // It does no harm to verify or repair a table that is sound.
@@ -163,7 +163,7 @@ impl<'a> Life<'a> {
                     let added = added.map_err(|error| error.in_table(supervisor.table_name()));
                     self.opened.extend((!matches!(added, Ok(false))).then_some(supervisor));
                     added?;
-                    if self.has_skipped && group.tables().iter().any(|table| table.state().cursor.boundaries.is_empty()) {
+                    if self.has_skipped && group.tables().iter().any(|table| table.state().source.boundaries.is_empty()) {
                         return Ok(Ending::Restart);
                     }
                 }
@@ -185,11 +185,15 @@ impl<'a> Life<'a> {
 
     async fn read_transactions(&mut self, group: &mut Group) -> Result<()> {
         let Some(topic) = &self.transactions else { return Ok(()) };
-        let cursor = if topic.can_rewind() { stored_cursor(self.daemon, self.name).await? } else { Cursor::default() };
-        self.has_skipped = !cursor.offsets.is_empty();
-        let subscription = match topic.subscribe(&cursor).await {
+        let source_state = if topic.can_rewind() {
+            stored_source_state(self.daemon, self.name).await?
+        } else {
+            SourceState::default()
+        };
+        self.has_skipped = !source_state.offsets.is_empty();
+        let subscription = match topic.subscribe(&source_state).await {
             // Those offsets only spare reading, so it does no harm if they have expired.
-            Err(error) if error.kind() == ErrorKind::Input => topic.subscribe(&Cursor::default()).await,
+            Err(error) if error.kind() == ErrorKind::Input => topic.subscribe(&SourceState::default()).await,
             subscribed => subscribed,
         }?;
         // With columns, messages need no schema.
@@ -206,23 +210,24 @@ impl<'a> Life<'a> {
 }
 
 /// Where the group's last commit stood in the transaction topic, unless a table is new or may have been rewound.
-async fn stored_cursor(daemon: &Shared, group: &str) -> Result<Cursor> {
-    let (mut cursor, mut rewound) = (Cursor::default(), Vec::new());
-    for name in Site::of_group(&daemon.warehouse, group).await?.open(&daemon.env, "")?.members().await?.keys() {
+async fn stored_source_state(daemon: &Shared, group: &str) -> Result<SourceState> {
+    let (mut source_state, mut rewound) = (SourceState::default(), Vec::new());
+    for name in LedgerLocation::of_group(&daemon.warehouse, group).await?.open(&daemon.env, "")?.members().await?.keys()
+    {
         let Some(state) = Table::find(&daemon.warehouse.child(name)?, &daemon.env).await?.map(|table| table.state())
         else {
             continue;
         };
-        rewound.extend(state.cursor.boundaries.clone().into_iter().filter(|_| state.cursor.seeks > 0));
-        if state.cursor.boundaries.is_empty() {
-            return Ok(Cursor::default());
+        rewound.extend(state.source.boundaries.clone().into_iter().filter(|_| state.source.seeks > 0));
+        if state.source.boundaries.is_empty() {
+            return Ok(SourceState::default());
         }
-        for (&partition, &offset) in &state.cursor.boundaries {
-            cursor.offsets.entry(partition).and_modify(|next| *next = offset.max(*next)).or_insert(offset);
+        for (&partition, &offset) in &state.source.boundaries {
+            source_state.offsets.entry(partition).and_modify(|next| *next = offset.max(*next)).or_insert(offset);
         }
     }
     for (partition, offset) in rewound {
-        cursor.offsets.entry(partition).and_modify(|next| *next = offset.min(*next));
+        source_state.offsets.entry(partition).and_modify(|next| *next = offset.min(*next));
     }
-    Ok(cursor)
+    Ok(source_state)
 }

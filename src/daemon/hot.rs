@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use varved_cdc::{Decoder, Registry};
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::config::Config;
 use varved_core::env::lock;
 use varved_core::{Error, Result};
@@ -18,7 +18,7 @@ use varved_table::table::{Scan, Table};
 use varved_table::write::Origin;
 
 /// After this long, a read goes on with the records that it has, as it would on an owner that lags.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Hot {
     pub pipelines: Pipelines,
@@ -50,20 +50,20 @@ impl Hot {
     }
 
     /// Reads what follows the table's last commit, up to the size of one commit.
-    async fn read(&self, table: &Table, topic: &dyn Topic, read: &mut (Origin, Vec<Changes>)) -> Result<()> {
+    async fn read(&self, table: &Table, topic: &dyn Topic, read: &mut (Origin, Vec<ChangeBatch>)) -> Result<()> {
         let (state, env, (origin, records)) = (table.refresh().await?, table.env(), read);
         let config = lock(&self.config).clone();
         let hash_key = config.table_for(topic.name()).and_then(|config| config.hash_key.as_ref());
         let decoder =
             Arc::new(Decoder::new(state.settings.clone(), hash_key, self.registry.clone())?.knowing(&state.schema));
-        let mut subscription = topic.peek(&state.cursor).await?;
+        let mut subscription = topic.peek(&state.source).await?;
         *origin = subscription.origin.clone();
         let mut bytes = 0;
         while bytes < env.memory.batch_bytes() {
             match subscription.inbox.next().await {
                 Message::Records(chunk) => {
                     let parts = decoder.clone().decode_on(env.clone(), chunk).await?;
-                    bytes += parts.iter().map(Changes::bytes).sum::<usize>();
+                    bytes += parts.iter().map(ChangeBatch::bytes).sum::<usize>();
                     records.extend(parts);
                 }
                 Message::Failed(error) => return Err(error),
@@ -86,7 +86,7 @@ impl Unstored for Hot {
             turn = Some(self.turn.lock().await);
             self.read(table, &*topic, &mut read).await
         };
-        let outcome = tokio::time::timeout(PATIENCE, reading).await;
+        let outcome = tokio::time::timeout(TIMEOUT, reading).await;
         if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::unavailable("they take too long to come"))) {
             tracing::warn!(table = settings.name, "a hot read may lack the newest records: {}", error.without_values());
         }

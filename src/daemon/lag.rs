@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use varved_table::ledger::Offsets;
 
-use super::board::Card;
+use super::statuses::TableStatus;
 
 const MAX_SIGHTINGS: usize = 64;
 
@@ -26,12 +26,12 @@ fn distance(stored: &Offsets, ends: &Offsets) -> i64 {
     ends.iter().map(|(partition, end)| (end - stored.get(partition).unwrap_or(&0)).max(0)).sum()
 }
 
-impl Card {
+impl TableStatus {
     /// `None` until the table has been opened here.
     fn stored(&self) -> Option<Offsets> {
         let status = self.status();
         let mut stored = status.starts.clone();
-        stored.extend(&status.table.as_ref()?.state().cursor.offsets);
+        stored.extend(&status.table.as_ref()?.state().source.offsets);
         Some(stored)
     }
 
@@ -54,7 +54,7 @@ impl Card {
         let (stored, status) = (self.stored()?, self.status());
         let (_, ends) = status.ends.0.back().filter(|_| !status.is_elsewhere)?;
         let unread = status.ends.0.iter().find(|(_, ends)| distance(&stored, ends) > 0).map(|(seen_ms, _)| *seen_ms);
-        let held = Some(self.meter.oldest_source_ms.get()).filter(|&ms| ms > 0 && status.state() == "running");
+        let held = Some(self.metrics.oldest_source_ms.get()).filter(|&ms| ms > 0 && status.state() == "running");
         let offsets = distance(&stored, ends);
         let at_stop = status.behind_since_ms.filter(|_| offsets > 0);
         let since_ms = [unread, held, at_stop].into_iter().flatten().fold(now_ms, i64::min);
@@ -63,7 +63,7 @@ impl Card {
 
     /// For a table that is stopping: the time of its oldest record that is not committed. `None` if it has none.
     pub fn behind_since_ms(&self, now_ms: i64) -> Option<i64> {
-        let held = Some(self.meter.oldest_source_ms.get()).filter(|&ms| ms > 0);
+        let held = Some(self.metrics.oldest_source_ms.get()).filter(|&ms| ms > 0);
         let seen = match self.lag(now_ms) {
             Some(lag) if lag.offsets == 0 => None,
             Some(lag) => Some(now_ms - (lag.seconds * 1000.0) as i64),
@@ -76,11 +76,11 @@ impl Card {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::daemon::board::Board;
+    use crate::daemon::statuses::StatusRegistry;
 
     #[test]
     fn the_ends_of_a_topic_that_was_made_anew_are_forgotten() {
-        let card = Board::default().enter("t", Some("t"), &Default::default());
+        let card = StatusRegistry::default().enter("t", Some("t"), &Default::default());
         for (now_ms, end) in [(1, 1000), (2, 5), (3, 8)] {
             card.see_ends(&Offsets::from([(0, end)]), now_ms);
         }

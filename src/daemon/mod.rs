@@ -1,18 +1,18 @@
 //! Supervision: a task for each table, none of which can stop another.
 
-mod board;
 mod derived;
 mod group;
 mod hot;
 mod http;
+mod jobs;
 mod lag;
 mod reload;
 mod remedy;
 mod replica;
 mod service;
+mod statuses;
 mod stopped;
 mod supervisor;
-mod units;
 mod validate;
 
 use std::collections::BTreeMap;
@@ -36,9 +36,9 @@ use varved_table::storage::Storage;
 
 use crate::catalog::hive::Hive;
 use crate::kafka::Kafka;
-use board::Board;
 use hot::Hot;
-use units::{Unit, Units};
+use jobs::{JobId, Jobs};
+use statuses::StatusRegistry;
 
 /// How long a stop waits for the metastore to hear of the last commits. The next start tells it in any case.
 const LAST_SYNC: Duration = Duration::from_secs(3);
@@ -76,15 +76,15 @@ struct Shared {
     hive: Option<Arc<Hive>>,
     /// If Flight may ask for records that are not committed yet.
     hot: Option<Arc<Hot>>,
-    board: Arc<Board>,
+    statuses: Arc<StatusRegistry>,
     stop: CancellationToken,
     /// The topic of each table's name.
     names: Arc<Mutex<BTreeMap<String, String>>>,
 }
 
 impl Shared {
-    fn derived_units(&self) -> impl Iterator<Item = Unit> {
-        self.derived.iter().map(|table| Unit::Derived(table.settings.name.clone()))
+    fn derived_jobs(&self) -> impl Iterator<Item = JobId> {
+        self.derived.iter().map(|table| JobId::Derived(table.settings.name.clone()))
     }
 
     fn with_config(&self, config: impl Into<Arc<Config>>) -> Result<Self> {
@@ -132,12 +132,12 @@ impl Daemon {
         let hive = config.hive.as_ref().map(|hive| Hive::new(hive, env.clone())).transpose()?.map(Arc::new);
         let config = Arc::new(config);
         let hot = config.flight.as_ref().map(|_| Arc::new(Hot::new(config.clone(), registry.clone())));
-        let (derived, engine, board, stop, names) = Default::default();
+        let (derived, engine, statuses, stop, names) = Default::default();
         let shared =
-            Shared { config, derived, engine, env, warehouse, for_queries, registry, hive, hot, board, stop, names };
+            Shared { config, derived, engine, env, warehouse, for_queries, registry, hive, hot, statuses, stop, names };
         let shared = shared.with_config(shared.config.clone())?;
         shared.claim_names();
-        shared.board.follow(&shared.config);
+        shared.statuses.follow(&shared.config);
         Ok(Self(Arc::new(Reloadable { current: watch::Sender::new(Arc::new(shared)), reloading: Default::default() })))
     }
 
@@ -151,7 +151,7 @@ impl Daemon {
     /// keeps only its share of the tables, and serves all.
     pub async fn run(&self) -> Result<()> {
         let daemon = self.shared();
-        *lock(&daemon.board.kafka_trouble) = Some("it is starting".into());
+        *lock(&daemon.statuses.kafka_trouble) = Some("it is starting".into());
         stopped::recall_all(&daemon).await;
         // The servers end with this call, however it ends.
         let (_http, serving) = (self.serve_http().await?, daemon.stop.child_token());
@@ -237,19 +237,19 @@ impl Daemon {
     /// Runs the unit of every topic that a bounded source finds.
     async fn read_to_end(&self, mut source: impl Source, mut failures: Vec<Error>) -> Result<()> {
         let daemon = self.shared();
-        let mut units = Units::new(daemon.clone(), true);
+        let mut jobs = Jobs::new(daemon.clone(), true);
         while let Some(found) = daemon.stop.run_until_cancelled(source.next_topic()).await {
             match found {
                 Ok(Some(topic)) => {
-                    let Some(unit) = Unit::reading(&daemon.config, topic.name()) else { continue };
-                    units.add(&unit, Some(topic));
-                    units.start(&unit);
+                    let Some(job) = JobId::reading(&daemon.config, topic.name()) else { continue };
+                    jobs.add(&job, Some(topic));
+                    jobs.start(&job);
                 }
                 Ok(None) => break,
                 Err(error) => failures.push(error),
             }
         }
-        failures.extend(units.finish().await);
+        failures.extend(jobs.finish().await);
         source.close().await;
         Error::all(failures)
     }

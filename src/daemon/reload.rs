@@ -10,7 +10,7 @@ use varved_core::config::Config;
 use varved_core::env::lock;
 use varved_core::{Error, Result};
 use varved_table::table::Table;
-use varved_table::table::state::State;
+use varved_table::table::state::TableState;
 
 use super::{Daemon, Shared, derived};
 
@@ -31,10 +31,10 @@ impl Daemon {
     async fn reload_from(&self, config: Result<Config>) -> Result<()> {
         let (_turn, old) = (self.0.reloading.lock().await, self.shared());
         let checked = async { old.succeeded_by(config?).await }.await;
-        *lock(&old.board.reload_trouble) = checked.as_ref().err().cloned();
+        *lock(&old.statuses.reload_trouble) = checked.as_ref().err().cloned();
         let new = checked?;
         new.claim_names();
-        new.board.follow(&new.config);
+        new.statuses.follow(&new.config);
         self.0.current.send_replace(Arc::new(new));
         Ok(())
     }
@@ -49,7 +49,7 @@ impl Shared {
             return Err(Error::config("the config has no `[kafka]` with `brokers`"));
         }
         let new = self.with_config(config)?;
-        let running = self.board.cards().into_iter().filter_map(|card| card.status().topic.clone());
+        let running = self.statuses.cards().into_iter().filter_map(|card| card.status().topic.clone());
         let named = new.config.tables.iter().filter_map(|table| table.topic.clone());
         for topic in running.chain(named).collect::<std::collections::BTreeSet<_>>() {
             if new.config.table_for(&topic) != self.config.table_for(&topic) {
@@ -66,7 +66,7 @@ impl Shared {
     pub(super) async fn stored_table(&self, topic: &str) -> Result<Option<Table>> {
         let Some(settings) = self.config.table_for(topic).map(|table| table.settings(topic)) else { return Ok(None) };
         let Some(table) = Table::find(&self.warehouse.child(&settings.name)?, &self.env).await? else {
-            let fits = State::default().settings_after(&settings);
+            let fits = TableState::default().settings_after(&settings);
             return fits.map(|_| None).map_err(|error| error.in_table(&settings.name));
         };
         let (state, place) = (table.state(), format!("table {}", settings.name));

@@ -11,21 +11,21 @@ use varved_core::env::Backoff;
 use varved_ingest::source::Topic;
 
 use super::Shared;
+use super::jobs::{JobId, Jobs};
 use super::supervisor::Supervisor;
-use super::units::{Unit, Units};
-use crate::kafka::{Kafka, Member, Seat, Share, seat};
+use crate::kafka::{Kafka, Member, OwnershipTopic, Share, ownership_topic};
 
 pub(super) struct Replica {
     config: KafkaConfig,
     pub member: Member,
-    held: BTreeSet<Seat>,
+    held: BTreeSet<OwnershipTopic>,
     /// The group waits for this to be dropped before it deals out the seats that it took.
     handing_over: Option<Share>,
 }
 
 /// Topics that make one table's name share a seat, so that their owner sees the clash.
-pub(super) fn seat_of(config: &KafkaConfig, unit: &Unit) -> Seat {
-    seat(config, unit.kind(), unit.name())
+pub(super) fn seat_of(config: &KafkaConfig, job: &JobId) -> OwnershipTopic {
+    ownership_topic(config, job.kind(), job.name())
 }
 
 impl Replica {
@@ -33,12 +33,12 @@ impl Replica {
         Ok(Self { config: config.clone(), member: kafka.join()?, held: BTreeSet::new(), handing_over: None })
     }
 
-    pub fn accept(&mut self, mut share: Share, units: &mut Units) {
-        self.held = std::mem::take(&mut share.seats);
+    pub fn accept(&mut self, mut share: Share, jobs: &mut Jobs) {
+        self.held = std::mem::take(&mut share.ownership_topics);
         if share.is_lost {
-            for unit in units.started() {
-                if !self.held.contains(&seat_of(&self.config, &unit)) && units.abandon(&unit) {
-                    tracing::warn!("dropping {unit}, which another replica may have by now");
+            for job in jobs.started() {
+                if !self.held.contains(&seat_of(&self.config, &job)) && jobs.abandon(&job) {
+                    tracing::warn!("dropping {job}, which another replica may have by now");
                 }
             }
         }
@@ -46,23 +46,23 @@ impl Replica {
     }
 
     /// Starts and stops units until those run whose seats it holds.
-    pub fn follow_seats(&mut self, daemon: &Shared, units: &mut Units) {
+    pub fn follow_seats(&mut self, daemon: &Shared, jobs: &mut Jobs) {
         let mut wanted = BTreeSet::new();
-        for unit in units.wanted() {
-            let seat = seat_of(&self.config, &unit);
-            let is_held = self.held.contains(&seat);
-            if is_held && units.start(&unit) {
-                tracing::info!("taking over {unit}");
-            } else if !is_held && units.stop(&unit) {
-                tracing::info!("handing over {unit}");
+        for job in jobs.wanted() {
+            let ownership_topic = seat_of(&self.config, &job);
+            let is_held = self.held.contains(&ownership_topic);
+            if is_held && jobs.start(&job) {
+                tracing::info!("taking over {job}");
+            } else if !is_held && jobs.stop(&job) {
+                tracing::info!("handing over {job}");
             }
-            unit.cards(&daemon.board).iter().for_each(|card| card.status().is_elsewhere = !is_held);
-            if let (Some(hot), Unit::Table { .. }) = (&daemon.hot, &unit) {
-                units.topics_of(&unit).iter().for_each(|topic| hot.set_elsewhere(topic, !is_held));
+            job.cards(&daemon.statuses).iter().for_each(|card| card.status().is_elsewhere = !is_held);
+            if let (Some(hot), JobId::Table { .. }) = (&daemon.hot, &job) {
+                jobs.topics_of(&job).iter().for_each(|topic| hot.set_elsewhere(topic, !is_held));
             }
-            wanted.insert(seat);
+            wanted.insert(ownership_topic);
         }
-        if units.started().iter().all(|unit| self.held.contains(&seat_of(&self.config, unit))) {
+        if jobs.started().iter().all(|job| self.held.contains(&seat_of(&self.config, job))) {
             self.handing_over = None;
         }
         self.member.want(wanted);

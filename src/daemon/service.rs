@@ -10,30 +10,30 @@ use varved_core::{Error, Result};
 use varved_ingest::source::{Source, Topic};
 
 use super::Shared;
+use super::jobs::{JobId, Jobs};
 use super::replica::{Replica, makes_table};
-use super::units::{Unit, Units};
 use crate::kafka::{Kafka, Sighting};
 
 struct Service {
     daemon: Arc<Shared>,
     reloads: watch::Receiver<Arc<Shared>>,
-    units: Units,
+    jobs: Jobs,
     replica: Option<Replica>,
     /// On a replica: topics until it is known that they make tables.
-    candidates: JoinSet<Option<(Unit, Arc<dyn Topic>)>>,
+    candidates: JoinSet<Option<(JobId, Arc<dyn Topic>)>>,
     watchers: JoinSet<()>,
 }
 
 /// Runs until the daemon stops. A replica leaves its group after the last commits.
 pub(super) async fn run(mut reloads: watch::Receiver<Arc<Shared>>) -> Result<()> {
     let daemon = reloads.borrow_and_update().clone();
-    let (units, (replica, candidates, watchers)) = (Units::new(daemon.clone(), false), Default::default());
+    let (jobs, (replica, candidates, watchers)) = (Jobs::new(daemon.clone(), false), Default::default());
     let (mut service, mut kafka) =
-        (Service { daemon: daemon.clone(), reloads, units, replica, candidates, watchers }, None);
+        (Service { daemon: daemon.clone(), reloads, jobs, replica, candidates, watchers }, None);
     let failure = daemon.stop.run_until_cancelled(service.serve(&mut kafka)).await;
     service.candidates.shutdown().await;
-    service.units.stop_all();
-    let mut failures = service.units.finish().await;
+    service.jobs.stop_all();
+    let mut failures = service.jobs.finish().await;
     failures.extend(failure);
     if let Some(kafka) = &mut kafka {
         kafka.close().await;
@@ -53,7 +53,7 @@ impl Service {
             }
             self.daemon = self.reloads.borrow_and_update().clone();
             self.candidates.shutdown().await;
-            self.units.follow(self.daemon.clone());
+            self.jobs.follow(self.daemon.clone());
             self.daemon.hot.iter().for_each(|hot| hot.follow(self.daemon.config.clone()));
             kafka.iter_mut().for_each(|kafka| kafka.follow(self.daemon.config.clone()));
             is_first = false;
@@ -63,7 +63,7 @@ impl Service {
     /// Returns at the next reload.
     async fn serve_config(&mut self, kafka: &mut Option<Kafka>, is_first: bool) -> Result<()> {
         let (daemon, mut no_kafka) = (self.daemon.clone(), None);
-        daemon.derived_units().for_each(|unit| self.units.add(&unit, None));
+        daemon.derived_jobs().for_each(|job| self.jobs.add(&job, None));
         if let Some(kafka) = kafka {
             match kafka.discover().await {
                 Ok(()) => show_missing_topics(&daemon, kafka),
@@ -81,7 +81,7 @@ impl Service {
                 };
                 self.begin_with(kafka.insert(connected))?;
             }
-            *lock(&daemon.board.kafka_trouble) = None;
+            *lock(&daemon.statuses.kafka_trouble) = None;
         }
         self.until_reload(kafka).await
     }
@@ -108,22 +108,22 @@ impl Service {
         let mut topics = std::pin::pin!(topics.fuse());
         loop {
             match &mut self.replica {
-                Some(replica) => replica.follow_seats(&self.daemon, &mut self.units),
-                None => self.units.start_wanted(),
+                Some(replica) => replica.follow_seats(&self.daemon, &mut self.jobs),
+                None => self.jobs.start_wanted(),
             }
             let share = future::OptionFuture::from(self.replica.as_mut().map(|replica| replica.member.next_share()));
             tokio::select! {
                 biased;
                 Some(share) = share => {
                     let share = share?;
-                    self.replica.iter_mut().zip([share]).for_each(|(replica, share)| replica.accept(share, &mut self.units));
+                    self.replica.iter_mut().zip([share]).for_each(|(replica, share)| replica.accept(share, &mut self.jobs));
                 }
                 Ok(()) = self.reloads.changed() => return Ok(()),
-                Some(ended) = self.units.next_ended() => ended.unwrap_or_else(|error| tracing::error!("{}", error.without_values())),
+                Some(ended) = self.jobs.next_ended() => ended.unwrap_or_else(|error| tracing::error!("{}", error.without_values())),
                 Some(topic) = topics.next() => self.consider(topic?),
                 Some(candidate) = self.candidates.join_next() => {
-                    if let Some((unit, topic)) = candidate.map_err(Error::internal)? {
-                        self.units.add(&unit, Some(topic));
+                    if let Some((job, topic)) = candidate.map_err(Error::internal)? {
+                        self.jobs.add(&job, Some(topic));
                     }
                 }
             }
@@ -133,11 +133,11 @@ impl Service {
     /// A topic that makes no table gets no seat, which would count towards its holder's share.
     fn consider(&mut self, topic: Arc<dyn Topic>) {
         let daemon = self.daemon.clone();
-        match Unit::reading(&daemon.config, topic.name()) {
-            Some(unit @ Unit::Table { .. }) if self.replica.is_some() && !self.units.knows(&unit) => {
-                self.candidates.spawn(async move { makes_table(&daemon, &topic).await.then_some((unit, topic)) });
+        match JobId::reading(&daemon.config, topic.name()) {
+            Some(job @ JobId::Table { .. }) if self.replica.is_some() && !self.jobs.knows(&job) => {
+                self.candidates.spawn(async move { makes_table(&daemon, &topic).await.then_some((job, topic)) });
             }
-            Some(unit) => self.units.add(&unit, Some(topic)),
+            Some(job) => self.jobs.add(&job, Some(topic)),
             None => {}
         }
     }
@@ -146,12 +146,12 @@ impl Service {
 /// For a reload that adds the first topics, since no reload may end a daemon that is running.
 async fn connect_patiently(daemon: &Shared) -> Kafka {
     let mut backoff = Backoff::default();
-    lock(&daemon.board.kafka_trouble).get_or_insert_with(|| "it is connecting to Kafka".into());
+    lock(&daemon.statuses.kafka_trouble).get_or_insert_with(|| "it is connecting to Kafka".into());
     loop {
         match Kafka::connect(daemon.config.clone(), &daemon.env, false).await {
             Ok(connected) => return connected,
             Err(error) => {
-                *lock(&daemon.board.kafka_trouble) = Some(error.to_string());
+                *lock(&daemon.statuses.kafka_trouble) = Some(error.to_string());
                 backoff.after(&error, "", &daemon.env).await;
             }
         }
@@ -164,7 +164,7 @@ fn show_missing_topics(daemon: &Shared, kafka: &Kafka) {
         tracing::warn!("waiting for a topic: {missing}");
         table
             .fixed_name()
-            .and_then(|name| daemon.board.card(&name))
+            .and_then(|name| daemon.statuses.card(&name))
             .inspect(|card| card.run(Some(missing.to_string())));
     }
 }
@@ -172,8 +172,8 @@ fn show_missing_topics(daemon: &Shared, kafka: &Kafka) {
 async fn note_sightings(daemon: &Shared, mut sightings: watch::Receiver<Sighting>) {
     while sightings.changed().await.is_ok() {
         let (sighting, now_ms) = (sightings.borrow_and_update().clone(), daemon.env.clock.now_ms());
-        *lock(&daemon.board.kafka_trouble) = sighting.as_ref().err().map(Error::to_string);
-        for card in daemon.board.cards() {
+        *lock(&daemon.statuses.kafka_trouble) = sighting.as_ref().err().map(Error::to_string);
+        for card in daemon.statuses.cards() {
             let topic = card.status().topic.clone().unwrap_or_default();
             sighting.iter().filter_map(|ends| ends.get(&topic)).for_each(|ends| card.see_ends(ends, now_ms));
         }

@@ -17,11 +17,11 @@ use varved_core::{Error, ErrorKind, Instant, Result};
 use varved_table::ledger::{OWN_FOLDER, Offsets};
 use varved_table::storage::{PARALLEL_REQUESTS, Storage};
 use varved_table::table::Table;
-use varved_table::table::state::State;
+use varved_table::table::state::TableState;
 
 use super::Shared;
-use super::board::{Attempt, Card, Phase};
 use super::remedy::Stop;
+use super::statuses::{Attempt, Phase, TableStatus};
 
 /// How often a stopped table looks in its ledger for an operator's command.
 const COMMAND_INTERVAL: Duration = Duration::from_secs(3);
@@ -49,32 +49,32 @@ pub(super) struct Hurdle {
 }
 
 impl Hurdle {
-    pub fn new(state: &State, read_to: Offsets) -> Self {
+    pub fn new(state: &TableState, read_to: Offsets) -> Self {
         Self {
             table_id: state.id.clone(),
             revision: state.revision,
-            seeks: state.cursor.seeks,
-            stored: state.cursor.offsets.clone(),
+            seeks: state.source.seeks,
+            stored: state.source.offsets.clone(),
             read_to,
             compactions: state.plans.keys().copied().collect(),
         }
     }
 
-    fn is_cleared(&self, state: &State) -> bool {
+    fn is_cleared(&self, state: &TableState) -> bool {
         if state.id != self.table_id {
             return true;
         }
-        let cursor = &state.cursor;
-        let is_stored = self.read_to.iter().all(|(partition, next)| cursor.offsets.get(partition) >= Some(next));
+        let source_state = &state.source;
+        let is_stored = self.read_to.iter().all(|(partition, next)| source_state.offsets.get(partition) >= Some(next));
         let compacts_here = state.settings.compact_after_commits != Some(0);
         let is_compacting = compacts_here && self.compactions.iter().any(|plan| state.plans.contains_key(plan));
         // `alter` counts as a seek too, but leaves the same records to be read.
-        let is_elsewhere = cursor.seeks != self.seeks && cursor.offsets != self.stored;
+        let is_elsewhere = source_state.seeks != self.seeks && source_state.offsets != self.stored;
         (is_stored || is_elsewhere) && !is_compacting
     }
 
     /// Whether the table has done anything since the stop.
-    fn is_left_behind(&self, state: &State) -> bool {
+    fn is_left_behind(&self, state: &TableState) -> bool {
         let has_compacted = self.compactions.iter().any(|plan| !state.plans.contains_key(plan));
         state.id != self.table_id || state.revision != self.revision || has_compacted
     }
@@ -116,7 +116,7 @@ impl Note {
     }
 
     /// Shows the stop of an earlier process on a card that has nothing newer to show.
-    pub fn show_on(&self, card: &Card, location: &str) {
+    pub fn show_on(&self, card: &TableStatus, location: &str) {
         let mut status = card.status();
         if matches!(status.phase, Phase::Starting) {
             status.phase = Phase::Stopped(Stop::at(self.error(), location));
@@ -127,33 +127,33 @@ impl Note {
 }
 
 /// A hash of all that could change how a table's next records are judged, as far as varved can see it.
-pub(super) fn circumstances(config: &Config, table: &TableConfig, state: &State) -> u64 {
+pub(super) fn circumstances(config: &Config, table: &TableConfig, state: &TableState) -> u64 {
     // The hash is stored, so it must not depend on a password.
     let registry = config.registry.as_ref().map(|registry| {
         let url = url::Url::parse(registry.url.expose()).ok();
         (registry.kind, url.map(|url| url.origin().ascii_serialization() + url.path()))
     });
     let dead_letters: u64 = state.side.dead_letters.iter().map(|file| file.rows).sum();
-    let State { id, settings, schema, cursor, .. } = state;
+    let TableState { id, settings, schema, source: source_state, .. } = state;
     let version = env!("CARGO_PKG_VERSION");
-    let text = format!("{version} {registry:?} {table:?} {id} {settings:?} {schema:?} {cursor:?} {dead_letters}");
+    let text = format!("{version} {registry:?} {table:?} {id} {settings:?} {schema:?} {source_state:?} {dead_letters}");
     xxhash_rust::xxh3::xxh3_64(text.as_bytes())
 }
 
 /// Shows the stored stops of the tables that the config names, so that a restart never shows them as running.
 pub(super) async fn recall_all(daemon: &Shared) {
-    let recall = |card: Arc<Card>| async move {
+    let recall = |card: Arc<TableStatus>| async move {
         let Ok(storage) = daemon.warehouse.child(&card.name) else { return };
         if let Ok(Some(note)) = Note::read(&storage).await {
             note.show_on(&card, storage.location());
         }
     };
-    let cards = stream::iter(daemon.board.cards());
+    let cards = stream::iter(daemon.statuses.cards());
     let _ = timeout(RECALL_TIMEOUT, cards.for_each_concurrent(PARALLEL_REQUESTS, recall)).await;
 }
 
 /// Runs beside a try at some tables that stop and go on together, and shows them as running once all are past the cause.
-pub(super) async fn watch_hurdles(cards: impl Fn() -> Vec<Arc<Card>>) -> Infallible {
+pub(super) async fn watch_hurdles(cards: impl Fn() -> Vec<Arc<TableStatus>>) -> Infallible {
     let mut reading_since = None;
     loop {
         sleep(HURDLE_INTERVAL).await;
@@ -163,7 +163,7 @@ pub(super) async fn watch_hurdles(cards: impl Fn() -> Vec<Arc<Card>>) -> Infalli
             continue;
         }
         let has_lasted = reading_since.get_or_insert_with(tokio::time::Instant::now).elapsed() >= IDLE_PROBATION;
-        let hurdles: Vec<(Hurdle, Arc<State>)> = cards.iter().filter_map(|card| hurdle_of(card)).collect();
+        let hurdles: Vec<(Hurdle, Arc<TableState>)> = cards.iter().filter_map(|card| hurdle_of(card)).collect();
         let are_cleared = hurdles.iter().all(|(hurdle, state)| hurdle.is_cleared(state));
         let has_moved_on = hurdles.iter().any(|(hurdle, state)| hurdle.is_left_behind(state));
         if are_cleared && (has_moved_on || has_lasted) {
@@ -175,14 +175,14 @@ pub(super) async fn watch_hurdles(cards: impl Fn() -> Vec<Arc<Card>>) -> Infalli
 }
 
 /// The hurdle of a stopped table that has been opened, and its state now.
-fn hurdle_of(card: &Card) -> Option<(Hurdle, Arc<State>)> {
+fn hurdle_of(card: &TableStatus) -> Option<(Hurdle, Arc<TableState>)> {
     let status = card.status();
     let table = status.table.as_ref().filter(|_| status.is_stopped())?;
     Some((status.hurdle.clone(), table.state()))
 }
 
 /// Ends a table's stop, if it has one.
-pub(super) async fn go_on(card: &Card) {
+pub(super) async fn go_on(card: &TableStatus) {
     if !card.status().is_stopped() {
         return;
     }
@@ -200,7 +200,7 @@ pub(super) async fn go_on(card: &Card) {
 /// Looks out for an operator's command on some stopped tables.
 ///
 /// It is made before the stop is shown, so that it cannot miss a command that answers at once.
-pub(super) struct Mending(Vec<(Table, Arc<State>)>);
+pub(super) struct Mending(Vec<(Table, Arc<TableState>)>);
 
 impl Mending {
     pub fn of(tables: impl IntoIterator<Item = Table>) -> Self {
@@ -218,7 +218,7 @@ impl Mending {
             sleep(COMMAND_INTERVAL).await;
             for (table, then) in &self.0 {
                 // A pull or a clean adds an entry too, but mends nothing.
-                let has_changed = |now: Arc<State>| {
+                let has_changed = |now: Arc<TableState>| {
                     now.revision != then.revision || now.redirect.is_some() != then.redirect.is_some()
                 };
                 if table.refresh().await.is_ok_and(has_changed) || table.has_moved() {

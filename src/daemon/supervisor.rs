@@ -12,17 +12,17 @@ use varved_core::error::{Cause, Remedy};
 use varved_core::{Error, ErrorKind, Result};
 use varved_ingest::Ending;
 use varved_ingest::source::{Message, Subscription, Topic};
-use varved_table::ledger::Cursor;
+use varved_table::ledger::SourceState;
 use varved_table::table::{RollBack, Table};
 
 use super::Shared;
-use super::board::{Attempt, Card};
 use super::remedy::Stop;
+use super::statuses::{Attempt, TableStatus};
 use super::stopped::{self, Mending, Note, StopLog};
 use crate::catalog::hive::Following;
 
 /// A run that is meant to end gives up on a table that it cannot start for this long. One under way waits for ever.
-pub(super) const START_PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// A topic whose first records tell nothing becomes a table, whose dead letters then say what is wrong.
 const RECORDS_TO_TELL: usize = 100;
 const TIME_TO_TELL: Duration = Duration::from_secs(5);
@@ -41,7 +41,7 @@ pub(super) struct Supervisor<'a> {
     dead_letters_at_start: u64,
     following: Option<Following>,
     /// Once the topic has proved to be a table's.
-    card: Option<Arc<Card>>,
+    card: Option<Arc<TableStatus>>,
     has_run: bool,
 }
 
@@ -64,7 +64,7 @@ pub(super) async fn keep(
             Ok(ending) => Ok(ending),
             Err(error) => Err(supervisor.fail(error, is_bounded).await.error),
         };
-        if started.elapsed() > START_PATIENCE {
+        if started.elapsed() > START_TIMEOUT {
             backoff = Backoff::default();
         }
         let wait = async {
@@ -73,7 +73,7 @@ pub(super) async fn keep(
                 Ok(Ending::Restart) => backoff.wait(&daemon.env).await,
                 Err(error)
                     if error.is_transient()
-                        && (!is_bounded || supervisor.has_run || began.elapsed() < START_PATIENCE) =>
+                        && (!is_bounded || supervisor.has_run || began.elapsed() < START_TIMEOUT) =>
                 {
                     backoff.after(&error, &name, &daemon.env).await
                 }
@@ -175,13 +175,13 @@ impl<'a> Supervisor<'a> {
         varved_ingest::replay::apply_privacy(&table, &self.decoder_for(&table)?).await?;
         self.following = self.daemon.hive.as_ref().map(|hive| hive.follow(&table));
         self.heed_note(&table, &card).await?;
-        let cursor = table.state().cursor.clone();
+        let source_state = table.state().source.clone();
         let subscription = match self.early.take() {
             Some(early) => early,
-            None => self.topic.subscribe(&cursor).await?,
+            None => self.topic.subscribe(&source_state).await?,
         };
         card.status().starts = subscription.origin.starts.clone();
-        if needs_whole_topic(self.config, &cursor) {
+        if needs_whole_topic(self.config, &source_state) {
             self.topic.require_whole(&subscription.origin.starts).await?;
         }
         card.status().read_to = subscription.inbox.read_to.clone();
@@ -191,8 +191,8 @@ impl<'a> Supervisor<'a> {
         Ok(Some((table, subscription)))
     }
 
-    async fn open(&mut self, card: &Card) -> Result<Table> {
-        let storage = self.daemon.warehouse.child(&self.settings.name)?.metered(card.meter.clone());
+    async fn open(&mut self, card: &TableStatus) -> Result<Table> {
+        let storage = self.daemon.warehouse.child(&self.settings.name)?.with_metrics(card.metrics.clone());
         // Somebody may be putting a backup in its place, which a new table there would spoil.
         if self.has_opened && !Table::exists(&storage, &self.daemon.env).await? {
             return Err(Error::input(format!(
@@ -202,14 +202,14 @@ impl<'a> Supervisor<'a> {
         }
         let table = Table::open_or_create(storage, self.daemon.env.clone(), &self.settings).await?;
         self.has_opened = true;
-        self.dead_letters_at_start = card.meter.dead_letters.get();
+        self.dead_letters_at_start = card.metrics.dead_letters.get();
         self.table = Some(table.clone());
         card.status().table = Some(table.clone());
         Ok(table)
     }
 
     /// Takes over the stop that an earlier try has stored. It fails if the table is not to be tried yet.
-    async fn heed_note(&self, table: &Table, card: &Card) -> Result<()> {
+    async fn heed_note(&self, table: &Table, card: &TableStatus) -> Result<()> {
         let Some(note) = Note::read(table.storage()).await? else { return Ok(()) };
         note.show_on(card, &self.location());
         if note.holds_while == Some(stopped::circumstances(&self.daemon.config, self.config, &table.state())) {
@@ -227,7 +227,7 @@ impl<'a> Supervisor<'a> {
         let (storage, is_named) = (self.daemon.warehouse.child(&self.settings.name)?, self.config.topic.is_some());
         // The card of a table that a pattern matched is made here, and must not start as running if it is stopped.
         if !is_named
-            && self.daemon.board.card(&self.settings.name).is_none()
+            && self.daemon.statuses.card(&self.settings.name).is_none()
             && let Some(note) = Note::read(&storage).await?
         {
             note.show_on(&self.card(), &self.location());
@@ -239,8 +239,8 @@ impl<'a> Supervisor<'a> {
         Ok(is_table.then(|| self.card()).is_some())
     }
 
-    fn card(&mut self) -> Arc<Card> {
-        let enter = || self.daemon.board.enter(&self.settings.name, Some(self.topic.name()), self.config);
+    fn card(&mut self) -> Arc<TableStatus> {
+        let enter = || self.daemon.statuses.enter(&self.settings.name, Some(self.topic.name()), self.config);
         self.card.get_or_insert_with(enter).clone()
     }
 
@@ -253,9 +253,9 @@ impl<'a> Supervisor<'a> {
         let card = self.card();
         // Files may be mended before the next `ingest`, which is harmless to try if this one has made no dead letter.
         let holds = error.cause() == Some(Cause::BadRecords)
-            && (self.topic.can_rewind() || card.meter.dead_letters.get() > self.dead_letters_at_start);
+            && (self.topic.can_rewind() || card.metrics.dead_letters.get() > self.dead_letters_at_start);
         let error = match &self.table {
-            Some(table) if holds => with_way_to_go_on(error, &table.state().cursor),
+            Some(table) if holds => with_way_to_go_on(error, &table.state().source),
             _ => error,
         };
         let stop = Stop::at(error.clone(), &self.location());
@@ -291,7 +291,7 @@ impl<'a> Supervisor<'a> {
     /// Looks at the first records of a topic that a pattern matched, to leave out those that Debezium keeps for itself.
     async fn holds_rows(&mut self) -> Result<bool> {
         let decoder = self.decoder(Arc::new(self.settings.clone()))?;
-        let mut subscription = self.topic.subscribe(&Cursor::default()).await?;
+        let mut subscription = self.topic.subscribe(&SourceState::default()).await?;
         let (mut seen, mut records_seen) = (Vec::new(), 0);
         let holds_rows = loop {
             let patience = if records_seen == 0 { Duration::MAX } else { TIME_TO_TELL };
@@ -325,13 +325,13 @@ impl<'a> Supervisor<'a> {
 }
 
 /// Whether a table has yet to read its first record, and nobody has said that it may do without expired ones.
-pub(super) fn needs_whole_topic(table: &TableConfig, cursor: &Cursor) -> bool {
-    cursor.offsets.is_empty() && cursor.seeks == 0 && !table.accept_expired_start
+pub(super) fn needs_whole_topic(table: &TableConfig, source_state: &SourceState) -> bool {
+    source_state.offsets.is_empty() && source_state.seeks == 0 && !table.accept_expired_start
 }
 
 /// A seek to where the table stands changes nothing, but for saying that the cause has been mended.
-fn with_way_to_go_on(flood: Error, cursor: &Cursor) -> Error {
-    let seek = match cursor.offsets.first_key_value() {
+fn with_way_to_go_on(flood: Error, source_state: &SourceState) -> Error {
+    let seek = match source_state.offsets.first_key_value() {
         Some((&partition, &offset)) => Remedy::seek_to([(partition, offset)]),
         None => Remedy::seek_to_earliest(),
     };

@@ -11,13 +11,13 @@ use varved_core::changes::Op;
 use varved_core::config::is_plain_name;
 use varved_core::{Error, Result};
 use varved_ingest::source::{Message, Source, Topic};
-use varved_table::ledger::{Cursor, Database, without_password};
+use varved_table::ledger::{Database, SourceState, without_password};
 use varved_table::table::Table;
-use varved_table::table::state::State;
+use varved_table::table::state::TableState;
 
+use super::jobs::JobId;
 use super::replica::seat_of;
 use super::supervisor::needs_whole_topic;
-use super::units::Unit;
 use super::{Daemon, Shared};
 use crate::kafka::Kafka;
 
@@ -68,7 +68,7 @@ impl Daemon {
         for topic in groups.into_iter().filter_map(|group| daemon.config.transaction_topic(group)) {
             failures.extend(
                 kafka
-                    .check_topic(&topic, &Cursor::default())
+                    .check_topic(&topic, &SourceState::default())
                     .await
                     .err()
                     .map(|error| error.within("a group needs its transaction topic")),
@@ -87,9 +87,9 @@ impl Daemon {
             }
         }
         if let Some(config) = daemon.config.replicas() {
-            let of_topics = kafka.topics().iter().filter_map(|topic| Unit::reading(&daemon.config, topic));
-            let seats = of_topics.chain(daemon.derived_units()).map(|unit| seat_of(config, &unit)).collect();
-            match kafka.check_seats(&seats).await {
+            let of_topics = kafka.topics().iter().filter_map(|topic| JobId::reading(&daemon.config, topic));
+            let ownership_topics = of_topics.chain(daemon.derived_jobs()).map(|job| seat_of(config, &job)).collect();
+            match kafka.check_seats(&ownership_topics).await {
                 Ok(()) => checked.push("the topics that replicas share out the tables by exist, or can be made".into()),
                 Err(error) => failures.push(error),
             }
@@ -125,7 +125,7 @@ async fn check_stored_tables(daemon: &Shared) -> Result<Vec<String>> {
     for pattern in
         patterns.into_iter().filter(|&pattern| topics.iter().all(|topic| config.table_for(topic) != Some(pattern)))
     {
-        failures.extend(State::default().settings_after(&pattern.settings("")).err());
+        failures.extend(TableState::default().settings_after(&pattern.settings("")).err());
     }
     Error::all(failures).map(|()| checked)
 }
@@ -135,10 +135,10 @@ async fn check_topic(daemon: &Shared, kafka: &Kafka, topic: &dyn Topic) -> Resul
     let name = topic.name();
     let stored = daemon.stored_table(name).await?;
     let state = stored.as_ref().map(Table::state).unwrap_or_default();
-    kafka.check_topic(name, &state.cursor).await?;
+    kafka.check_topic(name, &state.source).await?;
     // A pattern also matches topics that make no table.
     let table = daemon.config.table_for(name).filter(|table| table.topic.is_some() || stored.is_some());
-    if table.is_some_and(|table| needs_whole_topic(table, &state.cursor)) {
+    if table.is_some_and(|table| needs_whole_topic(table, &state.source)) {
         match kafka.check_whole(name).await {
             // Only a run makes the table that the remedy is for, so this must not keep one from starting.
             Err(error) if stored.is_none() => tracing::warn!("a new table will stop: {error}"),
@@ -153,13 +153,13 @@ async fn check_topic(daemon: &Shared, kafka: &Kafka, topic: &dyn Topic) -> Resul
 }
 
 /// Returns false if there was no row to check the settings against.
-async fn check_next_records(daemon: &Shared, topic: &dyn Topic, state: &State) -> Result<bool> {
+async fn check_next_records(daemon: &Shared, topic: &dyn Topic, state: &TableState) -> Result<bool> {
     let Some(config) = daemon.config.table_for(topic.name()) else { return Ok(false) };
     let settings = Arc::new(state.settings_after(&config.settings(topic.name()))?);
     let unfit = |cause: &dyn Display| Error::config(cause).in_table(&settings.name);
     let decoder =
         Decoder::new(settings.clone(), config.hash_key.as_ref(), daemon.registry.clone())?.knowing(&state.schema);
-    let mut subscription = topic.peek(&state.cursor).await?;
+    let mut subscription = topic.peek(&state.source).await?;
     let mut first_refusal = None;
     let mut seen = 0;
     while seen < SAMPLE_RECORDS

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use varved_core::env::lock;
 use varved_core::error::Remedy;
 use varved_core::{Error, Result};
-use varved_table::ledger::{Cursor, Offsets};
+use varved_table::ledger::{Offsets, SourceState};
 use varved_table::write::Origin;
 
 use super::native::{self, Content, Creations, Description, Descriptions, Queue};
@@ -107,8 +107,8 @@ impl Cluster {
         self.ask(move |client| native::create_topics(client, &topics, is_trial, TIMEOUT)).await
     }
 
-    /// Where reading starts for a table that stands at `cursor`. It is an error if records in between are gone.
-    pub async fn start(&self, topic: &str, cursor: &Cursor) -> Result<Start> {
+    /// Where reading starts for a table that stands at `source_state`. It is an error if records in between are gone.
+    pub async fn start(&self, topic: &str, source_state: &SourceState) -> Result<Start> {
         let description = match self
             .describe(vec![topic.into()])
             .await?
@@ -130,16 +130,16 @@ impl Cluster {
         };
         let (bounds, cluster_id) = self.ask(bounds).await?;
         let mut origin =
-            Origin { topic_id: description.id.clone(), cluster_id, seeks: cursor.seeks, ..Origin::default() };
-        check_identity(topic, cursor, &origin)?;
-        let lacking = cursor.offsets.keys().find(|&&partition| partition >= partitions);
+            Origin { topic_id: description.id.clone(), cluster_id, seeks: source_state.seeks, ..Origin::default() };
+        check_identity(topic, source_state, &origin)?;
+        let lacking = source_state.offsets.keys().find(|&&partition| partition >= partitions);
         // Under the same id, such a partition can only be a slip in a seek.
-        if let Some(partition) = lacking.filter(|_| cursor.topic_id.is_none()) {
+        if let Some(partition) = lacking.filter(|_| source_state.topic_id.is_none()) {
             return Err(must_start_over(format!(
                 "the topic {topic} has no partition {partition}, so it was re-created"
             )));
         }
-        origin.starts = starts(topic, &cursor.offsets, &bounds)?;
+        origin.starts = starts(topic, &source_state.offsets, &bounds)?;
         origin.ends = (0..).zip(&bounds).map(|(partition, &(_, end))| (partition, end)).collect();
         let firsts = (0..).zip(&bounds).map(|(partition, &(first, _))| (partition, first)).collect();
         Ok(Start { origin, description, firsts })
@@ -200,7 +200,7 @@ fn must_start_over(cause: String) -> Error {
     Error::input(format!("{cause}; {seek} goes on from the oldest record that it has")).with_remedies([seek])
 }
 
-fn check_identity(topic: &str, stored: &Cursor, found: &Origin) -> Result<()> {
+fn check_identity(topic: &str, stored: &SourceState, found: &Origin) -> Result<()> {
     let changes = [
         ("is in another Kafka cluster", &stored.cluster_id, &found.cluster_id),
         ("was deleted and re-created", &stored.topic_id, &found.topic_id),

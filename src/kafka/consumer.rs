@@ -25,7 +25,7 @@ use super::native::{self, Content, Descriptions, Place, Queue};
 const LINGER: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_millis(500);
 /// How long a full table may hold up the consumer, when others read from it too, and when none does.
-const PATIENCE: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
+const TIMEOUT: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// Reading the clock for every record would show in a profile.
 const EVENTS_PER_LOOK: usize = 256;
@@ -39,7 +39,7 @@ pub enum Command {
     Close,
 }
 
-pub struct Dealer {
+pub struct Dispatcher {
     client: Arc<BaseConsumer>,
     reporter: Arc<BaseConsumer>,
     source_bytes: usize,
@@ -48,7 +48,7 @@ pub struct Dealer {
     last_warning: Option<Instant>,
 }
 
-impl Dealer {
+impl Dispatcher {
     pub fn new(client: Arc<BaseConsumer>, reporter: Arc<BaseConsumer>, source_bytes: usize) -> Self {
         Self { client, reporter, source_bytes, feeds: HashMap::default(), last_warning: None }
     }
@@ -118,7 +118,7 @@ impl Dealer {
     }
 
     fn patience(&self) -> Duration {
-        PATIENCE[usize::from(self.feeds.len() == 1)]
+        TIMEOUT[usize::from(self.feeds.len() == 1)]
     }
 
     fn tend_feeds(&mut self) {

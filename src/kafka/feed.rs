@@ -10,7 +10,7 @@ use varved_cdc::Records;
 use varved_core::Error;
 use varved_core::error::Remedy;
 use varved_ingest::source::{Message, Outbox, Progress};
-use varved_table::ledger::{Cursor, LastRecord, Offsets};
+use varved_table::ledger::{LastRecord, Offsets, SourceState};
 use varved_table::write::Epochs;
 
 use super::cluster::Start;
@@ -64,13 +64,14 @@ pub struct Orders {
 }
 
 impl Feed {
-    pub fn new(topic: &str, outbox: Outbox, start: Start, cursor: &Cursor, is_bounded: bool) -> Self {
+    pub fn new(topic: &str, outbox: Outbox, start: Start, source_state: &SourceState, is_bounded: bool) -> Self {
         let Start { origin, description, firsts } = start;
-        let stored = &cursor.offsets;
+        let stored = &source_state.offsets;
         let partition = |(number, &next): (&i32, &i64)| {
             let first = firsts.get(number).copied().unwrap_or(next);
             // A record that has expired can no longer be compared.
-            let last = cursor.last_records.get(number).copied().filter(|last| (first..next).contains(&last.offset));
+            let last =
+                source_state.last_records.get(number).copied().filter(|last| (first..next).contains(&last.offset));
             Partition {
                 next,
                 first,

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use varved_core::{Error, Result};
 
-use super::seats::{self, Seat};
+use super::ownership_topics::{self, OwnershipTopic};
 use super::session::{Session, Share};
 use super::{CLOSING, Shared};
 
@@ -22,7 +22,7 @@ const SURVEY_INTERVAL: Duration = Duration::from_secs(10);
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(300);
 
 pub struct Member {
-    wanted: watch::Sender<BTreeSet<Seat>>,
+    wanted: watch::Sender<BTreeSet<OwnershipTopic>>,
     /// The group deals no faster than once a heartbeat, and a share that takes seats away waits for its receipt.
     shares: mpsc::UnboundedReceiver<Result<Share>>,
     /// The session lasts as long as this task.
@@ -52,8 +52,8 @@ impl Member {
     }
 
     /// Says which seats this replica could take.
-    pub fn want(&self, seats: BTreeSet<Seat>) {
-        self.wanted.send_if_modified(|wanted| std::mem::replace(wanted, seats) != *wanted);
+    pub fn want(&self, ownership_topics: BTreeSet<OwnershipTopic>) {
+        self.wanted.send_if_modified(|wanted| std::mem::replace(wanted, ownership_topics) != *wanted);
     }
 
     /// An error means that it can take no part in the group. Nothing is lost if the call is dropped.
@@ -76,8 +76,8 @@ impl Member {
 /// Keeps the wanted seats in being, and subscribes to them. It gives up only if Kafka refuses all at the start.
 async fn provide(
     kafka: Arc<Shared>,
-    mut wishes: watch::Receiver<BTreeSet<Seat>>,
-    subscription: watch::Sender<BTreeSet<Seat>>,
+    mut wishes: watch::Receiver<BTreeSet<OwnershipTopic>>,
+    subscription: watch::Sender<BTreeSet<OwnershipTopic>>,
 ) -> Error {
     let (mut complained_at, mut has_joined) = (None::<Instant>, false);
     loop {
@@ -88,7 +88,7 @@ async fn provide(
             patience = QUIET;
         }
         let wanted = wishes.borrow_and_update().clone();
-        let survey = match seats::provide(&kafka.cluster, &wanted).await {
+        let survey = match ownership_topics::provide(&kafka.cluster, &wanted).await {
             Ok(survey) => survey,
             Err(error) => {
                 tracing::warn!("{error}");
@@ -96,14 +96,17 @@ async fn provide(
             }
         };
         let before = subscription.borrow().clone();
-        for seat in survey.oversized.difference(&before) {
-            tracing::warn!("the topic {seat} has more than one partition, so the replicas' shares may be uneven");
+        for ownership_topic in survey.oversized.difference(&before) {
+            tracing::warn!(
+                "the topic {ownership_topic} has more than one partition, so the replicas' shares may be uneven"
+            );
         }
         // One broker's passing doubt about a seat must not move its table.
-        let seats: BTreeSet<Seat> = survey.present.iter().chain(before.intersection(&wanted)).cloned().collect();
-        has_joined |= !seats.is_empty();
-        if seats != before {
-            subscription.send_replace(seats);
+        let ownership_topics: BTreeSet<OwnershipTopic> =
+            survey.present.iter().chain(before.intersection(&wanted)).cloned().collect();
+        has_joined |= !ownership_topics.is_empty();
+        if ownership_topics != before {
+            subscription.send_replace(ownership_topics);
         }
         match survey.refusal() {
             Some(refusal) if !has_joined && !refusal.is_transient() => return refusal,

@@ -9,7 +9,7 @@ mod member;
 mod native;
 mod oauth;
 mod options;
-mod seats;
+mod ownership_topics;
 mod session;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -23,16 +23,16 @@ use tokio::task::JoinSet;
 use varved_core::config::{Config, KafkaConfig, TableConfig};
 use varved_core::env::Env;
 use varved_core::{Error, Result};
-use varved_ingest::source::{Source, Subscription, Topic, Witness, subscription};
-use varved_table::ledger::{Cursor, Offsets};
+use varved_ingest::source::{Source, Subscription, Topic, TopicIdCheck, subscription};
+use varved_table::ledger::{Offsets, SourceState};
 
 use cluster::Cluster;
-use consumer::{Command, Dealer};
+use consumer::{Command, Dispatcher};
 pub use ends::Sighting;
 use feed::Feed;
 pub use member::Member;
 use oauth::Login;
-pub use seats::{Seat, seat};
+pub use ownership_topics::{OwnershipTopic, ownership_topic};
 use session::Session;
 pub use session::{HAND_OVER, Share};
 
@@ -112,7 +112,7 @@ impl Kafka {
             is_bounded,
         });
         let deal = move || {
-            Dealer::new(consumer.clone(), reporter, source_bytes).run(&inbox);
+            Dispatcher::new(consumer.clone(), reporter, source_bytes).run(&inbox);
             // The reporter has sent its last offsets. Nobody need wait for the consumer to close.
             drop(is_closed);
         };
@@ -158,19 +158,19 @@ impl Kafka {
     }
 
     /// Checks that a table at this cursor could go on in the topic.
-    pub async fn check_topic(&self, topic: &str, cursor: &Cursor) -> Result<()> {
-        self.shared.cluster.start(topic, cursor).await.map(drop)
+    pub async fn check_topic(&self, topic: &str, source_state: &SourceState) -> Result<()> {
+        self.shared.cluster.start(topic, source_state).await.map(drop)
     }
 
     /// Checks that a new table would find the topic's first records.
     pub async fn check_whole(&self, topic: &str) -> Result<()> {
-        let start = self.shared.cluster.start(topic, &Cursor::default()).await?;
+        let start = self.shared.cluster.start(topic, &SourceState::default()).await?;
         self.shared.cluster.require_whole(topic, &start.firsts).await
     }
 
     /// Checks that replicas could have these seats.
-    pub async fn check_seats(&self, seats: &BTreeSet<Seat>) -> Result<()> {
-        seats::check(&self.shared.cluster, seats).await
+    pub async fn check_seats(&self, ownership_topics: &BTreeSet<OwnershipTopic>) -> Result<()> {
+        ownership_topics::check(&self.shared.cluster, ownership_topics).await
     }
 
     /// Takes a place among the replicas. The member can leave only after [`Source::close`].
@@ -242,12 +242,13 @@ struct KafkaTopic {
 }
 
 impl KafkaTopic {
-    async fn feed(&self, cursor: &Cursor, is_bounded: bool) -> Result<(Box<Feed>, Subscription)> {
-        let start = self.shared.cluster.start(&self.name, cursor).await?;
+    async fn feed(&self, source_state: &SourceState, is_bounded: bool) -> Result<(Box<Feed>, Subscription)> {
+        let start = self.shared.cluster.start(&self.name, source_state).await?;
         let (outbox, mut subscription) = subscription(start.origin.clone());
         let id = start.description.id.clone();
-        subscription.witness = Some(Arc::new(Reading { topic: self.name.clone(), id, shared: self.shared.clone() }));
-        let feed = Feed::new(&self.name, outbox, start, cursor, is_bounded);
+        subscription.topic_id_check =
+            Some(Arc::new(Reading { topic: self.name.clone(), id, shared: self.shared.clone() }));
+        let feed = Feed::new(&self.name, outbox, start, source_state, is_bounded);
         Ok((Box::new(feed), subscription))
     }
 }
@@ -258,8 +259,8 @@ impl Topic for KafkaTopic {
         &self.name
     }
 
-    async fn subscribe(&self, cursor: &Cursor) -> Result<Subscription> {
-        let (feed, subscription) = self.feed(cursor, self.shared.is_bounded).await?;
+    async fn subscribe(&self, source_state: &SourceState) -> Result<Subscription> {
+        let (feed, subscription) = self.feed(source_state, self.shared.is_bounded).await?;
         self.shared.command(Command::Subscribe(self.name.clone(), feed));
         Ok(subscription)
     }
@@ -268,8 +269,8 @@ impl Topic for KafkaTopic {
         self.shared.cluster.require_whole(&self.name, starts).await
     }
 
-    async fn peek(&self, cursor: &Cursor) -> Result<Subscription> {
-        let (feed, subscription) = self.feed(cursor, true).await?;
+    async fn peek(&self, source_state: &SourceState) -> Result<Subscription> {
+        let (feed, subscription) = self.feed(source_state, true).await?;
         self.shared.command(Command::Peek(self.name.clone(), feed));
         Ok(subscription)
     }
@@ -282,7 +283,7 @@ struct Reading {
 }
 
 #[async_trait]
-impl Witness for Reading {
+impl TopicIdCheck for Reading {
     async fn is_topic_replaced(&self) -> bool {
         let answer =
             tokio::time::timeout(WITNESS_TIMEOUT, self.shared.cluster.describe(vec![self.topic.clone()])).await;

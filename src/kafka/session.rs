@@ -19,7 +19,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use varved_core::{Error, Result};
 
 use super::native::{Content, Queue};
-use super::seats::Seat;
+use super::ownership_topics::OwnershipTopic;
 
 /// How long a holder may take to give up a seat. The whole group waits for it.
 pub const HAND_OVER: Duration = Duration::from_secs(10);
@@ -29,7 +29,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// All the seats that a replica holds from now on. Those that it held before go to others once this is dropped.
 #[derive(Default)]
 pub struct Share {
-    pub seats: BTreeSet<Seat>,
+    pub ownership_topics: BTreeSet<OwnershipTopic>,
     /// Whether others may already hold the seats that it no longer has.
     pub is_lost: bool,
     _receipt: Option<oneshot::Sender<()>>,
@@ -39,7 +39,7 @@ pub struct Session {
     group: String,
     /// The longest that a sound group takes to deal: it waits for a hand-over, and twice for a member that has died.
     longest_deal: Duration,
-    held: BTreeSet<Seat>,
+    held: BTreeSet<OwnershipTopic>,
     /// Set while the group waits for this replica to give up seats.
     receipt: Option<oneshot::Receiver<()>>,
     /// When it was last known to be a member. `None` until the next deal if it has never been one, or has been cut off.
@@ -69,7 +69,7 @@ impl Session {
     pub fn run(
         mut self,
         client: &BaseConsumer,
-        mut subscriptions: watch::Receiver<BTreeSet<Seat>>,
+        mut subscriptions: watch::Receiver<BTreeSet<OwnershipTopic>>,
         shares: &mpsc::UnboundedSender<Result<Share>>,
     ) -> Result<()> {
         let queue = Queue::of(client);
@@ -95,28 +95,30 @@ impl Session {
         }
     }
 
-    fn subscribe(&self, client: &BaseConsumer, seats: &BTreeSet<Seat>) -> Result<()> {
-        if seats.is_empty() {
+    fn subscribe(&self, client: &BaseConsumer, ownership_topics: &BTreeSet<OwnershipTopic>) -> Result<()> {
+        if ownership_topics.is_empty() {
             client.unsubscribe();
             return Ok(());
         }
-        client.subscribe(&Vec::from_iter(seats.iter().map(String::as_str))).map_err(|error| self.failed(&error))
+        client
+            .subscribe(&Vec::from_iter(ownership_topics.iter().map(String::as_str)))
+            .map_err(|error| self.failed(&error))
     }
 
     fn handle(&mut self, client: &BaseConsumer, content: Content<'_>) -> Result<Option<Share>> {
         match content {
-            Content::Assigned(seats) => {
+            Content::Assigned(ownership_topics) => {
                 client.incremental_assign(&TopicPartitionList::new()).map_err(|error| self.failed(&error))?;
-                self.held.extend(seats);
+                self.held.extend(ownership_topics);
                 (self.confirmed_at, self.has_joined) = (Some(Instant::now()), true);
-                return Ok(Some(Share { seats: self.held.clone(), ..Share::default() }));
+                return Ok(Some(Share { ownership_topics: self.held.clone(), ..Share::default() }));
             }
-            Content::Revoked(seats) => {
-                self.held.retain(|seat| !seats.contains(seat));
+            Content::Revoked(ownership_topics) => {
+                self.held.retain(|ownership_topic| !ownership_topics.contains(ownership_topic));
                 let (sender, receipt) = oneshot::channel();
                 self.receipt = Some(receipt);
                 let is_lost = client.assignment_lost();
-                return Ok(Some(Share { seats: self.held.clone(), is_lost, _receipt: Some(sender) }));
+                return Ok(Some(Share { ownership_topics: self.held.clone(), is_lost, _receipt: Some(sender) }));
             }
             Content::Statistics(json) => {
                 if serde_json::from_str::<Statistics>(&json).is_ok_and(|all| all.cgrp.join_state == "steady") {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use varved_cdc::{Decoder, Records, Registry};
-use varved_core::changes::{Changes, Op};
+use varved_core::changes::{ChangeBatch, Op};
 use varved_core::config::Settings;
 use varved_core::schema::text::write_json_object;
 use varved_ingest::source::SavedRecord;
@@ -64,7 +64,7 @@ fn without_padding(json: &str) -> String {
 fn decode(decoder: &Decoder, saved: &[SavedRecord]) -> Vec<(Op, String)> {
     let mut records = Records::default();
     saved.iter().for_each(|one| records.push(one.as_record()));
-    let spell = |part: &Changes, row: usize| {
+    let spell = |part: &ChangeBatch, row: usize| {
         let mut text = part.record_keys.value(row).to_string();
         if part.events[row].op == Op::Upsert {
             write_json_object(&mut text, &part.schema.columns, part.rows.columns(), row);

@@ -11,7 +11,7 @@ use serde_json::json;
 use tokio_postgres::{Client, NoTls};
 use varved::Instant;
 use varved_core::env::Env;
-use varved_table::ledger::{Ledger, Member, Site};
+use varved_table::ledger::{Ledger, LedgerLocation, Member};
 use varved_table::storage::{Created, Storage};
 
 use crate::support::{Lake, Topic};
@@ -88,8 +88,9 @@ async fn conforms(url: Option<&str>) {
     let warehouse = Storage::open(lake.path("lake").to_str().unwrap(), &BTreeMap::new()).unwrap();
     // Each has connections of its own, as a process would.
     let processes: Vec<Arc<Env>> = (0..6).map(|_| Env::system(0)).collect();
-    let site =
-        async |group: &str| Site::of_group(&warehouse, group).await.unwrap().on(url, processes[0].uuid()).unwrap();
+    let site = async |group: &str| {
+        LedgerLocation::of_group(&warehouse, group).await.unwrap().on(url, processes[0].uuid()).unwrap()
+    };
     let (ours, other) = (site("ours").await, site("other").await);
     let rivals: Vec<Arc<dyn Ledger>> = processes.iter().map(|env| ours.open(env, "a").unwrap()).collect();
     let (sibling, stranger) = (ours.open(&processes[0], "b").unwrap(), other.open(&processes[0], "a").unwrap());
@@ -98,12 +99,20 @@ async fn conforms(url: Option<&str>) {
     followers_wake(&*rivals[0], &*sibling).await;
     own_things_are_kept_and_forgotten(&*rivals[0], &*rivals[1]).await;
     assert_eq!(
-        (sibling.floor().await.unwrap(), sibling.checkpoints().await.unwrap(), sibling.claims().await.unwrap().len()),
+        (
+            sibling.gc_boundary().await.unwrap(),
+            sibling.checkpoints().await.unwrap(),
+            sibling.claims().await.unwrap().len()
+        ),
         (0, vec![], 0)
     );
     shared_things_are_kept_and_forgotten(&*rivals[0], &*sibling).await;
     assert_eq!(
-        (stranger.head(0).await.unwrap(), stranger.floor().await.unwrap(), stranger.members().await.unwrap().len()),
+        (
+            stranger.head(0).await.unwrap(),
+            stranger.gc_boundary().await.unwrap(),
+            stranger.members().await.unwrap().len()
+        ),
         (0, 0, 0)
     );
 }
@@ -155,11 +164,11 @@ async fn followers_wake(writer: &dyn Ledger, follower: &dyn Ledger) {
 async fn own_things_are_kept_and_forgotten(one: &dyn Ledger, another: &dyn Ledger) {
     for number in [10, 9, 20, 10] {
         one.write_checkpoint(number, number.to_string().into()).await.unwrap();
-        one.raise_floor(number).await.unwrap();
+        one.raise_gc_boundary(number).await.unwrap();
     }
-    assert_eq!((another.checkpoints().await.unwrap(), another.floor().await.unwrap()), (vec![9, 10, 20], 20));
-    one.replace_floor(20, 11).await.unwrap();
-    one.replace_floor(20, 12).await.unwrap();
+    assert_eq!((another.checkpoints().await.unwrap(), another.gc_boundary().await.unwrap()), (vec![9, 10, 20], 20));
+    one.replace_gc_boundary(20, 11).await.unwrap();
+    one.replace_gc_boundary(20, 12).await.unwrap();
     one.forget_checkpoints(10).await.unwrap();
     one.forget_claims(Instant::from_unix_ms(19)).await.unwrap();
     assert_eq!(
@@ -167,7 +176,7 @@ async fn own_things_are_kept_and_forgotten(one: &dyn Ledger, another: &dyn Ledge
         [None, Some("20".into())]
     );
     assert_eq!(
-        (another.claims().await.unwrap(), another.floor().await.unwrap()),
+        (another.claims().await.unwrap(), another.gc_boundary().await.unwrap()),
         ([19, 20].map(Instant::from_unix_ms).into(), 11)
     );
 }

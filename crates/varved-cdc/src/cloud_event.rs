@@ -3,7 +3,7 @@
 //! The converter keeps `before` and `after` in `data`. Every other field becomes an attribute, whose name is `iodebezium`
 //! and then the field's letters and digits, which some versions put in lower case: `source.ts_ms` is `iodebeziumtsms`.
 
-use crate::encoding::{Decoded, Field, Node, Refusal};
+use crate::encoding::{DecodeError, Decoded, Field, Node};
 use crate::framing::{member, members, unwrap};
 
 const PREFIX: &str = "iodebezium";
@@ -20,8 +20,8 @@ pub fn is_cloud_event(has: impl Fn(&str) -> bool) -> bool {
     has("specversion") && has("iodebeziumop")
 }
 
-pub fn not_json() -> Refusal {
-    Refusal::new(
+pub fn not_json() -> DecodeError {
+    DecodeError::new(
         "it is a CloudEvent that is not all JSON; set the converter's `serializer.type` and `data.serializer.type` to `json`",
     )
 }

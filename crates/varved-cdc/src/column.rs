@@ -13,7 +13,7 @@ use arrow::datatypes::{
 use varved_core::schema::Kind;
 use varved_core::{Error, Result};
 
-use crate::encoding::{Decoded, Refusal};
+use crate::encoding::{DecodeError, Decoded};
 
 pub struct ColumnBuilder {
     valid: Vec<bool>,
@@ -108,18 +108,18 @@ impl ColumnBuilder {
         match (&mut self.values, cell) {
             (Values::Boolean(values), Cell::Boolean(value)) => values.push(value),
             (Values::Int(values), Cell::Int(value)) => {
-                values.push(value.try_into().map_err(|_| Refusal::new("it does not fit 32 bits"))?)
+                values.push(value.try_into().map_err(|_| DecodeError::new("it does not fit 32 bits"))?)
             }
             (Values::Long(values), Cell::Int(value)) => values.push(value),
             (Values::Float(values), Cell::Float(value)) => values.push(value as f32),
             (Values::Double(values), Cell::Float(value)) => values.push(value),
             (Values::Decimal(values), Cell::Decimal(value)) => values.push(value),
             (Values::Bytes { ends, data }, Cell::Bytes(bytes)) => {
-                let end = i32::try_from(data.len() + bytes.len()).map_err(|_| Refusal::new("it is too large"))?;
+                let end = i32::try_from(data.len() + bytes.len()).map_err(|_| DecodeError::new("it is too large"))?;
                 data.extend_from_slice(bytes);
                 ends.push(end);
             }
-            _ => return Err(Refusal::new("it has another type in the key than in the row")),
+            _ => return Err(DecodeError::new("it has another type in the key than in the row")),
         }
         self.valid.push(true);
         Ok(())

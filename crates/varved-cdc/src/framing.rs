@@ -11,7 +11,7 @@ use varved_core::schema::Kind;
 
 use crate::Decoder;
 use crate::cloud_event::{self, CloudEvent};
-use crate::encoding::{Decoded, Field, Input, JsonInput, Node, Refusal, Wire, connect};
+use crate::encoding::{DecodeError, Decoded, Field, Input, JsonInput, Node, Wire, connect};
 use crate::notice::{could_be_notice, could_be_notice_json};
 use crate::records::Record;
 use crate::registry::SchemaId;
@@ -171,7 +171,7 @@ impl Framing {
         if decoder.declared.is_none() && !bytes.trim_ascii_start().starts_with(b"{") {
             let mut input = JsonInput::new(bytes)?;
             input.raw_value().and(input.finish())?;
-            return Err(Refusal::no_schema());
+            return Err(DecodeError::no_schema());
         }
         let members = members(bytes)?;
         if format != Some(Format::Rows)
@@ -179,7 +179,7 @@ impl Framing {
         {
             return self.open_cloud_event(decoder, &event);
         }
-        let declared = decoder.declared.as_ref().ok_or_else(Refusal::no_schema)?;
+        let declared = decoder.declared.as_ref().ok_or_else(DecodeError::no_schema)?;
         let get = |name: &str| member(&members, name);
         let node = if format == Some(Format::Debezium) || is_envelope(|name| get(name).is_some()) {
             let connector = || member(&self::members(get("source")?.as_bytes()).ok()?, "connector");
@@ -201,7 +201,7 @@ impl Framing {
                 (declared.envelope_for(images, || event.field("connector")).clone(), KnownBy::Columns)
             }
             (None, None) => {
-                return Err(Refusal::new(
+                return Err(DecodeError::new(
                     "it is a CloudEvent whose data has no schema; set the table's `columns`, or the converter's \
                      `json.schemas.enable=true`",
                 ));

@@ -18,7 +18,7 @@ use varved_core::schema::{Kind, stored_name};
 
 use crate::Decoder;
 use crate::column::ColumnBuilder;
-use crate::encoding::{AvroInput, Decoded, Field, Input, JsonInput, Node, Refusal, Wire};
+use crate::encoding::{AvroInput, DecodeError, Decoded, Field, Input, JsonInput, Node, Wire};
 use crate::framing::{Body, Framing, Side, members};
 use crate::records::Record;
 use crate::shape::image_of;
@@ -78,7 +78,7 @@ impl Keys {
                 self.pass_on(&self.no_fields.clone());
                 Ok(Some(Body::Json(b"{}".into())))
             }
-            opened => opened.map_err(|refusal| refusal.within("its key")),
+            opened => opened.map_err(|error| error.within("its key")),
         }
     }
 
@@ -108,7 +108,7 @@ impl Keys {
                 return Ok(Some(Body::Json(bytes)));
             }
             (None, body) => {
-                let text = std::str::from_utf8(body.bytes()).map_err(|_| Refusal::new("it is not valid UTF-8"))?;
+                let text = std::str::from_utf8(body.bytes()).map_err(|_| DecodeError::new("it is not valid UTF-8"))?;
                 if text.starts_with(STRUCT_START) {
                     self.struct_text(decoder, text)?
                 } else {
@@ -137,7 +137,7 @@ impl Keys {
         match (&decoder.declared, &self.value_schema) {
             (Some(declared), _) => Ok(&declared.row),
             (None, Some(value)) => Ok(image_of(value).unwrap_or(value)),
-            (None, None) => Err(Refusal::no_schema()),
+            (None, None) => Err(DecodeError::no_schema()),
         }
     }
 
@@ -150,7 +150,7 @@ impl Keys {
         let field = |(name, _): &(String, &str)| match row.field(name) {
             Some(column) => Ok(column.clone()),
             None if !decoder.settings.key.is_empty() => Ok(Field::new(name, Node::plain(Wire::Untyped))),
-            None => Err(Refusal::new(format!(
+            None => Err(DecodeError::new(format!(
                 "its Kafka key has the field `{name:.100}`, which its row or `columns` lacks"
             ))),
         };
@@ -183,7 +183,7 @@ impl Keys {
         let fields = struct_fields(text, row).unwrap_or_default();
         let names: BTreeSet<String> = fields.iter().map(|(name, _)| stored_name(name)).collect();
         if fields.len() != wanted.len() || !wanted.iter().all(|name| names.contains(name)) {
-            return Err(Refusal::new(
+            return Err(DecodeError::new(
                 "it is `StringConverter`'s text, and has no single reading as the columns of `key`",
             ));
         }
@@ -200,7 +200,7 @@ impl Keys {
 
     /// Refuses a key that differs from its row's, and every such key after one has.
     fn check_against_row(&self, decoder: &Decoder, key: &Key<'_>, value: Option<&Body<'_>>) -> Decoded<()> {
-        let differs = || Refusal::new("this topic's Kafka keys are not the values of `key`");
+        let differs = || DecodeError::new("this topic's Kafka keys are not the values of `key`");
         if decoder.has_other_keys.load(Ordering::Relaxed) {
             return Err(differs());
         }
@@ -230,8 +230,8 @@ impl Keys {
 
 const STRUCT_START: &str = "Struct{";
 
-fn names_no_columns() -> Refusal {
-    Refusal::new("its Kafka key names no columns; set `key`")
+fn names_no_columns() -> DecodeError {
+    DecodeError::new("its Kafka key names no columns; set `key`")
 }
 
 /// The text of a key whose schema says that it is a string.
@@ -247,7 +247,7 @@ fn has_fields_of(node: &Node, object: &[u8]) -> bool {
     let walk = |mut input: JsonInput<'_>| {
         input.fields(
             node,
-            |_| Err(Refusal::new("")),
+            |_| Err(DecodeError::new("")),
             |input, _| {
                 count += 1;
                 input.skip(node)

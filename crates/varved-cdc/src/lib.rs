@@ -31,13 +31,13 @@ use std::sync::{Arc, Mutex};
 
 use aws_lc_rs::hmac;
 use lru::LruCache;
-use varved_core::changes::{Changes, Op};
+use varved_core::changes::{ChangeBatch, Op};
 use varved_core::config::{Format, RegistryKind, Secret, Settings};
 use varved_core::env::{Env, lock};
 use varved_core::schema::{Column, Kind, Schema, sql};
 use varved_core::{DeadLetter, Error, Result};
 
-use crate::encoding::{Decoded, Node, Refusal, connect};
+use crate::encoding::{DecodeError, Decoded, Node, connect};
 use framing::{Body, Declared, Framing, Side};
 use key::Keys;
 use notice::Notice;
@@ -98,7 +98,7 @@ enum Opened<'a> {
     /// It tells of something other than a row.
     Notice,
     /// It does no harm if it only follows a delete.
-    TombstoneWithoutKey(Refusal),
+    TombstoneWithoutKey(DecodeError),
 }
 
 impl Decoder {
@@ -150,7 +150,7 @@ impl Decoder {
     }
 
     /// Fetches the schemas that the records name, waiting out any outage, and then decodes them on a worker thread.
-    pub async fn decode_on(self: Arc<Self>, env: Arc<Env>, records: Records) -> Result<Vec<Changes>> {
+    pub async fn decode_on(self: Arc<Self>, env: Arc<Env>, records: Records) -> Result<Vec<ChangeBatch>> {
         self.fetch_schemas(&env, &records).await;
         env.cpu.run(move || self.decode(&records)).await
     }
@@ -162,7 +162,7 @@ impl Decoder {
     }
 
     /// Gives one run of changes for each run of records with the same schemas.
-    pub fn decode(&self, records: &Records) -> Result<Vec<Changes>> {
+    pub fn decode(&self, records: &Records) -> Result<Vec<ChangeBatch>> {
         let mut keys = Keys::new(self.nearest_value(records));
         let mut values = Framing::new(Side::Value);
         let no_shape = || Shape::new(&self.settings, None, None).map(Arc::new).map_err(Error::internal);
@@ -180,12 +180,12 @@ impl Decoder {
                     run.skip(&record);
                     continue;
                 }
-                Ok(Opened::TombstoneWithoutKey(refusal)) => {
-                    run.refuse(&record, &refusal, Op::Tombstone);
+                Ok(Opened::TombstoneWithoutKey(error)) => {
+                    run.refuse(&record, &error, Op::Tombstone);
                     continue;
                 }
-                Err(refusal) => {
-                    run.refuse(&record, &refusal, Op::Refused);
+                Err(error) => {
+                    run.refuse(&record, &error, Op::Refused);
                     continue;
                 }
             };
@@ -200,15 +200,15 @@ impl Decoder {
                         finished.extend((!ended.is_empty()).then(|| ended.finish()).transpose()?);
                         unusable_shape = None;
                     }
-                    Err(refusal) => {
+                    Err(error) => {
                         // The next record may be a tombstone, which has no part in this value's schema.
                         values.forget();
-                        unusable_shape = Some(refusal);
+                        unusable_shape = Some(error);
                     }
                 }
             }
             match &unusable_shape {
-                Some(refusal) => run.refuse(&record, refusal, Op::Refused),
+                Some(error) => run.refuse(&record, error, Op::Refused),
                 None => run.push(&record, key.as_ref(), value.as_ref()),
             }
         }
@@ -226,7 +226,7 @@ impl Decoder {
     #[inline]
     fn open<'a>(&self, record: &Record<'a>, keys: &mut Keys, values: &mut Framing) -> Decoded<Opened<'a>> {
         if [record.key, record.value].into_iter().flatten().map(<[u8]>::len).sum::<usize>() > MAX_RECORD_BYTES {
-            return Err(Refusal::new(format!("it is larger than the limit of {} MiB", MAX_RECORD_BYTES >> 20)));
+            return Err(DecodeError::new(format!("it is larger than the limit of {} MiB", MAX_RECORD_BYTES >> 20)));
         }
         let value = values.open(self, record)?;
         if let Some(body) = &value {
@@ -237,7 +237,7 @@ impl Decoder {
             }
             if self.declared.is_some() && values.has_own_schema() {
                 values.forget();
-                return Err(Refusal::stop(
+                return Err(DecodeError::stop(
                     "it has a schema, but `columns` is only for JSON without schemas; take `columns` out of the config",
                 ));
             }
@@ -247,10 +247,8 @@ impl Decoder {
         }
         match keys.open(self, record, value.as_ref()) {
             Ok(key) => Ok(Opened::Change { key, value }),
-            Err(refusal) if value.is_none() && !self.settings.key.is_empty() => {
-                Ok(Opened::TombstoneWithoutKey(refusal))
-            }
-            Err(refusal) => Err(refusal),
+            Err(error) if value.is_none() && !self.settings.key.is_empty() => Ok(Opened::TombstoneWithoutKey(error)),
+            Err(error) => Err(error),
         }
     }
 
@@ -296,16 +294,16 @@ impl Decoder {
         let registry = self
             .registry
             .as_ref()
-            .ok_or_else(|| Refusal::new("it looks like Avro, but the config has no `[registry] url`"))?;
+            .ok_or_else(|| DecodeError::new("it looks like Avro, but the config has no `[registry] url`"))?;
         registry.schema(id, &self.settings.topic, side)
     }
 
-    fn dead_letter(&self, record: &Record<'_>, refusal: &Refusal) -> DeadLetter {
+    fn dead_letter(&self, record: &Record<'_>, error: &DecodeError) -> DeadLetter {
         let letter = DeadLetter {
             topic: self.settings.topic.clone(),
             partition: record.partition,
             offset: record.offset,
-            reason: refusal.to_string(),
+            reason: error.to_string(),
             key: record.key.map(<[u8]>::to_vec),
             payload: record.value.map(<[u8]>::to_vec),
             headers: record.headers.to_vec(),

@@ -7,7 +7,7 @@ use varved_core::config::Decimals;
 use varved_core::schema::decimal::MAX_PRECISION;
 use varved_core::schema::{Column, Kind, MAX_COLUMNS, check_limits, stored_name};
 
-use crate::encoding::{Decoded, Node, Refusal, Wire};
+use crate::encoding::{DecodeError, Decoded, Node, Wire};
 
 /// PostgreSQL's limit on the digits after the point.
 pub const MAX_SCALE: i32 = 16_383;
@@ -70,7 +70,7 @@ impl Logical {
     fn decimal(precision: Option<i64>, scale: Option<i64>) -> Decoded<Self> {
         let scale = scale
             .filter(|scale| scale.unsigned_abs() <= MAX_SCALE as u64)
-            .ok_or_else(|| Refusal::new("a decimal has no usable scale"))?;
+            .ok_or_else(|| DecodeError::new("a decimal has no usable scale"))?;
         // A negative scale stands for zeros before the point.
         let digits = precision
             .filter(|&digits| digits > 0)
@@ -107,7 +107,7 @@ impl Node {
                 Kind::Struct(columns)
             }
             _ => {
-                return Err(Refusal::new(
+                return Err(DecodeError::new(
                     "no column can hold an empty struct or a union of several types; `exclude` it",
                 ));
             }
@@ -118,7 +118,7 @@ impl Node {
 /// Returns the column's index.
 pub fn add_column(columns: &mut Vec<Column>, column: Column) -> Decoded<usize> {
     if columns.len() == MAX_COLUMNS {
-        return Err(Refusal::new(format!("it has more columns than the limit of {MAX_COLUMNS}; `exclude` some")));
+        return Err(DecodeError::new(format!("it has more columns than the limit of {MAX_COLUMNS}; `exclude` some")));
     }
     columns.push(column);
     Ok(columns.len() - 1)
@@ -126,7 +126,7 @@ pub fn add_column(columns: &mut Vec<Column>, column: Column) -> Decoded<usize> {
 
 /// Refuses the columns of a row if no table can have them.
 pub fn check_columns(columns: &[Column]) -> Decoded<()> {
-    check_limits(columns).map_err(Refusal::new)?;
+    check_limits(columns).map_err(DecodeError::new)?;
     check_names(columns)
 }
 
@@ -134,7 +134,7 @@ fn check_names(columns: &[Column]) -> Decoded<()> {
     let mut names = HashSet::with_capacity(columns.len());
     match columns.iter().find(|column| !names.insert(column.name.to_ascii_lowercase())) {
         Some(Column { name, .. }) => {
-            Err(Refusal::new(format!("two columns would be stored as `{name}`; leave one out in the connector")))
+            Err(DecodeError::new(format!("two columns would be stored as `{name}`; leave one out in the connector")))
         }
         None => Ok(()),
     }

@@ -4,7 +4,7 @@ use varved_core::config::Settings;
 use varved_core::schema::stored_name;
 
 use crate::column::{Cell, ColumnBuilder};
-use crate::encoding::{AvroInput, Decoded, Input, JsonInput, Node, Refusal, Scalar, Wire};
+use crate::encoding::{AvroInput, DecodeError, Decoded, Input, JsonInput, Node, Scalar, Wire};
 use crate::framing::Body;
 use crate::position::Position;
 use crate::shape::{Envelope, KeyShape, Markers, Role, Shape, Targets, ValueShape};
@@ -60,7 +60,7 @@ impl<'a> RowReader<'a> {
             Body::Json(bytes) => JsonInput::new(bytes).and_then(|mut input| self.whole_key(&mut input, key, targets)),
             Body::Avro(datum) => self.whole_key(&mut AvroInput::new(datum), key, targets),
         };
-        read.map_err(|refusal| refusal.within("its key"))
+        read.map_err(|error| error.within("its key"))
     }
 
     /// Takes the key columns that the value did not have from the Kafka key. A router adds its shard to the key alone.
@@ -118,7 +118,7 @@ impl<'a> RowReader<'a> {
                     input.rewind(start.0);
                 }
                 match self.image(input, &value.row, &value.row, &value.for_upsert, value.markers)? {
-                    None => return Err(Refusal::new("its value is null inside, which is no tombstone")),
+                    None => return Err(DecodeError::new("its value is null inside, which is no tombstone")),
                     Some(verb) => (verb, Some(start)),
                 }
             }
@@ -149,7 +149,7 @@ impl<'a> RowReader<'a> {
         let mut before = None;
         let mut has_after = false;
         if input.is_null(&envelope.node)? {
-            return Err(Refusal::new("its value is null inside, which is no tombstone"));
+            return Err(DecodeError::new("its value is null inside, which is no tombstone"));
         }
         input.fields(
             &envelope.node,
@@ -180,10 +180,10 @@ impl<'a> RowReader<'a> {
         self.has_old_row = before.is_some();
         let is_document = matches!(value.row.wire, Wire::Text);
         match verb {
-            None => Err(Refusal::new("its `op` is none of c, u, d, r, t and m")),
+            None => Err(DecodeError::new("its `op` is none of c, u, d, r, t and m")),
             Some(Verb::Update) if !has_after && is_document => Ok((Verb::UpdateWithoutDocument, None)),
             Some(verb) if verb.writes_row() && !has_after => {
-                Err(Refusal::new("it writes a row, but its `after` is null"))
+                Err(DecodeError::new("it writes a row, but its `after` is null"))
             }
             Some(verb) => Ok((verb, before)),
         }
@@ -204,7 +204,7 @@ impl<'a> RowReader<'a> {
         let Self { settings, shape, columns, row: at_row, .. } = self;
         let mut read = |input: &mut I, node: &Node, target: Option<usize>| match target {
             Some(at) => read_field(input, node, &mut columns[at], *at_row)
-                .map_err(|refusal| refusal.within(format!("column `{}`", shape.columns[at].name))),
+                .map_err(|error| error.within(format!("column `{}`", shape.columns[at].name))),
             None => input.skip(node),
         };
         let start = input.mark();
@@ -242,7 +242,7 @@ impl<'a> RowReader<'a> {
                 match input.scalar(node)? {
                     Scalar::Text("true") | Scalar::Boolean(true) => is_deleted = true,
                     Scalar::Text("false") | Scalar::Boolean(false) => {}
-                    _ => return Err(Refusal::new("its `__deleted` is neither true nor false")),
+                    _ => return Err(DecodeError::new("its `__deleted` is neither true nor false")),
                 }
             }
             Ok(())

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StringArray};
 use aws_lc_rs::hmac;
 use varved_core::Result;
-use varved_core::changes::{Changes, Event, Note, Op};
+use varved_core::changes::{ChangeBatch, Event, Note, Op};
 use varved_core::folders::{MAX_FOLDER_BYTES, write_partition_folder};
 use varved_core::schema::text::{hex, write_text};
 use varved_core::schema::{Kind, arrow_schema};
 
 use crate::Decoder;
 use crate::column::{Cell, ColumnBuilder};
-use crate::encoding::{Decoded, Refusal};
+use crate::encoding::{DecodeError, Decoded};
 use crate::framing::Body;
 use crate::message::{RowReader, Verb};
 use crate::position::Position;
@@ -73,14 +73,14 @@ impl<'a> Run<'a> {
                 self.add(event);
             }
             // A tombstone that has no usable key does no harm if it only follows a delete.
-            Err(refusal) => self.refuse(record, &refusal, if value.is_none() { Op::Tombstone } else { Op::Refused }),
+            Err(error) => self.refuse(record, &error, if value.is_none() { Op::Tombstone } else { Op::Refused }),
         }
     }
 
-    pub fn refuse(&mut self, record: &Record<'_>, refusal: &Refusal, op: Op) {
+    pub fn refuse(&mut self, record: &Record<'_>, error: &DecodeError, op: Op) {
         self.columns.iter_mut().for_each(|column| column.truncate(self.events.len()));
         self.position.clear();
-        let note = Note { letter: self.dead_letter(record, refusal), stops: refusal.is_stop(), ..Note::default() };
+        let note = Note { letter: self.dead_letter(record, error), stops: error.is_stop(), ..Note::default() };
         self.add(Event { note: Some(Arc::new(note)), ..Event::new(record.partition, record.offset, op) });
     }
 
@@ -114,7 +114,9 @@ impl<'a> Run<'a> {
         };
         match bodies.key.zip(shape.key.as_ref()) {
             None if self.decoder.settings.key.is_empty() => {
-                return Err(Refusal::new("its Kafka key is null; give the source table a primary key, or set `key`"));
+                return Err(DecodeError::new(
+                    "its Kafka key is null; give the source table a primary key, or set `key`",
+                ));
             }
             Some((body, key)) if op == Op::Upsert => reader.lacking_key_columns(key, body)?,
             Some((body, key)) if key.is_complete => reader.key(key, body, &key.all)?,
@@ -152,12 +154,12 @@ impl<'a> Run<'a> {
     fn check_key(&self, row: usize) -> Decoded<()> {
         let cells = || self.shape.key_columns.iter().filter_map(|&at| self.columns[at].cell(row));
         if !self.shape.schema.is_defined() || cells().next().is_none() {
-            return Err(Refusal::new("its key is null"));
+            return Err(DecodeError::new("its key is null"));
         }
         if cells().map(|cell| if let Cell::Bytes(bytes) = cell { bytes.len() } else { 0 }).sum::<usize>()
             > MAX_KEY_BYTES
         {
-            return Err(Refusal::new(format!("its key is longer than {MAX_KEY_BYTES} bytes")));
+            return Err(DecodeError::new(format!("its key is longer than {MAX_KEY_BYTES} bytes")));
         }
         Ok(())
     }
@@ -167,7 +169,7 @@ impl<'a> Run<'a> {
         let Some(key) = self.shape.key.as_ref().filter(|key| !key.is_complete) else { return Ok(()) };
         let mut others = self.shape.key_columns.iter().filter(|&&at| !key.all.contains(&Some(at)));
         if others.all(|&at| self.columns[at].cell(row).is_none_or(Cell::is_zero)) {
-            return Err(Refusal::new(
+            return Err(DecodeError::new(
                 "it deletes a row, but its `key` columns are empty; give the source table REPLICA IDENTITY FULL",
             ));
         }
@@ -184,7 +186,7 @@ impl<'a> Run<'a> {
                 let mut folder = String::new();
                 write_partition_folder(&mut folder, name(at), &String::from_utf8_lossy(value), Default::default());
                 if folder.len() > MAX_FOLDER_BYTES {
-                    return Err(Refusal::new(format!(
+                    return Err(DecodeError::new(format!(
                         "column `{}` makes a partition's name longer than {MAX_FOLDER_BYTES} bytes",
                         name(at)
                     )));
@@ -193,13 +195,13 @@ impl<'a> Run<'a> {
         }
         match &self.shape.ordering {
             Some((at, _)) if !self.columns[*at].is_valid(row) => {
-                Err(Refusal::new(format!("its ordering field `{}` is null", name(*at))))
+                Err(DecodeError::new(format!("its ordering field `{}` is null", name(*at))))
             }
             _ => Ok(()),
         }
     }
 
-    pub fn finish(self) -> Result<Changes> {
+    pub fn finish(self) -> Result<ChangeBatch> {
         let shape = &self.shape;
         let mut arrays = Vec::new();
         // A schema that came only with refused records must not shape the table.
@@ -215,8 +217,8 @@ impl<'a> Run<'a> {
         let options = RecordBatchOptions::new().with_row_count(Some(self.events.len()));
         let rows = RecordBatch::try_new_with_options(arrow_schema(&schema.columns), arrays, &options)?;
         let positions = self.positions.finish(&Kind::String.arrow())?.as_string().clone();
-        let changes = Changes::new(schema, self.is_used && shape.value.is_some(), self.events, rows, positions)?;
-        Changes { excluded: shape.excluded.clone(), ..changes }
+        let changes = ChangeBatch::new(schema, self.is_used && shape.value.is_some(), self.events, rows, positions)?;
+        ChangeBatch { excluded: shape.excluded.clone(), ..changes }
             .as_altered(&self.decoder.settings)?
             .for_rollup(&self.decoder.settings)
     }

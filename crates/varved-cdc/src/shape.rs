@@ -7,7 +7,7 @@ use varved_core::schema::{Column, Kind, Schema, stored_name};
 
 use crate::column::ColumnBuilder;
 use crate::defaults::sent_in;
-use crate::encoding::{Decoded, Field, Input, JsonInput, Node, Refusal, Wire};
+use crate::encoding::{DecodeError, Decoded, Field, Input, JsonInput, Node, Wire};
 use crate::logical::{Logical, add_column};
 use crate::position;
 use crate::value::read_value;
@@ -111,14 +111,17 @@ impl Shape {
             let is_meant = |name: &&str| name.eq_ignore_ascii_case(absent) || is_near_miss(absent, name);
             let meant = columns.iter().map(|column| column.name.as_str()).find(is_meant);
             if let Some(meant) = meant.filter(|_| settings.key.contains(absent)) {
-                return Err(Refusal::stop(format!(
+                return Err(DecodeError::stop(format!(
                     "`key` names `{absent}`, which the rows lack; the nearest is `{meant}`"
                 )));
             }
-            return Err(Refusal::new(format!("the rows lack the key column `{absent}`")));
+            return Err(DecodeError::new(format!("the rows lack the key column `{absent}`")));
         }
         if let Some(&nested) = key_columns.iter().find(|&&at| columns[at].kind.is_nested()) {
-            return Err(Refusal::new(format!("key column `{}` is no plain value; set `key`", columns[nested].name)));
+            return Err(DecodeError::new(format!(
+                "key column `{}` is no plain value; set `key`",
+                columns[nested].name
+            )));
         }
         let ordering = settings.ordering_field.as_ref().and_then(find);
         let has_whole_key = key.as_ref().is_some_and(|key| key.is_complete);
@@ -178,11 +181,11 @@ fn add_field(settings: &Settings, name: &str, node: &mut Node, columns: &mut Vec
     if settings.ordering_field.as_deref() == Some(name)
         && matches!(node.logical, Logical::VariableDecimal | Logical::WideDecimal { .. })
     {
-        return Err(Refusal::new(format!(
+        return Err(DecodeError::new(format!(
             "`ordering_field` names `{name}`, a number that is stored as text, whose order is not the number's"
         )));
     }
-    let kind = node.kind().map_err(|refusal| refusal.within(format!("column `{name}`")))?;
+    let kind = node.kind().map_err(|error| error.within(format!("column `{name}`")))?;
     add_column(columns, Column::new(name, kind))
 }
 
@@ -199,7 +202,7 @@ impl ValueShape {
             image_of(value).is_some() || (settings.format.is_some() && is_envelope(|name| value.field(name).is_some()));
         let envelope = match (settings.format, looks_enveloped) {
             (Some(Format::Debezium), false) => {
-                return Err(Refusal::new("it is no Debezium envelope, though `format` says so"));
+                return Err(DecodeError::new("it is no Debezium envelope, though `format` says so"));
             }
             (Some(Format::Rows), _) | (None, false) => None,
             (_, true) => Some(Envelope::new(value)),
@@ -230,7 +233,7 @@ impl ValueShape {
                     is_stored.then(|| add_column(columns, Column::new(DOCUMENT_COLUMN, Kind::String))).transpose()?,
                 );
             }
-            _ => return Err(Refusal::new("its value is no struct")),
+            _ => return Err(DecodeError::new("its value is no struct")),
         }
         let position_roles = if envelope.is_none() { position::flattened_roles(&row) } else { Vec::new() };
         Ok(Self { envelope, row, for_upsert, for_delete: Vec::new(), markers, position_roles })
@@ -259,7 +262,7 @@ impl KeyShape {
                 fields.iter_mut().map(|field| (stored_name(&field.name), &mut field.node)).collect()
             }
             (plain, [only]) => vec![(only.clone(), plain)],
-            (_, []) => return Err(Refusal::new("its Kafka key names no columns; set `key`")),
+            (_, []) => return Err(DecodeError::new("its Kafka key names no columns; set `key`")),
             _ => Vec::new(),
         };
         let mut all = Vec::new();
@@ -268,7 +271,7 @@ impl KeyShape {
             let target = match in_row {
                 _ if !names.contains(&name) => None,
                 _ if settings.excludes(&name) => {
-                    return Err(Refusal::new(format!("`exclude` names the key column `{name}`; use `hash`")));
+                    return Err(DecodeError::new(format!("`exclude` names the key column `{name}`; use `hash`")));
                 }
                 Some(_) => {
                     add_field(settings, &name, part, &mut Vec::new())?;

@@ -1,7 +1,7 @@
 //! What messages say of the source's transactions. It is read apart from the rows, so that it costs other tables nothing,
 //! and so that a record that cannot be stored still counts towards its transaction.
 
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::encoding::{AvroInput, Decoded, Input, JsonInput, Node, Scalar, Wire};
@@ -72,7 +72,7 @@ fn walk<I: Input>(
             input.fields(node, |_| Ok(()), |input, at| field(input, &fields[at].name, &fields[at].node))
         }
         Wire::Untyped => input.entries(|input, name| field(input, name, node)),
-        _ => Err(super::Refusal::new("it is no struct")),
+        _ => Err(super::DecodeError::new("it is no struct")),
     }
 }
 
@@ -91,7 +91,7 @@ impl Decoder {
     }
 
     /// One for each record. `changes` are the same records, decoded.
-    pub fn stamps(&self, records: &Records, changes: &[Changes]) -> Vec<Stamp> {
+    pub fn stamps(&self, records: &Records, changes: &[ChangeBatch]) -> Vec<Stamp> {
         let mut framing = Framing::new(Side::Value);
         let stamp = |(record, position): (Record<'_>, Option<&str>)| {
             // PostgreSQL's LSN, which is one number, does not rise across transactions.
@@ -130,7 +130,7 @@ impl Decoder {
                 ("data_collections", "event_count", Scalar::Int(count)) => counts.push(count as u64),
                 _ => {}
             });
-            read.map_err(|refusal| format!("partition {partition} offset {offset}: {refusal}"))?;
+            read.map_err(|error| format!("partition {partition} offset {offset}: {error}"))?;
             Ok(Boundary {
                 ends: found.ends.filter(|_| is_end),
                 counts: names.into_iter().zip(counts).collect(),

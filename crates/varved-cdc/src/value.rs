@@ -10,7 +10,7 @@ use varved_core::schema::calendar::{self, DAY_US, INFINITE_DAYS, INFINITE_US};
 use varved_core::schema::{Kind, decimal};
 
 use crate::column::{Cell, ColumnBuilder, Values};
-use crate::encoding::{Decoded, Field, Input, JsonInput, Node, Refusal, Scalar, Wire};
+use crate::encoding::{DecodeError, Decoded, Field, Input, JsonInput, Node, Scalar, Wire};
 use crate::logical::{Logical, MAX_SCALE};
 
 /// What Debezium sends for PostgreSQL's infinite dates, and the least that it sends for an infinite timestamp.
@@ -44,18 +44,18 @@ pub fn read_value<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuild
 }
 
 #[cold]
-fn is_no(what: &str) -> Refusal {
-    Refusal::new(format!("it is not {what}"))
+fn is_no(what: &str) -> DecodeError {
+    DecodeError::new(format!("it is not {what}"))
 }
 
 #[cold]
-fn too_fine() -> Refusal {
-    Refusal::new("it is finer than a microsecond; list the column in `raw` to store it as it is sent")
+fn too_fine() -> DecodeError {
+    DecodeError::new("it is finer than a microsecond; list the column in `raw` to store it as it is sent")
 }
 
 #[cold]
-pub fn unknown_field(name: &str) -> Refusal {
-    Refusal::new(format!("it has the field `{name:.100}`, which its schema or `columns` lacks"))
+pub fn unknown_field(name: &str) -> DecodeError {
+    DecodeError::new(format!("it has the field `{name:.100}`, which its schema or `columns` lacks"))
 }
 
 fn read_nested<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder) -> Decoded<()> {
@@ -86,7 +86,7 @@ fn read_nested<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder)
 #[inline]
 pub fn read_field<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder, row: usize) -> Decoded<()> {
     if column.len() > row {
-        return Err(Refusal::new("a field comes twice"));
+        return Err(DecodeError::new("a field comes twice"));
     }
     read_value(input, node, column)
 }
@@ -235,7 +235,7 @@ fn exact(scalar: Scalar<'_>, precision: u8, scale: i32, spelled: Option<Decimals
             let as_base64 = (spelled != Some(Decimals::Text)).then(|| from_bytes(&BASE64.decode(text).ok()?)).flatten();
             match (as_base64, (spelled != Some(Decimals::Base64)).then(|| from_text(text)).flatten()) {
                 (Some(_), Some(_)) => {
-                    return Err(Refusal::new(
+                    return Err(DecodeError::new(
                         "it reads both as base64 and as digits; set `decimals` to \"base64\" or \"text\"",
                     ));
                 }

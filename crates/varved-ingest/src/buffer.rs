@@ -3,18 +3,18 @@
 use std::collections::VecDeque;
 
 use tokio::time::Instant;
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::env::{Memory, Reservation};
 
 /// Changes, with their hold on the memory budget.
 #[derive(Default)]
 pub struct Batch {
-    pub parts: Vec<Changes>,
+    pub parts: Vec<ChangeBatch>,
     pub memory: Vec<Reservation>,
 }
 
 pub struct Buffer {
-    parts: VecDeque<(Changes, Reservation, Instant)>,
+    parts: VecDeque<(ChangeBatch, Reservation, Instant)>,
     records: usize,
     bytes: usize,
     max_records: usize,
@@ -43,12 +43,12 @@ impl Buffer {
         self.parts.front().map(|(.., arrival)| *arrival)
     }
 
-    pub fn parts(&self) -> impl Iterator<Item = &Changes> {
+    pub fn parts(&self) -> impl Iterator<Item = &ChangeBatch> {
         self.parts.iter().map(|(part, ..)| part)
     }
 
     /// A part never straddles the end of a commit.
-    pub fn push(&mut self, part: &Changes, memory: &Memory) {
+    pub fn push(&mut self, part: &ChangeBatch, memory: &Memory) {
         let mut from = 0;
         while from < part.len() {
             let room = self.max_records - self.records % self.max_records;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use varved_core::Result;
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::env::Backoff;
 use varved_table::maintain::compact;
 use varved_table::table::Table;
@@ -30,7 +30,7 @@ impl Committer {
         self.writer.table()
     }
 
-    pub fn held_parts(&self) -> &[Changes] {
+    pub fn held_parts(&self) -> &[ChangeBatch] {
         &self.pending.parts
     }
 
@@ -49,7 +49,7 @@ impl Committer {
         let (mut done, mut backoff) = (Committed::default(), Backoff::default());
         loop {
             let result = self.try_work(force, &mut done).await;
-            self.table().storage().meter().wait_for(result.as_ref().err().and_then(outage));
+            self.table().storage().metrics().wait_for(result.as_ref().err().and_then(outage));
             match result {
                 Err(error) if error.is_transient() && !self.writer.is_overtaken_by_seek() => {
                     backoff.after(&error, &self.table().state().settings.name, self.table().env()).await;
@@ -61,14 +61,14 @@ impl Committer {
 
     async fn try_work(&mut self, force: Force, done: &mut Committed) -> Result<()> {
         while !self.pending.parts.is_empty() && compact::is_over_cap(&self.table().state()) {
-            self.writer.step_back().await?;
+            self.writer.release().await?;
             self.plan().await?;
             self.compactor.until_idle().await;
         }
         // A table that has asked about a snapshot takes no record until it has the answer.
         self.writer.review(None, done).await?;
-        let seen_before = self.table().state().cursor.seen();
-        self.writer.commit(&mut self.pending.parts, force, done).await?;
+        let seen_before = self.table().state().source.seen();
+        self.writer.write(&mut self.pending.parts, force, done).await?;
         let is_drained = force == Force::Drained && self.pending.parts.is_empty();
         self.writer.review(is_drained.then_some(&seen_before), done).await?;
         self.pending.memory =
@@ -87,7 +87,7 @@ impl Committer {
     pub async fn catch_up(&mut self, is_drained: bool) -> Result<()> {
         let state = self.table().refresh().await?;
         let mut done = Committed::default();
-        self.writer.review(is_drained.then(|| state.cursor.seen()).as_deref(), &mut done).await?;
+        self.writer.review(is_drained.then(|| state.source.seen()).as_deref(), &mut done).await?;
         done.warn_of_dead_letters(&state.settings.name);
         self.plan().await?;
         if compact::is_over_cap(&self.table().state()) {

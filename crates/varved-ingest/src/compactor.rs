@@ -81,7 +81,9 @@ impl Compactor {
                     backoff.after(&error, &self.table.state().settings.name, self.table.env()).await
                 }
                 done => {
-                    return done.map(|()| plan.instant).inspect(|_| _ = self.table.storage().meter().compactions.inc());
+                    return done
+                        .map(|()| plan.instant)
+                        .inspect(|_| _ = self.table.storage().metrics().compactions.inc());
                 }
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use varved_core::Error;
-use varved_core::changes::{Changes, Op};
+use varved_core::changes::{ChangeBatch, Op};
 use varved_core::error::{Cause, Remedy};
 use varved_table::write::Committed;
 
@@ -27,7 +27,7 @@ pub struct Verdict {
 }
 
 impl Health {
-    pub fn judge(&mut self, part: &Changes) -> Option<Verdict> {
+    pub fn judge(&mut self, part: &ChangeBatch) -> Option<Verdict> {
         let end = self.events + part.len();
         for event in &part.events {
             self.records += u64::from(!matches!(event.op, Op::Skip | Op::Tombstone));

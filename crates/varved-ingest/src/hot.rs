@@ -5,13 +5,13 @@ use std::sync::Mutex;
 
 use tokio::sync::{mpsc, oneshot};
 use varved_core::Result;
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::env::lock;
 use varved_table::table::{Scan, Selection, Table};
 use varved_table::write::Origin;
 
 /// Where a pipeline sends its records, in the order of reading.
-pub type Request = oneshot::Sender<(Origin, Vec<Changes>)>;
+pub type Request = oneshot::Sender<(Origin, Vec<ChangeBatch>)>;
 
 /// The running pipelines, by their tables' ids.
 #[derive(Default)]

@@ -8,12 +8,12 @@
 //! store ends up slowing the fetches from Kafka.
 
 mod buffer;
+pub mod cleaner;
 mod committer;
 mod compactor;
 mod group;
 mod health;
 mod hot;
-pub mod janitor;
 mod mentions;
 pub mod replay;
 pub mod sheet;
@@ -31,14 +31,14 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use varved_cdc::Decoder;
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::config::TableConfig;
 use varved_core::env::{Env, Reservation};
 use varved_core::{Error, ErrorKind, Result, position};
 use varved_table::table::Table;
 use varved_table::write::{Committed, Force, Origin, Writer, awaits_end_of_topic};
 
-use crate::source::{Inbox, Message, Progress, Subscription, Witness};
+use crate::source::{Inbox, Message, Progress, Subscription, TopicIdCheck};
 use buffer::Buffer;
 pub use committer::Committer;
 pub use compactor::Compactor;
@@ -68,7 +68,7 @@ pub enum Ending {
 
 /// A source's message, with its records decoded.
 enum Input {
-    Changes(Vec<Changes>),
+    Changes(Vec<ChangeBatch>),
     Drained(BTreeSet<i32>),
     Last(Result<Ending>),
 }
@@ -80,7 +80,7 @@ struct Pipeline {
     table: Table,
     interval: Duration,
     progress: watch::Sender<Progress>,
-    witness: Option<Arc<dyn Witness>>,
+    topic_id_check: Option<Arc<dyn TopicIdCheck>>,
     buffer: Buffer,
     health: Health,
     /// It is away while it works on a job.
@@ -98,7 +98,7 @@ struct Pipeline {
     origin: Origin,
     hot_reads: Option<mpsc::Receiver<hot::Request>>,
     /// For those reads: the records that the committer has.
-    handed_over: Vec<Changes>,
+    handed_over: Vec<ChangeBatch>,
 }
 
 /// Feeds a table from a subscription. However it ends, what has been read and can be committed is.
@@ -110,7 +110,7 @@ pub async fn run(
     pipelines: Option<&Pipelines>,
     stop: &CancellationToken,
 ) -> Result<Ending> {
-    let Subscription { origin, progress, inbox, witness } = subscription;
+    let Subscription { origin, progress, inbox, topic_id_check } = subscription;
     let (env, max_records) = (table.env(), config.commit_records.unwrap_or(usize::MAX));
     let mut writer = Writer::new(table, origin.clone(), max_records);
     // A table that has stopped to ask about a snapshot asks again at once.
@@ -122,7 +122,7 @@ pub async fn run(
         table: table.clone(),
         interval: config.commit_interval(),
         progress,
-        witness,
+        topic_id_check,
         buffer: Buffer::new(max_records, env.memory.batch_bytes()),
         health: Health::default(),
         committer: Some(Committer::new(writer, compactor)),
@@ -138,7 +138,7 @@ pub async fn run(
     };
     pipeline.report(BTreeSet::new());
     let mut cleaning = JoinSet::new();
-    cleaning.spawn(janitor::run(table.clone()));
+    cleaning.spawn(cleaner::run(table.clone()));
     let ending = tokio::select! {
         biased;
         Some(failure) = compacting.join_next() => Err(failure.unwrap_or_else(Error::internal)),
@@ -146,13 +146,13 @@ pub async fn run(
     }?;
     if ending == Ending::Finished {
         cleaning.shutdown().await;
-        stop.run_until_cancelled(janitor::round(table)).await;
+        stop.run_until_cancelled(cleaner::round(table)).await;
     }
     Ok(ending)
 }
 
 /// The source's time of the first of some records.
-fn source_ms<'a>(mut parts: impl Iterator<Item = &'a Changes>) -> Option<i64> {
+fn source_ms<'a>(mut parts: impl Iterator<Item = &'a ChangeBatch>) -> Option<i64> {
     position::time_ms(parts.next()?.positions.iter().next()?)
 }
 
@@ -214,7 +214,7 @@ impl Pipeline {
             let has_room = !self.buffer.is_full() && (!is_short_of_memory || holds_nothing);
             let next_job_at = self.next_job_at();
             let oldest_ms = self.in_job.1.or_else(|| source_ms(self.buffer.parts()));
-            self.table.storage().meter().hold(self.in_job.0 + self.buffer.bytes(), oldest_ms);
+            self.table.storage().metrics().hold(self.in_job.0 + self.buffer.bytes(), oldest_ms);
             tokio::select! {
                 biased;
                 Some(job) = self.job.join_next() => {
@@ -271,17 +271,18 @@ impl Pipeline {
         let is_last = self.buffer.is_empty() && matches!(self.ending, Some(Ok(Ending::Finished)));
         let has_waited = self.force_at.take_if(|at| self.buffer.is_empty() && *at <= Instant::now()).is_some();
         // Files cannot leave one partition unread, so theirs pile up.
-        let is_overfull = self.witness.is_none() && committer.held_bytes() > 2 * self.table.env().memory.batch_bytes();
+        let is_overfull =
+            self.topic_id_check.is_none() && committer.held_bytes() > 2 * self.table.env().memory.batch_bytes();
         let force = match (is_last || is_overfull, has_waited) {
             (true, _) => Force::All,
             (false, true) => Force::Drained,
             (false, false) => Force::No,
         };
         self.job_began = Instant::now();
-        let witness = self.witness.clone().filter(|_| !batch.parts.is_empty());
+        let topic_id_check = self.topic_id_check.clone().filter(|_| !batch.parts.is_empty());
         self.job.spawn(async move {
-            if let Some(witness) = witness
-                && witness.is_topic_replaced().await
+            if let Some(topic_id_check) = topic_id_check
+                && topic_id_check.is_topic_replaced().await
             {
                 return None;
             }
@@ -312,14 +313,14 @@ impl Pipeline {
 
     fn report(&mut self, held: BTreeSet<i32>) {
         let (state, before) = (self.table.state(), self.progress.borrow().clone());
-        let has_moved = |partition| state.cursor.offsets.get(partition) != before.stored.get(partition);
+        let has_moved = |partition| state.source.offsets.get(partition) != before.stored.get(partition);
         if held != before.held || held.iter().any(has_moved) {
             self.force_at = None;
         }
-        let wants_drained = awaits_end_of_topic(&state.cursor.seen());
+        let wants_drained = awaits_end_of_topic(&state.source.seen());
         if !held.is_empty() {
             tracing::debug!(table = state.settings.name, "partitions {held:?} wait for a record in another");
         }
-        self.progress.send_replace(Progress { stored: state.cursor.offsets.clone(), held, wants_drained });
+        self.progress.send_replace(Progress { stored: state.source.offsets.clone(), held, wants_drained });
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use varved_cdc::redact::{is_replayable, redact};
 use varved_cdc::{Decoder, Record, Records};
-use varved_core::changes::{Changes, Op};
+use varved_core::changes::{ChangeBatch, Op};
 use varved_core::{DeadLetter, Result};
 use varved_table::ledger::DataFile;
 use varved_table::maintain::erase::erase_private_columns;
@@ -98,13 +98,13 @@ pub async fn apply_privacy(table: &Table, decoder: &Decoder) -> Result<()> {
     erase_private_columns(table, redact).await
 }
 
-async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Result<Vec<Changes>> {
+async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Result<Vec<ChangeBatch>> {
     let mut parts = Vec::new();
     let settings = table.state().settings.clone();
     let is_lost = |letter: &DeadLetter| !is_replayable(&settings, letter);
     for run in letters.chunk_by(|a, b| is_lost(a) == is_lost(b)) {
         if is_lost(&run[0]) {
-            parts.push(Changes::refused(run)?);
+            parts.push(ChangeBatch::refused(run)?);
             continue;
         }
         let mut records = Records::default();
@@ -134,10 +134,10 @@ async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Res
     Ok(parts)
 }
 
-async fn commit(writer: &mut Writer, records: &[Changes], letters: &Arc<DataFile>) -> Result<Committed> {
+async fn commit(writer: &mut Writer, records: &[ChangeBatch], letters: &Arc<DataFile>) -> Result<Committed> {
     loop {
         let result = writer.replay(records, letters).await;
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             return result;
         }
     }

@@ -11,10 +11,10 @@ use crate::hudi::{avro, checkpoint, history, paths, properties};
 use crate::ledger::{Archive, Change, Commit, Entry, GroupFile};
 use crate::storage::Storage;
 use crate::table::layout;
-use crate::table::state::{Plan, State};
+use crate::table::state::{Plan, TableState};
 
 /// Safe to repeat, by anyone: `state` is the table just after the entry, so the bytes are always the same.
-pub async fn publish(storage: &Storage, entry: &Entry, state: &State) -> Result<()> {
+pub async fn publish(storage: &Storage, entry: &Entry, state: &TableState) -> Result<()> {
     // Once Spark has the table, it may have changed or archived these files, or rolled the instant back.
     if state.is_handed_back
         && (storage.size(&layout::handed_back()).await?.is_some()
@@ -35,7 +35,7 @@ pub async fn publish(storage: &Storage, entry: &Entry, state: &State) -> Result<
 }
 
 /// Paths and contents, in the order of writing.
-pub fn publication(entry: &Entry, state: &State) -> Vec<(String, Vec<u8>)> {
+pub fn publication(entry: &Entry, state: &TableState) -> Vec<(String, Vec<u8>)> {
     let mut files = Vec::new();
     for change in state.changes_in(entry) {
         match change {
@@ -62,7 +62,7 @@ pub fn publication(entry: &Entry, state: &State) -> Vec<(String, Vec<u8>)> {
                     metadata::completed(&Operation::Compact, &write_stats(bases, state), &extra_metadata(state));
                 files.push((Action::Compaction.completed(*instant, *completed), bytes));
             }
-            Change::Clean { instant, floor, .. } => {
+            Change::Clean { instant, start: floor, .. } => {
                 files.push((Action::Clean.completed(*instant, floor.set_at), metadata::clean(*instant, floor.commit)));
             }
             Change::Archive(archive) => files.extend(archive_files(archive)),
@@ -98,7 +98,7 @@ pub fn archive_files(Archive { version, file, .. }: &Archive) -> [(String, Vec<u
     ]
 }
 
-fn completed_commit(commit: &Commit, state: &State) -> (String, Vec<u8>) {
+fn completed_commit(commit: &Commit, state: &TableState) -> (String, Vec<u8>) {
     let operation = commit.replaced.as_ref().map_or(Operation::Upsert, |replaced| {
         let mut by_partition: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
         for (group, partition) in replaced {
@@ -121,7 +121,7 @@ fn requested_compaction(plan: &Plan) -> (String, Vec<u8>) {
     (Action::Compaction.requested(plan.instant), metadata::compaction_plan(&slices.collect::<Vec<_>>()))
 }
 
-fn write_stats<'a>(files: &'a [GroupFile], state: &'a State) -> Vec<WriteStat<'a>> {
+fn write_stats<'a>(files: &'a [GroupFile], state: &'a TableState) -> Vec<WriteStat<'a>> {
     let stat = |GroupFile { group, partition, file }: &'a GroupFile| WriteStat {
         file_id: group,
         partition,
@@ -136,7 +136,7 @@ fn write_stats<'a>(files: &'a [GroupFile], state: &'a State) -> Vec<WriteStat<'a
 }
 
 /// What follows the commit that hands a table back. Streamer looks for its checkpoint in plain writes alone.
-fn for_spark(commit: &Commit, state: &State) -> [(String, Vec<u8>); 5] {
+fn for_spark(commit: &Commit, state: &TableState) -> [(String, Vec<u8>); 5] {
     let (action, instant) = (Action::of_writes(&state.settings), commit.completed.plus_ms(1));
     [
         (action.requested(instant), Vec::new()),
@@ -151,13 +151,13 @@ fn for_spark(commit: &Commit, state: &State) -> [(String, Vec<u8>); 5] {
 }
 
 /// To Hudi, the `_varved_*` columns are among the table's own columns.
-fn extra_metadata(state: &State) -> Vec<(&'static str, String)> {
-    let State { settings, schema, .. } = state;
+fn extra_metadata(state: &TableState) -> Vec<(&'static str, String)> {
+    let TableState { settings, schema, .. } = state;
     let mut columns = schema.file_columns(settings.has_partition_column()).split_off(meta::POSITION);
     let mut extra = Vec::new();
     if state.is_handed_back {
         columns.retain(Column::is_for_spark);
-        let checkpoint = checkpoint::encode(&settings.topic, &state.cursor.offsets);
+        let checkpoint = checkpoint::encode(&settings.topic, &state.source.offsets);
         extra.extend(checkpoint.iter().flat_map(|text| checkpoint::KEYS.map(|key| (key, text.clone()))));
     }
     extra.extend(schema.is_defined().then(|| ("schema", avro::schema(&settings.name, &columns))));

@@ -34,7 +34,7 @@ const MAX_PASSES: usize = 3;
 /// How long the last round may spend on tables that fail, each of which may wait out a time limit.
 const MAX_WASTED: Duration = Duration::from_secs(30);
 
-pub struct Keeper {
+pub struct CatalogSync {
     client: Client,
     health: Health,
     tracks: BTreeMap<String, Track>,
@@ -65,7 +65,7 @@ enum Due {
     No,
 }
 
-impl Keeper {
+impl CatalogSync {
     pub fn new(client: Client) -> Self {
         Self { client, health: Health::Unknown, tracks: BTreeMap::new() }
     }

@@ -28,12 +28,12 @@ use varved_table::table::Table;
 
 use client::Client;
 use followed::{Followed, Slot};
-use keeper::Keeper;
+use keeper::CatalogSync;
 
 /// Between looks at the tables' states, which are in memory.
 const ROUND_PAUSE: Duration = Duration::from_millis(500);
 /// The end of a run starts no new try once it has been failing for this long.
-const FINISH_PATIENCE: Duration = Duration::from_secs(5);
+const FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_NAMED_FAILURES: usize = 10;
 
 pub struct Hive {
@@ -46,7 +46,7 @@ pub struct Hive {
 struct Shared {
     env: Arc<Env>,
     followed: Followed,
-    keeper: tokio::sync::Mutex<Keeper>,
+    keeper: tokio::sync::Mutex<CatalogSync>,
 }
 
 /// The table is kept in step for as long as this lives.
@@ -61,7 +61,7 @@ impl Drop for Following {
 impl Hive {
     /// Touches no network.
     pub fn new(config: &HiveConfig, env: Arc<Env>) -> Result<Self> {
-        let keeper = Keeper::new(Client::new(config)?).into();
+        let keeper = CatalogSync::new(Client::new(config)?).into();
         let shared = Arc::new(Shared { env, followed: Followed::default(), keeper });
         Ok(Self { config: config.clone(), shared, task: Mutex::default() })
     }
@@ -93,7 +93,7 @@ impl Hive {
                 failures = keeper.last_round(&slots).await;
             }
             let may_pass = failures.iter().any(Error::is_transient);
-            let is_out_of_time = failing_since.get_or_insert(began).elapsed() >= FINISH_PATIENCE;
+            let is_out_of_time = failing_since.get_or_insert(began).elapsed() >= FINISH_TIMEOUT;
             // A long first round may have failed only at its end, so there is always a second.
             if !may_pass || (is_out_of_time && backoff.tries() > 0) {
                 let count = failures.len();

@@ -25,7 +25,7 @@ const ORDERS: usize = 1000;
 const ROUNDS: usize = 4;
 const CHANGES_PER_ROUND: usize = 400;
 const SHOWN_ROWS: usize = 5;
-const PATIENCE: Duration = Duration::from_secs(45);
+const TIMEOUT: Duration = Duration::from_secs(45);
 
 #[derive(Args)]
 pub struct Demo {
@@ -60,7 +60,7 @@ impl Demo {
         let producer = ClientConfig::new().set("bootstrap.servers", brokers).create().map_err(Error::internal)?;
         let mut tour = Tour { producer, shop: Shop::new(), sent: 0, location };
         let touring = async {
-            let toured = tokio::time::timeout(PATIENCE, tour.run()).await;
+            let toured = tokio::time::timeout(TIMEOUT, tour.run()).await;
             daemon.stop();
             toured.map_err(|_| Error::unavailable("the daemon did not keep up with the demo"))?
         };
@@ -138,7 +138,7 @@ impl Tour {
                 .map_err(|(error, _)| Error::internal(error))?;
             self.sent += 1;
         }
-        tokio::task::block_in_place(|| self.producer.flush(PATIENCE)).map_err(Error::internal)?;
+        tokio::task::block_in_place(|| self.producer.flush(TIMEOUT)).map_err(Error::internal)?;
         loop {
             if let Ok(table) = Table::open(&self.location).await
                 && table.offsets().await?.values().sum::<i64>() == self.sent

@@ -10,17 +10,17 @@ use tokio::sync::Mutex;
 use varved_core::{Error, Instant, Result};
 use varved_table::ledger::Change;
 use varved_table::table::Table;
-use varved_table::table::state::{Slice, State};
+use varved_table::table::state::{Slice, TableState};
 
 use super::Server;
 use super::summary::Summary;
-use crate::daemon::board::Card;
+use crate::daemon::statuses::TableStatus;
 
 /// How many of the ledger's entries are shown, and how many slices: those with the most logs.
 const ENTRIES: u64 = 150;
 const SLICES: usize = 60;
 const CACHED_TABLES: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What has been read for the tables that were looked at last, so that a page that polls reads only new entries.
 #[derive(Default)]
@@ -35,10 +35,10 @@ struct Timeline {
     instants: VecDeque<(u64, Value)>,
 }
 
-pub(super) async fn of(card: &Card, server: &Server) -> Value {
+pub(super) async fn of(card: &TableStatus, server: &Server) -> Value {
     let mut detail = json!(Summary::of(card, server));
     detail["throughput"] = json!(server.throughput.of(&card.name));
-    let read = tokio::time::timeout(PATIENCE, read(card, server)).await;
+    let read = tokio::time::timeout(TIMEOUT, read(card, server)).await;
     match read.unwrap_or_else(|_| Err(Error::unavailable("its ledger takes too long to answer"))) {
         Ok((timeline, slices)) => (detail["timeline"], detail["slices"]) = (timeline.into(), slices.into()),
         Err(error) => detail["error"] = server.text_of(&error).into(),
@@ -46,7 +46,7 @@ pub(super) async fn of(card: &Card, server: &Server) -> Value {
     detail
 }
 
-async fn read(card: &Card, server: &Server) -> Result<(Vec<Value>, Vec<Value>)> {
+async fn read(card: &TableStatus, server: &Server) -> Result<(Vec<Value>, Vec<Value>)> {
     let mut cached = server.timelines.0.lock().await;
     let known = cached.iter().position(|timeline| timeline.name == card.name).and_then(|at| cached.remove(at));
     let mut timeline = match known {
@@ -70,11 +70,12 @@ async fn read(card: &Card, server: &Server) -> Result<(Vec<Value>, Vec<Value>)> 
 }
 
 impl Timeline {
-    async fn read_on(&mut self, state: &State) -> Result<()> {
+    async fn read_on(&mut self, state: &TableState) -> Result<()> {
         let before_first = state.own_entry.saturating_sub(ENTRIES);
         self.instants.retain(|(entry, _)| *entry > before_first);
-        let mut entries =
-            std::pin::pin!(self.table.entries(self.entry.max(before_first).max(state.pruned) + 1..=state.own_entry));
+        let mut entries = std::pin::pin!(
+            self.table.entries(self.entry.max(before_first).max(state.retention.pruned) + 1..=state.own_entry)
+        );
         while let Some(entry) = entries.try_next().await? {
             let shown = state.changes_in(&entry).into_iter().filter_map(|change| completed(change, state));
             self.instants.extend(shown.map(|instant| (entry.number, instant)));
@@ -84,7 +85,7 @@ impl Timeline {
     }
 }
 
-fn completed(change: &Change, state: &State) -> Option<Value> {
+fn completed(change: &Change, state: &TableState) -> Option<Value> {
     Some(match change {
         Change::Commit(commit) => {
             let summary = commit.summary(0);
@@ -95,7 +96,7 @@ fn completed(change: &Change, state: &State) -> Option<Value> {
         Change::Compacted { instant: at, completed, bases } => {
             instant(*at, Some(*completed), "compaction", json!({"file_groups": bases.len()}))
         }
-        Change::Clean { instant: at, floor, .. } => instant(*at, Some(floor.set_at), "clean", json!({})),
+        Change::Clean { instant: at, start: floor, .. } => instant(*at, Some(floor.set_at), "clean", json!({})),
         _ => return None,
     })
 }
@@ -104,7 +105,7 @@ fn instant(at: Instant, completed: Option<Instant>, action: &str, counts: Value)
     json!({"instant": at, "began_ms": at.unix_ms(), "completed_ms": completed.map(Instant::unix_ms), "action": action, "counts": counts})
 }
 
-fn slices(state: &State, server: &Server) -> Vec<Value> {
+fn slices(state: &TableState, server: &Server) -> Vec<Value> {
     let mut slices: Vec<&Slice> = state.slices.values().map(|slice| &**slice).collect();
     slices.sort_by_key(|slice| Reverse(slice.logs.len()));
     slices.truncate(SLICES);

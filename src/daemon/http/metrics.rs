@@ -8,27 +8,27 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
-use varved_core::env::{Call, Meter, lock, resident_bytes};
+use varved_core::env::{Call, Metrics, lock, resident_bytes};
 
 use super::Server;
 use super::summary::{Stored, Summary};
-use crate::daemon::board::Status;
+use crate::daemon::statuses::Condition;
 
 /// A name without `varved_`, what it measures, and where its value is.
 type Metric<Of> = (&'static str, &'static str, Of);
 type Measured<Of, Value> = Metric<fn(&Of) -> Value>;
 
-const COUNTERS: [Measured<Meter, u64>; 8] = [
-    ("records", "Records committed: of Kafka, or the changed rows of a derived table", |meter| meter.records.get()),
-    ("rows_upserted", "Rows written", |meter| meter.upserts.get()),
-    ("rows_deleted", "Keys deleted", |meter| meter.deletes.get()),
-    ("dead_letters", "Records that became dead letters", |meter| meter.dead_letters.get()),
-    ("bloom_probes", "Times that a key was looked for in a file group's filters", |meter| meter.probes.get()),
-    ("bloom_false_positives", "Matches of a filter that a read showed to be false", |meter| {
-        meter.false_positives.get()
+const COUNTERS: [Measured<Metrics, u64>; 8] = [
+    ("records", "Records committed: of Kafka, or the changed rows of a derived table", |metrics| metrics.records.get()),
+    ("rows_upserted", "Rows written", |metrics| metrics.upserts.get()),
+    ("rows_deleted", "Keys deleted", |metrics| metrics.deletes.get()),
+    ("dead_letters", "Records that became dead letters", |metrics| metrics.dead_letters.get()),
+    ("bloom_probes", "Times that a key was looked for in a file group's filters", |metrics| metrics.probes.get()),
+    ("bloom_false_positives", "Matches of a filter that a read showed to be false", |metrics| {
+        metrics.false_positives.get()
     }),
-    ("compactions", "Compactions completed", |meter| meter.compactions.get()),
-    ("store_errors", "Calls to the store that failed", |meter| meter.store_errors.get()),
+    ("compactions", "Compactions completed", |metrics| metrics.compactions.get()),
+    ("store_errors", "Calls to the store that failed", |metrics| metrics.store_errors.get()),
 ];
 const GAUGES: [Measured<Summary, Option<f64>>; 5] = [
     ("table_waiting", "1 while the table waits for its topic, or for an outage to pass", |table| {
@@ -39,7 +39,7 @@ const GAUGES: [Measured<Summary, Option<f64>>; 5] = [
     }),
     ("lag_seconds", "Age of the oldest record that is not committed", |table| table.lag_seconds),
     ("buffered_bytes", "Memory of the records that are read and not committed", |table| {
-        Some(table.meter.buffered_bytes.get() as f64)
+        Some(table.metrics.buffered_bytes.get() as f64)
     }),
     ("last_commit_timestamp_seconds", "When the last commit completed", |table| {
         Some(table.stored.as_ref()?.last_commit_ms? as f64 / 1e3)
@@ -63,10 +63,10 @@ struct Scrape {
 }
 
 pub(super) fn text(server: &Server) -> Result<String, fmt::Error> {
-    let (board, memory) = (&server.daemon.board, &server.daemon.env.memory);
+    let (statuses, memory) = (&server.daemon.statuses, &server.daemon.env.memory);
     let mut process = vec![
         ("ready", "1 while /readyz answers 200", server.unready().is_none().into()),
-        ("config_reload_refused", "1 if the last reload was refused", lock(&board.reload_trouble).is_some().into()),
+        ("config_reload_refused", "1 if the last reload was refused", lock(&statuses.reload_trouble).is_some().into()),
         ("memory_budget_bytes", "The config's memory", server.daemon.config.memory_bytes() as f64),
         ("memory_filter_cache_bytes", "Memory of the cached filters", memory.cache.bytes() as f64),
     ];
@@ -89,7 +89,7 @@ impl Collector for Scrape {
         let restarts = out.encode_descriptor("task_restarts", help, None, MetricType::Counter)?;
         ConstCounter::new(self.task_restarts).encode(restarts)?;
         let mut states = out.encode_descriptor("table_state", "1 for the table's state", None, MetricType::Gauge)?;
-        for (table, state) in self.tables.iter().flat_map(|table| Status::STATES.map(|state| (table, state))) {
+        for (table, state) in self.tables.iter().flat_map(|table| Condition::STATES.map(|state| (table, state))) {
             let labels = [("table", table.name.as_str()), ("state", state)];
             ConstGauge::new(i64::from(table.state == state)).encode(states.encode_family(&labels)?)?;
         }
@@ -102,14 +102,14 @@ impl Collector for Scrape {
         }
         for (name, help, of) in COUNTERS {
             self.family(&mut out, (name, help, MetricType::Counter), |table| {
-                Some(ConstCounter::new(of(&table.meter)))
+                Some(ConstCounter::new(of(&table.metrics)))
             })?;
         }
         let times = ("commit_duration_seconds", "Time to write and decide a commit", MetricType::Histogram);
-        self.family(&mut out, times, |table| Some(table.meter.commit_seconds.0.clone()))?;
+        self.family(&mut out, times, |table| Some(table.metrics.commit_seconds.0.clone()))?;
         let mut calls = out.encode_descriptor("store_calls", "Calls to the store", None, MetricType::Counter)?;
         for table in &self.tables {
-            for (call, count) in Call::NAMES.into_iter().zip(&table.meter.store_calls) {
+            for (call, count) in Call::NAMES.into_iter().zip(&table.metrics.store_calls) {
                 count.encode(calls.encode_family(&[("table", table.name.as_str()), ("call", call)])?)?;
             }
         }

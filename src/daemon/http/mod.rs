@@ -61,7 +61,7 @@ pub(super) async fn serve(daemon: Arc<Shared>, config: &HttpConfig) -> Result<Jo
         serving.daemon.env.keep_running("http", serve).await;
     });
     tasks.spawn(async move {
-        let record = || server.throughput.record(&server.daemon.board);
+        let record = || server.throughput.record(&server.daemon.statuses);
         server.daemon.env.keep_running("throughput", record).await;
     });
     Ok(tasks)
@@ -120,11 +120,11 @@ impl Server {
     }
 
     fn unready(&self) -> Option<String> {
-        self.daemon.stop.is_cancelled().then(|| "it is stopping".into()).or_else(|| self.daemon.board.unready())
+        self.daemon.stop.is_cancelled().then(|| "it is stopping".into()).or_else(|| self.daemon.statuses.unready())
     }
 
     fn summaries(&self) -> Vec<Summary> {
-        self.daemon.board.cards().iter().map(|card| Summary::of(card, self)).collect()
+        self.daemon.statuses.cards().iter().map(|card| Summary::of(card, self)).collect()
     }
 }
 
@@ -143,13 +143,13 @@ async fn metrics(State(server): State<Arc<Server>>) -> Response {
 }
 
 async fn status(State(server): State<Arc<Server>>) -> Response {
-    let Shared { env, board, warehouse, .. } = &*server.daemon;
+    let Shared { env, statuses, warehouse, .. } = &*server.daemon;
     Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "warehouse": warehouse.location(),
         "now_ms": env.clock.now_ms(),
         "not_ready": server.unready(),
-        "reload_refused": lock(&board.reload_trouble).as_ref().map(|error| server.text_of(error)),
+        "reload_refused": lock(&statuses.reload_trouble).as_ref().map(|error| server.text_of(error)),
         "restarted_tasks": env.restarts.by_task(),
         "resident_bytes": varved_core::env::resident_bytes(),
         "budget_bytes": server.daemon.config.memory_bytes(),
@@ -164,7 +164,7 @@ async fn tables(State(server): State<Arc<Server>>) -> Json<Vec<Summary>> {
 }
 
 async fn table(State(server): State<Arc<Server>>, Path(name): Path<String>) -> Response {
-    let Some(card) = server.daemon.board.card(&name) else {
+    let Some(card) = server.daemon.statuses.card(&name) else {
         return (StatusCode::NOT_FOUND, Json(json!({"error": "there is no such table"}))).into_response();
     };
     Json(detail::of(&card, &server).await).into_response()

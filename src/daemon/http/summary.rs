@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use serde::Serialize;
-use varved_core::env::{Meter, lock};
-use varved_table::table::state::State;
+use varved_core::env::{Metrics, lock};
+use varved_table::table::state::TableState;
 
 use super::Server;
-use crate::daemon::board::{Card, Phase};
+use crate::daemon::statuses::{Phase, TableStatus};
 
 #[derive(Debug, Serialize)]
 pub struct Summary {
@@ -32,7 +32,7 @@ pub struct Summary {
     #[serde(flatten)]
     pub stored: Option<Stored>,
     #[serde(skip)]
-    pub meter: Arc<Meter>,
+    pub metrics: Arc<Metrics>,
 }
 
 #[derive(Debug, Serialize)]
@@ -49,7 +49,7 @@ pub struct Stored {
 }
 
 impl Summary {
-    pub(super) fn of(card: &Card, server: &Server) -> Self {
+    pub(super) fn of(card: &TableStatus, server: &Server) -> Self {
         let (lag, location) = (card.lag(server.daemon.env.clock.now_ms()), server.daemon.warehouse.locate(&card.name));
         let status = card.status();
         let state = status.state();
@@ -63,7 +63,7 @@ impl Summary {
             reason: stop.map(|stop| server.text_of(&stop.error)),
             remedy: stop.and_then(|stop| stop.remedies.first().cloned()),
             remedies: stop.map(|stop| stop.remedies.clone()).unwrap_or_default(),
-            waiting: lock(&card.meter.trouble).clone().filter(|_| state == "running"),
+            waiting: lock(&card.metrics.trouble).clone().filter(|_| state == "running"),
             topic: status.topic.clone(),
             group: status.group.clone(),
             location,
@@ -71,13 +71,13 @@ impl Summary {
             lag_seconds: lag.map(|lag| lag.seconds),
             records_per_second: server.throughput.lately(&card.name),
             stored: status.table.as_ref().filter(|_| !status.is_elsewhere).map(|table| Stored::of(&table.state())),
-            meter: card.meter.clone(),
+            metrics: card.metrics.clone(),
         }
     }
 }
 
 impl Stored {
-    fn of(state: &State) -> Self {
+    fn of(state: &TableState) -> Self {
         let slices = || state.slices.values();
         Self {
             rows: slices().map(|slice| slice.estimated_rows()).sum(),

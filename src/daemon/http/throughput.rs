@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use varved_core::env::lock;
 
-use crate::daemon::board::Board;
+use crate::daemon::statuses::StatusRegistry;
 
 pub const INTERVAL: Duration = Duration::from_secs(5);
 /// Ten minutes, and the one that a rate is the mean of.
@@ -25,15 +25,15 @@ struct Series {
 
 impl History {
     /// It never returns.
-    pub(super) async fn record(&self, board: &Board) {
+    pub(super) async fn record(&self, statuses: &StatusRegistry) {
         loop {
             tokio::time::sleep(INTERVAL).await;
             // A reload holds the board and waits for cards, so the board is not asked for under this lock.
-            let cards = board.cards();
+            let cards = statuses.cards();
             let mut all = lock(&self.0);
             let mut before = std::mem::take(&mut *all);
             for card in cards {
-                let (mut series, total) = (before.remove(&card.name).unwrap_or_default(), card.meter.records.get());
+                let (mut series, total) = (before.remove(&card.name).unwrap_or_default(), card.metrics.records.get());
                 if series.rates.len() == SAMPLES {
                     series.rates.pop_front();
                 }

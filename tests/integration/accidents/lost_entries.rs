@@ -121,5 +121,5 @@ async fn in_an_object_store_no_entry_follows_one_that_is_gone_or_replaced() {
 
     savepoint::create(&open().await, Some("rival")).await.unwrap();
     assert_eq!(savepoint::create(&table, Some("past-another")).await.unwrap_err().kind(), ErrorKind::Damaged);
-    assert_eq!(Vec::from_iter(open().await.state().savepoints.keys()), ["rival"]);
+    assert_eq!(Vec::from_iter(open().await.state().retention.savepoints.keys()), ["rival"]);
 }

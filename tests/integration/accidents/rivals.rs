@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 use varved::{ErrorKind, RedirectOptions, Table};
 use varved_core::env::Env;
-use varved_table::ledger::Site;
+use varved_table::ledger::LedgerLocation;
 use varved_table::storage::Storage;
 
 use super::{contents, table_with_a_log};
@@ -25,10 +25,10 @@ fn slow_store() -> Storage {
 async fn a_floor_never_falls() {
     let lake = Lake::new("");
     for storage in [slow_store(), Storage::open(lake.path("lake").to_str().unwrap(), &Default::default()).unwrap()] {
-        let ledger = Site::of_group(&storage, "g").await.unwrap().open(&Env::system(0), "a").unwrap();
+        let ledger = LedgerLocation::of_group(&storage, "g").await.unwrap().open(&Env::system(0), "a").unwrap();
         for top in [10, 20, 30] {
-            try_join_all((top - 9..=top).rev().map(|number| ledger.raise_floor(number))).await.unwrap();
-            assert_eq!(ledger.floor().await.unwrap(), top);
+            try_join_all((top - 9..=top).rev().map(|number| ledger.raise_gc_boundary(number))).await.unwrap();
+            assert_eq!(ledger.gc_boundary().await.unwrap(), top);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use varved_core::varint::{read_bytes, read_long};
 
-use super::{Decoded, Input, Node, Refusal, Scalar, Wire};
+use super::{DecodeError, Decoded, Input, Node, Scalar, Wire};
 
 pub struct AvroInput<'a> {
     whole: &'a [u8],
@@ -13,8 +13,8 @@ pub struct AvroInput<'a> {
 }
 
 #[cold]
-fn malformed() -> Refusal {
-    Refusal::new("invalid Avro: it does not fit its schema")
+fn malformed() -> DecodeError {
+    DecodeError::new("invalid Avro: it does not fit its schema")
 }
 
 impl<'a> AvroInput<'a> {
@@ -35,7 +35,7 @@ impl<'a> AvroInput<'a> {
 
     #[inline]
     fn text(&mut self) -> Decoded<&'a str> {
-        simdutf8::basic::from_utf8(self.bytes()?).map_err(|_| Refusal::new("it is not valid UTF-8"))
+        simdutf8::basic::from_utf8(self.bytes()?).map_err(|_| DecodeError::new("it is not valid UTF-8"))
     }
 
     fn fixed<const N: usize>(&mut self) -> Decoded<[u8; N]> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 use varved_core::schema::MAX_NESTING;
 
-use super::{Decoded, Field, JsonInput, MAX_SCHEMA_DEPTH, Node, Refusal, Wire};
+use super::{DecodeError, Decoded, Field, JsonInput, MAX_SCHEMA_DEPTH, Node, Wire};
 use crate::defaults::Definition;
 use crate::logical::Logical;
 
@@ -27,17 +27,14 @@ pub fn parse_with(schema: &str, references: &[String]) -> Parsed {
     let texts = references.iter().map(String::as_str).chain([schema]);
     let schemas = match texts.map(JsonInput::schema).collect::<Decoded<Vec<_>>>() {
         Ok(schemas) => schemas,
-        Err(refusal) => return Parsed { node: Err(refusal.within("its schema is no Avro schema")), lacks_type: false },
+        Err(error) => return Parsed { node: Err(error.within("its schema is no Avro schema")), lacks_type: false },
     };
     let mut parser = Parser::default();
     for reference in &schemas[..references.len()] {
         parser.named.insert(name_of(reference, ""), (reference, String::new()));
     }
     let node = parser.node(&schemas[references.len()], "", 0);
-    Parsed {
-        node: node.map_err(|refusal| refusal.within("its Avro schema cannot be used")),
-        lacks_type: parser.lacks_type,
-    }
+    Parsed { node: node.map_err(|error| error.within("its Avro schema cannot be used")), lacks_type: parser.lacks_type }
 }
 
 #[derive(Default)]
@@ -62,12 +59,12 @@ impl<'a> Parser<'a> {
     fn node(&mut self, schema: &'a Value, namespace: &str, depth: usize) -> Decoded<Node> {
         self.nodes += 1;
         if depth > MAX_SCHEMA_DEPTH {
-            return Err(Refusal::new(format!(
+            return Err(DecodeError::new(format!(
                 "it is recursive, or nests deeper than the limit of {MAX_NESTING} levels"
             )));
         }
         if self.nodes > MAX_NODES {
-            return Err(Refusal::new(format!("it has more than {MAX_NODES} types")));
+            return Err(DecodeError::new(format!("it has more than {MAX_NODES} types")));
         }
         if let Value::Array(branches) = schema {
             return self.union(branches, namespace, depth);
@@ -90,7 +87,7 @@ impl<'a> Parser<'a> {
                 let found = self.named.get(&full_name(name, namespace)).or(self.named.get(name)).cloned();
                 let Some((definition, namespace)) = found else {
                     self.lacks_type = true;
-                    return Err(Refusal::new(format!("it uses the unknown type `{name}`")));
+                    return Err(DecodeError::new(format!("it uses the unknown type `{name}`")));
                 };
                 return self.node(definition, &namespace, depth + 1);
             }
@@ -116,12 +113,12 @@ impl<'a> Parser<'a> {
         let list = |name: &str| schema[name].as_array().into_iter().flatten();
         Ok(match type_name {
             "enum" => Wire::Enum(list("symbols").map(|symbol| symbol.as_str().unwrap_or_default().into()).collect()),
-            "fixed" => {
-                Wire::Fixed(schema["size"].as_u64().ok_or_else(|| Refusal::new("a fixed type has no size"))? as usize)
-            }
+            "fixed" => Wire::Fixed(
+                schema["size"].as_u64().ok_or_else(|| DecodeError::new("a fixed type has no size"))? as usize,
+            ),
             _ => {
                 let field = |field: &'a Value| {
-                    let name = field["name"].as_str().ok_or_else(|| Refusal::new("a field has no name"))?;
+                    let name = field["name"].as_str().ok_or_else(|| DecodeError::new("a field has no name"))?;
                     let node = self.node(&field["type"], &namespace, depth + 1)?;
                     let default = field.get("default").map(Value::to_string);
                     Ok(Field { default, definition: Definition::in_avro(field), ..Field::new(name, node) })

@@ -5,20 +5,20 @@ use varved_core::config::Decimals;
 use varved_core::schema::Kind;
 use varved_core::schema::sql::{Declared, DeclaredType};
 
-use super::{Decoded, Field, JsonInput, Node, Refusal, Wire};
+use super::{DecodeError, Decoded, Field, JsonInput, Node, Wire};
 use crate::defaults::Definition;
 use crate::logical::Logical;
 use crate::position::POSITION_FIELDS;
 
 pub fn parse(schema: &str) -> Decoded<Node> {
-    node(&JsonInput::schema(schema)?).map_err(|refusal| refusal.within("its schema is no Connect schema"))
+    node(&JsonInput::schema(schema)?).map_err(|error| error.within("its schema is no Connect schema"))
 }
 
 /// The envelope around a schema that has only `before` and `after`, as the data of a CloudEvent has.
 pub fn parse_images(schema: &str) -> Decoded<Node> {
     let images = parse(schema)?;
     let row = images.field("after").or(images.field("before"));
-    let row = row.ok_or_else(|| Refusal::new("it is a CloudEvent whose data has neither `before` nor `after`"))?;
+    let row = row.ok_or_else(|| DecodeError::new("it is a CloudEvent whose data has neither `before` nor `after`"))?;
     Ok(declared_envelope(&row.node))
 }
 
@@ -40,14 +40,14 @@ fn node(schema: &Value) -> Decoded<Node> {
         }
         "struct" => {
             let field = |field: &Value| {
-                let name = field["field"].as_str().ok_or_else(|| Refusal::new("a field has no name"))?;
-                let node = node(field).map_err(|refusal| refusal.within(format!("`{name}`")))?;
+                let name = field["field"].as_str().ok_or_else(|| DecodeError::new("a field has no name"))?;
+                let node = node(field).map_err(|error| error.within(format!("`{name}`")))?;
                 let default = field.get("default").map(Value::to_string);
                 Ok(Field { default, definition: Definition::in_connect(field), ..Field::new(name, node) })
             };
             Wire::Struct(schema["fields"].as_array().into_iter().flatten().map(field).collect::<Decoded<_>>()?)
         }
-        _ => return Err(Refusal::new("a type is unknown")),
+        _ => return Err(DecodeError::new("a type is unknown")),
     };
     let logical = Logical::named(schema["name"].as_str().unwrap_or_default(), &schema["parameters"], &wire)?;
     Ok(Node { logical, ..Node::plain(wire) })

@@ -9,7 +9,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::Value;
 
-use super::{Decoded, Field, Input, MAX_DEPTH, MAX_SCHEMA_DEPTH, Node, Refusal, Scalar, Wire};
+use super::{DecodeError, Decoded, Field, Input, MAX_DEPTH, MAX_SCHEMA_DEPTH, Node, Scalar, Wire};
 
 pub struct JsonInput<'a> {
     text: &'a str,
@@ -22,16 +22,16 @@ pub struct JsonInput<'a> {
 
 impl<'a> JsonInput<'a> {
     pub fn new(bytes: &'a [u8]) -> Decoded<Self> {
-        let text = simdutf8::basic::from_utf8(bytes).map_err(|_| Refusal::new("it is not valid UTF-8"))?;
+        let text = simdutf8::basic::from_utf8(bytes).map_err(|_| DecodeError::new("it is not valid UTF-8"))?;
         Ok(Self { text, at: 0, unescaped: String::new(), has_replaced: false, decoded: Vec::new() })
     }
 
     #[cold]
-    fn expected(&self, what: &str) -> Refusal {
+    fn expected(&self, what: &str) -> DecodeError {
         if self.at >= self.text.len() {
-            return Refusal::new(format!("invalid JSON: it ends where {what} should follow"));
+            return DecodeError::new(format!("invalid JSON: it ends where {what} should follow"));
         }
-        Refusal::new(format!("invalid JSON: expected {what} at byte {}", self.at))
+        DecodeError::new(format!("invalid JSON: expected {what} at byte {}", self.at))
     }
 
     #[inline]
@@ -229,7 +229,7 @@ impl<'a> JsonInput<'a> {
     }
 
     fn skip_nested(&mut self, levels_left: usize) -> Decoded<()> {
-        let levels_left = levels_left.checked_sub(1).ok_or_else(Refusal::too_deep)?;
+        let levels_left = levels_left.checked_sub(1).ok_or_else(DecodeError::too_deep)?;
         if self.peek() == b'[' {
             return self.members(*b"[]", |input| input.skip_value(levels_left));
         }
@@ -265,7 +265,7 @@ impl<'a> JsonInput<'a> {
     }
 
     fn tree(&mut self, levels_left: usize) -> Decoded<Value> {
-        let levels_inside = || levels_left.checked_sub(1).ok_or_else(Refusal::schema_too_deep);
+        let levels_inside = || levels_left.checked_sub(1).ok_or_else(DecodeError::schema_too_deep);
         match self.peek() {
             b'[' => {
                 let mut items = Vec::new();
@@ -318,7 +318,7 @@ impl Input for JsonInput<'_> {
                 let text = match self.string(true)? {
                     Some(plain) => plain,
                     None if node.is_key && self.has_replaced => {
-                        return Err(Refusal::new("it holds half of a surrogate pair, which no key can"));
+                        return Err(DecodeError::new("it holds half of a surrogate pair, which no key can"));
                     }
                     None => &self.unescaped,
                 };
@@ -326,13 +326,13 @@ impl Input for JsonInput<'_> {
                     return Ok(Scalar::Text(text));
                 }
                 self.decoded.clear();
-                BASE64.decode_vec(text, &mut self.decoded).map_err(|_| Refusal::new("it is not base64"))?;
+                BASE64.decode_vec(text, &mut self.decoded).map_err(|_| DecodeError::new("it is not base64"))?;
                 Ok(Scalar::Bytes(&self.decoded))
             }
             b't' => self.word("true").map(|()| Scalar::Boolean(true)),
             b'f' => self.word("false").map(|()| Scalar::Boolean(false)),
             b'{' | b'[' if matches!(node.wire, Wire::Untyped) => self.raw_value().map(Scalar::Text),
-            b'{' | b'[' => Err(Refusal::new("it is an object or an array, where a plain value should be")),
+            b'{' | b'[' => Err(DecodeError::new("it is an object or an array, where a plain value should be")),
             _ => self.number(),
         }
     }

@@ -25,7 +25,7 @@ const MAX_SCHEMA_DEPTH: usize = 4 * (MAX_NESTING + 8);
 
 /// Why one record cannot be stored. It names columns, and never quotes a value.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Refusal(Box<Cause>);
+pub struct DecodeError(Box<Cause>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct Cause {
@@ -33,9 +33,9 @@ struct Cause {
     is_stop: bool,
 }
 
-pub type Decoded<T> = Result<T, Refusal>;
+pub type Decoded<T> = Result<T, DecodeError>;
 
-impl Refusal {
+impl DecodeError {
     #[cold]
     pub fn new(reason: impl fmt::Display) -> Self {
         Self(Box::new(Cause { reason: reason.to_string(), is_stop: false }))
@@ -73,7 +73,7 @@ impl Refusal {
     }
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for DecodeError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.reason)
     }

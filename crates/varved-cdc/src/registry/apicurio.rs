@@ -11,7 +11,7 @@ use varved_core::config::RegistryKind;
 use varved_core::{Error, Result};
 
 use super::{Registry, SchemaId, no_such_schema};
-use crate::encoding::{Decoded, Node, Refusal, avro_schema};
+use crate::encoding::{DecodeError, Decoded, Node, avro_schema};
 
 /// Asks for the references to be put in place, in the words of versions 3 and 2.
 const WHOLE: &str = "?references=DEREFERENCE&dereference=true";
@@ -45,7 +45,9 @@ impl Registry {
                     continue;
                 }
                 if seen.len() > MAX_REFERENCES {
-                    return Ok(Err(Refusal::new(format!("its schema refers to more than {MAX_REFERENCES} others"))));
+                    return Ok(Err(DecodeError::new(format!(
+                        "its schema refers to more than {MAX_REFERENCES} others"
+                    ))));
                 }
                 let content = if self.is_apicurio_2() { version.clone() } else { format!("{version}/content") };
                 let Some(text) = self.get(&format!("{content}{WHOLE}")).await? else {

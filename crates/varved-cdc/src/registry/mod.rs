@@ -18,7 +18,7 @@ use varved_core::env::{Backoff, Env, hyphenate, lock};
 use varved_core::error::with_causes;
 use varved_core::{Error, Result};
 
-use crate::encoding::{Decoded, Node, Refusal, avro_schema};
+use crate::encoding::{DecodeError, Decoded, Node, avro_schema};
 use crate::framing::Side;
 use crate::records::{Record, Records};
 
@@ -55,7 +55,7 @@ impl SchemaId {
                 let Some(framed) = bytes.strip_prefix(&[0]) else { return Ok(None) };
                 let width = if kind == RegistryKind::Apicurio2 { 8 } else { 4 };
                 let (id, datum) =
-                    framed.split_at_checked(width).ok_or_else(|| Refusal::new("it ends within its schema's id"))?;
+                    framed.split_at_checked(width).ok_or_else(|| DecodeError::new("it ends within its schema's id"))?;
                 let id = match kind {
                     RegistryKind::Confluent => Self::Confluent(number(id) as u32),
                     RegistryKind::Apicurio2 => Self::ApicurioGlobal(number(id) as u64),
@@ -63,7 +63,7 @@ impl SchemaId {
                 };
                 return Ok(Some((id, datum)));
             }
-            _ => return Err(Refusal::new("the header that names its schema is malformed")),
+            _ => return Err(DecodeError::new("the header that names its schema is malformed")),
         };
         Ok(Some((id, bytes)))
     }
@@ -150,7 +150,7 @@ impl Registry {
     /// A schema that [`Self::fetch_for`] has asked for.
     pub(super) fn schema(&self, id: SchemaId, topic: &str, side: Side) -> Decoded<Arc<Node>> {
         let known = lock(&self.schemas).get(&Request::new(id, topic, side)).map(|(schema, _)| schema.clone());
-        known.unwrap_or_else(|| Err(Refusal::new(format!("its schema, {}, was not fetched", id.path()))))
+        known.unwrap_or_else(|| Err(DecodeError::new(format!("its schema, {}, was not fetched", id.path()))))
     }
 
     /// Returns once the registry has answered for every schema that these records of a topic name.
@@ -229,7 +229,7 @@ impl Registry {
             }
             return match (reply["schema"].as_str(), reply["schemaType"].as_str().unwrap_or("AVRO")) {
                 (Some(schema), "AVRO") => Ok(avro_schema::parse(schema)),
-                (Some(_), other) => Ok(Err(Refusal::new(format!("its schema is {other}, and only Avro is read")))),
+                (Some(_), other) => Ok(Err(DecodeError::new(format!("its schema is {other}, and only Avro is read")))),
                 (None, _) => Err(Error::unavailable(format!(
                     "{} does not answer as Confluent's registry does; set `registry.kind`",
                     self.url
@@ -261,8 +261,8 @@ impl Registry {
     }
 }
 
-fn no_such_schema(path: &str) -> Refusal {
-    Refusal::new(format!("the registry has no schema at {path}"))
+fn no_such_schema(path: &str) -> DecodeError {
+    DecodeError::new(format!("the registry has no schema at {path}"))
 }
 
 /// Whether the body of a 404 is a registry's word that it lacks a schema. Both kinds answer a wrong path in other words.

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use varved_core::DeadLetter;
-use varved_core::changes::{Changes, Event, KeyDoubt, Note, Op};
+use varved_core::changes::{ChangeBatch, Event, KeyDoubt, Note, Op};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Bodies, Run};
-use crate::encoding::{Refusal, Wire};
+use crate::encoding::{DecodeError, Wire};
 use crate::framing::{self, Body};
 use crate::message::RowReader;
 use crate::records::{OLD_KEY_HEADER, Record};
@@ -38,13 +38,13 @@ impl Run<'_> {
             return None;
         }
         // The writer gives the reason, if it has to refuse the record.
-        let letter = self.dead_letter(record, &Refusal::new(""));
+        let letter = self.dead_letter(record, &DecodeError::new(""));
         Some(Arc::new(Note { letter, stops: false, unavailable, old_key, former_key, old_row, key_doubt }))
     }
 
-    pub(super) fn dead_letter(&self, record: &Record<'_>, refusal: &Refusal) -> DeadLetter {
+    pub(super) fn dead_letter(&self, record: &Record<'_>, error: &DecodeError) -> DeadLetter {
         let key_fingerprint = record.key.map(|_| self.key_fingerprint(record));
-        DeadLetter { key_fingerprint, ..self.decoder.dead_letter(record, refusal) }
+        DeadLetter { key_fingerprint, ..self.decoder.dead_letter(record, error) }
     }
 
     #[inline]
@@ -86,7 +86,7 @@ impl Run<'_> {
     }
 
     /// The delete of the key that an update's `before` has, if its `after` has another.
-    fn former_key(&self, bodies: Bodies<'_, '_>) -> Option<Changes> {
+    fn former_key(&self, bodies: Bodies<'_, '_>) -> Option<ChangeBatch> {
         let key_columns = &self.shape.key_columns;
         let all_columns = &self.shape.value.as_ref()?.for_upsert;
         let targets: Targets = all_columns.iter().map(|target| target.filter(|at| key_columns.contains(at))).collect();
@@ -97,7 +97,7 @@ impl Run<'_> {
         if is_sent && is_changed { alone.into_row() } else { None }
     }
 
-    fn old_row(&self, bodies: Bodies<'_, '_>) -> Option<Changes> {
+    fn old_row(&self, bodies: Bodies<'_, '_>) -> Option<ChangeBatch> {
         self.before(bodies, &self.shape.value.as_ref()?.for_upsert)?.into_row()
     }
 
@@ -123,7 +123,7 @@ impl Run<'_> {
         Some((changes.sort_keys.value(0).to_vec(), changes.key_hash(0)?))
     }
 
-    fn into_row(mut self) -> Option<Changes> {
+    fn into_row(mut self) -> Option<ChangeBatch> {
         self.is_used = true;
         self.add(Event::new(0, 0, Op::Delete));
         self.finish().ok()

@@ -78,9 +78,9 @@ pub struct Note {
     /// In the create half of a key change: the old key's sort key and hash.
     pub old_key: Option<(Vec<u8>, u64)>,
     /// In an update that changes the table's key and not Kafka's: the delete of the key that the row had.
-    pub former_key: Option<Changes>,
+    pub former_key: Option<ChangeBatch>,
     /// In a delete whose key two rows may share: the row that it removes.
-    pub old_row: Option<Changes>,
+    pub old_row: Option<ChangeBatch>,
     pub key_doubt: Option<KeyDoubt>,
 }
 
@@ -102,7 +102,7 @@ impl Note {
     }
 
     fn bytes(&self) -> usize {
-        let rows: usize = self.former_key.iter().chain(&self.old_row).map(Changes::bytes).sum();
+        let rows: usize = self.former_key.iter().chain(&self.old_row).map(ChangeBatch::bytes).sum();
         size_of::<Self>() + self.letter.bytes() + rows
     }
 }
@@ -160,7 +160,7 @@ impl Event {
 ///
 /// Every record has a slot in every array, even one that is no row, so a run can be cut anywhere.
 #[derive(Debug, Clone)]
-pub struct Changes {
+pub struct ChangeBatch {
     pub schema: Arc<Schema>,
     /// False if the schema is only that of a key, or nothing at all.
     pub has_row_shape: bool,
@@ -175,7 +175,7 @@ pub struct Changes {
     pub record_keys: StringArray,
 }
 
-impl Changes {
+impl ChangeBatch {
     pub fn new(
         schema: Arc<Schema>,
         has_row_shape: bool,

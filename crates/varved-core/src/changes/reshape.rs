@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 
-use super::Changes;
+use super::ChangeBatch;
 use crate::config::{Rollup, Settings};
 use crate::error::Remedy;
 use crate::schema::decimal::MAX_PRECISION;
@@ -15,7 +15,7 @@ use crate::{Error, Result};
 /// For each column whose name changes, its new name, or none if it is left out.
 pub type NewNames = BTreeMap<String, Option<String>>;
 
-impl Changes {
+impl ChangeBatch {
     /// The same changes in the types that hold a rollup's results.
     pub fn for_rollup(mut self, settings: &Settings) -> Result<Self> {
         if settings.rollup.is_empty() {

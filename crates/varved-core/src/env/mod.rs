@@ -6,7 +6,7 @@ mod backoff;
 mod cache;
 mod cpu;
 mod memory;
-mod meter;
+mod metrics;
 mod spark;
 mod tasks;
 
@@ -20,7 +20,7 @@ pub use backoff::Backoff;
 pub use cache::Cache;
 pub use cpu::Cpu;
 pub use memory::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES, Memory, Reservation, resident_bytes};
-pub use meter::{Call, Meter};
+pub use metrics::{Call, Metrics};
 pub use spark::Spark;
 use tasks::Restarts;
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use lru::LruCache;
 use varved_cdc::{Boundary, Stamp};
-use varved_table::ledger::{Cursor, Mark, Offsets};
+use varved_table::ledger::{Mark, Offsets, SourceState};
 
 use super::lane::{Kind, Lane, Run};
 
@@ -126,7 +126,12 @@ impl Tally {
 
 impl Cutter {
     /// `partitions` is empty if they are unknown.
-    pub fn add_topic(&mut self, topic: usize, partitions: &Offsets, Cursor { marks, boundaries, .. }: &Cursor) {
+    pub fn add_topic(
+        &mut self,
+        topic: usize,
+        partitions: &Offsets,
+        SourceState { marks, boundaries, .. }: &SourceState,
+    ) {
         self.stored.insert(topic, boundaries.clone());
         self.transactions.values_mut().flat_map(|tally| &mut tally.end).for_each(|end| end.excuse(&self.stored));
         self.silent.remove(&topic);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::watch;
-use varved_core::changes::{Changes, Event};
+use varved_core::changes::{ChangeBatch, Event};
 use varved_core::env::Reservation;
 use varved_core::{Error, Result};
 use varved_table::ledger::{Mark, Offsets};
@@ -13,7 +13,7 @@ use varved_table::write::{Committed, Force, Origin, Writer};
 
 use crate::Committer;
 use crate::health::Health;
-use crate::source::{Progress, Witness};
+use crate::source::{Progress, TopicIdCheck};
 
 pub type Ends = BTreeMap<i32, (i64, Arc<Mark>)>;
 
@@ -21,12 +21,12 @@ pub struct Member {
     pub table: Table,
     pub origin: Origin,
     pub progress: watch::Sender<Progress>,
-    pub witness: Option<Arc<dyn Witness>>,
+    pub topic_id_check: Option<Arc<dyn TopicIdCheck>>,
     pub max_records: usize,
     pub health: Health,
     /// It commits no records, and only sees to what is due between commits.
     pub committer: Committer,
-    pub waiting: Vec<(Changes, Reservation)>,
+    pub waiting: Vec<(ChangeBatch, Reservation)>,
     pub staging: Option<Staging>,
     /// Whether every record that its topic had at the last look is committed.
     pub is_drained: bool,
@@ -35,7 +35,7 @@ pub struct Member {
 pub struct Staging {
     writer: Writer,
     /// Records that wait for one in another partition.
-    held: Vec<Changes>,
+    held: Vec<ChangeBatch>,
     marks: BTreeMap<i32, Mark>,
     pub done: Committed,
 }
@@ -73,10 +73,10 @@ impl Member {
         }
         marks.extend(ends.iter().map(|(partition, (_, mark))| (*partition, Mark::clone(mark))));
         // Both halves of a key change are in one source transaction, so at its end there is nothing to wait for.
-        let written = writer.commit(held, if boundaries.is_some() { Force::All } else { Force::No }, done).await;
+        let written = writer.write(held, if boundaries.is_some() { Force::All } else { Force::No }, done).await;
         if written.is_err() {
             // Any later writer clears up what this cannot.
-            let _ = writer.step_back().await;
+            let _ = writer.release().await;
         }
         if let Some(boundaries) = boundaries {
             transaction.amend(&self.table, |cursor| {

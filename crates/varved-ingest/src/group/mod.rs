@@ -18,23 +18,23 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use varved_cdc::{Boundary, Decoder, Stamp};
-use varved_core::changes::{Changes, Op};
+use varved_core::changes::{ChangeBatch, Op};
 use varved_core::config::{Config, TableConfig};
 use varved_core::env::Env;
 use varved_core::{Error, Result};
-use varved_table::ledger::{Cursor, Offsets};
+use varved_table::ledger::{Offsets, SourceState};
 use varved_table::table::{Table, Transaction};
 use varved_table::write::Writer;
 
 use crate::source::{Inbox, Message, Progress, Subscription};
-use crate::{Committer, Compactor, Ending, IDLE_INTERVAL, janitor};
+use crate::{Committer, Compactor, Ending, IDLE_INTERVAL, cleaner};
 use cutter::{BOUNDARIES, Cutter};
 use member::Member;
 
 const TICK: Duration = Duration::from_secs(1);
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
 /// Debezium makes the transaction topic with its first transaction, and we look for new topics every few seconds.
-const TOPIC_PATIENCE: Duration = Duration::from_secs(15);
+const TOPIC_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Group {
     name: String,
@@ -66,7 +66,7 @@ pub struct Group {
 pub struct Event(usize, Input);
 
 enum Input {
-    Changes(Vec<Changes>, Vec<Stamp>),
+    Changes(Vec<ChangeBatch>, Vec<Stamp>),
     Boundaries(Vec<Result<Boundary, String>>),
     Drained(BTreeSet<i32>),
     Last(Result<Ending>),
@@ -155,16 +155,16 @@ impl Group {
     /// Notes that a topic exists, though its table is not open yet.
     pub fn expect(&mut self, topic: &str) {
         let number = self.number_of(topic);
-        self.cutter.add_topic(number, &Offsets::new(), &Cursor::default());
+        self.cutter.add_topic(number, &Offsets::new(), &SourceState::default());
     }
 
     pub fn add_table(&mut self, table: Table, config: &TableConfig, decoder: Decoder, subscription: Subscription) {
-        let (state, Subscription { origin, progress, inbox, witness }) = (table.state(), subscription);
+        let (state, Subscription { origin, progress, inbox, topic_id_check }) = (table.state(), subscription);
         let (topic, compactor) = (self.number_of(&state.settings.topic), Arc::new(Compactor::new(table.clone())));
-        self.cutter.add_topic(topic, &origin.starts, &state.cursor);
+        self.cutter.add_topic(topic, &origin.starts, &state.source);
         self.inputs.push(decoded(topic, inbox, decoder, self.env.clone()));
         self.upkeep.spawn(compactor.clone().run());
-        let cleaning = janitor::run(table.clone());
+        let cleaning = cleaner::run(table.clone());
         self.upkeep.spawn(async {
             cleaning.await;
             Error::internal("a janitor has ended")
@@ -178,7 +178,7 @@ impl Group {
                 table,
                 origin,
                 progress,
-                witness,
+                topic_id_check,
                 max_records,
                 health,
                 committer,
@@ -194,7 +194,7 @@ impl Group {
         decoder: Decoder,
         Subscription { origin, progress, inbox, .. }: Subscription,
     ) {
-        self.cutter.add_topic(BOUNDARIES, &origin.starts, &Cursor::default());
+        self.cutter.add_topic(BOUNDARIES, &origin.starts, &SourceState::default());
         self.inputs.push(decoded(BOUNDARIES, inbox, decoder, self.env.clone()));
         self.boundaries_progress = Some(progress);
     }
@@ -252,7 +252,7 @@ impl Group {
         self.store_due(false).await
     }
 
-    fn accept(&mut self, topic: usize, parts: Vec<Changes>, stamps: &[Stamp]) -> Result<()> {
+    fn accept(&mut self, topic: usize, parts: Vec<ChangeBatch>, stamps: &[Stamp]) -> Result<()> {
         let (mut stamps, name) = (stamps.iter(), self.topics[topic].clone());
         for part in parts {
             let member = self.members.get_mut(&topic).ok_or_else(|| Error::internal("records have no table"))?;
@@ -310,8 +310,8 @@ impl Group {
         let is_lacking = self.boundaries_progress.is_none() && self.cutter.waits_for_an_end().is_some();
         self.lacking_since = is_lacking.then(|| self.lacking_since.unwrap_or_else(Instant::now));
         // Files may have it at their very end.
-        let is_live = self.members.values().any(|member| member.witness.is_some());
-        if self.lacking_since.is_some_and(|since| is_last || (is_live && since.elapsed() > TOPIC_PATIENCE)) {
+        let is_live = self.members.values().any(|member| member.topic_id_check.is_some());
+        if self.lacking_since.is_some_and(|since| is_last || (is_live && since.elapsed() > TOPIC_TIMEOUT)) {
             return Err(Error::input(format!(
                 "the transaction topic {} is missing; give the connector `provide.transaction.metadata=true`, or set `transaction_topic`",
                 self.topics[BOUNDARIES]
@@ -333,8 +333,8 @@ impl Group {
         let (is_short, wants_drained) = (self.is_short_of_memory() && self.stored_at.elapsed() < LONGEST_HOLD, true);
         for (&topic, member) in &self.members {
             let bytes = member.waiting.iter().map(|(_, memory)| memory.bytes()).sum();
-            member.table.storage().meter().hold(bytes, super::source_ms(member.waiting.iter().map(|(part, _)| part)));
-            let stored = member.table.state().cursor.offsets.clone();
+            member.table.storage().metrics().hold(bytes, super::source_ms(member.waiting.iter().map(|(part, _)| part)));
+            let stored = member.table.state().source.offsets.clone();
             member.progress.send_replace(Progress { stored, held: self.cutter.ahead(topic, is_short), wants_drained });
         }
         if let Some(progress) = &self.boundaries_progress {
@@ -377,7 +377,7 @@ impl Group {
         }
         self.upkeep.shutdown().await;
         for member in self.members.values() {
-            janitor::round(&member.table).await;
+            cleaner::round(&member.table).await;
         }
         Ok(Ending::Finished)
     }

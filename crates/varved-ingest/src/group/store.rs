@@ -11,7 +11,7 @@ use super::member::Member;
 use super::{Ending, Group};
 
 /// After losing this many commits in a row, it reserves its tables.
-const PATIENCE: u32 = 3;
+const RETRY_LIMIT: u32 = 3;
 /// Partitions that are far ahead can keep memory short for long, which must not make every record a commit.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -80,14 +80,15 @@ impl Group {
     async fn store(&mut self, take: &Take) -> Result<Option<Ending>> {
         let (mut backoff, began) = (Backoff::default(), Instant::now());
         loop {
-            for witness in take.ends.keys().filter_map(|topic| self.members.get(topic)?.witness.as_ref()) {
-                if witness.is_topic_replaced().await {
+            for topic_id_check in take.ends.keys().filter_map(|topic| self.members.get(topic)?.topic_id_check.as_ref())
+            {
+                if topic_id_check.is_topic_replaced().await {
                     return Ok(Some(Ending::Restart));
                 }
             }
-            let written = self.write(take, backoff.tries() >= PATIENCE).await;
+            let written = self.write(take, backoff.tries() >= RETRY_LIMIT).await;
             for member in self.members.values() {
-                member.table.storage().meter().wait_for(written.as_ref().err().and_then(crate::outage));
+                member.table.storage().metrics().wait_for(written.as_ref().err().and_then(crate::outage));
             }
             let Err(error) = written else { break };
             self.abort().await;

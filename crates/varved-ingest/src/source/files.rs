@@ -14,7 +14,7 @@ use varved_cdc::{MAX_RECORD_BYTES, Records};
 use varved_core::config::Config;
 use varved_core::env::{Env, lock};
 use varved_core::{Error, Result};
-use varved_table::ledger::{Cursor, Offsets};
+use varved_table::ledger::{Offsets, SourceState};
 use varved_table::write::Origin;
 
 use super::{Message, Outbox, SavedRecord, Source, Subscription, Topic, chunk_bytes, subscription};
@@ -65,13 +65,13 @@ impl Topic for SavedTopic {
         false
     }
 
-    async fn subscribe(&self, cursor: &Cursor) -> Result<Subscription> {
+    async fn subscribe(&self, source_state: &SourceState) -> Result<Subscription> {
         let reader = lock(&self.reader)
             .take()
             .ok_or_else(|| Error::input("its offsets were moved meanwhile; run `ingest` again"))?;
-        let (outbox, subscription) = subscription(Origin { seeks: cursor.seeks, ..Origin::default() });
+        let (outbox, subscription) = subscription(Origin { seeks: source_state.seeks, ..Origin::default() });
         reader
-            .send((outbox, cursor.offsets.clone()))
+            .send((outbox, source_state.offsets.clone()))
             .map_err(|_| Error::internal("the reader of the files has ended"))?;
         Ok(subscription)
     }

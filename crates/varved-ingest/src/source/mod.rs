@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, watch};
 use varved_cdc::Records;
 use varved_core::env::lock;
 use varved_core::{Error, Result};
-use varved_table::ledger::{Cursor, Offsets};
+use varved_table::ledger::{Offsets, SourceState};
 use varved_table::write::Origin;
 
 pub use files::Files;
@@ -39,7 +39,7 @@ pub trait Topic: Send + Sync {
     }
 
     /// Starts reading where a table stands, after checking that the topic can go on from there.
-    async fn subscribe(&self, cursor: &Cursor) -> Result<Subscription>;
+    async fn subscribe(&self, source_state: &SourceState) -> Result<Subscription>;
 
     /// Fails if a table that starts at the topic's oldest records, which are these, would lack earlier ones.
     async fn require_whole(&self, _starts: &Offsets) -> Result<()> {
@@ -47,7 +47,7 @@ pub trait Topic: Send + Sync {
     }
 
     /// The same as `subscribe` up to the topic's present end, for a reader. It gives way to any other subscription.
-    async fn peek(&self, _cursor: &Cursor) -> Result<Subscription> {
+    async fn peek(&self, _cursor: &SourceState) -> Result<Subscription> {
         Err(Error::internal("the topic can be read only once"))
     }
 }
@@ -80,12 +80,12 @@ pub struct Subscription {
     pub origin: Origin,
     pub progress: watch::Sender<Progress>,
     pub inbox: Inbox,
-    pub witness: Option<Arc<dyn Witness>>,
+    pub topic_id_check: Option<Arc<dyn TopicIdCheck>>,
 }
 
 /// A Kafka client reads on by name and offset when a topic is made again, so a commit first asks whether that happened.
 #[async_trait]
-pub trait Witness: Send + Sync {
+pub trait TopicIdCheck: Send + Sync {
     async fn is_topic_replaced(&self) -> bool;
 }
 
@@ -132,7 +132,7 @@ pub fn subscription(origin: Origin) -> (Outbox, Subscription) {
     let (sender, messages) = mpsc::channel(QUEUED_CHUNKS);
     let (progress, receiver) = watch::channel(Progress::default());
     let inbox = Inbox { unread: VecDeque::new(), read_to: ReadTo::default(), messages };
-    (Outbox { messages: sender, progress: receiver }, Subscription { origin, progress, inbox, witness: None })
+    (Outbox { messages: sender, progress: receiver }, Subscription { origin, progress, inbox, topic_id_check: None })
 }
 
 impl Inbox {

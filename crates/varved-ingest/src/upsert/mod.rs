@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::config::Settings;
 use varved_core::env::Env;
 use varved_core::schema::Schema;
@@ -42,9 +42,9 @@ struct Load {
     lookup_bytes: usize,
     rows: u64,
     /// It has the columns in the types that the table stores.
-    first_row: Vec<Changes>,
+    first_row: Vec<ChangeBatch>,
     /// All the rows, if one commit holds them.
-    only_commit: Option<Vec<Changes>>,
+    only_commit: Option<Vec<ChangeBatch>>,
 }
 
 /// Returns how many rows the files held.
@@ -128,15 +128,15 @@ async fn write_commits(load: Arc<Load>, writer: &mut Writer) -> Result<()> {
     reading.await.map_err(Error::internal)?
 }
 
-async fn commit(writer: &mut Writer, parts: &[Changes]) -> Result<()> {
+async fn commit(writer: &mut Writer, parts: &[ChangeBatch]) -> Result<()> {
     loop {
         let load = async {
-            let state = writer.settle().await?;
-            let parts: Vec<Changes> = parts.iter().map(|part| lacking_more(part.clone(), &state.schema)).collect();
+            let state = writer.acquire().await?;
+            let parts: Vec<ChangeBatch> = parts.iter().map(|part| lacking_more(part.clone(), &state.schema)).collect();
             writer.load(&parts).await
         };
         let result = load.await;
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             return result;
         }
     }
@@ -189,7 +189,7 @@ impl Load {
         Ok(load)
     }
 
-    fn each_commit(&self, mut take: impl FnMut(Vec<Changes>) -> Result<()>) -> Result<()> {
+    fn each_commit(&self, mut take: impl FnMut(Vec<ChangeBatch>) -> Result<()>) -> Result<()> {
         let (mut parts, mut bytes) = (Vec::new(), 0);
         // A row takes a cell in each of the table's columns, however few the file has.
         let row_bytes = self.plan.schema.columns.len() * CELL_BYTES;

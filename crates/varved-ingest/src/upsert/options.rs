@@ -6,7 +6,7 @@ use varved_core::config::{Config, Secret, Settings, TableType};
 use varved_core::schema::partition::Field;
 use varved_core::schema::{Schema, sql, stored_name};
 use varved_core::{Error, Result};
-use varved_table::table::state::State;
+use varved_table::table::state::TableState;
 
 use crate::sheet::Totals;
 
@@ -124,7 +124,7 @@ impl UpsertOptions {
     }
 
     /// The table's settings, and the columns whose types are known before any file is read.
-    pub(super) fn applied_to(&self, stored: Option<&State>, location: &str) -> Result<(Settings, Schema)> {
+    pub(super) fn applied_to(&self, stored: Option<&TableState>, location: &str) -> Result<(Settings, Schema)> {
         let spell = |fields: &Vec<String>| {
             fields.iter().map(|text| Ok(text.parse::<Field>()?.to_string())).collect::<Result<Vec<_>>>()
         };

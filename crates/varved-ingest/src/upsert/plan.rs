@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, new_null_array};
 use aws_lc_rs::hmac;
 use varved_cdc::{MAX_KEY_BYTES, keyed_hashes};
-use varved_core::changes::{Changes, Event, NO_PARTITION, Note, Op};
+use varved_core::changes::{ChangeBatch, Event, NO_PARTITION, Note, Op};
 use varved_core::config::Settings;
 use varved_core::folders::MAX_FOLDER_BYTES;
 use varved_core::partition::Partitioner;
@@ -145,7 +145,7 @@ impl Plan {
     }
 
     /// `unit` is what the sheet's lines are called.
-    pub fn changes(&self, sheet: &Sheet, survey: &Survey, unit: &str) -> Result<Changes> {
+    pub fn changes(&self, sheet: &Sheet, survey: &Survey, unit: &str) -> Result<ChangeBatch> {
         let at_line = |(row, cause): Refusal| Error::input(format!("{unit} {}: {cause}", sheet.lines[row]));
         let mut arrays: Vec<Option<ArrayRef>> = vec![None; self.schema.columns.len()];
         let mut ops = vec![if self.options.delete { Op::Delete } else { Op::Upsert }; sheet.lines.len()];
@@ -183,14 +183,15 @@ impl Plan {
             arrays.map(|(array, column)| array.unwrap_or_else(|| new_null_array(&column.kind.arrow(), ops.len())));
         let rows = RecordBatch::try_new(arrow_schema(&self.schema.columns), arrays.collect())?;
         let events = self.events(sheet, ops, &places);
-        let changes = Changes::new(self.schema.clone(), true, events, rows, StringArray::new_null(sheet.lines.len()))?;
+        let changes =
+            ChangeBatch::new(self.schema.clone(), true, events, rows, StringArray::new_null(sheet.lines.len()))?;
         check(&changes, &self.settings).map_err(at_line)?;
-        Changes { excluded: self.settings.exclude.clone().into(), ..changes }.for_rollup(&self.settings)
+        ChangeBatch { excluded: self.settings.exclude.clone().into(), ..changes }.for_rollup(&self.settings)
     }
 }
 
 /// The same rows for a table that has gained columns since they were read. They keep those columns' values too.
-pub fn lacking_more(mut changes: Changes, table: &Schema) -> Changes {
+pub fn lacking_more(mut changes: ChangeBatch, table: &Schema) -> ChangeBatch {
     let known = Names::of(&changes.schema);
     let names = table.columns.iter().map(|column| &column.name);
     let added: Vec<String> =
@@ -222,7 +223,7 @@ fn wider(one: Kind, other: Kind) -> Kind {
 }
 
 /// What the decoder checks of a record.
-pub fn check(changes: &Changes, settings: &Settings) -> Result<(), Refusal> {
+pub fn check(changes: &ChangeBatch, settings: &Settings) -> Result<(), Refusal> {
     let (mut partitioner, mut path) = (Partitioner::new(settings, &changes.schema), String::new());
     let ordering = settings.ordering_field.as_ref().and_then(|name| Some((name, changes.rows.column_by_name(name)?)));
     for (row, event) in changes.events.iter().enumerate() {

@@ -78,7 +78,7 @@ async fn twenty_thousand_commits_leave_a_table_no_larger_and_no_slower() {
             records.push(record.as_record());
         }
         let before = calls();
-        writer.commit(&mut decoder.decode(&records).unwrap(), Force::No, &mut Committed::default()).await.unwrap();
+        writer.write(&mut decoder.decode(&records).unwrap(), Force::No, &mut Committed::default()).await.unwrap();
         compact::plan(&table, |slice| compact::is_due(&settings, slice, env.clock.now_ms())).await.unwrap();
         compact::run_pending(&table).await.unwrap();
         commit_calls += calls() - before;

@@ -116,7 +116,7 @@ impl World {
         let mut writer = Writer::for_batches(table);
         loop {
             let result = writer.load(&rows).await;
-            if let Some(result) = writer.conclude(result).await {
+            if let Some(result) = writer.finish_or_retry(result).await {
                 return result.map(|()| _ = self.chronicle.lock().unwrap().loaded.insert(key));
             }
         }
@@ -127,7 +127,7 @@ impl World {
         let table = Table::open_in(storage, env).await?;
         loop {
             let since = self.chronicle.lock().unwrap().replica.0;
-            let is_held = table.refresh().await?.consumers.get("c").is_some_and(|held| {
+            let is_held = table.refresh().await?.retention.consumers.get("c").is_some_and(|held| {
                 held.position <= since && held.position >= table.state().earliest().max(Instant::from_unix_ms(1))
             });
             let pulled = match judge::pull(&table, since, None).await {
@@ -177,7 +177,8 @@ impl World {
         };
         let kept =
             timeline.iter().map(|row| row.instant).filter(|instant| *instant >= head.earliest() && is_commit(instant));
-        let commits: BTreeSet<Instant> = kept.chain(head.savepoints.values().map(|saved| saved.commit)).collect();
+        let commits: BTreeSet<Instant> =
+            kept.chain(head.retention.savepoints.values().map(|saved| saved.commit)).collect();
         let erased = self.chronicle.lock().unwrap().erased.clone();
         let mut loaded = BTreeMap::new();
         for &commit in &commits {

@@ -243,7 +243,7 @@ impl World {
         let is_last = !self.shape.has_upkeep || state.entry as usize == self.store.fate.lock().unwrap().entries.len();
         is_last
             && self.is_left_alone.load(Ordering::Relaxed)
-            && self.model.ends().iter().all(|(partition, end)| state.cursor.offsets.get(partition) == Some(end))
+            && self.model.ends().iter().all(|(partition, end)| state.source.offsets.get(partition) == Some(end))
     }
 
     async fn writer(&self, storage: Storage, env: Arc<Env>) -> Result<()> {
@@ -253,13 +253,13 @@ impl World {
         let starts: Offsets = (0..PARTITIONS).map(|partition| (partition, 0)).collect();
         let mut writer = Writer::new(
             &table,
-            Origin { starts, seeks: table.state().cursor.seeks, ..Origin::default() },
+            Origin { starts, seeks: table.state().source.seeks, ..Origin::default() },
             self.shape.commit_records,
         );
-        let (mut read_to, mut pending) = (table.state().cursor.offsets.clone(), Vec::new());
+        let (mut read_to, mut pending) = (table.state().source.offsets.clone(), Vec::new());
         while !self.is_over(&table) {
             pending.extend(decoder.decode(&self.fetch(&mut read_to))?);
-            if let Err(error) = writer.commit(&mut pending, Force::No, &mut Committed::default()).await {
+            if let Err(error) = writer.write(&mut pending, Force::No, &mut Committed::default()).await {
                 assert!(error.is_transient(), "{error}");
                 if writer.is_overtaken_by_seek() {
                     return Err(error);

@@ -10,7 +10,7 @@ use arrow::array::{Array, AsArray, DynComparator, RecordBatch, StringArray, UInt
 use arrow::compute::{concat_batches, take_record_batch};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
 use futures::TryStreamExt;
-use varved_core::changes::{Changes, Event, NO_PARTITION, Op};
+use varved_core::changes::{ChangeBatch, Event, NO_PARTITION, Op};
 use varved_core::config::Settings;
 use varved_core::env::{Memory, Reservation};
 use varved_core::key::KeyCodec;
@@ -35,7 +35,7 @@ pub struct Diff {
 /// As many changes as one commit takes.
 #[derive(Default)]
 pub struct Portion {
-    pub changes: Vec<Changes>,
+    pub changes: Vec<ChangeBatch>,
     pub is_last: bool,
     reservations: Vec<Reservation>,
 }
@@ -79,7 +79,7 @@ impl Diff {
     }
 
     /// They may be none, though more follow.
-    async fn next(&mut self) -> Result<Option<Changes>> {
+    async fn next(&mut self) -> Result<Option<ChangeBatch>> {
         let next = self.sorted.try_next().await?;
         let parts: Vec<RecordBatch> = self.carried.take().into_iter().chain(next.clone()).collect();
         let Some(first) = parts.first() else { return Ok(None) };
@@ -112,7 +112,7 @@ impl Diff {
         self.changes(&rows, &changed).map(Some)
     }
 
-    fn changes(&self, rows: &RecordBatch, changed: &[(usize, Op)]) -> Result<Changes> {
+    fn changes(&self, rows: &RecordBatch, changed: &[(usize, Op)]) -> Result<ChangeBatch> {
         let places = UInt32Array::from_iter_values(changed.iter().map(|&(row, _)| row as u32));
         // The library's error would quote the value.
         let rows = stored_batch(&take_record_batch(rows, &places)?, &self.schema.columns)
@@ -127,8 +127,8 @@ impl Diff {
         }
         let record_keys = KeyCodec::new(&self.schema)?.record_keys(rows.columns(), changed.len());
         let events = changed.iter().map(|&(_, op)| Event::new(NO_PARTITION, 0, op)).collect();
-        let changes = Changes::new(self.schema.clone(), true, events, rows, StringArray::new_null(changed.len()))?;
-        let changes = Changes { record_keys, ..changes };
+        let changes = ChangeBatch::new(self.schema.clone(), true, events, rows, StringArray::new_null(changed.len()))?;
+        let changes = ChangeBatch { record_keys, ..changes };
         check_rows(&changes, &self.settings)
             .map_err(|(_, cause)| Error::input(format!("a row cannot be stored: {cause}")))?;
         Ok(changes)

@@ -18,7 +18,7 @@ use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use varved_core::config::{Config, Settings, TableConfig};
 use varved_core::{Error, Result};
 use varved_table::maintain::erase::erase_copies;
-use varved_table::table::state::State;
+use varved_table::table::state::TableState;
 use varved_table::table::{Selection, View};
 use varved_table::write::Writer;
 
@@ -82,12 +82,16 @@ impl Derived {
         Ok(())
     }
 
-    pub async fn stored(&self, engine: &Engine) -> Result<Option<Arc<State>>> {
+    pub async fn stored(&self, engine: &Engine) -> Result<Option<Arc<TableState>>> {
         Ok(engine.find(&self.settings.name).await?.map(|(_, table)| table.state()))
     }
 
     /// The sources' newest states, or the name of one that has had no row yet.
-    pub async fn sources_if_ready(&self, engine: &Engine, config: &Config) -> Result<Result<Vec<Arc<State>>, &str>> {
+    pub async fn sources_if_ready(
+        &self,
+        engine: &Engine,
+        config: &Config,
+    ) -> Result<Result<Vec<Arc<TableState>>, &str>> {
         let mut states = Vec::new();
         for name in &self.sources {
             let mut found = engine.find(name).await?;
@@ -104,23 +108,23 @@ impl Derived {
         Ok(Ok(states))
     }
 
-    async fn plan(&self, engine: &Arc<Engine>, stored: &State) -> Result<Plan> {
+    async fn plan(&self, engine: &Arc<Engine>, stored: &TableState) -> Result<Plan> {
         let (this, on, key) = (self.clone(), engine.clone(), stored.schema.key.clone());
         engine.run(async move { Plan::new(on, this.statement, &this.settings, &key).await }).await
     }
 
     /// Brings the table up to its sources' newest commits. If one of them has had an erasure, its own past goes too.
     pub async fn round(&self, engine: &Arc<Engine>, writer: &mut Writer) -> Result<()> {
-        let plan = self.plan(engine, &*writer.settle().await?).await?;
+        let plan = self.plan(engine, &*writer.acquire().await?).await?;
         self.catch_up(engine, &plan, writer).await?;
-        let sources: Vec<Arc<State>> = plan.sources.values().map(|scan| scan.state.clone()).collect();
+        let sources: Vec<Arc<TableState>> = plan.sources.values().map(|scan| scan.state.clone()).collect();
         erase_copies(writer.table(), &sources).await
     }
 
     async fn catch_up(&self, engine: &Arc<Engine>, plan: &Plan, writer: &mut Writer) -> Result<()> {
         writer.shrink_to(plan.kept_of(&writer.table().state().schema)?).await?;
         writer.grow_to(&plan.schema).await?;
-        match writer.table().state().cursor.derived.as_ref() {
+        match writer.table().state().source.derived.as_ref() {
             Some(last) if *last == plan.derivation => return Ok(()),
             Some(last) if last.fingerprint == plan.derivation.fingerprint => {
                 match self.update(engine, plan, writer, true).await {
@@ -136,7 +140,7 @@ impl Derived {
     }
 
     async fn update(&self, engine: &Engine, plan: &Plan, writer: &mut Writer, narrows: bool) -> Result<()> {
-        let (state, (name, table)) = (writer.settle().await?, engine.table(&self.settings.name).await?);
+        let (state, (name, table)) = (writer.acquire().await?, engine.table(&self.settings.name).await?);
         let stored = Provider::new(name, table.scan(state.clone(), Selection::default()).await?, &BTreeSet::new());
         let stored = LogicalPlanBuilder::scan("stored", provider_as_source(Arc::new(stored)), None)
             .map_err(from_datafusion)?
@@ -178,10 +182,10 @@ fn snapshot_in(name: &str) -> Option<&str> {
 async fn narrow(
     engine: &Engine,
     plan: &Plan,
-    state: &State,
+    state: &TableState,
     [query, stored]: [LogicalPlan; 2],
 ) -> Result<Option<[LogicalPlan; 2]>> {
-    let last = state.cursor.derived.as_ref().filter(|last| last.fingerprint == plan.derivation.fingerprint);
+    let last = state.source.derived.as_ref().filter(|last| last.fingerprint == plan.derivation.fingerprint);
     let touched = Touched::since(
         plan,
         last.ok_or_else(|| Error::conflict("another commit came first"))?,

@@ -29,8 +29,8 @@ const STREAM_BYTES: usize = 4 << 20;
 /// Many clients refuse a message past 4 MiB.
 const MESSAGE_BYTES: usize = 2 << 20;
 /// How long a client may take nothing: while others wait, and at all.
-const SHORT_PATIENCE: Duration = Duration::from_secs(10);
-const LONG_PATIENCE: Duration = Duration::from_secs(600);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(10);
+const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A stream's rows come in runs, between which it holds no place.
 pub struct Answer {
@@ -122,11 +122,11 @@ impl Streams {
     async fn hand_over(&self, message: FlightData, to: &mpsc::Sender<FlightData>) -> Result<()> {
         let began = Instant::now();
         loop {
-            if let Ok(room) = timeout(SHORT_PATIENCE, to.reserve()).await {
+            if let Ok(room) = timeout(SHORT_TIMEOUT, to.reserve()).await {
                 room.map_err(|_| Error::unavailable("the client has left"))?.send(message);
                 return Ok(());
             }
-            if self.runs.load(Ordering::Relaxed) > self.capacity || began.elapsed() > LONG_PATIENCE {
+            if self.runs.load(Ordering::Relaxed) > self.capacity || began.elapsed() > LONG_TIMEOUT {
                 return Err(Error::unavailable("the client took no rows for too long, so its stream was ended"));
             }
         }

@@ -113,7 +113,7 @@ impl Tables {
         let expiry =
             Instant::from_unix_ms(self.engine.env.clock.now_ms()).plus_ms(self.locations.lease.as_millis() as i64);
         // A savepoint keeps such files itself, and may have moved them.
-        let is_saved = scan.state.entry < head.floor.entry;
+        let is_saved = scan.state.entry < head.retention.start.entry;
         if !is_saved {
             scan.table.lease(scan.lease(expiry)).await?;
         }
@@ -156,11 +156,11 @@ impl Tables {
             return Err(Ticket::unknown());
         }
         let known = lock(&self.scans).get(&(pin.clone(), selection)).cloned();
-        let scan = match known.filter(|scan| scan.state.entry >= head.floor.entry) {
+        let scan = match known.filter(|scan| scan.state.entry >= head.retention.start.entry) {
             Some(scan) => scan,
             None => table.scan(table.state_at_entry(head.clone(), pin.entry).await?, selection).await?,
         };
-        if scan.state.last_commit < head.erased_before && scan.state.entry >= head.floor.entry {
+        if scan.state.last_commit < head.erased_before && scan.state.entry >= head.retention.start.entry {
             return Err(Error::new(
                 ErrorKind::Expired,
                 "the ticket has expired: an erasure ended the history before it",

@@ -10,7 +10,7 @@ use datafusion::error::Result as SqlResult;
 use datafusion::logical_expr::TableType;
 use varved_core::env::lock;
 use varved_core::{Error, Instant, Result};
-use varved_table::table::state::State;
+use varved_table::table::state::TableState;
 use varved_table::table::{Scan, Selection, Table};
 
 use super::provider::Provider;
@@ -35,7 +35,7 @@ pub struct Sources {
 
 #[derive(Default)]
 struct Pinned {
-    heads: BTreeMap<String, (Table, Arc<State>)>,
+    heads: BTreeMap<String, (Table, Arc<TableState>)>,
     /// The meta columns that the statement names.
     meta: BTreeSet<String>,
     listed: Vec<String>,
@@ -133,7 +133,7 @@ impl Sources {
             .find(|(other, _)| other.shares_ledger_with(&table))
             .map(|(_, state)| state.entry);
         // A table that joined its group since has no state at that entry.
-        if let Some(entry) = of_group.filter(|entry| (head.floor.entry..head.entry).contains(entry)) {
+        if let Some(entry) = of_group.filter(|entry| (head.retention.start.entry..head.entry).contains(entry)) {
             head = table.state_at_entry(head, entry).await?;
         }
         let (table, head) = lock(&self.statement).heads.entry(name.clone()).or_insert((table, head)).clone();

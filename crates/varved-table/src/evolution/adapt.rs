@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::kernels::zip::zip;
 use arrow::datatypes::SchemaRef;
-use varved_core::changes::{Changes, NewNames, Op};
+use varved_core::changes::{ChangeBatch, NewNames, Op};
 use varved_core::schema::{Column, Places, Schema, arrow_schema, conform, convert};
 use varved_core::{Result, position};
 
@@ -26,7 +26,7 @@ impl<'a> Adapter<'a> {
     }
 
     /// Leaves alone a run that has the table's columns already, or whose records have no key.
-    pub fn adapt(&self, part: &mut Changes, is_routed: bool) -> Result<()> {
+    pub fn adapt(&self, part: &mut ChangeBatch, is_routed: bool) -> Result<()> {
         if !self.schema.is_defined() || !part.schema.is_defined() {
             return Ok(());
         }
@@ -46,7 +46,7 @@ impl<'a> Adapter<'a> {
         Ok(())
     }
 
-    fn adapted(&self, part: &Changes, names: &NewNames, span: &Span) -> Result<Changes> {
+    fn adapted(&self, part: &ChangeBatch, names: &NewNames, span: &Span) -> Result<ChangeBatch> {
         let mut named = part.clone().with_names(names)?;
         let is_given_up = keys::is_given_up(self.schema, &named.schema, span);
         if is_given_up {
@@ -91,7 +91,13 @@ impl<'a> Adapter<'a> {
     }
 
     /// A column's values in these records, which hold it at `place` if at all. `None` if all are null.
-    fn values(&self, column: &Column, part: &Changes, place: Option<usize>, span: &Span) -> Result<Option<ArrayRef>> {
+    fn values(
+        &self,
+        column: &Column,
+        part: &ChangeBatch,
+        place: Option<usize>,
+        span: &Span,
+    ) -> Result<Option<ArrayRef>> {
         let absent = self.absent(column);
         let fill = self.schema.lineage.fill(&column.name);
         let Some(place) = place.filter(|_| !span.precedes(absent)) else {

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use varved_core::Result;
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::config::Settings;
 use varved_core::schema::{Column, Fill, Kind, Places, Schema};
 
@@ -38,7 +38,7 @@ impl<'a> Follower<'a> {
     ///
     /// Returns the records with the columns that belong in the table, under its names and with its key. `None` if they
     /// say nothing of the table's columns.
-    pub fn follow_columns(&mut self, part: &Changes) -> Result<Option<Changes>> {
+    pub fn follow_columns(&mut self, part: &ChangeBatch) -> Result<Option<ChangeBatch>> {
         let mut named = self.named(part)?;
         if !named.schema.is_defined() || keys::is_given_up(&self.schema, &named.schema, self.span) {
             return Ok(None);
@@ -57,7 +57,7 @@ impl<'a> Follower<'a> {
         self.follow_lives(named).map(Some)
     }
 
-    fn named(&self, part: &Changes) -> Result<Changes> {
+    fn named(&self, part: &ChangeBatch) -> Result<ChangeBatch> {
         let mut named = part.clone().with_names(&under_table_names(&self.schema, part, self.span))?;
         // A config's `columns` says nothing of what the source has.
         if self.span.is_empty() || self.settings.columns.is_some() {

@@ -5,7 +5,7 @@
 
 use arrow::array::AsArray;
 use foldhash::HashMap;
-use varved_core::changes::{Changes, Op};
+use varved_core::changes::{ChangeBatch, Op};
 use varved_core::key::Sortable;
 use varved_core::schema::{Fill, SentColumn};
 
@@ -13,7 +13,7 @@ use super::Follower;
 
 impl Follower<'_> {
     /// What older rows hold in a new column, which these records have at `place`.
-    pub(super) fn fill_in(&self, part: &Changes, place: usize, declared: &SentColumn) -> Fill {
+    pub(super) fn fill_in(&self, part: &ChangeBatch, place: usize, declared: &SentColumn) -> Fill {
         let is_generated = match &declared.fill {
             Fill::Value(default) if default.is_empty() => starts_with_uuid(part, place),
             Fill::Value(default) if default == "0" => self.may_be_serial(part, place),
@@ -24,7 +24,7 @@ impl Follower<'_> {
 
     /// Whether a sequence could have given all these values. PostgreSQL numbers the rows that exist from 1, and gives
     /// each new row the next number.
-    fn may_be_serial(&self, part: &Changes, place: usize) -> bool {
+    fn may_be_serial(&self, part: &ChangeBatch, place: usize) -> bool {
         let is_postgres = part.schema.sent.as_ref().is_some_and(|sent| sent.only_appends);
         if !is_postgres {
             return false;
@@ -46,7 +46,7 @@ impl Follower<'_> {
     }
 }
 
-fn starts_with_uuid(part: &Changes, place: usize) -> bool {
+fn starts_with_uuid(part: &ChangeBatch, place: usize) -> bool {
     let first = part.rows.column(place).as_string_opt::<i32>().and_then(|texts| texts.iter().flatten().next());
     first.is_some_and(|text| {
         matches!(text.len(), 32 | 36) && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, StringArray};
 use varved_core::Result;
-use varved_core::changes::{Changes, Op};
+use varved_core::changes::{ChangeBatch, Op};
 use varved_core::key::KeyCodec;
 use varved_core::schema::Schema;
 use varved_core::schema::lineage::{FormerKey, Lineage};
@@ -29,7 +29,7 @@ pub fn is_given_up(table: &Schema, incoming: &Schema, span: &Span) -> bool {
 
 impl Follower<'_> {
     /// Gives the table the records' key, or the records the table's.
-    pub(super) fn follow_key(&mut self, part: &mut Changes) -> Result<()> {
+    pub(super) fn follow_key(&mut self, part: &mut ChangeBatch) -> Result<()> {
         let key = part.schema.key.clone();
         let answer = self.schema.lineage.answers.key.as_ref().filter(|answer| answer.columns == key);
         if let Some(answer) = answer.filter(|_| self.schema.key != key || self.changes_key_type(&part.schema)) {
@@ -66,7 +66,7 @@ impl Follower<'_> {
 ///
 /// Under a former key, a delete does not name its row, and an update may have moved its row from a key that it does not
 /// name. Both become dead letters.
-pub fn rekey(part: &mut Changes, sent: &[String], topic: &str) -> Result<()> {
+pub fn rekey(part: &mut ChangeBatch, sent: &[String], topic: &str) -> Result<()> {
     let codec = KeyCodec::new(&part.schema)?;
     let columns = part.rows.columns();
     part.sort_keys = codec.sort_keys(columns, part.len());

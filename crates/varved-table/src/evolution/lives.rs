@@ -1,6 +1,6 @@
 //! Noting the columns that the source has added, dropped, or dropped and added again.
 
-use varved_core::changes::{Changes, NewNames, Op};
+use varved_core::changes::{ChangeBatch, NewNames, Op};
 use varved_core::schema::assume::{OnReturningColumn, OnUnknownDefault};
 use varved_core::schema::lineage::{Life, Sighting};
 use varved_core::schema::{Column, Fill, Places, ROLLUP_COLUMN, Schema, Sent, SentColumn};
@@ -23,7 +23,7 @@ impl Follower<'_> {
     }
 
     /// Returns the records without the columns whose names belong to newer ones by now.
-    pub(super) fn follow_lives(&mut self, part: Changes) -> Result<Changes> {
+    pub(super) fn follow_lives(&mut self, part: ChangeBatch) -> Result<ChangeBatch> {
         let void = self.void_columns(&part.schema);
         let Some(sent) = part.schema.sent.clone() else { return part.with_names(&void) };
         let stored = Places::of(&self.schema.columns);

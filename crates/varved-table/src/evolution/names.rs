@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
-use varved_core::changes::{Changes, NewNames, Op};
+use varved_core::changes::{ChangeBatch, NewNames, Op};
 use varved_core::config::Settings;
 use varved_core::error::Remedy;
 use varved_core::schema::{Places, Schema, arrow_schema};
@@ -18,7 +18,7 @@ use super::Span;
 /// What gives records the table's names, and leaves them only the columns that they say something about.
 ///
 /// A run of tombstones and refused records shows no more than the key.
-pub fn under_table_names(table: &Schema, part: &Changes, span: &Span) -> NewNames {
+pub fn under_table_names(table: &Schema, part: &ChangeBatch, span: &Span) -> NewNames {
     let incoming = &part.schema;
     let mut names = NewNames::new();
     let stored = Places::of(&table.columns);

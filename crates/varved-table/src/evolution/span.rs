@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use varved_core::changes::{Changes, Event, Op};
+use varved_core::changes::{ChangeBatch, Event, Op};
 use varved_core::position::{self, Position};
 use varved_core::schema::SHARD_COLUMN;
 use varved_core::schema::lineage::Sighting;
@@ -20,7 +20,7 @@ pub struct Span<'a> {
 
 impl<'a> Span<'a> {
     /// Only the ends of each partition are compared, so an ordinary record costs next to nothing.
-    pub fn of(part: &'a Changes, is_routed: bool) -> Self {
+    pub fn of(part: &'a ChangeBatch, is_routed: bool) -> Self {
         let has_shape = |event: &Event| matches!(event.op, Op::Upsert | Op::Delete);
         let mut ends: BTreeMap<i32, [usize; 2]> = BTreeMap::new();
         let mut start = 0;

@@ -16,7 +16,7 @@ use crate::hudi::timeline::{self, TimelineFile};
 use crate::hudi::{checkpoint, paths};
 use crate::maintain::compact;
 use crate::rows::Reader;
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{RollBack, Table, layout};
 use crate::write::{Writer, new_group_id};
 
@@ -48,7 +48,7 @@ pub async fn hand_back(table: &Table, dry_run: bool) -> Result<HandedBack> {
         if table.refresh().await.is_ok_and(|state| state.is_handed_back) {
             break;
         }
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             result?;
             break;
         }
@@ -58,7 +58,7 @@ pub async fn hand_back(table: &Table, dry_run: bool) -> Result<HandedBack> {
     Ok(report(&state, Some(state.last_commit)))
 }
 
-fn check(table: &Table, state: &State) -> Result<()> {
+fn check(table: &Table, state: &TableState) -> Result<()> {
     state.require_no_redirect()?;
     let ahead_s = (state.latest.unix_ms() - table.env().clock.now_ms()) / 1000;
     let why = if !state.schema.is_defined() {
@@ -76,9 +76,9 @@ fn check(table: &Table, state: &State) -> Result<()> {
 }
 
 async fn rewrite(writer: &mut Writer) -> Result<()> {
-    writer.settle().await?;
+    writer.acquire().await?;
     compact::run_pending(writer.table()).await?;
-    let state = writer.settle().await?;
+    let state = writer.acquire().await?;
     if !state.plans.is_empty() {
         return Err(Error::conflict("another compaction was planned"));
     }
@@ -102,12 +102,12 @@ async fn rewrite(writer: &mut Writer) -> Result<()> {
 }
 
 /// A daemon's last try can no longer be aborted in the ledger, nor commit.
-async fn delete_unfinished(table: &Table, state: &State) -> Result<()> {
+async fn delete_unfinished(table: &Table, state: &TableState) -> Result<()> {
     let (listed, mut unfinished) = (table.storage().list("").await?, table.claims().await?);
     let timeline = listed.iter().filter_map(|path| TimelineFile::parse(path));
     let completed: BTreeSet<Instant> =
         timeline.filter(|file| file.completed.is_some()).map(|file| file.instant).collect();
-    unfinished.retain(|instant| *instant > state.floor.commit && !completed.contains(instant));
+    unfinished.retain(|instant| *instant > state.retention.start.commit && !completed.contains(instant));
     let is_doomed = |path: &String| {
         layout::instant_of(path).is_some_and(|instant| unfinished.contains(&instant))
             && !layout::is_for_savepoint(path)
@@ -118,7 +118,7 @@ async fn delete_unfinished(table: &Table, state: &State) -> Result<()> {
     table.storage().delete_all(pending).await
 }
 
-fn report(state: &State, instant: Option<Instant>) -> HandedBack {
+fn report(state: &TableState, instant: Option<Instant>) -> HandedBack {
     let (settings, letters) = (&state.settings, state.side.dead_letters.iter().map(|file| file.rows).sum::<u64>());
     let warnings = [
         (
@@ -128,12 +128,12 @@ fn report(state: &State, instant: Option<Instant>) -> HandedBack {
         (!settings.rollup.is_empty(), "Spark's writer replaces rows, and does not roll them up".into()),
         (!settings.hash.is_empty(), format!("Spark's writer does not hash `{}`", settings.hash.join("`, `"))),
         (letters > 0, format!("{letters} dead letter(s) stay in .hoodie/varved/dead-letters, and cannot be replayed")),
-        (!state.savepoints.is_empty(), "savepoints end with it; `varved export --as-of` keeps one".into()),
+        (!state.retention.savepoints.is_empty(), "savepoints end with it; `varved export --as-of` keeps one".into()),
     ];
     HandedBack {
         instant,
         file_groups: state.slices.len(),
-        checkpoint: checkpoint::encode(&settings.topic, &state.cursor.offsets),
+        checkpoint: checkpoint::encode(&settings.topic, &state.source.offsets),
         warnings: warnings.into_iter().filter_map(|(is_so, warning)| is_so.then_some(warning)).collect(),
     }
 }

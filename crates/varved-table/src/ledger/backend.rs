@@ -10,7 +10,7 @@ use varved_core::{Instant, Result};
 use crate::storage::Created;
 
 /// A floor with this added says that the ledger is not here, or not yet.
-pub const SEALED: u64 = 1 << 62;
+pub const FENCED: u64 = 1 << 62;
 /// The start of an entry that is this long names its writer.
 pub const ENTRY_START_BYTES: u64 = 200;
 
@@ -27,7 +27,7 @@ pub const ENTRY_START_BYTES: u64 = 200;
 ///    that fails too, return [`Unavailable`](varved::ErrorKind::Unavailable): the caller takes any error as "perhaps".
 ///
 /// Every call may be repeated. An entry may have many megabytes, so split it if values are bounded. To add a back end,
-/// give it a case in [`Site`](super::Site), and run `tests/integration/ledger.rs` on it.
+/// give it a case in [`LedgerLocation`](super::Site), and run `tests/integration/ledger.rs` on it.
 #[async_trait]
 pub trait Ledger: Send + Sync {
     /// The greatest number of an entry, and `known` at least. Entries start at 1, so 0 means none.
@@ -70,13 +70,13 @@ pub trait Ledger: Send + Sync {
 
     /// The entries up to this number may be gone. So their numbers may be free again, and one who has created or read
     /// an entry asks this afterwards, to know that it is the real one. It starts at 0.
-    async fn floor(&self) -> Result<u64>;
+    async fn gc_boundary(&self) -> Result<u64>;
 
     /// Sets the floor unless it is higher, in one step. A floor that fell would let a stalled writer's commit be lost.
-    async fn raise_floor(&self, number: u64) -> Result<()>;
+    async fn raise_gc_boundary(&self, number: u64) -> Result<()>;
 
     /// Sets the floor to `new` if it is `old`, in one step.
-    async fn replace_floor(&self, old: u64, new: u64) -> Result<()>;
+    async fn replace_gc_boundary(&self, old: u64, new: u64) -> Result<()>;
 
     /// A group's tables, by name. The ledger of a lone table has none.
     async fn members(&self) -> Result<BTreeMap<String, Member>>;

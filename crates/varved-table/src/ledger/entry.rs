@@ -10,7 +10,7 @@ use varved_core::config::Settings;
 use varved_core::schema::Schema;
 use varved_core::schema::text::{hex, parse_hex};
 
-use super::{Archive, Consumer, Counted, Erasure, Floor, Lease, Redirect, Savepoint, Seen};
+use super::{Archive, Consumer, Counted, Erasure, HistoryStart, ReadLease, Redirect, Savepoint, Seen};
 use crate::hudi::timeline::Action;
 use crate::storage::StoredFile;
 
@@ -61,7 +61,8 @@ pub enum Change {
     /// An operator moved the offsets.
     Seek {
         at: Instant,
-        cursor: Cursor,
+        #[serde(rename = "cursor")]
+        source: SourceState,
     },
     /// Asks other writers to wait for this one's commit, or with no writer ends that.
     Reserve(Option<String>),
@@ -76,11 +77,12 @@ pub enum Change {
         to: Option<Savepoint>,
     },
     /// Keeps files for a remote reader.
-    Lease(Lease),
+    Lease(ReadLease),
     /// Gives up the history before a floor. Its files are deleted afterwards.
     Clean {
         instant: Instant,
-        floor: Floor,
+        #[serde(rename = "floor")]
+        start: HistoryStart,
         /// The entries up to this one go at once, without waiting for the archive.
         pruned: u64,
     },
@@ -126,7 +128,8 @@ pub struct Commit {
     /// Each range starts where the table's offsets stood.
     pub offsets: Vec<OffsetRange>,
     /// Where the table stands afterwards.
-    pub cursor: Cursor,
+    #[serde(rename = "cursor")]
+    pub source: SourceState,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<Arc<Schema>>,
     /// The commit that first names the key. It has no files, and brings `hoodie.properties`.
@@ -254,7 +257,7 @@ pub type Offsets = BTreeMap<i32, i64>;
 /// Where a table stands in its topic, and what it must remember of the records before that.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Cursor {
+pub struct SourceState {
     pub offsets: Offsets,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub topic_id: Option<String>,
@@ -291,7 +294,7 @@ pub struct Cursor {
     pub seen: Option<Arc<Seen>>,
 }
 
-impl Cursor {
+impl SourceState {
     pub fn seen(&self) -> Arc<Seen> {
         self.seen.clone().unwrap_or_default()
     }

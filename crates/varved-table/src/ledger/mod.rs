@@ -19,11 +19,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use varved_core::{Error, Result};
 
-pub use backend::{Ledger, Member, SEALED};
+pub use backend::{FENCED, Ledger, Member};
 pub use entry::*;
 pub use postgres::{Database, without_password};
 pub use seen::*;
-pub use site::{Forward, Home, Site};
+pub use site::{Forward, LedgerLocation, TablePointer};
 use store::StoreLedger;
 pub use transfer::{clear, copy_entries, copy_own, move_ledger};
 pub use upkeep::*;
@@ -42,14 +42,14 @@ struct Sealed<'a> {
     content: &'a RawValue,
 }
 
-pub fn seal(content: &impl Serialize) -> Result<Bytes> {
+pub fn encode(content: &impl Serialize) -> Result<Bytes> {
     let content = serde_json::value::to_raw_value(content).map_err(Error::internal)?;
     let sealed =
         Sealed { version: FORMAT_VERSION, crc32: crc32fast::hash(content.get().as_bytes()), content: &content };
     Ok(serde_json::to_vec(&sealed).map_err(Error::internal)?.into())
 }
 
-pub fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let sealed: Sealed<'_> = serde_json::from_slice(bytes).map_err(Error::damaged)?;
     if sealed.version > FORMAT_VERSION {
         return Err(Error::input(format!(

@@ -11,7 +11,7 @@ use varved_core::env::Env;
 use varved_core::{Error, Result};
 
 use super::postgres::{Database, PostgresLedger, without_password};
-use super::{Ledger, Member, OWN_FOLDER, StoreLedger, seal, unseal};
+use super::{Ledger, Member, OWN_FOLDER, StoreLedger, decode, encode};
 use crate::storage::Storage;
 
 /// In a table's own folder.
@@ -24,7 +24,7 @@ const LOCK: &str = "lock";
 /// What a table's folder says before any ledger is read. Most say nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Home {
+pub struct TablePointer {
     pub member: Option<Membership>,
     pub forward: Option<Forward>,
 }
@@ -57,28 +57,28 @@ pub struct InPostgres {
 }
 
 #[derive(Clone)]
-pub struct Site {
+pub struct LedgerLocation {
     pub folder: Storage,
     pub postgres: Option<InPostgres>,
 }
 
 async fn read<T: DeserializeOwned>(folder: &Storage, path: &str) -> Result<Option<T>> {
-    folder.get(path).await?.map(|bytes| unseal(&bytes).map_err(|error| error.within(folder.locate(path)))).transpose()
+    folder.get(path).await?.map(|bytes| decode(&bytes).map_err(|error| error.within(folder.locate(path)))).transpose()
 }
 
-impl Home {
+impl TablePointer {
     pub async fn of(table: &Storage) -> Result<Self> {
         Ok(read(&table.child(OWN_FOLDER)?, HOME).await?.unwrap_or_default())
     }
 
     pub async fn store(&self, table: &Storage) -> Result<()> {
         let folder = table.child(OWN_FOLDER)?;
-        if *self == Self::default() { folder.delete(HOME).await } else { folder.put(HOME, seal(self)?).await }
+        if *self == Self::default() { folder.delete(HOME).await } else { folder.put(HOME, encode(self)?).await }
     }
 
     /// Stores it unless the folder has one, and returns what the folder has then.
-    pub async fn create(&self, table: &Storage, site: &Site, env: &Env) -> Result<Self> {
-        let (folder, bytes) = (table.child(OWN_FOLDER)?, seal(self)?);
+    pub async fn create(&self, table: &Storage, site: &LedgerLocation, env: &Env) -> Result<Self> {
+        let (folder, bytes) = (table.child(OWN_FOLDER)?, encode(self)?);
         match site.url() {
             Some(url) => Database::at(url, env)?.create_file(&folder, HOME, &bytes).await?,
             None => _ = folder.create(HOME, bytes).await?,
@@ -86,15 +86,15 @@ impl Home {
         Self::of(table).await
     }
 
-    pub async fn site(&self, table: &Storage) -> Result<Site> {
+    pub async fn site(&self, table: &Storage) -> Result<LedgerLocation> {
         match &self.member {
             // A copy would commit under the original's id.
             Some(Membership { name, group, .. }) if name != table.name() => Err(Error::input(format!(
                 "{} is the table `{name}` of the group `{group}`, and opens only under that name; `varved export` makes a copy",
                 table.location()
             ))),
-            Some(member) => Site::of_group(&table.parent()?, &member.group).await,
-            None => Site::in_folder(table.child(OWN_FOLDER)?).await,
+            Some(member) => LedgerLocation::of_group(&table.parent()?, &member.group).await,
+            None => LedgerLocation::in_folder(table.child(OWN_FOLDER)?).await,
         }
     }
 
@@ -106,9 +106,9 @@ impl Home {
     /// Gives a new table its ledger. Rivals who do this at once all end up with the same one.
     pub async fn settle(table: &Storage, env: &Env, group: Option<&str>) -> Result<()> {
         let Some(group) = group else {
-            return Site::in_folder(table.child(OWN_FOLDER)?).await?.settle(env).await.map(drop);
+            return LedgerLocation::in_folder(table.child(OWN_FOLDER)?).await?.settle(env).await.map(drop);
         };
-        let site = Site::of_group(&table.parent()?, group).await?.settle(env).await?;
+        let site = LedgerLocation::of_group(&table.parent()?, group).await?.settle(env).await?;
         let (ledger, id, name) = (site.open(env, "")?, env.uuid(), table.name());
         // From here on nothing is pruned, so the head stays.
         ledger.set_member(name, &Member { id: id.clone(), pruned: 0 }).await?;
@@ -120,7 +120,7 @@ impl Home {
     }
 }
 
-impl Site {
+impl LedgerLocation {
     pub async fn of_group(warehouse: &Storage, group: &str) -> Result<Self> {
         Self::in_folder(warehouse.child(&format!(".varved/groups/{group}"))?).await
     }
@@ -139,7 +139,7 @@ impl Site {
         self.postgres.as_ref().map(|place| place.url.as_str())
     }
 
-    /// `table` is [`Home::key`].
+    /// `table` is [`TablePointer::key`].
     pub fn open(&self, env: &Env, table: &str) -> Result<Arc<dyn Ledger>> {
         Ok(match &self.postgres {
             None => Arc::new(StoreLedger::new(&self.folder, table)?),
@@ -172,7 +172,7 @@ impl Site {
     /// Makes the folder point to it.
     pub async fn record(&self) -> Result<()> {
         match &self.postgres {
-            Some(place) => self.folder.put(POINTER, seal(place)?).await,
+            Some(place) => self.folder.put(POINTER, encode(place)?).await,
             None => self.folder.delete(POINTER).await,
         }
     }
@@ -184,7 +184,7 @@ impl Site {
         };
         if self.open(env, "")?.head(0).await? == 0 {
             let place = InPostgres { url: without_password(url)?, ledger: env.uuid() };
-            Database::at(url, env)?.create_file(&self.folder, POINTER, &seal(&place)?).await?;
+            Database::at(url, env)?.create_file(&self.folder, POINTER, &encode(&place)?).await?;
         }
         Self::in_folder(self.folder).await
     }

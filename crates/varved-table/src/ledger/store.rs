@@ -8,7 +8,7 @@ use bytes::Bytes;
 use varved_core::{Error, Instant, Result};
 
 use super::backend::ENTRY_START_BYTES;
-use super::{Ledger, Member, seal, unseal};
+use super::{Ledger, Member, decode, encode};
 use crate::hudi::paths::file_name;
 use crate::storage::{Created, Storage};
 
@@ -39,7 +39,7 @@ impl StoreLedger {
         [ENTRIES, CHECKPOINTS, CLAIMS, FLOOR, FLOOR_LOCK].contains(&path.split('/').next().unwrap_or_default())
     }
 
-    fn parse_floor(&self, content: Option<&[u8]>) -> Result<u64> {
+    fn parse_gc_boundary(&self, content: Option<&[u8]>) -> Result<u64> {
         let Some(text) = content else { return Ok(0) };
         let number = String::from_utf8_lossy(text).trim().parse();
         number.map_err(|_| {
@@ -49,7 +49,7 @@ impl StoreLedger {
 
     async fn set_floor_if(&self, new: u64, is_replaced: impl Fn(u64) -> bool) -> Result<()> {
         let change =
-            |content: Option<&[u8]>| Ok(is_replaced(self.parse_floor(content)?).then(|| new.to_string().into()));
+            |content: Option<&[u8]>| Ok(is_replaced(self.parse_gc_boundary(content)?).then(|| new.to_string().into()));
         self.own.update(FLOOR, change).await
     }
 }
@@ -127,15 +127,15 @@ impl Ledger for StoreLedger {
         forget(&self.own, CHECKPOINTS, number).await
     }
 
-    async fn floor(&self) -> Result<u64> {
-        self.parse_floor(self.own.get(FLOOR).await?.as_deref())
+    async fn gc_boundary(&self) -> Result<u64> {
+        self.parse_gc_boundary(self.own.get(FLOOR).await?.as_deref())
     }
 
-    async fn raise_floor(&self, number: u64) -> Result<()> {
+    async fn raise_gc_boundary(&self, number: u64) -> Result<()> {
         self.set_floor_if(number, |floor| floor < number).await
     }
 
-    async fn replace_floor(&self, old: u64, new: u64) -> Result<()> {
+    async fn replace_gc_boundary(&self, old: u64, new: u64) -> Result<()> {
         self.set_floor_if(new, |floor| floor == old).await
     }
 
@@ -146,7 +146,7 @@ impl Ledger for StoreLedger {
             if file_name(&path).starts_with('.') || path.ends_with('~') {
                 continue;
             }
-            let member = self.shared.get(&path).await?.map(|bytes| unseal(&bytes)).transpose();
+            let member = self.shared.get(&path).await?.map(|bytes| decode(&bytes)).transpose();
             let member = member.map_err(|error| error.within(self.shared.locate(&path)))?;
             members.extend(member.map(|member| (file_name(&path).into(), member)));
         }
@@ -154,7 +154,7 @@ impl Ledger for StoreLedger {
     }
 
     async fn set_member(&self, name: &str, member: &Member) -> Result<()> {
-        self.shared.put(&format!("{MEMBERS}/{name}"), seal(member)?).await
+        self.shared.put(&format!("{MEMBERS}/{name}"), encode(member)?).await
     }
 
     fn locate(&self, number: u64) -> String {

@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 use varved_core::env::Env;
 use varved_core::{Error, Instant, Result};
 
-use super::{Home, Ledger, SEALED};
+use super::{FENCED, Ledger, TablePointer};
 use crate::storage::{PARALLEL_REQUESTS, Storage};
 
 /// Copies the entries after one number and up to another, as far back as they go.
@@ -37,7 +37,7 @@ pub async fn copy_own(from: &dyn Ledger, to: &dyn Ledger, env: &Env, last: u64) 
 
 /// Seals a table's part of a ledger, and deletes it with all the entries.
 pub async fn clear(ledger: &dyn Ledger) -> Result<()> {
-    ledger.raise_floor(SEALED).await?;
+    ledger.raise_gc_boundary(FENCED).await?;
     ledger.forget_entries(u64::MAX).await?;
     ledger.forget_checkpoints(u64::MAX).await?;
     ledger.forget_claims(Instant::from_unix_ms(i64::MAX)).await
@@ -45,11 +45,11 @@ pub async fn clear(ledger: &dyn Ledger) -> Result<()> {
 
 /// Moves the ledger of a table, or of its whole group, to a database or else to the store. False if it was there.
 pub async fn move_ledger(table: &Storage, env: &Env, url: Option<&str>) -> Result<bool> {
-    let home = Home::of(table).await?;
+    let home = TablePointer::of(table).await?;
     home.site(table).await?.exclusively(env, move_alone(table, &home, env, url)).await
 }
 
-async fn move_alone(table: &Storage, home: &Home, env: &Env, url: Option<&str>) -> Result<bool> {
+async fn move_alone(table: &Storage, home: &TablePointer, env: &Env, url: Option<&str>) -> Result<bool> {
     let old = home.site(table).await?;
     let (new, shared) = (old.on(url, env.uuid())?, old.open(env, "")?);
     let head = shared.head(0).await?;
@@ -59,8 +59,9 @@ async fn move_alone(table: &Storage, home: &Home, env: &Env, url: Option<&str>) 
     let members = shared.members().await?;
     let keys: Vec<&str> =
         if members.is_empty() { vec![""] } else { members.values().map(|member| member.id.as_str()).collect() };
-    let views =
-        |site: &super::Site| keys.iter().map(|key| site.open(env, key)).collect::<Result<Vec<Arc<dyn Ledger>>>>();
+    let views = |site: &super::LedgerLocation| {
+        keys.iter().map(|key| site.open(env, key)).collect::<Result<Vec<Arc<dyn Ledger>>>>()
+    };
     if new.url() == old.url() {
         // This ends a move that was cut short, whichever side of the switch it had reached.
         if old.postgres.is_some() {
@@ -77,8 +78,8 @@ async fn move_alone(table: &Storage, home: &Home, env: &Env, url: Option<&str>) 
         clear(&**target).await?;
     }
     for (source, target) in sources.iter().zip(&targets) {
-        let sealed = seal_floor(&**source).await?;
-        target.replace_floor(target.floor().await?, sealed).await?;
+        let sealed = fence(&**source).await?;
+        target.replace_gc_boundary(target.gc_boundary().await?, sealed).await?;
     }
     let head = shared.head(head).await?;
     copy_entries(&*shared, &*targets[0], 0, head).await?;
@@ -103,20 +104,20 @@ async fn move_alone(table: &Storage, home: &Home, env: &Env, url: Option<&str>) 
 }
 
 /// Returns the sealed floor. A clean may raise the floor until then.
-async fn seal_floor(ledger: &dyn Ledger) -> Result<u64> {
+async fn fence(ledger: &dyn Ledger) -> Result<u64> {
     loop {
-        let floor = ledger.floor().await?;
-        if floor >= SEALED {
+        let floor = ledger.gc_boundary().await?;
+        if floor >= FENCED {
             return Ok(floor);
         }
-        ledger.replace_floor(floor, floor + SEALED).await?;
+        ledger.replace_gc_boundary(floor, floor + FENCED).await?;
     }
 }
 
 async fn unseal_all(ledgers: &[Arc<dyn Ledger>]) -> Result<()> {
     for ledger in ledgers {
-        if let Some(floor) = ledger.floor().await?.checked_sub(SEALED) {
-            ledger.replace_floor(floor + SEALED, floor).await?;
+        if let Some(floor) = ledger.gc_boundary().await?.checked_sub(FENCED) {
+            ledger.replace_gc_boundary(floor + FENCED, floor).await?;
         }
     }
     Ok(())

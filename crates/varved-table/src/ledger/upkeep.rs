@@ -10,7 +10,7 @@ use crate::storage::StoredFile;
 
 /// Where a table's history begins. Every file that the table needed after this entry is kept.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Floor {
+pub struct HistoryStart {
     /// It has a checkpoint.
     pub entry: u64,
     /// The last commit up to that entry: the earliest instant for time travel and pulls.
@@ -44,7 +44,7 @@ pub struct Consumer {
 
 /// Until a time, the floor stays at or below an entry and a commit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lease {
+pub struct ReadLease {
     pub entry: u64,
     pub commit: Instant,
     pub until: Instant,

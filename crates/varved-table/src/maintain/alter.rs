@@ -13,11 +13,11 @@ use varved_core::schema::partition::Field;
 use varved_core::schema::{Growth, Kind, Places, Schema, stored_name};
 use varved_core::{Error, Instant, Result};
 
-use super::side_files::Carrier;
+use super::side_files::RowRewriter;
 use crate::hudi::paths;
 use crate::ledger::SideFiles;
 use crate::rows::Reader;
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{Table, layout};
 use crate::write::{Writer, check_settings};
 
@@ -79,7 +79,7 @@ struct Altered {
 }
 
 impl Altered {
-    fn is_state(&self, state: &State) -> bool {
+    fn is_state(&self, state: &TableState) -> bool {
         self.settings == *state.settings && self.schema == *state.schema
     }
 }
@@ -94,7 +94,7 @@ pub async fn alter(table: &Table, alterations: &[Alteration]) -> Result<Option<I
     let mut writer = Writer::for_batches(table);
     loop {
         let result = try_alter(&mut writer, alterations, &wanted).await;
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             return result.map(Some);
         }
     }
@@ -102,7 +102,7 @@ pub async fn alter(table: &Table, alterations: &[Alteration]) -> Result<Option<I
 
 async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Altered) -> Result<Instant> {
     let table = writer.table().clone();
-    let state = writer.settle().await?;
+    let state = writer.acquire().await?;
     if wanted.is_state(&state) {
         // An earlier try has committed, though its answer was lost.
         return Ok(state.last_commit);
@@ -119,18 +119,18 @@ async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Alt
 
     let mut replacement = writer.begin_replacement(&state, &Arc::new(schema)).await?;
     let old = Reader::new(&table, &state.schema)?;
-    let mut carrier = Carrier::with(old, &replacement.reader, &[], |name| names.get(name).cloned().flatten());
-    halves.iter().for_each(|(column, half)| carrier.columns.fall_back(column, half));
-    replacement.follow_names(&carrier.columns);
+    let mut rewriter = RowRewriter::with(old, &replacement.reader, &[], |name| names.get(name).cloned().flatten());
+    halves.iter().for_each(|(column, half)| rewriter.columns.fall_back(column, half));
+    replacement.follow_names(&rewriter.columns);
     replacement.commit.settings = Some(Arc::new(settings));
-    replacement.commit.cursor.seeks += 1;
-    replacement.commit.cursor.derived = None;
+    replacement.commit.source.seeks += 1;
+    replacement.commit.source.derived = None;
     if !keeps_keys {
         replacement.rewrite_all().await?;
     } else if moves_rows {
         let mut shuffle = replacement.by_partition();
         for slice in state.slices.values() {
-            shuffle.add(carrier.carry(carrier.from.live(slice))).await?;
+            shuffle.add(rewriter.carry(rewriter.from.live(slice))).await?;
         }
         replacement.remove_all();
         replacement.add_shuffled(shuffle).await?;
@@ -143,18 +143,18 @@ async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Alt
         replacement.commit.void_partitions = marked.filter(is_void).map(String::from).collect();
     } else if moves_columns {
         for slice in state.slices.values() {
-            replacement.succeed(std::slice::from_ref(slice), carrier.carry(carrier.from.live(slice))).await?;
+            replacement.succeed(std::slice::from_ref(slice), rewriter.carry(rewriter.from.live(slice))).await?;
         }
     }
     if moves_columns && keeps_keys {
-        let kept_rows = carrier.logs(&state.side.kept_rows, layout::kept_rows, &mut replacement).await?;
+        let kept_rows = rewriter.logs(&state.side.kept_rows, layout::kept_rows, &mut replacement).await?;
         replacement.commit.side_files = Some(SideFiles { kept_rows, ..state.side.clone() });
     }
     let instant = replacement.instant();
     writer.replace(replacement).await.map(|()| instant)
 }
 
-fn altered(state: &State, alterations: &[Alteration]) -> Result<Altered> {
+fn altered(state: &TableState, alterations: &[Alteration]) -> Result<Altered> {
     if !state.schema.is_defined() {
         return Err(Error::input("the table has no columns yet; change its config instead"));
     }

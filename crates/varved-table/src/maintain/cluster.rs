@@ -71,7 +71,7 @@ pub async fn cluster(table: &Table, options: &ClusterOptions) -> Result<usize> {
     for partition in state.slices.values().map(|slice| &slice.partition).collect::<BTreeSet<_>>() {
         groups += loop {
             let result = cluster_partition(&mut writer, partition, options).await;
-            if let Some(result) = writer.conclude(result).await {
+            if let Some(result) = writer.finish_or_retry(result).await {
                 break result?;
             }
         };
@@ -80,7 +80,7 @@ pub async fn cluster(table: &Table, options: &ClusterOptions) -> Result<usize> {
 }
 
 async fn cluster_partition(writer: &mut Writer, partition: &str, options: &ClusterOptions) -> Result<usize> {
-    let state = writer.settle().await?;
+    let state = writer.acquire().await?;
     let slices: Vec<Arc<Slice>> = state.slices.values().filter(|slice| slice.partition == partition).cloned().collect();
     let needed =
         slices.iter().map(|slice| slice.estimated_bytes()).sum::<u64>().div_ceil(state.settings.file_group_bytes());

@@ -4,11 +4,11 @@ use futures::StreamExt;
 use varved_core::config::Settings;
 use varved_core::{Error, Result};
 
-use super::side_files::Carrier;
-use crate::ledger::Cursor;
+use super::side_files::RowRewriter;
+use crate::ledger::SourceState;
 use crate::storage::Storage;
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::write::{Writer, new_group_id};
 
 /// Returns how many rows it wrote. They appear in one commit, and an export that was cut short can be run again.
@@ -25,13 +25,13 @@ pub async fn export(table: &Table, point: Option<&str>, to: Storage) -> Result<u
     let mut writer = Writer::for_batches(&copy);
     loop {
         let result = write(table, &head, &state, &mut writer).await;
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             return result;
         }
     }
 }
 
-async fn open_empty(table: &Table, state: &State, to: Storage) -> Result<Table> {
+async fn open_empty(table: &Table, state: &TableState, to: Storage) -> Result<Table> {
     let in_use = Error::input(format!("{} is not empty; export to a new folder", to.location()));
     if to.lies_within(table.storage()) {
         return Err(Error::config(format!("{} lies within the table", to.location())));
@@ -40,7 +40,8 @@ async fn open_empty(table: &Table, state: &State, to: Storage) -> Result<Table> 
     let settings = Settings { group: None, ..Settings::clone(&state.settings) };
     if let Some(copy) = Table::find(&to, table.env()).await? {
         let found = copy.state();
-        let is_unfinished = *found.settings == settings && found.slices.is_empty() && found.cursor == Cursor::default();
+        let is_unfinished =
+            *found.settings == settings && found.slices.is_empty() && found.source == SourceState::default();
         copy.recover(if is_unfinished { crate::table::RollBack::All } else { return Err(in_use) }).await?;
         return Ok(copy);
     }
@@ -50,11 +51,11 @@ async fn open_empty(table: &Table, state: &State, to: Storage) -> Result<Table> 
     Table::open_or_create(to, table.env().clone(), &settings).await
 }
 
-async fn write(table: &Table, head: &State, state: &State, writer: &mut Writer) -> Result<u64> {
-    let mut empty = writer.settle().await?;
+async fn write(table: &Table, head: &TableState, state: &TableState, writer: &mut Writer) -> Result<u64> {
+    let mut empty = writer.acquire().await?;
     if !empty.schema.is_defined() {
-        writer.define(&empty, &state.schema, Cursor::default()).await?;
-        empty = writer.settle().await?;
+        writer.define(&empty, &state.schema, SourceState::default()).await?;
+        empty = writer.acquire().await?;
     }
     if !empty.slices.is_empty() {
         // An earlier try has committed, though its answer was lost.
@@ -62,20 +63,21 @@ async fn write(table: &Table, head: &State, state: &State, writer: &mut Writer) 
     }
     let mut replacement = writer.begin_replacement(&empty, &state.schema).await?;
     let erased: Vec<_> = head.erasures.iter().filter(|erasure| erasure.at > state.last_commit).cloned().collect();
-    let (carrier, instant) =
-        (Carrier::new(table, state, &state.settings, &replacement.reader, &erased)?, replacement.instant());
+    let (rewriter, instant) =
+        (RowRewriter::new(table, state, &state.settings, &replacement.reader, &erased)?, replacement.instant());
     for slice in state.slices.values() {
-        let rows =
-            carrier.carry(carrier.from.live(slice)).map(move |batch| batch?.stamped(instant, |_, origin| Some(origin)));
+        let rows = rewriter
+            .carry(rewriter.from.live(slice))
+            .map(move |batch| batch?.stamped(instant, |_, origin| Some(origin)));
         replacement.add_group(&slice.partition, &new_group_id(table.env()), &mut rows.boxed(), u64::MAX).await?;
     }
-    let mut side = carrier.side_files(&state.side, &mut replacement).await?;
+    let mut side = rewriter.side_files(&state.side, &mut replacement).await?;
     for file in std::mem::take(&mut side.dead_letters) {
         side.dead_letters.extend(replacement.dead_letters(&table.dead_letters_in(&file).await?).await?);
     }
     let rows = replacement.commit.files.iter().map(|written| written.file.rows).sum();
     let commit = &mut replacement.commit;
-    (commit.cursor, commit.upserts, commit.side_files) = (state.cursor.clone(), rows, Some(side));
+    (commit.source, commit.upserts, commit.side_files) = (state.source.clone(), rows, Some(side));
     commit.erasures = head.erasures.clone();
     writer.replace(replacement).await.map(|()| rows)
 }

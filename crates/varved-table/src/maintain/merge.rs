@@ -8,7 +8,7 @@ use varved_core::Result;
 use super::cluster::is_clustered;
 use crate::rows::Shuffle;
 use crate::table::Table;
-use crate::table::state::{Slice, State};
+use crate::table::state::{Slice, TableState};
 use crate::write::Writer;
 
 /// A partition that has just been emptied may fill again, so its groups are left this long, or for `retain` if less.
@@ -18,7 +18,7 @@ const MAX_MERGES: usize = 8;
 const MAX_MERGED_GROUPS: usize = 64;
 
 /// The sets of groups that should each become one.
-fn plan(state: &State, now_ms: i64, retain_ms: i64) -> Vec<Vec<Arc<Slice>>> {
+fn plan(state: &TableState, now_ms: i64, retain_ms: i64) -> Vec<Vec<Arc<Slice>>> {
     let (full, settled) = (state.settings.file_group_bytes(), now_ms - SETTLED_MS.min(retain_ms));
     let mut partitions: BTreeMap<&str, Vec<&Arc<Slice>>> = BTreeMap::new();
     for slice in state.slices.values().filter(|slice| !is_clustered(slice) || slice.estimated_rows() == 0) {
@@ -61,14 +61,14 @@ pub async fn merge_small_groups(table: &Table, retain_ms: i64) -> Result<()> {
     let mut writer = Writer::for_batches(table);
     loop {
         let result = try_merge(&mut writer, retain_ms).await;
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             return result;
         }
     }
 }
 
 async fn try_merge(writer: &mut Writer, retain_ms: i64) -> Result<()> {
-    let state = writer.settle().await?;
+    let state = writer.acquire().await?;
     let merges = plan(&state, writer.table().env().clock.now_ms(), retain_ms);
     if merges.is_empty() {
         return Ok(());

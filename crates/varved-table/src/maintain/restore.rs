@@ -15,11 +15,11 @@ use varved_core::config::Settings;
 use varved_core::schema::{Schema, meta};
 use varved_core::{Error, Instant, Result};
 
-use super::side_files::{Carrier, source_name};
-use crate::ledger::{Cursor, Erasure, SideFiles};
+use super::side_files::{RowRewriter, source_name};
+use crate::ledger::{Erasure, SideFiles, SourceState};
 use crate::rows::{KeySet, Keyed, KeyedStream, Reader, next_hand};
 use crate::table::Table;
-use crate::table::state::{Slice, State};
+use crate::table::state::{Slice, TableState};
 use crate::write::Writer;
 
 /// What a restore did.
@@ -56,7 +56,7 @@ pub async fn restore(table: &Table, point: &str, rewind: bool) -> Result<Restore
     let mut writer = Writer::for_batches(table);
     loop {
         let result = try_restore(&mut writer, point, rewind).await;
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             return result;
         }
     }
@@ -78,9 +78,9 @@ pub async fn plan_restore(table: &Table, point: &str) -> Result<RestorePlan> {
 }
 
 async fn try_restore(writer: &mut Writer, point: &str, rewind: bool) -> Result<Restored> {
-    let head = writer.settle().await?;
+    let head = writer.acquire().await?;
     let difference = Difference::of(writer.table(), &head, point).await?;
-    let Difference { then, carrier, .. } = &difference;
+    let Difference { then, rewriter, .. } = &difference;
     let mut replacement = writer.begin_replacement(&head, &difference.reader.schema).await?;
     let instant = replacement.instant();
     let mut shuffle = replacement.by_partition();
@@ -97,16 +97,17 @@ async fn try_restore(writer: &mut Writer, point: &str, rewind: bool) -> Result<R
         let dead_letters =
             head.side.dead_letters.iter().filter(|file| file.instant <= then.last_commit).cloned().collect();
         replacement.commit.side_files =
-            Some(SideFiles { dead_letters, ..carrier.side_files(&then.side, &mut replacement).await? });
-        let schema_position = head.cursor.schema_position.clone();
-        replacement.commit.cursor = Cursor { seeks: head.cursor.seeks + 1, schema_position, ..then.cursor.clone() };
+            Some(SideFiles { dead_letters, ..rewriter.side_files(&then.side, &mut replacement).await? });
+        let schema_position = head.source.schema_position.clone();
+        replacement.commit.source =
+            SourceState { seeks: head.source.seeks + 1, schema_position, ..then.source.clone() };
     }
     if difference.settings != *head.settings {
         // A running daemon must decode the columns that are back.
         replacement.commit.settings = Some(Arc::new(difference.settings.clone()));
-        replacement.commit.cursor.seeks = head.cursor.seeks + 1;
+        replacement.commit.source.seeks = head.source.seeks + 1;
     }
-    replacement.commit.cursor.derived = None;
+    replacement.commit.source.derived = None;
     let upserts = difference.upserts.load(Ordering::Relaxed);
     replacement.commit.upserts = upserts;
     let deletes = replacement.commit.deletes.iter().map(|file| file.rows).sum();
@@ -116,16 +117,16 @@ async fn try_restore(writer: &mut Writer, point: &str, rewind: bool) -> Result<R
 
 /// How a table differs from what it was.
 struct Difference {
-    then: Arc<State>,
+    then: Arc<TableState>,
     /// The slices that only `then` has, and those that only the table has now.
-    old: Arc<State>,
-    new: Arc<State>,
+    old: Arc<TableState>,
+    new: Arc<TableState>,
     /// The dropped columns that come back, and the settings without their drops.
     columns: Vec<String>,
     settings: Settings,
     /// It reads the table's rows in the schema that has those columns.
     reader: Reader,
-    carrier: Carrier,
+    rewriter: RowRewriter,
     /// Erased keys never come back.
     erased: Vec<Arc<Erasure>>,
     /// The rows that have been found to differ so far.
@@ -133,7 +134,7 @@ struct Difference {
 }
 
 impl Difference {
-    async fn of(table: &Table, head: &State, point: &str) -> Result<Self> {
+    async fn of(table: &Table, head: &TableState, point: &str) -> Result<Self> {
         let then = table.state_at(point).await?;
         if !then.schema.is_defined() {
             return Err(Error::input(format!("the table had no commit yet at {point}")));
@@ -149,12 +150,13 @@ impl Difference {
         let reader = Reader::new(table, &schema)?;
         let erased: Vec<_> = head.erasures.iter().filter(|erasure| erasure.at > then.last_commit).cloned().collect();
         // With a column back, even a slice that has stayed as it was has rows to report.
-        let unshared =
-            |state: &State, other: &State| if columns.is_empty() { apart_from(state, other) } else { state.clone() };
+        let unshared = |state: &TableState, other: &TableState| {
+            if columns.is_empty() { apart_from(state, other) } else { state.clone() }
+        };
         Ok(Self {
             old: Arc::new(unshared(&then, head)),
             new: Arc::new(unshared(head, &then)),
-            carrier: Carrier::new(table, &then, &settings, &reader, &erased)?,
+            rewriter: RowRewriter::new(table, &then, &settings, &reader, &erased)?,
             upserts: Arc::default(),
             then,
             columns,
@@ -175,7 +177,7 @@ impl Difference {
                 differs[row].then_some((if rewind { partition } else { RESTORED }, offset))
             })
         };
-        beside(self.carrier.carry(self.carrier.from.live(slice)), &self.reader, &self.new, restore)
+        beside(self.rewriter.carry(self.rewriter.from.live(slice)), &self.reader, &self.new, restore)
     }
 
     /// A new slice's rows whose keys the table did not have then.
@@ -185,12 +187,12 @@ impl Difference {
             let is_erased = |row| erased.iter().any(|erasure| erasure.holds(batch.text(meta::RECORD_KEY).value(row)));
             batch.filter(|row| !then.contains_key(batch.keys.value(row)) || is_erased(row))
         };
-        beside(self.reader.live(slice), &self.carrier.from, &self.old, is_added)
+        beside(self.reader.live(slice), &self.rewriter.from, &self.old, is_added)
     }
 }
 
 /// Gives a table the columns that `alter` has dropped since, unless `exclude` names them. Returns their names.
-fn undo_drops(then: &State, settings: &mut Settings, schema: &mut Schema) -> Result<Vec<String>> {
+fn undo_drops(then: &TableState, settings: &mut Settings, schema: &mut Schema) -> Result<Vec<String>> {
     let mut restored = Vec::new();
     for (place, column) in then.schema.columns.iter().enumerate() {
         let source = source_name(&then.settings, &column.name);
@@ -217,7 +219,7 @@ fn undo_drops(then: &State, settings: &mut Settings, schema: &mut Schema) -> Res
 }
 
 /// A state with only the slices that the other does not have.
-fn apart_from(state: &State, other: &State) -> State {
+fn apart_from(state: &TableState, other: &TableState) -> TableState {
     let paths = |slice: &Slice| slice.files().map(|file| file.path().to_string()).collect::<Vec<_>>();
     let mut state = state.clone();
     state.slices.retain(|group, slice| other.slices.get(group).is_none_or(|same| paths(same) != paths(slice)));
@@ -231,7 +233,7 @@ type Live<'a> = HashMap<&'a [u8], (&'a Keyed, usize)>;
 fn beside(
     rows: KeyedStream,
     reader: &Reader,
-    other: &Arc<State>,
+    other: &Arc<TableState>,
     map: impl Fn(Keyed, &Live) -> Result<Keyed> + Clone + Send + 'static,
 ) -> KeyedStream {
     let (reader, other) = (reader.clone(), other.clone());

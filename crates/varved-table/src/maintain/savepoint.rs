@@ -4,7 +4,7 @@ use serde::Serialize;
 use varved_core::{Error, Instant, Result};
 
 use crate::ledger::{self, Change, Savepoint};
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{Table, check_name, layout};
 
 /// A savepoint of a table.
@@ -26,7 +26,7 @@ pub async fn list(table: &Table) -> Result<Vec<SavepointInfo>> {
         instant: one.commit,
         created: one.created,
     };
-    let mut all: Vec<SavepointInfo> = state.savepoints.iter().map(info).collect();
+    let mut all: Vec<SavepointInfo> = state.retention.savepoints.iter().map(info).collect();
     all.sort_by_key(|one| one.created);
     Ok(all)
 }
@@ -36,7 +36,7 @@ pub async fn create(table: &Table, name: Option<&str>) -> Result<SavepointInfo> 
     let head = table.refresh().await?;
     let name = name.map_or_else(|| head.last_commit.to_string(), String::from);
     check_name(&name)?;
-    if head.savepoints.contains_key(&name) {
+    if head.retention.savepoints.contains_key(&name) {
         return Err(Error::input(format!("a savepoint is already named `{name}`")));
     }
     if !head.schema.is_defined() {
@@ -50,31 +50,31 @@ pub async fn create(table: &Table, name: Option<&str>) -> Result<SavepointInfo> 
 /// Makes a name stand for a state, unless the name or the floor has moved since `head`. `instant` must be claimed.
 pub(super) async fn store(
     table: &Table,
-    head: &State,
+    head: &TableState,
     name: &str,
-    saved: &State,
+    saved: &TableState,
     (instant, created): (Instant, Instant),
 ) -> Result<()> {
-    let State { last_commit, settings, schema, cursor, slices, side, .. } = saved.clone();
-    let essence = State { last_commit, settings, schema, cursor, slices, side, ..State::default() };
-    let file = table.storage().put_checked(layout::savepoint(instant), ledger::seal(&essence)?).await?;
+    let TableState { last_commit, settings, schema, source, slices, side, .. } = saved.clone();
+    let essence = TableState { last_commit, settings, schema, source, slices, side, ..TableState::default() };
+    let file = table.storage().put_checked(layout::savepoint(instant), ledger::encode(&essence)?).await?;
     let savepoint = Savepoint { commit: last_commit, created, file };
-    let propose = |state: &State| {
-        let is_swept = state.floor.entry > head.entry || state.erased_before != head.erased_before;
-        if is_swept || state.savepoints.get(name) != head.savepoints.get(name) {
+    let propose = |state: &TableState| {
+        let is_swept = state.retention.start.entry > head.entry || state.erased_before != head.erased_before;
+        if is_swept || state.retention.savepoints.get(name) != head.retention.savepoints.get(name) {
             return Err(Error::conflict(format!("the table moved on while savepoint `{name}` was stored; try again")));
         }
         Ok(Some(Change::Savepoint { name: name.into(), to: Some(savepoint.clone()) }))
     };
-    table.decide(propose).await.map(drop)
+    table.append(propose).await.map(drop)
 }
 
 /// The next clean deletes the files that only it held.
 pub async fn delete(table: &Table, name: &str) -> Result<()> {
     table.refresh().await?;
-    let propose = |state: &State| match state.savepoints.contains_key(name) {
+    let propose = |state: &TableState| match state.retention.savepoints.contains_key(name) {
         true => Ok(Some(Change::Savepoint { name: name.into(), to: None })),
         false => Err(Error::input(format!("no savepoint is named `{name}`"))),
     };
-    table.decide(propose).await.map(drop)
+    table.append(propose).await.map(drop)
 }

@@ -2,9 +2,9 @@
 
 use varved_core::{Error, Result};
 
-use crate::ledger::{Change, Cursor, Offsets};
+use crate::ledger::{Change, Offsets, SourceState};
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 /// Where [`Table::seek`](varved::Table::seek) moves a table.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -18,10 +18,13 @@ pub enum Seek {
 
 pub async fn seek(table: &Table, to: &Seek) -> Result<()> {
     table.refresh().await?;
-    let moved = |state: &State| {
-        let old = &state.cursor;
-        let mut cursor =
-            Cursor { seeks: old.seeks + 1, schema_position: old.schema_position.clone(), ..Cursor::default() };
+    let moved = |state: &TableState| {
+        let old = &state.source;
+        let mut source_state = SourceState {
+            seeks: old.seeks + 1,
+            schema_position: old.schema_position.clone(),
+            ..SourceState::default()
+        };
         if let Seek::To(offsets) = to {
             if let Some((partition, offset)) =
                 offsets.iter().find(|(partition, offset)| **partition < 0 || **offset < 0)
@@ -30,13 +33,13 @@ pub async fn seek(table: &Table, to: &Seek) -> Result<()> {
                     "cannot seek partition {partition} to offset {offset}: both count from 0"
                 )));
             }
-            cursor = Cursor { seeks: cursor.seeks, boundaries: Offsets::new(), ..old.clone() };
-            cursor.marks.retain(|partition, _| !offsets.contains_key(partition));
-            cursor.offsets.extend(offsets);
-            cursor.last_records.retain(|partition, _| !offsets.contains_key(partition));
-            cursor.last_deletes.retain(|partition, _| !offsets.contains_key(partition));
+            source_state = SourceState { seeks: source_state.seeks, boundaries: Offsets::new(), ..old.clone() };
+            source_state.marks.retain(|partition, _| !offsets.contains_key(partition));
+            source_state.offsets.extend(offsets);
+            source_state.last_records.retain(|partition, _| !offsets.contains_key(partition));
+            source_state.last_deletes.retain(|partition, _| !offsets.contains_key(partition));
         }
-        Ok(Some(Change::Seek { at: state.latest.next(table.env().clock.now_ms()), cursor }))
+        Ok(Some(Change::Seek { at: state.latest.next(table.env().clock.now_ms()), source: source_state }))
     };
-    table.decide(moved).await.map(drop)
+    table.append(moved).await.map(drop)
 }

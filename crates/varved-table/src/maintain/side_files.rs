@@ -10,24 +10,24 @@ use varved_core::{Instant, Result};
 use crate::evolution::Carry;
 use crate::ledger::{DataFile, Erasure, SideFiles};
 use crate::rows::{Keyed, KeyedStream, Reader};
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{Table, layout};
 use crate::write::Replacement;
 
 /// Reads the files of one state as rows of a later schema.
 #[derive(Clone)]
-pub struct Carrier {
+pub struct RowRewriter {
     pub from: Reader,
     pub columns: Carry,
     /// Their keys are left behind.
     erasures: Arc<[Arc<Erasure>]>,
 }
 
-impl Carrier {
+impl RowRewriter {
     /// `settings` and the reader `to` are those of the later day.
     pub fn new(
         table: &Table,
-        old: &State,
+        old: &TableState,
         settings: &Settings,
         to: &Reader,
         erasures: &[Arc<Erasure>],
@@ -53,8 +53,8 @@ impl Carrier {
     }
 
     pub fn carry(&self, rows: KeyedStream) -> KeyedStream {
-        let carrier = self.clone();
-        rows.map(move |batch| carrier.batch(&batch?)).boxed()
+        let rewriter = self.clone();
+        rows.map(move |batch| rewriter.batch(&batch?)).boxed()
     }
 
     /// A log's rows, in which a key may come twice.

@@ -16,7 +16,7 @@ use varved_core::schema::{Column, META_COLUMNS, Schema, meta};
 
 use crate::ledger::{Bounds, DataFile, SortKey};
 use crate::rows::KeySet;
-use crate::table::state::{Slice, State};
+use crate::table::state::{Slice, TableState};
 pub use statistics::bounds_of_file;
 
 #[derive(Debug, Clone)]
@@ -102,7 +102,7 @@ impl Predicate {
     }
 
     /// The files of a slice that a scan must merge, oldest first.
-    pub fn files_of(&self, slice: &Slice, State { settings, schema, .. }: &State) -> Vec<Arc<DataFile>> {
+    pub fn files_of(&self, slice: &Slice, TableState { settings, schema, .. }: &TableState) -> Vec<Arc<DataFile>> {
         let fields = partition::parse(&slice.partition, settings);
         let in_partition = |column: &Column, test: &Test| {
             let of_column = fields.iter().filter(|(field, _)| field.column == column.name);

@@ -11,7 +11,7 @@ use super::{KeySet, Keyed, KeyedStream, Reader, count_while};
 use crate::hudi::base::PAGE_ROWS;
 use crate::index::{self, Filter};
 use crate::ledger::DataFile;
-use crate::table::state::{Slice, State};
+use crate::table::state::{Slice, TableState};
 
 const PARALLEL_FILES: usize = 2;
 const BATCHES_PER_JOB: usize = 8;
@@ -33,7 +33,7 @@ struct Mentions {
 
 impl Reader {
     /// The live rows of these keys, in whichever slices they are.
-    pub async fn find(&self, state: &State, keys: &Arc<KeySet>) -> Result<Vec<Found>> {
+    pub async fn find(&self, state: &TableState, keys: &Arc<KeySet>) -> Result<Vec<Found>> {
         let in_slice = |slice: Arc<Slice>| async move {
             let rows = self.find_in(slice.files().cloned().collect(), keys).await?;
             Ok::<Vec<Found>, Error>(rows.into_iter().map(|rows| Found { slice: slice.clone(), rows }).collect())
@@ -96,7 +96,7 @@ impl Reader {
             return Ok(Mentions::default());
         }
         let exact = self.row_numbers(file, pages, keys, settled).await?;
-        self.table.storage().meter().false_positives.inc_by(matches.saturating_sub(exact.len()) as u64);
+        self.table.storage().metrics().false_positives.inc_by(matches.saturating_sub(exact.len()) as u64);
         if exact.is_empty() {
             return Ok(Mentions::default());
         }

@@ -107,7 +107,7 @@ impl Upload {
                 self.parts.insert(begun.map_err(|error| self.storage.failure("write", &self.file.path, &error))?)
             }
         };
-        self.storage.meter.count(Call::Put);
+        self.storage.metrics.count(Call::Put);
         parts.put_part(part).await.map_err(|error| self.storage.failure("write", &self.file.path, &error))
     }
 
@@ -146,12 +146,12 @@ pub struct FileReader {
     readahead: u64,
     /// The last bytes fetched, and where they start.
     held: (u64, Bytes),
-    keeper: Option<Box<dyn Keeper>>,
+    locator: Option<Box<dyn FileLocator>>,
 }
 
 /// Knows what may have become of a file that is not at its path.
 #[async_trait]
-pub trait Keeper: Send + Sync {
+pub trait FileLocator: Send + Sync {
     fn moved_to(&self, path: &str) -> String;
 
     /// Whether it was deleted on purpose.
@@ -160,11 +160,11 @@ pub trait Keeper: Send + Sync {
 
 impl FileReader {
     pub fn new(storage: Storage, file: StoredFile, readahead_bytes: usize) -> Self {
-        Self { storage, file, readahead: readahead_bytes as u64, held: (0, Bytes::new()), keeper: None }
+        Self { storage, file, readahead: readahead_bytes as u64, held: (0, Bytes::new()), locator: None }
     }
 
-    pub fn kept_by(self, keeper: impl Keeper + 'static) -> Self {
-        Self { keeper: Some(Box::new(keeper)), ..self }
+    pub fn located_by(self, locator: impl FileLocator + 'static) -> Self {
+        Self { locator: Some(Box::new(locator)), ..self }
     }
 
     pub async fn whole(&mut self) -> Result<Bytes> {
@@ -245,9 +245,9 @@ impl FileReader {
 
     async fn fetch(&self, range: Range<u64>) -> Result<Result<Bytes, Flaw>> {
         let mut bytes = self.storage.get_range(&self.file.path, range.clone()).await?;
-        if let (None, Some(keeper)) = (&bytes, &self.keeper) {
-            bytes = self.storage.get_range(&keeper.moved_to(&self.file.path), range.clone()).await?;
-            if bytes.is_none() && keeper.has_expired(&self.file.path).await? {
+        if let (None, Some(locator)) = (&bytes, &self.locator) {
+            bytes = self.storage.get_range(&locator.moved_to(&self.file.path), range.clone()).await?;
+            if bytes.is_none() && locator.has_expired(&self.file.path).await? {
                 let file = self.storage.locate(&self.file.path);
                 return Err(Error::conflict(format!(
                     "{file} expired while it was being read; try again, or raise `retain`"

@@ -74,7 +74,7 @@ impl Storage {
         list: fn(&Path, &str) -> Result<Vec<String>, Unreadable>,
     ) -> Result<Vec<String>> {
         let Some(root) = self.local_folder.clone() else { return Ok(Vec::new()) };
-        self.meter.count(Call::List);
+        self.metrics.count(Call::List);
         let start = folder.to_string();
         let listed = tokio::task::spawn_blocking(move || list(&root, &start)).await.map_err(Error::internal)?;
         listed.map_err(|Unreadable { folder, error }| self.disk_failure("list", &paths::join(&folder, ""), error))

@@ -15,9 +15,9 @@ use super::Storage;
 
 const UPDATE_TRIES: usize = 100;
 /// How long an update waits for a file lock, whose holder needs it for one put.
-const UPDATE_PATIENCE: Duration = Duration::from_secs(30);
+const UPDATE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a job waits for a file lock before it is refused.
-const JOB_PATIENCE: Duration = Duration::from_secs(1);
+const JOB_TIMEOUT: Duration = Duration::from_secs(1);
 const FILE_LOCK_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
@@ -38,12 +38,12 @@ impl Storage {
         if self.is_local() {
             return self.update_on_disk(path, change).await;
         }
-        let resolved = self.resolve(path)?;
+        let deduplicated = self.resolve(path)?;
         for _ in 0..UPDATE_TRIES {
             let found = self.get_with_version(path).await?;
             let Some(bytes) = change(found.as_ref().map(|(content, _)| &content[..]))? else { return Ok(()) };
             let mode = found.map_or(PutMode::Create, |(_, version)| PutMode::Update(version));
-            match self.for_call(Call::Put).put_opts(&resolved, bytes.clone().into(), mode.into()).await {
+            match self.for_call(Call::Put).put_opts(&deduplicated, bytes.clone().into(), mode.into()).await {
                 Ok(_) => return Ok(()),
                 Err(E::Precondition { .. } | E::AlreadyExists { .. }) => {}
                 // Conditional puts are switched off, so the table's ledger is in PostgreSQL.
@@ -55,9 +55,9 @@ impl Storage {
     }
 
     async fn get_with_version(&self, path: &str) -> Result<Option<(Bytes, UpdateVersion)>> {
-        let resolved = self.resolve(path)?;
+        let deduplicated = self.resolve(path)?;
         let read = async {
-            let file = self.for_call(Call::Get).get(&resolved).await?;
+            let file = self.for_call(Call::Get).get(&deduplicated).await?;
             let version = UpdateVersion { e_tag: file.meta.e_tag.clone(), version: file.meta.version.clone() };
             Ok((file.bytes().await?, version))
         };
@@ -68,7 +68,7 @@ impl Storage {
         if change(self.get(path).await?.as_deref())?.is_none() {
             return Ok(());
         }
-        let lock = self.lock_file(&format!("{path}.lock"), UPDATE_PATIENCE).await?;
+        let lock = self.lock_file(&format!("{path}.lock"), UPDATE_TIMEOUT).await?;
         let Some(bytes) = change(self.get(path).await?.as_deref())? else { return Ok(()) };
         let storage = self.clone();
         let path = path.to_string();
@@ -110,7 +110,7 @@ impl Storage {
     /// Does some work while it holds the lock of this name, or fails if another process holds it. `token` is new each time.
     pub async fn exclusively<T>(&self, path: &str, token: String, work: impl Future<Output = Result<T>>) -> Result<T> {
         if self.is_local() {
-            let _lock = self.lock_file(path, JOB_PATIENCE).await?;
+            let _lock = self.lock_file(path, JOB_TIMEOUT).await?;
             return work.await;
         }
         let lease = Lease { storage: self.clone(), path: path.into(), token };

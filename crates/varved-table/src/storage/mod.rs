@@ -24,11 +24,11 @@ use object_store::signer::Signer;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 use url::Url;
 use varved_core::config::Secret;
-use varved_core::env::{Call, Meter};
+use varved_core::env::{Call, Metrics};
 use varved_core::error::with_causes;
 use varved_core::{Error, ErrorKind, Result};
 
-pub use file::{CHUNK_BYTES, FileReader, Keeper, StoredFile, Upload};
+pub use file::{CHUNK_BYTES, FileLocator, FileReader, StoredFile, Upload};
 pub use list::{inner_tables, without_inner_tables};
 
 /// How many requests one task keeps in flight.
@@ -47,7 +47,7 @@ pub struct Storage {
     signer: Option<Arc<dyn Signer>>,
     /// Those that it was opened with.
     options: Arc<BTreeMap<String, Secret>>,
-    meter: Arc<Meter>,
+    metrics: Arc<Metrics>,
 }
 
 /// The outcome of a create-only put.
@@ -70,22 +70,22 @@ impl Storage {
             local_folder: None,
             signer: None,
             options: Arc::default(),
-            meter: Arc::default(),
+            metrics: Arc::default(),
         }
     }
 
     /// The same folder, with all work on it and below it counted on this meter.
-    pub fn metered(self, meter: Arc<Meter>) -> Self {
-        Self { meter, ..self }
+    pub fn with_metrics(self, metrics: Arc<Metrics>) -> Self {
+        Self { metrics, ..self }
     }
 
-    pub fn meter(&self) -> &Arc<Meter> {
-        &self.meter
+    pub fn metrics(&self) -> &Arc<Metrics> {
+        &self.metrics
     }
 
     /// The store, for one call.
     fn for_call(&self, call: Call) -> &Arc<dyn ObjectStore> {
-        self.meter.count(call);
+        self.metrics.count(call);
         &self.store
     }
 
@@ -172,7 +172,7 @@ impl Storage {
 
     fn failure(&self, verb: &str, path: &str, error: &object_store::Error) -> Error {
         use object_store::Error as E;
-        self.meter.store_errors.inc();
+        self.metrics.store_errors.inc();
         let kind = match error {
             E::PermissionDenied { .. }
             | E::Unauthenticated { .. }
@@ -186,8 +186,8 @@ impl Storage {
 
     /// A whole file, if it exists.
     pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
-        let resolved = self.resolve(path)?;
-        let read = async { self.for_call(Call::Get).get(&resolved).await?.bytes().await };
+        let deduplicated = self.resolve(path)?;
+        let read = async { self.for_call(Call::Get).get(&deduplicated).await?.bytes().await };
         self.unless_missing(path, read.await)
     }
 
@@ -227,11 +227,11 @@ impl Storage {
     /// S3's 409, which stores nothing; after a timeout the put may land at any time. So every failure is settled by
     /// reading the file back. An error from here means that the outcome is still unknown.
     pub async fn create(&self, path: &str, bytes: Bytes) -> Result<Created> {
-        let resolved = self.resolve(path)?;
+        let deduplicated = self.resolve(path)?;
         let mut tries = 0;
         loop {
             let Err(error) =
-                self.for_call(Call::Put).put_opts(&resolved, bytes.clone().into(), PutMode::Create.into()).await
+                self.for_call(Call::Put).put_opts(&deduplicated, bytes.clone().into(), PutMode::Create.into()).await
             else {
                 return Ok(Created::Won);
             };
@@ -249,9 +249,9 @@ impl Storage {
 
     /// Refuses a store on which two writers could both create one file.
     pub async fn require_create_only(&self, probe: &str) -> Result<()> {
-        let resolved = self.resolve(probe)?;
+        let deduplicated = self.resolve(probe)?;
         for _ in 0..2 {
-            match self.for_call(Call::Put).put_opts(&resolved, "probe\n".into(), PutMode::Create.into()).await {
+            match self.for_call(Call::Put).put_opts(&deduplicated, "probe\n".into(), PutMode::Create.into()).await {
                 Ok(_) => {}
                 Err(object_store::Error::AlreadyExists { .. }) => return Ok(()),
                 Err(error) => return Err(self.failure("write", probe, &error)),

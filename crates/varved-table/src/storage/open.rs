@@ -75,7 +75,7 @@ impl Storage {
             _ if scheme(&self.location) == scheme(location) => Self::open(location, &self.options),
             _ => Self::open(location, &BTreeMap::new()),
         }
-        .map(|there| there.metered(self.meter.clone()))
+        .map(|there| there.with_metrics(self.metrics.clone()))
     }
 
     fn on_disk(location: &str, path: &std::path::Path, options: &BTreeMap<String, Secret>) -> Result<Self> {

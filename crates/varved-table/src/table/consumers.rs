@@ -3,7 +3,7 @@
 use serde::Serialize;
 use varved_core::{Error, ErrorKind, Instant, Result};
 
-use super::state::State;
+use super::state::TableState;
 use super::{Pull, Table};
 use crate::ledger::{Change, Consumer};
 
@@ -33,7 +33,7 @@ pub fn check_name(name: &str) -> Result<()> {
     Ok(())
 }
 
-impl State {
+impl TableState {
     pub fn is_expired(&self, position: Instant) -> bool {
         position != Instant::EARLIEST && position < self.earliest()
     }
@@ -45,11 +45,11 @@ impl State {
                 && one.position >= self.earliest()
                 && now_ms - one.seen.unix_ms() < self.settings.wait_for_consumers_ms()
         };
-        self.consumers.values().filter(is_awaited).map(|one| one.position).min()
+        self.retention.consumers.values().filter(is_awaited).map(|one| one.position).min()
     }
 
     fn position_of(&self, name: &str) -> Instant {
-        self.consumers.get(name).map_or(Instant::EARLIEST, |one| one.position)
+        self.retention.consumers.get(name).map_or(Instant::EARLIEST, |one| one.position)
     }
 }
 
@@ -67,7 +67,7 @@ impl Table {
                 _ => "current",
             },
         };
-        Ok(state.consumers.iter().map(info).collect())
+        Ok(state.retention.consumers.iter().map(info).collect())
     }
 
     pub async fn pull_as(&self, name: &str, until: Option<Instant>) -> Result<Pull> {
@@ -82,14 +82,14 @@ impl Table {
     /// Moves a consumer from where its pull began to where it ended.
     pub async fn advance_consumer(&self, name: &str, from: Instant, to: Instant) -> Result<()> {
         let seen = Instant::from_unix_ms(self.env().clock.now_ms());
-        let advance = |state: &State| match state.consumers.get(name) {
+        let advance = |state: &TableState| match state.retention.consumers.get(name) {
             Some(known) if known.position == to && seen < known.seen.plus_ms(SIGN_OF_LIFE_MS) => Ok(None),
             _ if ![from, to].contains(&state.position_of(name)) => {
                 Err(Error::input(format!("consumer `{name}` was reset, or moved by another process, during this pull")))
             }
             _ => Ok(Some(Change::Consumer { name: name.into(), to: Some(Consumer { position: to, seen }) })),
         };
-        self.decide(advance).await.map(drop)
+        self.append(advance).await.map(drop)
     }
 
     /// Puts a consumer at a position, or forgets it.
@@ -97,15 +97,17 @@ impl Table {
         check_name(name)?;
         self.refresh().await?;
         let seen = Instant::from_unix_ms(self.env().clock.now_ms());
-        let reset = |state: &State| match to {
+        let reset = |state: &TableState| match to {
             Some(position) if state.is_expired(position) => Err(super::history::expired(state, position)),
-            None if !state.consumers.contains_key(name) => Err(Error::input(format!("no consumer is named `{name}`"))),
+            None if !state.retention.consumers.contains_key(name) => {
+                Err(Error::input(format!("no consumer is named `{name}`")))
+            }
             _ => {
                 let to = to.map(|position| Consumer { position: position.min(state.last_commit), seen });
                 Ok(Some(Change::Consumer { name: name.into(), to }))
             }
         };
-        self.decide(reset).await.map(drop)
+        self.append(reset).await.map(drop)
     }
 
     /// Returns once there is a commit later than this instant. It never lists.

@@ -8,7 +8,7 @@ use varved_core::changes::{Event, Op};
 use varved_core::schema::text::hex;
 use varved_core::{key, position};
 
-use crate::ledger::{Cursor, Erasure};
+use crate::ledger::{Erasure, SourceState};
 
 fn hint_of(record_key: &str) -> u16 {
     key::hash(record_key) as u16
@@ -30,17 +30,24 @@ impl Erasure {
     }
 
     /// Whether the table had read this record before the erasure.
-    pub fn had_read(&self, cursor: &Cursor, partition: i32, offset: i64) -> bool {
-        let is_same_topic = self.topic_id.is_none() || self.topic_id == cursor.topic_id;
+    pub fn had_read(&self, source_state: &SourceState, partition: i32, offset: i64) -> bool {
+        let is_same_topic = self.topic_id.is_none() || self.topic_id == source_state.topic_id;
         is_same_topic && self.offsets.get(&partition).is_some_and(|&next| offset < next)
     }
 
     /// Whether a record would bring back a row that this erased, or its key. `is_live` says that the key has a new row.
-    pub fn blocks(&self, cursor: &Cursor, record_key: &str, event: &Event, at: Option<&str>, is_live: bool) -> bool {
+    pub fn blocks(
+        &self,
+        source_state: &SourceState,
+        record_key: &str,
+        event: &Event,
+        at: Option<&str>,
+        is_live: bool,
+    ) -> bool {
         let Some(erased_at) = self.keys.get(&self.tag(record_key)) else { return false };
         let is_sent_again = position::order(at, erased_at.as_deref()).is_some_and(|order| order.is_le());
         let was_waiting = event.is_update && position::time_ms(at).is_some_and(|ms| ms <= self.at.unix_ms());
-        self.had_read(cursor, event.partition, event.offset)
+        self.had_read(source_state, event.partition, event.offset)
             || is_sent_again
             || (!is_live && (was_waiting || event.op != Op::Upsert))
     }
@@ -71,14 +78,24 @@ impl ErasedKeys {
     }
 
     /// See [`Erasure::blocks`].
-    pub fn blocks(&self, cursor: &Cursor, record_key: &str, event: &Event, at: Option<&str>, is_live: bool) -> bool {
+    pub fn blocks(
+        &self,
+        source_state: &SourceState,
+        record_key: &str,
+        event: &Event,
+        at: Option<&str>,
+        is_live: bool,
+    ) -> bool {
         !self.by_hint.is_empty()
-            && self.erasures_of(record_key).iter().any(|erasure| erasure.blocks(cursor, record_key, event, at, is_live))
+            && self
+                .erasures_of(record_key)
+                .iter()
+                .any(|erasure| erasure.blocks(source_state, record_key, event, at, is_live))
     }
 
     /// Whether the table had read this record before one of the erasures.
-    pub fn had_read(&self, cursor: &Cursor, partition: i32, offset: i64) -> bool {
-        self.erasures.iter().any(|erasure| erasure.had_read(cursor, partition, offset))
+    pub fn had_read(&self, source_state: &SourceState, partition: i32, offset: i64) -> bool {
+        self.erasures.iter().any(|erasure| erasure.had_read(source_state, partition, offset))
     }
 
     fn erasures_of(&self, record_key: &str) -> Vec<&Erasure> {

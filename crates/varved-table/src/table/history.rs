@@ -8,7 +8,7 @@ use serde::Serialize;
 use varved_core::{Error, ErrorKind, Instant, Result};
 
 use super::Table;
-use super::state::{Plan, State};
+use super::state::{Plan, TableState};
 use crate::hudi::timeline::Action;
 use crate::ledger::{self, Change, Commit, OffsetRange, Savepoint, Summary};
 
@@ -38,7 +38,7 @@ pub struct TimelineRow {
 }
 
 impl TimelineRow {
-    fn of_commit(summary: Summary, state: &State) -> Self {
+    fn of_commit(summary: Summary, state: &TableState) -> Self {
         let Summary { instant, completed, entry, is_replace, upserts, deletes, dead_letters, offsets } = summary;
         let action =
             if is_replace { Action::ReplaceCommit } else { Action::of_writes(&state.settings) }.completed_word();
@@ -62,7 +62,7 @@ impl TimelineRow {
     }
 }
 
-pub(super) fn expired(head: &State, instant: Instant) -> Error {
+pub(super) fn expired(head: &TableState, instant: Instant) -> Error {
     let cause = match (instant < head.erased_before, head.erasures.is_empty()) {
         (true, true) => "adoption ended the history",
         (true, false) => "an erasure ended the history",
@@ -81,9 +81,9 @@ impl Table {
         };
         let mut rows: BTreeMap<Instant, TimelineRow> = state.plans.values().map(pending).collect();
         // So may the commit that the history begins with.
-        let first = self.state_at_floor(&state).await?.last_summary;
+        let first = self.state_at_history_start(&state).await?.last_summary;
         rows.extend(first.map(|summary| (summary.instant, TimelineRow::of_commit(summary, &state))));
-        let mut entries = std::pin::pin!(self.entries(state.pruned + 1..=state.entry));
+        let mut entries = std::pin::pin!(self.entries(state.retention.pruned + 1..=state.entry));
         while let Some(entry) = entries.try_next().await? {
             for change in state.changes_in(&entry) {
                 let upkeep = |action, instant: &Instant, completed| {
@@ -94,7 +94,7 @@ impl Table {
                     Change::Compacted { instant, completed, .. } => {
                         upkeep(Action::Compaction, instant, Some(*completed))
                     }
-                    Change::Clean { instant, floor, .. } => upkeep(Action::Clean, instant, Some(floor.set_at)),
+                    Change::Clean { instant, start: floor, .. } => upkeep(Action::Clean, instant, Some(floor.set_at)),
                     _ => continue,
                 };
                 rows.insert(row.instant, row);
@@ -109,18 +109,19 @@ impl Table {
     }
 
     /// The table with only the instants up to this one. As in Hudi, a compaction counts from its planning.
-    pub async fn state_as_of(&self, head: Arc<State>, instant: Instant) -> Result<Arc<State>> {
+    pub async fn state_as_of(&self, head: Arc<TableState>, instant: Instant) -> Result<Arc<TableState>> {
         if head.last_instant() <= instant {
             return Ok(head);
         }
         if instant < head.earliest() {
-            let saved = head.savepoints.values().find(|saved| (saved.commit..=saved.created).contains(&instant));
+            let saved =
+                head.retention.savepoints.values().find(|saved| (saved.commit..=saved.created).contains(&instant));
             return self.saved_state(saved.ok_or_else(|| expired(&head, instant))?).await.map(Arc::new);
         }
-        let fits = |state: &State| state.last_instant() <= instant;
-        let mut state = match self.checkpoint_where(head.floor.entry + 1..=head.entry, fits).await? {
+        let fits = |state: &TableState| state.last_instant() <= instant;
+        let mut state = match self.checkpoint_where(head.retention.start.entry + 1..=head.entry, fits).await? {
             Some(state) => state,
-            None => self.state_at_floor(&head).await?,
+            None => self.state_at_history_start(&head).await?,
         };
         let mut entries = std::pin::pin!(self.entries(state.entry + 1..=head.entry));
         let mut is_past = false;
@@ -144,35 +145,36 @@ impl Table {
     }
 
     /// The table as this handle, or another, saw it at an entry.
-    pub async fn state_at_entry(&self, head: Arc<State>, number: u64) -> Result<Arc<State>> {
+    pub async fn state_at_entry(&self, head: Arc<TableState>, number: u64) -> Result<Arc<TableState>> {
         if number == head.entry {
             return Ok(head);
         }
-        if !(head.floor.entry..head.entry).contains(&number) {
+        if !(head.retention.start.entry..head.entry).contains(&number) {
             return Err(Error::new(
                 ErrorKind::Expired,
                 format!("ledger entry {number} lies outside the table's history"),
             ));
         }
-        let mut state = match self.checkpoint_where(head.floor.entry + 1..=number, |_| true).await? {
+        let mut state = match self.checkpoint_where(head.retention.start.entry + 1..=number, |_| true).await? {
             Some(state) => state,
-            None => self.state_at_floor(&head).await?,
+            None => self.state_at_history_start(&head).await?,
         };
         self.entries(state.entry + 1..=number)
             .try_for_each(|entry| futures::future::ready(state.apply(&entry)))
             .await?;
-        Ok(Arc::new(State { floor: head.floor, ..state }))
+        state.retention.start = head.retention.start;
+        Ok(Arc::new(state))
     }
 
-    pub async fn saved_state(&self, savepoint: &Savepoint) -> Result<State> {
+    pub async fn saved_state(&self, savepoint: &Savepoint) -> Result<TableState> {
         let mut file = self.open_file(&savepoint.file, 0);
-        ledger::unseal(&file.whole().await?).map_err(|error| file.damaged(error))
+        ledger::decode(&file.whole().await?).map_err(|error| file.damaged(error))
     }
 
     /// The table at a savepoint or an instant.
-    pub async fn state_at(&self, point: &str) -> Result<Arc<State>> {
+    pub async fn state_at(&self, point: &str) -> Result<Arc<TableState>> {
         let head = self.refresh().await?;
-        if let Some(savepoint) = head.savepoints.get(point) {
+        if let Some(savepoint) = head.retention.savepoints.get(point) {
             return self.saved_state(savepoint).await.map(Arc::new);
         }
         let instant =
@@ -181,9 +183,9 @@ impl Table {
     }
 
     /// The commits later than an instant and the floor, oldest first. It reads back from the head, so the cost follows their number.
-    pub async fn commits_after(&self, head: &State, since: Instant) -> Result<Vec<Arc<Commit>>> {
+    pub async fn commits_after(&self, head: &TableState, since: Instant) -> Result<Vec<Arc<Commit>>> {
         let mut commits = Vec::new();
-        let mut entries = std::pin::pin!(self.entries((head.floor.entry + 1..=head.entry).rev()));
+        let mut entries = std::pin::pin!(self.entries((head.retention.start.entry + 1..=head.entry).rev()));
         let mut is_done = head.last_commit <= since;
         while !is_done && let Some(entry) = entries.try_next().await? {
             for change in head.changes_in(&entry).into_iter().rev() {

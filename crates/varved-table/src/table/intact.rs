@@ -11,7 +11,7 @@ use futures::future;
 use varved_core::{Error, Result};
 
 use super::Table;
-use super::state::State;
+use super::state::TableState;
 use crate::hudi::timeline::{self, Action, TimelineFile};
 use crate::ledger::{Change, Entry};
 
@@ -32,7 +32,7 @@ impl Table {
     }
 
     /// The state must have been read after the listing of the timeline.
-    pub(super) async fn require_none_ahead(&self, state: &State, listed: &[String]) -> Result<()> {
+    pub(super) async fn require_none_ahead(&self, state: &TableState, listed: &[String]) -> Result<()> {
         let Some(path) = listed.iter().find(|path| is_ahead_of(state, path)) else { return Ok(()) };
         let instant = TimelineFile::parse(path).map(|file| file.instant).unwrap_or_default();
         if !self.claims().await?.contains(&instant) {
@@ -54,7 +54,7 @@ impl Table {
     }
 
     /// Fails if the ledger no longer has the entry that this state ends with, unless a clean has pruned it.
-    pub(super) async fn require_last_entry(&self, state: &State) -> Result<()> {
+    pub(super) async fn require_last_entry(&self, state: &TableState) -> Result<()> {
         if state.entry == 0 {
             return Ok(());
         }
@@ -62,7 +62,7 @@ impl Table {
         for _ in 0..2 {
             let start = self.ledger().read_start(state.entry).await?;
             let is_same = start.is_some_and(|start| String::from_utf8_lossy(&start).contains(&state.entry_writer));
-            if is_same || self.floor().await? > state.entry {
+            if is_same || self.gc_boundary().await? > state.entry {
                 return Ok(());
             }
         }
@@ -75,7 +75,7 @@ impl Table {
     }
 
     /// Checks what a new entry builds on. False if other writers have gone on, so that the entry is too late.
-    pub(super) async fn can_append(tables: &[&Self], states: &[Arc<State>], entry: &Entry) -> Result<bool> {
+    pub(super) async fn can_append(tables: &[&Self], states: &[Arc<TableState>], entry: &Entry) -> Result<bool> {
         let missing = tables.iter().zip(states).map(|(table, state)| table.missing_foundation(state, entry));
         let ((), missing) =
             future::try_join(tables[0].require_last_entry(&states[0]), future::try_join_all(missing)).await?;
@@ -89,9 +89,9 @@ impl Table {
     }
 
     /// The error for something that has gone, though the ledger's last entry may be there.
-    async fn missing_foundation(&self, state: &State, entry: &Entry) -> Result<Option<Error>> {
+    async fn missing_foundation(&self, state: &TableState, entry: &Entry) -> Result<Option<Error>> {
         // A folder is deleted file by file, which can miss the entries that are written meanwhile.
-        let oldest = state.pruned + 1;
+        let oldest = state.retention.pruned + 1;
         if self.has_ledger_on_disk() && oldest < state.entry && self.ledger().read_start(oldest).await?.is_none() {
             return Ok(Some(gone_back(&self.ledger().locate(oldest))));
         }
@@ -117,7 +117,7 @@ fn gone_back(location: &str) -> Error {
 }
 
 /// Whether a file on the timeline completes an instant that the state does not have.
-fn is_ahead_of(state: &State, path: &str) -> bool {
+fn is_ahead_of(state: &TableState, path: &str) -> bool {
     let Some(TimelineFile { instant, action: Some(action), completed: Some(completed) }) = TimelineFile::parse(path)
     else {
         return false;

@@ -21,21 +21,21 @@ use varved_core::env::{Backoff, lock};
 use varved_core::{Error, ErrorKind, Instant, Result};
 
 use super::Table;
-use super::state::State;
-use crate::ledger::{self, Change, Entry, Home, Ledger, SEALED, Stage, TableChange};
+use super::state::TableState;
+use crate::ledger::{self, Change, Entry, FENCED, Ledger, Stage, TableChange, TablePointer};
 use crate::publish::publish;
 use crate::storage::{Created, PARALLEL_REQUESTS};
 
 pub(super) const ENTRIES_PER_CHECKPOINT: u64 = 100;
 /// How long, and how often, one waits for the last step of a move of the table or its ledger.
-pub(super) const MOVE_PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) const MOVE_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How often one decision may lose to other writers before it gives up.
 pub(super) const MAX_RACES: usize = 100;
 
 impl Table {
     /// Reads the newest checkpoint, and the entries after it.
-    pub(super) async fn reload(&self) -> Result<Arc<State>> {
+    pub(super) async fn reload(&self) -> Result<Arc<TableState>> {
         for _ in 0..MAX_RACES {
             let mut state = self.checkpoint_where(1..=u64::MAX, |_| true).await?.unwrap_or_else(|| self.first_state());
             if self.0.home.member.is_none() {
@@ -44,10 +44,10 @@ impl Table {
             let (start, head) = (state.entry, self.0.ledger.head(state.entry).await?);
             let apply = |entry: Entry| future::ready(state.apply(&entry));
             let applied = self.entries(start + 1..=head).try_for_each(apply).await;
-            let floor = self.floor().await?;
+            let floor = self.gc_boundary().await?;
             if floor <= start {
                 // A folder that the table is being brought back to gets its entries before it gets the table.
-                if !state.former_places.is_empty() && Home::of(self.storage()).await?.forward.is_some() {
+                if !state.former_places.is_empty() && TablePointer::of(self.storage()).await?.forward.is_some() {
                     self.0.is_left_behind.store(true, Ordering::Relaxed);
                     return Err(self.moved());
                 }
@@ -62,9 +62,9 @@ impl Table {
         Err(self.outrun())
     }
 
-    pub(super) async fn floor(&self) -> Result<u64> {
-        let floor = self.0.ledger.floor().await?;
-        if floor < SEALED {
+    pub(super) async fn gc_boundary(&self) -> Result<u64> {
+        let floor = self.0.ledger.gc_boundary().await?;
+        if floor < FENCED {
             return Ok(floor);
         }
         self.0.is_left_behind.store(true, Ordering::Relaxed);
@@ -75,9 +75,9 @@ impl Table {
     }
 
     /// Comes before anything below this entry is deleted. It fails on a sealed floor, which stays as it is.
-    pub async fn raise_floor(&self, number: u64) -> Result<()> {
-        self.0.ledger.raise_floor(number).await?;
-        self.floor().await.map(drop)
+    pub async fn raise_gc_boundary(&self, number: u64) -> Result<()> {
+        self.0.ledger.raise_gc_boundary(number).await?;
+        self.gc_boundary().await.map(drop)
     }
 
     pub fn moved(&self) -> Error {
@@ -94,14 +94,14 @@ impl Table {
     }
 
     /// The table where its history begins.
-    pub async fn state_at_floor(&self, head: &State) -> Result<State> {
-        let number = head.floor.entry;
+    pub async fn state_at_history_start(&self, head: &TableState) -> Result<TableState> {
+        let number = head.retention.start.entry;
         if number == self.first_state().entry {
             return Ok(self.first_state());
         }
         match self.checkpoint_where(number..=number, |_| true).await? {
             Some(state) => Ok(state),
-            None if self.floor().await? > number => Err(self.outrun()),
+            None if self.gc_boundary().await? > number => Err(self.outrun()),
             None => Err(self.lost_checkpoint(number)),
         }
     }
@@ -114,8 +114,8 @@ impl Table {
     pub(super) async fn checkpoint_where(
         &self,
         within: RangeInclusive<u64>,
-        fits: impl Fn(&State) -> bool,
-    ) -> Result<Option<State>> {
+        fits: impl Fn(&TableState) -> bool,
+    ) -> Result<Option<TableState>> {
         let numbers = match within.start() == within.end() {
             true => vec![*within.start()],
             false => self.0.ledger.checkpoints().await?,
@@ -125,7 +125,7 @@ impl Table {
                 continue;
             }
             let Some(bytes) = self.0.ledger.read_checkpoint(number).await? else { continue };
-            match ledger::unseal::<State>(&bytes) {
+            match ledger::decode::<TableState>(&bytes) {
                 Ok(state) if fits(&state) => return Ok(Some(state)),
                 Ok(_) => {}
                 Err(error) if error.kind() == ErrorKind::Damaged => {
@@ -143,14 +143,14 @@ impl Table {
     pub(super) async fn entry_if_any(&self, number: u64) -> Result<Option<Entry>> {
         let bytes = self.0.ledger.read(number).await?;
         bytes
-            .map(|bytes| ledger::unseal(&bytes).map_err(|error| error.within(self.0.ledger.locate(number))))
+            .map(|bytes| ledger::decode(&bytes).map_err(|error| error.within(self.0.ledger.locate(number))))
             .transpose()
     }
 
     async fn entry(&self, number: u64) -> Result<Entry> {
         match self.entry_if_any(number).await? {
             Some(entry) => Ok(entry),
-            None if self.floor().await? >= number => Err(self.outrun()),
+            None if self.gc_boundary().await? >= number => Err(self.outrun()),
             None => {
                 Err(Error::damaged(format!("{} is missing; restore it from a backup", self.0.ledger.locate(number))))
             }
@@ -171,11 +171,11 @@ impl Table {
     }
 
     /// The table as this handle last saw it.
-    pub fn state(&self) -> Arc<State> {
+    pub fn state(&self) -> Arc<TableState> {
         lock(&self.0.state).clone()
     }
 
-    fn advance_to(&self, state: &Arc<State>) {
+    fn advance_to(&self, state: &Arc<TableState>) {
         let mut current = lock(&self.0.state);
         if state.entry > current.entry || current.id.is_empty() {
             *current = state.clone();
@@ -183,7 +183,7 @@ impl Table {
     }
 
     /// Reads the entries that others have added. It asks for the next one, and never lists.
-    pub async fn refresh(&self) -> Result<Arc<State>> {
+    pub async fn refresh(&self) -> Result<Arc<TableState>> {
         let mut state = self.state();
         if self.0.staged.is_some() || state.left_for().is_some() {
             return Ok(state);
@@ -196,7 +196,7 @@ impl Table {
         {
             applied = Arc::make_mut(&mut state).apply(&entry);
         }
-        if self.floor().await? > before.entry {
+        if self.gc_boundary().await? > before.entry {
             return self.reload().await;
         }
         // New entries could be those of another history. With none, the check can wait for a write, unless it is free.
@@ -209,7 +209,7 @@ impl Table {
     }
 
     /// Takes an instant that is later than every time in the ledger, and that nobody else will use.
-    pub async fn claim_instant(&self, state: &State) -> Result<Instant> {
+    pub async fn claim_instant(&self, state: &TableState) -> Result<Instant> {
         if self.has_moved() {
             return Err(self.moved());
         }
@@ -219,7 +219,7 @@ impl Table {
             instant = instant.next(self.env().clock.now_ms().max(instant.unix_ms() + (tries * tries) as i64));
             if self.0.ledger.claim(instant, self.env().uuid()).await? == Created::Won {
                 // Old claims are forgotten, so a process that slept for long could win one that a commit has used.
-                return if self.floor().await? > state.entry { Err(self.outrun()) } else { Ok(instant) };
+                return if self.gc_boundary().await? > state.entry { Err(self.outrun()) } else { Ok(instant) };
             }
         }
         Err(Error::conflict("other writers took every instant that was tried"))
@@ -229,13 +229,13 @@ impl Table {
     ///
     /// When another writer takes the entry's number, `make` is asked again, and answers with a conflict if its change no
     /// longer holds. After any other error, the change may or may not have been decided.
-    pub async fn decide(&self, make: impl Fn(&State) -> Result<Option<Change>>) -> Result<Arc<State>> {
+    pub async fn append(&self, make: impl Fn(&TableState) -> Result<Option<Change>>) -> Result<Arc<TableState>> {
         let Some(staged) = &self.0.staged else {
-            return Ok(Self::decide_together(&[self], |_, state| Ok(Vec::from_iter(make(state)?))).await?.remove(0));
+            return Ok(Self::append_together(&[self], |_, state| Ok(Vec::from_iter(make(state)?))).await?.remove(0));
         };
         let mut state = lock(&self.0.state);
         if let Some(change) = make(&state)? {
-            let mut next = State::clone(&state);
+            let mut next = TableState::clone(&state);
             next.apply_change(&change).map_err(Error::internal)?;
             *state = Arc::new(next);
             lock(staged).push(change);
@@ -244,10 +244,10 @@ impl Table {
     }
 
     /// The same in one entry for tables that share a ledger, given in the order of their ids.
-    pub(super) async fn decide_together(
+    pub(super) async fn append_together(
         tables: &[&Self],
-        make: impl Fn(usize, &State) -> Result<Vec<Change>>,
-    ) -> Result<Vec<Arc<State>>> {
+        make: impl Fn(usize, &TableState) -> Result<Vec<Change>>,
+    ) -> Result<Vec<Arc<TableState>>> {
         let Some(first) = tables.first() else { return Ok(Vec::new()) };
         let (mut published, mut races, began) = (Vec::new(), 0, tokio::time::Instant::now());
         for table in tables {
@@ -269,14 +269,14 @@ impl Table {
                 tokio::time::sleep(MOVE_POLL_INTERVAL).await;
             } else if states.iter().all(|state| state.entry == states[0].entry)
                 && Box::pin(Self::can_append(tables, &states, &entry)).await?
-                && let Some(next) = first.append(&entry, &states).await?
+                && let Some(next) = first.try_append(&entry, &states).await?
             {
                 tables.iter().zip(&next).for_each(|(table, next)| table.advance_to(next));
                 for (((table, published), before), next) in tables.iter().zip(&mut published).zip(&states).zip(&next) {
                     publish(table.storage(), &entry, next).await?;
                     **published = next.entry;
                     if next.entry / ENTRIES_PER_CHECKPOINT > before.own_entry / ENTRIES_PER_CHECKPOINT {
-                        table.0.ledger.write_checkpoint(next.entry, ledger::seal(&**next)?).await?;
+                        table.0.ledger.write_checkpoint(next.entry, ledger::encode(&**next)?).await?;
                     }
                 }
                 return Ok(next);
@@ -289,7 +289,7 @@ impl Table {
     }
 
     /// The state that this handle has, once its last change is on the timeline.
-    async fn published_state(&self, published: &mut u64) -> Result<Arc<State>> {
+    async fn published_state(&self, published: &mut u64) -> Result<Arc<TableState>> {
         for _ in 0..MAX_RACES {
             let state = self.state();
             if *published < state.own_entry {
@@ -308,11 +308,11 @@ impl Table {
     }
 
     /// False if the entry must wait for a redirect's last step.
-    fn admits(&self, state: &State, entry: &Entry, began: tokio::time::Instant) -> Result<bool> {
+    fn admits(&self, state: &TableState, entry: &Entry, began: tokio::time::Instant) -> Result<bool> {
         let is_redirect = matches!(entry.changes[0].change, Change::Redirect(_));
         match state.redirect.as_ref().map(|redirect| redirect.stage) {
             _ if self.has_moved() => Err(self.moved()),
-            Some(Stage::Sealed) if !is_redirect && began.elapsed() > MOVE_PATIENCE => Err(Error::unavailable(format!(
+            Some(Stage::Sealed) if !is_redirect && began.elapsed() > MOVE_TIMEOUT => Err(Error::unavailable(format!(
                 "a redirect has sealed {}; if that was killed, run it again, or `varved redirect cancel`",
                 self.storage().location()
             ))),
@@ -321,13 +321,13 @@ impl Table {
     }
 
     /// The states after the entry, unless another writer took its number.
-    async fn append(&self, entry: &Entry, states: &[Arc<State>]) -> Result<Option<Vec<Arc<State>>>> {
+    async fn try_append(&self, entry: &Entry, states: &[Arc<TableState>]) -> Result<Option<Vec<Arc<TableState>>>> {
         let mut next = states.to_vec();
         next.iter_mut().try_for_each(|state| Arc::make_mut(state).apply(entry)).map_err(Error::internal)?;
-        if self.0.ledger.append(entry.number, ledger::seal(entry)?).await? == Created::Lost {
+        if self.0.ledger.append(entry.number, ledger::encode(entry)?).await? == Created::Lost {
             return Ok(None);
         }
-        if self.floor().await? >= entry.number {
+        if self.gc_boundary().await? >= entry.number {
             self.reload().await?;
             return Err(self.outrun());
         }
@@ -349,8 +349,8 @@ impl Table {
     }
 
     /// Reads the newest entry, and makes sure that it is on the timeline.
-    pub async fn publish_head(&self) -> Result<Arc<State>> {
+    pub async fn publish_head(&self) -> Result<Arc<TableState>> {
         self.refresh().await?;
-        self.decide(|_| Ok(None)).await
+        self.append(|_| Ok(None)).await
     }
 }

@@ -3,31 +3,31 @@
 use varved_core::Result;
 
 use super::Table;
-use super::state::State;
-use crate::ledger::{Change, Lease};
+use super::state::TableState;
+use crate::ledger::{Change, ReadLease};
 
-impl State {
+impl TableState {
     /// Whether a lease keeps the floor from rising to that state.
-    pub fn has_lease_below(&self, floor: &State, now_ms: i64) -> bool {
-        let is_below = |lease: &Lease| lease.entry < floor.entry || lease.commit < floor.last_commit;
-        self.leases.iter().any(|lease| lease.until.unix_ms() > now_ms && is_below(lease))
+    pub fn has_lease_below(&self, floor: &TableState, now_ms: i64) -> bool {
+        let is_below = |lease: &ReadLease| lease.entry < floor.entry || lease.commit < floor.last_commit;
+        self.retention.leases.iter().any(|lease| lease.until.unix_ms() > now_ms && is_below(lease))
     }
 }
 
 impl Table {
     /// A new lease lasts twice as long as asked, so that it also serves the readers who follow, with no entry of theirs.
-    pub async fn lease(&self, wanted: Lease) -> Result<()> {
+    pub async fn lease(&self, wanted: ReadLease) -> Result<()> {
         let now_ms = self.env().clock.now_ms();
-        let longer = Lease { until: wanted.until.plus_ms(wanted.until.unix_ms() - now_ms), ..wanted };
+        let longer = ReadLease { until: wanted.until.plus_ms(wanted.until.unix_ms() - now_ms), ..wanted };
         let covers =
-            |held: &Lease| held.entry <= wanted.entry && held.commit <= wanted.commit && held.until >= wanted.until;
-        if self.state().leases.iter().any(covers) {
+            |held: &ReadLease| held.entry <= wanted.entry && held.commit <= wanted.commit && held.until >= wanted.until;
+        if self.state().retention.leases.iter().any(covers) {
             return Ok(());
         }
-        let propose = |state: &State| match state.floor.entry > wanted.entry {
+        let propose = |state: &TableState| match state.retention.start.entry > wanted.entry {
             true => Err(self.outrun()),
-            false => Ok((!state.leases.iter().any(covers)).then_some(Change::Lease(longer))),
+            false => Ok((!state.retention.leases.iter().any(covers)).then_some(Change::Lease(longer))),
         };
-        self.decide(propose).await.map(drop)
+        self.append(propose).await.map(drop)
     }
 }

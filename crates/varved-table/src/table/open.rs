@@ -12,11 +12,11 @@ use varved_core::env::Env;
 use varved_core::error::Remedy;
 use varved_core::{Error, ErrorKind, Result};
 
-use super::journal::{MOVE_PATIENCE, MOVE_POLL_INTERVAL};
-use super::state::State;
+use super::journal::{MOVE_POLL_INTERVAL, MOVE_TIMEOUT};
+use super::state::{Retention, TableState};
 use super::{Inner, Table};
 use crate::hudi::properties;
-use crate::ledger::{self, Change, Entry, Floor, Forward, Home, Site, TableChange};
+use crate::ledger::{self, Change, Entry, Forward, HistoryStart, LedgerLocation, TableChange, TablePointer};
 use crate::storage::Storage;
 
 const MAX_HOPS: usize = 32;
@@ -56,7 +56,7 @@ impl Table {
                 .with_remedies([adopt]));
             }
             Self::require_free_place(&storage, &env).await?;
-            Home::settle(&storage, &env, settings.group.as_deref()).await?;
+            TablePointer::settle(&storage, &env, settings.group.as_deref()).await?;
             table = Self::load(storage, &env).await?;
         }
         let group = table.0.home.member.as_ref().map(|member| &member.group);
@@ -73,15 +73,15 @@ impl Table {
 
     /// Whether a table has been made there, or is being made. It does not open it.
     pub async fn exists(storage: &Storage, env: &Env) -> Result<bool> {
-        let home = Home::of(storage).await?;
+        let home = TablePointer::of(storage).await?;
         let site = home.site(storage).await?;
-        Ok(home != Home::default() || site.postgres.is_some() || site.open(env, "")?.head(0).await? > 0)
+        Ok(home != TablePointer::default() || site.postgres.is_some() || site.open(env, "")?.head(0).await? > 0)
     }
 
     /// False if the table has been deleted, made anew or moved since this handle opened it.
     pub async fn is_still_there(&self) -> Result<bool> {
         let refreshed = self.refresh().await;
-        if self.has_moved() || Home::of(self.storage()).await? != self.0.home {
+        if self.has_moved() || TablePointer::of(self.storage()).await? != self.0.home {
             return Ok(false);
         }
         let state = match refreshed {
@@ -113,31 +113,33 @@ impl Table {
         }
     }
 
-    pub fn site(&self) -> &Site {
+    pub fn site(&self) -> &LedgerLocation {
         &self.0.site
     }
 
     /// The table before its first entry.
-    pub(super) fn first_state(&self) -> State {
-        let Some(member) = &self.0.home.member else { return State::default() };
+    pub(super) fn first_state(&self) -> TableState {
+        let Some(member) = &self.0.home.member else { return TableState::default() };
         let (id, entry) = (member.id.clone(), member.since);
-        State { id, entry, pruned: entry, floor: Floor { entry, ..Floor::default() }, ..State::default() }
+        let start = HistoryStart { entry, ..HistoryStart::default() };
+        let retention = Retention { start, pruned: entry, ..Retention::default() };
+        TableState { id, entry, retention, ..TableState::default() }
     }
 
     /// Records the settings, if they changed.
-    pub async fn configure(&self, settings: &Settings) -> Result<Arc<State>> {
-        let configure = |state: &State| {
+    pub async fn configure(&self, settings: &Settings) -> Result<Arc<TableState>> {
+        let configure = |state: &TableState| {
             let stored = (state.own_entry > 0).then_some(&*state.settings);
             let next = state.settings_after(settings)?;
             Ok((stored != Some(&next)).then(|| Change::Configure(Arc::new(next))))
         };
-        self.decide(configure).await
+        self.append(configure).await
     }
 
     async fn load(mut storage: Storage, env: &Arc<Env>) -> Result<Self> {
         let (began, mut hops, mut id) = (Instant::now(), 0, None);
         while hops < MAX_HOPS {
-            let home = Home::of(&storage).await?;
+            let home = TablePointer::of(&storage).await?;
             if let Some(forward) = &home.forward {
                 id.get_or_insert(forward.id.clone());
                 (storage, hops) = (follow(storage, forward, env).await?, hops + 1);
@@ -145,7 +147,7 @@ impl Table {
             }
             let table = Self::unread(storage.clone(), env, home).await?;
             match table.reload().await {
-                Err(_) if table.has_moved() && began.elapsed() < MOVE_PATIENCE => sleep(MOVE_POLL_INTERVAL).await,
+                Err(_) if table.has_moved() && began.elapsed() < MOVE_TIMEOUT => sleep(MOVE_POLL_INTERVAL).await,
                 state => match state?.left_for() {
                     Some(to) if id.get_or_insert(table.state().id.clone()) == &table.state().id => {
                         (storage, hops) = (storage.elsewhere(to)?, hops + 1)
@@ -186,7 +188,7 @@ impl Table {
 
     /// The table as this very folder last knew it. `None` if the folder only points on.
     pub async fn as_left_in(storage: Storage, env: &Arc<Env>) -> Result<Option<Self>> {
-        let home = Home::of(&storage).await?;
+        let home = TablePointer::of(&storage).await?;
         if home.forward.is_some() {
             return Ok(None);
         }
@@ -194,7 +196,7 @@ impl Table {
         table.reload().await.map(|_| Some(table))
     }
 
-    async fn unread(storage: Storage, env: &Arc<Env>, home: Home) -> Result<Self> {
+    async fn unread(storage: Storage, env: &Arc<Env>, home: TablePointer) -> Result<Self> {
         let site = home.site(&storage).await?;
         Ok(Self(Arc::new(Inner {
             ledger: site.open(env, home.key())?,
@@ -214,21 +216,21 @@ impl Table {
 /// Where to look next. If the source has decided that the table is here, this completes its arrival.
 async fn follow(here: Storage, forward: &Forward, env: &Arc<Env>) -> Result<Storage> {
     let there = here.elsewhere(&forward.to)?;
-    let is_outdated = Home::of(&there).await?.forward.is_some_and(|back| back.entry > forward.entry);
+    let is_outdated = TablePointer::of(&there).await?.forward.is_some_and(|back| back.entry > forward.entry);
     if !is_outdated {
         let source = Table::as_left_in(there.clone(), env).await?;
         let Some(source) = source.filter(|source| source.state().left_for() == Some(&forward.here)) else {
             return Ok(there);
         };
-        let (state, ledger) = (source.publish_head().await?, Home::default().site(&here).await?.open(env, "")?);
+        let (state, ledger) = (source.publish_head().await?, TablePointer::default().site(&here).await?.open(env, "")?);
         ledger::copy_entries(source.ledger(), &*ledger, state.entry - 1, state.entry).await?;
         // Anyone may write this, so it must not say who did.
         let changes = vec![TableChange { table: state.id.clone(), change: Change::Redirect(None) }];
         let arrival = Entry { number: state.entry + 1, writer: String::new(), changes };
-        let _ = ledger.append(arrival.number, ledger::seal(&arrival)?).await?;
+        let _ = ledger.append(arrival.number, ledger::encode(&arrival)?).await?;
     }
-    if Home::of(&here).await?.forward.as_ref() == Some(forward) {
-        Home::default().store(&here).await?;
+    if TablePointer::of(&here).await?.forward.as_ref() == Some(forward) {
+        TablePointer::default().store(&here).await?;
     }
     if let Some(arrived) = Table::as_left_in(here.clone(), env).await? {
         arrived.publish_head().await?;

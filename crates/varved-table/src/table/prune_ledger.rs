@@ -34,7 +34,7 @@ impl Table {
                 let changes = entry.changes.len();
                 entry.changes.retain(|change| marks.get(&change.table).is_none_or(|&pruned| pruned < number));
                 if entry.changes.len() < changes {
-                    self.ledger().overwrite(number, ledger::seal(&entry)?).await?;
+                    self.ledger().overwrite(number, ledger::encode(&entry)?).await?;
                 }
             }
             (done, marks) = (marks, self.pruned_by_table().await?);
@@ -47,7 +47,7 @@ impl Table {
         let state = self.state();
         let is_far = |number: u64| state.entry >= number + ENTRIES_PER_CHECKPOINT;
         if is_far(state.own_entry) && is_far(self.ledger().checkpoints().await?.pop().unwrap_or(0)) {
-            self.ledger().write_checkpoint(state.entry, ledger::seal(&*state)?).await?;
+            self.ledger().write_checkpoint(state.entry, ledger::encode(&*state)?).await?;
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use std::time::Duration;
 use varved_core::{Error, Instant, Result};
 
 use super::journal::MAX_RACES;
-use super::state::State;
+use super::state::TableState;
 use super::{Table, layout};
 use crate::hudi::properties::{self, Properties};
 use crate::hudi::timeline::{self, TimelineFile};
@@ -42,7 +42,7 @@ impl Table {
         let writes =
             files.iter().filter(|file| file.action != Some(timeline::Action::Compaction)).map(|file| file.instant);
         let unfinished: BTreeSet<Instant> =
-            writes.filter(|instant| !completed.contains(instant) && *instant > state.floor.commit).collect();
+            writes.filter(|instant| !completed.contains(instant) && *instant > state.retention.start.commit).collect();
 
         let recent = Instant::from_unix_ms(self.env().clock.now_ms() - LATE_PUTS.as_millis() as i64);
         let mut must_sweep = state.aborted.last().is_some_and(|&instant| instant > recent)
@@ -133,7 +133,7 @@ impl Table {
             if checked.aborted.contains(&instant) {
                 return Ok(true);
             }
-            if instant <= checked.floor.commit
+            if instant <= checked.retention.start.commit
                 || self
                     .commits_after(&checked, instant.plus_ms(-1))
                     .await?
@@ -143,8 +143,8 @@ impl Table {
                 return Ok(false);
             }
             let unless_moved =
-                |state: &State| Ok((state.last_commit == checked.last_commit).then_some(Change::Abort(instant)));
-            self.decide(unless_moved).await?;
+                |state: &TableState| Ok((state.last_commit == checked.last_commit).then_some(Change::Abort(instant)));
+            self.append(unless_moved).await?;
         }
         Err(Error::conflict(format!("other writers kept committing while instant {instant} was being rolled back")))
     }

@@ -19,9 +19,9 @@ use varved_core::schema::{
 use varved_core::{Error, Instant, Result};
 
 use super::history::expired;
-use super::state::{Slice, State};
+use super::state::{Slice, TableState};
 use super::{Rows, Table, View};
-use crate::ledger::{DataFile, Lease};
+use crate::ledger::{DataFile, ReadLease};
 use crate::prune::Predicate;
 use crate::rows::{KeySet, Keyed, KeyedStream, Reader, constant};
 
@@ -60,7 +60,7 @@ pub struct Pending {
 #[derive(Clone)]
 pub struct Scan {
     pub table: Table,
-    pub state: Arc<State>,
+    pub state: Arc<TableState>,
     pub selection: Selection,
     deletes: Vec<Arc<DataFile>>,
     pending: Option<Arc<Pending>>,
@@ -92,7 +92,7 @@ impl Wanted {
 }
 
 impl Table {
-    pub async fn scan(&self, head: Arc<State>, selection: Selection) -> Result<Scan> {
+    pub async fn scan(&self, head: Arc<TableState>, selection: Selection) -> Result<Scan> {
         let Selection { since, until, is_pull, .. } = selection;
         if let Some((since, until)) = since.zip(until).filter(|(since, until)| until < since) {
             return Err(Error::config(format!("the pull ends at {until}, before it starts at {since}")));
@@ -119,8 +119,8 @@ impl Table {
     }
 
     /// The rows as they will be once some changes are committed.
-    pub fn scan_with(&self, head: &State, pending: Pending) -> Scan {
-        let state = Arc::new(State { schema: pending.schema.clone(), ..head.clone() });
+    pub fn scan_with(&self, head: &TableState, pending: Pending) -> Scan {
+        let state = Arc::new(TableState { schema: pending.schema.clone(), ..head.clone() });
         let (selection, deletes) = Default::default();
         Scan { table: self.clone(), state, selection, deletes, pending: Some(Arc::new(pending)) }
     }
@@ -148,9 +148,9 @@ impl Scan {
     }
 
     /// What keeps its files until a time.
-    pub fn lease(&self, until: Instant) -> Lease {
+    pub fn lease(&self, until: Instant) -> ReadLease {
         let since = self.selection.since.filter(|_| !self.deletes.is_empty());
-        Lease { entry: self.state.entry, commit: since.unwrap_or(self.state.last_commit), until }
+        ReadLease { entry: self.state.entry, commit: since.unwrap_or(self.state.last_commit), until }
     }
 
     pub fn wanting(&self, schema: SchemaRef, predicate: Option<Arc<Predicate>>) -> Wanted {

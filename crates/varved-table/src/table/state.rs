@@ -11,8 +11,8 @@ use varved_core::{Error, Instant, Result};
 
 use super::layout;
 use crate::ledger::{
-    Archive, Change, Commit, Consumer, Counted, Cursor, DataFile, Entry, Erasure, Floor, GroupFile, Lease, Owners,
-    Redirect, Runner, Savepoint, SideFiles, SortKey, Stage, Summary,
+    Archive, Change, Commit, Consumer, Counted, DataFile, Entry, Erasure, GroupFile, HistoryStart, Owners, ReadLease,
+    Redirect, Runner, Savepoint, SideFiles, SortKey, SourceState, Stage, Summary,
 };
 
 /// However old they are, this many files of deletes and of kept rows are remembered.
@@ -26,7 +26,7 @@ const REMEMBERED_FILES: usize = 256;
 /// - A file group is in one pending plan at most.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct State {
+pub struct TableState {
     pub id: String,
     /// The number of the last entry applied.
     pub entry: u64,
@@ -44,7 +44,8 @@ pub struct State {
     pub schema: Arc<Schema>,
     /// Files from this instant on have that schema.
     pub schema_since: Instant,
-    pub cursor: Cursor,
+    #[serde(rename = "cursor")]
+    pub source: SourceState,
     /// The newest slice of each file group, by the group's id.
     pub slices: BTreeMap<String, Arc<Slice>>,
     /// By partition.
@@ -58,15 +59,8 @@ pub struct State {
     pub counted: Vec<Counted>,
     /// The writer that the others wait for, and the entry in which it last asked.
     pub reservation: Option<(String, u64)>,
-    pub consumers: BTreeMap<String, Consumer>,
-    pub savepoints: BTreeMap<String, Savepoint>,
-    pub leases: Vec<Lease>,
-    pub floor: Floor,
-    /// The floors that the archive has not reached, oldest first.
-    pub recent_floors: Vec<Floor>,
-    pub archive: Option<Archive>,
-    /// The entries up to this one are deleted, or about to be.
-    pub pruned: u64,
+    #[serde(flatten)]
+    pub retention: Retention,
     pub erasures: Vec<Arc<Erasure>>,
     /// The adoption, or the last erasure that found its keys, before which nothing can be read.
     pub erased_before: Instant,
@@ -74,6 +68,23 @@ pub struct State {
     /// The folders that it has left, and that lead to it.
     pub former_places: Vec<String>,
     pub is_handed_back: bool,
+}
+
+/// How far back a table's history reaches, and who holds on to it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Retention {
+    pub consumers: BTreeMap<String, Consumer>,
+    pub savepoints: BTreeMap<String, Savepoint>,
+    pub leases: Vec<ReadLease>,
+    #[serde(rename = "floor")]
+    pub start: HistoryStart,
+    /// Where the history began after each clean that the archive has not reached, oldest first.
+    #[serde(rename = "recent_floors")]
+    pub recent_starts: Vec<HistoryStart>,
+    pub archive: Option<Archive>,
+    /// The entries up to this one are deleted, or about to be.
+    pub pruned: u64,
 }
 
 /// A base file, and the logs written since.
@@ -130,7 +141,7 @@ impl Slice {
     }
 }
 
-impl State {
+impl TableState {
     /// Checks the entry as it goes. Writers do this before they store it, and readers again after.
     pub fn apply(&mut self, entry: &Entry) -> Result<()> {
         if entry.number != self.entry + 1 {
@@ -195,8 +206,8 @@ impl State {
                 self.plans.remove(instant);
                 *instant
             }
-            Change::Seek { at, cursor } => {
-                self.cursor = cursor.clone();
+            Change::Seek { at, source: source_state } => {
+                self.source = source_state.clone();
                 *at
             }
             Change::Reserve(writer) => {
@@ -204,28 +215,28 @@ impl State {
                 self.latest
             }
             Change::Consumer { name, to } => {
-                set(&mut self.consumers, name, *to);
+                set(&mut self.retention.consumers, name, *to);
                 self.latest
             }
             Change::Savepoint { name, to } => {
-                set(&mut self.savepoints, name, to.clone());
+                set(&mut self.retention.savepoints, name, to.clone());
                 // So the next commit is later than the savepoint's own file, and lets a clean judge that.
                 to.as_ref().and_then(|saved| layout::instant_of(&saved.file.path)).unwrap_or_default()
             }
             Change::Lease(lease) => {
-                self.leases.push(*lease);
+                self.retention.leases.push(*lease);
                 self.latest
             }
-            Change::Clean { floor, pruned, .. } => {
-                (self.floor, self.pruned) = (*floor, self.pruned.max(*pruned));
-                self.recent_floors.push(*floor);
+            Change::Clean { start: floor, pruned, .. } => {
+                (self.retention.start, self.retention.pruned) = (*floor, self.retention.pruned.max(*pruned));
+                self.retention.recent_starts.push(*floor);
                 floor.set_at
             }
             Change::Archive(archive) => {
-                self.recent_floors.retain(|floor| floor.entry > archive.entry);
+                self.retention.recent_starts.retain(|floor| floor.entry > archive.entry);
                 self.aborted = self.aborted.split_off(&archive.before);
-                self.pruned = self.pruned.max(archive.entry - 1);
-                self.archive = Some(archive.clone());
+                self.retention.pruned = self.retention.pruned.max(archive.entry - 1);
+                self.retention.archive = Some(archive.clone());
                 self.latest
             }
             Change::Redirect(next) => {
@@ -239,7 +250,7 @@ impl State {
             }
         };
         self.latest = self.latest.max(time);
-        self.leases.retain(|lease| lease.until > time);
+        self.retention.leases.retain(|lease| lease.until > time);
         if matches!(change, Change::Configure(_) | Change::Commit(_) | Change::Plan { .. } | Change::Seek { .. }) {
             self.revision = self.entry;
         }
@@ -259,7 +270,7 @@ impl State {
             return Err(Error::damaged("its instant is no later than the last commit's"));
         }
         for range in &commit.offsets {
-            if self.cursor.offsets.get(&range.partition).is_some_and(|&stored| stored != range.from) {
+            if self.source.offsets.get(&range.partition).is_some_and(|&stored| stored != range.from) {
                 return Err(Error::damaged(format!(
                     "its offsets of partition {} do not follow the stored ones",
                     range.partition
@@ -268,7 +279,7 @@ impl State {
         }
         (self.last_commit, self.last_summary) = (commit.instant, Some(commit.summary(self.entry)));
         self.remember_counted(commit);
-        self.cursor = commit.cursor.clone();
+        self.source = commit.source.clone();
         (self.reservation, self.is_handed_back) = (None, commit.hands_back);
         self.erasures.extend(commit.erasures.iter().cloned());
         if commit.ends_history {
@@ -313,7 +324,7 @@ impl State {
 
     fn remember_counted(&mut self, commit: &Commit) {
         // A restore that rewinds takes records out of the sums, so they must count when they are read again.
-        if commit.offsets.is_empty() && commit.cursor.offsets != self.cursor.offsets {
+        if commit.offsets.is_empty() && commit.source.offsets != self.source.offsets {
             self.counted.clear();
         }
         self.counted.extend(commit.counted.clone());
@@ -327,14 +338,14 @@ impl State {
         let is_truncate = commit.replaced.is_some() && !commit.offsets.is_empty();
         if commit.replaced.is_none() {
             side.remembered_deletes.extend(commit.deletes.iter().cloned());
-        } else if is_truncate && commit.cursor.truncate.as_ref().is_none_or(|truncate| truncate.position.is_none()) {
+        } else if is_truncate && commit.source.truncate.as_ref().is_none_or(|truncate| truncate.position.is_none()) {
             // Without a position, no delete can be told to be later than the truncate.
             side.remembered_deletes.clear();
         }
         side.kept_rows.extend(commit.kept_rows.clone());
 
         let horizon = commit.instant.plus_ms(-self.settings.remember_deletes_ms());
-        let has_backlog = !self.cursor.settles_at.is_empty() || self.cursor.seen().is_catching_up;
+        let has_backlog = !self.source.settles_at.is_empty() || self.source.seen().is_catching_up;
         let orders_by_deletes = self.settings.ordering_field.is_some() || has_backlog;
         forget(&mut side.remembered_deletes, if orders_by_deletes { horizon } else { commit.instant });
         forget(&mut side.kept_rows, horizon);
@@ -363,7 +374,7 @@ impl State {
 
     /// The earliest instant that can be read or pulled from.
     pub fn earliest(&self) -> Instant {
-        self.floor.commit.max(self.erased_before)
+        self.retention.start.commit.max(self.erased_before)
     }
 
     /// The instants up to this one are of the engine that wrote the table before.
@@ -373,7 +384,7 @@ impl State {
 
     /// The instants before this one have left Hudi's active timeline.
     pub fn archived_before(&self) -> Instant {
-        self.archive.as_ref().map_or(Instant::EARLIEST, |archive| archive.before)
+        self.retention.archive.as_ref().map_or(Instant::EARLIEST, |archive| archive.before)
     }
 
     pub fn is_planned(&self, group: &str) -> bool {

@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex};
 use varved_core::env::lock;
 use varved_core::{Error, Instant, Result};
 
-use super::state::State;
-use super::turn::Turn;
+use super::state::TableState;
+use super::write_lease::WriteLease;
 use super::{Inner, Table};
-use crate::ledger::{Change, Commit, Cursor};
+use crate::ledger::{Change, Commit, SourceState};
 
 #[derive(Default)]
 pub struct Transaction {
@@ -21,8 +21,8 @@ pub struct Transaction {
 struct Part {
     table: Table,
     staged: Table,
-    based_on: Arc<State>,
-    turn: Turn,
+    based_on: Arc<TableState>,
+    lease: WriteLease,
 }
 
 impl Table {
@@ -56,8 +56,8 @@ impl Transaction {
                 "{one} and {other} are not of one group, so they cannot commit together"
             )));
         }
-        let mut turn = Turn::new(table, if reserves { 0 } else { u32::MAX });
-        let based_on = turn.take(table).await?;
+        let mut lease = WriteLease::new(table, if reserves { 0 } else { u32::MAX });
+        let based_on = lease.take(table).await?;
         let staged = Table(Arc::new(Inner {
             env: table.env().clone(),
             storage: table.storage().clone(),
@@ -65,12 +65,12 @@ impl Transaction {
             site: table.site().clone(),
             ledger: table.0.ledger.clone(),
             writer: table.0.writer.clone(),
-            state: Mutex::new(Arc::new(State { reservation: None, ..State::clone(&based_on) })),
+            state: Mutex::new(Arc::new(TableState { reservation: None, ..TableState::clone(&based_on) })),
             published: tokio::sync::Mutex::new(0),
             is_left_behind: false.into(),
             staged: Some(Mutex::default()),
         }));
-        self.parts.push(Part { table: table.clone(), staged: staged.clone(), based_on, turn });
+        self.parts.push(Part { table: table.clone(), staged: staged.clone(), based_on, lease });
         Ok(staged)
     }
 
@@ -79,12 +79,12 @@ impl Transaction {
     }
 
     /// Changes the cursor that a table's last commit here leaves, if it has one.
-    pub fn amend(&self, table: &Table, amend: impl FnOnce(&mut Cursor)) {
+    pub fn amend(&self, table: &Table, amend: impl FnOnce(&mut SourceState)) {
         let Some(staged) = self.staged(table) else { return };
         let Some(changes) = &staged.0.staged else { return };
         let mut changes = lock(changes);
         if let Some(Change::Commit(last)) = changes.iter_mut().rfind(|change| matches!(change, Change::Commit(_))) {
-            amend(&mut Arc::make_mut(last).cursor);
+            amend(&mut Arc::make_mut(last).source);
         }
     }
 
@@ -92,7 +92,7 @@ impl Transaction {
     pub async fn commit(&mut self) -> Result<Option<u64>> {
         self.parts.sort_by(|a, b| a.based_on.id.cmp(&b.based_on.id));
         let parts: Vec<&Part> = self.parts.iter().filter(|part| !part.changes().is_empty()).collect();
-        let propose = |at: usize, state: &State| {
+        let propose = |at: usize, state: &TableState| {
             state.admits(&parts[at].based_on)?;
             let (mut changes, mut latest) = (parts[at].changes(), state.latest);
             for change in &mut changes {
@@ -106,10 +106,10 @@ impl Transaction {
             Ok(changes)
         };
         let tables: Vec<&Table> = parts.iter().map(|part| &part.table).collect();
-        let entry = Table::decide_together(&tables, propose).await?.first().map(|state| state.entry);
+        let entry = Table::append_together(&tables, propose).await?.first().map(|state| state.entry);
         for part in &mut self.parts {
             // A reservation runs out by itself.
-            part.turn.end(&part.table).await.unwrap_or_else(|error| tracing::debug!("{error}"));
+            part.lease.end(&part.table).await.unwrap_or_else(|error| tracing::debug!("{error}"));
         }
         self.parts.clear();
         Ok(entry)
@@ -128,7 +128,7 @@ impl Transaction {
             if is_aborted && !instants.is_empty() {
                 part.table.sweep_aborted().await?;
             }
-            part.turn.end(&part.table).await?;
+            part.lease.end(&part.table).await?;
         }
         self.parts.clear();
         Ok(is_aborted)

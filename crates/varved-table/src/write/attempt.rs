@@ -12,7 +12,7 @@ use crate::hudi::metadata;
 use crate::hudi::timeline::Action;
 use crate::ledger::{Change, Commit};
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 pub struct Attempt {
     pub instant: Instant,
@@ -50,10 +50,10 @@ impl Attempt {
     }
 
     /// Commits, unless the table has changed under the work since `based_on`.
-    pub async fn decide(&self, table: &Table, based_on: &State, commit: Commit) -> Result<()> {
+    pub async fn commit(&self, table: &Table, based_on: &TableState, commit: Commit) -> Result<()> {
         self.is_proposed.store(true, Ordering::Relaxed);
         let instant = self.instant;
-        let propose = |state: &State| {
+        let propose = |state: &TableState| {
             if state.aborted.contains(&instant) {
                 return Err(Error::conflict(format!("another writer rolled back instant {instant}")));
             }
@@ -61,7 +61,7 @@ impl Attempt {
             let completed = state.latest.max(instant).next(table.env().clock.now_ms());
             Ok(Some(Change::Commit(Arc::new(Commit { instant, completed, ..commit.clone() }))))
         };
-        table.decide(propose).await.map(drop)
+        table.append(propose).await.map(drop)
     }
 
     /// Removes the attempt, unless the ledger says that it committed after all.

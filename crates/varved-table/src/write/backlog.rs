@@ -8,9 +8,9 @@ use varved_core::{DeadLetter, Error, Result};
 
 use super::{Committed, Writer, snapshots};
 use crate::hudi::timeline::Action;
-use crate::ledger::{Commit, Cursor, Seen};
+use crate::ledger::{Commit, Seen, SourceState};
 use crate::table::layout;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 /// The ledger holds the updates that await a delete, so only this many do.
 const MOST_AWAITING: usize = 10_000;
@@ -30,7 +30,7 @@ pub fn awaits_end_of_topic(seen: &Seen) -> bool {
 impl Writer {
     /// Judges what is open. `drained` is what the table had seen when every partition was last found at its end.
     pub async fn review(&mut self, drained: Option<&Seen>, done: &mut Committed) -> Result<()> {
-        let seen = self.table.state().cursor.seen();
+        let seen = self.table.state().source.seen();
         let ended = |seen: &Seen| seen.snapshots.as_ref().and_then(|snapshots| snapshots.ended.clone());
         let is_snapshot_read = snapshots::unsettled(&seen).is_some()
             && (snapshots::is_in_doubt(&seen)
@@ -44,12 +44,12 @@ impl Writer {
             return Ok(());
         }
         if !overdue.is_empty() {
-            let state = self.settle().await?;
+            let state = self.acquire().await?;
             self.refuse_awaiting(&state, &overdue, done).await?;
         }
         let mut settled = Ok(0);
         if is_snapshot_read {
-            let state = self.settle().await?;
+            let state = self.acquire().await?;
             // The setting cannot say that each snapshot is of all shards, and the rows of the others would be deleted.
             let answer = state
                 .settings
@@ -57,15 +57,15 @@ impl Writer {
                 .filter(|&answer| answer != Snapshots::Whole || !snapshots::mixes_shards(&state));
             settled = self.settle_snapshot(&state, answer).await;
         }
-        self.turn.end(&self.table).await?;
+        self.lease.end(&self.table).await?;
         settled.map(drop)
     }
 
     /// Makes dead letters of updates that had no document, since no delete has come to explain them.
-    async fn refuse_awaiting(&mut self, state: &State, keys: &[u64], done: &mut Committed) -> Result<()> {
+    async fn refuse_awaiting(&mut self, state: &TableState, keys: &[u64], done: &mut Committed) -> Result<()> {
         let reason =
             "it writes a row, but its `after` is null; the connector needs `capture.mode=change_streams_update_full`";
-        let mut seen = Seen::clone(&state.cursor.seen());
+        let mut seen = Seen::clone(&state.source.seen());
         let records = keys.iter().filter_map(|key| seen.awaiting.remove(key));
         let refuse = |(partition, offset)| {
             Event::new(partition, offset, Op::Refused).letter(&state.settings.topic, reason.into())
@@ -76,16 +76,16 @@ impl Writer {
         let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
         let path = attempt.path(layout::dead_letters(attempt.instant, 0));
         let dead_letters = self.table.write_dead_letters(&letters, attempt.instant, path).await?;
-        let cursor = Cursor { seen: Some(Arc::new(seen)), ..state.cursor.clone() };
-        self.decide(state, Commit { cursor, dead_letters, ..Commit::default() }).await?;
+        let source_state = SourceState { seen: Some(Arc::new(seen)), ..state.source.clone() };
+        self.commit(state, Commit { source: source_state, dead_letters, ..Commit::default() }).await?;
         done.add_dead_letters(&letters);
         Ok(())
     }
 
     /// Records an answer, and acts on it. Returns how many rows a snapshot lacked.
     pub async fn answer(&mut self, answer: Answer) -> Result<u64> {
-        let state = self.settle().await?;
-        let seen = state.cursor.seen();
+        let state = self.acquire().await?;
+        let seen = state.source.seen();
         match answer {
             Answer::Snapshot(answer) if snapshots::is_in_doubt(&seen) => {
                 self.settle_snapshot(&state, Some(answer)).await
@@ -98,15 +98,16 @@ impl Writer {
             }
             Answer::LargeNulls(answer) => {
                 let seen = Seen { large_nulls: Some(answer), ..super::observe::seen_by(&state) };
-                self.commit_cursor(&state, Cursor { seen: Some(Arc::new(seen)), ..state.cursor.clone() }).await?;
+                self.commit_source_state(&state, SourceState { seen: Some(Arc::new(seen)), ..state.source.clone() })
+                    .await?;
                 Ok(0)
             }
         }
     }
 
     /// Makes a commit that changes no row.
-    pub(super) async fn commit_cursor(&mut self, state: &State, cursor: Cursor) -> Result<()> {
+    pub(super) async fn commit_source_state(&mut self, state: &TableState, source_state: SourceState) -> Result<()> {
         self.begin(state, Action::of_writes(&state.settings)).await?;
-        self.decide(state, Commit { cursor, ..Commit::default() }).await
+        self.commit(state, Commit { source: source_state, ..Commit::default() }).await
     }
 }

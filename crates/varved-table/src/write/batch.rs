@@ -7,7 +7,7 @@ use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::interleave;
 use foldhash::{HashMap, HashSet};
-use varved_core::changes::{Changes, Event, Note, Op, batch_bytes, write_seqno};
+use varved_core::changes::{ChangeBatch, Event, Note, Op, batch_bytes, write_seqno};
 use varved_core::key::{self, KeyCodec, Sortable};
 use varved_core::position::Position;
 use varved_core::schema::{Schema, arrow_schema, conform, meta};
@@ -34,7 +34,7 @@ pub fn source_of(fills: &Fills, at: At, column: usize) -> At {
 pub struct Batch {
     pub schema: Arc<Schema>,
     /// The records, and after them the rows that they imply or that were looked up.
-    parts: Vec<Changes>,
+    parts: Vec<ChangeBatch>,
     record_parts: usize,
     /// The parts that hold the delete of a key that an update gave up.
     former_key_parts: HashSet<u32>,
@@ -45,7 +45,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(schema: Arc<Schema>, parts: Vec<Changes>) -> Self {
+    pub fn new(schema: Arc<Schema>, parts: Vec<ChangeBatch>) -> Self {
         Self {
             schema,
             record_parts: parts.len(),
@@ -88,12 +88,12 @@ impl Batch {
         let event =
             Event { gives_up_key: true, ..Event::new(part.events[at].partition, part.events[at].offset, Op::Delete) };
         let row = conform(row, &arrow_schema(&self.schema.columns)).ok()?;
-        let delete = Changes::new(self.schema.clone(), true, vec![event], row, part.positions.slice(at, 1)).ok()?;
+        let delete = ChangeBatch::new(self.schema.clone(), true, vec![event], row, part.positions.slice(at, 1)).ok()?;
         delete.key_hash(0)?;
         self.add_stored(delete).next()
     }
 
-    pub fn record_parts(&self) -> &[Changes] {
+    pub fn record_parts(&self) -> &[ChangeBatch] {
         &self.parts[..self.record_parts]
     }
 
@@ -113,7 +113,7 @@ impl Batch {
     }
 
     /// Adds stored rows, and returns their places.
-    pub fn add_stored(&mut self, stored: Changes) -> impl Iterator<Item = At> + use<> {
+    pub fn add_stored(&mut self, stored: ChangeBatch) -> impl Iterator<Item = At> + use<> {
         let rows = stored.len();
         self.parts.push(stored);
         places(self.parts.len() - 1, rows)
@@ -137,7 +137,7 @@ impl Batch {
         (at.part as usize) < self.record_parts
     }
 
-    pub fn locate(&self, at: At) -> (&Changes, usize) {
+    pub fn locate(&self, at: At) -> (&ChangeBatch, usize) {
         (&self.parts[at.part as usize], at.row as usize)
     }
 
@@ -184,9 +184,9 @@ impl Batch {
 
     /// About what one row takes in memory. With fills, it is nearer to what the stored rows take.
     pub fn row_bytes(&self) -> usize {
-        let mean = |parts: &[Changes]| {
+        let mean = |parts: &[ChangeBatch]| {
             parts.iter().map(|part| batch_bytes(&part.rows)).sum::<usize>()
-                / parts.iter().map(Changes::len).sum::<usize>().max(1)
+                / parts.iter().map(ChangeBatch::len).sum::<usize>().max(1)
         };
         let (records, stored) = self.parts.split_at(self.record_parts);
         mean(records).max(mean(stored)).max(1)
@@ -195,7 +195,7 @@ impl Batch {
     /// Builds stored rows. Of each pair, the first gives the offset and position, and the second the values.
     pub fn gather(&self, rows: &[(At, At)], instant: Instant, partition: &str, file_name: &str) -> Result<Keyed> {
         let pair = |at: At| (at.part as usize, at.row as usize);
-        let take = |of: &dyn Fn(&Changes) -> &dyn Array, places: &[(usize, usize)]| {
+        let take = |of: &dyn Fn(&ChangeBatch) -> &dyn Array, places: &[(usize, usize)]| {
             interleave(&self.parts.iter().map(of).collect::<Vec<_>>(), places)
         };
         let records: Vec<(usize, usize)> = rows.iter().map(|&(record, _)| pair(record)).collect();

@@ -2,11 +2,11 @@
 //!
 //! Settings and columns each change at their own time, so there are three checks:
 //!
-//! - [`State::settings_after`], when a config brings new settings to stored columns;
+//! - [`TableState::settings_after`], when a config brings new settings to stored columns;
 //! - [`check_settings`], when the columns are first known, and whenever they grow;
 //! - [`check_records`], for the source's own columns, which include those that are never stored.
 
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::config::{OnBadRecord, Rollup, Settings, is_near_miss, listed, nearest};
 use varved_core::schema::decimal::MAX_PRECISION;
 use varved_core::schema::lineage::Alias;
@@ -14,9 +14,9 @@ use varved_core::schema::partition::Transform;
 use varved_core::schema::{Kind, ROLLUP_COLUMN, Schema};
 use varved_core::{Error, Result};
 
-use crate::table::state::State;
+use crate::table::state::TableState;
 
-impl State {
+impl TableState {
     /// What the table stores for a config's settings, if it can go on with them.
     pub fn settings_after(&self, configured: &Settings) -> Result<Settings> {
         let stored = (self.own_entry > 0).then_some(&*self.settings);
@@ -29,7 +29,7 @@ impl State {
     }
 
     /// Whether a table with these settings could take its next records, as far as the names in the settings go.
-    pub fn check_next_records(&self, settings: &Settings, records: &Changes) -> Result<()> {
+    pub fn check_next_records(&self, settings: &Settings, records: &ChangeBatch) -> Result<()> {
         if !self.schema.is_defined() {
             check_settings(settings, &self.schema, &records.schema, &records.excluded)?;
         }
@@ -101,7 +101,7 @@ pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded:
 }
 
 /// Whether these records would put a private column in the clear, or lack one that `raw` names. `table` has the columns so far.
-pub fn check_records(settings: &Settings, table: &Schema, records: &Changes) -> Result<()> {
+pub fn check_records(settings: &Settings, table: &Schema, records: &ChangeBatch) -> Result<()> {
     if !records.has_row_shape || (!settings.has_private_columns() && settings.raw.is_empty()) {
         return Ok(());
     }

@@ -18,14 +18,19 @@ use super::batch::{At, Batch};
 use crate::index;
 use crate::ledger::{Counted, DataFile};
 use crate::storage::Upload;
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{Table, layout};
 
 /// The sorted fingerprints of one commit.
 pub type Fingerprints = Arc<Vec<u64>>;
 
 /// The fingerprints of the commits that reach as far as the earliest of these records.
-pub async fn load(table: &Table, state: &State, chronology: &Chronology, batch: &Batch) -> Result<Vec<Fingerprints>> {
+pub async fn load(
+    table: &Table,
+    state: &TableState,
+    chronology: &Chronology,
+    batch: &Batch,
+) -> Result<Vec<Fingerprints>> {
     if state.counted.is_empty() {
         return Ok(Vec::new());
     }
@@ -44,7 +49,7 @@ fn extreme<'a>(chronology: &Chronology, positions: impl Iterator<Item = &'a str>
     positions.map(Position::parse).reduce(further).map(|position| position.text)
 }
 
-async fn fingerprints_in(table: &Table, state: &State, file: &DataFile) -> Result<Fingerprints> {
+async fn fingerprints_in(table: &Table, state: &TableState, file: &DataFile) -> Result<Fingerprints> {
     let name = format!("{}/{}", state.id, file.path());
     if let Some(cached) = table.env().memory.cache.get(&name) {
         return Ok(cached);

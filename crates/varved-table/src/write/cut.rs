@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use varved_core::changes::{Changes, Event, Op};
+use varved_core::changes::{ChangeBatch, Event, Op};
 use varved_core::config::OnBadRecord;
 use varved_core::error::Remedy;
 use varved_core::schema::{Growth, Schema};
@@ -12,7 +12,7 @@ use varved_core::{DeadLetter, Error, Result};
 
 use super::check::{check_records, check_settings};
 use crate::evolution::{Adapter, Follower, Span};
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 /// What one run takes for each of the table's columns, and what one of its rows takes for a column that it lacks.
 const ARRAY_BYTES: usize = 24;
@@ -20,7 +20,7 @@ const NULL_BYTES: usize = 8;
 
 pub struct Cut {
     /// Under the table's names and keys.
-    pub parts: Vec<Changes>,
+    pub parts: Vec<ChangeBatch>,
     pub schema: Arc<Schema>,
     /// The position of the newest record whose shape the schema has followed.
     pub schema_position: Option<String>,
@@ -46,12 +46,12 @@ pub fn stopped_by(letter: &DeadLetter) -> Error {
 }
 
 impl Cut {
-    fn empty(state: &State) -> Self {
-        let seen = state.cursor.seen();
+    fn empty(state: &TableState) -> Self {
+        let seen = state.source.seen();
         Self {
             parts: Vec::new(),
             schema: state.schema.clone(),
-            schema_position: state.cursor.schema_position.clone(),
+            schema_position: state.source.schema_position.clone(),
             is_truncate: false,
             is_whole: false,
             rows: 0,
@@ -63,11 +63,11 @@ impl Cut {
     }
 
     /// The longest start of the changes that one commit can take. The old rows that it reads must fit `memory_bytes`.
-    pub fn of(state: &State, pending: &[Changes], max_records: usize, memory_bytes: usize) -> Result<Self> {
+    pub fn of(state: &TableState, pending: &[ChangeBatch], max_records: usize, memory_bytes: usize) -> Result<Self> {
         let mut cut = Self::empty(state);
         let mut lookups_left = (memory_bytes / stored_row_bytes(state)).max(1);
         let mut records_left = max_records;
-        let looks_up_all = state.settings.reads_stored_rows() || !state.cursor.settles_at.is_empty();
+        let looks_up_all = state.settings.reads_stored_rows() || !state.source.settles_at.is_empty();
         let stops = state.settings.on_bad_record == OnBadRecord::Stop;
         for part in pending {
             if records_left == 0 || cut.padding_bytes() > memory_bytes {
@@ -105,7 +105,7 @@ impl Cut {
     }
 
     /// All of the changes, among which there is no truncate.
-    pub fn whole(state: &State, records: &[Changes]) -> Result<Self> {
+    pub fn whole(state: &TableState, records: &[ChangeBatch]) -> Result<Self> {
         let mut cut = Self::empty(state);
         for part in records {
             cut.note_source_tables(part);
@@ -116,14 +116,14 @@ impl Cut {
     }
 
     /// Notes whether the topic has the records of several source tables.
-    fn note_source_tables(&mut self, part: &Changes) {
+    fn note_source_tables(&mut self, part: &ChangeBatch) {
         for table in part.events.iter().map(|event| event.source_table).filter(|&table| table != 0) {
             self.is_routed |= *self.source_table.get_or_insert(table) != table;
         }
     }
 
     /// The schema and its position after one more part.
-    fn step_for(&self, state: &State, part: &Changes) -> Result<Step> {
+    fn step_for(&self, state: &TableState, part: &ChangeBatch) -> Result<Step> {
         let mut step = Step { schema: self.schema.clone(), position: self.schema_position.clone() };
         if !part.schema.is_defined() || !(part.has_row_shape || self.schema.is_defined()) {
             return Ok(step);
@@ -147,7 +147,7 @@ impl Cut {
     }
 
     /// `None` if the schema stays as it is.
-    fn grown_by(&self, state: &State, part: &Changes, span: &Span) -> Result<Option<Schema>> {
+    fn grown_by(&self, state: &TableState, part: &ChangeBatch, span: &Span) -> Result<Option<Schema>> {
         let settings = &state.settings;
         check_records(settings, &self.schema, part)?;
         let mut follower = Follower::new(settings, &self.schema, self.schema_position.as_deref(), span);
@@ -173,7 +173,7 @@ impl Cut {
             && self.schema.growth_to(grown) == Growth::Rewrite
     }
 
-    fn push(&mut self, part: Changes, step: Step) {
+    fn push(&mut self, part: ChangeBatch, step: Step) {
         self.sent_cells += part.len() * part.schema.columns.len();
         self.rows += part.len();
         self.parts.push(part);
@@ -187,7 +187,7 @@ impl Cut {
         self.parts.len() * columns * ARRAY_BYTES + (self.rows * columns).saturating_sub(self.sent_cells) * NULL_BYTES
     }
 
-    fn adapted(mut self, state: &State) -> Result<Self> {
+    fn adapted(mut self, state: &TableState) -> Result<Self> {
         let adapter = Adapter::new(&self.schema, &state.settings.topic);
         for part in &mut self.parts {
             adapter.adapt(part, self.is_routed)?;
@@ -203,7 +203,7 @@ struct Step {
 }
 
 /// About what one stored row takes in memory.
-pub fn stored_row_bytes(state: &State) -> usize {
+pub fn stored_row_bytes(state: &TableState) -> usize {
     const COMPRESSION: u64 = 3;
     let (mut bytes, mut rows) = (0, 1);
     for file in state.slices.values().flat_map(|slice| slice.files()) {

@@ -8,7 +8,7 @@ use varved_core::{Instant, Result};
 
 use super::attempt::Attempt;
 use super::batch::At;
-use super::resolve::Resolved;
+use super::deduplicate::Deduplicated;
 use super::route::{Route, Routes};
 use crate::hudi::log::MAX_BLOCK_ROWS;
 use crate::hudi::paths;
@@ -16,7 +16,7 @@ use crate::index;
 use crate::ledger::{Commit, GroupFile};
 use crate::rows::{FileWriter, Reader, Written};
 use crate::storage::PARALLEL_REQUESTS;
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{Table, layout};
 
 /// The rows that one job gathers and encodes.
@@ -24,25 +24,25 @@ const GATHER_BYTES: usize = 512 << 10;
 
 struct Files<'a> {
     table: &'a Table,
-    state: &'a State,
+    state: &'a TableState,
     attempt: &'a Attempt,
-    resolved: &'a Arc<Resolved>,
+    deduplicated: &'a Arc<Deduplicated>,
     gather_rows: usize,
 }
 
 pub async fn write(
     table: &Table,
-    state: &State,
+    state: &TableState,
     attempt: &Attempt,
-    resolved: &Arc<Resolved>,
+    deduplicated: &Arc<Deduplicated>,
     routes: &Routes,
     commit: &mut Commit,
 ) -> Result<()> {
-    let gather_rows = (GATHER_BYTES / resolved.batch.row_bytes()).clamp(1, MAX_BLOCK_ROWS);
-    let files = Files { table, state, attempt, resolved, gather_rows };
+    let gather_rows = (GATHER_BYTES / deduplicated.batch.row_bytes()).clamp(1, MAX_BLOCK_ROWS);
+    let files = Files { table, state, attempt, deduplicated, gather_rows };
     let deletes: Vec<(At, At)> =
-        resolved.winners.iter().filter(|&&at| !resolved.is_upsert(at)).map(|&at| (at, at)).collect();
-    commit.upserts = (resolved.winners.len() - deletes.len()) as u64;
+        deduplicated.winners.iter().filter(|&&at| !deduplicated.is_upsert(at)).map(|&at| (at, at)).collect();
+    commit.upserts = (deduplicated.winners.len() - deletes.len()) as u64;
     commit.owners = routes.owners.clone();
 
     let groups =
@@ -50,9 +50,9 @@ pub async fn write(
     let (groups, deletes, kept, dead_letters, ()) = future::try_join5(
         groups.try_collect::<Vec<Written>>(),
         files.own_log(layout::deletes(attempt.instant, 0), deletes),
-        files.own_log(layout::kept_rows(attempt.instant, 0), resolved.kept.clone()),
+        files.own_log(layout::kept_rows(attempt.instant, 0), deduplicated.kept.clone()),
         table.write_dead_letters(
-            &resolved.dead_letters,
+            &deduplicated.dead_letters,
             attempt.instant,
             attempt.path(layout::dead_letters(attempt.instant, 0)),
         ),
@@ -92,8 +92,8 @@ pub async fn write(
 
 impl Files<'_> {
     async fn group(&self, route: &Route) -> Result<Written> {
-        let (batch, instant) = (&self.resolved.batch, self.attempt.instant);
-        let winner = |place: &u32| self.resolved.winners[*place as usize];
+        let (batch, instant) = (&self.deduplicated.batch, self.attempt.instant);
+        let winner = |place: &u32| self.deduplicated.winners[*place as usize];
         let rows: Vec<(At, At)> = route.upserts.iter().map(winner).map(|at| (at, at)).collect();
         if route.slice.is_none() || self.state.settings.is_copy_on_write() {
             return self.base(route, rows).await;
@@ -110,18 +110,18 @@ impl Files<'_> {
 
     /// A new group's first file, or on a Copy-on-Write table any group's next.
     async fn base(&self, route: &Route, rows: Vec<(At, At)>) -> Result<Written> {
-        let (batch, instant) = (&self.resolved.batch, self.attempt.instant);
+        let (batch, instant) = (&self.deduplicated.batch, self.attempt.instant);
         let path = self.attempt.path(paths::base_file(&route.partition, &route.id, instant));
         let mut writer = FileWriter::base(self.table, &batch.schema, instant, path);
         let mut written = match &route.slice {
             None => self.fill(writer, rows, "", "").await?,
             Some(slice) => {
                 let _memory = self.table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
-                let deletes = route.deletes.iter().map(|&place| self.resolved.keys.sort_keys.value(place as usize));
-                let (resolved, cpu) = (self.resolved.clone(), self.table.env().cpu);
+                let deletes = route.deletes.iter().map(|&place| self.deduplicated.keys.sort_keys.value(place as usize));
+                let (deduplicated, cpu) = (self.deduplicated.clone(), self.table.env().cpu);
                 let gather = move |rows: Vec<(At, At)>| {
-                    let resolved = resolved.clone();
-                    cpu.run(move || resolved.batch.gather(&rows, instant, "", ""))
+                    let deduplicated = deduplicated.clone();
+                    cpu.run(move || deduplicated.batch.gather(&rows, instant, "", ""))
                 };
                 let upserts = stream::iter(rows).chunks(self.gather_rows).then(gather).boxed();
                 let (reader, files) = (Reader::new(self.table, &batch.schema)?, slice.files().cloned().collect());
@@ -143,8 +143,12 @@ impl Files<'_> {
         if rows.is_empty() {
             return Ok(None);
         }
-        let writer =
-            FileWriter::log(self.table, &self.resolved.batch.schema, self.attempt.instant, self.attempt.path(path))?;
+        let writer = FileWriter::log(
+            self.table,
+            &self.deduplicated.batch.schema,
+            self.attempt.instant,
+            self.attempt.path(path),
+        )?;
         self.fill(writer, rows, "", "").await.map(Some)
     }
 
@@ -156,9 +160,9 @@ impl Files<'_> {
         file_name: &str,
     ) -> Result<Written> {
         for rows in rows.chunks(self.gather_rows) {
-            let (resolved, rows, instant) = (self.resolved.clone(), rows.to_vec(), self.attempt.instant);
+            let (deduplicated, rows, instant) = (self.deduplicated.clone(), rows.to_vec(), self.attempt.instant);
             let (partition, file_name) = (partition.to_string(), file_name.to_string());
-            writer.write(move || resolved.batch.gather(&rows, instant, &partition, &file_name)).await?;
+            writer.write(move || deduplicated.batch.gather(&rows, instant, &partition, &file_name)).await?;
         }
         writer.finish().await
     }

@@ -11,11 +11,11 @@ use super::attempt::Attempt;
 use crate::hudi::timeline::Action;
 use crate::rows::Reader;
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 impl Replacement {
     /// `state` has the settings, the schema, the offsets and the last time that the table starts with.
-    pub async fn first(table: &Table, state: State) -> Result<Self> {
+    pub async fn first(table: &Table, state: TableState) -> Result<Self> {
         let (state, reader) = (Arc::new(state.clone()), Reader::new(table, &state.schema)?);
         let attempt = Arc::new(Attempt::new(table.claim_instant(&state).await?, Action::ReplaceCommit));
         attempt.mark_pending(table).await?;
@@ -30,7 +30,7 @@ impl Replacement {
     pub async fn decide_first(mut self) -> Result<()> {
         self.commit.upserts = self.commit.files.iter().map(|written| written.file.rows).sum();
         let (table, attempt, based_on) = (self.reader.table.clone(), self.attempt.clone(), self.based_on.clone());
-        attempt.decide(&table, &based_on, self.finish().await?).await
+        attempt.commit(&table, &based_on, self.finish().await?).await
     }
 
     /// Deletes all that it wrote.

@@ -16,7 +16,7 @@ use varved_core::schema::Column;
 
 use super::batch::{At, Batch};
 use crate::rows::{KeySet, Reader};
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 /// The values of a row's Kafka key columns, as bytes.
 type Identity = Vec<u8>;
@@ -30,7 +30,7 @@ fn identity_of(columns: &[Column], rows: &RecordBatch, row: usize) -> Option<Ide
 }
 
 /// The columns that tell the source's rows apart, if an update of the batch does not say what its row was.
-fn identity_columns(state: &State, batch: &Batch) -> Option<Vec<Column>> {
+fn identity_columns(state: &TableState, batch: &Batch) -> Option<Vec<Column>> {
     let mut blind_updates =
         batch.record_parts().iter().flat_map(|part| &part.events).filter(|event| event.lacks_old_row);
     let names = blind_updates.find_map(|event| match &event.note.as_ref()?.key_doubt {
@@ -49,7 +49,7 @@ fn key_of(key: &[String], rows: &RecordBatch, row: usize) -> Result<RecordBatch>
 }
 
 /// Gives each update that has changed its row's key the delete of the former key.
-pub async fn find(reader: &Reader, state: &State, batch: &mut Batch) -> Result<()> {
+pub async fn find(reader: &Reader, state: &TableState, batch: &mut Batch) -> Result<()> {
     // Without other keys there is nothing to find, and an ordinary batch is not even walked.
     let Some(columns) = (!state.settings.key.is_empty()).then(|| identity_columns(state, batch)).flatten() else {
         return Ok(());

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::{DataType, Int32Type};
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::config::Settings;
 use varved_core::position::Position;
 use varved_core::schema::{Kind, Schema};
@@ -21,7 +21,7 @@ use crate::ledger::Seen;
 const TOAST_BYTES: usize = 2000;
 
 /// Notes the columns in which these changes have a large value or a placeholder.
-pub fn observe(seen: &mut Seen, part: &Changes) {
+pub fn observe(seen: &mut Seen, part: &ChangeBatch) {
     let is_of_other_source =
         (0..part.len()).find_map(|row| part.position(row)).is_some_and(|text| !Position::parse(text).is_lsn());
     if is_of_other_source {

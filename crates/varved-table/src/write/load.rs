@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
 use super::cut::{Cut, stored_row_bytes};
-use super::resolve::Rules;
+use super::deduplicate::Rules;
 use super::{Committed, Writer};
 use crate::ledger::Derivation;
 use crate::table::{Table, Transaction};
@@ -24,7 +24,7 @@ impl BatchTransaction {
     pub async fn finish(mut self, written: Result<()>) -> Result<()> {
         if let Err(error) = written {
             // Any later writer clears up what these cannot.
-            if let Err(cause) = self.writer.step_back().await.and(self.transaction.abort().await) {
+            if let Err(cause) = self.writer.release().await.and(self.transaction.abort().await) {
                 tracing::debug!("{cause}");
             }
             return Err(error);
@@ -50,27 +50,27 @@ impl Table {
 
 impl Writer {
     /// Other writers of the table wait for its end. A table that has no columns yet gets those of `first_rows`.
-    pub async fn begin_transaction(&mut self, first_rows: &[Changes]) -> Result<BatchTransaction> {
+    pub async fn begin_transaction(&mut self, first_rows: &[ChangeBatch]) -> Result<BatchTransaction> {
         // Spark would take a killed transaction's files as committed, were they older than the table's first commit.
         while !self.table.state().schema.is_defined() {
             let defined = self.define_for(first_rows).await;
-            self.conclude(defined).await.transpose()?;
+            self.finish_or_retry(defined).await.transpose()?;
         }
-        self.step_back().await?;
+        self.release().await?;
         let mut transaction = Transaction::default();
         let staged = transaction.join(&self.table, true).await?;
         Ok(BatchTransaction { transaction, writer: Self::for_batches(&staged) })
     }
 
-    async fn define_for(&mut self, rows: &[Changes]) -> Result<()> {
-        let state = self.settle().await?;
+    async fn define_for(&mut self, rows: &[ChangeBatch]) -> Result<()> {
+        let state = self.acquire().await?;
         self.reshape(&state, &Cut::whole(&state, rows)?).await.map(drop)
     }
 
     /// After a failure it may be called again with the same rows, and they are still committed once.
-    pub async fn load(&mut self, rows: &[Changes]) -> Result<()> {
+    pub async fn load(&mut self, rows: &[ChangeBatch]) -> Result<()> {
         loop {
-            let state = self.settle().await?;
+            let state = self.acquire().await?;
             if self.doubtful_load.take().is_some_and(|attempt| attempt.has_committed()) {
                 return Ok(());
             }
@@ -90,12 +90,12 @@ impl Writer {
 
     /// Takes columns out of a derived table, and out of its files, so that their names are free again.
     pub async fn shrink_to(&mut self, schema: Schema) -> Result<()> {
-        let state = self.settle().await?;
+        let state = self.acquire().await?;
         if schema == *state.schema {
             return Ok(());
         }
         let mut replacement = self.begin_replacement(&state, &Arc::new(schema)).await?;
-        replacement.commit.cursor.derived = None;
+        replacement.commit.source.derived = None;
         replacement.rewrite_all().await?;
         self.replace(replacement).await
     }
@@ -103,7 +103,7 @@ impl Writer {
     /// Gives a derived table a grown schema.
     pub async fn grow_to(&mut self, schema: &Arc<Schema>) -> Result<()> {
         loop {
-            let state = self.settle().await?;
+            let state = self.acquire().await?;
             let grown = Arc::new(state.schema.grown_to(schema, false)?);
             if grown == state.schema {
                 return Ok(());
@@ -117,8 +117,8 @@ impl Writer {
     }
 
     /// Commits a derived table's changes, unless it is no longer as the commit `after` left it. Returns the new commit.
-    pub async fn derive(&mut self, rows: &[Changes], after: Instant, from: Option<Derivation>) -> Result<Instant> {
-        let (state, mut done) = (self.settle().await?, Committed::default());
+    pub async fn derive(&mut self, rows: &[ChangeBatch], after: Instant, from: Option<Derivation>) -> Result<Instant> {
+        let (state, mut done) = (self.acquire().await?, Committed::default());
         if state.last_commit != after {
             return Err(Error::conflict("another commit came first"));
         }

@@ -15,6 +15,7 @@ mod batch;
 mod check;
 mod counted;
 mod cut;
+mod deduplicate;
 mod epochs;
 mod files;
 mod first;
@@ -28,12 +29,11 @@ mod progress;
 mod refusals;
 mod remove;
 mod replace;
-mod resolve;
 mod rewrite;
 mod rollup;
 mod route;
+mod row_merger;
 mod scene;
-mod sequence;
 mod sightings;
 mod snapshots;
 mod survey;
@@ -44,7 +44,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use varved_core::changes::Changes;
+use varved_core::changes::ChangeBatch;
 use varved_core::config::OnBadRecord;
 use varved_core::env::Backoff;
 use varved_core::position::Chronology;
@@ -53,22 +53,22 @@ use varved_core::{DeadLetter, Error, Instant, Result};
 
 use crate::hudi::timeline::Action;
 use crate::index;
-use crate::ledger::{Commit, Cursor, DataFile, Seen};
+use crate::ledger::{Commit, DataFile, Seen, SourceState};
 use crate::rows::Reader;
 use crate::table::Table;
-use crate::table::state::State;
-use crate::table::turn::Turn;
+use crate::table::state::TableState;
+use crate::table::write_lease::WriteLease;
 use attempt::Attempt;
 pub use backlog::{Answer, awaits_end_of_topic};
 use batch::Batch;
 pub use check::check_settings;
 use cut::Cut;
+use deduplicate::{Beyond, Deduplicated, Rules, Stop};
 pub use epochs::Epochs;
 pub use progress::Origin;
 pub use replace::Replacement;
-use resolve::{Beyond, Resolved, Rules, Stop};
 pub use route::new_group_id;
-pub use sequence::Force;
+pub use row_merger::Force;
 use sightings::Sightings;
 
 /// Commits to one table. It holds no lock: the ledger settles any race.
@@ -81,7 +81,7 @@ pub struct Writer {
     unfinished: Option<Arc<Attempt>>,
     /// The instant of a `load` that failed, and may have committed all the same.
     doubtful_load: Option<Arc<Attempt>>,
-    turn: Turn,
+    lease: WriteLease,
     backoff: Backoff,
 }
 
@@ -126,23 +126,28 @@ impl Writer {
     ///
     /// Whatever happens, `pending` keeps what is not known to be committed, and the call can be made again. After a
     /// success that is only the partitions that wait for a record in another. `force` ends such waits.
-    pub async fn commit(&mut self, pending: &mut Vec<Changes>, force: Force, done: &mut Committed) -> Result<()> {
+    pub async fn write(&mut self, pending: &mut Vec<ChangeBatch>, force: Force, done: &mut Committed) -> Result<()> {
         self.commit_ready(pending, Force::No, done).await?;
         if force != Force::No && !pending.is_empty() {
             self.commit_ready(pending, force, done).await?;
         }
-        self.turn.end(&self.table).await
+        self.lease.end(&self.table).await
     }
 
-    async fn commit_ready(&mut self, pending: &mut Vec<Changes>, mut force: Force, done: &mut Committed) -> Result<()> {
+    async fn commit_ready(
+        &mut self,
+        pending: &mut Vec<ChangeBatch>,
+        mut force: Force,
+        done: &mut Committed,
+    ) -> Result<()> {
         let mut waiting: BTreeSet<i32> = BTreeSet::new();
         let mut stops_after = None;
         loop {
-            let state = self.settle().await?;
+            let state = self.acquire().await?;
             if self.is_overtaken_by_seek() {
                 return Err(Error::conflict("the table or its offsets were moved"));
             }
-            progress::drop_stored(pending, &state.cursor.offsets)?;
+            progress::drop_stored(pending, &state.source.offsets)?;
             if pending.iter().flat_map(|part| &part.events).all(|event| waiting.contains(&event.partition)) {
                 return Ok(());
             }
@@ -176,17 +181,17 @@ impl Writer {
             waiting.extend(&held);
             progress::move_to_back(pending, &held)?;
             if is_whole {
-                progress::drop_stored(pending, &self.table.state().cursor.offsets)?;
+                progress::drop_stored(pending, &self.table.state().source.offsets)?;
                 return Ok(());
             }
         }
     }
 
     /// Commits the records of one file of dead letters in its place.
-    pub async fn replay(&mut self, records: &[Changes], letters: &DataFile) -> Result<Committed> {
+    pub async fn replay(&mut self, records: &[ChangeBatch], letters: &DataFile) -> Result<Committed> {
         let mut done = Committed::default();
         loop {
-            let state = self.settle().await?;
+            let state = self.acquire().await?;
             if !state.side.dead_letters.iter().any(|file| file.path() == letters.path()) {
                 return Ok(done);
             }
@@ -194,7 +199,8 @@ impl Writer {
             if !self.reshape(&state, &cut).await? {
                 // An earlier replay moves a letter to a newer file, so any delete in the table's history may be later.
                 let commits = self.table.commits_after(&state, Instant::EARLIEST).await?;
-                let cleaned = state.side.remembered_deletes.iter().filter(|file| file.instant <= state.floor.commit);
+                let cleaned =
+                    state.side.remembered_deletes.iter().filter(|file| file.instant <= state.retention.start.commit);
                 let deletes = cleaned.chain(commits.iter().flat_map(|commit| &commit.deletes)).cloned().collect();
                 self.commit_rows(&state, cut, Rules::Replay { path: letters.path().into(), deletes }, &mut done)
                     .await?;
@@ -203,31 +209,34 @@ impl Writer {
     }
 
     /// Makes the commit that a grown schema needs before any row in it, if it needs one.
-    async fn reshape(&mut self, state: &Arc<State>, cut: &Cut) -> Result<bool> {
+    async fn reshape(&mut self, state: &Arc<TableState>, cut: &Cut) -> Result<bool> {
         if cut.schema.is_defined() && !state.schema.is_defined() {
-            let cursor = Cursor { schema_position: cut.schema_position.clone(), ..state.cursor.clone() };
-            return self.define(state, &cut.schema, cursor).await.map(|()| true);
+            let source_state = SourceState { schema_position: cut.schema_position.clone(), ..state.source.clone() };
+            return self.define(state, &cut.schema, source_state).await.map(|()| true);
         }
         if state.schema.growth_to(&cut.schema) == Growth::InPlace {
             return Ok(false);
         }
         tracing::info!(table = state.settings.name, "rewriting the table's files, since a column's type changed");
         let mut replacement = self.begin_replacement(state, &cut.schema).await?;
-        replacement.commit.cursor.schema_position = cut.schema_position.clone();
+        replacement.commit.source.schema_position = cut.schema_position.clone();
         replacement.rewrite_all().await?;
         self.replace(replacement).await.map(|()| true)
     }
 
     /// Spark takes any file older than the first completed commit as committed, so that commit has none.
-    pub async fn define(&mut self, state: &State, schema: &Arc<Schema>, cursor: Cursor) -> Result<()> {
+    pub async fn define(&mut self, state: &TableState, schema: &Arc<Schema>, source_state: SourceState) -> Result<()> {
         self.begin(state, Action::of_writes(&state.settings)).await?;
-        self.decide(state, Commit { cursor, schema: Some(schema.clone()), defines_table: true, ..Commit::default() })
-            .await
+        self.commit(
+            state,
+            Commit { source: source_state, schema: Some(schema.clone()), defines_table: true, ..Commit::default() },
+        )
+        .await
     }
 
     async fn commit_rows(
         &mut self,
-        state: &Arc<State>,
+        state: &Arc<TableState>,
         cut: Cut,
         rules: Rules,
         done: &mut Committed,
@@ -236,50 +245,51 @@ impl Writer {
         let reader = Reader::new(&table, &cut.schema)?;
         let (is_stream, is_replay) = (matches!(rules, Rules::Stream(..)), matches!(rules, Rules::Replay { .. }));
         let batch = Batch::new(cut.schema.clone(), cut.parts);
-        let resolved = Arc::new(resolve::resolve(&reader, state, &self.origin, batch, &rules).await?);
-        let held = Outcome::Held(resolved.held_from.keys().copied().collect());
+        let deduplicated = Arc::new(deduplicate::deduplicate(&reader, state, &self.origin, batch, &rules).await?);
+        let held = Outcome::Held(deduplicated.held_from.keys().copied().collect());
         let stops_at_letters = state.settings.on_bad_record == OnBadRecord::Stop && !is_replay;
-        if let Some((records_before, error)) = first_stop(&resolved, stops_at_letters) {
+        if let Some((records_before, error)) = first_stop(&deduplicated, stops_at_letters) {
             return if is_stream && records_before > 0 { Ok(Outcome::StopsAfter(records_before)) } else { Err(error) };
         }
 
-        let mut commit = Commit { cursor: state.cursor.clone(), ..Commit::default() };
+        let mut commit = Commit { source: state.source.clone(), ..Commit::default() };
         match rules {
             Rules::Replay { path, .. } => commit.replayed.push(path),
-            Rules::Batch(derived) => commit.cursor.derived = derived,
+            Rules::Batch(derived) => commit.source.derived = derived,
             Rules::Stream(..) => {}
         }
         if is_stream {
-            (commit.cursor, commit.offsets) = self.origin.advance(state, resolved.records());
+            (commit.source, commit.offsets) = self.origin.advance(state, deduplicated.records());
             if commit.offsets.is_empty() {
                 return Ok(held);
             }
-            self.origin.remember(&mut commit.cursor, resolved.seen.clone());
-        } else if resolved.seen != Seen::default() {
-            commit.cursor.seen = Some(Arc::new(resolved.seen.clone()));
+            self.origin.remember(&mut commit.source, deduplicated.seen.clone());
+        } else if deduplicated.seen != Seen::default() {
+            commit.source.seen = Some(Arc::new(deduplicated.seen.clone()));
         }
         if is_stream || cut.schema != state.schema {
-            commit.cursor.schema_position = cut.schema_position;
+            commit.source.schema_position = cut.schema_position;
         }
         if cut.schema != state.schema {
             commit.schema = Some(cut.schema);
         }
-        let routes = route::route(&reader, state, &resolved).await?;
+        let routes = route::route(&reader, state, &deduplicated).await?;
         let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
-        files::write(&table, state, &attempt, &resolved, &routes, &mut commit).await?;
-        let chronology = resolved.seen.chronology();
-        commit.counted = counted::store(&table, &attempt, &chronology, &resolved.batch, &resolved.counted).await?;
+        files::write(&table, state, &attempt, &deduplicated, &routes, &mut commit).await?;
+        let chronology = deduplicated.seen.chronology();
+        commit.counted =
+            counted::store(&table, &attempt, &chronology, &deduplicated.batch, &deduplicated.counted).await?;
         let files = commit.data_files().count();
-        self.decide(state, commit).await?;
+        self.commit(state, commit).await?;
 
         let instant = attempt.instant;
         done.instant = instant;
-        done.add(&resolved, files, routes.probes);
-        done.refused_again.extend(resolved.dead_letters.iter().filter(|_| is_replay).cloned());
-        if is_stream && self.origin.may_scatter_keys(&resolved.seen) {
-            let (table, state, resolved) = (table.clone(), state.clone(), resolved.clone());
+        done.add(&deduplicated, files, routes.probes);
+        done.refused_again.extend(deduplicated.dead_letters.iter().filter(|_| is_replay).cloned());
+        if is_stream && self.origin.may_scatter_keys(&deduplicated.seen) {
+            let (table, state, deduplicated) = (table.clone(), state.clone(), deduplicated.clone());
             let note_keys = move || {
-                Sightings::add(&table, &state, instant, &resolved);
+                Sightings::add(&table, &state, instant, &deduplicated);
                 Ok(())
             };
             self.table.env().cpu.run(note_keys).await?;
@@ -294,10 +304,10 @@ impl Writer {
 }
 
 /// The first record at which the table stops: how many come before it, and why it stops.
-fn first_stop(resolved: &Resolved, stops_at_letters: bool) -> Option<(usize, Error)> {
-    let records_before = |stop: &Stop| resolved.batch.records().take_while(|&at| at != stop.at).count();
-    let question = resolved.stop.as_ref().map(|stop| (records_before(stop), stop.error.clone()));
-    let letter = if stops_at_letters { resolved.first_dead_letter() } else { None };
+fn first_stop(deduplicated: &Deduplicated, stops_at_letters: bool) -> Option<(usize, Error)> {
+    let records_before = |stop: &Stop| deduplicated.batch.records().take_while(|&at| at != stop.at).count();
+    let question = deduplicated.stop.as_ref().map(|stop| (records_before(stop), stop.error.clone()));
+    let letter = if stops_at_letters { deduplicated.first_dead_letter() } else { None };
     let letter = letter.map(|(records_before, letter)| (records_before, cut::stopped_by(letter)));
     question.into_iter().chain(letter).min_by_key(|(records_before, _)| *records_before)
 }
@@ -305,18 +315,18 @@ fn first_stop(resolved: &Resolved, stops_at_letters: bool) -> Option<(usize, Err
 impl Committed {
     /// The log's line and the metrics of a commit, from one place.
     pub fn report(&self, table: &Table, took: Duration) {
-        let (meter, &Self { records, files, probes, .. }) = (table.storage().meter(), self);
+        let (metrics, &Self { records, files, probes, .. }) = (table.storage().metrics(), self);
         if records == 0 {
             return;
         }
         let elapsed_ms = took.as_millis() as u64;
         tracing::debug!(table = table.state().settings.name, records, files, probes, elapsed_ms, "committed");
-        meter.records.inc_by(records as u64);
-        meter.upserts.inc_by(self.upserts);
-        meter.deletes.inc_by(self.deletes);
-        meter.dead_letters.inc_by(self.dead_letters as u64);
-        meter.probes.inc_by(probes as u64);
-        meter.time_commit(took);
+        metrics.records.inc_by(records as u64);
+        metrics.upserts.inc_by(self.upserts);
+        metrics.deletes.inc_by(self.deletes);
+        metrics.dead_letters.inc_by(self.dead_letters as u64);
+        metrics.probes.inc_by(probes as u64);
+        metrics.time_commit(took);
     }
 
     pub fn warn_of_dead_letters(&self, table: &str) {
@@ -325,15 +335,15 @@ impl Committed {
         }
     }
 
-    fn add(&mut self, resolved: &Resolved, files: usize, probes: usize) {
-        self.records += resolved.records().count();
-        let upserts = resolved.winners.iter().filter(|&&at| resolved.is_upsert(at)).count();
+    fn add(&mut self, deduplicated: &Deduplicated, files: usize, probes: usize) {
+        self.records += deduplicated.records().count();
+        let upserts = deduplicated.winners.iter().filter(|&&at| deduplicated.is_upsert(at)).count();
         self.upserts += upserts as u64;
-        self.deletes += (resolved.winners.len() - upserts) as u64;
+        self.deletes += (deduplicated.winners.len() - upserts) as u64;
         self.files += files;
         self.probes += probes;
-        self.add_dead_letters(&resolved.dead_letters);
-        self.superseded.extend(&resolved.superseded);
+        self.add_dead_letters(&deduplicated.dead_letters);
+        self.superseded.extend(&deduplicated.superseded);
     }
 
     fn add_dead_letters(&mut self, letters: &[DeadLetter]) {

@@ -3,16 +3,16 @@
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
-use varved_core::changes::{Changes, Event, NO_PARTITION, Op};
+use varved_core::changes::{ChangeBatch, Event, NO_PARTITION, Op};
 use varved_core::position::{CLOCK_SLACK_MS, Chronology, Position};
 
 use super::snapshots;
 use crate::ledger::Seen;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 /// What a table has learnt so far. Rows that it got without learning from them, as by adoption, are assumed the worst of.
-pub fn seen_by(state: &State) -> Seen {
-    if let Some(seen) = &state.cursor.seen {
+pub fn seen_by(state: &TableState) -> Seen {
+    if let Some(seen) = &state.source.seen {
         return Seen::clone(seen);
     }
     let mut seen = Seen::default();
@@ -21,7 +21,7 @@ pub fn seen_by(state: &State) -> Seen {
     }
     let nested = state.schema.columns.iter().filter(|column| column.kind.is_nested());
     seen.large_columns = nested.map(|column| column.name.clone()).collect();
-    if !state.cursor.offsets.is_empty() {
+    if !state.source.offsets.is_empty() {
         // The source wrote every stored row before the table committed it, and before any snapshot that is to come.
         seen.furthest.insert(NO_PARTITION, format!("@{}", state.last_commit.unix_ms()));
         seen.snapshots.get_or_insert_default().earliest = Some("@0".into());
@@ -30,7 +30,7 @@ pub fn seen_by(state: &State) -> Seen {
 }
 
 /// What the table has learnt after these records, which are in the order of reading.
-pub fn observe<'a>(before: &'a Seen, records: impl Iterator<Item = (&'a Changes, usize)>) -> Seen {
+pub fn observe<'a>(before: &'a Seen, records: impl Iterator<Item = (&'a ChangeBatch, usize)>) -> Seen {
     let mut seen = before.clone();
     let mut chronology = seen.chronology();
     let mut furthest: BTreeMap<i32, Position<'_>> =
@@ -108,7 +108,7 @@ fn starts_new_binlog(seen: &Seen, mark: Position<'_>, position: Position<'_>) ->
 
 /// MongoDB's connector looks an updated document up later, and sends none if it has been deleted by then. Its delete
 /// follows, so nothing is lost. But a connector that never looks documents up sends the same, and no delete.
-fn note_documents(seen: &mut Seen, part: &Changes, row: usize) {
+fn note_documents(seen: &mut Seen, part: &ChangeBatch, row: usize) {
     let event = &part.events[row];
     seen.has_whole_updates |= event.is_update;
     if event.lacks_document && !seen.has_whole_updates {

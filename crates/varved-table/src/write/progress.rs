@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use varved_core::Result;
-use varved_core::changes::{Changes, Op};
+use varved_core::changes::{ChangeBatch, Op};
 
 use super::Epochs;
-use super::resolve::Beyond;
-use crate::ledger::{Cursor, OffsetRange, Offsets, Seen};
+use super::deduplicate::Beyond;
+use crate::ledger::{OffsetRange, Offsets, Seen, SourceState};
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 /// What the source knows of the topic. Saved records know none of it.
 #[derive(Debug, Clone, Default)]
@@ -29,23 +29,25 @@ pub struct Origin {
 impl Origin {
     /// Whether an operator has moved the offsets, or the table itself, since reading began.
     pub fn is_overtaken(&self, table: &Table) -> bool {
-        table.has_moved() || table.state().cursor.seeks != self.seeks
+        table.has_moved() || table.state().source.seeks != self.seeks
     }
 
     /// The table's cursor, with what the source has learnt since.
     ///
     /// Even an empty partition gets an offset, so that records that expire in it before they are read show as a gap.
-    pub(super) fn cursor_before(&self, state: &State) -> Cursor {
-        let mut cursor = state.cursor.clone();
-        if !cursor.offsets.is_empty() && self.starts.keys().any(|partition| !cursor.offsets.contains_key(partition)) {
-            cursor.settles_at = self.ends.clone();
+    pub(super) fn source_state_before(&self, state: &TableState) -> SourceState {
+        let mut source_state = state.source.clone();
+        if !source_state.offsets.is_empty()
+            && self.starts.keys().any(|partition| !source_state.offsets.contains_key(partition))
+        {
+            source_state.settles_at = self.ends.clone();
         }
         for (&partition, &start) in &self.starts {
-            cursor.offsets.entry(partition).or_insert(start);
+            source_state.offsets.entry(partition).or_insert(start);
         }
-        cursor.topic_id = cursor.topic_id.or(self.topic_id.clone());
-        cursor.cluster_id = cursor.cluster_id.or(self.cluster_id.clone());
-        cursor
+        source_state.topic_id = source_state.topic_id.or(self.topic_id.clone());
+        source_state.cluster_id = source_state.cluster_id.or(self.cluster_id.clone());
+        source_state
     }
 
     /// Whether these offsets reach the end that a partition had when reading began. Files do not say where they end.
@@ -59,20 +61,20 @@ impl Origin {
     }
 
     /// Gives the cursor of a commit of the topic's records what the table has learnt from them.
-    pub(super) fn remember(&self, cursor: &mut Cursor, mut seen: Seen) {
+    pub(super) fn remember(&self, source_state: &mut SourceState, mut seen: Seen) {
         let has_backlog =
-            self.ends.is_empty() || self.ends.keys().any(|&partition| !self.is_read(&cursor.offsets, partition));
+            self.ends.is_empty() || self.ends.keys().any(|&partition| !self.is_read(&source_state.offsets, partition));
         seen.is_catching_up = has_backlog && self.may_scatter_keys(&seen);
-        cursor.seen = Some(Arc::new(seen));
+        source_state.seen = Some(Arc::new(seen));
     }
 
     /// The cursor after these records, and the ranges that they cover. Offsets rise, but may have gaps.
     pub(super) fn advance<'a>(
         &self,
-        state: &State,
-        records: impl Iterator<Item = (&'a Changes, usize)>,
-    ) -> (Cursor, Vec<OffsetRange>) {
-        let mut cursor = self.cursor_before(state);
+        state: &TableState,
+        records: impl Iterator<Item = (&'a ChangeBatch, usize)>,
+    ) -> (SourceState, Vec<OffsetRange>) {
+        let mut source_state = self.source_state_before(state);
         let mut spans: BTreeMap<i32, (i64, i64, Option<_>)> = BTreeMap::new();
         for (part, row) in records {
             let event = &part.events[row];
@@ -84,28 +86,28 @@ impl Origin {
         }
         let mut ranges = Vec::new();
         for (partition, (first, last, last_record)) in spans {
-            let from = cursor.offsets.insert(partition, last + 1).unwrap_or(first);
+            let from = source_state.offsets.insert(partition, last + 1).unwrap_or(first);
             ranges.push(OffsetRange { topic: state.settings.topic.clone(), partition, from, to: last + 1 });
             match self.epochs.last_record(partition, last) {
-                Some(record) => cursor.last_records.insert(partition, record),
-                None => cursor.last_records.remove(&partition),
+                Some(record) => source_state.last_records.insert(partition, record),
+                None => source_state.last_records.remove(&partition),
             };
             if let Some((part, row)) = last_record {
-                cursor.last_deletes.remove(&partition);
-                cursor.last_deletes.extend(
+                source_state.last_deletes.remove(&partition);
+                source_state.last_deletes.extend(
                     part.key_hash(row).filter(|_| part.events[row].op == Op::Delete).map(|hash| (partition, hash)),
                 );
             }
         }
-        if cursor.settles_at.iter().all(|(partition, end)| cursor.offsets.get(partition) >= Some(end)) {
-            cursor.settles_at.clear();
+        if source_state.settles_at.iter().all(|(partition, end)| source_state.offsets.get(partition) >= Some(end)) {
+            source_state.settles_at.clear();
         }
-        (cursor, ranges)
+        (source_state, ranges)
     }
 }
 
 /// Drops the records that a commit already covers, whoever made it.
-pub fn drop_stored(pending: &mut Vec<Changes>, stored: &Offsets) -> Result<()> {
+pub fn drop_stored(pending: &mut Vec<ChangeBatch>, stored: &Offsets) -> Result<()> {
     let is_new =
         |event: &varved_core::changes::Event| stored.get(&event.partition).is_none_or(|&next| event.offset >= next);
     pending.retain(|part| part.events.iter().any(is_new));
@@ -116,10 +118,10 @@ pub fn drop_stored(pending: &mut Vec<Changes>, stored: &Offsets) -> Result<()> {
 }
 
 /// Where each partition goes on after `taken`, which is a start of `pending`.
-pub fn beyond(pending: &[Changes], taken: &[Changes]) -> Beyond {
+pub fn beyond(pending: &[ChangeBatch], taken: &[ChangeBatch]) -> Beyond {
     let records = pending.iter().flat_map(|part| (0..part.len()).map(move |row| (part, row)));
     let mut firsts = Beyond::new();
-    for (part, row) in records.skip(taken.iter().map(Changes::len).sum()) {
+    for (part, row) in records.skip(taken.iter().map(ChangeBatch::len).sum()) {
         if let Some(position) = part.position(row) {
             firsts.entry(part.events[row].partition).or_insert_with(|| position.into());
         }
@@ -128,7 +130,7 @@ pub fn beyond(pending: &[Changes], taken: &[Changes]) -> Beyond {
 }
 
 /// Puts the records of some partitions after all others. Each partition keeps its own order.
-pub fn move_to_back(pending: &mut Vec<Changes>, partitions: &BTreeSet<i32>) -> Result<()> {
+pub fn move_to_back(pending: &mut Vec<ChangeBatch>, partitions: &BTreeSet<i32>) -> Result<()> {
     if partitions.is_empty() {
         return Ok(());
     }

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::ledger::DataFile;
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 /// A letter's fingerprint, partition and offset.
 type Refusal = (u64, i32, i64);
@@ -27,7 +27,7 @@ fn refusal_of(letter: &DeadLetter) -> Option<Refusal> {
     Some((fingerprint.filter(|&fingerprint| fingerprint != 0)?, letter.partition, letter.offset))
 }
 
-async fn refusals_in(table: &Table, state: &State, file: &DataFile) -> Result<Arc<Vec<Refusal>>> {
+async fn refusals_in(table: &Table, state: &TableState, file: &DataFile) -> Result<Arc<Vec<Refusal>>> {
     let cache = &table.env().memory.cache;
     let name = format!("{}/{}", state.id, file.path());
     if let Some(cached) = cache.get(&name) {
@@ -41,7 +41,12 @@ async fn refusals_in(table: &Table, state: &State, file: &DataFile) -> Result<Ar
 
 impl Refusals {
     /// The stored letters that have one of these fingerprints, apart from those of a file that is being replayed.
-    pub async fn load(table: &Table, state: &State, wanted: &HashSet<u64>, replayed: Option<&str>) -> Result<Self> {
+    pub async fn load(
+        table: &Table,
+        state: &TableState,
+        wanted: &HashSet<u64>,
+        replayed: Option<&str>,
+    ) -> Result<Self> {
         let mut found = Self::default();
         if wanted.is_empty() {
             return Ok(found);

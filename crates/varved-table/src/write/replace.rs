@@ -19,13 +19,13 @@ use crate::index;
 use crate::ledger::{Commit, DataFile, GroupFile, Owners};
 use crate::rows::{FileWriter, Keyed, KeyedStream, Reader, Shuffle};
 use crate::table::layout;
-use crate::table::state::{Slice, State};
+use crate::table::state::{Slice, TableState};
 
 pub struct Replacement {
     /// It reads rows in the schema that the table will have.
     pub reader: Reader,
     pub commit: Commit,
-    pub(super) based_on: Arc<State>,
+    pub(super) based_on: Arc<TableState>,
     pub(super) schema: Arc<Schema>,
     pub(super) attempt: Arc<Attempt>,
     /// The group that takes over each replaced one's key ranges.
@@ -34,9 +34,9 @@ pub struct Replacement {
 }
 
 impl Replacement {
-    pub(super) fn new(reader: Reader, based_on: Arc<State>, schema: Arc<Schema>, attempt: Arc<Attempt>) -> Self {
+    pub(super) fn new(reader: Reader, based_on: Arc<TableState>, schema: Arc<Schema>, attempt: Arc<Attempt>) -> Self {
         let commit = Commit {
-            cursor: based_on.cursor.clone(),
+            source: based_on.source.clone(),
             schema: (schema != based_on.schema).then(|| schema.clone()),
             replaced: Some(BTreeMap::new()),
             ..Commit::default()
@@ -45,7 +45,7 @@ impl Replacement {
     }
 
     /// One that only writes files, for a state that is on no timeline.
-    pub fn aside(reader: Reader, state: Arc<State>, instant: Instant) -> Self {
+    pub fn aside(reader: Reader, state: Arc<TableState>, instant: Instant) -> Self {
         Self::new(reader, state.clone(), state.schema.clone(), Arc::new(Attempt::new(instant, Action::ReplaceCommit)))
     }
 

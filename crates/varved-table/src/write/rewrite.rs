@@ -11,7 +11,7 @@ use crate::evolution::{Carry, questions};
 use crate::ledger::{DataFile, OffsetRange, SideFiles};
 use crate::rows::{Keyed, KeyedStream, Reader, Shuffle, next_hand};
 use crate::table::layout;
-use crate::table::state::{Slice, State};
+use crate::table::state::{Slice, TableState};
 
 impl Replacement {
     /// Writes all rows anew, in the schema that the table will have.
@@ -77,7 +77,7 @@ impl Replacement {
 
     /// Keeps what the table has learnt of its columns' large values, under the columns' new names.
     pub fn follow_names(&mut self, carry: &Carry) {
-        let Some(seen) = self.commit.cursor.seen.as_mut().map(Arc::make_mut) else { return };
+        let Some(seen) = self.commit.source.seen.as_mut().map(Arc::make_mut) else { return };
         for names in [&mut seen.large_columns, &mut seen.placeholder_columns] {
             *names = names.iter().filter_map(|name| carry.new_name(name)).map(String::from).collect();
         }
@@ -87,7 +87,7 @@ impl Replacement {
     fn forget_keys(&mut self) {
         let dead_letters = self.based_on.side.dead_letters.clone();
         self.commit.side_files = Some(SideFiles { dead_letters, ..SideFiles::default() });
-        self.commit.cursor.last_deletes.clear();
+        self.commit.source.last_deletes.clear();
         self.commit.ends_history = true;
     }
 
@@ -149,11 +149,11 @@ impl Replacement {
 }
 
 /// Empty ranges at the table's offsets. With them, every commit in which the source changed rows has its place in the topic.
-fn place_in_topic(state: &State) -> Vec<OffsetRange> {
+fn place_in_topic(state: &TableState) -> Vec<OffsetRange> {
     let topic = &state.settings.topic;
     let range =
         |(&partition, &offset): (&i32, &i64)| OffsetRange { topic: topic.clone(), partition, from: offset, to: offset };
-    state.cursor.offsets.iter().map(range).collect()
+    state.source.offsets.iter().map(range).collect()
 }
 
 /// As many of the next rows as one commit may hold, in the order of their keys. Rows of one key stay in their order.

@@ -10,7 +10,7 @@ use arrow::array::{
     ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, RecordBatch, StringArray, new_null_array,
 };
 use arrow::datatypes::Float64Type;
-use varved_core::changes::{Changes, Event, NO_PARTITION, Op};
+use varved_core::changes::{ChangeBatch, Event, NO_PARTITION, Op};
 use varved_core::config::{Rollup, Settings};
 use varved_core::key::Sortable;
 use varved_core::schema::decimal::{MAX_PRECISION, fits};
@@ -132,11 +132,17 @@ fn exact_sum(batch: &Batch, chain: &Chain, column: usize) -> Result<Option<i128>
 }
 
 /// Rows that have only these columns.
-fn rows_of(schema: &Arc<Schema>, columns: &BTreeMap<usize, ArrayRef>, rows: usize) -> Result<Changes> {
+fn rows_of(schema: &Arc<Schema>, columns: &BTreeMap<usize, ArrayRef>, rows: usize) -> Result<ChangeBatch> {
     let array = |(at, column): (usize, &Column)| {
         columns.get(&at).cloned().unwrap_or_else(|| new_null_array(&column.kind.arrow(), rows))
     };
     let arrays = schema.columns.iter().enumerate().map(array).collect();
     let (events, positions) = (vec![Event::new(NO_PARTITION, 0, Op::Upsert); rows], StringArray::new_null(rows));
-    Changes::new(schema.clone(), true, events, RecordBatch::try_new(arrow_schema(&schema.columns), arrays)?, positions)
+    ChangeBatch::new(
+        schema.clone(),
+        true,
+        events,
+        RecordBatch::try_new(arrow_schema(&schema.columns), arrays)?,
+        positions,
+    )
 }

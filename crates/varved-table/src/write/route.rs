@@ -21,11 +21,11 @@ use varved_core::env::Env;
 use varved_core::partition::Partitioner;
 use varved_core::{Error, Result};
 
-use super::resolve::Resolved;
+use super::deduplicate::Deduplicated;
 use crate::index;
 use crate::ledger::{Owners, SortKey};
 use crate::rows::{KeySet, Reader};
-use crate::table::state::{Slice, State};
+use crate::table::state::{Slice, TableState};
 
 /// Bounds the filter of a table with very narrow rows.
 pub const MAX_GROUP_ROWS: u64 = 2_000_000;
@@ -57,19 +57,21 @@ pub fn new_group_id(env: &Env) -> String {
     format!("{}-0", env.uuid())
 }
 
-pub async fn route(reader: &Reader, state: &Arc<State>, resolved: &Arc<Resolved>) -> Result<Routes> {
+pub async fn route(reader: &Reader, state: &Arc<TableState>, deduplicated: &Arc<Deduplicated>) -> Result<Routes> {
     let env = reader.table.env().clone();
-    let for_paths = resolved.clone();
+    let for_paths = deduplicated.clone();
     let existing = state.slices.values().map(|slice| slice.partition.as_str());
-    let partitioner = Partitioner::new(&state.settings, &resolved.batch.schema).keeping(existing);
+    let partitioner = Partitioner::new(&state.settings, &deduplicated.batch.schema).keeping(existing);
     let partitions = env.cpu.run(move || Ok(Partitions::of(&for_paths, partitioner)));
-    let probe =
-        |slice: Arc<Slice>| async move { Ok::<_, Error>((index::probe(reader, &slice, &resolved.keys).await?, slice)) };
+    let probe = |slice: Arc<Slice>| async move {
+        Ok::<_, Error>((index::probe(reader, &slice, &deduplicated.keys).await?, slice))
+    };
     let slices: Vec<Arc<Slice>> = state.slices.values().cloned().collect();
     let matches: Vec<_> = stream::iter(slices).map(probe).buffered(PARALLEL_PROBES).try_collect().await?;
 
-    let group_rows = (state.settings.file_group_bytes() / resolved.batch.row_bytes() as u64).clamp(1, MAX_GROUP_ROWS);
-    let (keys, partitions) = (resolved.keys.clone(), partitions.await?);
+    let group_rows =
+        (state.settings.file_group_bytes() / deduplicated.batch.row_bytes() as u64).clamp(1, MAX_GROUP_ROWS);
+    let (keys, partitions) = (deduplicated.keys.clone(), partitions.await?);
     let mut router = Router {
         env: env.clone(),
         state: state.clone(),
@@ -78,7 +80,7 @@ pub async fn route(reader: &Reader, state: &Arc<State>, resolved: &Arc<Resolved>
         routes: Routes::default(),
         places: HashMap::default(),
     };
-    let mut homes: Vec<Option<u32>> = vec![None; resolved.winners.len()];
+    let mut homes: Vec<Option<u32>> = vec![None; deduplicated.winners.len()];
     let mut contested: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
     for ((matched, probes), slice) in matches {
         router.routes.probes += probes;
@@ -100,10 +102,10 @@ pub async fn route(reader: &Reader, state: &Arc<State>, resolved: &Arc<Resolved>
     for (group, winners) in contested {
         let files =
             router.routes.groups[group as usize].slice.iter().flat_map(|slice| slice.files()).cloned().collect();
-        for found in reader.find_in(files, &Arc::new(resolved.keys.subset(winners))).await? {
-            reader.table.storage().meter().false_positives.inc_by(found.keys.len() as u64);
+        for found in reader.find_in(files, &Arc::new(deduplicated.keys.subset(winners))).await? {
+            reader.table.storage().metrics().false_positives.inc_by(found.keys.len() as u64);
             for key in found.keys.iter().flatten() {
-                homes[crate::rows::count_while(&resolved.keys.sort_keys, |other| other < key)] = Some(group);
+                homes[crate::rows::count_while(&deduplicated.keys.sort_keys, |other| other < key)] = Some(group);
             }
         }
     }
@@ -118,15 +120,15 @@ struct Partitions {
 }
 
 impl Partitions {
-    fn of(resolved: &Resolved, mut partitioner: Partitioner) -> Self {
+    fn of(deduplicated: &Deduplicated, mut partitioner: Partitioner) -> Self {
         let mut found = Self {
             numbers: HashMap::default(),
             paths: Vec::new(),
-            of_winner: Vec::with_capacity(resolved.winners.len()),
+            of_winner: Vec::with_capacity(deduplicated.winners.len()),
         };
         let mut path = String::new();
-        for &at in &resolved.winners {
-            if !resolved.is_upsert(at) {
+        for &at in &deduplicated.winners {
+            if !deduplicated.is_upsert(at) {
                 found.of_winner.push(DELETED);
                 continue;
             }
@@ -134,7 +136,7 @@ impl Partitions {
                 found.of_winner.push(0);
                 continue;
             }
-            partitioner.write(&mut path, |column| resolved.batch.cell(at, column));
+            partitioner.write(&mut path, |column| deduplicated.batch.cell(at, column));
             let number = found.numbers.get(&path).copied().unwrap_or_else(|| {
                 found.numbers.insert(path.clone(), found.paths.len() as u32);
                 found.paths.push(path.clone());
@@ -148,7 +150,7 @@ impl Partitions {
 
 struct Router {
     env: Arc<Env>,
-    state: Arc<State>,
+    state: Arc<TableState>,
     keys: Arc<KeySet>,
     /// How many rows fill a group.
     group_rows: u64,

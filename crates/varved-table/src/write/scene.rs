@@ -7,20 +7,20 @@ use varved_core::config::LargeNulls;
 use varved_core::position::{Chronology, Position};
 
 use super::batch::{At, Batch};
+use super::deduplicate::Rules;
 use super::remove::StoredAt;
-use super::resolve::Rules;
 use super::{Origin, large, observe, truncate};
-use crate::ledger::{Cursor, Seen};
+use crate::ledger::{Seen, SourceState};
 use crate::table::ErasedKeys;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 /// After a key was last found in two partitions, positions overrule a partition's order for this long.
 const SCATTERED_MS: i64 = 24 * 3600 * 1000;
 
 pub struct Scene {
-    pub state: Arc<State>,
+    pub state: Arc<TableState>,
     /// Where the table stands before the commit.
-    pub cursor: Cursor,
+    pub source_state: SourceState,
     pub seen_before: Seen,
     /// With all of the commit's records, also those that it will hold back.
     pub seen: Seen,
@@ -38,15 +38,15 @@ pub struct Scene {
 }
 
 impl Scene {
-    pub fn new(state: Arc<State>, origin: &Origin, batch: &Batch, rules: &Rules) -> Self {
-        let cursor = origin.cursor_before(&state);
+    pub fn new(state: Arc<TableState>, origin: &Origin, batch: &Batch, rules: &Rules) -> Self {
+        let source_state = origin.source_state_before(&state);
         let mut seen_before = observe::seen_by(&state);
         if state.settings.sql.is_none() {
             batch.record_parts().iter().for_each(|part| large::observe(&mut seen_before, part));
         }
         let seen = observe::observe(&seen_before, batch.records().map(|at| batch.locate(at)));
 
-        let mut offsets = cursor.offsets.clone();
+        let mut offsets = source_state.offsets.clone();
         let events =
             batch.record_parts().iter().flat_map(|part| part.events.chunk_by(|a, b| a.partition == b.partition));
         offsets.extend(events.filter_map(<[_]>::last).map(|event| (event.partition, event.offset + 1)));
@@ -61,7 +61,7 @@ impl Scene {
             is_scattered: seen.scattered_ms.is_some_and(is_recent),
             doubtful_columns: large::doubtful_columns(&seen, &state.settings, &batch.schema),
             state,
-            cursor,
+            source_state,
             seen_before,
             seen,
             partitions,
@@ -92,7 +92,7 @@ impl Scene {
     /// Whether the source made a change before a truncate that the table has already applied.
     #[inline]
     pub fn is_truncated(&self, batch: &Batch, at: At) -> bool {
-        let Some(truncate) = &self.cursor.truncate else { return false };
+        let Some(truncate) = &self.source_state.truncate else { return false };
         let event = batch.event(at);
         // A truncate is applied only while the topic has shown one source table, so it was of that one.
         let is_of_other_table = event.source_table != 0 && self.seen.source_table != Some(event.source_table);

@@ -20,10 +20,10 @@ use varved_core::changes::Event;
 use varved_core::env::lock;
 use varved_core::position::{Chronology, Position};
 
-use super::resolve::Resolved;
+use super::deduplicate::Deduplicated;
 use crate::ledger::Seen;
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 type Furthest = BTreeMap<i32, String>;
 /// Enough of a key's hash that a false match, which only costs a read, is rare.
@@ -53,23 +53,23 @@ fn short(hash: u64) -> ShortHash {
     bytes
 }
 
-fn cache_name(state: &State) -> String {
+fn cache_name(state: &TableState) -> String {
     format!("{}/sightings", state.id)
 }
 
 impl Sightings {
     /// The table's sightings, unless the cache has dropped them or they have missed a commit.
-    pub fn cached(table: &Table, state: &State) -> Option<Arc<Mutex<Self>>> {
+    pub fn cached(table: &Table, state: &TableState) -> Option<Arc<Mutex<Self>>> {
         let cached = table.env().memory.cache.get::<Mutex<Self>>(&cache_name(state));
         cached.filter(|sightings| lock(sightings).are_of(state))
     }
 
-    pub fn are_of(&self, state: &State) -> bool {
+    pub fn are_of(&self, state: &TableState) -> bool {
         self.last_commit == state.last_commit
     }
 
     /// Adds the keys of a commit that was made on top of `before`.
-    pub fn add(table: &Table, before: &State, instant: Instant, resolved: &Resolved) {
+    pub fn add(table: &Table, before: &TableState, instant: Instant, deduplicated: &Deduplicated) {
         let since = super::observe::seen_by(before).furthest;
         let fresh = || Self { older: Generation { since: since.clone(), ..Generation::default() }, ..Self::default() };
         let shared = Self::cached(table, before).unwrap_or_else(|| Arc::new(Mutex::new(fresh())));
@@ -77,11 +77,13 @@ impl Sightings {
         let most_keys = table.env().memory.batch_bytes() / COMMIT_BYTES_PER_KEY;
         if sightings.newer.partitions.is_empty() {
             sightings.newer.since = since;
-        } else if sightings.newer.partitions.len() >= most_keys || has_passed(&resolved.seen, &sightings.newer.since) {
+        } else if sightings.newer.partitions.len() >= most_keys
+            || has_passed(&deduplicated.seen, &sightings.newer.since)
+        {
             sightings.older = std::mem::replace(&mut sightings.newer, Generation { since, ..Generation::default() });
         }
-        let winners = resolved.winners.iter().map(|&at| resolved.batch.event(at).partition as u16);
-        let hashes = resolved.keys.hashes.iter().map(|&hash| short(hash));
+        let winners = deduplicated.winners.iter().map(|&at| deduplicated.batch.event(at).partition as u16);
+        let hashes = deduplicated.keys.hashes.iter().map(|&hash| short(hash));
         sightings.newer.partitions.extend(hashes.zip(winners));
         sightings.last_commit = instant;
         let slots = sightings.older.partitions.capacity() + sightings.newer.partitions.capacity();

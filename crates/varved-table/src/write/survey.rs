@@ -21,7 +21,7 @@ pub struct Survey {
     /// For each key: where its records end in `sorted`, and whether it is tangled.
     pub keys: Vec<(u32, bool)>,
     /// The records of tangled keys, in the order of reading.
-    pub tangled: Vec<At>,
+    pub needs_lookup: Vec<At>,
     /// The tangled keys, and the old keys that their records name.
     pub wanted: Arc<KeySet>,
     /// The keys whose kept rows may be needed.
@@ -46,7 +46,7 @@ impl<'a> Sorting<'a> {
     /// `repeats` are the records that a rollup has counted before.
     fn of(batch: &'a Batch, scene: &Scene, suspects: &Suspects<'_>, repeats: &HashSet<At>) -> Self {
         let mut sorting = Self { changes: Vec::with_capacity(batch.records().count()), ..Self::default() };
-        let mut last_deletes = if scene.is_replay { BTreeMap::new() } else { scene.cursor.last_deletes.clone() };
+        let mut last_deletes = if scene.is_replay { BTreeMap::new() } else { scene.source_state.last_deletes.clone() };
         for at in batch.records() {
             let event = batch.event(at);
             let (part, row) = batch.locate(at);
@@ -107,7 +107,8 @@ impl Survey {
     pub fn of(batch: &Batch, scene: &Scene, suspects: &Suspects<'_>, repeats: &HashSet<At>) -> Self {
         let Sorting { changes, refused, superseded, needy } = Sorting::of(batch, scene, suspects, repeats);
         let settings = &scene.state.settings;
-        let are_all_tangled = scene.is_replay || settings.reads_stored_rows() || !scene.cursor.settles_at.is_empty();
+        let are_all_looked_up =
+            scene.is_replay || settings.reads_stored_rows() || !scene.source_state.settles_at.is_empty();
         let key_of = |at: At| (batch.sort_key(at), key::hash(batch.record_key(at)));
 
         let notes = needy.iter().flat_map(|&at| &batch.event(at).note);
@@ -123,33 +124,33 @@ impl Survey {
         }
 
         let mut keys = Vec::with_capacity(changes.len());
-        let mut tangled = Vec::new();
+        let mut needs_lookup = Vec::new();
         let mut wanted: Vec<(&[u8], u64)> = old_keys.iter().map(|(key, hash)| (*key, *hash)).collect();
         let mut end = 0;
         for records in changes.chunk_by(|a, b| a.0 == b.0) {
             let first = records[0].1;
             let is_unordered =
                 |&(_, at): &(_, At)| scene.is_scattered || batch.event(at).partition != batch.event(first).partition;
-            let is_tangled = are_all_tangled
+            let is_looked_up = are_all_looked_up
                 || records[1..].iter().any(is_unordered)
                 || (!needy.is_empty() && records.iter().any(|(_, at)| needy.contains(at)))
                 || (!old_keys.is_empty() && old_keys.contains_key(batch.sort_key(first)))
                 || (!scene.state.erasures.is_empty() && scene.erased.holds(batch.record_key(first)));
-            if is_tangled {
+            if is_looked_up {
                 // The delete of a former key is played with its update.
-                tangled.extend(records.iter().map(|&(_, at)| at).filter(|&at| batch.is_record(at)));
+                needs_lookup.extend(records.iter().map(|&(_, at)| at).filter(|&at| batch.is_record(at)));
                 wanted.push(key_of(first));
             }
             end += records.len() as u32;
-            keys.push((end, is_tangled));
+            keys.push((end, is_looked_up));
         }
-        tangled.sort_unstable();
+        needs_lookup.sort_unstable();
         wanted.sort();
         wanted.dedup();
         Self {
             sorted: changes.into_iter().map(|(_, at)| at).collect(),
             keys,
-            tangled,
+            needs_lookup,
             wanted: Arc::new(KeySet::from_sorted(wanted.into_iter())),
             wanted_kept: Arc::new(KeySet::from_sorted(wanted_kept.into_iter())),
             wanted_refusals,

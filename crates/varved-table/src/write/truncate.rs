@@ -11,7 +11,7 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use varved_core::changes::{Changes, Op};
+use varved_core::changes::{ChangeBatch, Op};
 use varved_core::position::Chronology;
 use varved_core::schema::SHARD_COLUMN;
 use varved_core::{Error, Instant, Result};
@@ -19,8 +19,8 @@ use varved_core::{Error, Instant, Result};
 use super::observe::{note_source_table, observe, seen_by};
 use super::remove::{Picks, Removal, StoredAt};
 use super::{Writer, progress};
-use crate::ledger::{Cursor, SideFiles, Truncate};
-use crate::table::state::State;
+use crate::ledger::{SideFiles, SourceState, Truncate};
+use crate::table::state::TableState;
 
 /// Whether the source wrote a change before the truncate. `None` if they have no positions to tell.
 pub fn is_before(chronology: &Chronology, change: StoredAt<'_>, truncate: &Truncate) -> Option<bool> {
@@ -38,7 +38,7 @@ pub fn is_before(chronology: &Chronology, change: StoredAt<'_>, truncate: &Trunc
 }
 
 /// Takes out the truncates that must not be applied: one before the table's latest, and one of a single shard.
-pub fn screen(state: &State, pending: &mut [Changes]) {
+pub fn screen(state: &TableState, pending: &mut [ChangeBatch]) {
     if !pending.iter().flat_map(|part| &part.events).any(|event| event.op == Op::Truncate) {
         return;
     }
@@ -50,7 +50,7 @@ pub fn screen(state: &State, pending: &mut [Changes]) {
         || state.schema.index_of(SHARD_COLUMN).is_some()
         || pending.iter().any(|part| part.schema.index_of(SHARD_COLUMN).is_some());
     let chronology = seen.chronology();
-    let latest = state.cursor.truncate.as_ref().and_then(|truncate| truncate.position.as_deref());
+    let latest = state.source.truncate.as_ref().and_then(|truncate| truncate.position.as_deref());
     for part in pending {
         for row in 0..part.len() {
             if part.events[row].op != Op::Truncate {
@@ -68,11 +68,11 @@ pub fn screen(state: &State, pending: &mut [Changes]) {
 }
 
 /// In a rollup: moves the partition of the latest truncate ahead of the others, unless it is one of those that wait.
-pub fn put_first(state: &State, pending: &mut Vec<Changes>, waiting: &BTreeSet<i32>) -> Result<()> {
+pub fn put_first(state: &TableState, pending: &mut Vec<ChangeBatch>, waiting: &BTreeSet<i32>) -> Result<()> {
     if state.settings.rollup.is_empty() {
         return Ok(());
     }
-    let chronology = state.cursor.seen().chronology();
+    let chronology = state.source.seen().chronology();
     let records =
         pending.iter().flat_map(|part| (0..part.len()).map(move |row| (&part.events[row], part.position(row))));
     let truncates = records.filter(|(event, _)| event.op == Op::Truncate);
@@ -86,8 +86,8 @@ pub fn put_first(state: &State, pending: &mut Vec<Changes>, waiting: &BTreeSet<i
 }
 
 /// Whether a table at this cursor has read a change from after the truncate, in another partition.
-fn is_past(cursor: &Cursor, chronology: &Chronology, truncate: &Truncate) -> bool {
-    let seen = cursor.seen();
+fn is_past(source_state: &SourceState, chronology: &Chronology, truncate: &Truncate) -> bool {
+    let seen = source_state.seen();
     let mut others =
         seen.furthest.iter().filter(|(partition, _)| **partition >= 0 && **partition != truncate.partition);
     others.any(|(_, furthest)| chronology.precedes(truncate.position.as_deref(), Some(furthest)))
@@ -95,29 +95,29 @@ fn is_past(cursor: &Cursor, chronology: &Chronology, truncate: &Truncate) -> boo
 
 impl Writer {
     /// Commits the truncate that is the first of these records.
-    pub(super) async fn truncate(&mut self, state: &Arc<State>, record: &Changes) -> Result<()> {
+    pub(super) async fn truncate(&mut self, state: &Arc<TableState>, record: &ChangeBatch) -> Result<()> {
         let event = &record.events[0];
         let position = record.position(0);
         let truncate =
             Truncate { partition: event.partition, offset: event.offset, position: position.map(String::from) };
         let seen = observe(&seen_by(state), [(record, 0)].into_iter());
         let chronology = seen.chronology();
-        let latest = state.cursor.truncate.as_ref().and_then(|latest| latest.position.as_deref());
+        let latest = state.source.truncate.as_ref().and_then(|latest| latest.position.as_deref());
         let is_new = latest.is_none() || chronology.precedes(latest, position);
         // A group commits in the order of the source's transactions, and cannot go back alone.
         let is_lone_rollup = !state.settings.rollup.is_empty() && state.settings.group.is_none();
-        if is_lone_rollup && is_new && is_past(&state.cursor, &chronology, &truncate) {
+        if is_lone_rollup && is_new && is_past(&state.source, &chronology, &truncate) {
             return self.count_again(state, &chronology, truncate).await;
         }
 
-        let (mut cursor, offsets) = self.origin.advance(state, [(record, 0)].into_iter());
-        self.origin.remember(&mut cursor, seen);
+        let (mut source_state, offsets) = self.origin.advance(state, [(record, 0)].into_iter());
+        self.origin.remember(&mut source_state, seen);
         if !chronology.precedes(position, latest) {
-            cursor.truncate = Some(truncate.clone());
+            source_state.truncate = Some(truncate.clone());
         }
 
         let mut replacement = self.begin_replacement(state, &state.schema).await?;
-        replacement.commit.cursor = cursor;
+        replacement.commit.source = source_state;
         replacement.commit.offsets = offsets;
         let picks: Picks =
             Arc::new(move |rows, row| is_before(&chronology, StoredAt::of(rows, row), &truncate).unwrap_or(true));
@@ -127,9 +127,14 @@ impl Writer {
 
     /// Empties a rollup, and moves its offsets back to its last commit that had nothing from after the truncate. The table
     /// now knows of the truncate, so of the records that it reads again only the later ones count.
-    async fn count_again(&mut self, state: &Arc<State>, chronology: &Chronology, truncate: Truncate) -> Result<()> {
+    async fn count_again(
+        &mut self,
+        state: &Arc<TableState>,
+        chronology: &Chronology,
+        truncate: Truncate,
+    ) -> Result<()> {
         let commits = self.table.commits_after(state, Instant::EARLIEST).await?;
-        let Some(then) = commits.iter().rfind(|commit| !is_past(&commit.cursor, chronology, &truncate)) else {
+        let Some(then) = commits.iter().rfind(|commit| !is_past(&commit.source, chronology, &truncate)) else {
             return Err(Error::input(format!(
                 "partition {} offset {}: it truncates the source, but the `rollup` has counted later records, and its \
                  history no longer says which; load the topic into a new table",
@@ -145,11 +150,11 @@ impl Writer {
         let dead_letters =
             state.side.dead_letters.iter().filter(|file| file.instant <= then.instant).cloned().collect();
         replacement.commit.side_files = Some(SideFiles { dead_letters, ..SideFiles::default() });
-        replacement.commit.cursor = Cursor {
-            seeks: state.cursor.seeks + 1,
-            schema_position: state.cursor.schema_position.clone(),
+        replacement.commit.source = SourceState {
+            seeks: state.source.seeks + 1,
+            schema_position: state.source.schema_position.clone(),
             truncate: Some(truncate),
-            ..then.cursor.clone()
+            ..then.source.clone()
         };
         self.replace(replacement).await
     }

@@ -32,9 +32,9 @@ use varved_core::{Error, Instant, Result};
 
 use crate::hudi::properties::{self, Properties};
 use crate::hudi::{checkpoint, history, paths, timeline};
-use crate::ledger::{Home, OWN_FOLDER, Site};
+use crate::ledger::{LedgerLocation, OWN_FOLDER, TablePointer};
 use crate::storage::Storage;
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{RollBack, Table, layout};
 use crate::write::Replacement;
 use definition::Definition;
@@ -108,11 +108,11 @@ pub async fn adopt(storage: Storage, env: Arc<Env>, options: &AdoptOptions) -> R
     if options.dry_run {
         return Ok(adopted);
     }
-    let site = Home::default().site(&storage).await?;
+    let site = TablePointer::default().site(&storage).await?;
     if was_handed_back {
         site.exclusively(&env, delete_former_ledger(&storage)).await?;
     }
-    Home::settle(&storage, &env, None).await?;
+    TablePointer::settle(&storage, &env, None).await?;
     let table = unmade(&storage, &env, options).await?;
     let mut replacement = Replacement::first(&table, source.first_state()).await?;
     adopted.instant = Some(replacement.instant());
@@ -139,7 +139,7 @@ async fn delete_former_ledger(storage: &Storage) -> Result<()> {
         return Ok(());
     }
     let mut former = storage.list(OWN_FOLDER).await?;
-    former.retain(|path| *path != layout::handed_back() && !Site::is_lock(path));
+    former.retain(|path| *path != layout::handed_back() && !LedgerLocation::is_lock(path));
     storage.delete_all(former).await?;
     storage.delete(&layout::handed_back()).await
 }
@@ -248,14 +248,14 @@ impl Source {
     }
 
     /// What the first commit is based on.
-    fn first_state(&self) -> State {
-        let mut state = State {
+    fn first_state(&self) -> TableState {
+        let mut state = TableState {
             latest: self.timeline.last_time,
             settings: Arc::new(self.definition.settings.clone()),
             schema: Arc::new(self.definition.schema.clone()),
-            ..State::default()
+            ..TableState::default()
         };
-        state.cursor.offsets = self.checkpoint.as_deref().and_then(checkpoint::parse).unwrap_or_default().1;
+        state.source.offsets = self.checkpoint.as_deref().and_then(checkpoint::parse).unwrap_or_default().1;
         state
     }
 

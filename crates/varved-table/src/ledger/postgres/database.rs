@@ -21,7 +21,7 @@ use super::tls;
 
 /// Each is run once, in order. Add to the end, and never change one.
 const MIGRATIONS: [&str; 1] = [include_str!("1.sql")];
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// A server may be set to fail a race instead of waiting, or to acknowledge a commit before it is on disk. Both are set
 /// for each transaction, since a pooler such as PgBouncer may run each on another of the server's connections.
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
@@ -118,7 +118,7 @@ impl Database {
         if let (None, Ok(password)) = (config.get_password(), std::env::var("PGPASSWORD")) {
             config.password(password);
         }
-        config.ssl_mode(mode).application_name("varved").keepalives_idle(PATIENCE);
+        config.ssl_mode(mode).application_name("varved").keepalives_idle(TIMEOUT);
         let database = Arc::new(Self {
             url: name.1.clone(),
             config,
@@ -159,7 +159,7 @@ impl Database {
     }
 
     async fn patiently<T>(&self, call: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
-        let Ok(answer) = timeout(PATIENCE, call).await else {
+        let Ok(answer) = timeout(TIMEOUT, call).await else {
             return Err(Error::unavailable(format!("the ledger at {} does not answer", self.url)));
         };
         answer.map_err(|error| {

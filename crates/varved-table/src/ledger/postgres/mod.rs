@@ -155,7 +155,7 @@ impl Ledger for PostgresLedger {
             .await
     }
 
-    async fn floor(&self) -> Result<u64> {
+    async fn gc_boundary(&self) -> Result<u64> {
         Ok(self
             .numbers("SELECT number FROM varved_floors WHERE (ledger, table_id) = ($1, $2)", 0)
             .await?
@@ -163,15 +163,15 @@ impl Ledger for PostgresLedger {
             .unwrap_or(0))
     }
 
-    async fn replace_floor(&self, old: u64, new: u64) -> Result<()> {
+    async fn replace_gc_boundary(&self, old: u64, new: u64) -> Result<()> {
         // A floor of 0 may have no row.
-        self.raise_floor(0).await?;
+        self.raise_gc_boundary(0).await?;
         let sql = "WITH made AS (UPDATE varved_floors SET number = $3 \
                    WHERE (ledger, table_id, number) = ($1, $2, $4::bigint)) SELECT pg_notify('varved', $1)";
         self.tell(sql, new, &old.to_string()).await
     }
 
-    async fn raise_floor(&self, number: u64) -> Result<()> {
+    async fn raise_gc_boundary(&self, number: u64) -> Result<()> {
         let sql = "INSERT INTO varved_floors AS old VALUES ($1, $2, $3) \
                    ON CONFLICT (ledger, table_id) DO UPDATE SET number = $3 WHERE old.number < $3";
         self.tell(sql, number, "").await

@@ -8,19 +8,19 @@ use varved_core::{Error, Instant, Result};
 use crate::hudi::history::{self, Archived};
 use crate::hudi::paths;
 use crate::hudi::timeline::{self, Action, TimelineFile};
-use crate::ledger::{Archive, Change, Floor};
+use crate::ledger::{Archive, Change, HistoryStart};
 use crate::publish::archive_files;
 use crate::storage::PARALLEL_REQUESTS;
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 /// A reader may have learnt the history's version a while before it opens the files.
 const KEPT_VERSIONS: usize = 3;
 
 /// Archives up to the last floor that was set by this time, which must have been swept. Returns how many instants.
-pub async fn archive(table: &Table, head: &State, settled: Instant) -> Result<usize> {
-    let floor = head.recent_floors.iter().take_while(|floor| floor.set_at <= settled).last();
-    if floor.is_none() && head.pruned == 0 {
+pub async fn archive(table: &Table, head: &TableState, settled: Instant) -> Result<usize> {
+    let floor = head.retention.recent_starts.iter().take_while(|floor| floor.set_at <= settled).last();
+    if floor.is_none() && head.retention.pruned == 0 {
         return Ok(0);
     }
     let listed = table.storage().list(timeline::FOLDER).await?;
@@ -29,16 +29,16 @@ pub async fn archive(table: &Table, head: &State, settled: Instant) -> Result<us
         None => 0,
     };
     let state = table.publish_head().await?;
-    table.raise_floor(state.floor.entry).await?;
-    table.prune_ledger(state.pruned).await?;
-    if let Some(archive) = &state.archive {
+    table.raise_gc_boundary(state.retention.start.entry).await?;
+    table.prune_ledger(state.retention.pruned).await?;
+    if let Some(archive) = &state.retention.archive {
         clear_timeline(table, archive, listed).await?;
         table.ledger().forget_claims(archive.before).await?;
     }
     Ok(archived)
 }
 
-async fn write_history(table: &Table, head: &State, floor: &Floor, listed: &[String]) -> Result<usize> {
+async fn write_history(table: &Table, head: &TableState, floor: &HistoryStart, listed: &[String]) -> Result<usize> {
     let is_write = |file: &TimelineFile| file.action != Some(Action::Clean) && file.instant >= head.archived_before();
     let completed = |path: &String| {
         let file = TimelineFile::parse(path).filter(is_write)?;
@@ -49,13 +49,13 @@ async fn write_history(table: &Table, head: &State, floor: &Floor, listed: &[Str
         listed.iter().filter_map(completed).filter(|(instant, ..)| *instant <= floor.active_from).collect();
     let Some((before, ..)) = old.pop() else { return Ok(0) };
     let inherited = head.settings.adoption.as_ref().map_or(0, |adoption| adoption.history_version);
-    let (count, version) = (old.len(), head.archive.as_ref().map_or(inherited, |archive| archive.version));
-    let file = match (&head.archive, old.last()) {
+    let (count, version) = (old.len(), head.retention.archive.as_ref().map_or(inherited, |archive| archive.version));
+    let file = match (&head.retention.archive, old.last()) {
         (None, None) => return Ok(0),
         (Some(archive), None) => archive.file.clone(),
         (_, Some(&(last, ..))) => {
             let instants = read_instants(table, head, old, last.min(floor.oldest_log)).await;
-            if table.refresh().await?.archive != head.archive {
+            if table.refresh().await?.retention.archive != head.retention.archive {
                 return Err(table.outrun());
             }
             let instants = instants?;
@@ -63,21 +63,21 @@ async fn write_history(table: &Table, head: &State, floor: &Floor, listed: &[Str
         }
     };
     let archive = Archive { before, entry: floor.entry, version: version + u64::from(count > 0), file };
-    let propose = |state: &State| match state.archive == head.archive {
+    let propose = |state: &TableState| match state.retention.archive == head.retention.archive {
         true => Ok(Some(Change::Archive(archive.clone()))),
         false => Err(table.outrun()),
     };
-    table.decide(propose).await.map(|_| count)
+    table.append(propose).await.map(|_| count)
 }
 
 /// The instants from this one on, out of the history so far and these completed files.
 async fn read_instants(
     table: &Table,
-    head: &State,
+    head: &TableState,
     files: Vec<(Instant, Instant, String)>,
     from: Instant,
 ) -> Result<Vec<Archived>> {
-    let mut instants = match &head.archive {
+    let mut instants = match &head.retention.archive {
         Some(archive) => history::decode(table.open_file(&archive.file, 0).whole().await?)?,
         None => Vec::new(),
     };

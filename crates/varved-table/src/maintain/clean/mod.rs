@@ -15,8 +15,8 @@ use futures::TryStreamExt;
 use serde::Serialize;
 use varved_core::{Error, Instant, Result};
 
-use crate::ledger::{self, Change, Floor};
-use crate::table::state::State;
+use crate::ledger::{self, Change, HistoryStart};
+use crate::table::state::TableState;
 use crate::table::{RollBack, Table};
 pub(super) use sweep::sweep;
 
@@ -49,7 +49,7 @@ impl CleanOptions {
         Self { dry_run, ..self }
     }
 
-    pub(super) fn retain_ms(&self, state: &State) -> i64 {
+    pub(super) fn retain_ms(&self, state: &TableState) -> i64 {
         self.retain.map_or(state.settings.retain_ms(), |span| span.as_millis().try_into().unwrap_or(i64::MAX))
     }
 }
@@ -78,7 +78,7 @@ pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     // The ledger's time can run ahead of the clock.
     let cutoff = if retain.is_zero() { head.latest } else { before(retain) };
     let consumer = head.slowest_consumer(now_ms);
-    let is_too_far = |next: &State| {
+    let is_too_far = |next: &TableState| {
         next.latest > cutoff
             || consumer.is_some_and(|position| next.last_commit > position)
             || head.has_lease_below(next, now_ms)
@@ -104,22 +104,22 @@ pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
 }
 
 /// Whether `alter` dropped a column between the table's floor and this later one.
-async fn passes_a_drop(table: &Table, head: &State, floor: &State) -> Result<bool> {
+async fn passes_a_drop(table: &Table, head: &TableState, floor: &TableState) -> Result<bool> {
     let renamed = &floor.settings.renamed;
     if renamed.values().all(Option::is_some) {
         return Ok(false);
     }
-    let before = table.state_at_floor(head).await?;
+    let before = table.state_at_history_start(head).await?;
     Ok(renamed.iter().any(|(name, now)| now.is_none() && before.settings.column_for(name).is_some()))
 }
 
 /// The table at the last entry that is not too far, and whether that is above the floor.
 pub(super) async fn next_floor(
     table: &Table,
-    head: &State,
-    is_too_far: impl Fn(&State) -> bool,
-) -> Result<(State, bool)> {
-    let old = table.state_at_floor(head).await?;
+    head: &TableState,
+    is_too_far: impl Fn(&TableState) -> bool,
+) -> Result<(TableState, bool)> {
+    let old = table.state_at_history_start(head).await?;
     let (mut state, mut changes_files) = (old.clone(), false);
     let mut entries = std::pin::pin!(table.entries(old.entry + 1..=head.entry));
     while let Some(entry) = entries.try_next().await? {
@@ -137,19 +137,19 @@ pub(super) async fn next_floor(
 }
 
 /// Decides that history begins at this state, and that the entries up to `pruned` may go at once.
-pub(super) async fn raise(table: &Table, head: &State, at: &State, pruned: u64) -> Result<()> {
-    table.ledger().write_checkpoint(at.entry, ledger::seal(at)?).await?;
+pub(super) async fn raise(table: &Table, head: &TableState, at: &TableState, pruned: u64) -> Result<()> {
+    table.ledger().write_checkpoint(at.entry, ledger::encode(at)?).await?;
     let instant = table.claim_instant(head).await?;
     let logs = at.files().filter(|file| !file.is_base() && !at.side.all().any(|side| side.path() == file.path()));
-    let floor = Floor {
+    let floor = HistoryStart {
         entry: at.entry,
         commit: at.last_commit,
         active_from: at.plans.keys().copied().fold(at.last_commit, Instant::min),
         oldest_log: logs.map(|log| log.instant).fold(at.last_commit, Instant::min),
         set_at: instant,
     };
-    let propose = |state: &State| {
-        let (now_ms, is_overtaken) = (table.env().clock.now_ms(), state.floor != head.floor);
+    let propose = |state: &TableState| {
+        let (now_ms, is_overtaken) = (table.env().clock.now_ms(), state.retention.start != head.retention.start);
         let is_newly_leased = state.has_lease_below(at, now_ms) && !head.has_lease_below(at, now_ms);
         if is_overtaken
             || is_newly_leased
@@ -158,7 +158,7 @@ pub(super) async fn raise(table: &Table, head: &State, at: &State, pruned: u64) 
             return Err(Error::conflict("another clean, or a reader, came first; try again"));
         }
         let set_at = state.latest.max(instant).next(now_ms);
-        Ok(Some(Change::Clean { instant, floor: Floor { set_at, ..floor }, pruned }))
+        Ok(Some(Change::Clean { instant, start: HistoryStart { set_at, ..floor }, pruned }))
     };
-    table.decide(propose).await.map(drop)
+    table.append(propose).await.map(drop)
 }

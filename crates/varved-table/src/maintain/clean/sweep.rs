@@ -13,7 +13,7 @@ use crate::hudi::foreign::FileName;
 use crate::hudi::paths;
 use crate::hudi::timeline::TimelineFile;
 use crate::storage::StoredFile;
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{Table, layout};
 
 #[derive(Default)]
@@ -24,17 +24,18 @@ pub struct Garbage {
 }
 
 /// Sweeps up to the floor of a state, and returns what it deleted.
-pub async fn sweep(table: &Table, head: &State) -> Result<Vec<String>> {
-    if head.floor.entry == 0 {
+pub async fn sweep(table: &Table, head: &TableState) -> Result<Vec<String>> {
+    if head.retention.start.entry == 0 {
         return Ok(Vec::new());
     }
-    table.raise_floor(head.floor.entry).await?;
-    let Garbage { held, deleted } = find(table, head, &table.state_at_floor(head).await?).await?;
+    table.raise_gc_boundary(head.retention.start.entry).await?;
+    let Garbage { held, deleted } = find(table, head, &table.state_at_history_start(head).await?).await?;
     for file in held {
         match table.open_file(&file, 0).copy_to(table.storage(), layout::held(&file.path)).await {
             // Its savepoint may have been deleted meanwhile, and the file with it.
             Err(error)
-                if error.kind() == ErrorKind::Damaged && table.refresh().await?.savepoints != head.savepoints => {}
+                if error.kind() == ErrorKind::Damaged
+                    && table.refresh().await?.retention.savepoints != head.retention.savepoints => {}
             copied => copied.map(drop)?,
         }
         table.storage().delete(&file.path).await?;
@@ -43,13 +44,15 @@ pub async fn sweep(table: &Table, head: &State) -> Result<Vec<String>> {
     Ok(deleted)
 }
 
-pub async fn find(table: &Table, head: &State, floor: &State) -> Result<Garbage> {
+pub async fn find(table: &Table, head: &TableState, floor: &TableState) -> Result<Garbage> {
     let live: BTreeSet<String> = floor.files().flat_map(|file| layout::with_filters(file)).collect();
     let mut saved: BTreeMap<String, Option<StoredFile>> = BTreeMap::new();
-    for savepoint in head.savepoints.values() {
+    for savepoint in head.retention.savepoints.values() {
         saved.insert(savepoint.file.path.clone(), None);
         let state = match table.saved_state(savepoint).await {
-            Err(_) if table.refresh().await?.savepoints != head.savepoints => return Err(table.outrun()),
+            Err(_) if table.refresh().await?.retention.savepoints != head.retention.savepoints => {
+                return Err(table.outrun());
+            }
             state => state?,
         };
         for file in state.files() {
@@ -91,7 +94,7 @@ fn id_and_instant(path: &str) -> Option<(String, Instant)> {
 }
 
 /// The folders, such as `region=eu.bak`, that are no partition and hold files of another partition's file group.
-fn copied_partitions(listed: &[String], states: [&State; 2]) -> BTreeSet<String> {
+fn copied_partitions(listed: &[String], states: [&TableState; 2]) -> BTreeSet<String> {
     let slices = states.into_iter().flat_map(|state| state.slices.values());
     let partition_of: BTreeMap<&str, String> =
         slices.map(|slice| (slice.group.as_str(), paths::without_last_dots(&slice.partition))).collect();

@@ -21,7 +21,7 @@ use crate::interop::spark::{self, ByHand, by_hand, check};
 use crate::ledger::{Change, GroupFile, Runner, Staged};
 use crate::rows::{FileWriter, Reader};
 use crate::storage::StoredFile;
-use crate::table::state::{Plan, Slice, State};
+use crate::table::state::{Plan, Slice, TableState};
 use crate::table::{Table, layout};
 
 /// By default a slice is due when its logs are this many, this old, or this large and larger than its base file.
@@ -46,7 +46,7 @@ pub fn is_due(settings: &Settings, slice: &Slice, now_ms: i64) -> bool {
 }
 
 /// Whether compaction has fallen so far behind that ingestion must wait for it.
-pub fn is_over_cap(state: &State) -> bool {
+pub fn is_over_cap(state: &TableState) -> bool {
     let due_at = state.settings.compact_after_commits.unwrap_or(DUE_LOGS);
     due_at > 0 && state.slices.values().any(|slice| slice.logs.len() >= MIN_CAP.max(due_at.saturating_mul(CAP_FACTOR)))
 }
@@ -64,9 +64,10 @@ pub async fn plan(table: &Table, choose: impl Fn(&Slice) -> bool) -> Result<Opti
         return Ok(None);
     }
     let instant = table.claim_instant(&based_on).await?;
-    let propose =
-        |state: &State| state.admits(&based_on).map(|()| Some(Change::plan(instant, groups.clone(), ENCODER_VERSION)));
-    table.decide(propose).await?;
+    let propose = |state: &TableState| {
+        state.admits(&based_on).map(|()| Some(Change::plan(instant, groups.clone(), ENCODER_VERSION)))
+    };
+    table.append(propose).await?;
     Ok(Some(instant))
 }
 
@@ -128,7 +129,7 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
         return Ok(());
     }
     let (bases, completed) = written?;
-    let complete = |state: &State| {
+    let complete = |state: &TableState| {
         let completed = completed.unwrap_or_else(|| state.latest.next(table.env().clock.now_ms()));
         Ok(state.plans.contains_key(&plan.instant).then(|| Change::Compacted {
             instant: plan.instant,
@@ -136,7 +137,7 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
             bases: bases.clone(),
         }))
     };
-    let state = table.decide(complete).await?;
+    let state = table.append(complete).await?;
     if state.aborted.contains(&plan.instant) {
         return table.sweep_aborted().await;
     }
@@ -153,8 +154,9 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
 /// To stock readers, a base file of a withdrawn plan hides its group's later logs. So the old plan's files go at once,
 /// an executor that was still at work deletes what it adds, and the new base files make any late one an old slice.
 async fn plan_again(table: &Table, old: &Plan) -> Result<()> {
-    let withdraw = |state: &State| Ok(state.plans.contains_key(&old.instant).then_some(Change::Abort(old.instant)));
-    if !table.decide(withdraw).await?.aborted.contains(&old.instant) {
+    let withdraw =
+        |state: &TableState| Ok(state.plans.contains_key(&old.instant).then_some(Change::Abort(old.instant)));
+    if !table.append(withdraw).await?.aborted.contains(&old.instant) {
         return Ok(());
     }
     // Recovery looks for late puts while the last aborted instant is recent, and the plan's own may be old.
@@ -177,8 +179,8 @@ fn execute_boxed<'a>(table: &'a Table, plan: &'a Plan) -> future::BoxFuture<'a, 
 
 /// Takes a plan from Spark, if it still waits for a result.
 pub(crate) async fn assign(table: &Table, instant: Instant, to: Runner) -> Result<()> {
-    let waits = |state: &State| state.plans.get(&instant).is_some_and(|plan| matches!(plan.runner, Runner::Spark));
-    table.decide(|state| Ok(waits(state).then(|| Change::Assign { instant, to: to.clone() }))).await.map(drop)
+    let waits = |state: &TableState| state.plans.get(&instant).is_some_and(|plan| matches!(plan.runner, Runner::Spark));
+    table.append(|state| Ok(waits(state).then(|| Change::Assign { instant, to: to.clone() }))).await.map(drop)
 }
 
 /// Also returns the completion time, if the timeline has one already.
@@ -208,7 +210,7 @@ async fn copy_staged(table: &Table, plan: &Plan, staged: &[Staged]) -> Result<Ve
         // A redirect leaves these behind. Nobody can copy them then, so the plan may change hands once more.
         if table.storage().size(from).await?.is_none() {
             let to_merge = Change::Assign { instant: plan.instant, to: Runner::Varved };
-            table.decide(|state| Ok(state.plans.contains_key(&plan.instant).then(|| to_merge.clone()))).await?;
+            table.append(|state| Ok(state.plans.contains_key(&plan.instant).then(|| to_merge.clone()))).await?;
             return Err(Error::conflict(format!(
                 "Spark's result of the compaction {} is gone; try again",
                 plan.instant

@@ -9,7 +9,7 @@ use varved_core::schema::Schema;
 use super::subject::{Search, Subject};
 use crate::ledger::{Change, DataFile, Owners, SortKey};
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 pub struct History {
     pub eras: Vec<Era>,
@@ -27,7 +27,7 @@ pub struct Era {
 }
 
 impl Era {
-    fn of(state: &State) -> Self {
+    fn of(state: &TableState) -> Self {
         let mut era = Self {
             schema: state.schema.clone(),
             files: state.files().cloned().collect(),
@@ -44,8 +44,8 @@ impl Era {
 }
 
 impl History {
-    pub async fn of(table: &Table, head: &State) -> Result<Self> {
-        let floor = table.state_at_floor(head).await?;
+    pub async fn of(table: &Table, head: &TableState) -> Result<Self> {
+        let floor = table.state_at_history_start(head).await?;
         let mut eras = Vec::new();
         let mut era = Era::of(&floor);
         let mut entries = std::pin::pin!(table.entries(floor.entry.max(1)..=head.entry));
@@ -77,7 +77,7 @@ impl History {
             }
         }
         eras.push(era);
-        for savepoint in head.savepoints.values() {
+        for savepoint in head.retention.savepoints.values() {
             eras.push(Era::of(&table.saved_state(savepoint).await?));
         }
         Ok(Self { eras })

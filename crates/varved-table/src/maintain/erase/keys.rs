@@ -19,10 +19,10 @@ use varved_core::schema::{Schema, meta};
 use varved_core::{Result, position};
 
 use super::history::History;
-use crate::ledger::{Cursor, Erasure};
+use crate::ledger::{Erasure, SourceState};
 use crate::rows::{KeySet, Keyed, Reader};
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 const READAHEAD_BYTES: usize = 1 << 20;
 
@@ -55,7 +55,7 @@ pub fn key_set<'a>(record_keys: impl Iterator<Item = &'a String>, schema: &Schem
 }
 
 impl Keys {
-    pub async fn traced(table: &Table, head: &State, history: &History, record_keys: &[String]) -> Result<Self> {
+    pub async fn traced(table: &Table, head: &TableState, history: &History, record_keys: &[String]) -> Result<Self> {
         let asked = Arc::new(KeySet::parse(record_keys, &head.schema)?);
         let codec = KeyCodec::new(&head.schema)?;
         let mut keys = Self { erased: record_keys.iter().map(|key| codec.respelled(key)).collect(), ..Self::default() };
@@ -72,7 +72,7 @@ impl Keys {
         Ok(keys)
     }
 
-    async fn add_former(&mut self, table: &Table, head: &State, history: &History) -> Result<()> {
+    async fn add_former(&mut self, table: &Table, head: &TableState, history: &History) -> Result<()> {
         let mut former: BTreeMap<String, String> = BTreeMap::new();
         let mut has_later_row: BTreeSet<String> = BTreeSet::new();
         let mut unsearched = self.erased.clone();
@@ -108,9 +108,10 @@ impl Keys {
         Ok(())
     }
 
-    /// Completes the record of an erasure, which then blocks these keys in what the table has read up to `cursor`.
-    pub fn blocked_by(&self, erasure: Erasure, cursor: &Cursor) -> Erasure {
-        let mut erasure = Erasure { offsets: cursor.offsets.clone(), topic_id: cursor.topic_id.clone(), ..erasure };
+    /// Completes the record of an erasure, which then blocks these keys in what the table has read up to `source_state`.
+    pub fn blocked_by(&self, erasure: Erasure, source_state: &SourceState) -> Erasure {
+        let mut erasure =
+            Erasure { offsets: source_state.offsets.clone(), topic_id: source_state.topic_id.clone(), ..erasure };
         self.erased.iter().for_each(|key| erasure.add(key, self.positions.get(key).cloned()));
         erasure
     }

@@ -27,7 +27,7 @@ use super::compact;
 use crate::hudi::timeline::Action;
 use crate::ledger::{Change, Erasure};
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::write::Writer;
 use history::History;
 use keys::Keys;
@@ -35,7 +35,7 @@ use places::Eraser;
 use subject::Subject;
 
 /// How long a compaction that another process has begun gets to finish.
-const COMPACTION_PATIENCE: Duration = Duration::from_secs(10);
+const COMPACTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest that a put to an object store takes, with its retries.
 const PUT_DEADLINE: Duration = Duration::from_secs(60);
 
@@ -100,11 +100,11 @@ pub async fn erase_private_columns(table: &Table, redact: Redact) -> Result<()> 
             "erased the values of private columns, which ends the history: earlier pulls must start again from `earliest`"
         );
     }
-    let note_done = |state: &State| {
+    let note_done = |state: &TableState| {
         let is_done = state.settings.is_purge_due && state.settings == purged;
         Ok(is_done.then(|| Change::Configure(Arc::new(Settings { is_purge_due: false, ..Settings::clone(&purged) }))))
     };
-    table.decide(note_done).await.map(drop)
+    table.append(note_done).await.map(drop)
 }
 
 /// Redacts the live dead letters again. Their older files stay in the history.
@@ -112,7 +112,7 @@ pub async fn redact_dead_letters(table: &Table, redact: Redact) -> Result<()> {
     let mut writer = Writer::for_batches(table);
     loop {
         let result = async {
-            let state = writer.settle().await?;
+            let state = writer.acquire().await?;
             let subject = Subject::PrivateColumns { settings: state.settings.clone(), were_stored: false, redact };
             let eraser = Eraser::new(table, &state, &subject)?;
             if !eraser.is_in(&state.side.dead_letters).await? {
@@ -123,14 +123,14 @@ pub async fn redact_dead_letters(table: &Table, redact: Redact) -> Result<()> {
             writer.replace(replacement).await
         };
         let result = result.await;
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             return result;
         }
     }
 }
 
 /// Whether a derived table may still hold what was erased from one of its sources.
-pub fn has_copies(derived: &State, source: &State) -> bool {
+pub fn has_copies(derived: &TableState, source: &TableState) -> bool {
     let is_erased = !source.erasures.is_empty() && source.erased_before > Instant::EARLIEST;
     is_erased && derived.erasures.iter().all(|erasure| erasure.at != source.erased_before)
 }
@@ -138,7 +138,7 @@ pub fn has_copies(derived: &State, source: &State) -> bool {
 /// Leaves a derived table, which has just been brought up to these sources, nothing but its live rows if one was erased.
 ///
 /// Nothing records which rows came from the erased ones, so its whole past goes.
-pub async fn erase_copies(derived: &Table, sources: &[Arc<State>]) -> Result<()> {
+pub async fn erase_copies(derived: &Table, sources: &[Arc<TableState>]) -> Result<()> {
     let state = derived.state();
     let erased_at: Vec<Instant> =
         sources.iter().filter(|source| has_copies(&state, source)).map(|source| source.erased_before).collect();
@@ -146,7 +146,7 @@ pub async fn erase_copies(derived: &Table, sources: &[Arc<State>]) -> Result<()>
         require_no_savepoint(derived)?;
         return run(derived, Request::Copies(&erased_at)).await.map(drop);
     }
-    let was_killed = !state.erasures.is_empty() && state.erased_before > state.floor.commit;
+    let was_killed = !state.erasures.is_empty() && state.erased_before > state.retention.start.commit;
     if was_killed {
         places::clear_past(derived, None, Moment::now()).await?;
     }
@@ -156,7 +156,7 @@ pub async fn erase_copies(derived: &Table, sources: &[Arc<State>]) -> Result<()>
 /// A derived table's savepoint cannot be rid of the copies alone, and only the user may give all of it up.
 pub fn require_no_savepoint(derived: &Table) -> Result<()> {
     let state = derived.state();
-    let Some(name) = state.savepoints.keys().next() else { return Ok(()) };
+    let Some(name) = state.retention.savepoints.keys().next() else { return Ok(()) };
     Err(Error::input(format!(
         "the savepoint `{name}` of the derived table {} may hold erased values; run `varved savepoint delete {} {name}`",
         state.settings.name,
@@ -170,7 +170,7 @@ async fn run(table: &Table, request: Request<'_>) -> Result<Erased> {
     let mut may_have_rival = false;
     let outcome = loop {
         let result = commit(&mut writer, request, &mut may_have_rival).await;
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             break result?;
         }
     };
@@ -179,7 +179,7 @@ async fn run(table: &Table, request: Request<'_>) -> Result<Erased> {
         // The commit names the folders that it emptied, so the history must begin after it.
         loop {
             let result = end_history(&mut writer).await;
-            if let Some(result) = writer.conclude(result).await {
+            if let Some(result) = writer.finish_or_retry(result).await {
                 break result?;
             }
         }
@@ -190,14 +190,14 @@ async fn run(table: &Table, request: Request<'_>) -> Result<Erased> {
     }
     loop {
         let result = places::clear_past(table, Some(&subject), began).await;
-        if let Some(result) = writer.conclude(result).await {
+        if let Some(result) = writer.finish_or_retry(result).await {
             return result.map(|()| outcome.erased);
         }
     }
 }
 
 /// What an erasure would find, and what it is of.
-async fn survey<'a>(table: &Table, state: &State, request: Request<'a>) -> Result<(Erased, Subject<'a>)> {
+async fn survey<'a>(table: &Table, state: &TableState, request: Request<'a>) -> Result<(Erased, Subject<'a>)> {
     let history = History::of(table, state).await?;
     let mut erased = Erased::default();
     let subject = match request {
@@ -238,9 +238,9 @@ async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &
         }
     }
     table.state().require_no_redirect()?;
-    writer.settle().await?;
+    writer.acquire().await?;
     *may_have_rival |= finish_plans(&table).await?;
-    let state = writer.settle().await?;
+    let state = writer.acquire().await?;
     if !state.plans.is_empty() {
         return Err(Error::conflict("another compaction was planned"));
     }
@@ -254,7 +254,7 @@ async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &
     let secret = state.erasures.last().map_or_else(fresh_secret, |last| last.secret.clone());
     let record = |at: Instant| Erasure { at, secret: secret.clone(), ..Erasure::default() };
     let records = match (&subject, request) {
-        (Subject::Rows { keys, .. }, _) => vec![keys.blocked_by(record(replacement.instant()), &state.cursor)],
+        (Subject::Rows { keys, .. }, _) => vec![keys.blocked_by(record(replacement.instant()), &state.source)],
         (_, Request::Copies(erased_at)) => erased_at.iter().copied().map(record).collect(),
         _ => vec![record(replacement.instant())],
     };
@@ -265,7 +265,7 @@ async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &
 }
 
 async fn end_history(writer: &mut Writer) -> Result<()> {
-    let state = writer.settle().await?;
+    let state = writer.acquire().await?;
     let mut replacement = writer.begin_replacement(&state, &state.schema).await?;
     replacement.commit.ends_history = true;
     writer.replace(replacement).await
@@ -277,7 +277,7 @@ async fn finish_plans(table: &Table) -> Result<bool> {
     let mut has_rival = false;
     for &instant in table.state().plans.keys() {
         if table.storage().size(&Action::Compaction.inflight(instant)).await?.is_some() {
-            while table.refresh().await?.plans.contains_key(&instant) && began.elapsed() < COMPACTION_PATIENCE {
+            while table.refresh().await?.plans.contains_key(&instant) && began.elapsed() < COMPACTION_TIMEOUT {
                 sleep(Duration::from_millis(100)).await;
             }
             has_rival |= table.state().plans.contains_key(&instant);

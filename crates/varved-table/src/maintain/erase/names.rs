@@ -12,7 +12,7 @@ use crate::hudi::foreign::Completed;
 use crate::hudi::timeline::{self, Action, TimelineFile};
 use crate::hudi::{history, paths};
 use crate::ledger::{Archive, Change};
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{Table, layout};
 
 fn folder_of(path: &str) -> &str {
@@ -20,7 +20,7 @@ fn folder_of(path: &str) -> &str {
 }
 
 /// Every partition that has a folder, or that the ledger knows.
-pub async fn folders(table: &Table, state: &State) -> Result<BTreeSet<String>> {
+pub async fn folders(table: &Table, state: &TableState) -> Result<BTreeSet<String>> {
     if state.settings.partition_folders().is_empty() {
         return Ok(BTreeSet::new());
     }
@@ -34,7 +34,7 @@ pub async fn folders(table: &Table, state: &State) -> Result<BTreeSet<String>> {
 }
 
 /// Whether a folder is named after a value whose rows have all left the history. Nothing tells whose value that was.
-pub async fn has_unused_folder(table: &Table, state: &State, history: &History) -> Result<bool> {
+pub async fn has_unused_folder(table: &Table, state: &TableState, history: &History) -> Result<bool> {
     if state.settings.partition_folders().iter().all(|column| column == PARTITION_COLUMN) {
         return Ok(false);
     }
@@ -52,13 +52,13 @@ pub async fn mask_in_timeline(table: &Table) -> Result<()> {
     if head.settings.partition_by.is_empty() && head.settings.former_partition_by.is_empty() {
         return Ok(());
     }
-    let floor = table.state_at_floor(&head).await?;
+    let floor = table.state_at_history_start(&head).await?;
     let used: BTreeSet<&str> = floor.files().chain(head.files()).map(|file| folder_of(file.path())).collect();
     let storage = table.storage();
     for path in storage.list(timeline::FOLDER).await? {
         let is_old_write = |file: &TimelineFile| {
             let is_write = file.completed.is_some() && file.action.is_some_and(|action| action != Action::Clean);
-            is_write && file.instant <= head.floor.commit && !floor.plans.contains_key(&file.instant)
+            is_write && file.instant <= head.retention.start.commit && !floor.plans.contains_key(&file.instant)
         };
         let Some(file) = TimelineFile::parse(&path).filter(is_old_write) else { continue };
         let Some(completed) = storage.get(&path).await? else { continue };
@@ -77,7 +77,7 @@ pub async fn mask_in_timeline(table: &Table) -> Result<()> {
 }
 
 async fn mask_in_archive(table: &Table, used: &BTreeSet<&str>) -> Result<()> {
-    let Some(mut archive) = table.refresh().await?.archive.clone() else { return Ok(()) };
+    let Some(mut archive) = table.refresh().await?.retention.archive.clone() else { return Ok(()) };
     let mut instants = history::decode(table.open_file(&archive.file, 0).whole().await?)?;
     let mut has_changed = false;
     for instant in &mut instants {
@@ -89,11 +89,11 @@ async fn mask_in_archive(table: &Table, used: &BTreeSet<&str>) -> Result<()> {
         let path = next_level(&archive.file.path).ok_or_else(|| Error::damaged("the archive's name has no level"))?;
         let file = table.storage().put_checked(path, history::encode(&instants)?).await?;
         let next = Archive { version: archive.version + 1, file, ..archive.clone() };
-        let propose = |state: &State| match state.archive.as_ref() == Some(&archive) {
+        let propose = |state: &TableState| match state.retention.archive.as_ref() == Some(&archive) {
             true => Ok(Some(Change::Archive(next.clone()))),
             false => Err(table.outrun()),
         };
-        table.decide(propose).await?;
+        table.append(propose).await?;
         archive = next;
     }
     // Earlier versions are kept a while for slow readers. A later one may be a running clean's.

@@ -13,10 +13,10 @@ use varved_core::{Instant, Result};
 use super::names;
 use super::subject::{Age, Search, Subject};
 use crate::hudi::paths;
-use crate::ledger::{Cursor, DataFile, Owners, SideFiles};
+use crate::ledger::{DataFile, Owners, SideFiles, SourceState};
 use crate::maintain::{clean, redirect, savepoint};
 use crate::rows::Reader;
-use crate::table::state::{Slice, State};
+use crate::table::state::{Slice, TableState};
 use crate::table::{RollBack, Table, layout};
 use crate::write::Replacement;
 
@@ -34,10 +34,10 @@ enum Live {
     /// Remembered deletes, kept rows and dead letters.
     SideFiles,
     /// The hash of each Kafka partition's last deleted key.
-    Cursor,
+    SourceState,
 }
 
-const LIVE: [Live; 5] = [Live::Slices, Live::KeyRanges, Live::Folders, Live::SideFiles, Live::Cursor];
+const LIVE: [Live; 5] = [Live::Slices, Live::KeyRanges, Live::Folders, Live::SideFiles, Live::SourceState];
 
 /// What the table keeps of its past. They are cleared after that commit, in this order.
 #[derive(Clone, Copy)]
@@ -70,14 +70,14 @@ const PAST: [Past; 7] = [
 /// Takes a subject out of one state of a table: its newest, or a savepoint's.
 pub struct Eraser<'a> {
     table: &'a Table,
-    state: &'a State,
+    state: &'a TableState,
     subject: &'a Subject<'a>,
     search: Search<'a>,
     pub schema_after: Arc<Schema>,
 }
 
 impl<'a> Eraser<'a> {
-    pub fn new(table: &'a Table, state: &'a State, subject: &'a Subject<'a>) -> Result<Self> {
+    pub fn new(table: &'a Table, state: &'a TableState, subject: &'a Subject<'a>) -> Result<Self> {
         let search = Search::new(table, &state.schema, subject)?;
         Ok(Self { table, state, subject, search, schema_after: subject.schema_after(&state.schema) })
     }
@@ -93,7 +93,7 @@ impl<'a> Eraser<'a> {
                 Live::KeyRanges => self.key_ranges(into),
                 Live::Folders => self.folders(into).await?,
                 Live::SideFiles => into.commit.side_files = Some(self.side_files(into).await?),
-                Live::Cursor => into.commit.cursor = self.cursor(),
+                Live::SourceState => into.commit.source = self.source_state(),
             }
         }
         Ok(())
@@ -193,25 +193,26 @@ impl<'a> Eraser<'a> {
         Ok(after)
     }
 
-    fn cursor(&self) -> Cursor {
-        let mut cursor = self.state.cursor.clone();
-        cursor.last_deletes.retain(|_, hash| !self.search.is_hash_of_key(*hash));
-        cursor
+    fn source_state(&self) -> SourceState {
+        let mut source_state = self.state.source.clone();
+        source_state.last_deletes.retain(|_, hash| !self.search.is_hash_of_key(*hash));
+        source_state
     }
 }
 
 /// Rewrites a savepoint, if it holds the subject.
-async fn rewrite_savepoint(table: &Table, head: &State, name: &str, subject: &Subject<'_>) -> Result<()> {
-    let savepoint = &head.savepoints[name];
+async fn rewrite_savepoint(table: &Table, head: &TableState, name: &str, subject: &Subject<'_>) -> Result<()> {
+    let savepoint = &head.retention.savepoints[name];
     let saved = Arc::new(table.saved_state(savepoint).await?);
     let eraser = Eraser::new(table, &saved, subject)?;
     let mut doomed = Vec::new();
     for slice in saved.slices.values() {
         doomed.extend(eraser.must_rewrite(slice).await?.then_some(slice));
     }
-    let mut after = State { cursor: eraser.cursor(), schema: eraser.schema_after.clone(), ..State::clone(&saved) };
+    let mut after =
+        TableState { source: eraser.source_state(), schema: eraser.schema_after.clone(), ..TableState::clone(&saved) };
     let side_files: Vec<Arc<DataFile>> = saved.side.all().cloned().collect();
-    if doomed.is_empty() && after.cursor == saved.cursor && !eraser.is_in(&side_files).await? {
+    if doomed.is_empty() && after.source == saved.source && !eraser.is_in(&side_files).await? {
         return Ok(());
     }
     let reader = Reader::new(table, &after.schema)?;
@@ -233,20 +234,20 @@ pub async fn clear_past(table: &Table, subject: Option<&Subject<'_>>, began: Mom
     for place in PAST {
         match place {
             Past::Savepoints => {
-                for name in table.refresh().await?.savepoints.keys() {
+                for name in table.refresh().await?.retention.savepoints.keys() {
                     let head = table.refresh().await?;
-                    if let Some(subject) = subject.filter(|_| head.savepoints.contains_key(name)) {
+                    if let Some(subject) = subject.filter(|_| head.retention.savepoints.contains_key(name)) {
                         rewrite_savepoint(table, &head, name, subject).await?;
                     }
                 }
             }
             Past::UnfinishedCommits => table.recover(RollBack::All).await?,
             Past::OldFiles => {
-                raise_floor(table).await?;
+                raise_history_start(table).await?;
                 clean::sweep(table, &table.state()).await?;
             }
             Past::Ledger => {
-                table.prune_ledger(table.state().pruned).await?;
+                table.prune_ledger(table.state().retention.pruned).await?;
                 table.blank_pruned_changes().await?;
             }
             Past::Timeline => names::mask_in_timeline(table).await?,
@@ -261,13 +262,13 @@ pub async fn clear_past(table: &Table, subject: Option<&Subject<'_>>, began: Mom
 }
 
 /// Lets the history begin where the last erasure ended it, and gives up the ledger's entries before that at once.
-async fn raise_floor(table: &Table) -> Result<()> {
+async fn raise_history_start(table: &Table) -> Result<()> {
     let head = table.refresh().await?;
-    if head.erased_before > head.floor.commit {
+    if head.erased_before > head.retention.start.commit {
         let (floor, _) = clean::next_floor(table, &head, |next| next.last_commit > head.erased_before).await?;
         clean::raise(table, &head, &floor, head.revision.min(floor.entry) - 1).await?;
-    } else if head.floor.entry > head.pruned + 1 {
-        clean::raise(table, &head, &table.state_at_floor(&head).await?, head.floor.entry - 1).await?;
+    } else if head.retention.start.entry > head.retention.pruned + 1 {
+        clean::raise(table, &head, &table.state_at_history_start(&head).await?, head.retention.start.entry - 1).await?;
     }
     Ok(())
 }

@@ -8,9 +8,9 @@ use varved_core::{Error, ErrorKind, Instant, Result};
 use super::{RedirectOptions, RedirectProgress};
 use crate::hudi::timeline::{Action, TimelineFile};
 use crate::hudi::{paths, properties};
-use crate::ledger::{Change, DataFile, Site};
+use crate::ledger::{Change, DataFile, LedgerLocation};
 use crate::storage::{FileReader, Storage, StoredFile};
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{Table, layout};
 
 const PARALLEL_FILES: usize = 8;
@@ -35,8 +35,8 @@ struct Needed {
 }
 
 impl Needed {
-    async fn by(table: &Table, state: &State) -> Result<Self> {
-        let (mut needed, floor) = (Self::default(), table.state_at_floor(state).await?);
+    async fn by(table: &Table, state: &TableState) -> Result<Self> {
+        let (mut needed, floor) = (Self::default(), table.state_at_history_start(state).await?);
         floor.files().for_each(|file| needed.add(file));
         let mut entries = std::pin::pin!(table.entries(floor.entry + 1..=state.entry));
         while let Some(entry) = entries.try_next().await? {
@@ -55,15 +55,19 @@ impl Needed {
                 }
             }
         }
-        for savepoint in state.savepoints.values() {
+        for savepoint in state.retention.savepoints.values() {
             let saved = table.saved_state(savepoint).await;
-            if table.refresh().await?.savepoints != state.savepoints {
+            if table.refresh().await?.retention.savepoints != state.retention.savepoints {
                 return Err(table.outrun());
             }
             saved?.files().for_each(|file| needed.add(file));
         }
-        let others =
-            state.savepoints.values().map(|saved| &saved.file).chain(state.archive.iter().map(|archive| &archive.file));
+        let others = state
+            .retention
+            .savepoints
+            .values()
+            .map(|saved| &saved.file)
+            .chain(state.retention.archive.iter().map(|archive| &archive.file));
         needed.checked.extend(others.map(|file| (file.path.clone(), file.clone())));
         Ok(needed)
     }
@@ -73,10 +77,11 @@ impl Needed {
         self.filters.extend([layout::own_filter(file), layout::commit_filters(file.instant)]);
     }
 
-    fn choose(&self, mut listed: Vec<String>, state: &State) -> BTreeSet<String> {
+    fn choose(&self, mut listed: Vec<String>, state: &TableState) -> BTreeSet<String> {
         layout::respell(&mut listed, self.checked.keys().map(String::as_str));
         let timeline = || listed.iter().filter_map(|path| TimelineFile::parse(path));
-        let is_decided = |instant: &Instant| self.instants.contains(instant) || *instant <= state.floor.set_at;
+        let is_decided =
+            |instant: &Instant| self.instants.contains(instant) || *instant <= state.retention.start.set_at;
         let completed: BTreeSet<Instant> =
             timeline().filter(|file| file.completed.is_some()).map(|file| file.instant).filter(is_decided).collect();
         let is_wanted = |path: &&String| match (layout::instant_of(path), TimelineFile::parse(path)) {
@@ -87,7 +92,9 @@ impl Needed {
             (_, Some(file)) => completed.contains(&file.instant),
             (Some(_), None) => false,
             // Stock readers must not see the table before it is whole.
-            (None, None) => layout::is_own(path, &state.settings) && !Site::holds(path) && *path != properties::PATH,
+            (None, None) => {
+                layout::is_own(path, &state.settings) && !LedgerLocation::holds(path) && *path != properties::PATH
+            }
         };
         listed.iter().filter(is_wanted).cloned().collect()
     }
@@ -99,7 +106,11 @@ impl<'a> Copier<'a> {
     }
 
     /// One round. Returns what the destination should hold, and the first needed file that it lacks.
-    pub async fn copy(&mut self, state: &State, stage: &'static str) -> Result<(BTreeSet<String>, Option<String>)> {
+    pub async fn copy(
+        &mut self,
+        state: &TableState,
+        stage: &'static str,
+    ) -> Result<(BTreeSet<String>, Option<String>)> {
         let needed = Needed::by(self.table, state).await?;
         let mut wanted = needed.choose(self.table.storage().list("").await?, state);
         let present: BTreeSet<String> = self.to.list("").await?.into_iter().collect();
@@ -147,7 +158,7 @@ impl<'a> Copier<'a> {
     }
 
     /// The last round, on a sealed table. Returns the files at the destination that do not belong there.
-    pub async fn finish(&mut self, sealed: &State) -> Result<Vec<String>> {
+    pub async fn finish(&mut self, sealed: &TableState) -> Result<Vec<String>> {
         let mut lacked = None;
         loop {
             // A clean that began before the seal may still be moving a savepoint's files.
@@ -158,7 +169,7 @@ impl<'a> Copier<'a> {
                 let as_on_azure: BTreeSet<String> = wanted.iter().map(|path| paths::without_last_dots(path)).collect();
                 strays.retain(|path| !wanted.contains(path) && !as_on_azure.contains(path));
                 strays.retain(|path| {
-                    layout::is_own(path, &sealed.settings) && !Site::holds(path) && path != properties::PATH
+                    layout::is_own(path, &sealed.settings) && !LedgerLocation::holds(path) && path != properties::PATH
                 });
                 return Ok(strays);
             };

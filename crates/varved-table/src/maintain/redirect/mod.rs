@@ -21,9 +21,9 @@ use varved_core::{Error, ErrorKind, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::hudi::properties;
-use crate::ledger::{self, Change, Forward, Home, Redirect, SEALED, Site, Stage};
+use crate::ledger::{self, Change, FENCED, Forward, LedgerLocation, Redirect, Stage, TablePointer};
 use crate::storage::Storage;
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{Table, layout};
 use copy::Copier;
 
@@ -132,7 +132,7 @@ async fn run(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<(
 async fn id_of_table_in(folder: &Storage, env: &Arc<Env>) -> Result<Option<String>> {
     Ok(match Table::as_left_in(folder.clone(), env).await? {
         Some(left) => Some(left.state().id.clone()).filter(|id| !id.is_empty()),
-        None => Home::of(folder).await?.forward.map(|forward| forward.id),
+        None => TablePointer::of(folder).await?.forward.map(|forward| forward.id),
     })
 }
 
@@ -142,7 +142,7 @@ async fn is_free_for(table: &Table, to: &Storage, is_return: bool) -> Result<boo
     if is_return {
         return Ok(id_of_table_in(to, table.env()).await?.is_none_or(|found| found == *id));
     }
-    if Home::of(to).await?.forward.is_some_and(|forward| forward.id == *id) {
+    if TablePointer::of(to).await?.forward.is_some_and(|forward| forward.id == *id) {
         return Ok(true);
     }
     Ok(Table::require_no_nesting(to).await?.iter().all(|path| path.ends_with("/probe")))
@@ -157,7 +157,7 @@ async fn run_alone(table: &Table, to: &Storage, options: &RedirectOptions) -> Re
     if state.left_for() != Some(&name) && !is_free_for(table, to, is_return).await? {
         return Err(in_use);
     }
-    let mut site = Home::default().site(to).await?;
+    let mut site = TablePointer::default().site(to).await?;
     if site.postgres.is_none() && !is_return {
         let url = options.ledger.as_ref().map_or(table.site().url(), Option::as_deref);
         site = site.on(url, format!("{}-{:x}", state.id, xxh3_64(name.as_bytes())))?;
@@ -165,16 +165,16 @@ async fn run_alone(table: &Table, to: &Storage, options: &RedirectOptions) -> Re
     site.check(table.env()).await?;
 
     let wanted = Redirect { from, to: name, stage: Stage::Copying, writer_only: options.writer_only };
-    let begin = |state: &State| match &state.redirect {
+    let begin = |state: &TableState| match &state.redirect {
         None => Ok(Some(Change::Redirect(Some(wanted.clone())))),
         Some(other) if other.to == wanted.to && other.stage != Stage::Cancelled => Ok(None),
         Some(_) => state.require_no_redirect().map(|()| None),
     };
-    let state = table.decide(begin).await?;
+    let state = table.append(begin).await?;
     if state.left_for().is_none() {
         let forward =
             Forward { to: wanted.from.clone(), here: wanted.to.clone(), id: state.id.clone(), entry: state.entry };
-        let home = Home { member: None, forward: Some(forward) };
+        let home = TablePointer { member: None, forward: Some(forward) };
         if is_return {
             home.store(to).await?;
         } else if home.create(to, &site, table.env()).await?.forward.is_some_and(|first| first.id != state.id) {
@@ -186,7 +186,7 @@ async fn run_alone(table: &Table, to: &Storage, options: &RedirectOptions) -> Re
         if moved.is_err()
             && !is_return
             && table.state().redirect.is_none()
-            && Home::of(to).await? == Home::default()
+            && TablePointer::of(to).await? == TablePointer::default()
             && to.size(properties::PATH).await?.is_none()
         {
             delete_copy(table, to).await?;
@@ -199,12 +199,12 @@ async fn run_alone(table: &Table, to: &Storage, options: &RedirectOptions) -> Re
 async fn copy_and_activate(
     table: &Table,
     to: &Storage,
-    site: &Site,
+    site: &LedgerLocation,
     (wanted, is_return): (&Redirect, bool),
     options: &RedirectOptions,
 ) -> Result<()> {
     let cancelled = || Error::input("the redirect was cancelled");
-    let stage_of = |state: &State| {
+    let stage_of = |state: &TableState| {
         let ours = state.redirect.as_ref().filter(|found| found.to == wanted.to && found.stage != Stage::Cancelled);
         ours.map(|found| found.stage).ok_or_else(cancelled)
     };
@@ -226,7 +226,7 @@ async fn copy_and_activate(
         }
     }
     let sealed = table
-        .decide(|state| {
+        .append(|state| {
             Ok(to_stage(Stage::Sealed).filter(|_| stage_of(state).is_ok_and(|stage| stage == Stage::Copying)))
         })
         .await?;
@@ -239,42 +239,42 @@ async fn copy_and_activate(
     // The move may have been cancelled meanwhile.
     if table.refresh().await?.entry == sealed.entry {
         to.delete_all(strays).await?;
-        match target.floor().await? {
-            emptied @ SEALED.. => target.replace_floor(emptied, sealed.floor.entry).await?,
-            _ => target.raise_floor(sealed.floor.entry).await?,
+        match target.gc_boundary().await? {
+            emptied @ FENCED.. => target.replace_gc_boundary(emptied, sealed.retention.start.entry).await?,
+            _ => target.raise_gc_boundary(sealed.retention.start.entry).await?,
         }
-        target.forget_checkpoints(sealed.pruned).await?;
-        target.forget_entries(sealed.pruned).await?;
+        target.forget_checkpoints(sealed.retention.pruned).await?;
+        target.forget_entries(sealed.retention.pruned).await?;
     }
-    let activate = |state: &State| match stage_of(state)? {
+    let activate = |state: &TableState| match stage_of(state)? {
         Stage::Active => Ok(None),
         _ if state.entry == sealed.entry => Ok(to_stage(Stage::Active)),
         _ => Err(cancelled()),
     };
-    table.decide(activate).await.map(std::mem::drop)
+    table.append(activate).await.map(std::mem::drop)
 }
 
 /// Gives up a redirect that is not active, and deletes its copy. False if there was none.
 pub async fn cancel(table: &Table) -> Result<bool> {
     table.refresh().await?;
-    let give_up = |state: &State| match &state.redirect {
+    let give_up = |state: &TableState| match &state.redirect {
         Some(Redirect { stage: Stage::Active, .. }) => {
             Err(Error::input("the redirect is active; `varved redirect drop` brings the table back"))
         }
         Some(Redirect { stage: Stage::Cancelled, .. }) | None => Ok(None),
         Some(redirect) => Ok(Some(Change::Redirect(Some(Redirect { stage: Stage::Cancelled, ..redirect.clone() })))),
     };
-    let state = table.decide(give_up).await?;
+    let state = table.append(give_up).await?;
     let Some(redirect) = &state.redirect else { return Ok(false) };
     let copy = table.storage().elsewhere(&redirect.to)?;
     // A folder that the table has left before must go on pointing to it.
     if !state.former_places.contains(&redirect.to)
-        && Home::of(&copy).await?.forward.is_some_and(|forward| forward.id == state.id)
+        && TablePointer::of(&copy).await?.forward.is_some_and(|forward| forward.id == state.id)
     {
         delete_copy(table, &copy).await?;
     }
-    let end = |now: &State| Ok((now.redirect == state.redirect).then_some(Change::Redirect(None)));
-    table.decide(end).await.map(|_| true)
+    let end = |now: &TableState| Ok((now.redirect == state.redirect).then_some(Change::Redirect(None)));
+    table.append(end).await.map(|_| true)
 }
 
 async fn delete_copy(table: &Table, copy: &Storage) -> Result<()> {
@@ -290,10 +290,10 @@ async fn delete_copy(table: &Table, copy: &Storage) -> Result<()> {
 
 /// Deletes a copy's files and its ledger, apart from what points on or keeps other clients out.
 async fn empty(table: &Table, copy: &Storage) -> Result<()> {
-    ledger::clear(&*Home::default().site(copy).await?.open(table.env(), "")?).await?;
+    ledger::clear(&*TablePointer::default().site(copy).await?.open(table.env(), "")?).await?;
     let mut files = copy.list("").await?;
     let settings = &table.state().settings;
-    files.retain(|path| layout::is_own(path, settings) && !Site::holds(path) && path != properties::PATH);
+    files.retain(|path| layout::is_own(path, settings) && !LedgerLocation::holds(path) && path != properties::PATH);
     copy.delete_all(files).await
 }
 
@@ -321,7 +321,7 @@ async fn empty_former_places_alone(table: &Table) -> Result<()> {
                 id: state.id.clone(),
                 entry: state.entry,
             };
-            Home { member: None, forward: Some(forward) }.store(&folder).await?;
+            TablePointer { member: None, forward: Some(forward) }.store(&folder).await?;
             folder
                 .put(
                     properties::PATH,

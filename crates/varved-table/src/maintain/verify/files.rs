@@ -13,7 +13,7 @@ use crate::hudi::{paths, properties};
 use crate::ledger::{self, Change, DataFile};
 use crate::publish::publication;
 use crate::storage::{StoredFile, inner_tables, without_inner_tables};
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{Table, layout};
 
 const PARALLEL_FILES: usize = 4;
@@ -21,7 +21,7 @@ const PARALLEL_FILES: usize = 4;
 /// What the ledger says there is.
 #[derive(Default)]
 struct Expected {
-    state: State,
+    state: TableState,
     data: BTreeMap<String, StoredFile>,
     /// Filters and pending files, which may be there.
     others: BTreeSet<String>,
@@ -39,7 +39,7 @@ struct Expected {
     unswept: BTreeSet<String>,
 }
 
-pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
+pub async fn check(table: &Table) -> Result<(TableState, Vec<Finding>)> {
     // A running daemon's files are listed before its entries are read, so none that is committed looks like an orphan.
     let everything = table.storage().list_everything().await?;
     let inner_tables = inner_tables(&everything);
@@ -58,8 +58,8 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
     let mut expected =
         Expected { newest_claim: table.claims().await?.pop_last().unwrap_or_default(), ..Expected::default() };
     let mut unpublished = BTreeSet::new();
-    let mut before_last = State::default();
-    expected.start_at(table.state_at_floor(&newest).await?, &listed);
+    let mut before_last = TableState::default();
+    expected.start_at(table.state_at_history_start(&newest).await?, &listed);
     let mut entries = std::pin::pin!(table.entries(expected.state.entry + 1..=head));
     while let Some(entry) = entries.try_next().await? {
         if entry.number == last_own {
@@ -78,14 +78,14 @@ pub async fn check(table: &Table) -> Result<(State, Vec<Finding>)> {
             expected.others.insert(path);
         }
     }
-    if let Some(archive) = &newest.archive {
+    if let Some(archive) = &newest.retention.archive {
         expected.data.insert(archive.file.path.clone(), archive.file.clone());
         expected.unswept = files_at_checkpoint(table, archive.entry).await?;
         findings.extend(check_history(table, archive, &unpublished).await?);
     }
-    for savepoint in newest.savepoints.values() {
+    for savepoint in newest.retention.savepoints.values() {
         expected.data.insert(savepoint.file.path.clone(), savepoint.file.clone());
-        for file in table.saved_state(savepoint).await.iter().flat_map(State::files) {
+        for file in table.saved_state(savepoint).await.iter().flat_map(TableState::files) {
             expected.add_file(file);
         }
     }
@@ -120,8 +120,8 @@ async fn files_at_checkpoint(table: &Table, entry: u64) -> Result<BTreeSet<Strin
     {
         checkpoint = table.ledger().read_checkpoint(next).await?;
     }
-    let state: Option<State> = checkpoint.and_then(|bytes| ledger::unseal(&bytes).ok());
-    Ok(state.iter().flat_map(State::files).map(|file| file.path().into()).collect())
+    let state: Option<TableState> = checkpoint.and_then(|bytes| ledger::decode(&bytes).ok());
+    Ok(state.iter().flat_map(TableState::files).map(|file| file.path().into()).collect())
 }
 
 async fn check_contents(table: &Table, expected: &Expected) -> Result<Vec<Finding>> {
@@ -169,7 +169,7 @@ impl Expected {
     }
 
     /// Of the instants up to the floor, the ledger knows only the files that are still needed.
-    fn start_at(&mut self, floor: State, listed: &[String]) {
+    fn start_at(&mut self, floor: TableState, listed: &[String]) {
         floor.files().for_each(|file| self.add_file(file));
         let is_old = |file: &TimelineFile| file.instant <= floor.latest;
         self.others.extend(listed.iter().filter(|path| TimelineFile::parse(path).filter(is_old).is_some()).cloned());

@@ -12,7 +12,7 @@ use varved_core::{ErrorKind, Instant, Result};
 use crate::index;
 use crate::ledger::DataFile;
 use crate::rows::Reader;
-use crate::table::state::State;
+use crate::table::state::TableState;
 use crate::table::{LATE_PUTS, Table};
 
 /// How much a [`Finding`] matters.
@@ -77,7 +77,8 @@ pub async fn verify(table: &Table) -> Result<Vec<Finding>> {
         let is_sound = findings.as_ref().is_ok_and(|all| all.iter().all(|found| found.severity != Severity::Fault));
         // A clean that runs meanwhile deletes files that were expected.
         if is_sound
-            || (before.floor, &before.archive, &before.savepoints) == (after.floor, &after.archive, &after.savepoints)
+            || (before.retention.start, &before.retention.archive, &before.retention.savepoints)
+                == (after.retention.start, &after.retention.archive, &after.retention.savepoints)
         {
             return findings;
         }
@@ -89,7 +90,7 @@ async fn verify_once(table: &Table) -> Result<Vec<Finding>> {
     let (state, mut findings) = files::check(table).await?;
     let is_readable = |file: &Arc<DataFile>| !findings.iter().any(|found| found.path == file.path());
     let readable = state.slices.iter().filter(|(_, slice)| slice.files().all(is_readable));
-    let state = State { slices: readable.map(|(group, slice)| (group.clone(), slice.clone())).collect(), ..state };
+    let state = TableState { slices: readable.map(|(group, slice)| (group.clone(), slice.clone())).collect(), ..state };
     findings.extend(rows::check(table, &state).await?);
     Ok(findings)
 }

@@ -12,7 +12,7 @@ use crate::hudi::properties::{self, Properties};
 use crate::ledger::Archive;
 use crate::publish::archive_files;
 use crate::table::Table;
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 const UNPUBLISHED: &str = "is decided, but not yet published to stock readers";
 const BEHIND: &str = "is behind the ledger";
@@ -49,7 +49,11 @@ pub async fn check_history(table: &Table, archive: &Archive, newest: &BTreeSet<S
 }
 
 /// Checks `hoodie.properties`. If the newest entry publishes it, `replaced` is the table before that entry.
-pub async fn check_properties(table: &Table, state: &State, replaced: Option<&State>) -> Result<Option<Finding>> {
+pub async fn check_properties(
+    table: &Table,
+    state: &TableState,
+    replaced: Option<&TableState>,
+) -> Result<Option<Finding>> {
     let path = properties::PATH;
     let remedy = Remedy::Put(properties::encode(&state.settings, &state.schema.key).into());
     let Some(text) = table.storage().get(path).await? else {
@@ -79,6 +83,6 @@ pub async fn check_properties(table: &Table, state: &State, replaced: Option<&St
     Ok(Some(Finding::fault(path, format!("{DIFFERS} in `{name}`"), remedy)))
 }
 
-fn properties_of(state: &State) -> Properties {
+fn properties_of(state: &TableState) -> Properties {
     Properties::parse(properties::encode(&state.settings, &state.schema.key).as_bytes())
 }

@@ -13,13 +13,13 @@ use crate::index;
 use crate::ledger::DataFile;
 use crate::rows::{Keyed, KeyedStream, Reader};
 use crate::table::Table;
-use crate::table::state::{Slice, State};
+use crate::table::state::{Slice, TableState};
 
 /// How many key hashes one pass over the table holds, in its search for duplicates.
 const HASHES_PER_PASS: u64 = 16 << 20;
 const RELOAD: &str = "load the topic into a new table";
 
-pub async fn check(table: &Table, state: &State) -> Result<Vec<Finding>> {
+pub async fn check(table: &Table, state: &TableState) -> Result<Vec<Finding>> {
     let reader = Reader::new(table, &state.schema)?.whole();
     let mut findings = Vec::new();
     for slice in state.slices.values() {
@@ -69,7 +69,7 @@ async fn check_index(reader: &Reader, file: &Arc<DataFile>) -> Result<Option<Fin
     Ok(None)
 }
 
-async fn check_partition(reader: &Reader, state: &State, slice: &Slice) -> Result<Option<Finding>> {
+async fn check_partition(reader: &Reader, state: &TableState, slice: &Slice) -> Result<Option<Finding>> {
     // The partition may be of transforms that the table no longer has.
     if partition::parse(&slice.partition, &state.settings)
         .iter()
@@ -98,7 +98,11 @@ async fn check_partition(reader: &Reader, state: &State, slice: &Slice) -> Resul
 }
 
 /// Collects hashes first, and reads the keys only of those that came twice.
-async fn find_duplicates(reader: &Reader, state: &State, is_in_pass: impl Fn(u64) -> bool) -> Result<Vec<Finding>> {
+async fn find_duplicates(
+    reader: &Reader,
+    state: &TableState,
+    is_in_pass: impl Fn(u64) -> bool,
+) -> Result<Vec<Finding>> {
     let mut hashes = Vec::new();
     for slice in state.slices.values() {
         let mut rows = live_rows(reader, slice);

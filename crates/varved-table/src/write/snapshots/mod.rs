@@ -21,9 +21,9 @@ use varved_core::{Error, Result};
 
 use super::Writer;
 use super::remove::{Picks, Removal, StoredAt};
-use crate::ledger::{Cursor, Seen, SeenSnapshots, SnapshotRun};
+use crate::ledger::{Seen, SeenSnapshots, SnapshotRun, SourceState};
 use crate::rows::{Keyed, Reader};
-use crate::table::state::State;
+use crate::table::state::TableState;
 use marks::{has_place, is_before};
 pub use marks::{is_passed, observe, observe_shard, unsettled};
 
@@ -68,8 +68,8 @@ fn shard_of(rows: &Keyed, row: usize) -> Option<&str> {
 }
 
 /// Whether the topic holds the rows of several source tables, and a stored row does not say whose it is.
-pub fn mixes_shards(state: &State) -> bool {
-    state.cursor.seen().is_routed && state.schema.index_of(SHARD_COLUMN).is_none()
+pub fn mixes_shards(state: &TableState) -> bool {
+    state.source.seen().is_routed && state.schema.index_of(SHARD_COLUMN).is_none()
 }
 
 /// Whether the table has stopped to ask about a snapshot.
@@ -79,35 +79,36 @@ pub fn is_in_doubt(seen: &Seen) -> bool {
 
 impl Writer {
     /// Holds the stored rows against a second snapshot, all of which has been committed. Returns how many it lacks.
-    pub(super) async fn settle_snapshot(&mut self, state: &Arc<State>, answer: Option<Snapshots>) -> Result<u64> {
-        let seen = state.cursor.seen();
+    pub(super) async fn settle_snapshot(&mut self, state: &Arc<TableState>, answer: Option<Snapshots>) -> Result<u64> {
+        let seen = state.source.seen();
         let Some(start) = unsettled(&seen) else { return Ok(0) };
         let snapshot = LaterSnapshot::new(&seen, start, self.shards_at(state, start).await?);
         let mut lacking = 0;
         self.visit_rows(state, |rows, row| lacking += u64::from(snapshot.lacks(rows, row))).await?;
 
-        let settled = cursor_with(state, |snapshots| marks::settle(snapshots, start));
+        let settled = source_state_with(state, |snapshots| marks::settle(snapshots, start));
         match answer {
             None if lacking > 0 => {
                 if !is_in_doubt(&seen) {
-                    self.commit_cursor(state, cursor_with(state, |snapshots| snapshots.is_in_doubt = true)).await?;
+                    self.commit_source_state(state, source_state_with(state, |snapshots| snapshots.is_in_doubt = true))
+                        .await?;
                 }
                 return Err(question(state, lacking));
             }
             Some(Snapshots::Whole) if lacking > 0 => {
                 let mut replacement = self.begin_replacement(state, &state.schema).await?;
-                replacement.commit.cursor = settled;
+                replacement.commit.source = settled;
                 let picks: Picks = Arc::new(move |rows, row| snapshot.lacks(rows, row));
                 replacement.remove_rows(Removal { picks, record: (NO_PARTITION, 0), position: Some(start) }).await?;
                 self.replace(replacement).await?;
             }
-            _ => self.commit_cursor(state, settled).await?,
+            _ => self.commit_source_state(state, settled).await?,
         }
         Ok(lacking)
     }
 
     /// The source tables that have rows from the snapshot at this position.
-    async fn shards_at(&self, state: &State, start: &str) -> Result<BTreeSet<String>> {
+    async fn shards_at(&self, state: &TableState, start: &str) -> Result<BTreeSet<String>> {
         let mut shards = BTreeSet::new();
         if state.schema.index_of(SHARD_COLUMN).is_some() {
             let place = Position::parse(start).place;
@@ -122,7 +123,7 @@ impl Writer {
     }
 
     /// Reads of each stored row only where it came from.
-    async fn visit_rows(&self, state: &State, mut visit: impl FnMut(&Keyed, usize)) -> Result<()> {
+    async fn visit_rows(&self, state: &TableState, mut visit: impl FnMut(&Keyed, usize)) -> Result<()> {
         let needed = [META_COLUMNS[meta::SEQNO], META_COLUMNS[meta::POSITION], SHARD_COLUMN];
         let reader = Reader::narrow(&self.table, &state.schema, |name| needed.contains(&name), true)?;
         for slice in state.slices.values() {
@@ -135,13 +136,13 @@ impl Writer {
     }
 }
 
-fn cursor_with(state: &State, change: impl FnOnce(&mut SeenSnapshots)) -> Cursor {
-    let mut seen = Seen::clone(&state.cursor.seen());
+fn source_state_with(state: &TableState, change: impl FnOnce(&mut SeenSnapshots)) -> SourceState {
+    let mut seen = Seen::clone(&state.source.seen());
     change(seen.snapshots.get_or_insert_default());
-    Cursor { seen: Some(Arc::new(seen)), ..state.cursor.clone() }
+    SourceState { seen: Some(Arc::new(seen)), ..state.source.clone() }
 }
 
-fn question(state: &State, lacking: u64) -> Error {
+fn question(state: &TableState, lacking: u64) -> Error {
     let (whole, partial, setting) = match mixes_shards(state) {
         true => ("every source table in the topic", "it left a source table or some rows out", ""),
         false => ("the whole source table", "a filter left them out", ". The setting `snapshots` answers in advance"),

@@ -11,22 +11,22 @@ use tokio::time::{Instant, sleep};
 use varved_core::{Error, Result};
 
 use super::Table;
-use super::state::State;
+use super::state::TableState;
 use crate::ledger::Change;
 
 const LASTS: Duration = Duration::from_secs(5);
 const RENEWAL_INTERVAL: Duration = Duration::from_millis(1500);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-pub struct Turn {
+pub struct WriteLease {
     writer: String,
     /// How many commits in a row it may lose before it reserves.
-    patience: u32,
+    retry_limit: u32,
     pub losses: u32,
     renewal: JoinSet<()>,
 }
 
-impl State {
+impl TableState {
     fn reserved_by(&self) -> Option<&str> {
         self.reservation.as_ref().map(|(writer, _)| writer.as_str())
     }
@@ -43,21 +43,22 @@ impl State {
     }
 }
 
-impl Turn {
-    pub fn new(table: &Table, patience: u32) -> Self {
-        Self { writer: table.env().uuid(), patience, losses: 0, renewal: JoinSet::new() }
+impl WriteLease {
+    pub fn new(table: &Table, retry_limit: u32) -> Self {
+        Self { writer: table.env().uuid(), retry_limit, losses: 0, renewal: JoinSet::new() }
     }
 
     /// Returns the newest state, once no other writer has it reserved.
-    pub async fn take(&mut self, table: &Table) -> Result<Arc<State>> {
+    pub async fn take(&mut self, table: &Table) -> Result<Arc<TableState>> {
         loop {
             let state = table.unreserved(Some(&self.writer)).await?;
-            if self.losses < self.patience {
+            if self.losses < self.retry_limit {
                 return Ok(state);
             }
-            let reserve =
-                |state: &State| Ok(state.reservation.is_none().then(|| Change::Reserve(Some(self.writer.clone()))));
-            let state = table.decide(reserve).await?;
+            let reserve = |state: &TableState| {
+                Ok(state.reservation.is_none().then(|| Change::Reserve(Some(self.writer.clone()))))
+            };
+            let state = table.append(reserve).await?;
             if state.reserved_by() == Some(&self.writer) {
                 self.renewal = JoinSet::new();
                 self.renewal.spawn(renew(table.clone(), self.writer.clone()));
@@ -70,7 +71,7 @@ impl Turn {
     pub async fn end(&mut self, table: &Table) -> Result<()> {
         (self.losses, self.renewal) = (0, JoinSet::new());
         table
-            .decide(|state| Ok((state.reserved_by() == Some(&self.writer)).then_some(Change::Reserve(None))))
+            .append(|state| Ok((state.reserved_by() == Some(&self.writer)).then_some(Change::Reserve(None))))
             .await
             .map(drop)
     }
@@ -79,9 +80,10 @@ impl Turn {
 async fn renew(table: Table, writer: String) {
     while table.state().reserved_by() == Some(&writer) {
         sleep(RENEWAL_INTERVAL).await;
-        let again =
-            |state: &State| Ok((state.reserved_by() == Some(&writer)).then(|| Change::Reserve(Some(writer.clone()))));
-        if let Err(error) = table.decide(again).await {
+        let again = |state: &TableState| {
+            Ok((state.reserved_by() == Some(&writer)).then(|| Change::Reserve(Some(writer.clone()))))
+        };
+        if let Err(error) = table.append(again).await {
             tracing::debug!("cannot renew a reservation: {error}");
         }
     }
@@ -89,7 +91,7 @@ async fn renew(table: Table, writer: String) {
 
 impl Table {
     /// The newest state, once it is reserved by no writer but this one.
-    pub async fn unreserved(&self, writer: Option<&str>) -> Result<Arc<State>> {
+    pub async fn unreserved(&self, writer: Option<&str>) -> Result<Arc<TableState>> {
         let (mut seen, mut since) = (None, Instant::now());
         loop {
             let state = self.publish_head().await?;
@@ -102,7 +104,7 @@ impl Table {
             if since.elapsed() < LASTS {
                 sleep(POLL_INTERVAL).await;
             } else {
-                self.decide(|state| Ok((state.reservation == seen).then_some(Change::Reserve(None)))).await?;
+                self.append(|state| Ok((state.reservation == seen).then_some(Change::Reserve(None)))).await?;
             }
         }
     }

@@ -16,7 +16,7 @@ use varved_core::Error;
 use varved_core::changes::{NO_PARTITION, RESTORED};
 use varved_core::error::Remedy;
 
-use super::{Role, Sequence, Try, Verdict};
+use super::{Role, RowMerger, Try, Verdict};
 use crate::write::batch::{At, source_of};
 use crate::write::large;
 
@@ -35,7 +35,7 @@ enum Source {
 
 const NO_ROW: Source = Source::Missing("the table has no earlier row to take it from");
 
-impl Sequence<'_> {
+impl RowMerger<'_> {
     /// Fills in the values that an upsert lacks.
     pub(super) fn complete(&mut self, at: At, before: Option<At>, attempt: Try) -> Verdict {
         let batch = self.batch;

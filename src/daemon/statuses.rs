@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use varved_core::Error;
 use varved_core::config::{Config, TableConfig};
-use varved_core::env::{Meter, lock};
+use varved_core::env::{Metrics, lock};
 use varved_ingest::source::ReadTo;
 use varved_table::ledger::Offsets;
 use varved_table::table::Table;
@@ -16,8 +16,8 @@ use super::remedy::Stop;
 use super::stopped::Hurdle;
 
 #[derive(Default)]
-pub(super) struct Board {
-    cards: Mutex<BTreeMap<String, Arc<Card>>>,
+pub(super) struct StatusRegistry {
+    cards: Mutex<BTreeMap<String, Arc<TableStatus>>>,
     /// Why the brokers could not be asked the last time, or why the last reload was refused.
     pub kafka_trouble: Mutex<Option<String>>,
     pub reload_trouble: Mutex<Option<Error>>,
@@ -25,14 +25,14 @@ pub(super) struct Board {
 }
 
 /// One table. Its counts outlive its restarts.
-pub(super) struct Card {
+pub(super) struct TableStatus {
     pub name: String,
-    pub meter: Arc<Meter>,
-    status: Mutex<Status>,
+    pub metrics: Arc<Metrics>,
+    status: Mutex<Condition>,
 }
 
 #[derive(Default)]
-pub(super) struct Status {
+pub(super) struct Condition {
     /// `None` for a derived table.
     pub topic: Option<String>,
     pub group: Option<String>,
@@ -68,7 +68,7 @@ pub(super) enum Phase {
     Stopped(Stop),
 }
 
-impl Status {
+impl Condition {
     pub const STATES: [&str; 4] = ["running", "stopped", "paused", "elsewhere"];
 
     pub fn is_stopped(&self) -> bool {
@@ -86,14 +86,14 @@ impl Status {
     }
 }
 
-impl Card {
-    pub fn status(&self) -> MutexGuard<'_, Status> {
+impl TableStatus {
+    pub fn status(&self) -> MutexGuard<'_, Condition> {
         lock(&self.status)
     }
 
     /// It is as it should be, or is waiting for something that will come by itself.
     pub fn run(&self, waiting_for: Option<String>) {
-        self.meter.wait_for(waiting_for);
+        self.metrics.wait_for(waiting_for);
         let mut status = self.status();
         status.phase = Phase::Running;
         status.behind_since_ms = None;
@@ -110,8 +110,8 @@ impl Card {
     pub fn fail(&self, stop: &Stop, now_ms: i64) {
         let behind_since_ms = self.behind_since_ms(now_ms);
         let is_transient = stop.error.is_transient();
-        self.meter.hold(0, None);
-        self.meter.wait_for(is_transient.then(|| stop.error.without_values().to_string()));
+        self.metrics.hold(0, None);
+        self.metrics.wait_for(is_transient.then(|| stop.error.without_values().to_string()));
         let mut status = self.status();
         let attempt = std::mem::take(&mut status.attempt);
         if is_transient {
@@ -130,24 +130,25 @@ impl Card {
     }
 }
 
-impl Board {
-    pub fn cards(&self) -> Vec<Arc<Card>> {
+impl StatusRegistry {
+    pub fn cards(&self) -> Vec<Arc<TableStatus>> {
         lock(&self.cards).values().cloned().collect()
     }
 
-    pub fn card(&self, name: &str) -> Option<Arc<Card>> {
+    pub fn card(&self, name: &str) -> Option<Arc<TableStatus>> {
         lock(&self.cards).get(name).cloned()
     }
 
-    pub fn of_group(&self, group: &str) -> Vec<Arc<Card>> {
+    pub fn of_group(&self, group: &str) -> Vec<Arc<TableStatus>> {
         self.cards().into_iter().filter(|card| card.status().group.as_deref() == Some(group)).collect()
     }
 
     /// The table's card, which is made if it has none.
-    pub fn enter(&self, name: &str, topic: Option<&str>, table: &TableConfig) -> Arc<Card> {
+    pub fn enter(&self, name: &str, topic: Option<&str>, table: &TableConfig) -> Arc<TableStatus> {
         let new = || {
-            let status = Status { topic: topic.map(String::from), group: table.group.clone(), ..Status::default() };
-            Arc::new(Card { name: name.into(), meter: Arc::default(), status: Mutex::new(status) })
+            let status =
+                Condition { topic: topic.map(String::from), group: table.group.clone(), ..Condition::default() };
+            Arc::new(TableStatus { name: name.into(), metrics: Arc::default(), status: Mutex::new(status) })
         };
         lock(&self.cards).entry(name.into()).or_insert_with(new).clone()
     }
@@ -169,7 +170,8 @@ impl Board {
     /// Why the daemon is not ready, if it is not. A table that has stopped is no reason: the others, and reads, go on.
     pub fn unready(&self) -> Option<String> {
         if !self.has_started.load(Ordering::Relaxed) {
-            let is_starting = |status: &Status| status.state() == "running" && matches!(status.phase, Phase::Starting);
+            let is_starting =
+                |status: &Condition| status.state() == "running" && matches!(status.phase, Phase::Starting);
             if let Some(card) = self.cards().into_iter().find(|card| is_starting(&card.status())) {
                 return Some(format!("the table {} is starting", card.name));
             }

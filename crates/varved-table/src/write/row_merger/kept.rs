@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use varved_core::changes::RESTORED;
 use varved_core::schema::Kind;
 
-use super::Sequence;
+use super::RowMerger;
 use crate::write::batch::{At, Batch};
 
 /// Why a row is kept.
@@ -54,7 +54,7 @@ impl Kept {
     }
 }
 
-impl Sequence<'_> {
+impl RowMerger<'_> {
     pub(super) fn keep(&mut self, kept: Kept) {
         self.kept.entry(self.batch.sort_key(kept.record)).or_default().push(kept);
         self.played.kept.push(kept);

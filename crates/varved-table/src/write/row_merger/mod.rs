@@ -21,8 +21,8 @@ use varved_core::schema::ROLLUP_COLUMN;
 use varved_core::{DeadLetter, Error};
 
 use super::batch::{At, Batch, Fills, source_of};
+use super::deduplicate::{Beyond, Stop};
 use super::refusals::Refusals;
-use super::resolve::{Beyond, Stop};
 use super::rollup::Chain;
 use super::scene::Scene;
 use crate::ledger::Offsets;
@@ -67,7 +67,7 @@ pub struct Played {
     pub doubled_ms: Option<i64>,
 }
 
-pub struct Sequence<'a> {
+pub struct RowMerger<'a> {
     batch: &'a Batch,
     scene: &'a Scene,
     /// The column of `ordering_field`.
@@ -105,7 +105,7 @@ enum Verdict {
     Stop(Error),
 }
 
-impl<'a> Sequence<'a> {
+impl<'a> RowMerger<'a> {
     pub fn new(batch: &'a Batch, known: Known, scene: &'a Scene) -> Self {
         let ordering = scene.state.settings.ordering_field.as_deref().and_then(|name| batch.schema.index_of(name));
         let current = known.current.iter().map(|&at| (batch.sort_key(at), at)).collect();
@@ -294,7 +294,7 @@ impl<'a> Sequence<'a> {
         let batch = self.batch;
         let is_live = before.is_some_and(|before| self.is_live(before));
         self.scene.erased.blocks(
-            &self.scene.state.cursor,
+            &self.scene.state.source,
             batch.record_key(at),
             batch.event(at),
             batch.position(at),

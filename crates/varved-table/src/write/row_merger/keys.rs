@@ -11,10 +11,10 @@ use std::cmp::Ordering;
 
 use varved_core::changes::KeyDoubt;
 
-use super::{Kept, Role, Sequence, Try, Verdict};
+use super::{Kept, Role, RowMerger, Try, Verdict};
 use crate::write::batch::{At, source_of};
 
-impl Sequence<'_> {
+impl RowMerger<'_> {
     /// Whether a record is about the same row of the source as the one that has its key.
     pub(super) fn check_key(&self, at: At, before: Option<At>, attempt: Try) -> Verdict {
         let doubt = self.batch.event(at).note.as_ref().and_then(|note| note.key_doubt.as_ref());

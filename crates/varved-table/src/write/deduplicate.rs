@@ -3,14 +3,14 @@
 //! Every merge rule is settled here, before the commit, so stock readers only ever need "the last commit wins".
 //!
 //! For most keys the last record wins, and nothing is read. `survey` finds the others, which are tangled. Their stored rows
-//! are looked up together, and `sequence` plays their records one by one.
+//! are looked up together, and `merger` plays their records one by one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::AsArray;
 use foldhash::HashSet;
-use varved_core::changes::{Changes, Event, Op, parse_seqno};
+use varved_core::changes::{ChangeBatch, Event, Op, parse_seqno};
 use varved_core::env::lock;
 use varved_core::error::Remedy;
 use varved_core::position::Chronology;
@@ -20,14 +20,14 @@ use varved_core::{DeadLetter, Error, Result};
 use super::batch::{At, Batch};
 use super::counted::{self, Tally};
 use super::refusals::Refusals;
+use super::row_merger::{Force, Kept, Known, Played, RowMerger};
 use super::scene::Scene;
-use super::sequence::{Force, Kept, Known, Played, Sequence};
 use super::sightings::{Sightings, Suspects};
 use super::survey::Survey;
 use super::{Origin, former_keys, observe, rollup};
 use crate::ledger::{DataFile, Derivation, Offsets, Seen};
 use crate::rows::{KeySet, Keyed, Reader};
-use crate::table::state::State;
+use crate::table::state::TableState;
 
 /// By partition: the position of the first record that has been read and is left for a later commit.
 pub type Beyond = BTreeMap<i32, String>;
@@ -56,7 +56,7 @@ impl Stop {
     }
 }
 
-pub struct Resolved {
+pub struct Deduplicated {
     pub batch: Batch,
     /// In key order.
     pub winners: Vec<At>,
@@ -75,9 +75,9 @@ pub struct Resolved {
     pub stop: Option<Stop>,
 }
 
-impl Resolved {
+impl Deduplicated {
     /// The records that the commit covers, in the order of reading.
-    pub fn records(&self) -> impl Iterator<Item = (&Changes, usize)> {
+    pub fn records(&self) -> impl Iterator<Item = (&ChangeBatch, usize)> {
         covered(&self.batch, &self.held_from)
     }
 
@@ -105,7 +105,7 @@ fn is_held(batch: &Batch, held_from: &Offsets, at: At) -> bool {
         && held_from.get(&batch.event(at).partition).is_some_and(|&first| batch.event(at).offset >= first)
 }
 
-fn covered<'a>(batch: &'a Batch, held_from: &'a Offsets) -> impl Iterator<Item = (&'a Changes, usize)> {
+fn covered<'a>(batch: &'a Batch, held_from: &'a Offsets) -> impl Iterator<Item = (&'a ChangeBatch, usize)> {
     batch.records().filter(|&at| !is_held(batch, held_from, at)).map(|at| batch.locate(at))
 }
 
@@ -117,13 +117,13 @@ struct Surveyed {
     tally: Tally,
 }
 
-pub async fn resolve(
+pub async fn deduplicate(
     reader: &Reader,
-    state: &Arc<State>,
+    state: &Arc<TableState>,
     origin: &Origin,
     batch: Batch,
     rules: &Rules,
-) -> Result<Resolved> {
+) -> Result<Deduplicated> {
     let mut surveyed = survey(reader, state, origin, batch, rules).await?;
     let known = look_up(reader, &mut surveyed, rules).await?;
     let rules = rules.clone();
@@ -132,7 +132,7 @@ pub async fn resolve(
 
 async fn survey(
     reader: &Reader,
-    state: &Arc<State>,
+    state: &Arc<TableState>,
     origin: &Origin,
     mut batch: Batch,
     rules: &Rules,
@@ -140,7 +140,7 @@ async fn survey(
     let cpu = reader.table.env().cpu;
     let mut batch = cpu.run(move || batch.conform().map(|()| batch)).await?;
     former_keys::find(reader, state, &mut batch).await?;
-    let counted = counted::load(&reader.table, state, &state.cursor.seen().chronology(), &batch).await?;
+    let counted = counted::load(&reader.table, state, &state.source.seen().chronology(), &batch).await?;
     let sightings = Sightings::cached(&reader.table, state);
     let state = state.clone();
     let origin = origin.clone();
@@ -162,7 +162,7 @@ async fn survey(
 async fn look_up(reader: &Reader, surveyed: &mut Surveyed, rules: &Rules) -> Result<Known> {
     let Surveyed { batch, scene, survey, .. } = surveyed;
     let mut known = Known::default();
-    if survey.tangled.is_empty() {
+    if survey.needs_lookup.is_empty() {
         return Ok(known);
     }
     let state = &scene.state;
@@ -196,14 +196,14 @@ fn add_stored(batch: &mut Batch, rows: Vec<Keyed>, op: Op) -> Result<Vec<At>> {
 }
 
 /// Stored rows, as the records that wrote them.
-fn as_changes(schema: Arc<Schema>, stored: Keyed, op: Op) -> Result<Changes> {
+fn as_changes(schema: Arc<Schema>, stored: Keyed, op: Op) -> Result<ChangeBatch> {
     let text = |column: usize| stored.rows.column(column).as_string::<i32>().clone();
     let event = |seqno: Option<&str>| {
         let (_, partition, offset) = parse_seqno(seqno?)?;
         Some(Event::new(partition, offset, op))
     };
     let events = text(meta::SEQNO).iter().map(event).collect::<Option<_>>();
-    Ok(Changes {
+    Ok(ChangeBatch {
         events: events.ok_or_else(|| Error::damaged("a stored row has no sequence number"))?,
         rows: stored.rows.project(&(meta::COUNT..stored.rows.num_columns()).collect::<Vec<_>>())?,
         positions: text(meta::POSITION),
@@ -220,20 +220,20 @@ fn without(keys: &KeySet, found: &[Keyed]) -> KeySet {
     keys.subset((0..keys.hashes.len()).filter(|&at| !found.contains(keys.sort_keys.value(at))))
 }
 
-fn finish(surveyed: Surveyed, known: Known, rules: &Rules) -> Result<Resolved> {
+fn finish(surveyed: Surveyed, known: Known, rules: &Rules) -> Result<Deduplicated> {
     let Surveyed { mut batch, scene, survey, mut tally } = surveyed;
-    let sequence = Sequence::new(&batch, known, &scene);
+    let merger = RowMerger::new(&batch, known, &scene);
     let mut played = match rules {
-        Rules::Stream(force, beyond) => sequence.play(&survey.tangled, *force, beyond),
-        _ => sequence.play(&survey.tangled, Force::All, &Beyond::new()),
+        Rules::Stream(force, beyond) => merger.play(&survey.needs_lookup, *force, beyond),
+        _ => merger.play(&survey.needs_lookup, Force::All, &Beyond::new()),
     };
     let is_included = |at: &At| !is_held(&batch, &played.held_from, *at);
 
     let mut winners = Vec::with_capacity(survey.keys.len());
     let mut start = 0;
-    for &(end, is_tangled) in &survey.keys {
+    for &(end, is_looked_up) in &survey.keys {
         let mut latest_first = survey.sorted[start..end as usize].iter().copied().rev();
-        winners.extend(match is_tangled {
+        winners.extend(match is_looked_up {
             true => latest_first.find_map(|at| played.winners.get(&at).copied()),
             false => latest_first.find(is_included),
         });
@@ -277,7 +277,7 @@ fn finish(surveyed: Surveyed, known: Known, rules: &Rules) -> Result<Resolved> {
         stop = Stop::first(stop, Stop { at: overflow.at, error });
     }
     let held_from = played.held_from;
-    Ok(Resolved {
+    Ok(Deduplicated {
         batch,
         winners,
         keys,
@@ -302,7 +302,7 @@ fn sorted_and_erased(mut letters: Vec<DeadLetter>, scene: &Scene) -> Vec<DeadLet
     letters.sort_by_key(|letter| (letter.partition, letter.offset));
     // A record that is read again after a seek may be an erased key's, and one that is refused does not show its key.
     let may_be_erased = |letter: &DeadLetter| {
-        !scene.is_replay && scene.erased.had_read(&scene.state.cursor, letter.partition, letter.offset)
+        !scene.is_replay && scene.erased.had_read(&scene.state.source, letter.partition, letter.offset)
     };
     letters.into_iter().map(|letter| if may_be_erased(&letter) { letter.without_bytes() } else { letter }).collect()
 }

@@ -24,7 +24,7 @@ impl Call {
 }
 
 #[derive(Debug, Default)]
-pub struct Meter {
+pub struct Metrics {
     pub records: Counter,
     pub upserts: Counter,
     pub deletes: Counter,
@@ -52,7 +52,7 @@ impl Default for CommitTimes {
     }
 }
 
-impl Meter {
+impl Metrics {
     pub fn count(&self, call: Call) {
         self.store_calls[call as usize].inc();
     }

@@ -13,8 +13,8 @@ use varved_core::config::{Config, TableConfig};
 use varved_core::{Error, ErrorKind, Result};
 use varved_ingest::source::Topic;
 
-use super::board::{Board, Card};
 use super::remedy::Stop;
+use super::statuses::{StatusRegistry, TableStatus};
 use super::{Shared, derived, group, supervisor};
 use crate::kafka::HAND_OVER;
 
@@ -22,13 +22,13 @@ use crate::kafka::HAND_OVER;
 const LAST_COMMITS: Duration = Duration::from_secs(25);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Unit {
+pub(super) enum JobId {
     Table { name: String, topic: String },
     Group(String),
     Derived(String),
 }
 
-impl Unit {
+impl JobId {
     /// The one that reads a topic.
     pub fn reading(config: &Config, topic: &str) -> Option<Self> {
         let table = || Some(Self::Table { name: config.table_for(topic)?.settings(topic).name, topic: topic.into() });
@@ -48,8 +48,8 @@ impl Unit {
         self.settings(config).first().is_some_and(|table| config.is_paused(table))
     }
 
-    pub fn cards(&self, board: &Board) -> Vec<Arc<Card>> {
-        if let Self::Group(name) = self { board.of_group(name) } else { Vec::from_iter(board.card(self.name())) }
+    pub fn cards(&self, statuses: &StatusRegistry) -> Vec<Arc<TableStatus>> {
+        if let Self::Group(name) = self { statuses.of_group(name) } else { Vec::from_iter(statuses.card(self.name())) }
     }
 
     pub fn kind(&self) -> &'static str {
@@ -62,19 +62,19 @@ impl Unit {
     }
 }
 
-impl std::fmt::Display for Unit {
+impl std::fmt::Display for JobId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} {}", self.kind(), self.name())
     }
 }
 
 /// A unit never has two tasks: it stays started until its task has ended after a stop. Dropping this ends all at once.
-pub(super) struct Units {
+pub(super) struct Jobs {
     daemon: Arc<Shared>,
     is_bounded: bool,
     /// Every unit that could be started, with its topics.
-    known: BTreeMap<Unit, Vec<Arc<dyn Topic>>>,
-    started: BTreeMap<Unit, Started>,
+    known: BTreeMap<JobId, Vec<Arc<dyn Topic>>>,
+    started: BTreeMap<JobId, Started>,
     tasks: JoinSet<Result<()>>,
 }
 
@@ -86,19 +86,19 @@ struct Started {
     topics: Option<UnboundedSender<Arc<dyn Topic>>>,
 }
 
-impl Units {
+impl Jobs {
     pub fn new(daemon: Arc<Shared>, is_bounded: bool) -> Self {
         Self { daemon, is_bounded, known: BTreeMap::new(), started: BTreeMap::new(), tasks: JoinSet::new() }
     }
 
     /// Makes a unit known unless it is paused, or gives one a further topic.
-    pub fn add(&mut self, unit: &Unit, topic: Option<Arc<dyn Topic>>) {
-        if unit.is_paused(&self.daemon.config) {
+    pub fn add(&mut self, job: &JobId, topic: Option<Arc<dyn Topic>>) {
+        if job.is_paused(&self.daemon.config) {
             return;
         }
-        let topics = self.known.entry(unit.clone()).or_default();
+        let topics = self.known.entry(job.clone()).or_default();
         let Some(topic) = topic.filter(|topic| topics.iter().all(|known| known.name() != topic.name())) else { return };
-        let running = self.started.get(unit).and_then(|started| started.topics.as_ref());
+        let running = self.started.get(job).and_then(|started| started.topics.as_ref());
         if running.is_none() || topic.can_rewind() {
             topics.push(topic.clone());
         }
@@ -110,85 +110,85 @@ impl Units {
     /// their topics have been found anew.
     pub fn follow(&mut self, daemon: Arc<Shared>) {
         let (old, new) = (std::mem::replace(&mut self.daemon, daemon.clone()).config.clone(), &daemon.config);
-        for unit in self.wanted() {
+        for job in self.wanted() {
             let reads_it = |topic: &Arc<dyn Topic>| {
-                Unit::reading(new, topic.name()).as_ref() == Some(&unit)
+                JobId::reading(new, topic.name()).as_ref() == Some(&job)
                     && new.table_for(topic.name()) == old.table_for(topic.name())
             };
-            let has_stopped = unit.cards(&daemon.board).iter().any(|card| card.status().is_stopped());
-            if has_stopped || unit.settings(&old) != unit.settings(new) || !self.topics_of(&unit).iter().all(reads_it) {
-                self.known.remove(&unit);
-                self.stop(&unit);
+            let has_stopped = job.cards(&daemon.statuses).iter().any(|card| card.status().is_stopped());
+            if has_stopped || job.settings(&old) != job.settings(new) || !self.topics_of(&job).iter().all(reads_it) {
+                self.known.remove(&job);
+                self.stop(&job);
             }
         }
     }
 
-    pub fn knows(&self, unit: &Unit) -> bool {
-        self.known.contains_key(unit)
+    pub fn knows(&self, job: &JobId) -> bool {
+        self.known.contains_key(job)
     }
 
-    pub fn wanted(&self) -> Vec<Unit> {
+    pub fn wanted(&self) -> Vec<JobId> {
         self.known.keys().cloned().collect()
     }
 
     pub fn start_wanted(&mut self) {
-        let idle = Vec::from_iter(self.known.keys().filter(|unit| !self.started.contains_key(unit)).cloned());
-        idle.iter().for_each(|unit| _ = self.start(unit));
+        let idle = Vec::from_iter(self.known.keys().filter(|job| !self.started.contains_key(job)).cloned());
+        idle.iter().for_each(|job| _ = self.start(job));
     }
 
-    pub fn topics_of(&self, unit: &Unit) -> &[Arc<dyn Topic>] {
-        self.known.get(unit).map_or(&[], Vec::as_slice)
+    pub fn topics_of(&self, job: &JobId) -> &[Arc<dyn Topic>] {
+        self.known.get(job).map_or(&[], Vec::as_slice)
     }
 
-    pub fn started(&self) -> Vec<Unit> {
+    pub fn started(&self) -> Vec<JobId> {
         self.started.keys().cloned().collect()
     }
 
     /// Starts a known unit from what is stored. Returns false if it has been started already.
-    pub fn start(&mut self, unit: &Unit) -> bool {
-        let Some(known) = self.known.get_mut(unit).filter(|_| !self.started.contains_key(unit)) else { return false };
+    pub fn start(&mut self, job: &JobId) -> bool {
+        let Some(known) = self.known.get_mut(job).filter(|_| !self.started.contains_key(job)) else { return false };
         let mut topics = known.clone();
         // The reader of files waits until a topic is subscribed to or dropped.
         known.retain(|topic| topic.can_rewind());
         let (daemon, stop, is_bounded) = (self.daemon.clone(), self.daemon.stop.child_token(), self.is_bounded);
         let mut later_topics = None;
-        let life = match unit {
-            Unit::Table { .. } => {
+        let life = match job {
+            JobId::Table { .. } => {
                 let Some(topic) = topics.pop() else { return false };
                 supervisor::keep(daemon, topic, is_bounded, stop.clone()).boxed()
             }
-            Unit::Group(name) => {
+            JobId::Group(name) => {
                 let (sender, found) = mpsc::unbounded_channel();
                 topics.into_iter().for_each(|topic| drop(sender.send(topic)));
                 later_topics = Some(sender);
                 group::keep(daemon, name.clone(), found, is_bounded, stop.clone()).boxed()
             }
-            Unit::Derived(name) => {
+            JobId::Derived(name) => {
                 let table = daemon.derived.iter().find(|table| table.settings.name == *name).cloned();
                 let Some((engine, table)) = daemon.engine.clone().zip(table) else { return false };
                 derived::keep(daemon, engine, table, is_bounded, stop.clone()).boxed()
             }
         };
-        let task = self.tasks.spawn(within_deadline(unit.clone(), life, stop.clone(), self.daemon.stop.clone()));
-        self.started.insert(unit.clone(), Started { stop, task: Some(task), topics: later_topics });
+        let task = self.tasks.spawn(within_deadline(job.clone(), life, stop.clone(), self.daemon.stop.clone()));
+        self.started.insert(job.clone(), Started { stop, task: Some(task), topics: later_topics });
         true
     }
 
     /// Makes a unit commit what it has buffered, and end. Returns false if it was not started, or is stopping already.
-    pub fn stop(&mut self, unit: &Unit) -> bool {
-        let Some(started) = self.started.get(unit).filter(|started| !started.stop.is_cancelled()) else { return false };
+    pub fn stop(&mut self, job: &JobId) -> bool {
+        let Some(started) = self.started.get(job).filter(|started| !started.stop.is_cancelled()) else { return false };
         started.stop.cancel();
         if started.task.is_none() {
-            self.started.remove(unit);
+            self.started.remove(job);
         }
         true
     }
 
     /// Ends a unit with no last commit, as a crash would. Returns false if it was not started.
-    pub fn abandon(&mut self, unit: &Unit) -> bool {
-        let Some(started) = self.started.get(unit) else { return false };
+    pub fn abandon(&mut self, job: &JobId) -> bool {
+        let Some(started) = self.started.get(job) else { return false };
         started.task.iter().for_each(AbortHandle::abort);
-        self.stop(unit);
+        self.stop(job);
         true
     }
 
@@ -203,16 +203,16 @@ impl Units {
             Err(error) if error.is_cancelled() => (error.id(), Ok(())),
             Err(error) => (error.id(), Err(Error::internal(error))),
         };
-        self.started.retain(|unit, started| {
+        self.started.retain(|job, started| {
             let has_ended = started.task.take_if(|task| task.id() == id).is_some();
             if has_ended {
-                for card in unit.cards(&self.daemon.board) {
+                for card in job.cards(&self.daemon.statuses) {
                     match &result {
                         // A task that has panicked could not say so itself.
                         Err(error) if error.kind() == ErrorKind::Internal => {
                             card.fail(&Stop::anywhere(error.clone()), self.daemon.env.clock.now_ms())
                         }
-                        _ => card.meter.hold(0, None),
+                        _ => card.metrics.hold(0, None),
                     }
                 }
             }
@@ -234,7 +234,7 @@ impl Units {
 
 /// A last commit waits out an outage like any other, so a stop needs a deadline.
 async fn within_deadline(
-    unit: Unit,
+    job: JobId,
     life: BoxFuture<'static, Result<()>>,
     stop: CancellationToken,
     daemon_stop: CancellationToken,
@@ -246,6 +246,6 @@ async fn within_deadline(
     tokio::select! {
         biased;
         ended = life => ended,
-        () = too_late => Err(Error::unavailable(format!("{unit} could not commit in time; its next start reads those records again"))),
+        () = too_late => Err(Error::unavailable(format!("{job} could not commit in time; its next start reads those records again"))),
     }
 }
