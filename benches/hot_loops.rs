@@ -12,6 +12,7 @@ use varved_core::changes::ChangeBatch;
 use varved_core::config::Settings;
 use varved_core::env::{Clock, Env};
 use varved_table::maintain::compact;
+use varved_table::read;
 use varved_table::storage::Storage;
 use varved_table::table::Table;
 use varved_table::write::{Committed, Force, Origin, Writer};
@@ -65,7 +66,7 @@ fn decode(chunks: &[Records]) -> Vec<ChangeBatch> {
 
 async fn commit(table: &Table, mut changes: Vec<ChangeBatch>) {
     Writer::new(table, Origin::default(), usize::MAX)
-        .commit(&mut changes, Force::No, &mut Committed::default())
+        .write(&mut changes, Force::No, &mut Committed::default())
         .await
         .unwrap();
 }
@@ -80,7 +81,7 @@ async fn table_with(commits: &[Vec<ChangeBatch>]) -> Table {
 }
 
 async fn read(table: &Table) {
-    table.read(ReadOptions::default()).await.unwrap().try_for_each(async |_| Ok(())).await.unwrap();
+    read::rows(table, ReadOptions::default()).await.unwrap().try_for_each(async |_| Ok(())).await.unwrap();
 }
 
 async fn fold(table: &Table) {

@@ -36,6 +36,7 @@ pub use varved_core::config::{Config, LargeNulls, Snapshots};
 pub use varved_core::schema::{Column, Kind};
 pub use varved_core::{Error, ErrorKind, Result};
 pub use varved_ingest::{Replayed, UpsertOptions, UpsertProgress};
+pub use varved_table::consumers::ConsumerInfo;
 pub use varved_table::interop::{AdoptOptions, Adopted, HandedBack};
 pub use varved_table::ledger::OffsetRange;
 pub use varved_table::maintain::redirect::{RedirectOptions, RedirectProgress, RedirectStatus};
@@ -43,4 +44,4 @@ pub use varved_table::maintain::{
     Alteration, CleanOptions, Cleaned, ClusterOptions, Erased, Finding, RestorePlan, Restored, SavepointInfo, Seek,
     Severity,
 };
-pub use varved_table::table::{ConsumerInfo, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow, View};
+pub use varved_table::read::{FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow, View};

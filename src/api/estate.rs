@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use varved_core::env::{DEFAULT_MEMORY_BYTES, Env};
+use varved_table::interop;
 use varved_table::storage::Storage;
-use varved_table::{interop, maintain};
 
 use super::Table;
 use crate::{AdoptOptions, Adopted, HandedBack, Result};

@@ -20,8 +20,9 @@ use varved_core::env::{DEFAULT_MEMORY_BYTES, Env, lock};
 use varved_core::{DeadLetter, Error, Instant, Result};
 use varved_ingest::Replayed;
 use varved_table::maintain::{self, Finding, Seek, compact};
+use varved_table::read::{self, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow};
 use varved_table::storage::Storage;
-use varved_table::table::{self, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow};
+use varved_table::{dead_letters, table};
 
 pub use sql::Sql;
 pub use transaction::Transaction;
@@ -62,32 +63,32 @@ impl Table {
 
     /// The rows.
     pub async fn read(&self, options: ReadOptions) -> Result<Rows> {
-        self.live().await?.read(options).await
+        read::rows(&self.live().await?, options).await
     }
 
     /// What changed after `since`, up to and including `until` or else the newest commit.
     pub async fn pull(&self, since: Instant, until: Option<Instant>) -> Result<Pull> {
-        self.live().await?.pull(since, until).await
+        read::pull(&self.live().await?, since, until).await
     }
 
     /// Every instant that is not archived, oldest first.
     pub async fn timeline(&self) -> Result<Vec<TimelineRow>> {
-        self.live().await?.timeline().await
+        read::timeline(&self.live().await?).await
     }
 
     /// The live file slices.
     pub async fn files(&self) -> Result<Vec<FileSlice>> {
-        self.live().await?.files(None).await
+        read::files(&self.live().await?, None).await
     }
 
     /// The slices that a read with this [filter](ReadOptions::filter) opens.
     pub async fn files_where(&self, condition: &str) -> Result<Vec<FileSlice>> {
-        self.live().await?.files(Some(condition)).await
+        read::files(&self.live().await?, Some(condition)).await
     }
 
     /// Where a row is. The key is spelled as in `_hoodie_record_key`: `7`, or `order_id:7,line:2`.
     pub async fn locate(&self, key: &str) -> Result<Option<Location>> {
-        self.live().await?.locate(key).await
+        read::locate(&self.live().await?, key).await
     }
 
     /// The next Kafka offset to read, by partition.
@@ -126,7 +127,7 @@ impl Table {
 
     /// The refused records that no replay has settled, oldest first.
     pub async fn dead_letters(&self) -> Result<BoxStream<'static, Result<DeadLetter>>> {
-        Ok(self.live().await?.dead_letters().await?.boxed())
+        Ok(dead_letters::list(&self.live().await?).await?.boxed())
     }
 
     /// Decodes the dead letters again, and commits those that are now good.

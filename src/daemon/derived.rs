@@ -10,8 +10,9 @@ use varved_core::{Error, ErrorKind, Result};
 use varved_ingest::{Committer, Compactor, cleaner};
 use varved_sql::derive::Derived;
 use varved_sql::query::Engine;
+use varved_table::recovery::{self, RollBack};
+use varved_table::table::Table;
 use varved_table::table::state::TableState;
-use varved_table::table::{RollBack, Table};
 use varved_table::write::Writer;
 
 use super::Shared;
@@ -108,7 +109,7 @@ async fn follow(
     card.status().table = Some(table.clone());
     // One that has stopped counts as running again only after a round that works.
     card.run_unless_stopped();
-    table.recover(RollBack::All).await?;
+    recovery::recover(&table, RollBack::All).await?;
     let _following = daemon.hive.as_ref().map(|hive| hive.follow(&table));
     tracing::info!(table = name, "deriving {}", table.storage().location());
 

@@ -14,8 +14,9 @@ use varved_core::{Error, Result};
 use varved_ingest::Pipelines;
 use varved_ingest::source::{Message, Topic};
 use varved_sql::flight::Unstored;
-use varved_table::table::{Scan, Table};
-use varved_table::write::Origin;
+use varved_table::read::Scan;
+use varved_table::table::Table;
+use varved_table::write::{self, Origin};
 
 /// After this long, a read goes on with the records that it has, as it would on an owner that lags.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -91,6 +92,10 @@ impl Unstored for Hot {
             tracing::warn!(table = settings.name, "a hot read may lack the newest records: {}", error.without_values());
         }
         let (origin, records) = read;
-        if records.is_empty() { self.pipelines.scan(table).await } else { table.preview(&origin, records).await }
+        if records.is_empty() {
+            self.pipelines.scan(table).await
+        } else {
+            write::preview(table, &origin, records).await
+        }
     }
 }

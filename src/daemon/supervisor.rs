@@ -13,7 +13,8 @@ use varved_core::{Error, ErrorKind, Result};
 use varved_ingest::Ending;
 use varved_ingest::source::{Message, Subscription, Topic};
 use varved_table::ledger::SourceState;
-use varved_table::table::{RollBack, Table};
+use varved_table::recovery::{self, RollBack};
+use varved_table::table::Table;
 
 use super::Shared;
 use super::remedy::Stop;
@@ -171,7 +172,7 @@ impl<'a> Supervisor<'a> {
         if self.daemon.config.ledger.is_some() && table.site().url().is_none() {
             tracing::warn!(table = self.settings.name, "its ledger stays in its store until `varved ledger move`");
         }
-        table.recover(RollBack::All).await?;
+        recovery::recover(&table, RollBack::All).await?;
         varved_ingest::replay::apply_privacy(&table, &self.decoder_for(&table)?).await?;
         self.following = self.daemon.hive.as_ref().map(|hive| hive.follow(&table));
         self.heed_note(&table, &card).await?;

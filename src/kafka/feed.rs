@@ -5,7 +5,6 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::error::TrySendError;
-use varved_cdc;
 use varved_cdc::Records;
 use varved_core::Error;
 use varved_core::error::Remedy;

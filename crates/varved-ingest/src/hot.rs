@@ -7,8 +7,9 @@ use tokio::sync::{mpsc, oneshot};
 use varved_core::Result;
 use varved_core::changes::ChangeBatch;
 use varved_core::env::lock;
-use varved_table::table::{Scan, Selection, Table};
-use varved_table::write::Origin;
+use varved_table::read::{self, Scan, Selection};
+use varved_table::table::Table;
+use varved_table::write::{self, Origin};
 
 /// Where a pipeline sends its records, in the order of reading.
 pub type Request = oneshot::Sender<(Origin, Vec<ChangeBatch>)>;
@@ -31,8 +32,8 @@ impl Pipelines {
             && pipeline.send(request).await.is_ok()
             && let Ok((origin, records)) = answer.await
         {
-            return table.preview(&origin, records).await;
+            return write::preview(table, &origin, records).await;
         }
-        table.scan(table.refresh().await?, Selection::default()).await
+        read::scan(table, table.refresh().await?, Selection::default()).await
     }
 }

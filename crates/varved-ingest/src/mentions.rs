@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use varved_cdc::{Decoder, Record, Records};
 use varved_core::key::KeyCodec;
 use varved_core::{DeadLetter, Error, Result};
+use varved_table::dead_letters;
 use varved_table::table::Table;
 
 pub struct Mentions {
@@ -35,7 +36,7 @@ impl Mentions {
         let state = table.refresh().await?;
         if let Some(decoder) = &decoder {
             for file in &state.side.dead_letters {
-                for letter in table.dead_letters_in(file).await? {
+                for letter in dead_letters::read_file(table, file).await? {
                     decoder.fetch_schemas(table.env(), &records(&letter)).await;
                 }
             }

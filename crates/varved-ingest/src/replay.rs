@@ -8,6 +8,7 @@ use varved_cdc::redact::{is_replayable, redact};
 use varved_cdc::{Decoder, Record, Records};
 use varved_core::changes::{ChangeBatch, Op};
 use varved_core::{DeadLetter, Result};
+use varved_table::dead_letters;
 use varved_table::ledger::DataFile;
 use varved_table::maintain::erase::erase_private_columns;
 use varved_table::table::Table;
@@ -35,7 +36,7 @@ pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
     let mut writer = Writer::for_batches(table);
     let mut report = Vec::new();
     for file in table.refresh().await?.side.dead_letters.clone() {
-        let letters = table.dead_letters_in(&file).await?;
+        let letters = dead_letters::read_file(table, &file).await?;
         let records = decode(table, decoder, &letters).await?;
         let is_hopeless = records.iter().flat_map(|part| &part.events).all(|event| event.op == Op::Refused);
         let (skipped, refused) = if is_hopeless {
@@ -89,7 +90,7 @@ pub async fn apply_privacy(table: &Table, decoder: &Decoder) -> Result<()> {
         is_replayable(&state.settings, &letter) && !is_replayable(&state.settings, &redact(&state.settings, letter))
     };
     for file in &state.side.dead_letters {
-        if table.dead_letters_in(file).await?.into_iter().any(would_be_lost) {
+        if dead_letters::read_file(table, file).await?.into_iter().any(would_be_lost) {
             let stored = replay(table, decoder).await?.iter().filter(|letter| letter.outcome == "stored").count();
             tracing::info!(table = state.settings.name, "stored {stored} dead letter(s) before redacting the others");
             break;

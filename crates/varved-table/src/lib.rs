@@ -8,6 +8,8 @@
 //! | [`table`] | An open table, and what is live in it |
 //! | [`rows`], [`index`], [`prune`] | Reading and writing data files, and finding the ones that matter |
 //! | [`mod@write`], [`evolution`] | Committing changes, and following the source's columns |
+//! | [`read`], [`consumers`], [`dead_letters`] | Scans and pulls, named readers, and refused records |
+//! | [`recovery`] | Clearing up after writers that failed |
 //! | [`publish`] | Showing commits to stock readers |
 //! | [`maintain`] | Compaction, cleaning and an operator's commands |
 //! | [`interop`] | Tables and compactions that Spark has a hand in |
@@ -16,14 +18,20 @@
 
 #![deny(unsafe_code)]
 
+pub mod consumers;
+pub mod dead_letters;
 pub mod evolution;
 pub mod hudi;
 pub mod index;
 pub mod interop;
+mod layout;
 pub mod ledger;
 pub mod maintain;
+pub mod place;
 pub mod prune;
 pub mod publish;
+pub mod read;
+pub mod recovery;
 pub mod rows;
 pub mod storage;
 pub mod table;

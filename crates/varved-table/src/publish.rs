@@ -8,9 +8,9 @@ use varved_core::schema::{Column, meta};
 use crate::hudi::metadata::{self, Operation, PlannedSlice, WriteStat};
 use crate::hudi::timeline::Action;
 use crate::hudi::{avro, checkpoint, history, paths, properties};
+use crate::layout;
 use crate::ledger::{Archive, Change, Commit, Entry, GroupFile};
 use crate::storage::Storage;
-use crate::table::layout;
 use crate::table::state::{Plan, TableState};
 
 /// Safe to repeat, by anyone: `state` is the table just after the entry, so the bytes are always the same.

@@ -22,7 +22,7 @@ use varved_core::schema::Schema;
 use varved_core::{Error, ErrorKind, Result};
 use varved_table::storage::Storage;
 use varved_table::table::Table;
-use varved_table::write::{Writer, check_settings};
+use varved_table::write::{self, Writer, check_settings};
 
 use crate::sheet::{CELL_BYTES, RowFile, SHEET_BYTES};
 use names::Names;
@@ -75,7 +75,7 @@ pub async fn upsert_to(
     let is_new = stored.as_ref().is_none_or(|state| !state.schema.is_defined());
     let plan = Plan { options, settings: Arc::new(settings), schema: Arc::new(schema), hash_key };
     let commit_bytes = env.memory.batch_bytes();
-    let lookup_bytes = table.as_ref().map_or(0, |table| table.lookup_bytes(commit_bytes));
+    let lookup_bytes = table.as_ref().map_or(0, |table| write::lookup_bytes(table, commit_bytes));
     let check = move || Load::check(plan, &paths, is_new, commit_bytes, lookup_bytes);
     let mut load = spawn_blocking(check).await.map_err(Error::internal)??;
     if load.rows == 0 {

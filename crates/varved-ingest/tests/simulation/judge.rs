@@ -6,8 +6,10 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Decimal128Type, Int64Type};
 use futures::TryStreamExt;
 use varved_core::{Instant, Result};
+use varved_table::dead_letters;
 use varved_table::maintain::{Severity, verify};
-use varved_table::table::{ReadOptions, Table};
+use varved_table::read::{self, ReadOptions};
+use varved_table::table::Table;
 
 use super::model::{Model, Offsets, Row, Rows};
 
@@ -34,7 +36,7 @@ fn decode(batch: &RecordBatch, row: usize) -> (i64, (Instant, Option<Row>)) {
     )
 }
 
-pub async fn collect(mut rows: varved_table::table::Rows) -> Result<BTreeMap<i64, (Instant, Option<Row>)>> {
+pub async fn collect(mut rows: varved_table::read::Rows) -> Result<BTreeMap<i64, (Instant, Option<Row>)>> {
     let mut found = BTreeMap::new();
     while let Some(batch) = rows.try_next().await? {
         for (id, row) in (0..batch.num_rows()).map(|row| decode(&batch, row)) {
@@ -45,7 +47,7 @@ pub async fn collect(mut rows: varved_table::table::Rows) -> Result<BTreeMap<i64
 }
 
 pub async fn pull(table: &Table, since: Instant, until: Option<Instant>) -> Result<Pulled> {
-    let pull = table.pull(since, until).await?;
+    let pull = read::pull(table, since, until).await?;
     Ok(Pulled { since, until: pull.until, changes: collect(pull.rows).await? })
 }
 
@@ -56,7 +58,7 @@ pub async fn check_files(table: &Table) {
 }
 
 pub async fn check_dead_letters(table: &Table, model: &Model) {
-    let letters = table.dead_letters().await.unwrap().map_ok(|letter| (letter.partition, letter.offset));
+    let letters = dead_letters::list(table).await.unwrap().map_ok(|letter| (letter.partition, letter.offset));
     let mut letters: Vec<(i32, i64)> = letters.try_collect().await.unwrap();
     letters.sort();
     assert_eq!(letters, model.bad_records());
@@ -72,7 +74,7 @@ impl<'a> Judge<'a> {
     /// Checks that the commits' ranges tile every partition, from its start to its end.
     pub async fn of(table: &Table, model: &'a Model) -> Self {
         let (mut offsets, mut at) = (BTreeMap::from([(Instant::EARLIEST, Offsets::new())]), Offsets::new());
-        for commit in table.timeline().await.unwrap() {
+        for commit in read::timeline(table).await.unwrap() {
             assert_eq!(commit.state, "completed");
             for range in &commit.offsets {
                 assert!(range.from < range.to);
@@ -107,7 +109,7 @@ impl<'a> Judge<'a> {
     }
 
     async fn check_rows(&self, table: &Table, options: ReadOptions, commit: Instant) {
-        let found = collect(table.read(options.meta(true)).await.unwrap()).await.unwrap();
+        let found = collect(read::rows(table, options.meta(true)).await.unwrap()).await.unwrap();
         found.iter().for_each(|(&id, (time, _))| self.check_commit_time(id, *time, commit));
         let rows: Rows = found.into_iter().map(|(id, (_, row))| (id, row.unwrap())).collect();
         assert_eq!(rows, self.model.rows(&self.offsets[&commit]), "as of {commit}");

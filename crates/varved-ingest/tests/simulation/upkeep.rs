@@ -12,11 +12,13 @@ use varved_cdc::{Decoder, Records};
 use varved_core::env::Env;
 use varved_core::{ErrorKind, Instant, Result};
 use varved_ingest::source::SavedRecord;
+use varved_table::consumers;
 use varved_table::maintain::{
     Alteration, CleanOptions, ClusterOptions, alter, cluster, erase, restore, savepoint, upkeep,
 };
+use varved_table::read::{self, ReadOptions};
 use varved_table::storage::Storage;
-use varved_table::table::{ReadOptions, Table};
+use varved_table::table::Table;
 use varved_table::write::Writer;
 
 use super::judge::{self, collect};
@@ -151,7 +153,7 @@ impl World {
                 *until = pulled.until;
                 assert_eq!(*rows, self.rows_after(*until), "the pull from {since} to {until}");
             }
-            match table.reset_consumer("c", Some(pulled.until)).await {
+            match consumers::reset(&table, "c", Some(pulled.until)).await {
                 Err(error) if error.kind() == ErrorKind::Expired => {}
                 moved => moved?,
             }
@@ -165,7 +167,7 @@ impl World {
     /// Checks all the history that is left, the savepoints, and what was loaded and erased. Returns how many commits.
     pub(super) async fn check_upkept(&self, table: &Table) -> usize {
         let head = table.refresh().await.unwrap();
-        let timeline = table.timeline().await.unwrap();
+        let timeline = read::timeline(table).await.unwrap();
         let is_commit = |instant: &Instant| {
             self.store
                 .fate
@@ -182,8 +184,9 @@ impl World {
         let erased = self.chronicle.lock().unwrap().erased.clone();
         let mut loaded = BTreeMap::new();
         for &commit in &commits {
-            let mut found =
-                collect(table.read(ReadOptions::default().as_of(commit).meta(true)).await.unwrap()).await.unwrap();
+            let mut found = collect(read::rows(table, ReadOptions::default().as_of(commit).meta(true)).await.unwrap())
+                .await
+                .unwrap();
             loaded = found.split_off(&LOADED);
             assert!(erased.iter().all(|key| !loaded.contains_key(key)), "an erased row is there as of {commit}");
             let rows: Rows = found.into_iter().map(|(id, (_, row))| (id, row.unwrap())).collect();

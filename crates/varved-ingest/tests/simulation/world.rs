@@ -15,8 +15,9 @@ use varved_core::config::{Settings, TableType};
 use varved_core::env::{Clock, Env};
 use varved_core::{ErrorKind, Instant, Result};
 use varved_table::maintain::compact;
+use varved_table::recovery::{self, RollBack};
 use varved_table::storage::Storage;
-use varved_table::table::{RollBack, Table};
+use varved_table::table::Table;
 use varved_table::write::{Committed, Force, Origin, Writer};
 
 use super::judge::{self, Judge, Pulled};
@@ -166,7 +167,7 @@ impl World {
         sleep(Duration::from_millis(LATEST_MS)).await;
 
         let table = self.inspect().await.unwrap();
-        table.recover(RollBack::All).await.unwrap();
+        recovery::recover(&table, RollBack::All).await.unwrap();
         compact::run_pending(&table).await.unwrap();
         judge::check_files(&table).await;
         let (commits, pulls) = if self.shape.has_upkeep {
@@ -248,7 +249,7 @@ impl World {
 
     async fn writer(&self, storage: Storage, env: Arc<Env>) -> Result<()> {
         let table = Table::open_or_create(storage, env, &self.settings).await?;
-        table.recover(RollBack::All).await?;
+        recovery::recover(&table, RollBack::All).await?;
         let decoder = Decoder::new(table.state().settings.clone(), None, None)?;
         let starts: Offsets = (0..PARTITIONS).map(|partition| (partition, 0)).collect();
         let mut writer = Writer::new(
@@ -266,7 +267,7 @@ impl World {
                 }
             }
             if self.draw(0..10) == 0 {
-                table.recover(RollBack::Overtaken).await?;
+                recovery::recover(&table, RollBack::Overtaken).await?;
             }
             self.pause(200).await;
         }

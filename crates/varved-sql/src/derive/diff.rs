@@ -17,7 +17,7 @@ use varved_core::key::KeyCodec;
 use varved_core::schema::{Kind, Schema};
 use varved_core::{Error, Result};
 use varved_ingest::check_rows;
-use varved_table::table::Batches;
+use varved_table::read::Batches;
 
 use super::plan::column_named;
 use crate::query::{Session, failure_on_a_row, from_datafusion, stored_batch};

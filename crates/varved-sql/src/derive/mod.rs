@@ -18,8 +18,8 @@ use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use varved_core::config::{Config, Settings, TableConfig};
 use varved_core::{Error, Result};
 use varved_table::maintain::erase::erase_copies;
+use varved_table::read::{self, Selection, View};
 use varved_table::table::state::TableState;
-use varved_table::table::{Selection, View};
 use varved_table::write::Writer;
 
 use crate::query::{Engine, Provider, Statement, from_datafusion, view_in};
@@ -141,7 +141,8 @@ impl Derived {
 
     async fn update(&self, engine: &Engine, plan: &Plan, writer: &mut Writer, narrows: bool) -> Result<()> {
         let (state, (name, table)) = (writer.acquire().await?, engine.table(&self.settings.name).await?);
-        let stored = Provider::new(name, table.scan(state.clone(), Selection::default()).await?, &BTreeSet::new());
+        let stored =
+            Provider::new(name, read::scan(&table, state.clone(), Selection::default()).await?, &BTreeSet::new());
         let stored = LogicalPlanBuilder::scan("stored", provider_as_source(Arc::new(stored)), None)
             .map_err(from_datafusion)?
             .build()

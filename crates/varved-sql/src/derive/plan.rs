@@ -13,7 +13,7 @@ use varved_core::config::Settings;
 use varved_core::schema::{Column, Kind, Schema, stored_name};
 use varved_core::{Error, Result};
 use varved_table::ledger::Derivation;
-use varved_table::table::{Scan, Selection};
+use varved_table::read::{Scan, Selection};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::check::refusal;
@@ -138,11 +138,11 @@ impl Plan {
             .filter(|rule| rule.name() != "common_sub_expression_eliminate")
             .cloned()
             .collect();
-        Ok(SessionStateBuilder::new_from_existing(state)
+        SessionStateBuilder::new_from_existing(state)
             .with_optimizer_rules(rules)
             .build()
             .optimize(plan)
-            .map_err(from_datafusion)?)
+            .map_err(from_datafusion)
     }
 
     /// A table's columns, less those that the query no longer has in that type or a wider one.
@@ -177,11 +177,11 @@ impl Plan {
                 .alias(&column.name))
         };
         let values: Vec<Expr> = table.columns.iter().map(value).collect::<Result<_>>()?;
-        Ok(LogicalPlanBuilder::from(self.query.clone())
+        LogicalPlanBuilder::from(self.query.clone())
             .project(values)
             .map_err(from_datafusion)?
             .build()
-            .map_err(from_datafusion)?)
+            .map_err(from_datafusion)
     }
 }
 

@@ -19,7 +19,7 @@ use varved_core::changes::batch_bytes;
 use varved_core::schema::conform_array;
 use varved_core::{Error, Result};
 use varved_table::ledger::Derivation;
-use varved_table::table::Selection;
+use varved_table::read::{self, Selection};
 
 use super::plan::{Plan, Scans, column_named, provider_of, reading};
 use crate::query::{Among, Provider, from_datafusion, to_datafusion};
@@ -59,11 +59,11 @@ pub fn narrowed(plan: &LogicalPlan, expressions: &[Expr], values: &Values) -> Re
     for (expression, column) in expressions.iter().zip(columns).filter(|_| expressions.len() > 1) {
         tests.push(Among::filter(vec![expression.clone()], vec![column]).map_err(from_datafusion)?);
     }
-    Ok(LogicalPlanBuilder::from(plan.clone())
+    LogicalPlanBuilder::from(plan.clone())
         .filter(conjunction(tests).ok_or_else(|| too_wide("no column"))?)
         .map_err(from_datafusion)?
         .build()
-        .map_err(from_datafusion)?)
+        .map_err(from_datafusion)
 }
 
 /// Expressions over a node's columns, with what those stand for in its input. `None` if one has no such meaning.
@@ -92,8 +92,11 @@ impl<'a> Touched<'a> {
             let since = *last.sources.get(name).ok_or_else(|| too_wide("a source is new"))?;
             if since != now.state.last_commit {
                 let then = Selection { until: Some(since), ..Selection::default() };
-                before.insert(name.clone(), now.table.scan(now.state.clone(), then).await?);
-                pulls.insert(name.clone(), now.table.scan(now.state.clone(), Selection::pull(since, None)).await?);
+                before.insert(name.clone(), read::scan(&now.table, now.state.clone(), then).await?);
+                pulls.insert(
+                    name.clone(),
+                    read::scan(&now.table, now.state.clone(), Selection::pull(since, None)).await?,
+                );
             }
         }
         Ok(Self { plan, before, pulls, max_bytes })

@@ -8,7 +8,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::{Map, Value, json};
 use varved_core::Result;
 use varved_core::config::{Config, FlightConfig};
-use varved_table::table::{Part, Scan};
+use varved_table::read::{Part, Scan};
 
 /// Flight's name for the server that the client is talking to.
 const THIS_SERVER: &str = "arrow-flight-reuse-connection://?";

@@ -17,7 +17,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 use varved_core::{Error, Result};
-use varved_table::table::Batches;
+use varved_table::read::Batches;
 
 use super::streams::Answer;
 use crate::query::{self, Access, Engine, Session, columns_of, from_datafusion, sql_schema};

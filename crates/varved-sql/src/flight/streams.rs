@@ -20,7 +20,7 @@ use tonic::Status;
 use varved_core::changes::batch_bytes;
 use varved_core::schema::conform_array;
 use varved_core::{Error, Result};
-use varved_table::table::Batches;
+use varved_table::read::Batches;
 
 use super::to_status;
 

@@ -14,7 +14,9 @@ use tokio::time::timeout;
 use varved_core::env::lock;
 use varved_core::schema::arrow_schema;
 use varved_core::{Error, ErrorKind, Instant, Result};
-use varved_table::table::{Part, Scan, Selection, Table};
+use varved_table::consumers;
+use varved_table::read::{self, Part, Scan, Selection};
+use varved_table::table::Table;
 
 use super::locations::Locations;
 use super::streams::{Answer, Run};
@@ -92,7 +94,7 @@ impl Tables {
             Asked::Slices(selection) | Asked::Hudi(selection) => selection,
             Asked::Subscribe(since) => Selection::pull(since.unwrap_or(head.last_commit), None),
         };
-        table.scan(head, selection).await
+        read::scan(&table, head, selection).await
     }
 
     pub async fn info(&self, path: Vec<String>) -> Result<FlightInfo> {
@@ -115,7 +117,7 @@ impl Tables {
         // A savepoint keeps such files itself, and may have moved them.
         let is_saved = scan.state.entry < head.retention.start.entry;
         if !is_saved {
-            scan.table.lease(scan.lease(expiry)).await?;
+            read::lease(&scan.table, scan.lease(expiry)).await?;
         }
         let pin = Pin {
             id: head.id.clone(),
@@ -158,7 +160,7 @@ impl Tables {
         let known = lock(&self.scans).get(&(pin.clone(), selection)).cloned();
         let scan = match known.filter(|scan| scan.state.entry >= head.retention.start.entry) {
             Some(scan) => scan,
-            None => table.scan(table.state_at_entry(head.clone(), pin.entry).await?, selection).await?,
+            None => read::scan(&table, read::state_at_entry(&table, head.clone(), pin.entry).await?, selection).await?,
         };
         if scan.state.last_commit < head.erased_before && scan.state.entry >= head.retention.start.entry {
             return Err(Error::new(
@@ -182,14 +184,19 @@ impl Tables {
         let next = move |since: Instant| {
             let (table, columns) = (first.table.clone(), columns.clone());
             async move {
-                while timeout(CHECK_INTERVAL, table.wait_for_commit_after(since)).await.ok().transpose()?.is_none() {
+                while timeout(CHECK_INTERVAL, consumers::wait_for_commit_after(&table, since))
+                    .await
+                    .ok()
+                    .transpose()?
+                    .is_none()
+                {
                     if !table.is_still_there().await? {
                         return Err(Error::input(format!(
                             "the table has been deleted or moved; subscribe again from {since}"
                         )));
                     }
                 }
-                let scan = table.scan(table.state(), Selection::pull(since, None)).await?;
+                let scan = read::scan(&table, table.state(), Selection::pull(since, None)).await?;
                 if scan.columns(false) != columns {
                     return Err(Error::conflict(format!(
                         "the table's columns have changed; subscribe again from {since}"

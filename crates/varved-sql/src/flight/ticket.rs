@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 use varved_core::{Error, Instant, Result};
-use varved_table::table::{Selection, View};
+use varved_table::read::{Selection, View};
 
 use super::sql::Query;
 

@@ -10,8 +10,9 @@ use datafusion::error::Result as SqlResult;
 use datafusion::logical_expr::TableType;
 use varved_core::env::lock;
 use varved_core::{Error, Instant, Result};
+use varved_table::read::{self, Scan, Selection};
+use varved_table::table::Table;
 use varved_table::table::state::TableState;
-use varved_table::table::{Scan, Selection, Table};
 
 use super::provider::Provider;
 use super::syntax::{self, Setting};
@@ -134,10 +135,10 @@ impl Sources {
             .map(|(_, state)| state.entry);
         // A table that joined its group since has no state at that entry.
         if let Some(entry) = of_group.filter(|entry| (head.retention.start.entry..head.entry).contains(entry)) {
-            head = table.state_at_entry(head, entry).await?;
+            head = read::state_at_entry(&table, head, entry).await?;
         }
         let (table, head) = lock(&self.statement).heads.entry(name.clone()).or_insert((table, head)).clone();
-        Ok(Some((name, table.scan(head, selection).await?)))
+        Ok(Some((name, read::scan(&table, head, selection).await?)))
     }
 }
 

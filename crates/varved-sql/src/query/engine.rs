@@ -26,8 +26,6 @@ use super::limits::STACK_BYTES;
 use super::pool::Pool;
 use super::{Access, from_datafusion, to_datafusion};
 
-/// How the error for an unknown table begins. Flight gives it a status of its own.
-
 pub struct Engine {
     pub warehouse: Storage,
     pub env: Arc<Env>,
@@ -69,7 +67,7 @@ impl Engine {
         let files_at_once = (self.memory_bytes >> 22).clamp(2, 32);
         let builder =
             RuntimeEnvBuilder::new().with_memory_pool(self.pool.clone()).with_max_spill_merge_fan_in(files_at_once);
-        Ok(builder.with_object_store_registry(Arc::new(stores)).build_arc().map_err(from_datafusion)?)
+        builder.with_object_store_registry(Arc::new(stores)).build_arc().map_err(from_datafusion)
     }
 
     /// The names of the warehouse's tables, sorted.

@@ -19,10 +19,8 @@ mod wildcards;
 
 use std::sync::Arc;
 
-use arrow::error::ArrowError;
 use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider};
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::error::DataFusionError;
 use datafusion::execution::{SendableRecordBatchStream, SessionState};
 use datafusion::logical_expr::{DdlStatement, LogicalPlan};
 use datafusion::physical_plan::coop::CooperativeExec;
@@ -31,7 +29,7 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt, stream};
 use varved_core::error::Cause;
 use varved_core::{Error, Result};
-use varved_table::table::{Batches, Rows};
+use varved_table::read::{Batches, Rows};
 
 use catalog::Catalog;
 pub use catalog::{CATALOG, SCHEMA};

@@ -24,7 +24,7 @@ use datafusion::physical_plan::{
 use futures::{StreamExt, TryStreamExt, stream};
 use varved_core::Error;
 use varved_core::schema::{META_COLUMNS, arrow_schema, conform};
-use varved_table::table::{Part, Scan, Wanted};
+use varved_table::read::{Part, Scan, Wanted};
 
 use super::catalog::Sources;
 use super::{pushdown, results, to_datafusion};

@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::tokenizer::Location;
 use varved_core::schema::META_COLUMNS;
 use varved_core::schema::decimal::MAX_PRECISION;
 use varved_core::{Error, Instant, Result};
-use varved_table::table::{Selection, View};
+use varved_table::read::{Selection, View};
 
 use super::limits::parse;
 

@@ -3,15 +3,8 @@
 //! `alter` records its renames and drops in the settings, which the decoder applies. The source's own renames are in the
 //! table's lineage, and apply when records are committed.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-
-use arrow::array::{RecordBatch, RecordBatchOptions};
 use varved_core::changes::{ChangeBatch, NewNames, Op};
-use varved_core::config::Settings;
-use varved_core::error::Remedy;
-use varved_core::schema::{Places, Schema, arrow_schema};
-use varved_core::{Error, Result};
+use varved_core::schema::{Places, Schema};
 
 use super::Span;
 

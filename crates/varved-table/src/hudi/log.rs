@@ -15,8 +15,6 @@ use arrow_avro::writer::format::AvroBinaryFormat;
 use arrow_avro::writer::{Encoder, WriterBuilder};
 use varved_core::{Error, Instant, Result, varint};
 
-use super::avro;
-
 const MAGIC: &[u8] = b"#HUDI#";
 /// The bytes from which [`block_length`] tells a block's length.
 pub const PREFIX_BYTES: usize = MAGIC.len() + 8;

@@ -11,11 +11,12 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use varved_core::{Error, Instant, Result};
 
+use crate::layout;
 use crate::ledger::DataFile;
 use crate::rows::{KeySet, Reader, Written};
 use crate::storage::PARALLEL_REQUESTS;
+use crate::table::Table;
 use crate::table::state::Slice;
-use crate::table::{Table, layout};
 pub use filter::{Filter, FilterBuilder, contains};
 
 /// How many keys one job probes, so that one large file group still uses every core.

@@ -12,12 +12,14 @@ use serde::Serialize;
 use varved_core::folders::unescape_last_dots;
 use varved_core::{Error, Instant, Result};
 
+use crate::hudi::checkpoint;
 use crate::hudi::timeline::{self, TimelineFile};
-use crate::hudi::{checkpoint, paths};
+use crate::layout;
 use crate::maintain::compact;
+use crate::recovery::{self, RollBack};
 use crate::rows::Reader;
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{RollBack, Table, layout};
 use crate::write::{Writer, new_group_id};
 
 /// What a hand-back left, or would leave.
@@ -40,7 +42,7 @@ pub async fn hand_back(table: &Table, dry_run: bool) -> Result<HandedBack> {
     if dry_run {
         return Ok(report(&state, None));
     }
-    table.recover(RollBack::All).await?;
+    recovery::recover(table, RollBack::All).await?;
     let mut writer = Writer::reserving(table);
     loop {
         let result = rewrite(&mut writer).await;
@@ -103,7 +105,7 @@ async fn rewrite(writer: &mut Writer) -> Result<()> {
 
 /// A daemon's last try can no longer be aborted in the ledger, nor commit.
 async fn delete_unfinished(table: &Table, state: &TableState) -> Result<()> {
-    let (listed, mut unfinished) = (table.storage().list("").await?, table.claims().await?);
+    let (listed, mut unfinished) = (table.storage().list("").await?, recovery::claims(table).await?);
     let timeline = listed.iter().filter_map(|path| TimelineFile::parse(path));
     let completed: BTreeSet<Instant> =
         timeline.filter(|file| file.completed.is_some()).map(|file| file.instant).collect();

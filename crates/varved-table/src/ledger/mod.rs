@@ -23,7 +23,7 @@ pub use backend::{FENCED, Ledger, Member};
 pub use entry::*;
 pub use postgres::{Database, without_password};
 pub use seen::*;
-pub use site::{Forward, LedgerLocation, TablePointer};
+pub use site::{Forward, LedgerLocation, Membership, TablePointer};
 use store::StoreLedger;
 pub use transfer::{clear, copy_entries, copy_own, move_ledger};
 pub use upkeep::*;

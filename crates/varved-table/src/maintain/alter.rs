@@ -15,10 +15,11 @@ use varved_core::{Error, Instant, Result};
 
 use super::side_files::RowRewriter;
 use crate::hudi::paths;
+use crate::layout;
 use crate::ledger::SideFiles;
 use crate::rows::Reader;
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{Table, layout};
 use crate::write::{Writer, check_settings};
 
 /// One change that [`Table::alter`](varved::Table::alter) makes.

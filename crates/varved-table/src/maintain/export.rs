@@ -10,12 +10,13 @@ use crate::storage::Storage;
 use crate::table::Table;
 use crate::table::state::TableState;
 use crate::write::{Writer, new_group_id};
+use crate::{dead_letters, read, recovery};
 
 /// Returns how many rows it wrote. They appear in one commit, and an export that was cut short can be run again.
 pub async fn export(table: &Table, point: Option<&str>, to: Storage) -> Result<u64> {
     let head = table.refresh().await?;
     let state = match point {
-        Some(point) => table.state_at(point).await?,
+        Some(point) => read::state_at(table, point).await?,
         None => head.clone(),
     };
     if !state.schema.is_defined() {
@@ -42,7 +43,8 @@ async fn open_empty(table: &Table, state: &TableState, to: Storage) -> Result<Ta
         let found = copy.state();
         let is_unfinished =
             *found.settings == settings && found.slices.is_empty() && found.source == SourceState::default();
-        copy.recover(if is_unfinished { crate::table::RollBack::All } else { return Err(in_use) }).await?;
+        recovery::recover(&copy, if is_unfinished { crate::recovery::RollBack::All } else { return Err(in_use) })
+            .await?;
         return Ok(copy);
     }
     if to.list("").await?.iter().any(|path| !path.starts_with(crate::ledger::OWN_FOLDER)) {
@@ -73,7 +75,7 @@ async fn write(table: &Table, head: &TableState, state: &TableState, writer: &mu
     }
     let mut side = rewriter.side_files(&state.side, &mut replacement).await?;
     for file in std::mem::take(&mut side.dead_letters) {
-        side.dead_letters.extend(replacement.dead_letters(&table.dead_letters_in(&file).await?).await?);
+        side.dead_letters.extend(replacement.dead_letters(&dead_letters::read_file(table, &file).await?).await?);
     }
     let rows = replacement.commit.files.iter().map(|written| written.file.rows).sum();
     let commit = &mut replacement.commit;

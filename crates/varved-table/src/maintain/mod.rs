@@ -7,6 +7,7 @@ pub mod compact;
 pub mod erase;
 mod export;
 pub mod merge;
+pub(crate) mod prune_ledger;
 pub mod redirect;
 mod restore;
 pub mod savepoint;

@@ -17,6 +17,7 @@ use varved_core::{Error, Instant, Result};
 
 use super::side_files::{RowRewriter, source_name};
 use crate::ledger::{Erasure, SideFiles, SourceState};
+use crate::read;
 use crate::rows::{KeySet, Keyed, KeyedStream, Reader, next_hand};
 use crate::table::Table;
 use crate::table::state::{Slice, TableState};
@@ -135,7 +136,7 @@ struct Difference {
 
 impl Difference {
     async fn of(table: &Table, head: &TableState, point: &str) -> Result<Self> {
-        let then = table.state_at(point).await?;
+        let then = read::state_at(table, point).await?;
         if !then.schema.is_defined() {
             return Err(Error::input(format!("the table had no commit yet at {point}")));
         }

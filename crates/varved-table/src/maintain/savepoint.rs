@@ -3,9 +3,11 @@
 use serde::Serialize;
 use varved_core::{Error, Instant, Result};
 
+use crate::consumers::check_name;
+use crate::layout;
 use crate::ledger::{self, Change, Savepoint};
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{Table, check_name, layout};
 
 /// A savepoint of a table.
 #[derive(Debug, Clone, Serialize)]

@@ -8,10 +8,11 @@ use varved_core::schema::meta;
 use varved_core::{Instant, Result};
 
 use crate::evolution::Carry;
+use crate::layout;
 use crate::ledger::{DataFile, Erasure, SideFiles};
 use crate::rows::{Keyed, KeyedStream, Reader};
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{Table, layout};
 use crate::write::Replacement;
 
 /// Reads the files of one state as rows of a later schema.

@@ -17,9 +17,9 @@ use crate::hudi::base::{BaseWriter, Pieces, footer};
 use crate::hudi::log::{BlockWriter, MAX_BLOCK_ROWS};
 use crate::index::{Filter, FilterBuilder};
 use crate::ledger::{DataFile, SortKey};
-use crate::prune;
 use crate::storage::{CHUNK_BYTES, Upload};
-use crate::table::{Table, layout};
+use crate::table::Table;
+use crate::{layout, prune};
 
 pub struct FileWriter {
     table: Table,

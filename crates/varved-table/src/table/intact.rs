@@ -14,10 +14,11 @@ use super::Table;
 use super::state::TableState;
 use crate::hudi::timeline::{self, Action, TimelineFile};
 use crate::ledger::{Change, Entry};
+use crate::recovery;
 
 impl Table {
     /// Fails if the timeline shows a commit that the ledger lacks.
-    pub(super) async fn require_no_lost_commit(&self) -> Result<()> {
+    pub(crate) async fn require_no_lost_commit(&self) -> Result<()> {
         let state = self.state();
         let last_commit = format!("{}/{}", timeline::FOLDER, state.last_commit);
         let listed = self.storage().list_after(timeline::FOLDER, &last_commit).await?;
@@ -32,10 +33,10 @@ impl Table {
     }
 
     /// The state must have been read after the listing of the timeline.
-    pub(super) async fn require_none_ahead(&self, state: &TableState, listed: &[String]) -> Result<()> {
+    pub(crate) async fn require_none_ahead(&self, state: &TableState, listed: &[String]) -> Result<()> {
         let Some(path) = listed.iter().find(|path| is_ahead_of(state, path)) else { return Ok(()) };
         let instant = TimelineFile::parse(path).map(|file| file.instant).unwrap_or_default();
-        if !self.claims().await?.contains(&instant) {
+        if !recovery::claims(self).await?.contains(&instant) {
             return Err(self.unknown_instant(path));
         }
         Err(Error::damaged(format!(
@@ -45,7 +46,7 @@ impl Table {
         )))
     }
 
-    pub(super) fn unknown_instant(&self, path: &str) -> Error {
+    pub(crate) fn unknown_instant(&self, path: &str) -> Error {
         Error::input(format!(
             "another engine has written to {}, or its ledger was put back from an older backup: the ledger does not know \
              the instant of {path}; undo that, or load the topic into a new table",
@@ -54,7 +55,7 @@ impl Table {
     }
 
     /// Fails if the ledger no longer has the entry that this state ends with, unless a clean has pruned it.
-    pub(super) async fn require_last_entry(&self, state: &TableState) -> Result<()> {
+    pub(crate) async fn require_last_entry(&self, state: &TableState) -> Result<()> {
         if state.entry == 0 {
             return Ok(());
         }
@@ -70,12 +71,12 @@ impl Table {
     }
 
     /// Whether a call to the ledger costs next to nothing.
-    pub(super) fn has_ledger_on_disk(&self) -> bool {
+    pub(crate) fn has_ledger_on_disk(&self) -> bool {
         self.site().postgres.is_none() && self.site().folder.is_local()
     }
 
     /// Checks what a new entry builds on. False if other writers have gone on, so that the entry is too late.
-    pub(super) async fn can_append(tables: &[&Self], states: &[Arc<TableState>], entry: &Entry) -> Result<bool> {
+    pub(crate) async fn can_append(tables: &[&Self], states: &[Arc<TableState>], entry: &Entry) -> Result<bool> {
         let missing = tables.iter().zip(states).map(|(table, state)| table.missing_foundation(state, entry));
         let ((), missing) =
             future::try_join(tables[0].require_last_entry(&states[0]), future::try_join_all(missing)).await?;

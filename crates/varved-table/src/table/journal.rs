@@ -26,16 +26,16 @@ use crate::ledger::{self, Change, Entry, FENCED, Ledger, Stage, TableChange, Tab
 use crate::publish::publish;
 use crate::storage::{Created, PARALLEL_REQUESTS};
 
-pub(super) const ENTRIES_PER_CHECKPOINT: u64 = 100;
+pub(crate) const ENTRIES_PER_CHECKPOINT: u64 = 100;
 /// How long, and how often, one waits for the last step of a move of the table or its ledger.
-pub(super) const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
-pub(super) const MOVE_POLL_INTERVAL: Duration = Duration::from_millis(100);
+pub(crate) const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const MOVE_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How often one decision may lose to other writers before it gives up.
-pub(super) const MAX_RACES: usize = 100;
+pub(crate) const MAX_RACES: usize = 100;
 
 impl Table {
     /// Reads the newest checkpoint, and the entries after it.
-    pub(super) async fn reload(&self) -> Result<Arc<TableState>> {
+    pub(crate) async fn reload(&self) -> Result<Arc<TableState>> {
         for _ in 0..MAX_RACES {
             let mut state = self.checkpoint_where(1..=u64::MAX, |_| true).await?.unwrap_or_else(|| self.first_state());
             if self.0.home.member.is_none() {
@@ -62,7 +62,7 @@ impl Table {
         Err(self.outrun())
     }
 
-    pub(super) async fn gc_boundary(&self) -> Result<u64> {
+    pub(crate) async fn gc_boundary(&self) -> Result<u64> {
         let floor = self.0.ledger.gc_boundary().await?;
         if floor < FENCED {
             return Ok(floor);
@@ -111,7 +111,7 @@ impl Table {
     }
 
     /// The newest checkpoint that fits.
-    pub(super) async fn checkpoint_where(
+    pub(crate) async fn checkpoint_where(
         &self,
         within: RangeInclusive<u64>,
         fits: impl Fn(&TableState) -> bool,
@@ -140,7 +140,7 @@ impl Table {
         Ok(None)
     }
 
-    pub(super) async fn entry_if_any(&self, number: u64) -> Result<Option<Entry>> {
+    pub(crate) async fn entry_if_any(&self, number: u64) -> Result<Option<Entry>> {
         let bytes = self.0.ledger.read(number).await?;
         bytes
             .map(|bytes| ledger::decode(&bytes).map_err(|error| error.within(self.0.ledger.locate(number))))
@@ -244,7 +244,7 @@ impl Table {
     }
 
     /// The same in one entry for tables that share a ledger, given in the order of their ids.
-    pub(super) async fn append_together(
+    pub(crate) async fn append_together(
         tables: &[&Self],
         make: impl Fn(usize, &TableState) -> Result<Vec<Change>>,
     ) -> Result<Vec<Arc<TableState>>> {

@@ -1,21 +1,9 @@
-//! One table: its state, its commits, and every way to read it.
+//! An open table: where it is, what is live in it, and how its ledger is read and appended to.
 
-mod consumers;
-mod dead_letters;
 mod erased;
-mod history;
-mod inspect;
 mod intact;
-mod journal;
-pub mod layout;
-mod lease;
+pub(crate) mod journal;
 mod open;
-mod place;
-mod prune_ledger;
-mod pull;
-mod read;
-mod recover;
-mod scan;
 pub mod state;
 mod transaction;
 pub(crate) mod write_lease;
@@ -27,16 +15,10 @@ use async_trait::async_trait;
 use varved_core::Result;
 use varved_core::env::Env;
 
-use crate::ledger::{Change, Ledger, LedgerLocation, TablePointer};
+use crate::ledger::{Change, Ledger, LedgerLocation, Membership, TablePointer};
 use crate::storage::{FileLocator, FileReader, Storage, StoredFile};
-pub use consumers::{ConsumerInfo, check_name};
+use crate::{layout, read};
 pub use erased::ErasedKeys;
-pub use history::TimelineRow;
-pub use inspect::{FileSlice, Location};
-pub use pull::Pull;
-pub use read::{ReadOptions, Rows, View};
-pub use recover::{LATE_PUTS, RollBack};
-pub use scan::{Batches, Part, Pending, Scan, Selection, Wanted};
 use state::TableState;
 pub use transaction::Transaction;
 
@@ -70,6 +52,11 @@ impl Table {
         &self.0.storage
     }
 
+    /// Its place in a group's shared ledger, if it is in a group.
+    pub fn group_member(&self) -> Option<&Membership> {
+        self.0.home.member.as_ref()
+    }
+
     pub fn open_file(&self, file: &StoredFile, readahead_bytes: usize) -> FileReader {
         FileReader::new(self.storage().clone(), file.clone(), readahead_bytes).located_by(self.clone())
     }
@@ -90,7 +77,7 @@ impl FileLocator for Table {
             return Ok(false);
         }
         for savepoint in head.retention.savepoints.values() {
-            if savepoint.file.path == path || holds(&self.saved_state(savepoint).await?) {
+            if savepoint.file.path == path || holds(&read::saved_state(self, savepoint).await?) {
                 return Ok(false);
             }
         }

@@ -17,6 +17,7 @@ use super::state::{Retention, TableState};
 use super::{Inner, Table};
 use crate::hudi::properties;
 use crate::ledger::{self, Change, Entry, Forward, HistoryStart, LedgerLocation, TableChange, TablePointer};
+use crate::place;
 use crate::storage::Storage;
 
 const MAX_HOPS: usize = 32;
@@ -55,7 +56,7 @@ impl Table {
                 ))
                 .with_remedies([adopt]));
             }
-            Self::require_free_place(&storage, &env).await?;
+            place::require_free_place(&storage, &env).await?;
             TablePointer::settle(&storage, &env, settings.group.as_deref()).await?;
             table = Self::load(storage, &env).await?;
         }
@@ -118,7 +119,7 @@ impl Table {
     }
 
     /// The table before its first entry.
-    pub(super) fn first_state(&self) -> TableState {
+    pub(crate) fn first_state(&self) -> TableState {
         let Some(member) = &self.0.home.member else { return TableState::default() };
         let (id, entry) = (member.id.clone(), member.since);
         let start = HistoryStart { entry, ..HistoryStart::default() };

@@ -9,7 +9,7 @@ use varved_core::error::Remedy;
 use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
-use super::layout;
+use crate::layout;
 use crate::ledger::{
     Archive, Change, Commit, Consumer, Counted, DataFile, Entry, Erasure, GroupFile, HistoryStart, Owners, ReadLease,
     Redirect, Runner, Savepoint, SideFiles, SortKey, SourceState, Stage, Summary,

@@ -12,6 +12,7 @@ use super::state::TableState;
 use super::write_lease::WriteLease;
 use super::{Inner, Table};
 use crate::ledger::{Change, Commit, SourceState};
+use crate::recovery;
 
 #[derive(Default)]
 pub struct Transaction {
@@ -123,10 +124,10 @@ impl Transaction {
                 |change: &Change| if let Change::Commit(commit) = change { Some(commit.instant) } else { None };
             let instants: Vec<Instant> = part.changes().iter().filter_map(instant).collect();
             for &instant in &instants {
-                is_aborted &= part.table.abort(instant).await?;
+                is_aborted &= recovery::abort(&part.table, instant).await?;
             }
             if is_aborted && !instants.is_empty() {
-                part.table.sweep_aborted().await?;
+                recovery::sweep_aborted(&part.table).await?;
             }
             part.lease.end(&part.table).await?;
         }

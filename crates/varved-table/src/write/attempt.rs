@@ -11,6 +11,7 @@ use varved_core::{Error, Instant, Result};
 use crate::hudi::metadata;
 use crate::hudi::timeline::Action;
 use crate::ledger::{Change, Commit};
+use crate::recovery;
 use crate::table::Table;
 use crate::table::state::TableState;
 
@@ -70,7 +71,7 @@ impl Attempt {
         if !self.is_proposed.load(Ordering::Relaxed) {
             self.delete_files(table).await?;
         }
-        if table.abort(self.instant).await? {
+        if recovery::abort(table, self.instant).await? {
             self.delete(table).await?;
         } else {
             self.has_committed.store(true, Ordering::Relaxed);

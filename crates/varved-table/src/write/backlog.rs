@@ -9,8 +9,8 @@ use varved_core::{DeadLetter, Error, Result};
 use super::{Committed, Writer, snapshots};
 use crate::hudi::timeline::Action;
 use crate::ledger::{Commit, Seen, SourceState};
-use crate::table::layout;
 use crate::table::state::TableState;
+use crate::{dead_letters, layout};
 
 /// The ledger holds the updates that await a delete, so only this many do.
 const MOST_AWAITING: usize = 10_000;
@@ -75,7 +75,7 @@ impl Writer {
 
         let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
         let path = attempt.path(layout::dead_letters(attempt.instant, 0));
-        let dead_letters = self.table.write_dead_letters(&letters, attempt.instant, path).await?;
+        let dead_letters = dead_letters::write_file(&self.table, &letters, attempt.instant, path).await?;
         let source_state = SourceState { seen: Some(Arc::new(seen)), ..state.source.clone() };
         self.commit(state, Commit { source: source_state, dead_letters, ..Commit::default() }).await?;
         done.add_dead_letters(&letters);

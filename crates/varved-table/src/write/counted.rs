@@ -15,11 +15,11 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::attempt::Attempt;
 use super::batch::{At, Batch};
-use crate::index;
 use crate::ledger::{Counted, DataFile};
 use crate::storage::Upload;
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{Table, layout};
+use crate::{index, layout};
 
 /// The sorted fingerprints of one commit.
 pub type Fingerprints = Arc<Vec<u64>>;

@@ -13,7 +13,6 @@ use foldhash::HashSet;
 use varved_core::changes::{ChangeBatch, Event, Op, parse_seqno};
 use varved_core::env::lock;
 use varved_core::error::Remedy;
-use varved_core::position::Chronology;
 use varved_core::schema::{Schema, meta};
 use varved_core::{DeadLetter, Error, Result};
 

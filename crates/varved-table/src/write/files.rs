@@ -12,12 +12,12 @@ use super::deduplicate::Deduplicated;
 use super::route::{Route, Routes};
 use crate::hudi::log::MAX_BLOCK_ROWS;
 use crate::hudi::paths;
-use crate::index;
 use crate::ledger::{Commit, GroupFile};
 use crate::rows::{FileWriter, Reader, Written};
 use crate::storage::PARALLEL_REQUESTS;
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{Table, layout};
+use crate::{dead_letters, index, layout};
 
 /// The rows that one job gathers and encodes.
 const GATHER_BYTES: usize = 512 << 10;
@@ -51,7 +51,8 @@ pub async fn write(
         groups.try_collect::<Vec<Written>>(),
         files.own_log(layout::deletes(attempt.instant, 0), deletes),
         files.own_log(layout::kept_rows(attempt.instant, 0), deduplicated.kept.clone()),
-        table.write_dead_letters(
+        dead_letters::write_file(
+            table,
             &deduplicated.dead_letters,
             attempt.instant,
             attempt.path(layout::dead_letters(attempt.instant, 0)),

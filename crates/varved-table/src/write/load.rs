@@ -38,14 +38,12 @@ impl BatchTransaction {
     }
 }
 
-impl Table {
-    /// The memory to set aside for each stored row that a commit of this size reads. None, if all of them fit.
-    pub fn lookup_bytes(&self, commit_bytes: usize) -> usize {
-        let state = self.state();
-        let row_bytes = stored_row_bytes(&state);
-        let rows: u64 = state.slices.values().flat_map(|slice| slice.files()).map(|file| file.rows).sum();
-        if rows as usize * row_bytes < commit_bytes / 2 { 0 } else { row_bytes }
-    }
+/// The memory to set aside for each stored row that a commit of this size reads. None, if all of them fit.
+pub fn lookup_bytes(table: &Table, commit_bytes: usize) -> usize {
+    let state = table.state();
+    let row_bytes = stored_row_bytes(&state);
+    let rows: u64 = state.slices.values().flat_map(|slice| slice.files()).map(|file| file.rows).sum();
+    if rows as usize * row_bytes < commit_bytes / 2 { 0 } else { row_bytes }
 }
 
 impl Writer {

@@ -47,17 +47,16 @@ use std::time::Duration;
 use varved_core::changes::ChangeBatch;
 use varved_core::config::OnBadRecord;
 use varved_core::env::Backoff;
-use varved_core::position::Chronology;
 use varved_core::schema::{Growth, Schema};
 use varved_core::{DeadLetter, Error, Instant, Result};
 
 use crate::hudi::timeline::Action;
-use crate::index;
 use crate::ledger::{Commit, DataFile, Seen, SourceState};
 use crate::rows::Reader;
 use crate::table::Table;
 use crate::table::state::TableState;
 use crate::table::write_lease::WriteLease;
+use crate::{index, read};
 use attempt::Attempt;
 pub use backlog::{Answer, awaits_end_of_topic};
 use batch::Batch;
@@ -65,6 +64,8 @@ pub use check::check_settings;
 use cut::Cut;
 use deduplicate::{Beyond, Deduplicated, Rules, Stop};
 pub use epochs::Epochs;
+pub use load::lookup_bytes;
+pub use preview::preview;
 pub use progress::Origin;
 pub use replace::Replacement;
 pub use route::new_group_id;
@@ -198,7 +199,7 @@ impl Writer {
             let cut = Cut::whole(&state, records)?;
             if !self.reshape(&state, &cut).await? {
                 // An earlier replay moves a letter to a newer file, so any delete in the table's history may be later.
-                let commits = self.table.commits_after(&state, Instant::EARLIEST).await?;
+                let commits = read::commits_after(&self.table, &state, Instant::EARLIEST).await?;
                 let cleaned =
                     state.side.remembered_deletes.iter().filter(|file| file.instant <= state.retention.start.commit);
                 let deletes = cleaned.chain(commits.iter().flat_map(|commit| &commit.deletes)).cloned().collect();

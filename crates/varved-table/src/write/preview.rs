@@ -10,35 +10,33 @@ use super::batch::Batch;
 use super::cut::Cut;
 use super::deduplicate::{Beyond, Rules, deduplicate};
 use super::{Force, Origin, progress};
+use crate::read::{self, Pending, Scan, Selection};
 use crate::rows::Reader;
-use crate::table::{Pending, Scan, Selection, Table};
+use crate::table::Table;
 
 const BATCH_ROWS: usize = 4096;
 
-impl Table {
-    /// The table as its next commit of these records would leave it. Some of them may be stored already.
-    pub async fn preview(&self, origin: &Origin, mut records: Vec<ChangeBatch>) -> Result<Scan> {
-        let state = self.refresh().await?;
-        progress::drop_stored(&mut records, &state.source.offsets)?;
-        let cut = Cut::of(&state, &records, usize::MAX, self.env().memory.batch_bytes());
-        // A record that stops the table is no reason to refuse a reader.
-        let is_usable = |cut: &Cut| {
-            let fits_files = cut.schema.is_defined() && state.schema.growth_to(&cut.schema) == Growth::InPlace;
-            fits_files && !cut.is_truncate && origin.seeks == state.source.seeks
-        };
-        let Some(Cut { schema, parts, .. }) = cut.ok().filter(is_usable) else {
-            return self.scan(state, Selection::default()).await;
-        };
-        let (reader, batch) = (Reader::new(self, &schema)?, Batch::new(schema.clone(), parts));
-        let deduplicated =
-            deduplicate(&reader, &state, origin, batch, &Rules::Stream(Force::No, Beyond::new())).await?;
-        if deduplicated.stop.is_some() {
-            return self.scan(state, Selection::default()).await;
-        }
-        let upserts: Vec<_> =
-            deduplicated.winners.iter().filter(|&&at| deduplicated.is_upsert(at)).map(|&at| (at, at)).collect();
-        let rows = upserts.chunks(BATCH_ROWS).map(|rows| deduplicated.batch.gather(rows, state.latest, "", ""));
-        let (keys, rows) = (deduplicated.keys.sort_keys.clone(), rows.collect::<Result<_>>()?);
-        Ok(self.scan_with(&state, Pending { schema: Arc::clone(&schema), keys, rows }))
+/// The table as its next commit of these records would leave it. Some of them may be stored already.
+pub async fn preview(table: &Table, origin: &Origin, mut records: Vec<ChangeBatch>) -> Result<Scan> {
+    let state = table.refresh().await?;
+    progress::drop_stored(&mut records, &state.source.offsets)?;
+    let cut = Cut::of(&state, &records, usize::MAX, table.env().memory.batch_bytes());
+    // A record that stops the table is no reason to refuse a reader.
+    let is_usable = |cut: &Cut| {
+        let fits_files = cut.schema.is_defined() && state.schema.growth_to(&cut.schema) == Growth::InPlace;
+        fits_files && !cut.is_truncate && origin.seeks == state.source.seeks
+    };
+    let Some(Cut { schema, parts, .. }) = cut.ok().filter(is_usable) else {
+        return read::scan(table, state, Selection::default()).await;
+    };
+    let (reader, batch) = (Reader::new(table, &schema)?, Batch::new(schema.clone(), parts));
+    let deduplicated = deduplicate(&reader, &state, origin, batch, &Rules::Stream(Force::No, Beyond::new())).await?;
+    if deduplicated.stop.is_some() {
+        return read::scan(table, state, Selection::default()).await;
     }
+    let upserts: Vec<_> =
+        deduplicated.winners.iter().filter(|&&at| deduplicated.is_upsert(at)).map(|&at| (at, at)).collect();
+    let rows = upserts.chunks(BATCH_ROWS).map(|rows| deduplicated.batch.gather(rows, state.latest, "", ""));
+    let (keys, rows) = (deduplicated.keys.sort_keys.clone(), rows.collect::<Result<_>>()?);
+    Ok(read::scan_with(table, &state, Pending { schema: Arc::clone(&schema), keys, rows }))
 }

@@ -11,6 +11,7 @@ use varved_core::changes::Event;
 use varved_core::{DeadLetter, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::dead_letters;
 use crate::ledger::DataFile;
 use crate::table::Table;
 use crate::table::state::TableState;
@@ -34,7 +35,7 @@ async fn refusals_in(table: &Table, state: &TableState, file: &DataFile) -> Resu
         return Ok(cached);
     }
     let refusals: Arc<Vec<Refusal>> =
-        Arc::new(table.dead_letters_in(file).await?.iter().filter_map(refusal_of).collect());
+        Arc::new(dead_letters::read_file(table, file).await?.iter().filter_map(refusal_of).collect());
     cache.insert(name, refusals.clone(), size_of_val(&refusals[..]));
     Ok(refusals)
 }

@@ -15,11 +15,10 @@ use super::files::mark_partitions;
 use super::route::{MAX_GROUP_ROWS, new_group_id};
 use crate::hudi::paths;
 use crate::hudi::timeline::Action;
-use crate::index;
 use crate::ledger::{Commit, DataFile, GroupFile, Owners};
 use crate::rows::{FileWriter, Keyed, KeyedStream, Reader, Shuffle};
-use crate::table::layout;
 use crate::table::state::{Slice, TableState};
+use crate::{dead_letters, index, layout};
 
 pub struct Replacement {
     /// It reads rows in the schema that the table will have.
@@ -165,7 +164,7 @@ impl Replacement {
 
     pub async fn dead_letters(&mut self, letters: &[DeadLetter]) -> Result<Option<Arc<DataFile>>> {
         let path = self.own_path(layout::dead_letters);
-        self.reader.table.write_dead_letters(letters, self.instant(), path).await
+        dead_letters::write_file(&self.reader.table, letters, self.instant(), path).await
     }
 
     fn own_path(&mut self, path: fn(Instant, usize) -> String) -> String {

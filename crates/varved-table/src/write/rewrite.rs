@@ -8,9 +8,9 @@ use varved_core::{Instant, Result};
 
 use super::Replacement;
 use crate::evolution::{Carry, questions};
+use crate::layout;
 use crate::ledger::{DataFile, OffsetRange, SideFiles};
 use crate::rows::{Keyed, KeyedStream, Reader, Shuffle, next_hand};
-use crate::table::layout;
 use crate::table::state::{Slice, TableState};
 
 impl Replacement {

@@ -14,7 +14,7 @@ use varved_core::changes::{ChangeBatch, Event, NO_PARTITION, Op};
 use varved_core::config::{Rollup, Settings};
 use varved_core::key::Sortable;
 use varved_core::schema::decimal::{MAX_PRECISION, fits};
-use varved_core::schema::{Column, Kind, ROLLUP_COLUMN, Schema, arrow_schema, conform};
+use varved_core::schema::{Column, Kind, ROLLUP_COLUMN, Schema, arrow_schema};
 use varved_core::{Error, Result};
 
 use super::batch::{At, Batch, source_of};

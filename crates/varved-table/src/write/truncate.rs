@@ -20,6 +20,7 @@ use super::observe::{note_source_table, observe, seen_by};
 use super::remove::{Picks, Removal, StoredAt};
 use super::{Writer, progress};
 use crate::ledger::{SideFiles, SourceState, Truncate};
+use crate::read;
 use crate::table::state::TableState;
 
 /// Whether the source wrote a change before the truncate. `None` if they have no positions to tell.
@@ -133,7 +134,7 @@ impl Writer {
         chronology: &Chronology,
         truncate: Truncate,
     ) -> Result<()> {
-        let commits = self.table.commits_after(state, Instant::EARLIEST).await?;
+        let commits = read::commits_after(&self.table, state, Instant::EARLIEST).await?;
         let Some(then) = commits.iter().rfind(|commit| !is_past(&commit.source, chronology, &truncate)) else {
             return Err(Error::input(format!(
                 "partition {} offset {}: it truncates the source, but the `rollup` has counted later records, and its \

@@ -33,10 +33,12 @@ use varved_core::{Error, Instant, Result};
 use crate::hudi::properties::{self, Properties};
 use crate::hudi::{checkpoint, history, paths, timeline};
 use crate::ledger::{LedgerLocation, OWN_FOLDER, TablePointer};
+use crate::recovery::{self, RollBack};
 use crate::storage::Storage;
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{RollBack, Table, layout};
 use crate::write::Replacement;
+use crate::{layout, place};
 use definition::Definition;
 use refusal::Refuser;
 use view::{HudiSlice, Timeline, View};
@@ -100,10 +102,13 @@ struct Source {
 
 pub async fn adopt(storage: Storage, env: Arc<Env>, options: &AdoptOptions) -> Result<Adopted> {
     let was_handed_back = storage.size(&layout::handed_back()).await?.is_some();
-    let claims =
-        if was_handed_back { BTreeSet::new() } else { unmade(&storage, &env, options).await?.claims().await? };
+    let claims = if was_handed_back {
+        BTreeSet::new()
+    } else {
+        recovery::claims(&unmade(&storage, &env, options).await?).await?
+    };
     let source = Source::read(storage.clone(), env.clone(), &claims).await?;
-    Table::require_no_nesting(&storage).await?;
+    place::require_no_nesting(&storage).await?;
     let mut adopted = source.report(source.survey(options).await?);
     if options.dry_run {
         return Ok(adopted);
@@ -130,7 +135,7 @@ pub async fn adopt(storage: Storage, env: Arc<Env>, options: &AdoptOptions) -> R
     }
     decided?;
     // This clears up after earlier tries.
-    table.recover(RollBack::All).await.map(|()| adopted)
+    recovery::recover(&table, RollBack::All).await.map(|()| adopted)
 }
 
 /// Deletes varved's files from before a hand-back, unless a rival has: then the folder holds the rival's new ledger.
@@ -266,7 +271,8 @@ impl Source {
         if table.refresh().await?.own_entry > 0 {
             return Err(is_ours(storage));
         }
-        if !Timeline::of(&listed, &table.claims().await?, &self.refuse).is_ok_and(|now| now == *self.timeline) {
+        if !Timeline::of(&listed, &recovery::claims(table).await?, &self.refuse).is_ok_and(|now| now == *self.timeline)
+        {
             return Err(view::changed(storage));
         }
         // On a disk Hadoop keeps a checksum beside each file, and would refuse any file that varved writes again.

@@ -17,11 +17,12 @@ use super::check::checked;
 use crate::hudi::base::{PAGE_ROWS, ROW_GROUP_BYTES};
 use crate::hudi::timeline::Action;
 use crate::hudi::{avro, paths};
+use crate::layout;
 use crate::ledger::{Runner, Staged};
 use crate::maintain::compact::{assign, in_parallel};
 use crate::storage::PARALLEL_REQUESTS;
+use crate::table::Table;
 use crate::table::state::{Plan, Slice};
-use crate::table::{Table, layout};
 
 const JOB: &str = include_str!("job.py");
 /// After so many failures varved compacts by itself, since ingestion would otherwise come to wait.

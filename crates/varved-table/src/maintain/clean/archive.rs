@@ -9,6 +9,7 @@ use crate::hudi::history::{self, Archived};
 use crate::hudi::paths;
 use crate::hudi::timeline::{self, Action, TimelineFile};
 use crate::ledger::{Archive, Change, HistoryStart};
+use crate::maintain::prune_ledger;
 use crate::publish::archive_files;
 use crate::storage::PARALLEL_REQUESTS;
 use crate::table::Table;
@@ -30,7 +31,7 @@ pub async fn archive(table: &Table, head: &TableState, settled: Instant) -> Resu
     };
     let state = table.publish_head().await?;
     table.raise_gc_boundary(state.retention.start.entry).await?;
-    table.prune_ledger(state.retention.pruned).await?;
+    prune_ledger::up_to(table, state.retention.pruned).await?;
     if let Some(archive) = &state.retention.archive {
         clear_timeline(table, archive, listed).await?;
         table.ledger().forget_claims(archive.before).await?;

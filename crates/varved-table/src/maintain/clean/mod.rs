@@ -16,8 +16,10 @@ use serde::Serialize;
 use varved_core::{Error, Instant, Result};
 
 use crate::ledger::{self, Change, HistoryStart};
+use crate::maintain::prune_ledger;
+use crate::recovery::{self, RollBack};
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{RollBack, Table};
 pub(super) use sweep::sweep;
 
 /// Far longer than a put can take. Stock readers take a file that lands after its instant was archived as committed.
@@ -68,8 +70,8 @@ pub struct Cleaned {
 
 pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     if !options.dry_run {
-        table.recover(RollBack::Overtaken).await?;
-        table.checkpoint_if_idle().await?;
+        recovery::recover(table, RollBack::Overtaken).await?;
+        prune_ledger::checkpoint_if_idle(table).await?;
     }
     let (head, now_ms) = (table.refresh().await?, table.env().clock.now_ms());
     let before =
@@ -98,7 +100,7 @@ pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     let wait = options.archive_after.unwrap_or(ARCHIVE_AFTER);
     cleaned.archived = archive::archive(table, &head, if wait.is_zero() { head.latest } else { before(wait) }).await?;
     if prunes_at_once {
-        table.blank_pruned_changes().await?;
+        prune_ledger::blank_pruned_changes(table).await?;
     }
     Ok(cleaned)
 }

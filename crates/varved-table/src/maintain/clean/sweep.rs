@@ -13,8 +13,9 @@ use crate::hudi::foreign::FileName;
 use crate::hudi::paths;
 use crate::hudi::timeline::TimelineFile;
 use crate::storage::StoredFile;
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{Table, layout};
+use crate::{layout, read};
 
 #[derive(Default)]
 pub struct Garbage {
@@ -49,7 +50,7 @@ pub async fn find(table: &Table, head: &TableState, floor: &TableState) -> Resul
     let mut saved: BTreeMap<String, Option<StoredFile>> = BTreeMap::new();
     for savepoint in head.retention.savepoints.values() {
         saved.insert(savepoint.file.path.clone(), None);
-        let state = match table.saved_state(savepoint).await {
+        let state = match read::saved_state(table, savepoint).await {
             Err(_) if table.refresh().await?.retention.savepoints != head.retention.savepoints => {
                 return Err(table.outrun());
             }

@@ -16,13 +16,13 @@ use varved_core::{Error, Instant, Result};
 use crate::hudi::base::ENCODER_VERSION;
 use crate::hudi::paths;
 use crate::hudi::timeline::Action;
-use crate::index;
 use crate::interop::spark::{self, ByHand, by_hand, check};
 use crate::ledger::{Change, GroupFile, Runner, Staged};
 use crate::rows::{FileWriter, Reader};
 use crate::storage::StoredFile;
+use crate::table::Table;
 use crate::table::state::{Plan, Slice, TableState};
-use crate::table::{Table, layout};
+use crate::{index, layout, recovery};
 
 /// By default a slice is due when its logs are this many, this old, or this large and larger than its base file.
 const DUE_LOGS: usize = 32;
@@ -120,7 +120,7 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
     let state = table.refresh().await?;
     if !state.plans.contains_key(&plan.instant) {
         if state.aborted.contains(&plan.instant) {
-            return table.sweep_aborted().await;
+            return recovery::sweep_aborted(table).await;
         }
         // Another process was faster. If an erasure has followed, this try may have put back files that it deleted.
         if state.erased_before > plan.instant {
@@ -139,7 +139,7 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
     };
     let state = table.append(complete).await?;
     if state.aborted.contains(&plan.instant) {
-        return table.sweep_aborted().await;
+        return recovery::sweep_aborted(table).await;
     }
     plan.slices.iter().flat_map(|slice| slice.files()).for_each(|file| index::forget(table, file));
     tracing::debug!(table = state.settings.name, file_groups = bases.len(), "compacted as {}", plan.instant);
@@ -160,8 +160,8 @@ async fn plan_again(table: &Table, old: &Plan) -> Result<()> {
         return Ok(());
     }
     // Recovery looks for late puts while the last aborted instant is recent, and the plan's own may be old.
-    table.abort(table.claim_instant(&table.state()).await?).await?;
-    table.sweep_aborted().await?;
+    recovery::abort(table, table.claim_instant(&table.state()).await?).await?;
+    recovery::sweep_aborted(table).await?;
     let try_once = || async {
         table.refresh().await?;
         plan(table, |slice| old.slices.iter().any(|planned| planned.group == slice.group)).await

@@ -8,6 +8,7 @@ use varved_core::schema::Schema;
 
 use super::subject::{Search, Subject};
 use crate::ledger::{Change, DataFile, Owners, SortKey};
+use crate::read;
 use crate::table::Table;
 use crate::table::state::TableState;
 
@@ -78,7 +79,7 @@ impl History {
         }
         eras.push(era);
         for savepoint in head.retention.savepoints.values() {
-            eras.push(Era::of(&table.saved_state(savepoint).await?));
+            eras.push(Era::of(&read::saved_state(table, savepoint).await?));
         }
         Ok(Self { eras })
     }

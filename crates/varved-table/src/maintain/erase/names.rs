@@ -11,9 +11,10 @@ use super::history::History;
 use crate::hudi::foreign::Completed;
 use crate::hudi::timeline::{self, Action, TimelineFile};
 use crate::hudi::{history, paths};
+use crate::layout;
 use crate::ledger::{Archive, Change};
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{Table, layout};
 
 fn folder_of(path: &str) -> &str {
     layout::original(path).rsplit_once('/').map_or("", |(folder, _)| folder)

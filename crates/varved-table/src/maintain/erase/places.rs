@@ -14,11 +14,13 @@ use super::names;
 use super::subject::{Age, Search, Subject};
 use crate::hudi::paths;
 use crate::ledger::{DataFile, Owners, SideFiles, SourceState};
-use crate::maintain::{clean, redirect, savepoint};
+use crate::maintain::{clean, prune_ledger, redirect, savepoint};
+use crate::recovery::{self, RollBack};
 use crate::rows::Reader;
+use crate::table::Table;
 use crate::table::state::{Slice, TableState};
-use crate::table::{RollBack, Table, layout};
 use crate::write::Replacement;
+use crate::{layout, read};
 
 const READAHEAD_BYTES: usize = 1 << 20;
 
@@ -203,7 +205,7 @@ impl<'a> Eraser<'a> {
 /// Rewrites a savepoint, if it holds the subject.
 async fn rewrite_savepoint(table: &Table, head: &TableState, name: &str, subject: &Subject<'_>) -> Result<()> {
     let savepoint = &head.retention.savepoints[name];
-    let saved = Arc::new(table.saved_state(savepoint).await?);
+    let saved = Arc::new(read::saved_state(table, savepoint).await?);
     let eraser = Eraser::new(table, &saved, subject)?;
     let mut doomed = Vec::new();
     for slice in saved.slices.values() {
@@ -241,19 +243,19 @@ pub async fn clear_past(table: &Table, subject: Option<&Subject<'_>>, began: Mom
                     }
                 }
             }
-            Past::UnfinishedCommits => table.recover(RollBack::All).await?,
+            Past::UnfinishedCommits => recovery::recover(table, RollBack::All).await?,
             Past::OldFiles => {
                 raise_history_start(table).await?;
                 clean::sweep(table, &table.state()).await?;
             }
             Past::Ledger => {
-                table.prune_ledger(table.state().retention.pruned).await?;
-                table.blank_pruned_changes().await?;
+                prune_ledger::up_to(table, table.state().retention.pruned).await?;
+                prune_ledger::blank_pruned_changes(table).await?;
             }
             Past::Timeline => names::mask_in_timeline(table).await?,
             Past::FormerPlaces => redirect::empty_former_places(table).await?,
             Past::Leftovers => {
-                table.sweep_staging_files(began.elapsed()).await?;
+                recovery::sweep_staging_files(table, began.elapsed()).await?;
                 names::delete_empty_folders(table).await?;
             }
         }

@@ -10,6 +10,7 @@ use varved_core::{DeadLetter, Result, position};
 
 use super::keys::{Keys, key_set};
 use super::{IsAbout, Redact};
+use crate::dead_letters;
 use crate::ledger::{DataFile, SortKey};
 use crate::rows::{KeySet, Keyed, KeyedStream, Reader, count_while};
 use crate::table::Table;
@@ -128,7 +129,7 @@ impl<'a> Search<'a> {
 
     /// What stays of a file's dead letters, unless they stay as they are.
     pub async fn letters_after(&self, file: &DataFile) -> Result<Option<Vec<DeadLetter>>> {
-        let before = self.reader.table.dead_letters_in(file).await?;
+        let before = dead_letters::read_file(&self.reader.table, file).await?;
         let mut after = Vec::new();
         for letter in &before {
             after.extend(self.subject.taken_from_letter(letter.clone())?);

@@ -10,8 +10,9 @@ use crate::hudi::timeline::{Action, TimelineFile};
 use crate::hudi::{paths, properties};
 use crate::ledger::{Change, DataFile, LedgerLocation};
 use crate::storage::{FileReader, Storage, StoredFile};
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{Table, layout};
+use crate::{layout, read};
 
 const PARALLEL_FILES: usize = 8;
 
@@ -56,7 +57,7 @@ impl Needed {
             }
         }
         for savepoint in state.retention.savepoints.values() {
-            let saved = table.saved_state(savepoint).await;
+            let saved = read::saved_state(table, savepoint).await;
             if table.refresh().await?.retention.savepoints != state.retention.savepoints {
                 return Err(table.outrun());
             }

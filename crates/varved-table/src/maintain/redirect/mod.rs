@@ -23,8 +23,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::hudi::properties;
 use crate::ledger::{self, Change, FENCED, Forward, LedgerLocation, Redirect, Stage, TablePointer};
 use crate::storage::Storage;
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{Table, layout};
+use crate::{layout, place, recovery};
 use copy::Copier;
 
 /// How [`Table::redirect`](varved::Table::redirect) works.
@@ -145,7 +146,7 @@ async fn is_free_for(table: &Table, to: &Storage, is_return: bool) -> Result<boo
     if TablePointer::of(to).await?.forward.is_some_and(|forward| forward.id == *id) {
         return Ok(true);
     }
-    Ok(Table::require_no_nesting(to).await?.iter().all(|path| path.ends_with("/probe")))
+    Ok(place::require_no_nesting(to).await?.iter().all(|path| path.ends_with("/probe")))
 }
 
 async fn run_alone(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<()> {
@@ -345,7 +346,7 @@ pub async fn status(table: &Table, asked: &Storage) -> Result<RedirectStatus> {
         (status.state, status.destination) = (Stage::Active.word(), Some(status.location.clone()));
         if let Some(source) = Table::as_left_in(asked.clone(), table.env()).await? {
             status.writer_only = source.state().redirect.as_ref().is_some_and(|redirect| redirect.writer_only);
-            status.problem = match source.own_timeline().await {
+            status.problem = match recovery::own_timeline(&source).await {
                 Err(error) if !error.is_transient() => Some(error.to_string()),
                 checked => checked.map(|_| None)?,
             };

@@ -13,8 +13,9 @@ use crate::hudi::{paths, properties};
 use crate::ledger::{self, Change, DataFile};
 use crate::publish::publication;
 use crate::storage::{StoredFile, inner_tables, without_inner_tables};
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{Table, layout};
+use crate::{layout, read, recovery};
 
 const PARALLEL_FILES: usize = 4;
 
@@ -49,14 +50,14 @@ pub async fn check(table: &Table) -> Result<(TableState, Vec<Finding>)> {
     let inner =
         "holds another table or a copy, which varved leaves alone; move it out, or stock readers may list its files";
     let mut findings = Vec::from_iter(inner_tables.iter().map(|folder| Finding::warning(folder, inner, Remedy::None)));
-    match table.own_timeline().await {
+    match recovery::own_timeline(table).await {
         Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
         Err(error) => findings.push(Finding::fault(timeline::FOLDER, error.to_string(), Remedy::None)),
         Ok(_) => {}
     }
 
     let mut expected =
-        Expected { newest_claim: table.claims().await?.pop_last().unwrap_or_default(), ..Expected::default() };
+        Expected { newest_claim: recovery::claims(table).await?.pop_last().unwrap_or_default(), ..Expected::default() };
     let mut unpublished = BTreeSet::new();
     let mut before_last = TableState::default();
     expected.start_at(table.state_at_history_start(&newest).await?, &listed);
@@ -85,7 +86,7 @@ pub async fn check(table: &Table) -> Result<(TableState, Vec<Finding>)> {
     }
     for savepoint in newest.retention.savepoints.values() {
         expected.data.insert(savepoint.file.path.clone(), savepoint.file.clone());
-        for file in table.saved_state(savepoint).await.iter().flat_map(TableState::files) {
+        for file in read::saved_state(table, savepoint).await.iter().flat_map(TableState::files) {
             expected.add_file(file);
         }
     }

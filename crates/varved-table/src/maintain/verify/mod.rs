@@ -11,9 +11,10 @@ use varved_core::{ErrorKind, Instant, Result};
 
 use crate::index;
 use crate::ledger::DataFile;
+use crate::recovery::{self, LATE_PUTS};
 use crate::rows::Reader;
+use crate::table::Table;
 use crate::table::state::TableState;
-use crate::table::{LATE_PUTS, Table};
 
 /// How much a [`Finding`] matters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -99,14 +100,14 @@ async fn verify_once(table: &Table) -> Result<Vec<Finding>> {
 pub async fn repair(table: &Table) -> Result<Vec<Finding>> {
     let mut findings = verify(table).await?;
     // Another engine's files are its to undo: deleting them could lose its rows.
-    if let Err(error) = table.own_timeline().await {
+    if let Err(error) = recovery::own_timeline(table).await {
         return if error.kind() == ErrorKind::Unavailable { Err(error) } else { Ok(findings) };
     }
     for found in findings.iter_mut().filter(|found| found.is_mendable()) {
         match &found.remedy {
             Remedy::None => {}
             Remedy::AbortAndDelete(instant) => {
-                if table.abort(*instant).await? {
+                if recovery::abort(table, *instant).await? {
                     table.storage().delete(&found.path).await?;
                 }
             }
@@ -119,6 +120,6 @@ pub async fn repair(table: &Table) -> Result<Vec<Finding>> {
         }
         found.severity = Severity::Mended;
     }
-    table.sweep_staging_files(LATE_PUTS).await?;
+    recovery::sweep_staging_files(table, LATE_PUTS).await?;
     Ok(findings)
 }

@@ -19,11 +19,13 @@ use varved_core::schema::{
 use varved_core::{Error, Instant, Result};
 
 use super::history::expired;
-use super::state::{Slice, TableState};
-use super::{Rows, Table, View};
+use super::{Rows, View};
 use crate::ledger::{DataFile, ReadLease};
 use crate::prune::Predicate;
+use crate::read;
 use crate::rows::{KeySet, Keyed, KeyedStream, Reader, constant};
+use crate::table::Table;
+use crate::table::state::{Slice, TableState};
 
 /// How many parts are being opened while one is read.
 const PARTS_AHEAD: usize = 3;
@@ -91,39 +93,34 @@ impl Wanted {
     }
 }
 
-impl Table {
-    pub async fn scan(&self, head: Arc<TableState>, selection: Selection) -> Result<Scan> {
-        let Selection { since, until, is_pull, .. } = selection;
-        if let Some((since, until)) = since.zip(until).filter(|(since, until)| until < since) {
-            return Err(Error::config(format!("the pull ends at {until}, before it starts at {since}")));
-        }
-        if let Some(old) = [since, until].into_iter().flatten().find(|&instant| is_pull && head.is_expired(instant)) {
-            let error = expired(&head, old);
-            return Err(Error::new(
-                error.kind(),
-                format!("{error}; start again from `earliest`, into an empty target"),
-            ));
-        }
-        let mut state = self.state_as_of(head.clone(), until.unwrap_or(head.latest)).await?;
-        if !state.schema.is_defined() {
-            // Before its first commit a table has no rows, in the columns that it has now.
-            Arc::make_mut(&mut state).schema = head.schema.clone();
-        }
-        let mut deletes = Vec::new();
-        if let Some(since) = since.filter(|_| is_pull) {
-            let commits = self.commits_after(&head, since.max(head.earliest())).await?;
-            let in_range = commits.iter().filter(|commit| commit.instant <= state.last_commit);
-            deletes.extend(in_range.flat_map(|commit| commit.deletes.clone()));
-        }
-        Ok(Scan { table: self.clone(), state, selection, deletes, pending: None })
+pub async fn scan(table: &Table, head: Arc<TableState>, selection: Selection) -> Result<Scan> {
+    let Selection { since, until, is_pull, .. } = selection;
+    if let Some((since, until)) = since.zip(until).filter(|(since, until)| until < since) {
+        return Err(Error::config(format!("the pull ends at {until}, before it starts at {since}")));
     }
+    if let Some(old) = [since, until].into_iter().flatten().find(|&instant| is_pull && head.is_expired(instant)) {
+        let error = expired(&head, old);
+        return Err(Error::new(error.kind(), format!("{error}; start again from `earliest`, into an empty target")));
+    }
+    let mut state = read::state_as_of(table, head.clone(), until.unwrap_or(head.latest)).await?;
+    if !state.schema.is_defined() {
+        // Before its first commit a table has no rows, in the columns that it has now.
+        Arc::make_mut(&mut state).schema = head.schema.clone();
+    }
+    let mut deletes = Vec::new();
+    if let Some(since) = since.filter(|_| is_pull) {
+        let commits = read::commits_after(table, &head, since.max(head.earliest())).await?;
+        let in_range = commits.iter().filter(|commit| commit.instant <= state.last_commit);
+        deletes.extend(in_range.flat_map(|commit| commit.deletes.clone()));
+    }
+    Ok(Scan { table: table.clone(), state, selection, deletes, pending: None })
+}
 
-    /// The rows as they will be once some changes are committed.
-    pub fn scan_with(&self, head: &TableState, pending: Pending) -> Scan {
-        let state = Arc::new(TableState { schema: pending.schema.clone(), ..head.clone() });
-        let (selection, deletes) = Default::default();
-        Scan { table: self.clone(), state, selection, deletes, pending: Some(Arc::new(pending)) }
-    }
+/// The rows as they will be once some changes are committed.
+pub fn scan_with(table: &Table, head: &TableState, pending: Pending) -> Scan {
+    let state = Arc::new(TableState { schema: pending.schema.clone(), ..head.clone() });
+    let (selection, deletes) = Default::default();
+    Scan { table: table.clone(), state, selection, deletes, pending: Some(Arc::new(pending)) }
 }
 
 impl Scan {

@@ -13,8 +13,10 @@ use serde::{Deserialize, Serialize};
 use varved_core::schema::{Column, arrow_schema};
 use varved_core::{Instant, Result};
 
-use super::{Selection, Table};
+use super::Selection;
 use crate::prune::Predicate;
+use crate::read;
+use crate::table::Table;
 
 /// Which files a read merges.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -90,20 +92,17 @@ impl Stream for Rows {
     }
 }
 
-impl Table {
-    pub async fn read(&self, options: ReadOptions) -> Result<Rows> {
-        let selection = Selection { view: options.view, until: options.as_of, ..Selection::default() };
-        let scan = self.scan(self.refresh().await?, selection).await?;
-        let predicate =
-            options.filter.map(|text| Predicate::parse(&text, &scan.state.schema)).transpose()?.map(Arc::new);
-        let (columns, mut read) = (scan.columns(options.meta), scan.columns(true));
-        read.retain(|column| columns.contains(column) || predicate.as_ref().is_some_and(|some| some.tests(column)));
-        let shown: Vec<usize> = (0..read.len()).filter(|&at| columns.contains(&read[at])).collect();
-        let batches = scan.read(scan.parts(predicate.as_deref()), scan.wanting(arrow_schema(&read), predicate.clone()));
-        let passed = batches.map(move |batch| {
-            let (batch, Some(predicate)) = (batch.clone()?, &predicate) else { return batch };
-            Ok(filter_record_batch(&batch.project(&shown)?, &predicate.matches(&batch).into())?)
-        });
-        Ok(Rows::new(columns, passed.try_filter(|rows| future::ready(rows.num_rows() > 0)).boxed()))
-    }
+pub async fn rows(table: &Table, options: ReadOptions) -> Result<Rows> {
+    let selection = Selection { view: options.view, until: options.as_of, ..Selection::default() };
+    let scan = read::scan(table, table.refresh().await?, selection).await?;
+    let predicate = options.filter.map(|text| Predicate::parse(&text, &scan.state.schema)).transpose()?.map(Arc::new);
+    let (columns, mut read) = (scan.columns(options.meta), scan.columns(true));
+    read.retain(|column| columns.contains(column) || predicate.as_ref().is_some_and(|some| some.tests(column)));
+    let shown: Vec<usize> = (0..read.len()).filter(|&at| columns.contains(&read[at])).collect();
+    let batches = scan.read(scan.parts(predicate.as_deref()), scan.wanting(arrow_schema(&read), predicate.clone()));
+    let passed = batches.map(move |batch| {
+        let (batch, Some(predicate)) = (batch.clone()?, &predicate) else { return batch };
+        Ok(filter_record_batch(&batch.project(&shown)?, &predicate.matches(&batch).into())?)
+    });
+    Ok(Rows::new(columns, passed.try_filter(|rows| future::ready(rows.num_rows() > 0)).boxed()))
 }

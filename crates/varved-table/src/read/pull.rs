@@ -2,7 +2,9 @@
 
 use varved_core::{Instant, Result};
 
-use super::{Rows, Selection, Table};
+use super::{Rows, Selection};
+use crate::read;
+use crate::table::Table;
 
 /// The changes between two instants.
 #[non_exhaustive]
@@ -16,9 +18,7 @@ pub struct Pull {
     pub until: Instant,
 }
 
-impl Table {
-    pub async fn pull(&self, since: Instant, until: Option<Instant>) -> Result<Pull> {
-        let scan = self.scan(self.refresh().await?, Selection::pull(since, until)).await?;
-        Ok(Pull { rows: scan.rows(), since, until: scan.until() })
-    }
+pub async fn pull(table: &Table, since: Instant, until: Option<Instant>) -> Result<Pull> {
+    let scan = read::scan(table, table.refresh().await?, Selection::pull(since, until)).await?;
+    Ok(Pull { rows: scan.rows(), since, until: scan.until() })
 }

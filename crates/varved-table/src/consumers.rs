@@ -1,0 +1,122 @@
+//! Named consumers: positions in a table's history, which the ledger keeps and the cleaner waits for.
+
+use serde::Serialize;
+use varved_core::{Error, ErrorKind, Instant, Result};
+
+use crate::ledger::{Change, Consumer};
+use crate::read::{self, Pull};
+use crate::table::Table;
+use crate::table::state::TableState;
+
+/// A consumer that has nothing to pull still says this often that it is alive.
+const SIGN_OF_LIFE_MS: i64 = 3_600_000;
+
+/// A named consumer of a table.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct ConsumerInfo {
+    /// Its name.
+    pub name: String,
+    /// The last commit that it has had.
+    pub position: Instant,
+    /// When it last pulled.
+    pub seen: Instant,
+    /// Until when the cleaner waits for it.
+    pub held_until: Instant,
+    /// `current`, `behind`, or `expired` if the history no longer reaches its position.
+    pub state: &'static str,
+}
+
+pub fn check_name(name: &str) -> Result<()> {
+    if name.is_empty() || name.len() > 200 || name.contains(char::is_control) {
+        return Err(Error::config("a name has 1 to 200 bytes, and no control characters"));
+    }
+    Ok(())
+}
+
+impl TableState {
+    pub fn is_expired(&self, position: Instant) -> bool {
+        position != Instant::EARLIEST && position < self.earliest()
+    }
+
+    /// The earliest position that the cleaner still waits for.
+    pub fn slowest_consumer(&self, now_ms: i64) -> Option<Instant> {
+        let is_awaited = |one: &&Consumer| {
+            one.position != Instant::EARLIEST
+                && one.position >= self.earliest()
+                && now_ms - one.seen.unix_ms() < self.settings.wait_for_consumers_ms()
+        };
+        self.retention.consumers.values().filter(is_awaited).map(|one| one.position).min()
+    }
+
+    fn position_of(&self, name: &str) -> Instant {
+        self.retention.consumers.get(name).map_or(Instant::EARLIEST, |one| one.position)
+    }
+}
+
+pub async fn list(table: &Table) -> Result<Vec<ConsumerInfo>> {
+    let state = table.refresh().await?;
+    let info = |(name, &Consumer { position, seen }): (&String, &Consumer)| ConsumerInfo {
+        name: name.clone(),
+        position,
+        seen,
+        held_until: seen.plus_ms(state.settings.wait_for_consumers_ms()),
+        state: match position {
+            _ if state.is_expired(position) => "expired",
+            _ if position < state.last_commit => "behind",
+            _ => "current",
+        },
+    };
+    Ok(state.retention.consumers.iter().map(info).collect())
+}
+
+pub async fn pull(table: &Table, name: &str, until: Option<Instant>) -> Result<Pull> {
+    check_name(name)?;
+    let since = table.refresh().await?.position_of(name);
+    read::pull(table, since, until).await.map_err(|error| match error.kind() {
+        ErrorKind::Expired => error.within(format!("consumer `{name}` needs `varved consumers reset`")),
+        _ => error,
+    })
+}
+
+/// Moves a consumer from where its pull began to where it ended.
+pub async fn advance(table: &Table, name: &str, from: Instant, to: Instant) -> Result<()> {
+    let seen = Instant::from_unix_ms(table.env().clock.now_ms());
+    let advance = |state: &TableState| match state.retention.consumers.get(name) {
+        Some(known) if known.position == to && seen < known.seen.plus_ms(SIGN_OF_LIFE_MS) => Ok(None),
+        _ if ![from, to].contains(&state.position_of(name)) => {
+            Err(Error::input(format!("consumer `{name}` was reset, or moved by another process, during this pull")))
+        }
+        _ => Ok(Some(Change::Consumer { name: name.into(), to: Some(Consumer { position: to, seen }) })),
+    };
+    table.append(advance).await.map(drop)
+}
+
+/// Puts a consumer at a position, or forgets it.
+pub async fn reset(table: &Table, name: &str, to: Option<Instant>) -> Result<()> {
+    check_name(name)?;
+    table.refresh().await?;
+    let seen = Instant::from_unix_ms(table.env().clock.now_ms());
+    let reset = |state: &TableState| match to {
+        Some(position) if state.is_expired(position) => Err(read::expired(state, position)),
+        None if !state.retention.consumers.contains_key(name) => {
+            Err(Error::input(format!("no consumer is named `{name}`")))
+        }
+        _ => {
+            let to = to.map(|position| Consumer { position: position.min(state.last_commit), seen });
+            Ok(Some(Change::Consumer { name: name.into(), to }))
+        }
+    };
+    table.append(reset).await.map(drop)
+}
+
+/// Returns once there is a commit later than this instant. It never lists.
+pub async fn wait_for_commit_after(table: &Table, instant: Instant) -> Result<()> {
+    while table.refresh().await?.last_commit <= instant {
+        if table.has_moved() {
+            return Err(table.moved());
+        }
+        table.ledger().wait_past(table.state().entry).await?;
+    }
+    Ok(())
+}
