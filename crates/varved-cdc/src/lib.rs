@@ -42,7 +42,7 @@ use framing::{Body, Declared, Framing, Side};
 use key::Keys;
 use notice::Notice;
 use placeholder::Placeholder;
-pub use records::{Headers, Record, Records, is_wanted_header};
+pub use records::{FULL_CHUNK_BYTES, Headers, Record, Records, is_wanted_header};
 use registry::SchemaId;
 pub use registry::{Registry, http_client};
 use run::Run;

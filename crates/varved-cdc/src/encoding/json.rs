@@ -293,6 +293,7 @@ impl<'n> FieldIndex<'n> {
     /// Up to this many fields, a search is faster than making a map.
     const FEW: usize = 128;
 
+    #[inline]
     fn find(&mut self, fields: &'n [Field], likely: usize, name: &str) -> Option<usize> {
         if fields.get(likely).is_some_and(|field| field.name == name) {
             return Some(likely);

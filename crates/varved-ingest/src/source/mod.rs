@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
-use varved_cdc::Records;
+use varved_cdc::{FULL_CHUNK_BYTES, Records};
 use varved_core::env::lock;
 use varved_core::{Error, Result};
 use varved_table::ledger::{Offsets, SourceState};
@@ -151,5 +151,5 @@ impl Inbox {
 /// How many bytes of records are decoded as one job, when this many tables share the sources' memory.
 pub fn chunk_bytes(source_bytes: usize, tables: usize) -> usize {
     // Half of the share is librdkafka's. A table has as many chunks being filled or decoded as it has queued.
-    (source_bytes / 2 / (2 * QUEUED_CHUNKS) / tables.max(1)).clamp(16 << 10, 1 << 20)
+    (source_bytes / 2 / (2 * QUEUED_CHUNKS) / tables.max(1)).clamp(16 << 10, FULL_CHUNK_BYTES)
 }

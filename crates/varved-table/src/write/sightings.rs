@@ -159,9 +159,9 @@ impl<'a> Suspects<'a> {
 
     /// Whether a stored change to the record's key may be as late as the record, and yet not ordered with it by Kafka.
     #[inline]
-    pub fn may_be_late(&self, event: &Event, position: Option<&str>, key_hash: impl FnOnce() -> u64) -> bool {
+    pub fn lateness(&self, event: &Event, position: Option<&str>) -> Lateness {
         let own = (!self.is_scattered).then_some(event.partition);
-        let Some((furthest, position)) = self.stored.outside(own).zip(position) else { return false };
+        let Some((furthest, position)) = self.stored.outside(own).zip(position) else { return Lateness::Never };
         let position = Position::parse(position);
         let is_reached = |mark: Position<'_>| match self.chronology.compare_across_partitions(position, mark) {
             Some(Ordering::Less) => true,
@@ -170,10 +170,27 @@ impl<'a> Suspects<'a> {
             _ => false,
         };
         if !is_reached(furthest) {
-            return false;
+            Lateness::Never
+        } else if self.unsighted.outside(own).is_some_and(is_reached) {
+            Lateness::Possible
+        } else {
+            Lateness::IfSighted
         }
-        let sighted_in = || self.sightings.and_then(|sightings| sightings.partition_of(key_hash()));
-        self.unsighted.outside(own).is_some_and(is_reached)
-            || sighted_in().is_some_and(|partition| self.is_scattered || partition != event.partition as u16)
     }
+
+    /// Whether a recent commit wrote this key in a way that Kafka does not order with a record of this partition.
+    #[inline]
+    pub fn is_sighted_elsewhere(&self, key_hash: u64, partition: i32) -> bool {
+        let sighted_in = self.sightings.and_then(|sightings| sightings.partition_of(key_hash));
+        sighted_in.is_some_and(|sighted_in| self.is_scattered || sighted_in != partition as u16)
+    }
+}
+
+/// Whether a record can be older than its key's stored row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lateness {
+    Never,
+    /// Only if [`Suspects::is_sighted_elsewhere`].
+    IfSighted,
+    Possible,
 }

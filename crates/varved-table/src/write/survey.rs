@@ -11,7 +11,7 @@ use varved_core::{key, position};
 
 use super::batch::{At, Batch};
 use super::scene::Scene;
-use super::sightings::Suspects;
+use super::sightings::{Lateness, Suspects};
 use crate::rows::{FastKey, KeySet};
 
 /// The records that change a row, sorted out.
@@ -47,6 +47,7 @@ impl<'a> Sorting<'a> {
     fn of(batch: &'a Batch, scene: &Scene, suspects: &Suspects<'_>, repeats: &HashSet<At>) -> Self {
         let mut sorting = Self { changes: Vec::with_capacity(batch.records().count()), ..Self::default() };
         let mut last_deletes = if scene.is_replay { BTreeMap::new() } else { scene.source_state.last_deletes.clone() };
+        let mut late_if_sighted = Vec::new();
         for at in batch.records() {
             let event = batch.event(at);
             let (part, row) = batch.locate(at);
@@ -71,11 +72,14 @@ impl<'a> Sorting<'a> {
                     sorting.superseded.extend(scene.is_replay.then_some(at));
                 }
                 Op::Upsert | Op::Delete | Op::Tombstone => {
+                    let lateness = suspects.lateness(event, part.position_or_kafka_time(row));
+                    if lateness == Lateness::IfSighted {
+                        late_if_sighted.push((at, key::hash(batch.record_key(at)), event.partition));
+                    }
                     let is_needy = event.needs_old_row()
                         || scene.doubtful_nulls(batch, at).next().is_some()
                         || may_meet_displaced_row(batch, scene, at)
-                        || suspects
-                            .may_be_late(event, part.position_or_kafka_time(row), || key::hash(batch.record_key(at)));
+                        || lateness == Lateness::Possible;
                     sorting.add(batch, at, is_needy);
                     if let Some(delete) = event.note.as_ref().and_then(|_| batch.former_key(at)) {
                         sorting.add(batch, delete, true);
@@ -83,6 +87,9 @@ impl<'a> Sorting<'a> {
                 }
             }
         }
+        // Nearly every one of these lookups misses the CPU's cache. In a loop of their own, the misses overlap.
+        late_if_sighted.retain(|&(_, key_hash, partition)| suspects.is_sighted_elsewhere(key_hash, partition));
+        sorting.needy.extend(late_if_sighted.into_iter().map(|(at, ..)| at));
         sorting.changes.sort_unstable();
         sorting
     }
