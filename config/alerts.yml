@@ -1,4 +1,4 @@
-# Prometheus alert rules. Name this file under `rule_files`, and the scrape job `varved`. See docs/operations.md.
+# Prometheus alert rules. Name this file under `rule_files`, and the scrape job `varved`. See docs/guides/operations.md.
 groups:
   - name: varved
     rules:

@@ -9,7 +9,7 @@ use varved_table::storage::Storage;
 
 use crate::{Error, Result, Rows};
 
-/// A SQL session on the tables of a warehouse. `docs/sql.md` describes the dialect.
+/// A SQL session on the tables of a warehouse. `docs/reference/sql.md` describes the dialect.
 ///
 /// ```no_run
 /// # async fn example() -> varved::Result<()> {

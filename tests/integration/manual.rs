@@ -54,7 +54,7 @@ fn config_keys(path: &[&str]) -> Names {
 #[test]
 fn the_config_reference_has_exactly_the_keys_of_the_code() {
     let mut documented = Names::new();
-    for (heading, first, _) in rows(&page("docs/config.md"), "Key") {
+    for (heading, first, _) in rows(&page("docs/reference/config.md"), "Key") {
         let section = all(r"^`\[+([\w.]+)\]", heading).pop_first().map_or(String::new(), |name| name + ".");
         documented.extend(all(r"`(\w+)`", first).iter().map(|key| format!("{section}{key}")));
         documented.extend(all(r"`\[([\w.]+)\]`", first));
@@ -64,7 +64,7 @@ fn the_config_reference_has_exactly_the_keys_of_the_code() {
 
 #[test]
 fn the_command_reference_has_exactly_the_commands_and_flags_of_the_code() {
-    let (page, flags) = (page("docs/commands.md"), |text| all(r"(--[a-z][a-z-]*)", text));
+    let (page, flags) = (page("docs/reference/commands.md"), |text| all(r"(--[a-z][a-z-]*)", text));
     let shared = |heading| -> Names {
         rows(&page, "Flag").iter().filter(|row| row.0 == heading).flat_map(|row| flags(row.1)).collect()
     };
@@ -119,6 +119,7 @@ fn every_link_leads_to_a_file_and_a_heading() {
 
 #[test]
 fn the_readme_lists_every_page() {
-    let pages = pages_in("docs").map(|path| path.file_name().unwrap().to_str().unwrap().into()).collect();
+    let docs = fixture("..").join("docs");
+    let pages = pages_in("docs").map(|path| path.strip_prefix(&docs).unwrap().to_str().unwrap().into()).collect();
     assert_same("pages", &pages, &all(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", &page("README.md")));
 }

@@ -137,7 +137,7 @@ fn the_manual_lists_every_metric_and_the_alerts_and_the_dashboard_use_no_other()
         let text = std::fs::read_to_string(fixture("..").join(path)).unwrap();
         names(r"\bvarved_(\w+?)(?:_bucket|_count|_sum)?\b", &text)
     };
-    assert_eq!(in_file("docs/operations.md"), served);
+    assert_eq!(in_file("docs/guides/operations.md"), served);
     for path in ["config/alerts.yml", "config/grafana-dashboard.json"] {
         assert!(in_file(path).len() > 5 && in_file(path).is_subset(&served), "{path}: {:?}", in_file(path));
     }

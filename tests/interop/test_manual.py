@@ -67,7 +67,7 @@ def test_the_readme(clone):
 
 def test_the_quick_start(clone):
     try:
-        shown = clone.follow("docs/quickstart.md")
+        shown = clone.follow("docs/guides/quickstart.md")
     finally:
         clone.run("env", "VARVED_RIG_PORT_BASE=9000", RIG / "rig", "wipe", "all")
     assert re.search(r"^shipped +19\.90$", shown, re.M)
@@ -80,7 +80,7 @@ def test_the_quick_start(clone):
 def test_a_reader_counts_the_rows(clone, module):
     clone.run("varved", "demo", "--dir", "demo")
     rows = clone.run("varved", "read", "demo/shop_public_orders", "--format", "jsonl").splitlines()
-    [program] = [block for block in blocks("docs/reading.md", "python") if re.search(rf"^\w+ {module}", block, re.M)]
+    [program] = [block for block in blocks("docs/guides/reading.md", "python") if re.search(rf"^\w+ {module}", block, re.M)]
     (clone.folder / "program.py").write_text(program)
     runner = [sys.executable]
     if module == "pyspark":

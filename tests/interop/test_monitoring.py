@@ -23,7 +23,7 @@ def test_each_rule_fires_when_it_should_and_only_then():
 
 def start_prometheus(lake, target):
     """With the manual's config. Returns a function from a query to its values, by table."""
-    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/operations.md").read_text(), re.S)[1])
+    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/guides/operations.md").read_text(), re.S)[1])
     config["scrape_configs"][0]["static_configs"][0]["targets"] = [target]
     config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
     file, address = lake.folder / "prometheus.yml", free_address()

@@ -1,4 +1,4 @@
-//! Debezium's and Connect's logical types: which column each becomes. `docs/types.md` has the table.
+//! Debezium's and Connect's logical types: which column each becomes. `docs/reference/types.md` has the table.
 
 use std::collections::HashSet;
 

@@ -31,7 +31,7 @@ pub use spark::SparkConfig;
 pub use table::TableConfig;
 pub use units::{Size, Span};
 
-/// A daemon's config. `docs/config.md` lists the keys.
+/// A daemon's config. `docs/reference/config.md` lists the keys.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {

@@ -1,6 +1,6 @@
 //! The names and bytes of Hudi's table version 8. Nothing here does I/O.
 //!
-//! `docs/formats.md` lists the rules that stock readers rely on.
+//! `docs/internals/formats.md` lists the rules that stock readers rely on.
 
 pub mod avro;
 pub mod base;
