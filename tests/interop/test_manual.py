@@ -1,4 +1,7 @@
-"""The manual's commands and programs, as written. Those of cargo are left to `tests/install` and `.ci/run`."""
+"""The manual's commands and programs, as written.
+
+`cargo run -- X` runs as `varved X`. The other cargo commands are left to `tests/install` and `.ci/run`.
+"""
 
 import contextlib
 import json
@@ -49,8 +52,9 @@ class Clone:
             return out.read()
 
     def follow(self, page):
-        lines = "".join(blocks(page, "sh")).splitlines()
-        return self.run("bash", "-euo", "pipefail", "-c", "\n".join(line for line in lines if line not in CARGO))
+        script = re.sub(r"^cargo run -- ", "varved ", "".join(blocks(page, "sh")), flags=re.M)
+        lines = [line for line in script.splitlines() if line not in CARGO]
+        return self.run("bash", "-euo", "pipefail", "-c", "\n".join(lines))
 
 
 @pytest.fixture
