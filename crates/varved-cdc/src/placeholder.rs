@@ -3,7 +3,6 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use md5::{Digest, Md5};
-use varved_core::env::spell_uuid;
 use varved_core::schema::decimal;
 
 use crate::column::{Cell, ColumnBuilder, Values};
@@ -21,7 +20,7 @@ impl Placeholder {
     pub fn new(bytes: Vec<u8>) -> Self {
         let text = String::from_utf8_lossy(&bytes).into_owned();
         let hstore = serde_json::json!({&text: &text}).to_string();
-        let uuid = spell_uuid(u128::from_be_bytes(Md5::digest(&bytes).into()), 3).into();
+        let uuid = uuid::Builder::from_md5_bytes(Md5::digest(&bytes).into()).into_uuid().to_string().into();
         Self { texts: [text.into(), BASE64.encode(&bytes).into(), hstore.into()], uuid, bytes }
     }
 

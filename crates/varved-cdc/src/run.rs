@@ -9,7 +9,7 @@ use aws_lc_rs::hmac;
 use varved_core::Result;
 use varved_core::changes::{ChangeBatch, Event, Note, Op};
 use varved_core::folders::{MAX_FOLDER_BYTES, write_partition_folder};
-use varved_core::schema::text::{hex, write_text};
+use varved_core::schema::text::write_text;
 use varved_core::schema::{Kind, arrow_schema};
 
 use crate::Decoder;
@@ -230,7 +230,7 @@ pub fn keyed_hashes(key: &hmac::Key, kind: &Kind, values: &dyn Array) -> ArrayRe
     let hash = |row| {
         text.clear();
         write_text(&mut text, kind, values, row);
-        values.is_valid(row).then(|| hex(hmac::sign(key, text.as_bytes()).as_ref()))
+        values.is_valid(row).then(|| hex::encode(hmac::sign(key, text.as_bytes()).as_ref()))
     };
     Arc::new((0..values.len()).map(hash).collect::<StringArray>())
 }

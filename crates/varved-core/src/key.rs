@@ -16,7 +16,7 @@ use arrow::datatypes::{
     Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType,
 };
 
-use crate::schema::text::{parse_hex, write_hex, write_text};
+use crate::schema::text::write_text;
 use crate::schema::{Kind, Schema, calendar, decimal};
 use crate::{Error, Result};
 
@@ -232,7 +232,7 @@ fn write_value(out: &mut String, kind: &Kind, array: &dyn Array, row: usize) {
         (Kind::Time | Kind::Timestamp | Kind::TimestampTz, Some(Sortable::Long(number))) => {
             out.push_str(itoa::Buffer::new().format(number))
         }
-        (Kind::Bytes, Some(Sortable::Bytes(bytes))) => write_hex(out, bytes),
+        (Kind::Bytes, Some(Sortable::Bytes(bytes))) => out.push_str(&hex::encode(bytes)),
         _ => write_text(out, kind, array, row),
     }
 }
@@ -300,7 +300,7 @@ impl<'a> Sortable<'a> {
             Kind::Decimal(_, scale) => Self::Wide(decimal::parse(text, (*scale).into())?),
             Kind::String => Self::Bytes(text.as_bytes()),
             Kind::Bytes => {
-                *bytes = parse_hex(text)?;
+                *bytes = hex::decode(text).ok()?;
                 Self::Bytes(bytes)
             }
             Kind::List(_) | Kind::Map(_) | Kind::Struct(_) => return None,

@@ -9,7 +9,7 @@ use crate::hudi::metadata::{self, Operation, PlannedSlice, WriteStat};
 use crate::hudi::timeline::Action;
 use crate::hudi::{avro, checkpoint, history, paths, properties};
 use crate::layout;
-use crate::ledger::{Archive, Change, Commit, Entry, GroupFile};
+use crate::ledger::{Archive, Change, Commit, CommitKind, Entry, GroupFile};
 use crate::storage::Storage;
 use crate::table::state::{Plan, TableState};
 
@@ -47,9 +47,9 @@ pub fn publication(entry: &Entry, state: &TableState) -> Vec<(String, Vec<u8>)> 
                     (paths::join(path, paths::PARTITION_MARKER), paths::partition_marker(path, commit.instant).into())
                 }));
                 files.push(completed_commit(commit, state));
-                if commit.hands_back {
+                if commit.kind.hands_back() {
                     files.extend(for_spark(commit, state));
-                } else if commit.defines_table || commit.settings.is_some() {
+                } else if commit.kind == CommitKind::Define || commit.settings.is_some() {
                     let text = properties::encode(&state.settings, &state.schema.key);
                     files.push((properties::PATH.into(), text.into()));
                 }
@@ -99,13 +99,11 @@ pub fn archive_files(Archive { version, file, .. }: &Archive) -> [(String, Vec<u
 }
 
 fn completed_commit(commit: &Commit, state: &TableState) -> (String, Vec<u8>) {
-    let operation = commit.replaced.as_ref().map_or(Operation::Upsert, |replaced| {
-        let mut by_partition: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-        for (group, partition) in replaced {
-            by_partition.entry(partition).or_default().push(group);
-        }
-        Operation::Replace(by_partition)
-    });
+    let mut replaced: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for (group, partition) in commit.kind.replaced() {
+        replaced.entry(partition).or_default().push(group);
+    }
+    let operation = if commit.kind.is_replace() { Operation::Replace(replaced) } else { Operation::Upsert };
     let bytes = metadata::completed(&operation, &write_stats(&commit.files, state), &extra_metadata(state));
     (commit.action(&state.settings).completed(commit.instant, commit.completed), bytes)
 }

@@ -14,7 +14,7 @@ use reqwest::{StatusCode, Url};
 use serde_json::Value;
 use tokio::time::Instant;
 use varved_core::config::{RegistryConfig, RegistryKind};
-use varved_core::env::{Backoff, Env, hyphenate, lock};
+use varved_core::env::{Backoff, Env, lock};
 use varved_core::error::with_causes;
 use varved_core::{Error, Result};
 
@@ -71,7 +71,7 @@ impl SchemaId {
     fn path(self) -> String {
         match self {
             Self::Confluent(id) => format!("schemas/ids/{id}"),
-            Self::ConfluentGuid(guid) => format!("schemas/guids/{}", hyphenate(guid)),
+            Self::ConfluentGuid(guid) => format!("schemas/guids/{}", uuid::Uuid::from_u128(guid)),
             Self::ApicurioGlobal(id) => format!("ids/globalIds/{id}"),
             Self::ApicurioContent(id) => format!("ids/contentIds/{id}"),
         }

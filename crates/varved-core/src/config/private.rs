@@ -4,12 +4,11 @@ use aws_lc_rs::hmac;
 
 use super::{Secret, Settings, is_near_miss, listed};
 use crate::schema::Schema;
-use crate::schema::text::hex;
 use crate::{Error, Result};
 
 pub(super) fn digest(key: &Secret) -> String {
     // No column's value is hashed to this, since it is not UTF-8.
-    hex(&hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes()), b"\xffvarved").as_ref()[..8])
+    hex::encode(&hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes()), b"\xffvarved").as_ref()[..8])
 }
 
 fn has_name(list: &[String], name: &str) -> bool {

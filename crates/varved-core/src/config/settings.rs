@@ -8,7 +8,6 @@ use super::{Adoption, Folders, nearest};
 use crate::schema::assume::{OnReplacedColumn, OnReturningColumn, OnUnknownDefault};
 use crate::schema::partition::{Field, Transform};
 use crate::schema::sql::Declared;
-use crate::schema::text::parse_hex;
 use crate::schema::{PARTITION_COLUMN, Schema};
 use crate::{Error, Result};
 
@@ -208,7 +207,10 @@ impl Settings {
     /// The bytes of Debezium's placeholder. As in Debezium, `hex:` may lead.
     pub fn unavailable_value(&self) -> Result<Vec<u8>> {
         let text = self.unavailable_value.as_deref().unwrap_or(DEFAULT_UNAVAILABLE_VALUE);
-        let bytes = text.strip_prefix("hex:").map_or(Some(text.into()), parse_hex).filter(|bytes| !bytes.is_empty());
+        let bytes = text
+            .strip_prefix("hex:")
+            .map_or(Some(text.into()), |digits| hex::decode(digits).ok())
+            .filter(|bytes| !bytes.is_empty());
         bytes.ok_or_else(|| Error::config("`unavailable_value` must be some text, or `hex:` and pairs of hex digits"))
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use serde::Deserialize;
 
 /// Bytes, from text such as `"512MiB"` or `"1.5 GB"`.
@@ -13,21 +14,9 @@ impl TryFrom<String> for Size {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let text = text.trim();
-        let (number, unit) =
-            text.split_at(text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').unwrap_or(text.len()));
-        let unit = unit.trim().to_ascii_lowercase();
-        let factor = match unit.strip_suffix('b').unwrap_or(&unit).as_bytes() {
-            [] => Some(1u64),
-            [prefix, binary @ ..] if matches!(binary, [] | [b'i']) => {
-                let base: u64 = if binary.is_empty() { 1000 } else { 1024 };
-                b"kmgt".iter().position(|known| known == prefix).map(|at| base.pow(at as u32 + 1))
-            }
-            _ => None,
-        };
-        let bytes =
-            number.parse::<f64>().ok().zip(factor).map(|(number, factor)| Self((number * factor as f64) as u64));
-        bytes.ok_or_else(|| format!("`{text}` is no size such as \"512MiB\""))
+        let size: ByteSize =
+            text.trim().parse().map_err(|_| format!("`{}` is no size such as \"512MiB\"", text.trim()))?;
+        Ok(Self(size.as_u64()))
     }
 }
 

@@ -92,20 +92,8 @@ impl Env {
 
     /// A random UUID, in its usual spelling.
     pub fn uuid(&self) -> String {
-        spell_uuid(self.random(), 4)
+        uuid::Builder::from_random_bytes(self.random().to_be_bytes()).into_uuid().to_string()
     }
-}
-
-/// Spells 128 bits as a UUID of the given version.
-pub fn spell_uuid(bits: u128, version: u8) -> String {
-    let marked = bits & !(0xf << 76 | 0b11 << 62) | u128::from(version) << 76 | 0b10 << 62;
-    hyphenate(marked)
-}
-
-/// Spells 128 bits in groups of 8, 4, 4, 4 and 12 hex digits.
-pub fn hyphenate(bits: u128) -> String {
-    let hex = format!("{bits:032x}");
-    format!("{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }
 
 /// Locks a mutex. None of ours guards a value that a panic could leave half changed.

@@ -8,7 +8,6 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::basic::{LogicalType, Type};
-use varved_core::env::hyphenate;
 use varved_core::schema::{MAX_NESTING, foreign};
 use varved_core::{Error, Result};
 
@@ -80,7 +79,7 @@ pub fn sheets(file: File, most_rows: usize) -> Result<Sheets> {
 fn columns(batch: &RecordBatch, are_uuids: &[bool]) -> Result<Vec<(String, Cells)>> {
     let column = |((field, array), &is_uuid): ((&Arc<Field>, &ArrayRef), &bool)| {
         let spelled = array.as_fixed_size_binary_opt().filter(|_| is_uuid).map(|uuids| {
-            let texts = uuids.iter().map(|bytes| Some(hyphenate(u128::from_be_bytes(bytes?.try_into().ok()?))));
+            let texts = uuids.iter().map(|bytes| Some(uuid::Uuid::from_slice(bytes?).ok()?.to_string()));
             Arc::new(texts.collect::<StringArray>()) as ArrayRef
         });
         let (kind, array) = foreign::adopt(spelled.as_ref().unwrap_or(array))

@@ -15,6 +15,7 @@ use varved_core::{Error, Instant, Result};
 use crate::hudi::checkpoint;
 use crate::hudi::timeline::{self, TimelineFile};
 use crate::layout;
+use crate::ledger::Reason;
 use crate::maintain::compact;
 use crate::recovery::{self, RollBack};
 use crate::rows::Reader;
@@ -85,7 +86,7 @@ async fn rewrite(writer: &mut Writer) -> Result<()> {
         return Err(Error::conflict("another compaction was planned"));
     }
     let mut replacement = writer.begin_replacement(&state, &Arc::clone(&state.schema)).await?;
-    replacement.commit.hands_back = true;
+    replacement.set_reason(Reason::HandBack);
     let keeps_escapes = writer.table().storage().is_on_azure() || state.settings.folders.is_unescaped;
     for slice in state.slices.values() {
         let rows = replacement.reader.live(slice);

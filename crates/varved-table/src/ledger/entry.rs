@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 use varved_core::Instant;
 use varved_core::config::Settings;
 use varved_core::schema::Schema;
-use varved_core::schema::text::{hex, parse_hex};
 
-use super::{Archive, Consumer, Counted, Erasure, HistoryStart, ReadLease, Redirect, Savepoint, Seen};
+use super::{Archive, CommitKind, Consumer, Counted, Erasure, HistoryStart, ReadLease, Redirect, Savepoint, Seen};
 use crate::hudi::timeline::Action;
 use crate::storage::StoredFile;
 
@@ -92,12 +91,6 @@ pub enum Change {
     Redirect(Option<Redirect>),
 }
 
-impl Change {
-    pub fn plan(instant: Instant, groups: Vec<String>, encoder: u32) -> Self {
-        Self::Plan { instant, groups, encoder }
-    }
-}
-
 /// Where a plan's base files come from. Every try must put the same bytes under their names, so it changes only while
 /// nobody can be writing them.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -121,8 +114,10 @@ pub struct Staged {
 
 /// New rows, and the offsets that they came from.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, remote = "Self")]
 pub struct Commit {
+    #[serde(flatten)]
+    pub kind: CommitKind,
     pub instant: Instant,
     pub completed: Instant,
     /// Each range starts where the table's offsets stood.
@@ -132,9 +127,6 @@ pub struct Commit {
     pub source: SourceState,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<Arc<Schema>>,
-    /// The commit that first names the key. It has no files, and brings `hoodie.properties`.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub defines_table: bool,
     /// Set by `alter` and by `adopt`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub settings: Option<Arc<Settings>>,
@@ -144,9 +136,6 @@ pub struct Commit {
     /// Logs of existing groups, and base files of new ones. On a Copy-on-Write table all are base files.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<GroupFile>,
-    /// In a `replacecommit`: the ids of the groups that end, each with its partition.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub replaced: Option<BTreeMap<String, String>>,
     /// Key ranges that changed hands, by partition. In a `replacecommit`, all the ranges of those partitions.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub owners: BTreeMap<String, Owners>,
@@ -173,9 +162,6 @@ pub struct Commit {
     pub ends_history: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub erasures: Vec<Arc<Erasure>>,
-    /// It leaves the table to Spark's writer, and no entry follows it.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub hands_back: bool,
 }
 
 /// What a table keeps beside its rows. Each list is oldest first.
@@ -212,7 +198,7 @@ impl Commit {
             instant: self.instant,
             completed: self.completed,
             entry,
-            is_replace: self.replaced.is_some(),
+            is_replace: self.kind.is_replace(),
             upserts: self.upserts,
             deletes: self.deletes.iter().map(|file| file.rows).sum(),
             dead_letters: self.dead_letters.iter().map(|file| file.rows).sum(),
@@ -221,7 +207,7 @@ impl Commit {
     }
 
     pub fn action(&self, settings: &Settings) -> Action {
-        if self.replaced.is_some() { Action::ReplaceCommit } else { Action::of_writes(settings) }
+        if self.kind.is_replace() { Action::ReplaceCommit } else { Action::of_writes(settings) }
     }
 
     /// Every file that it wrote, apart from filters.
@@ -401,7 +387,7 @@ pub struct SortKey(pub Vec<u8>);
 
 impl From<SortKey> for String {
     fn from(key: SortKey) -> Self {
-        hex(&key.0)
+        hex::encode(&key.0)
     }
 }
 
@@ -409,6 +395,6 @@ impl TryFrom<String> for SortKey {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        parse_hex(&text).map(Self).ok_or("a key is not hex")
+        hex::decode(text).ok().map(Self).ok_or("a key is not hex")
     }
 }

@@ -5,6 +5,7 @@
 //! written afterwards, from the entry.
 
 mod backend;
+mod commit_kind;
 mod entry;
 mod postgres;
 mod seen;
@@ -20,6 +21,7 @@ use serde_json::value::RawValue;
 use varved_core::{Error, Result};
 
 pub use backend::{FENCED, Ledger, Member};
+pub use commit_kind::{CommitKind, Reason};
 pub use entry::*;
 pub use postgres::{Database, without_password};
 pub use seen::*;

@@ -11,7 +11,6 @@ use object_store::{MultipartUpload, ObjectStoreExt, PutPayload};
 use serde::{Deserialize, Serialize};
 use varved_core::env::Call;
 use varved_core::error::Remedy;
-use varved_core::schema::text::write_hex;
 use varved_core::{Error, Result};
 
 use super::Storage;
@@ -33,7 +32,7 @@ pub struct StoredFile {
 
 fn write_checksums(out: &mut String, bytes: &[u8]) {
     for chunk in bytes.chunks(CHUNK_BYTES) {
-        write_hex(out, &crc32fast::hash(chunk).to_be_bytes());
+        out.push_str(&hex::encode(crc32fast::hash(chunk).to_be_bytes()));
     }
 }
 
@@ -86,7 +85,7 @@ impl Upload {
     }
 
     fn end_chunk(&mut self) {
-        write_hex(&mut self.file.checksums, &std::mem::take(&mut self.checksum).finalize().to_be_bytes());
+        self.file.checksums.push_str(&hex::encode(std::mem::take(&mut self.checksum).finalize().to_be_bytes()));
     }
 
     fn take_waiting(&mut self) -> PutPayload {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use aws_lc_rs::hmac;
 use foldhash::HashMap;
 use varved_core::changes::{Event, Op};
-use varved_core::schema::text::hex;
 use varved_core::{key, position};
 
 use crate::ledger::{Erasure, SourceState};
@@ -17,7 +16,7 @@ fn hint_of(record_key: &str) -> u16 {
 impl Erasure {
     fn tag(&self, record_key: &str) -> String {
         let secret = hmac::Key::new(hmac::HMAC_SHA256, self.secret.as_bytes());
-        hex(&hmac::sign(&secret, record_key.as_bytes()).as_ref()[..16])
+        hex::encode(&hmac::sign(&secret, record_key.as_bytes()).as_ref()[..16])
     }
 
     pub fn add(&mut self, record_key: &str, position: Option<String>) {

@@ -98,7 +98,7 @@ impl Table {
         }
         // A group's ledger, or one in PostgreSQL, outlives the table's folder. A replacement may be what mends the table.
         let is_ledger_apart = self.0.home.member.is_some() || self.site().postgres.is_some();
-        let adds_rows = |change: &&Change| matches!(change, Change::Commit(commit) if commit.replaced.is_none());
+        let adds_rows = |change: &&Change| matches!(change, Change::Commit(commit) if !commit.kind.is_replace());
         if is_ledger_apart
             && state.changes_in(entry).iter().any(adds_rows)
             && let Some(newest) = state.slices.values().flat_map(|slice| slice.files()).max_by_key(|file| file.instant)

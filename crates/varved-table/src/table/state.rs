@@ -11,8 +11,8 @@ use varved_core::{Error, Instant, Result};
 
 use crate::layout;
 use crate::ledger::{
-    Archive, Change, Commit, Consumer, Counted, DataFile, Entry, Erasure, GroupFile, HistoryStart, Owners, ReadLease,
-    Redirect, Runner, Savepoint, SideFiles, SortKey, SourceState, Stage, Summary,
+    Archive, Change, Commit, CommitKind, Consumer, Counted, DataFile, Entry, Erasure, GroupFile, HistoryStart, Owners,
+    ReadLease, Reason, Redirect, Runner, Savepoint, SideFiles, SortKey, SourceState, Stage, Summary,
 };
 
 /// However old they are, this many files of deletes and of kept rows are remembered.
@@ -280,7 +280,7 @@ impl TableState {
         (self.last_commit, self.last_summary) = (commit.instant, Some(commit.summary(self.entry)));
         self.remember_counted(commit);
         self.source = commit.source.clone();
-        (self.reservation, self.is_handed_back) = (None, commit.hands_back);
+        (self.reservation, self.is_handed_back) = (None, commit.kind.hands_back());
         self.erasures.extend(commit.erasures.iter().cloned());
         if commit.ends_history {
             self.erased_before = commit.instant;
@@ -291,7 +291,7 @@ impl TableState {
         if let Some(schema) = commit.schema.as_ref().filter(|schema| **schema != self.schema) {
             (self.schema, self.schema_since) = (schema.clone(), commit.instant);
         }
-        for group in commit.replaced.iter().flat_map(BTreeMap::keys) {
+        for group in commit.kind.replaced().keys() {
             self.slices.remove(group);
         }
         for GroupFile { group, partition, file } in &commit.files {
@@ -308,7 +308,7 @@ impl TableState {
             }
         }
         for (partition, changed) in &commit.owners {
-            if commit.replaced.is_some() {
+            if commit.kind.is_replace() {
                 self.owners.remove(partition);
             }
             if !changed.is_empty() {
@@ -335,12 +335,14 @@ impl TableState {
         let side = &mut self.side;
         side.dead_letters.retain(|file| !commit.replayed.iter().any(|path| path == file.path()));
         side.dead_letters.extend(commit.dead_letters.clone());
-        let is_truncate = commit.replaced.is_some() && !commit.offsets.is_empty();
-        if commit.replaced.is_none() {
-            side.remembered_deletes.extend(commit.deletes.iter().cloned());
-        } else if is_truncate && commit.source.truncate.as_ref().is_none_or(|truncate| truncate.position.is_none()) {
+        let has_truncate_position = commit.source.truncate.as_ref().is_some_and(|truncate| truncate.position.is_some());
+        match commit.kind {
+            CommitKind::Define | CommitKind::Write => side.remembered_deletes.extend(commit.deletes.iter().cloned()),
             // Without a position, no delete can be told to be later than the truncate.
-            side.remembered_deletes.clear();
+            CommitKind::Replace { reason: Reason::Truncate, .. } if !has_truncate_position => {
+                side.remembered_deletes.clear()
+            }
+            CommitKind::Replace { .. } => {}
         }
         side.kept_rows.extend(commit.kept_rows.clone());
 

@@ -51,7 +51,7 @@ use varved_core::schema::{Growth, Schema};
 use varved_core::{DeadLetter, Error, Instant, Result};
 
 use crate::hudi::timeline::Action;
-use crate::ledger::{Commit, DataFile, Seen, SourceState};
+use crate::ledger::{Commit, CommitKind, DataFile, Seen, SourceState};
 use crate::rows::Reader;
 use crate::table::Table;
 use crate::table::state::TableState;
@@ -230,7 +230,12 @@ impl Writer {
         self.begin(state, Action::of_writes(&state.settings)).await?;
         self.commit(
             state,
-            Commit { source: source_state, schema: Some(schema.clone()), defines_table: true, ..Commit::default() },
+            Commit {
+                source: source_state,
+                schema: Some(schema.clone()),
+                kind: CommitKind::Define,
+                ..Commit::default()
+            },
         )
         .await
     }

@@ -15,7 +15,7 @@ use super::files::mark_partitions;
 use super::route::{MAX_GROUP_ROWS, new_group_id};
 use crate::hudi::paths;
 use crate::hudi::timeline::Action;
-use crate::ledger::{Commit, DataFile, GroupFile, Owners};
+use crate::ledger::{Commit, CommitKind, DataFile, GroupFile, Owners, Reason};
 use crate::rows::{FileWriter, Keyed, KeyedStream, Reader, Shuffle};
 use crate::table::state::{Slice, TableState};
 use crate::{dead_letters, index, layout};
@@ -37,7 +37,7 @@ impl Replacement {
         let commit = Commit {
             source: based_on.source.clone(),
             schema: (schema != based_on.schema).then(|| schema.clone()),
-            replaced: Some(BTreeMap::new()),
+            kind: CommitKind::Replace { reason: Reason::Rewrite, groups: BTreeMap::new() },
             ..Commit::default()
         };
         Self { reader, commit, based_on, schema, attempt, heirs: BTreeMap::new(), own_files: 0 }
@@ -53,7 +53,20 @@ impl Replacement {
     }
 
     pub fn remove(&mut self, slice: &Slice) {
-        self.commit.replaced.get_or_insert_default().insert(slice.group.clone(), slice.partition.clone());
+        self.end_group(&slice.group, &slice.partition);
+    }
+
+    pub fn end_group(&mut self, id: &str, partition: &str) {
+        if let CommitKind::Replace { groups, .. } = &mut self.commit.kind {
+            groups.insert(id.into(), partition.into());
+        }
+    }
+
+    /// For a replacement that is more than a [`Reason::Rewrite`].
+    pub fn set_reason(&mut self, new_reason: Reason) {
+        if let CommitKind::Replace { reason, .. } = &mut self.commit.kind {
+            *reason = new_reason;
+        }
     }
 
     /// Ends every file group, and with them the key ranges of every partition.
@@ -120,7 +133,7 @@ impl Replacement {
         most_bytes: u64,
     ) -> Result<Option<Arc<DataFile>>> {
         let mut writer = FileWriter::base(&self.reader.table, &self.schema, self.instant(), self.attempt.path(path));
-        if self.commit.hands_back {
+        if self.commit.kind.hands_back() {
             writer = writer.for_spark();
         }
         while (most_bytes == u64::MAX || (writer.size().0 < MAX_GROUP_ROWS && writer.size().1 < most_bytes))
@@ -184,8 +197,7 @@ impl Replacement {
 
     /// The key ranges of a partition, as they will be.
     pub fn owners_of(&self, partition: &str) -> Owners {
-        let is_replaced =
-            |group: &str| self.commit.replaced.as_ref().is_some_and(|replaced| replaced.contains_key(group));
+        let is_replaced = |group: &str| self.commit.kind.replaced().contains_key(group);
         let (mut owners, mut previous) = (Owners::new(), None);
         for (start, owner) in self.based_on.owners.get(partition).into_iter().flat_map(|owners| owners.iter()) {
             let owner = owner.as_ref().and_then(|old| if is_replaced(old) { self.heirs.get(old) } else { Some(old) });
@@ -199,7 +211,7 @@ impl Replacement {
 
     pub(super) async fn finish(mut self) -> Result<Commit> {
         let filled: BTreeSet<String> = self.commit.files.iter().map(|file| file.partition.clone()).collect();
-        let emptied = self.commit.replaced.iter().flat_map(BTreeMap::values);
+        let emptied = self.commit.kind.replaced().values();
         for partition in emptied.chain(&filled).cloned().collect::<BTreeSet<String>>() {
             let owners = self.owners_of(&partition);
             self.commit.owners.entry(partition).or_insert(owners);

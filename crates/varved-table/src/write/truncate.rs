@@ -19,7 +19,7 @@ use varved_core::{Error, Instant, Result};
 use super::observe::{note_source_table, observe, seen_by};
 use super::remove::{Picks, Removal, StoredAt};
 use super::{Writer, progress};
-use crate::ledger::{SideFiles, SourceState, Truncate};
+use crate::ledger::{Reason, SideFiles, SourceState, Truncate};
 use crate::read;
 use crate::table::state::TableState;
 
@@ -120,6 +120,7 @@ impl Writer {
         let mut replacement = self.begin_replacement(state, &state.schema).await?;
         replacement.commit.source = source_state;
         replacement.commit.offsets = offsets;
+        replacement.set_reason(Reason::Truncate);
         let picks: Picks =
             Arc::new(move |rows, row| is_before(&chronology, StoredAt::of(rows, row), &truncate).unwrap_or(true));
         replacement.remove_rows(Removal { picks, record: (event.partition, event.offset), position }).await?;

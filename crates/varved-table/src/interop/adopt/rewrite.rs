@@ -36,11 +36,7 @@ impl Source {
                         replacement.add_shuffled(std::mem::replace(&mut shuffle, new_shuffle())).await?;
                     }
                 }
-                replacement
-                    .commit
-                    .replaced
-                    .get_or_insert_default()
-                    .insert(slice.group.clone(), slice.partition.clone());
+                replacement.end_group(&slice.group, &slice.partition);
                 done += 1;
                 options.report("writing", done, self.slices.len());
             }

@@ -65,7 +65,9 @@ pub async fn plan(table: &Table, choose: impl Fn(&Slice) -> bool) -> Result<Opti
     }
     let instant = table.claim_instant(&based_on).await?;
     let propose = |state: &TableState| {
-        state.admits(&based_on).map(|()| Some(Change::plan(instant, groups.clone(), ENCODER_VERSION)))
+        state
+            .admits(&based_on)
+            .map(|()| Some(Change::Plan { instant, groups: groups.clone(), encoder: ENCODER_VERSION }))
     };
     table.append(propose).await?;
     Ok(Some(instant))

@@ -150,8 +150,7 @@ impl<'a> Eraser<'a> {
         if !into.commit.ends_history {
             return Ok(());
         }
-        let is_replaced =
-            |slice: &Slice| into.commit.replaced.as_ref().is_some_and(|ids| ids.contains_key(&slice.group));
+        let is_replaced = |slice: &Slice| into.commit.kind.replaced().contains_key(&slice.group);
         let staying = self.state.slices.values().filter(|slice| !is_replaced(slice)).map(|slice| &slice.partition);
         let used: BTreeSet<&String> = staying.chain(into.commit.files.iter().map(|file| &file.partition)).collect();
         let mut unused = names::folders(self.table, self.state).await?;
