@@ -15,6 +15,7 @@ pub mod key;
 pub mod partition;
 pub mod position;
 pub mod schema;
+pub mod text_file;
 pub mod varint;
 
 pub use dead_letter::DeadLetter;

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 use super::{Config, Secret, nearest};
-use crate::{Error, Result};
+use crate::{Error, Result, text_file};
 
 type Variables = BTreeMap<String, String>;
 
@@ -19,8 +19,7 @@ pub fn environment() -> Variables {
 }
 
 pub fn file(path: &Path, variables: &Variables) -> Result<Config> {
-    let bytes = std::fs::read(path).map_err(|error| Error::config(format!("cannot read the config: {error}")))?;
-    let content = decode(&bytes)?;
+    let content = read_text(path)?;
     let format = match path.extension().and_then(|extension| extension.to_str()).map(str::to_ascii_lowercase).as_deref()
     {
         Some("yaml" | "yml") => FileFormat::Yaml,
@@ -31,20 +30,13 @@ pub fn file(path: &Path, variables: &Variables) -> Result<Config> {
     text(&content, format, variables)
 }
 
-/// UTF-8, or UTF-16 with a byte order mark, as Windows editors save it.
-fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |units: &[u8], read: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = units.as_chunks().0.iter().copied().map(read).collect();
-        String::from_utf16(&units).map_err(|_| Error::config("it is not valid UTF-16; save it as UTF-8"))
-    };
-    match bytes {
-        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes),
-        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => String::from_utf8(text.to_vec()).map_err(|error| {
-            let line = 1 + text[..error.utf8_error().valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-            Error::config(format!("line {line} is not UTF-8; save the file as UTF-8"))
-        }),
-    }
+fn read_text(path: &Path) -> Result<String> {
+    let bytes = text_file::read(path).map_err(|error| Error::config(format!("cannot read the config: {error}")))?;
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
+        Error::config(format!("line {line} is not UTF-8; save the file as UTF-8"))
+    })
 }
 
 pub fn text(text: &str, format: FileFormat, variables: &Variables) -> Result<Config> {

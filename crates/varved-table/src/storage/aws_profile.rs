@@ -7,7 +7,7 @@ use std::io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
 use std::path::PathBuf;
 
 use object_store::aws::AmazonS3ConfigKey as S3;
-use varved_core::{Error, Result};
+use varved_core::{Error, Result, text_file};
 
 /// Logins that take Amazon's own tools.
 const UNSUPPORTED: [&str; 5] = ["role_arn", "sso_session", "sso_start_url", "credential_process", "login_session"];
@@ -30,7 +30,7 @@ impl Profile {
         for (path_variable, file) in [("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")] {
             let in_home = || Some(std::env::home_dir()?.join(".aws").join(file));
             let Some(path) = variable(path_variable).map(PathBuf::from).or_else(in_home) else { continue };
-            match std::fs::read(&path) {
+            match text_file::read(&path) {
                 Ok(bytes) => profile.add(&String::from_utf8_lossy(&bytes)),
                 Err(error) if matches!(error.kind(), NotFound | NotADirectory) => {}
                 // A sandbox may hide the whole home folder, whether or not it has such a file.
@@ -50,7 +50,7 @@ impl Profile {
     /// Takes the values under `[name]` or `[profile name]`.
     fn add(&mut self, text: &str) {
         let mut is_inside = false;
-        for line in text.trim_start_matches('\u{feff}').lines().map(str::trim) {
+        for line in text.lines().map(str::trim) {
             if let Some((section, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
                 is_inside = section.strip_prefix("profile ").unwrap_or(section).trim().trim_matches('"') == self.name;
             } else if is_inside
