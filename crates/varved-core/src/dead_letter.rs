@@ -30,7 +30,8 @@ pub struct DeadLetter {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[doc(hidden)]
     pub nulled: Option<Vec<String>>,
-    /// A hash of its Kafka key, by which a later placeholder knows that its stored row has missed this record.
+    /// A hash of its Kafka key. When a later record of that key has a placeholder for an unchanged value, this shows
+    /// that the stored row has missed a change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[doc(hidden)]
     pub key_fingerprint: Option<u64>,
@@ -39,6 +40,7 @@ pub struct DeadLetter {
 /// For varved's own crates.
 #[doc(hidden)]
 impl DeadLetter {
+    /// Roughly the memory that the letter takes.
     pub fn bytes(&self) -> usize {
         size_of::<Self>()
             + self.reason.len()
@@ -50,7 +52,7 @@ impl DeadLetter {
         Self { redacted: true, key: None, payload: None, headers: Vec::new(), nulled: None, ..self }
     }
 
-    /// Whether this redacted form of a letter lacks a value that the letter has.
+    /// Whether this redacted letter lacks a value that it had `before`.
     pub fn has_lost_more_than(&self, before: &Self) -> bool {
         let has_other_bytes = self.key != before.key || self.payload != before.payload;
         has_other_bytes && (before.redacted || self.nulled.as_ref().is_none_or(|nulled| !nulled.is_empty()))

@@ -12,8 +12,9 @@ pub const NULL_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// Appends `column=value`, or what an adopted table has in its place.
 ///
-/// Even where values are not escaped, one is if it could leave the table, or make a folder that hides another. Spark
-/// unescapes them all. Unlike Hudi, varved escapes a last dot too, since Azure drops it from a folder's name.
+/// Even in a table that does not escape values, a value is escaped if its path could leave the table, or make a folder
+/// that hides another. Spark unescapes all values. Unlike Hudi, varved also escapes a trailing dot, since Azure drops
+/// it from a folder's name.
 pub fn write_partition_folder(path: &mut String, column: &str, value: &str, folders: Folders) {
     if !path.is_empty() {
         path.push('/');
@@ -35,11 +36,17 @@ pub fn write_partition_folder(path: &mut String, column: &str, value: &str, fold
     {
         return path.push_str(value);
     }
-    let hides_start = folders.slashes > 0 || (folders.is_bare && is_reserved(value));
+    let escapes_first_letter = folders.slashes > 0 || (folders.is_bare && is_reserved(value));
     for (at, letter) in value.char_indices() {
         let is_last_dot = letter == '.' && at + 1 == value.len();
-        if letter.is_ascii_control() || is_last_dot || "\"#%'*/:=?\\{[]^".contains(letter) || (at == 0 && hides_start) {
-            letter.encode_utf8(&mut [0; 4]).bytes().for_each(|byte| _ = write!(path, "%{byte:02X}"));
+        if letter.is_ascii_control()
+            || is_last_dot
+            || "\"#%'*/:=?\\{[]^".contains(letter)
+            || (at == 0 && escapes_first_letter)
+        {
+            for byte in letter.encode_utf8(&mut [0; 4]).bytes() {
+                let _ = write!(path, "%{byte:02X}");
+            }
         } else {
             path.push(letter);
         }
@@ -47,11 +54,11 @@ pub fn write_partition_folder(path: &mut String, column: &str, value: &str, fold
 }
 
 /// A partition as [`write_partition_folder`] spells it, from Hudi's spelling. `None` if they are the same.
-pub fn escape_last_dots(partition: &str) -> Option<String> {
+pub(crate) fn escape_last_dots(partition: &str) -> Option<String> {
     replace_endings(partition, ".", ESCAPED_DOT)
 }
 
-/// The reverse.
+/// A partition as Hudi spells it, from varved's spelling. `None` if they are the same.
 pub fn unescape_last_dots(partition: &str) -> Option<String> {
     replace_endings(partition, ESCAPED_DOT, ".")
 }

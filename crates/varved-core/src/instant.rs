@@ -21,7 +21,7 @@ impl Instant {
     /// Before every commit.
     pub const EARLIEST: Self = Self(0);
 
-    /// As it parses, or `earliest`, or Hudi's `0` for that.
+    /// Parses an instant, and also accepts `earliest`, or Hudi's `0` for that.
     pub fn or_earliest(text: &str) -> Result<Self> {
         if text == "0" || text.eq_ignore_ascii_case("earliest") {
             Ok(Self::EARLIEST)
@@ -60,7 +60,7 @@ impl Instant {
         Self::from_iso(&format!("{date}T{}:{}:{}.{}", part(8, 10), part(10, 12), part(12, 14), part(14, 17)))
     }
 
-    /// The same, or the 14 that older releases of Hudi wrote.
+    /// Reads the instant in a file's name: 17 digits, or the 14 that older releases of Hudi wrote.
     pub fn in_name(text: &str) -> Option<Self> {
         if text.len() == 14 { Self::from_digits(&format!("{text}000")) } else { Self::from_digits(text) }
     }

@@ -50,7 +50,8 @@ struct Part {
 
 impl KeyCodec {
     pub fn new(schema: &Schema) -> Result<Self> {
-        let part = |(at, name): (usize, &String)| {
+        let mut parts = Vec::with_capacity(schema.key.len());
+        for (at, name) in schema.key.iter().enumerate() {
             let column =
                 schema.index_of(name).ok_or_else(|| Error::input(format!("the rows lack the key column `{name}`")))?;
             let kind = schema.columns[column].kind.clone();
@@ -62,11 +63,12 @@ impl KeyCodec {
                 (_, 0) => format!("{name}:"),
                 _ => format!(",{name}:"),
             };
-            Ok(Part { column, kind, label })
-        };
-        Ok(Self { parts: schema.key.iter().enumerate().map(part).collect::<Result<_>>()? })
+            parts.push(Part { column, kind, label });
+        }
+        Ok(Self { parts })
     }
 
+    /// Whether the key is a single text column.
     pub fn is_one_text(&self) -> bool {
         matches!(self.parts.as_slice(), [Part { kind: Kind::String, .. }])
     }
@@ -104,13 +106,16 @@ impl KeyCodec {
             key.push(u8::from(value.is_some()));
         }
         match value {
-            // No text has this byte, and no number is empty.
-            None => key.extend(self.is_one_text().then_some(0xff)),
+            // A null text is a byte that UTF-8 never has. A null number can be empty, since no other number is.
+            None if self.is_one_text() => key.push(0xff),
+            None => {}
             Some(Sortable::Bytes(bytes)) if is_composite => {
                 // 0 0 ends the value and sorts before any byte of a longer one, where 0 is spelled 0 1.
                 for &byte in bytes {
                     key.push(byte);
-                    key.extend((byte == 0).then_some(1));
+                    if byte == 0 {
+                        key.push(1);
+                    }
                 }
                 key.extend([0, 0]);
             }
@@ -128,7 +133,7 @@ impl KeyCodec {
         StringArray::from_iter_values(keys.iter().map(|key| key.unwrap_or(&all_null)))
     }
 
-    /// The same, but a row whose key columns are all null has none.
+    /// Like [`Self::record_keys`], but the result is null for a row whose key columns are all null.
     pub fn record_keys_if_any(&self, columns: &[ArrayRef], rows: usize) -> StringArray {
         if let [Part { column, kind: Kind::String, label }] = self.parts.as_slice()
             && label.is_empty()
@@ -139,7 +144,8 @@ impl KeyCodec {
             }
         }
         let mut keys = StringBuilder::with_capacity(rows, rows * 12 * self.parts.len());
-        let (mut key, mut value) = (String::new(), String::new());
+        let mut key = String::new();
+        let mut value = String::new();
         for row in 0..rows {
             if self.parts.iter().all(|part| columns[part.column].is_null(row)) {
                 keys.append_null();
@@ -190,17 +196,17 @@ impl KeyCodec {
     /// The text of each of a record key's values, unless it is null.
     pub fn values<'a>(&self, record_key: &'a str) -> Option<Vec<Option<Cow<'a, str>>>> {
         let mut rest = record_key;
-        let value = |(at, part): (usize, &Part)| {
+        let mut values = Vec::with_capacity(self.parts.len());
+        for (at, part) in self.parts.iter().enumerate() {
             rest = rest.strip_prefix(&part.label)?;
-            let end = self.parts.get(at + 1).map_or(Some(rest.len()), |next| rest.find(&next.label))?;
-            let spelled = &rest[..end];
+            let end = match self.parts.get(at + 1) {
+                Some(next) => rest.find(&next.label)?,
+                None => rest.len(),
+            };
+            values.push(unescape(&rest[..end]));
             rest = &rest[end..];
-            let unescaped =
-                spelled.strip_prefix(ESCAPED).map(|text| text.replace("%2C", ",").replace("%25", "%").into());
-            let text = unescaped.unwrap_or(Cow::Borrowed(if spelled == EMPTY { "" } else { spelled }));
-            Some((spelled != NULL).then_some(text))
-        };
-        self.parts.iter().enumerate().map(value).collect()
+        }
+        Some(values)
     }
 
     /// A record key as the table spells it, from one that a user spelled: `7` from `007`, and `1.50` from `1.5`.
@@ -226,7 +232,19 @@ impl KeyCodec {
     }
 }
 
-/// As Hudi spells a value in a key: dates in ISO form, times and timestamps as their number, bytes in hex.
+/// The text of one value of a record key, or `None` for a null. It undoes [`KeyCodec::write_escaped`].
+fn unescape(spelled: &str) -> Option<Cow<'_, str>> {
+    if let Some(escaped) = spelled.strip_prefix(ESCAPED) {
+        return Some(escaped.replace("%2C", ",").replace("%25", "%").into());
+    }
+    match spelled {
+        NULL => None,
+        EMPTY => Some("".into()),
+        plain => Some(plain.into()),
+    }
+}
+
+/// Writes a value as Hudi spells it in a key: dates in ISO form, times and timestamps as their number, bytes in hex.
 fn write_value(out: &mut String, kind: &Kind, array: &dyn Array, row: usize) {
     match (kind, Sortable::of(kind, array, row)) {
         (Kind::Time | Kind::Timestamp | Kind::TimestampTz, Some(Sortable::Long(number))) => {
@@ -290,6 +308,7 @@ impl<'a> Sortable<'a> {
         Self::Long(if bits < 0 { bits ^ i64::MAX } else { bits })
     }
 
+    /// Parses a value as a record key spells it. `bytes` is a buffer for a binary value to borrow from.
     pub fn parse(kind: &Kind, text: &'a str, bytes: &'a mut Vec<u8>) -> Option<Self> {
         Some(match kind {
             Kind::Boolean => Self::Long(text.parse::<bool>().ok()?.into()),
@@ -324,7 +343,8 @@ mod tests {
         let columns = key.iter().zip(&parts).map(|(name, (kind, _))| Column::new(name, kind.clone())).collect();
         let codec = KeyCodec::new(&Schema::new(columns, key)).unwrap();
         let arrays: Vec<ArrayRef> = parts.into_iter().map(|(_, array)| array).collect();
-        let (sorted, texts) = (codec.sort_keys(&arrays, arrays[0].len()), codec.record_keys(&arrays, arrays[0].len()));
+        let sorted = codec.sort_keys(&arrays, arrays[0].len());
+        let texts = codec.record_keys(&arrays, arrays[0].len());
         assert!(sorted.iter().is_sorted_by(|a, b| a < b));
         for (sort_key, text) in sorted.iter().zip(&texts) {
             assert_eq!(codec.parse(text.unwrap()).as_deref(), sort_key, "{text:?}");

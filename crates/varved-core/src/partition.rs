@@ -28,13 +28,21 @@ const NO_TRANSFORMS: &str = "none";
 
 /// Makes the paths of one schema's rows.
 pub struct Partitioner {
-    /// Each with its column, and where that lies among the table's own.
-    fields: Vec<(Transform, Column, usize)>,
+    fields: Vec<BoundField>,
     has_partition_column: bool,
     folders: Folders,
+    /// A buffer for one folder's value, which is kept so that a row costs no allocation.
     value: String,
     /// The existing partitions that have a last dot unescaped, by the path that a new one would get.
     with_last_dots: BTreeMap<String, String>,
+}
+
+/// An entry of `partition_by`, with its column found in the schema.
+struct BoundField {
+    transform: Transform,
+    column: Column,
+    /// Where the column lies among the table's own.
+    index: usize,
 }
 
 impl Partitioner {
@@ -42,13 +50,14 @@ impl Partitioner {
         Self::of(settings.partition_fields(), settings.has_partition_column(), settings.folders, schema)
     }
 
-    /// The one that made this path.
+    /// The partitioner that made this path, which may date from before an `alter`.
     pub fn behind(path: &str, settings: &Settings, schema: &Schema) -> Self {
         let fields = parse(path, settings).into_iter().map(|(field, _)| field).collect();
         Self::of(fields, transforms_in(path).is_some(), settings.folders, schema).keeping([path])
     }
 
-    /// Rows go on to these partitions as they are spelled. Hudi leaves a last dot unescaped, and earlier releases did.
+    /// Makes rows go to these existing partitions as they are spelled. Hudi leaves a trailing dot unescaped, and so did
+    /// earlier releases of varved.
     pub fn keeping<'a>(mut self, partitions: impl IntoIterator<Item = &'a str>) -> Self {
         let respelled = |partition: &str| Some((escape_last_dots(partition)?, partition.to_string()));
         self.with_last_dots.extend(partitions.into_iter().filter_map(respelled));
@@ -56,10 +65,12 @@ impl Partitioner {
     }
 
     fn of(fields: Vec<Field>, has_partition_column: bool, folders: Folders, schema: &Schema) -> Self {
-        let place =
-            |field: Field| schema.index_of(&field.column).map(|at| (field.transform, schema.columns[at].clone(), at));
+        let bind = |field: Field| {
+            let index = schema.index_of(&field.column)?;
+            Some(BoundField { transform: field.transform, column: schema.columns[index].clone(), index })
+        };
         Self {
-            fields: fields.into_iter().filter_map(place).collect(),
+            fields: fields.into_iter().filter_map(bind).collect(),
             has_partition_column,
             folders,
             value: String::new(),
@@ -81,8 +92,8 @@ impl Partitioner {
 
     fn write_escaped<'a>(&mut self, path: &mut String, cell: impl Fn(usize) -> (&'a dyn Array, usize)) {
         path.clear();
-        for (_, column, at) in self.fields.iter().filter(|(transform, ..)| *transform == Transform::Plain) {
-            let (array, row) = cell(*at);
+        for BoundField { column, index, .. } in self.fields.iter().filter(|field| field.transform == Transform::Plain) {
+            let (array, row) = cell(*index);
             self.value.clear();
             write_text(&mut self.value, &column.kind, array, row);
             write_partition_folder(path, &column.name, &self.value, self.folders);
@@ -91,17 +102,17 @@ impl Partitioner {
             return;
         }
         self.value.clear();
-        for (transform, column, at) in self.fields.iter().filter(|(transform, ..)| *transform != Transform::Plain) {
-            let ((array, row), dot) = (cell(*at), if self.value.is_empty() { "" } else { "." });
-            let _ = write!(self.value, "{dot}{}_{}_", column.name, transform.word());
+        let transformed = self.fields.iter().filter(|field| field.transform != Transform::Plain);
+        for BoundField { transform, column, index } in transformed {
+            let (array, row) = cell(*index);
+            if !self.value.is_empty() {
+                self.value.push('.');
+            }
+            let _ = write!(self.value, "{}_{}_", column.name, transform.word());
             write_transformed(&mut self.value, *transform, &column.kind, Sortable::of(&column.kind, array, row));
         }
-        write_partition_folder(
-            path,
-            PARTITION_COLUMN,
-            if self.value.is_empty() { NO_TRANSFORMS } else { &self.value },
-            self.folders,
-        );
+        let value = if self.value.is_empty() { NO_TRANSFORMS } else { &self.value };
+        write_partition_folder(path, PARTITION_COLUMN, value, self.folders);
     }
 }
 
@@ -109,8 +120,8 @@ fn write_transformed(out: &mut String, transform: Transform, kind: &Kind, value:
     let _ = match (transform, value) {
         (Transform::Bucket(buckets), Some(value)) => write!(out, "{}", bucket(&value.to_bytes(), buckets)),
         (_, Some(Sortable::Long(number))) => {
-            let (year, month, day) =
-                date_from_days(if *kind == Kind::Date { number } else { number.div_euclid(DAY_US) });
+            let days = if *kind == Kind::Date { number } else { number.div_euclid(DAY_US) };
+            let (year, month, day) = date_from_days(days);
             match transform {
                 Transform::Year => write!(out, "{year:04}"),
                 Transform::Month => write!(out, "{year:04}-{month:02}"),
@@ -136,8 +147,9 @@ pub fn transforms_in(path: &str) -> Option<&str> {
 pub fn parse<'a>(path: &'a str, settings: &Settings) -> Vec<(Field, &'a str)> {
     if !settings.folders.is_default() {
         let fields = settings.partition_fields();
-        let value = |folder: &'a str| {
-            folder.split_once('=').filter(|_| !settings.folders.is_bare).map_or(folder, |(_, value)| value)
+        let value = |folder: &'a str| match folder.split_once('=') {
+            Some((_, value)) if !settings.folders.is_bare => value,
+            _ => folder,
         };
         let values = path.splitn(fields.len(), '/').map(value);
         return fields.into_iter().zip(values).collect();
@@ -145,12 +157,12 @@ pub fn parse<'a>(path: &'a str, settings: &Settings) -> Vec<(Field, &'a str)> {
     let folders = path.split('/').filter_map(|folder| folder.split_once('='));
     let plain =
         folders.filter(|(name, _)| *name != PARTITION_COLUMN).map(|(name, value)| (name, Transform::Plain, value));
-    let hidden = transforms_in(path).into_iter().flat_map(|all| all.split('.')).filter_map(|one| {
+    let transformed = transforms_in(path).into_iter().flat_map(|all| all.split('.')).filter_map(|one| {
         let (rest, value) = one.rsplit_once('_')?;
         let (name, word) = rest.rsplit_once('_')?;
         Some((name, Transform::from_word(word)?, value))
     });
-    plain.chain(hidden).map(|(name, transform, value)| (Field { column: name.into(), transform }, value)).collect()
+    plain.chain(transformed).map(|(name, transform, value)| (Field { column: name.into(), transform }, value)).collect()
 }
 
 /// What a path says of one column's values, which are given as sortable bytes.
@@ -166,9 +178,10 @@ pub enum Told {
 }
 
 impl Told {
+    /// What a folder's value says of its column. `None` if nothing can be concluded from it.
     pub fn by(transform: Transform, value: &str, kind: &Kind, folders: Folders) -> Option<Self> {
         Some(match (transform, value) {
-            // It may or may not be an escape.
+            // In a table that does not escape values, a `%` may or may not start an escape.
             _ if folders.is_unescaped && value.contains('%') => return None,
             (Transform::Plain, NULL_PARTITION) if *kind == Kind::String => Self::Blank,
             (Transform::Plain, NULL_PARTITION) => Self::Null,
@@ -180,12 +193,15 @@ impl Told {
             (_, NULL) => Self::Null,
             (Transform::Bucket(of), _) => Self::InBucket { bucket: value.parse().ok()?, of },
             _ => {
-                let (first, after) = span_of(&value.split('-').map(str::parse).collect::<Result<Vec<_>, _>>().ok()?)?;
-                let bytes = |hour: i64| match kind {
+                let parts: Vec<i64> = value.split('-').map(str::parse).collect::<Result<_, _>>().ok()?;
+                let (first_hour, end_hour) = span_of(&parts)?;
+                let in_column_units = |hour: i64| match kind {
                     Kind::Date => Some(hour.div_euclid(24)),
                     _ => hour.checked_mul(HOUR_US),
                 };
-                Self::Between(Sortable::Long(bytes(first)?).to_bytes(), Sortable::Long(bytes(after)? - 1).to_bytes())
+                let min = Sortable::Long(in_column_units(first_hour)?);
+                let max = Sortable::Long(in_column_units(end_hour)? - 1);
+                Self::Between(min.to_bytes(), max.to_bytes())
             }
         })
     }

@@ -30,7 +30,7 @@ pub struct Position<'a> {
     pub text: &'a str,
     pub place: &'a str,
     pub time_ms: Option<i64>,
-    /// With this, there is neither a place nor a time of the source.
+    /// Kafka's timestamp. If it is set, there is neither a place nor a time of the source.
     pub kafka_ms: Option<i64>,
 }
 
@@ -55,17 +55,22 @@ impl<'a> Position<'a> {
     /// The number of its binlog file, if its place is a file, an offset and a row.
     pub fn binlog_file(self) -> Option<u64> {
         let (file, rest) = self.place.split_once(':')?;
-        (rest.matches(':').count() == 1).then(|| file.parse().ok())?
+        if rest.matches(':').count() != 1 {
+            return None;
+        }
+        file.parse().ok()
     }
 
-    /// `None` unless both have a place.
+    /// Compares the places alone. `None` unless both positions have one.
     pub fn order_by_place(self, other: Position<'_>) -> Option<Ordering> {
-        let has_places = !self.place.is_empty() && !other.place.is_empty();
-        // Most places that meet are one number each, of the same length.
-        let are_aligned = self.place.len() == other.place.len() && self.is_lsn() && other.is_lsn();
-        has_places.then(|| {
-            if are_aligned { self.place.cmp(other.place) } else { numbers(self.place).cmp(numbers(other.place)) }
-        })
+        if self.place.is_empty() || other.place.is_empty() {
+            return None;
+        }
+        // Most places are one number each, of the same length, and those compare as text.
+        if self.place.len() == other.place.len() && self.is_lsn() && other.is_lsn() {
+            return Some(self.place.cmp(other.place));
+        }
+        Some(numbers(self.place).cmp(numbers(other.place)))
     }
 }
 
@@ -78,13 +83,13 @@ pub struct Chronology {
 }
 
 impl Chronology {
-    /// `restarted_ms` is when the source last began a new binlog. `initial_snapshot` is a position in the topic's first.
+    /// `restarted_ms` is when the source last began a new binlog. `initial_snapshot` is a position in the topic's first snapshot.
     pub fn new(restarted_ms: Option<i64>, initial_snapshot: Option<&str>) -> Self {
         let place = initial_snapshot.map(|text| Position::parse(text).place).filter(|place| !place.is_empty());
         Self { restarted_ms, initial_snapshot: place.map(String::from) }
     }
 
-    /// `None` if they have nothing in common to compare.
+    /// The order of two positions. `None` if they have nothing in common to compare.
     pub fn order(&self, a: Option<&str>, b: Option<&str>) -> Option<Ordering> {
         self.compare(Position::parse(a?), Position::parse(b?))
     }
@@ -146,7 +151,7 @@ pub fn time_ms(position: Option<&str>) -> Option<i64> {
     Position::parse(position?).time_ms
 }
 
-/// Decimal or hex digits compare by their count first.
+/// The numbers of a place, each after its count of digits, so that decimal and hex numbers compare by their value.
 fn numbers(place: &str) -> impl Iterator<Item = (usize, &str)> {
     place.split(':').map(|number| number.trim_start_matches('0')).map(|digits| (digits.len(), digits))
 }

@@ -22,7 +22,9 @@ pub fn read_long(input: &mut &[u8]) -> Option<i64> {
         zigzag |= u64::from(byte & 0x7f) << (7 * at);
         if byte < 0x80 {
             *input = &input[at + 1..];
-            return (at < 9 || byte < 2).then_some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
+            // The tenth byte has room for only one bit.
+            let fits = at < 9 || byte < 2;
+            return fits.then_some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
         }
     }
     None

@@ -13,8 +13,9 @@ use crate::schema::{Schema, arrow_schema, conform};
 use crate::{DeadLetter, Instant, Result};
 pub use reshape::NewNames;
 
-/// In place of a Kafka partition: the row came from no record, or a restore brought it back.
+/// Stands in for the Kafka partition of a row that came from no record.
 pub const NO_PARTITION: i32 = -1;
+/// Stands in for the Kafka partition of a row that a restore brought back.
 pub const RESTORED: i32 = -2;
 
 /// What a record does.
@@ -31,7 +32,7 @@ pub enum Op {
     Skip,
 }
 
-/// Where a row stands in a snapshot of the whole source table. An incremental snapshot is none.
+/// Where a row stands in a snapshot of the whole source table. An incremental snapshot does not count as one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SnapshotMark {
     First,
@@ -39,12 +40,13 @@ pub enum SnapshotMark {
     Last,
 }
 
+/// What is known of one record, apart from its row.
 #[derive(Debug, Clone)]
 pub struct Event {
     pub partition: i32,
     pub offset: i64,
     pub op: Op,
-    /// The delete half of a key change.
+    /// Whether the record is the delete half of a key change.
     pub gives_up_key: bool,
     /// The source says that the row existed before.
     pub is_update: bool,
@@ -55,9 +57,9 @@ pub struct Event {
     pub lacks_old_row: bool,
     /// MongoDB's update without its document. It is an [`Op::Skip`] that has a key.
     pub lacks_document: bool,
-    /// It is a row alone, with no envelope.
+    /// Whether the record is a bare row, with no envelope.
     pub is_flat: bool,
-    /// It has a Kafka key, which is not the table's key.
+    /// Whether the record has a Kafka key that is not the table's key.
     pub has_other_key: bool,
     /// A hash of the name of its source table, or 0 if it names none.
     pub source_table: u32,
@@ -66,7 +68,7 @@ pub struct Event {
     pub note: Option<Arc<Note>>,
 }
 
-/// What few records need.
+/// The details that few records have. They are kept apart so that an [`Event`] stays small.
 #[derive(Debug, Clone, Default)]
 pub struct Note {
     /// The dead letter that the record becomes if it cannot be stored.
@@ -96,7 +98,8 @@ pub enum KeyDoubt {
 }
 
 impl Note {
-    /// For a row from no topic, whose file lacks these columns. They keep their values, and are null under a new key.
+    /// The note of a row from a file that lacks these columns. They keep their stored values, and are null under a new
+    /// key.
     pub fn lacking(columns: Vec<String>) -> Self {
         Self { unavailable: columns, ..Self::default() }
     }
@@ -132,11 +135,12 @@ impl Event {
         self.note = Some(Arc::new(Note { letter, ..Note::default() }));
     }
 
-    /// Whether storing it takes a look at an earlier row.
+    /// Whether storing the record needs a lookup of an earlier row.
     pub fn needs_old_row(&self) -> bool {
         let is_plain_tombstone = |note: &Note| note.key_doubt == Some(KeyDoubt::Plain);
-        let has_question = self.op != Op::Refused && self.note.as_deref().is_some_and(|note| !is_plain_tombstone(note));
-        self.gives_up_key || has_question
+        let note_needs_lookup =
+            self.op != Op::Refused && self.note.as_deref().is_some_and(|note| !is_plain_tombstone(note));
+        self.gives_up_key || note_needs_lookup
     }
 
     /// The record as a dead letter. Without a note it has only its coordinates, since its bytes were not kept.
@@ -184,12 +188,12 @@ impl ChangeBatch {
         positions: StringArray,
     ) -> Result<Self> {
         let codec = KeyCodec::new(&schema)?;
-        let (sort_keys, record_keys) =
-            (codec.sort_keys(rows.columns(), events.len()), codec.record_keys_if_any(rows.columns(), events.len()));
+        let sort_keys = codec.sort_keys(rows.columns(), events.len());
+        let record_keys = codec.record_keys_if_any(rows.columns(), events.len());
         Ok(Self { schema, has_row_shape, excluded: Arc::default(), events, rows, positions, sort_keys, record_keys })
     }
 
-    /// Dead letters that stay as they are.
+    /// A batch of dead letters, to be stored again as they are.
     pub fn refused(letters: &[DeadLetter]) -> Result<Self> {
         let event = |letter: &DeadLetter| {
             let mut event = Event::new(letter.partition, letter.offset, Op::Refused);
@@ -217,12 +221,14 @@ impl ChangeBatch {
 
     /// The memory that it takes until it is committed, a commit's working space included.
     pub fn bytes(&self) -> usize {
+        /// A commit's working space for each record.
         const WORKING_BYTES: usize = 136;
-        let notes: usize = self.events.iter().flat_map(|event| &event.note).map(|note| note.bytes()).sum();
+        /// The overhead of each array: one for a column, and three for the keys and positions.
         const ARRAY_BYTES: usize = 300;
-        let keys = span(self.sort_keys.value_offsets())
-            + span(self.record_keys.value_offsets())
-            + span(self.positions.value_offsets());
+        let notes: usize = self.events.iter().flat_map(|event| &event.note).map(|note| note.bytes()).sum();
+        let keys = value_bytes(self.sort_keys.value_offsets())
+            + value_bytes(self.record_keys.value_offsets())
+            + value_bytes(self.positions.value_offsets());
         batch_bytes(&self.rows)
             + keys
             + (self.rows.num_columns() + 3) * ARRAY_BYTES
@@ -291,7 +297,7 @@ pub fn batch_bytes(rows: &RecordBatch) -> usize {
 }
 
 /// The bytes between an array's first and last offset.
-fn span(offsets: &[i32]) -> usize {
+fn value_bytes(offsets: &[i32]) -> usize {
     offsets.first().zip(offsets.last()).map_or(0, |(first, last)| (last - first) as usize)
 }
 
@@ -304,6 +310,7 @@ pub fn write_seqno(out: &mut Vec<u8>, instant: &str, partition: i32, offset: i64
     }
 }
 
+/// The instant, Kafka partition and offset that [`write_seqno`] wrote.
 pub fn parse_seqno(seqno: &str) -> Option<(Instant, i32, i64)> {
     let mut parts = seqno.split('_');
     Some((Instant::from_digits(parts.next()?)?, parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))

@@ -21,7 +21,8 @@ impl ChangeBatch {
         if settings.rollup.is_empty() {
             return Ok(self);
         }
-        let (mut schema, mut needs_state) = (Schema::clone(&self.schema), false);
+        let mut schema = Schema::clone(&self.schema);
+        let mut needs_state = false;
         for column in schema.columns.iter_mut().filter(|column| column.kind.is_number()) {
             column.kind = match (settings.rollup.get(&column.name), &column.kind) {
                 (None | Some(Rollup::Min | Rollup::Max), _) => continue,
@@ -76,6 +77,7 @@ impl ChangeBatch {
     }
 }
 
+/// The names that `alter` has given these columns. Fails if two of them would get the same name.
 fn altered_names(settings: &Settings, incoming: &Schema) -> Result<NewNames> {
     let places = Places::of(&incoming.columns);
     let mut names = NewNames::new();

@@ -1,4 +1,4 @@
-//! What a table remembers of the time when Hudi wrote it. A stored format, like the settings that hold it.
+//! What an adopted table remembers of the time when Hudi wrote it. These types are a stored format.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +23,7 @@ pub struct Adoption {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Folders {
-    /// Without the column's name.
+    /// Whether a folder is named by the value alone, without the column's name.
     pub is_bare: bool,
     pub is_unescaped: bool,
     /// How many slashes each value has, such as 2 in `2026/03/01`.
@@ -31,7 +31,7 @@ pub struct Folders {
 }
 
 impl Folders {
-    pub fn is_default(&self) -> bool {
+    pub(crate) fn is_default(&self) -> bool {
         *self == Self::default()
     }
 }
@@ -41,7 +41,8 @@ impl Settings {
         self.adoption.as_ref().is_some_and(|adoption| adoption.labels_key)
     }
 
-    /// No config made an adopted table, so none needs to repeat what the table says of itself.
+    /// Takes the settings that the config leaves out from an adopted table. No config made that table, so none needs to
+    /// repeat what the table says of itself.
     pub(super) fn inherit(&mut self, adopted: &Self) {
         if self.key.is_empty() {
             self.key = adopted.key.clone();
@@ -55,6 +56,7 @@ impl Settings {
         if self.rollup.is_empty() {
             self.ordering_field = self.ordering_field.take().or_else(|| adopted.ordering_field.clone());
         }
-        (self.adoption, self.folders) = (adopted.adoption.clone(), adopted.folders);
+        self.adoption = adopted.adoption.clone();
+        self.folders = adopted.folders;
     }
 }

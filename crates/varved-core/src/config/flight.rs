@@ -1,4 +1,4 @@
-//! The config's `[flight]`.
+//! The config's `[flight]`: where the Arrow Flight server listens, and who may use it.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::http::listen_address;
-use super::{Secret, Span, load};
-use crate::{Error, Result};
+use super::{Secret, Span, deserializers, reject_first};
+use crate::Result;
 
 /// The longest that S3 lets a presigned URL live.
 const LONGEST_LEASE: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -17,7 +17,7 @@ const LONGEST_LEASE: Duration = Duration::from_secs(7 * 24 * 3600);
 #[serde(default, deny_unknown_fields)]
 pub struct FlightConfig {
     listen: String,
-    #[serde(rename = "token", deserialize_with = "load::secrets")]
+    #[serde(rename = "token", deserialize_with = "deserializers::secrets")]
     pub tokens: Vec<Secret>,
     allow_anonymous: bool,
     pub tls_cert: Option<String>,
@@ -34,7 +34,7 @@ impl FlightConfig {
         listen_address(&self.listen, "flight", 8815)
     }
 
-    /// How long an endpoint lasts.
+    /// How long a Flight endpoint stays valid.
     pub fn lease(&self) -> Duration {
         self.lease.map_or(Duration::from_secs(15 * 60), |span| span.0)
     }
@@ -45,8 +45,7 @@ impl FlightConfig {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let is_token = |token: &Secret| !token.0.is_empty() && token.0.bytes().all(|byte| byte.is_ascii_graphic());
-        let unusable = [
+        reject_first(&[
             (
                 !self.address()?.ip().is_loopback() && self.tokens.is_empty() && !self.allow_anonymous,
                 "`flight.listen` lets other machines read every table; set a `token`, or `allow_anonymous = true`",
@@ -55,7 +54,10 @@ impl FlightConfig {
                 self.allow_anonymous && !self.tokens.is_empty(),
                 "`flight.allow_anonymous` and `token` are both set; keep one",
             ),
-            (!self.tokens.iter().all(is_token), "a `flight.token` must be ASCII without spaces, and not empty"),
+            (
+                !self.tokens.iter().all(Secret::is_valid_token),
+                "a `flight.token` must be ASCII without spaces, and not empty",
+            ),
             (self.tls_cert.is_some() != self.tls_key.is_some(), "`flight.tls_cert` and `tls_key` need each other"),
             (
                 self.advertise.as_ref().is_some_and(|url| !url.starts_with("grpc") || url::Url::parse(url).is_err()),
@@ -63,7 +65,6 @@ impl FlightConfig {
             ),
             (!(Duration::from_secs(1)..=LONGEST_LEASE).contains(&self.lease()), "`flight.lease` must be from 1s to 7d"),
             (self.query_timeout().is_zero(), "`flight.query_timeout` must be longer than zero"),
-        ];
-        unusable.iter().find(|(is_so, _)| *is_so).map_or(Ok(()), |(_, why)| Err(Error::config(why)))
+        ])
     }
 }

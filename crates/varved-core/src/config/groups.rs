@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Config, TableConfig, is_plain_name};
 use crate::{Error, Result};
 
-const SUFFIX: &str = ".transaction";
+const TRANSACTION_SUFFIX: &str = ".transaction";
 
 impl TableConfig {
     /// The connector's `topic.prefix`, unless that has a dot.
@@ -27,7 +27,7 @@ impl Config {
 
     pub fn transaction_topic(&self, group: &str) -> Option<String> {
         let named = self.members(group).find_map(|table| table.transaction_topic.clone());
-        named.or_else(|| self.members(group).find_map(|table| Some(format!("{}{SUFFIX}", table.prefix()?))))
+        named.or_else(|| self.members(group).find_map(|table| Some(format!("{}{TRANSACTION_SUFFIX}", table.prefix()?))))
     }
 
     /// The group that reads a topic, for a table or for its transactions.
@@ -42,13 +42,15 @@ impl Config {
         self.table_for(topic).is_some() || self.group_reading(topic).is_some()
     }
 
-    /// The topics of this group that a table can have, as a transaction's END names it.
+    /// The topics of this group that may carry a source table, which `collection` names as a transaction's END record
+    /// does.
     ///
     /// Of `database.schema.table`, SQL Server's topics have all three parts and Oracle's the last two. A pattern can match
     /// both names, and then only the topic that exists tells.
     pub fn topics_in_group(&self, group: &str, collection: &str) -> Vec<String> {
         let transactions = self.transaction_topic(group).unwrap_or_default();
-        let prefix = transactions.strip_suffix(SUFFIX).or_else(|| self.members(group).find_map(TableConfig::prefix));
+        let prefix =
+            transactions.strip_suffix(TRANSACTION_SUFFIX).or_else(|| self.members(group).find_map(TableConfig::prefix));
         let Some(prefix) = prefix else { return Vec::new() };
         let without_database = collection.split_once('.').map(|(_, rest)| rest).filter(|rest| rest.contains('.'));
         let topic_of = |name: &str| {
@@ -67,15 +69,19 @@ impl Config {
             let Some(topic) = self.transaction_topic(group) else {
                 return wrong("its topics do not show their connector's prefix; set `transaction_topic`".into());
             };
+            // Once a member names the transaction topic, the prefixes of the others do not matter.
             let is_named = self.members(group).any(|table| table.transaction_topic.is_some());
-            let own = table
-                .transaction_topic
-                .clone()
-                .or_else(|| table.prefix().filter(|_| !is_named).map(|prefix| format!("{prefix}{SUFFIX}")));
+            let own = if is_named {
+                table.transaction_topic.clone()
+            } else {
+                table.prefix().map(|prefix| format!("{prefix}{TRANSACTION_SUFFIX}"))
+            };
             if own.is_some_and(|own| own != topic) {
                 return wrong("its tables must come from one connector".into());
             }
-            if let Some(other) = readers.insert(topic.clone(), group).filter(|other| *other != group) {
+            if let Some(other) = readers.insert(topic.clone(), group)
+                && other != group
+            {
                 return wrong(format!(
                     "it reads {topic}, as {other} does; make them one group, or run a second daemon"
                 ));

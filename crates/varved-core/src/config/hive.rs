@@ -1,9 +1,9 @@
-//! The Hive metastore to keep in step.
+//! The config's `[hive]`: the metastore in which tables are registered.
 
 use serde::Deserialize;
 use url::Url;
 
-use super::load;
+use super::deserializers;
 use crate::{Error, Result};
 
 const DEFAULT_PORT: u16 = 9083;
@@ -11,8 +11,8 @@ const DEFAULT_PORT: u16 = 9083;
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct HiveConfig {
-    /// With commas between several servers of one metastore.
-    #[serde(deserialize_with = "load::joined")]
+    /// The metastore's servers, with commas between them.
+    #[serde(deserialize_with = "deserializers::joined")]
     uri: String,
     database: Option<String>,
 }
@@ -24,14 +24,17 @@ impl HiveConfig {
             let url = Url::parse(uri.trim()).ok().filter(|url| url.scheme() == "thrift")?;
             let has_login = !url.username().is_empty() || url.password().is_some();
             let is_bare = !has_login && matches!(url.path(), "" | "/") && url.query().is_none();
-            Some(format!("{}:{}", url.host_str().filter(|_| is_bare)?, url.port().unwrap_or(DEFAULT_PORT)))
+            if !is_bare {
+                return None;
+            }
+            Some(format!("{}:{}", url.host_str()?, url.port().unwrap_or(DEFAULT_PORT)))
         };
         self.uri.split(',').map(address).collect::<Option<_>>().ok_or_else(|| {
             Error::config("`hive.uri` must be such as \"thrift://metastore:9083\", or a list of those, with no login")
         })
     }
 
-    /// In lower case, as the metastore keeps it.
+    /// The database's name in lower case, as the metastore keeps it.
     pub fn database(&self) -> String {
         self.database.as_deref().unwrap_or("default").to_ascii_lowercase()
     }

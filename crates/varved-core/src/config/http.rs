@@ -1,17 +1,17 @@
-//! The config's `[http]`.
+//! The config's `[http]`: where the status server listens, and who may use it.
 
 use std::net::SocketAddr;
 
 use serde::Deserialize;
 
-use super::{Secret, load};
+use super::{Secret, deserializers};
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct HttpConfig {
     listen: String,
-    #[serde(default, rename = "token", deserialize_with = "load::secrets")]
+    #[serde(default, rename = "token", deserialize_with = "deserializers::secrets")]
     pub tokens: Vec<Secret>,
     #[serde(default)]
     allow_anonymous: bool,
@@ -31,8 +31,7 @@ impl HttpConfig {
         if self.allow_anonymous && !self.tokens.is_empty() {
             return Err(Error::config("`http.allow_anonymous` and `token` are both set; keep one"));
         }
-        let is_token = |token: &Secret| !token.0.is_empty() && token.0.bytes().all(|byte| byte.is_ascii_graphic());
-        if !self.tokens.iter().all(is_token) {
+        if !self.tokens.iter().all(Secret::is_valid_token) {
             return Err(Error::config("an `http.token` must be ASCII without spaces, and not empty"));
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The config file: what it may say, and whether that makes sense.
 
 mod adoption;
+mod deserializers;
 mod flight;
 mod groups;
 mod hive;
@@ -38,7 +39,7 @@ pub struct Config {
     pub warehouse: String,
     memory: Option<Size>,
     pub kafka: Option<KafkaConfig>,
-    #[serde(default, deserialize_with = "load::options")]
+    #[serde(default, deserialize_with = "deserializers::options")]
     pub storage: BTreeMap<String, Secret>,
     pub registry: Option<RegistryConfig>,
     pub http: Option<HttpConfig>,
@@ -53,13 +54,13 @@ pub struct Config {
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaConfig {
-    #[serde(deserialize_with = "load::joined")]
+    #[serde(deserialize_with = "deserializers::joined")]
     pub brokers: String,
     pub group: Option<String>,
-    /// Whether processes of one group share out the tables.
+    /// Whether the processes of one consumer group divide the tables between them.
     #[serde(default)]
     pub replicas: bool,
-    #[serde(default, deserialize_with = "load::options")]
+    #[serde(default, deserialize_with = "deserializers::options")]
     pub options: BTreeMap<String, Secret>,
     pub oauth: Option<OauthConfig>,
 }
@@ -70,7 +71,8 @@ impl KafkaConfig {
         self.group.as_deref().unwrap_or("varved")
     }
 
-    /// The one that replicas join. A group with members takes offsets only from them, and not while it deals.
+    /// The consumer group that replicas join. It is not [`Self::group`], because a group with members accepts offsets
+    /// only from those members, and not during a rebalance.
     pub fn replica_group(&self) -> String {
         format!("{}.replicas", self.group())
     }
@@ -91,9 +93,9 @@ pub struct OauthConfig {
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RegistryConfig {
-    /// It may hold a password.
+    /// The URL is a secret because it may hold a password.
     pub url: Secret,
-    #[serde(default, deserialize_with = "load::choice")]
+    #[serde(default, deserialize_with = "deserializers::choice")]
     pub kind: RegistryKind,
     pub username: Option<String>,
     pub password: Option<Secret>,
@@ -103,11 +105,11 @@ pub struct RegistryConfig {
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LedgerConfig {
-    /// It may hold a password.
+    /// The URL is a secret because it may hold a password.
     pub url: Secret,
 }
 
-/// Which registry it is, and so how messages name their schemas.
+/// The kind of schema registry, which decides how messages name their schemas.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RegistryKind {
@@ -127,6 +129,11 @@ pub struct Secret(String);
 impl Secret {
     pub fn expose(&self) -> &str {
         &self.0
+    }
+
+    /// Whether the secret can be sent as a bearer token in a header.
+    fn is_valid_token(&self) -> bool {
+        !self.0.is_empty() && self.0.bytes().all(|byte| byte.is_ascii_graphic())
     }
 }
 
@@ -167,7 +174,7 @@ impl Config {
         self.kafka.as_ref().filter(|kafka| kafka.replicas && !self.tables.is_empty())
     }
 
-    /// Whether a table of this name may come from it, though there is none yet.
+    /// Whether this config may create a table of this name, which does not exist yet.
     pub fn may_make(&self, name: &str) -> bool {
         self.tables.iter().any(|table| table.fixed_name().is_none_or(|fixed| fixed.eq_ignore_ascii_case(name)))
     }
@@ -183,7 +190,7 @@ impl Config {
         named.or_else(|| self.tables.iter().find(matches))
     }
 
-    /// The table that has this name, and this topic or else a query.
+    /// The table of this name that reads `topic`. Without a topic, the derived table of this name.
     pub fn table_named(&self, name: &str, topic: Option<&str>) -> Option<&TableConfig> {
         match topic {
             Some(topic) => self.table_for(topic).filter(|table| table.name_for(topic) == name),
@@ -217,28 +224,39 @@ impl Config {
         if self.memory_bytes() < MIN_MEMORY_BYTES {
             return Err(Error::config(format!("`memory` must be at least \"{}MiB\"", MIN_MEMORY_BYTES >> 20)));
         }
-        self.flight.iter().try_for_each(FlightConfig::check)?;
-        self.http.iter().try_for_each(|http| http.address().map(drop))?;
-        self.hive.iter().try_for_each(HiveConfig::check)?;
+        if let Some(flight) = &self.flight {
+            flight.check()?;
+        }
+        if let Some(http) = &self.http {
+            http.address()?;
+        }
+        if let Some(hive) = &self.hive {
+            hive.check()?;
+        }
         if self.tables.is_empty() && self.flight.is_none() {
             return Err(Error::config("there is no table; add a [[table]] with a `topic`"));
         }
         if self.kafka.as_ref().is_some_and(|kafka| kafka.brokers.trim().is_empty()) {
             return Err(Error::config("`kafka.brokers` is empty; give an address such as \"localhost:9092\""));
         }
-        let (mut names, mut topics) = (BTreeSet::new(), BTreeSet::new());
-        for (number, table) in self.tables.iter_mut().enumerate() {
-            let place = format!(
-                "table {}",
-                [&table.topic, &table.topic_pattern, &table.name]
-                    .into_iter()
-                    .flatten()
-                    .next()
-                    .unwrap_or(&(number + 1).to_string())
-            );
-            table.check().map_err(|error| error.within(&place))?;
+        self.check_tables()?;
+        SparkConfig::check(self.spark.as_ref(), &self.tables)?;
+        self.check_groups()?;
+        Ok(self)
+    }
+
+    /// Checks each table, and that no two share a topic or a name.
+    fn check_tables(&mut self) -> Result<()> {
+        let mut names = BTreeSet::new();
+        let mut topics = BTreeSet::new();
+        for (index, table) in self.tables.iter_mut().enumerate() {
+            let label = table.topic.as_ref().or(table.topic_pattern.as_ref()).or(table.name.as_ref());
+            let label = label.cloned().unwrap_or_else(|| (index + 1).to_string());
+            table.check().map_err(|error| error.within(format!("table {label}")))?;
             let Some(name) = table.fixed_name() else { continue };
-            if let Some(topic) = table.topic.as_ref().filter(|&topic| !topics.insert(topic.clone())) {
+            if let Some(topic) = &table.topic
+                && !topics.insert(topic.clone())
+            {
                 return Err(Error::config(format!(
                     "two tables read the topic `{topic}`; run a second daemon for the other"
                 )));
@@ -247,12 +265,19 @@ impl Config {
                 return Err(Error::config(format!("two tables are named `{name}`; give one another `name`")));
             }
         }
-        SparkConfig::check(self.spark.as_ref(), &self.tables)?;
-        self.check_groups().map(|()| self)
+        Ok(())
     }
 }
 
-/// Whether it can name a table or a group, and so a folder.
+/// Whether a text can name a table or a group, and so a folder.
 pub fn is_plain_name(name: &str) -> bool {
     (1..=255).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+}
+
+/// Fails with the message of the first mistake that was made. Each is a condition and its message.
+fn reject_first(mistakes: &[(bool, &str)]) -> Result<()> {
+    match mistakes.iter().find(|(is_made, _)| *is_made) {
+        Some((_, message)) => Err(Error::config(message)),
+        None => Ok(()),
+    }
 }

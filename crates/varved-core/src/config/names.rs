@@ -7,9 +7,9 @@ pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
-/// Whether a name looks like a slip for a column's: `emial`, `emails` or `e_mail` for `email`.
+/// Whether a name looks like a typo of a column's: `emial`, `emails` or `e_mail` for `email`.
 ///
-/// Two names of one or two letters are too short to tell, and `phone1` beside `phone2` is no slip.
+/// Two names of one or two letters are too short to tell, and `phone1` beside `phone2` is no typo.
 pub fn is_near_miss(name: &str, column: &str) -> bool {
     const LONG_NAME: usize = 8;
     if name.eq_ignore_ascii_case(column) {
@@ -25,16 +25,16 @@ pub fn is_near_miss(name: &str, column: &str) -> bool {
     if are_numbered || name.len().min(column.len()) < 2 || name.len().max(column.len()) < 3 {
         return false;
     }
-    let most_edits = if name.len().min(column.len()) >= LONG_NAME { 2 } else { 1 };
-    name.len().abs_diff(column.len()) <= most_edits && strsim::osa_distance(&name, &column) <= most_edits
+    let max_edits = if name.len().min(column.len()) >= LONG_NAME { 2 } else { 1 };
+    name.len().abs_diff(column.len()) <= max_edits && strsim::osa_distance(&name, &column) <= max_edits
 }
 
-/// Columns for a message: each once, and of very many only the first.
+/// Lists columns for a message, without repeats. A long list is cut short.
 pub fn listed(columns: &[&str]) -> String {
-    const MOST: usize = 40;
+    const MAX_SHOWN: usize = 40;
     let mut shown: Vec<&str> = Vec::new();
     for column in columns {
-        if shown.len() == MOST {
+        if shown.len() == MAX_SHOWN {
             return format!("{} and more", shown.join(", "));
         }
         if !shown.contains(column) {

@@ -6,9 +6,11 @@ use super::{Secret, Settings, is_near_miss, listed};
 use crate::schema::Schema;
 use crate::{Error, Result};
 
+/// A short fingerprint of a hash key, which the ledger stores to notice when the key changes.
 pub(super) fn digest(key: &Secret) -> String {
-    // No column's value is hashed to this, since it is not UTF-8.
-    hex::encode(&hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes()), b"\xffvarved").as_ref()[..8])
+    // The message is not UTF-8, so no column's value has the same hash.
+    let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes()), b"\xffvarved");
+    hex::encode(&tag.as_ref()[..8])
 }
 
 fn has_name(list: &[String], name: &str) -> bool {
@@ -40,13 +42,13 @@ impl Settings {
         rename.and_then(|(_, now)| now.as_deref()).unwrap_or(name)
     }
 
-    /// Each name in `exclude` and `hash`, after its setting.
+    /// Each name in `exclude` and `hash`, as a pair of the setting and the name.
     pub fn private_names(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let excluded = self.exclude.iter().map(|name| ("exclude", name.as_str()));
         excluded.chain(self.hash.iter().map(|name| ("hash", name.as_str())))
     }
 
-    /// Refuses a private name that these columns lack, if one of them is spelled nearly so: it would be stored in the clear.
+    /// Refuses a private name that looks like a typo of one of these columns, which would then be stored in the clear.
     pub fn check_spelling(&self, setting: &str, name: &str, columns: &[&str]) -> Result<()> {
         if columns.iter().any(|column| self.is_same_column(name, column)) {
             return Ok(());
@@ -55,10 +57,8 @@ impl Settings {
         let Some(meant) = columns.iter().find(|column| is_near_miss(name, column) && is_in_the_clear(column)) else {
             return Ok(());
         };
-        let otherwise = match self.is_matched {
-            true => "give this topic a [[table]] of its own without it",
-            false => "take it out",
-        };
+        let otherwise =
+            if self.is_matched { "give this topic a [[table]] of its own without it" } else { "take it out" };
         Err(Error::input(format!(
             "`{setting}` names `{name}`, but the columns are {}, and `{meant}` would be stored in the clear; mend the name, or {otherwise}",
             listed(columns)
@@ -75,7 +75,7 @@ impl Settings {
     }
 
     /// Checks `hash` and `hash_key` against those of a table, whose columns are `schema`.
-    pub(super) fn succeed_in_hashing(&mut self, stored: &Self, schema: &Schema) -> Result<()> {
+    pub(super) fn reconcile_hash(&mut self, stored: &Self, schema: &Schema) -> Result<()> {
         if !schema.is_defined() {
             self.hashes_any_case = !self.hash.is_empty();
             let has_key = self.hash_key_digest.as_ref().is_some_and(|given| *given != digest(&"".into()));
@@ -114,8 +114,9 @@ impl Settings {
         Ok(())
     }
 
-    /// Checks `exclude` against a table, whose columns are `schema`, and notes whether its files may hold what is now private.
-    pub(super) fn succeed_in_excluding(&mut self, stored: &Self, schema: &Schema) -> Result<()> {
+    /// Checks `exclude` against a table, whose columns are `schema`, and notes whether its files may hold a column that
+    /// is now private.
+    pub(super) fn reconcile_exclude(&mut self, stored: &Self, schema: &Schema) -> Result<()> {
         if let Some(key) = schema.key.iter().find(|key| self.excludes(key)) {
             return Err(Error::config(format!(
                 "`exclude` names the key column `{key}`; take it out, or `hash` it in a table of a new `name`"
@@ -128,9 +129,9 @@ impl Settings {
         }
 
         let is_new = |(_, name): (&str, &str)| !stored.excludes(name) && !stored.hashes(name);
-        let is_made = !stored.name.is_empty();
+        let table_exists = !stored.name.is_empty();
         self.is_purge_due = stored.is_purge_due
-            || (is_made && self.private_names().any(is_new))
+            || (table_exists && self.private_names().any(is_new))
             || columns.iter().any(|column| self.excludes(column));
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::{Adoption, Folders, nearest};
 use crate::schema::assume::{OnReplacedColumn, OnReturningColumn, OnUnknownDefault};
@@ -15,12 +16,13 @@ const DEFAULT_FILE_GROUP_BYTES: u64 = 128 << 20;
 const DAY_MS: i64 = 24 * 3600 * 1000;
 const DEFAULT_UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
 
-/// Column names here are the stored ones.
+/// A table's stored settings. Columns have their stored names here, which may differ from the source's.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
     pub name: String,
-    /// Empty in a derived table, and in one from `upsert` or `adopt` that knows of none, until a daemon takes it on.
+    /// The Kafka topic. It is empty in a derived table, and may be in one from `upsert` or `adopt` until a daemon feeds
+    /// it.
     pub topic: String,
     /// The query of a derived table, which has no topic.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -29,12 +31,12 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
     pub table_type: TableType,
-    /// Whether a config said so. It is not stored.
+    /// Whether the config sets `type`, as opposed to leaving the default. This is not stored.
     #[serde(skip)]
     pub is_type_given: bool,
     /// Whether a `topic_pattern` made the table, so that its settings may name columns that only other tables have.
     pub is_matched: bool,
-    /// Empty if the Kafka key names the columns.
+    /// The key's columns. It is empty if the Kafka key names them.
     pub key: Vec<String>,
     pub columns: Option<String>,
     pub format: Option<Format>,
@@ -77,13 +79,13 @@ pub struct Settings {
     pub file_group_bytes: Option<u64>,
     pub retain_ms: Option<i64>,
     pub wait_for_consumers_ms: Option<i64>,
-    /// The rest is set by `alter`, and no config changes it. First, the partitionings that the table has had.
+    /// The partitionings that the table has had. This field and the next two are set by `alter`, and never by a config.
     pub former_partition_by: Vec<Vec<String>>,
     /// Whether the folders have a level for transforms, although there may be none now.
     pub keeps_partition_column: bool,
     /// What has become of the source's columns: a new name, or none.
     pub renamed: BTreeMap<String, Option<String>>,
-    /// Set by `adopt`, as is the spelling of folders.
+    /// What `adopt` found in the table. It sets `folders` too.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub adoption: Option<Adoption>,
     #[serde(skip_serializing_if = "Folders::is_default")]
@@ -196,7 +198,11 @@ impl Settings {
     /// The partition columns as Hudi knows them, one for each level of folders.
     pub fn partition_folders(&self) -> Vec<String> {
         let plain = self.partition_fields().into_iter().filter(|field| field.transform == Transform::Plain);
-        plain.map(|field| field.column).chain(self.has_partition_column().then(|| PARTITION_COLUMN.into())).collect()
+        let mut folders: Vec<String> = plain.map(|field| field.column).collect();
+        if self.has_partition_column() {
+            folders.push(PARTITION_COLUMN.into());
+        }
+        folders
     }
 
     /// The table's name for a column of the source, unless it was dropped.
@@ -207,54 +213,54 @@ impl Settings {
     /// The bytes of Debezium's placeholder. As in Debezium, `hex:` may lead.
     pub fn unavailable_value(&self) -> Result<Vec<u8>> {
         let text = self.unavailable_value.as_deref().unwrap_or(DEFAULT_UNAVAILABLE_VALUE);
-        let bytes = text
-            .strip_prefix("hex:")
-            .map_or(Some(text.into()), |digits| hex::decode(digits).ok())
-            .filter(|bytes| !bytes.is_empty());
-        bytes.ok_or_else(|| Error::config("`unavailable_value` must be some text, or `hex:` and pairs of hex digits"))
+        let bytes = match text.strip_prefix("hex:") {
+            Some(digits) => hex::decode(digits).unwrap_or_default(),
+            None => text.into(),
+        };
+        if bytes.is_empty() {
+            return Err(Error::config("`unavailable_value` must be some text, or `hex:` and pairs of hex digits"));
+        }
+        Ok(bytes)
     }
 
     /// These settings as the successor of the stored ones. Once a table has columns, some can no longer change.
     pub fn succeeding(mut self, stored: Option<&Self>, schema: &Schema) -> Result<Self> {
-        stored.iter().filter(|stored| stored.adoption.is_some()).for_each(|adopted| self.inherit(adopted));
+        if let Some(stored) = stored
+            && stored.adoption.is_some()
+        {
+            self.inherit(stored);
+        }
         self.is_type_given = false;
         if let Some(stored) = stored {
             self.keep_fixed(stored, schema)?;
         }
-        let none = Self::default();
-        let stored = stored.unwrap_or(&none);
-        self.succeed_in_hashing(stored, schema)?;
-        self.succeed_in_excluding(stored, schema)?;
+        let defaults = Self::default();
+        let stored = stored.unwrap_or(&defaults);
+        self.reconcile_hash(stored, schema)?;
+        self.reconcile_exclude(stored, schema)?;
         Ok(self)
     }
 
     /// Refuses a change of what the stored rows depend on, and takes over what no config sets.
     fn keep_fixed(&mut self, stored: &Self, schema: &Schema) -> Result<()> {
         let has_rows = schema.is_defined();
-        let type_name = |settings: &Self| serde_json::json!(settings.table_type).to_string();
-        let is_set = |settings: &Self| String::from(if settings.sql.is_some() { "a query" } else { "none" });
-        // More columns may be rolled up later, and a rollup that never had an effect may go.
-        let has_effect = |name: &str, rollup: &Rollup| {
-            let column = schema.index_of(name).map(|at| &schema.columns[at]);
-            let is_usable =
-                column.is_some_and(|column| column.kind.is_number() || matches!(rollup, Rollup::Min | Rollup::Max));
-            is_usable && schema.key.iter().all(|key| key != name)
-        };
-        let keeps_rollup = stored
-            .rollup
-            .iter()
-            .all(|(name, rollup)| self.rollup.get(name) == Some(rollup) || !has_effect(name, rollup));
-        let rollup = |settings: &Self| serde_json::json!(settings.rollup).to_string();
-        let fixed = [
-            ("sql", is_set(stored), is_set(self), has_rows),
-            ("rollup", rollup(stored), rollup(self), has_rows && !keeps_rollup),
-            ("topic", format!("{:?}", stored.topic), format!("{:?}", self.topic), !stored.topic.is_empty()),
-            ("type", type_name(stored), type_name(self), has_rows),
-        ];
-        if let Some((setting, old, new, _)) = fixed.iter().find(|(_, old, new, is_fixed)| *is_fixed && old != new) {
-            return Err(Error::config(format!(
+        let cannot_change = |setting: &str, old: &str, new: &str| {
+            Err(Error::config(format!(
                 "`{setting}` is {new}, but the table was made with {old}; put it back, or choose a new `name`"
-            )));
+            )))
+        };
+        if has_rows && self.sql.is_some() != stored.sql.is_some() {
+            let describe = |settings: &Self| if settings.sql.is_some() { "a query" } else { "none" };
+            return cannot_change("sql", describe(stored), describe(self));
+        }
+        if has_rows && !self.keeps_rollups_of(stored, schema) {
+            return cannot_change("rollup", &json!(stored.rollup).to_string(), &json!(self.rollup).to_string());
+        }
+        if !stored.topic.is_empty() && self.topic != stored.topic {
+            return cannot_change("topic", &format!("{:?}", stored.topic), &format!("{:?}", self.topic));
+        }
+        if has_rows && self.table_type != stored.table_type {
+            return cannot_change("type", &json!(stored.table_type).to_string(), &json!(self.table_type).to_string());
         }
         if has_rows && self.partition_by != stored.partition_by {
             // A config may lag behind `alter`.
@@ -268,9 +274,21 @@ impl Settings {
         }
         // Hudi's properties hold the name.
         self.name = stored.name.clone();
-        (self.former_partition_by, self.renamed) = (stored.former_partition_by.clone(), stored.renamed.clone());
+        self.former_partition_by = stored.former_partition_by.clone();
+        self.renamed = stored.renamed.clone();
         self.keeps_partition_column = stored.keeps_partition_column;
         Ok(())
+    }
+
+    /// Whether every stored rollup stays as it is. More columns may be rolled up later, and a rollup that never had an
+    /// effect may go.
+    fn keeps_rollups_of(&self, stored: &Self, schema: &Schema) -> bool {
+        let has_effect = |name: &str, rollup: &Rollup| {
+            let Some(index) = schema.index_of(name) else { return false };
+            let is_usable = schema.columns[index].kind.is_number() || matches!(rollup, Rollup::Min | Rollup::Max);
+            is_usable && schema.key.iter().all(|key| key != name)
+        };
+        stored.rollup.iter().all(|(name, rollup)| self.rollup.get(name) == Some(rollup) || !has_effect(name, rollup))
     }
 
     /// Checks the column names against each other, and against `columns` if there is one.
@@ -291,7 +309,8 @@ impl Settings {
         let declared: Option<Vec<&str>> = declared.as_ref().map(|names| names.iter().map(String::as_str).collect());
         for (setting, names) in lists {
             for (at, name) in names.iter().enumerate() {
-                let is_it = |column: &&str| column == name || (setting == "hash" && self.is_same_column(name, column));
+                let is_named =
+                    |column: &&str| column == name || (setting == "hash" && self.is_same_column(name, column));
                 let clash = if names[..at].contains(name) {
                     "twice".into()
                 } else if self.excludes(name) {
@@ -300,7 +319,9 @@ impl Settings {
                     "and so does `hash`, which would destroy its order".into()
                 } else if setting == "rollup" && self.key.contains(name) {
                     "which is part of the key".into()
-                } else if let Some(columns) = declared.as_ref().filter(|columns| !columns.iter().any(is_it)) {
+                } else if let Some(columns) = &declared
+                    && !columns.iter().any(is_named)
+                {
                     let nearest = nearest(name, columns.iter().copied()).unwrap_or_default();
                     format!("but `columns` does not; the nearest is `{nearest}`")
                 } else {

@@ -1,10 +1,10 @@
-//! How to start the Spark job that compacts.
+//! The config's `[spark]`: how to start the Spark job that compacts.
 
 use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::{Secret, Span, TableConfig, load};
+use super::{Secret, Span, TableConfig, deserializers};
 use crate::env::Spark;
 use crate::{Error, Result};
 
@@ -15,7 +15,7 @@ const DEFAULT_JOBS: u16 = 2;
 #[serde(deny_unknown_fields)]
 pub struct SparkConfig {
     /// The program and its arguments, which may hold passwords.
-    #[serde(deserialize_with = "load::secrets")]
+    #[serde(deserialize_with = "deserializers::secrets")]
     submit: Vec<Secret>,
     timeout: Option<Span>,
     jobs: Option<u16>,
@@ -29,7 +29,7 @@ impl SparkConfig {
     }
 
     pub(super) fn check(spark: Option<&Self>, tables: &[TableConfig]) -> Result<()> {
-        let why = match (spark, tables.iter().any(TableConfig::compacts_on_spark)) {
+        let message = match (spark, tables.iter().any(TableConfig::compacts_on_spark)) {
             (None, true) => "`compact_on = \"spark\"` needs a [spark] section with `submit`",
             (Some(_), false) => "[spark] has no use unless a table has `compact_on = \"spark\"`",
             (Some(spark), _) if spark.submit.first().is_none_or(|program| program.expose().contains(" -")) => {
@@ -41,6 +41,6 @@ impl SparkConfig {
             }
             _ => return Ok(()),
         };
-        Err(Error::config(why))
+        Err(Error::config(message))
     }
 }

@@ -1,4 +1,4 @@
-//! A `[[table]]` of the config.
+//! A `[[table]]` of the config: its keys, which of them go together, and the [`Settings`] that they become.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{
     CompactOn, Decimals, Format, LargeNulls, OnBadRecord, Rollup, Secret, Settings, Size, Snapshots, Span, TableType,
-    is_plain_name, load, private,
+    deserializers, is_plain_name, private, reject_first,
 };
 use crate::schema::assume::{OnReplacedColumn, OnReturningColumn, OnUnknownDefault};
 use crate::schema::{partition, sql, stored_name};
@@ -23,46 +23,46 @@ pub struct TableConfig {
     pub group: Option<String>,
     pub(super) transaction_topic: Option<String>,
     pub(super) name: Option<String>,
-    #[serde(deserialize_with = "load::names")]
+    #[serde(deserialize_with = "deserializers::names")]
     key: Vec<String>,
     columns: Option<String>,
-    #[serde(deserialize_with = "load::choice")]
+    #[serde(deserialize_with = "deserializers::choice")]
     format: Option<Format>,
-    #[serde(rename = "type", deserialize_with = "load::choice")]
+    #[serde(rename = "type", deserialize_with = "deserializers::choice")]
     table_type: Option<TableType>,
-    #[serde(deserialize_with = "load::names")]
+    #[serde(deserialize_with = "deserializers::names")]
     partition_by: Vec<String>,
     ordering_field: Option<String>,
     remember_deletes: Option<Span>,
-    #[serde(deserialize_with = "load::choice")]
+    #[serde(deserialize_with = "deserializers::choice")]
     rollup: BTreeMap<String, Rollup>,
-    #[serde(deserialize_with = "load::names")]
+    #[serde(deserialize_with = "deserializers::names")]
     exclude: Vec<String>,
-    #[serde(deserialize_with = "load::names")]
+    #[serde(deserialize_with = "deserializers::names")]
     hash: Vec<String>,
     pub hash_key: Option<Secret>,
-    #[serde(deserialize_with = "load::names")]
+    #[serde(deserialize_with = "deserializers::names")]
     raw: Vec<String>,
     unavailable_value: Option<String>,
-    #[serde(deserialize_with = "load::choice")]
+    #[serde(deserialize_with = "deserializers::choice")]
     large_nulls: Option<LargeNulls>,
-    #[serde(deserialize_with = "load::choice")]
+    #[serde(deserialize_with = "deserializers::choice")]
     snapshots: Option<Snapshots>,
-    #[serde(deserialize_with = "load::choice")]
+    #[serde(deserialize_with = "deserializers::choice")]
     decimals: Option<Decimals>,
-    #[serde(deserialize_with = "load::choice")]
+    #[serde(deserialize_with = "deserializers::choice")]
     on_bad_record: OnBadRecord,
-    #[serde(deserialize_with = "load::choice")]
+    #[serde(deserialize_with = "deserializers::choice")]
     on_replaced_column: Option<OnReplacedColumn>,
-    #[serde(deserialize_with = "load::choice")]
+    #[serde(deserialize_with = "deserializers::choice")]
     on_returning_column: Option<OnReturningColumn>,
-    #[serde(deserialize_with = "load::choice")]
+    #[serde(deserialize_with = "deserializers::choice")]
     on_unknown_default: Option<OnUnknownDefault>,
     commit_interval: Option<Span>,
     pub commit_records: Option<usize>,
     compact_after_commits: Option<usize>,
     compact_after: Option<Span>,
-    #[serde(deserialize_with = "load::choice")]
+    #[serde(deserialize_with = "deserializers::choice")]
     compact_on: Option<CompactOn>,
     file_group_size: Option<Size>,
     retain: Option<Span>,
@@ -84,14 +84,15 @@ impl PartialEq for Pattern {
 
 impl TableConfig {
     pub fn commit_interval(&self) -> Duration {
-        self.commit_interval.map_or(Duration::from_secs(if self.sql.is_some() { 1 } else { 10 }), |span| span.0)
+        let default_seconds = if self.sql.is_some() { 1 } else { 10 };
+        self.commit_interval.map_or(Duration::from_secs(default_seconds), |span| span.0)
     }
 
-    pub fn compacts_on_spark(&self) -> bool {
+    pub(crate) fn compacts_on_spark(&self) -> bool {
         self.compact_on == Some(CompactOn::Spark)
     }
 
-    /// `None` for a pattern.
+    /// The table's name. A `topic_pattern` has none, since each topic names its own table.
     pub fn fixed_name(&self) -> Option<String> {
         self.topic.as_ref().map(|topic| self.name_for(topic)).or_else(|| self.name.clone())
     }
@@ -145,30 +146,43 @@ impl TableConfig {
         }
     }
 
+    /// Checks the keys against each other, and compiles `topic_pattern`.
     pub(super) fn check(&mut self) -> Result<()> {
-        let is_made_of = |text: &str, others: &str| {
-            !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
+        self.check_source()?;
+        self.check_combinations()?;
+        for text in &self.partition_by {
+            text.parse::<partition::Field>()?;
+        }
+        let declared = self.columns.as_deref().map(sql::parse_columns).transpose()?;
+        self.settings("").check(declared.as_deref())
+    }
+
+    /// Checks that the rows come from exactly one of `topic`, `topic_pattern` and `sql`.
+    fn check_source(&mut self) -> Result<()> {
+        let is_topic_name = |text: &str| {
+            !text.is_empty() && text.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
         };
         match (&self.topic, &self.topic_pattern) {
-            (Some(_), Some(_)) => return Err(Error::config("`topic` and `topic_pattern` are both set; keep one")),
-            _ if self.sql.is_some() => self.check_derived()?,
-            (None, None) => return Err(Error::config("it needs a `topic`, a `topic_pattern` or `sql`")),
-            (Some(topic), None) if !is_made_of(topic, "._-") => {
-                return Err(Error::config(
-                    "a `topic` holds only letters, digits, `.`, `_` and `-`; for a regex use `topic_pattern`",
-                ));
-            }
+            (Some(_), Some(_)) => Err(Error::config("`topic` and `topic_pattern` are both set; keep one")),
+            _ if self.sql.is_some() => self.check_derived(),
+            (None, None) => Err(Error::config("it needs a `topic`, a `topic_pattern` or `sql`")),
+            (Some(topic), None) if is_topic_name(topic) => Ok(()),
+            (Some(_), None) => Err(Error::config(
+                "a `topic` holds only letters, digits, `.`, `_` and `-`; for a regex use `topic_pattern`",
+            )),
             (None, Some(pattern)) => {
-                let whole = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
-                self.pattern = Some(
-                    whole
-                        .map(Pattern)
-                        .map_err(|error| Error::config(format!("`topic_pattern` is no regex: {error}")))?,
-                );
+                // The pattern is first compiled alone, so that an error quotes it as the user wrote it.
+                let anchored = Regex::new(pattern)
+                    .and_then(|_| Regex::new(&format!("^(?:{pattern})$")))
+                    .map_err(|error| Error::config(format!("`topic_pattern` is no regex: {error}")))?;
+                self.pattern = Some(Pattern(anchored));
+                Ok(())
             }
-            _ => {}
         }
-        let unusable = [
+    }
+
+    fn check_combinations(&self) -> Result<()> {
+        reject_first(&[
             (
                 self.name.is_some() && self.pattern.is_some(),
                 "`name` and `topic_pattern` are both set, but each topic names its own table",
@@ -212,17 +226,11 @@ impl TableConfig {
                 self.compact_after.is_some() && self.compact_after_commits == Some(0),
                 "`compact_after` has no use when `compact_after_commits` is 0",
             ),
-        ];
-        if let Some((_, why)) = unusable.iter().find(|(is_so, _)| *is_so) {
-            return Err(Error::config(why));
-        }
-        self.partition_by.iter().try_for_each(|text| text.parse::<partition::Field>().map(drop))?;
-        let declared = self.columns.as_deref().map(sql::parse_columns).transpose()?;
-        self.settings("").check(declared.as_deref())
+        ])
     }
 
     fn check_derived(&self) -> Result<()> {
-        let of_topics = [
+        let topic_only_keys = [
             ("topic", self.topic.is_some()),
             ("topic_pattern", self.topic_pattern.is_some()),
             ("group", self.group.is_some()),
@@ -242,7 +250,7 @@ impl TableConfig {
             ("accept_expired_start", self.accept_expired_start),
             ("commit_records", self.commit_records.is_some()),
         ];
-        match of_topics.iter().find(|(_, is_set)| *is_set) {
+        match topic_only_keys.iter().find(|(_, is_set)| *is_set) {
             Some((key, _)) => {
                 Err(Error::config(format!("`{key}` has no use with `sql`, whose query alone makes the rows")))
             }

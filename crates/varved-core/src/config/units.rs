@@ -20,7 +20,7 @@ impl TryFrom<String> for Size {
     }
 }
 
-/// From text such as `"250ms"` or `"1h 30m"`.
+/// A duration, from text such as `"250ms"` or `"1h 30m"`.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Span(pub Duration);

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::Env;
 use crate::{Error, ErrorKind};
 
-const FIRST: Duration = Duration::from_millis(50);
-const LONGEST: Duration = Duration::from_secs(10);
+const FIRST_WAIT: Duration = Duration::from_millis(50);
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// A wait that doubles up to a bound, with jitter so that rivals fall out of step.
 #[derive(Debug, Default)]
@@ -33,12 +33,12 @@ impl Backoff {
 
     /// Waits for an outage to pass.
     pub async fn wait(&mut self, env: &Env) {
-        self.sleep(env, LONGEST.min(FIRST * 2u32.pow(self.tries.min(10)))).await;
+        self.sleep(env, LONGEST_WAIT.min(FIRST_WAIT * 2u32.pow(self.tries.min(10)))).await;
     }
 
     /// Waits for a rival's commit to pass.
     pub async fn wait_briefly(&mut self, env: &Env) {
-        self.sleep(env, FIRST * (1 + self.tries.min(10))).await;
+        self.sleep(env, FIRST_WAIT * (1 + self.tries.min(10))).await;
     }
 
     async fn sleep(&mut self, env: &Env, at_most: Duration) {

@@ -14,7 +14,12 @@ pub struct Cache {
 }
 
 struct Inner {
-    entries: LruCache<String, (Arc<dyn Any + Send + Sync>, usize)>,
+    entries: LruCache<String, Entry>,
+    bytes: usize,
+}
+
+struct Entry {
+    value: Arc<dyn Any + Send + Sync>,
     bytes: usize,
 }
 
@@ -28,7 +33,7 @@ impl Cache {
     }
 
     pub fn get<T: Any + Send + Sync>(&self, name: &str) -> Option<Arc<T>> {
-        lock(&self.inner).entries.get(name)?.0.clone().downcast().ok()
+        lock(&self.inner).entries.get(name)?.value.clone().downcast().ok()
     }
 
     pub fn insert<T: Any + Send + Sync>(&self, name: String, value: Arc<T>, bytes: usize) {
@@ -36,20 +41,20 @@ impl Cache {
         let bytes = bytes + name.len() + ENTRY_BYTES;
         let mut inner = lock(&self.inner);
         inner.bytes += bytes;
-        if let Some((_, replaced)) = inner.entries.put(name, (value, bytes)) {
-            inner.bytes -= replaced;
+        if let Some(replaced) = inner.entries.put(name, Entry { value, bytes }) {
+            inner.bytes -= replaced.bytes;
         }
         while inner.bytes > self.limit_bytes
-            && let Some((_, (_, evicted))) = inner.entries.pop_lru()
+            && let Some((_, evicted)) = inner.entries.pop_lru()
         {
-            inner.bytes -= evicted;
+            inner.bytes -= evicted.bytes;
         }
     }
 
     pub fn remove(&self, name: &str) {
         let mut inner = lock(&self.inner);
-        if let Some((_, bytes)) = inner.entries.pop(name) {
-            inner.bytes -= bytes;
+        if let Some(removed) = inner.entries.pop(name) {
+            inner.bytes -= removed.bytes;
         }
     }
 }

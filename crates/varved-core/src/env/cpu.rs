@@ -20,7 +20,7 @@ pub enum Cpu {
 }
 
 impl Cpu {
-    pub fn all_cores() -> Self {
+    pub(crate) fn all_cores() -> Self {
         POOL.as_ref().map_or(Self::Inline, Self::Pool)
     }
 

@@ -27,7 +27,7 @@ pub fn resident_bytes() -> Option<usize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kib =
         status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB")?.trim().parse::<usize>().ok());
-    kib.map(|kib| kib * 1024)
+    Some(kib? * 1024)
 }
 
 pub struct Memory {
@@ -92,6 +92,7 @@ impl Memory {
     }
 }
 
+/// Decoded changes that count against their share of the budget until this is dropped.
 pub struct Reservation {
     buffered: Arc<watch::Sender<usize>>,
     bytes: usize,

@@ -1,4 +1,4 @@
-//! What one table's work is counted on. Counting is cheap, so it is always done, and only a daemon reads the counts.
+//! The metrics of one table. Counting is cheap, so it is always done, although only a daemon reads the counts.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use prometheus_client::metrics::histogram::Histogram;
 
 const COMMIT_BUCKETS_S: [f64; 11] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
 
+/// A kind of request to a store.
 #[derive(Debug, Clone, Copy)]
 pub enum Call {
     Get,
@@ -36,8 +37,9 @@ pub struct Metrics {
     /// In the order of [`Call::NAMES`].
     pub store_calls: [Counter; Call::NAMES.len()],
     pub store_errors: Counter,
-    /// Of the records that are read and not yet committed: their size, and the source's time of the oldest, or 0.
+    /// The size of the records that are read and not yet committed.
     pub buffered_bytes: Gauge,
+    /// The source's time of the oldest of those records, or 0.
     pub oldest_source_ms: Gauge,
     /// The outage that the table is waiting out.
     pub trouble: Mutex<Option<String>>,
@@ -61,11 +63,13 @@ impl Metrics {
         self.commit_seconds.0.observe(took.as_secs_f64());
     }
 
+    /// Records what is read and not yet committed.
     pub fn hold(&self, bytes: usize, oldest_source_ms: Option<i64>) {
         self.buffered_bytes.set(bytes as i64);
         self.oldest_source_ms.set(oldest_source_ms.unwrap_or(0));
     }
 
+    /// Records the outage that the table is waiting out, or that it has ended.
     pub fn wait_for(&self, cause: Option<String>) {
         *super::lock(&self.trouble) = cause;
     }

@@ -48,7 +48,7 @@ pub struct Env {
     pub bloom_noise: u64,
     /// The database for the ledgers of new tables, with its password.
     pub ledger_url: OnceLock<String>,
-    /// What compacts the tables that ask for it.
+    /// The launcher of Spark jobs, for tables that have `compact_on = "spark"`.
     pub spark: OnceLock<Spark>,
     pub restarts: Restarts,
     random: Mutex<StdRng>,
@@ -65,7 +65,8 @@ impl Env {
         Self::new(clock, StdRng::seed_from_u64(seed), Cpu::Inline, DEFAULT_MEMORY_BYTES)
     }
 
-    /// For queries beside ingestion. They work on their own threads, and cannot push its filters out of the cache.
+    /// Surroundings for queries that run beside ingestion. They work on their own threads, and have their own cache so
+    /// that they cannot evict ingestion's filters.
     pub fn for_queries(&self) -> Arc<Self> {
         let seed = self.random() as u64;
         let env = Self::new(self.clock.clone(), StdRng::seed_from_u64(seed), Cpu::Inline, self.memory.query_bytes());

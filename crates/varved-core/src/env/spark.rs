@@ -19,10 +19,10 @@ pub struct Spark {
     jobs: Semaphore,
 }
 
-/// Ends the process when its work is given up.
-struct Running(Child);
+/// Kills the process when the future that waits for it is dropped.
+struct KillOnDrop(Child);
 
-impl Drop for Running {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
@@ -33,12 +33,13 @@ impl Spark {
         Self { command, timeout, jobs: Semaphore::new(jobs) }
     }
 
-    /// Says where the program is.
+    /// Finds the program, and returns its path.
     pub fn check(&self) -> Result<String> {
-        let (program, path) = (self.program(), std::env::var_os("PATH").unwrap_or_default());
-        let on_path = std::env::split_paths(&path).map(|folder| folder.join(program));
-        let found = if program.contains('/') { vec![program.into()] } else { Vec::from_iter(on_path) };
-        let found = found.into_iter().find(|file| file.is_file()).map(|file| file.display().to_string());
+        let program = self.program();
+        let search_path = std::env::var_os("PATH").unwrap_or_default();
+        let on_path = std::env::split_paths(&search_path).map(|folder| folder.join(program));
+        let candidates = if program.contains('/') { vec![program.into()] } else { Vec::from_iter(on_path) };
+        let found = candidates.into_iter().find(|file| file.is_file()).map(|file| file.display().to_string());
         found.ok_or_else(|| Error::config(format!("`spark.submit` names `{program}`, which is not found")))
     }
 
@@ -46,9 +47,10 @@ impl Spark {
         self.command.first().map_or("", String::as_str)
     }
 
-    /// Waits for its turn, and then for the end. After a failure the job may still be running in its cluster.
+    /// Runs a job to its end, once fewer than `jobs` others are running. After a failure the job may still be running
+    /// in its cluster.
     pub async fn run(&self, script: &str, argument: &str) -> Result<()> {
-        let _turn = self.jobs.acquire().await.map_err(Error::internal)?;
+        let _permit = self.jobs.acquire().await.map_err(Error::internal)?;
         let failed = |error: io::Error| Error::input(format!("cannot run `{}`: {error}", self.program()));
         let folder = tempfile::tempdir().map_err(failed)?;
         let log = folder.path().join("log");
@@ -67,12 +69,13 @@ impl Spark {
         tokio::time::timeout(self.timeout, end).await.map_err(too_slow)?
     }
 
-    fn start(&self, script: &str, argument: &str, log: &Path) -> io::Result<Running> {
-        let (job, output) = (log.with_file_name("varved_compact.py"), File::create(log)?);
+    fn start(&self, script: &str, argument: &str, log: &Path) -> io::Result<KillOnDrop> {
+        let job = log.with_file_name("varved_compact.py");
+        let output = File::create(log)?;
         std::fs::write(&job, script)?;
         let mut command = Command::new(self.program());
         command.args(self.command.iter().skip(1)).arg(job).arg(argument);
-        command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn().map(Running)
+        command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn().map(KillOnDrop)
     }
 }
 
@@ -81,6 +84,6 @@ fn cause(log: &Path) -> String {
     let lines =
         File::open(log).map(BufReader::new).into_iter().flat_map(|file| file.split(b'\n').map_while(Result::ok));
     let names_error = |line: &String| line.contains("Error:") || line.contains("Exception:");
-    let telling = lines.map(|line| String::from_utf8_lossy(&line).into_owned()).max_by_key(names_error);
-    telling.unwrap_or_else(|| "it printed nothing".into()).chars().take(MAX_CAUSE_CHARS).collect()
+    let line = lines.map(|line| String::from_utf8_lossy(&line).into_owned()).max_by_key(names_error);
+    line.unwrap_or_else(|| "it printed nothing".into()).chars().take(MAX_CAUSE_CHARS).collect()
 }

@@ -33,7 +33,7 @@ pub enum ErrorKind {
     Internal,
 }
 
-/// The failures of [`ErrorKind::Input`] that some caller treats apart.
+/// The failures of [`ErrorKind::Input`] that some caller handles specially.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cause {
     /// Nearly all of a table's records are bad, so another try would only make more dead letters.
@@ -54,8 +54,8 @@ pub struct Error {
 
 #[derive(Debug, Clone, Default)]
 struct Details {
-    /// If the message quotes a row's value: the same without it.
-    discreet_message: Option<String>,
+    /// The message without the row's value that it quotes, if it quotes one.
+    redacted_message: Option<String>,
     cause: Option<Cause>,
     /// The name of the table at fault, where several work together.
     table: Option<String>,
@@ -126,7 +126,7 @@ impl Error {
 
     /// The same error in other words.
     pub fn reworded(mut self, reword: impl Fn(&str) -> String) -> Self {
-        for message in self.details.discreet_message.iter_mut().chain([&mut self.message]) {
+        for message in self.details.redacted_message.iter_mut().chain([&mut self.message]) {
             *message = one_line(reword(message));
         }
         self
@@ -134,16 +134,20 @@ impl Error {
 
     /// Marks a message that may quote a row's value. Logs, and the status without a login, say `instead`.
     pub fn quoting_values(mut self, instead: impl fmt::Display) -> Self {
-        self.details.discreet_message = Some(one_line(instead));
+        self.details.redacted_message = Some(one_line(instead));
         self
     }
 
-    /// Marks a message that names this file of a table. A partition's folder is named after its rows' values.
+    /// Marks a message that names this file of a table. A partition's folder is named after its rows' values, so logs
+    /// must leave the folder out.
     pub fn naming_file(self, path: &str) -> Self {
-        /// How S3 and Azure have a path in a URL. Google's store escapes every sign.
+        /// What S3 and Azure escape in a URL's path. Google's store escapes everything but letters and digits.
         const URL_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'/');
         let path = path.strip_prefix(".hoodie/varved/held/").unwrap_or(path);
-        let Some(last_slash) = path.rfind('/').filter(|_| !path.contains(".hoodie/")) else { return self };
+        if path.contains(".hoodie/") {
+            return self;
+        }
+        let Some(last_slash) = path.rfind('/') else { return self };
         let folder = &path[..=last_slash];
         let mut message = self.without_values().message.replace(folder, "…/");
         for escaped in [URL_PATH, NON_ALPHANUMERIC] {
@@ -152,10 +156,10 @@ impl Error {
         self.quoting_values(message)
     }
 
-    /// The error as a log may have it.
+    /// The error without any row's values, and so fit for a log.
     pub fn without_values(&self) -> Self {
         let mut error = self.clone();
-        if let Some(message) = error.details.discreet_message.take() {
+        if let Some(message) = error.details.redacted_message.take() {
             error.message = message;
         }
         error
@@ -201,12 +205,12 @@ impl Error {
     }
 
     /// The same error, with its table's location in each command that it offers.
-    pub fn located(self, location: &str) -> Self {
-        let locate = |error: Self, remedy: &Remedy| {
+    pub fn located(mut self, location: &str) -> Self {
+        for remedy in self.remedies().to_vec() {
             let command = format!("`{}`", remedy.command_line(location));
-            error.reworded(|message| message.replace(&remedy.to_string(), &command))
-        };
-        self.remedies().to_vec().iter().fold(self, locate)
+            self = self.reworded(|message| message.replace(&remedy.to_string(), &command));
+        }
+        self
     }
 }
 

@@ -53,7 +53,7 @@ impl Remedy {
     }
 }
 
-/// As a message has it, in backticks.
+/// Shows the command as a message quotes it: in backticks, and with TABLE for the location.
 impl fmt::Display for Remedy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "`{}`", self.command_line("TABLE"))

@@ -9,8 +9,9 @@ pub const DAY_US: i64 = 86_400_000_000;
 pub const INFINITE_DAYS: i32 = i32::MAX;
 pub const INFINITE_US: i64 = i64::MAX;
 
+/// The days in an era of 400 years, after which the calendar repeats.
 const ERA_DAYS: i64 = 146_097;
-/// From 1 March of the year 0 to 1970. Counting from March puts the leap day last.
+/// The days from 1 March of the year 0 to 1970. Counting from March puts the leap day last.
 const EPOCH_DAYS: i64 = 719_468;
 
 /// Days since 1970, if the date exists.
@@ -26,8 +27,8 @@ pub fn days_from_date(year: i64, month: i64, day: i64) -> Option<i64> {
     (day <= 28 || date_from_days(days) == (year, month, day)).then_some(days)
 }
 
-/// Year, month and day.
-pub fn date_from_days(days: i64) -> (i64, i64, i64) {
+/// The year, month and day that lie this many days after 1970 began.
+pub(crate) fn date_from_days(days: i64) -> (i64, i64, i64) {
     let day_of_era = (days + EPOCH_DAYS).rem_euclid(ERA_DAYS);
     let year_of_era = (day_of_era - day_of_era / 1460 + day_of_era / 36_524 - day_of_era / 146_096) / 365;
     let day_of_year = day_of_era - (365 * year_of_era + year_of_era / 4 - year_of_era / 100);
@@ -41,7 +42,7 @@ fn infinity(positive: bool) -> &'static str {
     if positive { "infinity" } else { "-infinity" }
 }
 
-pub fn write_date(out: &mut String, days: i32) {
+pub(crate) fn write_date(out: &mut String, days: i32) {
     if days.unsigned_abs() >= INFINITE_DAYS as u32 {
         return out.push_str(infinity(days > 0));
     }
@@ -53,9 +54,10 @@ pub fn write_date(out: &mut String, days: i32) {
 }
 
 /// `HH:MM:SS.ffffff`. MySQL's times can be negative, and longer than a day.
-pub fn write_time(out: &mut String, micros: i64) {
-    let (sign, micros) = (if micros < 0 { "-" } else { "" }, micros.unsigned_abs());
-    let (seconds, fraction) = (micros / 1_000_000, micros % 1_000_000);
+pub(crate) fn write_time(out: &mut String, micros: i64) {
+    let sign = if micros < 0 { "-" } else { "" };
+    let seconds = micros.unsigned_abs() / 1_000_000;
+    let fraction = micros.unsigned_abs() % 1_000_000;
     let _ = write!(out, "{sign}{:02}:{:02}:{:02}.{fraction:06}", seconds / 3600, seconds / 60 % 60, seconds % 60);
 }
 
@@ -69,7 +71,8 @@ pub fn write_timestamp(out: &mut String, micros: i64, zone: &str) {
     out.push_str(zone);
 }
 
-/// Writes a moment that lies some nanoseconds past a microsecond. It has SQL Server's seven digits after the point, or nine.
+/// Writes a timestamp that lies `nanos` past a microsecond. It gets seven digits after the point, as in SQL Server, or
+/// nine if it needs them.
 pub fn write_fine_timestamp(out: &mut String, micros: i64, nanos: u16) {
     let ending = if nanos.is_multiple_of(100) { format!("{}Z", nanos / 100) } else { format!("{nanos:03}Z") };
     write_timestamp(out, micros, &ending);
@@ -85,21 +88,24 @@ pub fn parse_date(text: &str) -> Option<i32> {
     if let Some(sign) = infinite_sign(text) {
         return Some(sign * INFINITE_DAYS);
     }
-    let mut cursor = Cursor(text.as_bytes());
-    let days = cursor.date()?;
-    cursor.eat(b'Z');
-    cursor.0.is_empty().then(|| days.try_into().ok())?
+    let mut scanner = Scanner(text.as_bytes());
+    let days = scanner.date()?;
+    scanner.eat(b'Z');
+    if !scanner.0.is_empty() {
+        return None;
+    }
+    days.try_into().ok()
 }
 
 /// Nanoseconds since midnight. With an offset, the time is moved to UTC.
 pub fn parse_time_ns(text: &str) -> Option<i64> {
-    let mut cursor = Cursor(text.as_bytes());
-    let sign = if cursor.eat(b'-') { -1 } else { 1 };
-    let nanos = sign * cursor.time_ns(999)?;
-    Some(time_in_utc(nanos, cursor.offset_seconds()?))
+    let mut scanner = Scanner(text.as_bytes());
+    let sign = if scanner.eat(b'-') { -1 } else { 1 };
+    let nanos = sign * scanner.time_ns(999)?;
+    Some(time_in_utc(nanos, scanner.offset_seconds()?))
 }
 
-pub fn time_in_utc(nanos: i64, offset_seconds: i64) -> i64 {
+fn time_in_utc(nanos: i64, offset_seconds: i64) -> i64 {
     match offset_seconds {
         0 => nanos,
         _ => (nanos - offset_seconds * 1_000_000_000).rem_euclid(DAY_US * 1000),
@@ -111,52 +117,69 @@ pub fn parse_timestamp_ns(text: &str) -> Option<i128> {
     if let Some(sign) = infinite_sign(text) {
         return Some(i128::from(sign) * i128::from(INFINITE_US) * 1000);
     }
-    let mut cursor = Cursor(text.as_bytes());
-    let days = cursor.date()?;
-    let nanos = if cursor.eat(b'T') || cursor.eat(b' ') { cursor.time_ns(24)? } else { 0 };
-    let in_utc = nanos - cursor.offset_seconds()? * 1_000_000_000;
+    let mut scanner = Scanner(text.as_bytes());
+    let days = scanner.date()?;
+    let nanos = if scanner.eat(b'T') || scanner.eat(b' ') { scanner.time_ns(24)? } else { 0 };
+    let in_utc = nanos - scanner.offset_seconds()? * 1_000_000_000;
     Some(i128::from(days) * i128::from(DAY_US) * 1000 + i128::from(in_utc))
 }
 
-struct Cursor<'a>(&'a [u8]);
+/// The part of a text that is not parsed yet.
+struct Scanner<'a>(&'a [u8]);
 
-impl Cursor<'_> {
+impl Scanner<'_> {
     fn eat(&mut self, byte: u8) -> bool {
         let found = self.0.first() == Some(&byte);
-        self.0 = &self.0[usize::from(found)..];
+        if found {
+            self.0 = &self.0[1..];
+        }
         found
     }
 
-    /// Between `least` and `most` digits: their value, and how many there were.
-    fn digits(&mut self, least: usize, most: usize) -> Option<(i64, usize)> {
-        let count = self.0.iter().take(most).take_while(|byte| byte.is_ascii_digit()).count();
+    /// Reads from `min` to `max` digits. Returns their value, and how many there were.
+    fn digits(&mut self, min: usize, max: usize) -> Option<(i64, usize)> {
+        let count = self.0.iter().take(max).take_while(|byte| byte.is_ascii_digit()).count();
         let (digits, rest) = self.0.split_at(count);
         self.0 = rest;
-        (count >= least).then(|| (digits.iter().fold(0, |sum, digit| sum * 10 + i64::from(digit - b'0')), count))
+        if count < min {
+            return None;
+        }
+        let value = digits.iter().fold(0, |sum, digit| sum * 10 + i64::from(digit - b'0'));
+        Some((value, count))
     }
 
-    fn pair_after(&mut self, separator: u8) -> Option<i64> {
-        self.eat(separator).then(|| Some(self.digits(2, 2)?.0))?
+    fn two_digits_after(&mut self, separator: u8) -> Option<i64> {
+        if !self.eat(separator) {
+            return None;
+        }
+        Some(self.digits(2, 2)?.0)
     }
 
     fn sign(&mut self) -> Option<i64> {
-        [(b'+', 1), (b'-', -1)].into_iter().find_map(|(byte, sign)| self.eat(byte).then_some(sign))
+        if self.eat(b'+') {
+            Some(1)
+        } else if self.eat(b'-') {
+            Some(-1)
+        } else {
+            None
+        }
     }
 
     fn date(&mut self) -> Option<i64> {
         let year = self.sign().unwrap_or(1) * self.digits(4, 7)?.0;
-        days_from_date(year, self.pair_after(b'-')?, self.pair_after(b'-')?)
+        days_from_date(year, self.two_digits_after(b'-')?, self.two_digits_after(b'-')?)
     }
 
-    fn time_ns(&mut self, most_hours: i64) -> Option<i64> {
-        let (hours, minutes) = (self.digits(2, 3)?.0, self.pair_after(b':')?);
-        let seconds = if self.0.first() == Some(&b':') { self.pair_after(b':')? } else { 0 };
+    fn time_ns(&mut self, max_hours: i64) -> Option<i64> {
+        let hours = self.digits(2, 3)?.0;
+        let minutes = self.two_digits_after(b':')?;
+        let seconds = if self.0.first() == Some(&b':') { self.two_digits_after(b':')? } else { 0 };
         let (fraction, places) = if self.eat(b'.') { self.digits(1, 9)? } else { (0, 9) };
         let nanos = (hours * 3600 + minutes * 60 + seconds) * 1_000_000_000 + fraction * 10i64.pow(9 - places as u32);
-        (hours <= most_hours && minutes < 60 && seconds < 60).then_some(nanos)
+        (hours <= max_hours && minutes < 60 && seconds < 60).then_some(nanos)
     }
 
-    /// Reads to the end of the text.
+    /// Reads an optional `Z` or offset from UTC, which must end the text.
     fn offset_seconds(&mut self) -> Option<i64> {
         let mut seconds = 0;
         if let Some(sign) = self.sign() {

@@ -17,7 +17,8 @@ use super::text::write_text;
 use super::{Column, Kind, Places};
 use crate::{Error, Result};
 
-/// Matches columns by name, in any case. One that the rows lack is null, and a value that does not fit is an error.
+/// Matches columns by name, in any case. A column that the rows lack is null, and a value that does not fit is an
+/// error.
 pub fn conform(rows: &RecordBatch, to: &SchemaRef) -> Result<RecordBatch> {
     let columns = conform_fields(rows.schema_ref().fields(), rows.columns(), to.fields(), rows.num_rows())?;
     let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
@@ -88,7 +89,7 @@ pub fn conform_array(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
             let midnights = array.as_primitive::<Date32Type>().try_unary::<_, TimestampMicrosecondType, _>(midnight);
             Arc::new(midnights.map_err(Error::input)?.with_data_type(to.clone()))
         }
-        // The column holds finer times too, and all sort rightly only if they have the same number of digits.
+        // The column holds finer times too, and the texts sort by time only if all have the same number of digits.
         (DataType::Timestamp(TimeUnit::Microsecond, _), DataType::Utf8) => {
             let spell = |micros| {
                 let mut text = String::new();

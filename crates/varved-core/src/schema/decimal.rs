@@ -10,7 +10,9 @@ pub fn write(out: &mut String, unscaled: &str, scale: i32) {
     let places = scale.unsigned_abs() as usize;
     if scale <= 0 {
         out.push_str(digits);
-        out.extend(std::iter::repeat_n('0', if digits == "0" { 0 } else { places }));
+        if digits != "0" {
+            out.extend(std::iter::repeat_n('0', places));
+        }
         return;
     }
     let (whole, fraction) = digits.split_at(digits.len().saturating_sub(places));
@@ -56,7 +58,8 @@ pub fn from_bytes(bytes: &[u8]) -> Option<i128> {
     let mut wide = [fill; 16];
     wide[16 - tail.len()..].copy_from_slice(tail);
     let value = i128::from_be_bytes(wide);
-    (padding.iter().all(|&byte| byte == fill) && (value < 0) == (fill != 0)).then_some(value)
+    let fits_i128 = padding.iter().all(|&byte| byte == fill) && (value < 0) == (fill != 0);
+    fits_i128.then_some(value)
 }
 
 pub fn fits(unscaled: i128, precision: u8) -> bool {

@@ -1,6 +1,6 @@
 //! How a table's schema follows its source.
 //!
-//! It only grows. Rows of an old shape can follow rows of a new one, from another Kafka partition or after a
+//! A schema only grows. Rows of an old shape can follow rows of a new one, from another Kafka partition or after a
 //! connector's crash, so a column that stops coming stays, and a narrower type fits into the wider one.
 
 use super::decimal::{MAX_PRECISION, size_in_bytes};
@@ -20,7 +20,7 @@ pub enum Growth {
 }
 
 impl Schema {
-    /// The least schema that holds the rows of both, with no loss.
+    /// The narrowest schema that holds the rows of both, with no loss.
     ///
     /// `is_older` says that the incoming rows were written before the table took its present shape.
     pub fn grown_to(&self, incoming: &Schema, is_older: bool) -> Result<Schema> {
@@ -40,6 +40,7 @@ impl Schema {
         Ok(Schema { columns, key: incoming.key.clone(), ..self.clone() })
     }
 
+    /// What the stored files need before the grown schema can describe them.
     pub fn growth_to(&self, grown: &Schema) -> Growth {
         let reads_as = |(old, new): (&Column, &Column)| {
             old.name == new.name
@@ -96,7 +97,7 @@ struct Rules {
 }
 
 impl Column {
-    /// The least column that holds the values of both, if there is one. `is_older` is as in [`Schema::grown_to`].
+    /// The narrowest column that holds the values of both, if there is one. `is_older` is as in [`Schema::grown_to`].
     pub fn widened(&self, new: &Column, is_older: bool) -> Option<Column> {
         self.widened_by(new, Rules { text_takes_others: is_older, is_nested: false })
     }
@@ -140,8 +141,8 @@ fn common_kind(old: &Kind, new: &Kind, rules: Rules) -> Option<Kind> {
         (Boolean, number @ (Int | Long)) | (number @ (Int | Long), Boolean) => number.clone(),
         (Float | Int, Double | Float) | (Double | Float, Float | Int) => Double,
         (Decimal(..=DOUBLE_DIGITS, _), Double) | (Double, Decimal(..=DOUBLE_DIGITS, _)) => Double,
-        (other, String) if has_one_text(other, rules) => String,
-        (String, other) if has_one_text(other, rules) && rules.text_takes_others => String,
+        (other, String) if has_unambiguous_text(other, rules) => String,
+        (String, other) if has_unambiguous_text(other, rules) && rules.text_takes_others => String,
         (Date, later @ (Timestamp | TimestampTz)) | (later @ (Timestamp | TimestampTz), Date) => later.clone(),
         (Timestamp, TimestampTz) | (TimestampTz, Timestamp) => TimestampTz,
         (List(old), List(new)) => List(Box::new(common_kind(old, new, nested)?)),
@@ -158,7 +159,7 @@ fn common_kind(old: &Kind, new: &Kind, rules: Rules) -> Option<Kind> {
 }
 
 /// Whether a type's values can become text with no choice to make. Bytes could be UTF-8, hex or base64.
-fn has_one_text(kind: &Kind, rules: Rules) -> bool {
+fn has_unambiguous_text(kind: &Kind, rules: Rules) -> bool {
     match kind {
         Kind::Bytes | Kind::List(_) | Kind::Map(_) | Kind::Struct(_) => false,
         // Nested values are converted by their Arrow type, which for a time is a plain integer.
@@ -178,7 +179,7 @@ fn exact_digits(kind: &Kind) -> Option<(u8, u8)> {
 }
 
 impl Kind {
-    /// Whether its values keep their text and their sort keys as the other type.
+    /// Whether values of this type keep their text and their sort keys when they become the new type.
     pub fn keeps_spelling(&self, new: &Self) -> bool {
         match (self, new) {
             (Kind::Int, Kind::Long) | (Kind::Timestamp, Kind::TimestampTz) => true,
@@ -248,7 +249,8 @@ mod tests {
 
     #[test]
     fn integers_may_follow_the_text_that_replaced_them() {
-        let (numbers, text) = (schema("id int, v int"), schema("id int, v string"));
+        let numbers = schema("id int, v int");
+        let text = schema("id int, v string");
         let widened = numbers.grown_to(&text, false).unwrap();
         assert_eq!(widened.grown_to(&numbers, false).unwrap(), widened);
         assert_eq!(text.grown_to(&numbers, true).unwrap(), text);

@@ -1,4 +1,4 @@
-//! Arrow arrays from elsewhere, as columns of our own types. No value changes.
+//! Converts Arrow arrays from other programs to varved's column types, without changing any value.
 
 use std::sync::Arc;
 
@@ -14,12 +14,12 @@ fn cast(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
     cast_with_options(array, to, &CastOptions { safe: false, ..Default::default() }).map_err(Error::input)
 }
 
-/// The type that values of this one get.
+/// The column type that values of a foreign type are stored as.
 pub fn kind_of(foreign: &DataType) -> Result<Kind> {
     adopt(&new_null_array(foreign, 0)).map(|(kind, _)| kind)
 }
 
-/// Whether lists, maps and structs lie more than so many levels within each other. It looks no deeper than that.
+/// Whether lists, maps and structs nest more than `levels` deep. The search itself goes no deeper than that.
 pub fn is_deeper_than(foreign: &DataType, levels: usize) -> bool {
     use DataType::*;
     let members: &[FieldRef] = match foreign {
@@ -33,6 +33,7 @@ pub fn is_deeper_than(foreign: &DataType, levels: usize) -> bool {
     levels == 0 || members.iter().any(|member| is_deeper_than(member.data_type(), levels - 1))
 }
 
+/// Converts an array to the column type that holds its values, and returns that type too.
 pub fn adopt(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {
     use DataType::*;
     let kind = match array.data_type() {
@@ -43,11 +44,11 @@ pub fn adopt(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {
             return adopt_nested(&cast(array, &List(item.clone()))?);
         }
         Time32(_) | Time64(_) => {
-            return Ok((Kind::Time, cast(&exactly(array, &Time64(TimeUnit::Microsecond))?, &Int64)?));
+            return Ok((Kind::Time, cast(&cast_exactly(array, &Time64(TimeUnit::Microsecond))?, &Int64)?));
         }
         Timestamp(unit, zone) => {
             let kind = if zone.is_some() { Kind::TimestampTz } else { Kind::Timestamp };
-            let convert = if *unit == TimeUnit::Microsecond { conform_array } else { exactly };
+            let convert = if *unit == TimeUnit::Microsecond { conform_array } else { cast_exactly };
             return Ok((kind.clone(), convert(array, &kind.arrow())?));
         }
         Boolean => Kind::Boolean,
@@ -69,7 +70,8 @@ pub fn adopt(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {
     Ok((kind.clone(), cast(array, &kind.arrow())?))
 }
 
-fn exactly(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+/// Casts times to another unit, and fails if that would round any.
+fn cast_exactly(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let converted = cast(array, to)?;
     if cast(&converted, array.data_type())?.to_data() != array.to_data() {
         return Err(Error::input("it has times finer than a microsecond; round them first"));
@@ -94,7 +96,8 @@ fn adopt_nested(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {
             Arc::new(MapArray::try_new(entry, map.offsets().clone(), entries, nulls, false)?),
         ));
     }
-    let (mut columns, mut arrays) = (Vec::new(), Vec::new());
+    let mut columns = Vec::new();
+    let mut arrays = Vec::new();
     for (field, member) in array.as_struct().fields().iter().zip(array.as_struct().columns()) {
         let (kind, member) = adopt(member)?;
         columns.push(Column::new(stored_name(field.name()), kind));

@@ -24,14 +24,14 @@ use super::{Fill, Schema, Sent};
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Lineage {
-    /// The source's newest shape. It is empty until a record with a schema has come.
+    /// The source's newest shape. It is empty until a record with a schema has arrived.
     pub newest: Sent,
-    /// By the table's names.
+    /// The history of each column, by the table's name for it.
     pub lives: BTreeMap<String, Life>,
-    /// Oldest first. None is ever removed, so a later schema's list starts with an earlier one's.
+    /// The renames, oldest first. None is ever removed, so a later schema's list starts with an earlier one's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub aliases: Vec<Alias>,
-    /// Oldest first.
+    /// The keys that the table had before, oldest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub former_keys: Vec<FormerKey>,
     pub answers: Answers,
@@ -43,7 +43,7 @@ pub struct Lineage {
 pub struct Life {
     /// The earliest record that is known to have it.
     pub seen: Sighting,
-    /// The position of a record before that, which lacks it. A value from before here is another column's.
+    /// The position of a record before `seen` that lacks the column. A value from before it belongs to another column.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub absent: Option<String>,
     /// A later record that lacks it, if the source has dropped it.
@@ -53,7 +53,8 @@ pub struct Life {
     pub fill: Fill,
     /// How many other columns have had this name.
     pub generation: u32,
-    /// If rows of this generation were stored before it was known to be one: those after this position.
+    /// Set if rows of this generation were stored before it was known to be a new one. They are the rows after this
+    /// position.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stored_after: Option<String>,
 }
@@ -64,7 +65,7 @@ pub struct Life {
 pub struct Sighting {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<String>,
-    /// By partition, where the records have no positions.
+    /// The offset in each partition, for records that have no positions.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub offsets: BTreeMap<i32, i64>,
 }
@@ -85,15 +86,16 @@ pub struct FormerKey {
     pub columns: Vec<String>,
     /// The position of the first record under the next key.
     pub until: Option<String>,
-    /// Whether the table gave up its rows there.
+    /// Whether the table was emptied when the key changed.
     pub was_emptied: bool,
 }
 
-/// What `alter` was told about changes that the records cannot settle. Each waits here for the record that needs it.
+/// What `alter` was told about changes that the records leave ambiguous. Each answer waits for the record that needs
+/// it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Answers {
-    /// By a column's new name, its old one.
+    /// The old name of each renamed column, by its new name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub renamed: BTreeMap<String, String>,
     /// Columns that are new, whatever had their place or their name.
@@ -111,7 +113,7 @@ pub struct Answers {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewKey {
     pub columns: Vec<String>,
-    /// Whether the table gives up its rows, for a snapshot to bring them again.
+    /// Whether the table is emptied, for a snapshot to fill it again.
     pub empties: bool,
 }
 
@@ -146,14 +148,14 @@ impl Lineage {
         later.find(|alias| alias.name == name).map(|alias| alias.column.as_str())
     }
 
-    /// Whether the table has given up its rows since an earlier lineage.
+    /// Whether the table has been emptied since an earlier lineage.
     pub fn was_emptied_since(&self, earlier: &Self) -> bool {
         self.former_keys.iter().skip(earlier.former_keys.len()).any(|key| key.was_emptied)
     }
 }
 
 impl Schema {
-    /// The lineage is shared between copies of a schema, and copied here if it is.
+    /// The lineage, for changing. Copies of a schema share one lineage, so this may clone it.
     pub fn lineage_mut(&mut self) -> &mut Lineage {
         Arc::make_mut(&mut self.lineage)
     }
@@ -168,7 +170,7 @@ impl Schema {
         }
     }
 
-    /// Gives a column that is no part of the key a name that no other has.
+    /// Renames a column. It must not be part of the key, and no other column may have the new name.
     pub fn rename_column(&mut self, from: &str, to: &str) {
         let columns = self.columns.iter_mut().map(|column| &mut column.name);
         let lineage = Arc::make_mut(&mut self.lineage);

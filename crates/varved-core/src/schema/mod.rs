@@ -31,7 +31,7 @@ use lineage::Lineage;
 pub use sent::{Fill, Sent, SentColumn};
 
 /// The zone of every timestamp in Arrow. Unlike `UTC`, it needs no zone database.
-pub const ZONE: &str = "+00:00";
+const ZONE: &str = "+00:00";
 
 /// The columns that lead every stored row.
 pub const META_COLUMNS: [&str; 6] = [
@@ -154,7 +154,8 @@ impl fmt::Display for Kind {
             Self::List(item) => write!(f, "array<{item}>"),
             Self::Map(value) => write!(f, "map<string,{value}>"),
             Self::Struct(columns) => {
-                let fields: Vec<String> = columns.iter().map(|c| format!("{}: {}", c.name, c.kind)).collect();
+                let fields: Vec<String> =
+                    columns.iter().map(|column| format!("{}: {}", column.name, column.kind)).collect();
                 write!(f, "struct<{}>", fields.join(", "))
             }
             plain => f.write_str(&format!("{plain:?}").to_lowercase()),
@@ -170,10 +171,10 @@ pub struct Column {
     pub name: String,
     /// Its type.
     pub kind: Kind,
-    /// A text column that held another type before, so that values of other types are still welcome, as their text.
+    /// Whether this text column held another type before. If so, it accepts values of other types as their text.
     #[serde(default, rename = "was_integer", skip_serializing_if = "std::ops::Not::not")]
     pub became_text: bool,
-    /// Whether its type follows its values, since the source's type has no fixed size, as a plain `numeric` has none.
+    /// Whether its type widens to fit its values, because the source's type has no fixed size, like a plain `numeric`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_fitted: bool,
 }
@@ -184,7 +185,8 @@ impl Column {
         Self { name: name.into(), kind, became_text: false, is_fitted: false }
     }
 
-    /// Whether it stays in a table that is handed back. Spark's writer refuses rows that lack a column.
+    /// Whether the column stays in a table that is handed back. varved's own do not, since Spark's writer refuses rows
+    /// that lack a column.
     pub fn is_for_spark(&self) -> bool {
         self.name != META_COLUMNS[meta::POSITION] && self.name != ROLLUP_COLUMN
     }
@@ -244,6 +246,7 @@ impl Schema {
         Self { columns, key, ..Self::default() }
     }
 
+    /// Whether the table has columns yet.
     pub fn is_defined(&self) -> bool {
         !self.key.is_empty()
     }

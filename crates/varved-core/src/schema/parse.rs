@@ -17,20 +17,20 @@ use serde_json::value::RawValue;
 
 use super::{Kind, calendar, decimal, fields};
 
-/// Which of the texts is not of its column's type.
+/// The index of the first text that is not of its column's type.
 pub type Misfit = usize;
 type Cell = Option<String>;
 
+/// Parses texts into an array of this type. A missing text is a null.
 pub fn column(kind: &Kind, texts: &[Cell]) -> Result<ArrayRef, Misfit> {
-    let micros = |nanos: i128| (nanos % 1000 == 0).then(|| i64::try_from(nanos / 1000).ok())?;
     Ok(match kind {
-        Kind::Boolean => Arc::new(BooleanArray::from(each(texts, boolean)?)),
+        Kind::Boolean => Arc::new(BooleanArray::from(parse_each(texts, boolean)?)),
         Kind::Int => primitive::<Int32Type>(kind, texts, |text| decimal::parse(text, 0)?.try_into().ok())?,
         Kind::Long => primitive::<Int64Type>(kind, texts, |text| decimal::parse(text, 0)?.try_into().ok())?,
         Kind::Float => primitive::<Float32Type>(kind, texts, float)?,
         Kind::Double => primitive::<Float64Type>(kind, texts, float)?,
         Kind::String => Arc::new(StringArray::from_iter(texts)),
-        Kind::Bytes => Arc::new(BinaryArray::from_iter(each(texts, |text| BASE64.decode(text).ok())?)),
+        Kind::Bytes => Arc::new(BinaryArray::from_iter(parse_each(texts, |text| BASE64.decode(text).ok())?)),
         Kind::Date => primitive::<Date32Type>(kind, texts, calendar::parse_date)?,
         Kind::Time => primitive::<Int64Type>(kind, texts, |text| micros(calendar::parse_time_ns(text)?.into()))?,
         Kind::Timestamp | Kind::TimestampTz => {
@@ -40,12 +40,12 @@ pub fn column(kind: &Kind, texts: &[Cell]) -> Result<ArrayRef, Misfit> {
             decimal::parse(text, (*scale).into()).filter(|&value| decimal::fits(value, *precision))
         })?,
         Kind::List(item) => {
-            let lists = each(texts, |text| serde_json::from_str::<Vec<&RawValue>>(text).ok())?;
+            let lists = parse_each(texts, |text| serde_json::from_str::<Vec<&RawValue>>(text).ok())?;
             let (ends, items) = flattened(item, &lists)?;
             Arc::new(ListArray::new(item.element_field(), ends, items, Some(nulls(texts))))
         }
         Kind::Map(value) => {
-            let maps = each(texts, object)?;
+            let maps = parse_each(texts, object)?;
             let keys =
                 StringArray::from_iter_values(maps.iter().flatten().flat_map(BTreeMap::keys).collect::<Vec<_>>());
             let lists: Vec<_> = maps.into_iter().map(|map| Some(map?.into_values().collect())).collect();
@@ -56,7 +56,7 @@ pub fn column(kind: &Kind, texts: &[Cell]) -> Result<ArrayRef, Misfit> {
         }
         Kind::Struct(columns) => {
             let is_known = |name: &String| columns.iter().any(|column| column.name == *name);
-            let objects = each(texts, |text| object(text).filter(|members| members.keys().all(is_known)))?;
+            let objects = parse_each(texts, |text| object(text).filter(|members| members.keys().all(is_known)))?;
             let members = columns.iter().map(|member| {
                 let texts = objects.iter().map(|object| from_json(object.as_ref()?.get(&member.name)?));
                 column(&member.kind, &texts.collect::<Vec<_>>())
@@ -72,6 +72,14 @@ pub fn from_json(value: &RawValue) -> Cell {
     serde_json::from_str(value.get()).unwrap_or_else(|_| Some(value.get().into()))
 }
 
+/// `None` if the time is finer than a microsecond, or out of range.
+fn micros(nanos: i128) -> Option<i64> {
+    if nanos % 1000 != 0 {
+        return None;
+    }
+    i64::try_from(nanos / 1000).ok()
+}
+
 pub fn boolean(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
         "true" | "t" | "yes" | "y" | "1" => Some(true),
@@ -80,7 +88,7 @@ pub fn boolean(text: &str) -> Option<bool> {
     }
 }
 
-/// Digits that are too large for the type are no infinity.
+/// Parses a float. A number that overflows the type is refused, where the standard library would give infinity.
 fn float<F: std::str::FromStr + Copy + Into<f64>>(text: &str) -> Option<F> {
     text.parse().ok().filter(|&value: &F| value.into().is_finite() || !text.contains(|c: char| c.is_ascii_digit()))
 }
@@ -93,7 +101,7 @@ fn nulls(texts: &[Cell]) -> NullBuffer {
     texts.iter().map(Option::is_some).collect()
 }
 
-fn each<'a, T>(texts: &'a [Cell], parse: impl Fn(&'a str) -> Option<T>) -> Result<Vec<Option<T>>, Misfit> {
+fn parse_each<'a, T>(texts: &'a [Cell], parse: impl Fn(&'a str) -> Option<T>) -> Result<Vec<Option<T>>, Misfit> {
     texts.iter().enumerate().map(|(row, text)| text.as_deref().map(|text| parse(text).ok_or(row)).transpose()).collect()
 }
 
@@ -102,9 +110,10 @@ fn primitive<T: ArrowPrimitiveType>(
     texts: &[Cell],
     parse: impl Fn(&str) -> Option<T::Native>,
 ) -> Result<ArrayRef, Misfit> {
-    Ok(Arc::new(PrimitiveArray::<T>::from_iter(each(texts, parse)?).with_data_type(kind.arrow())))
+    Ok(Arc::new(PrimitiveArray::<T>::from_iter(parse_each(texts, parse)?).with_data_type(kind.arrow())))
 }
 
+/// Parses the items of all lists into one array, and returns it after the offsets at which the lists end.
 fn flattened(item: &Kind, lists: &[Option<Vec<&RawValue>>]) -> Result<(OffsetBuffer<i32>, ArrayRef), Misfit> {
     let ends = OffsetBuffer::<i32>::from_lengths(lists.iter().map(|list| list.as_ref().map_or(0, Vec::len)));
     let texts: Vec<Cell> = lists.iter().flatten().flatten().map(|value| from_json(value)).collect();

@@ -32,14 +32,16 @@ impl Transform {
         }
     }
 
-    pub fn from_word(word: &str) -> Option<Self> {
-        let buckets = word.strip_prefix("bucket").and_then(|digits| digits.parse().ok()).filter(|&count| count > 0);
-        let of_time = || [Self::Hour, Self::Day, Self::Month, Self::Year].into_iter().find(|one| one.word() == word);
-        buckets.map(Self::Bucket).or_else(of_time)
+    pub(crate) fn from_word(word: &str) -> Option<Self> {
+        if let Some(digits) = word.strip_prefix("bucket") {
+            return digits.parse().ok().filter(|&count| count > 0).map(Self::Bucket);
+        }
+        [Self::Hour, Self::Day, Self::Month, Self::Year].into_iter().find(|transform| transform.word() == word)
     }
 }
 
 impl Field {
+    /// Refuses a column type that the transform cannot take.
     pub fn check(&self, kind: &Kind) -> Result<()> {
         let is_timestamp = matches!(kind, Kind::Timestamp | Kind::TimestampTz);
         let (fits, rule) = match self.transform {
@@ -72,12 +74,13 @@ impl FromStr for Field {
         let arguments = rest.strip_suffix(')').unwrap_or_default();
         let (count, column) = arguments.split_once(',').unwrap_or(("", arguments));
         let transform = Transform::from_word(&(name.trim().to_lowercase() + count.trim()));
-        let field = transform.map(|transform| Self { column: stored_name(column.trim()), transform });
-        field.filter(|_| !column.trim().is_empty() && !column.contains(',')).ok_or_else(|| {
-            Error::config(format!(
+        let names_one_column = !column.trim().is_empty() && !column.contains(',');
+        match transform {
+            Some(transform) if names_one_column => Ok(Self { column: stored_name(column.trim()), transform }),
+            _ => Err(Error::config(format!(
                 "`partition_by` has `{text}`; give a column, or hour(c), day(c), month(c), year(c) or bucket(n, c)"
-            ))
-        })
+            ))),
+        }
     }
 }
 
@@ -91,7 +94,7 @@ impl fmt::Display for Field {
     }
 }
 
-/// Splits a list at the commas that are in no brackets.
+/// Splits a list at the commas that lie outside brackets.
 pub fn split_list(text: &str) -> Vec<String> {
     let mut depth = 0;
     let parts = text.split(|letter| {

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sent {
-    /// In the source's order, with those that the table does not store.
+    /// The columns in the source's order, including those that the table does not store.
     pub columns: Vec<SentColumn>,
     /// Whether the source can add a column only at the end of a table, as PostgreSQL does.
     pub only_appends: bool,
@@ -30,7 +30,7 @@ pub struct SentColumn {
 }
 
 impl SentColumn {
-    /// The name by which it is recognised from one shape to the next.
+    /// The name by which the column is recognised from one shape to the next.
     pub fn label(&self) -> &str {
         self.stored_as.as_deref().unwrap_or(&self.name)
     }

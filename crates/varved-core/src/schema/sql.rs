@@ -65,10 +65,11 @@ impl Parser<'_> {
         }
     }
 
+    /// Skips white space, and then the token if it comes next, in any case. Returns whether it did.
     fn eat(&mut self, token: &str) -> bool {
         let rest = self.rest.trim_start();
         let found = rest.get(..token.len()).is_some_and(|start| start.eq_ignore_ascii_case(token));
-        self.rest = &rest[if found { token.len() } else { 0 }..];
+        self.rest = if found { &rest[token.len()..] } else { rest };
         found
     }
 

@@ -46,7 +46,7 @@ fn write_float<F: Copy + Into<f64> + std::fmt::Debug>(out: &mut String, value: F
     }
 }
 
-pub fn write_json(out: &mut String, kind: &Kind, array: &dyn Array, row: usize) {
+fn write_json(out: &mut String, kind: &Kind, array: &dyn Array, row: usize) {
     if array.is_null(row) {
         return out.push_str("null");
     }
