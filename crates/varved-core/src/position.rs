@@ -12,8 +12,8 @@
 //!   transaction is logged after rows with later times. A snapshot is stamped by the connector, table by table. The
 //!   places are right.
 //!
-//! A flattened record or a tombstone may have no position. It then gets `~<Kafka's timestamp>`, which serves only to order
-//! one key's records across partitions: a record that is sent again has a new timestamp.
+//! A flattened record or a tombstone may have no position. It then gets `~<Kafka's timestamp>`, which serves only to
+//! order one key's records across partitions: a record that is sent again has a new timestamp.
 
 use std::cmp::Ordering;
 
@@ -83,7 +83,8 @@ pub struct Chronology {
 }
 
 impl Chronology {
-    /// `restarted_ms` is when the source last began a new binlog. `initial_snapshot` is a position in the topic's first snapshot.
+    /// `restarted_ms` is when the source last began a new binlog. `initial_snapshot` is a position in the topic's first
+    /// snapshot.
     pub fn new(restarted_ms: Option<i64>, initial_snapshot: Option<&str>) -> Self {
         let place = initial_snapshot.map(|text| Position::parse(text).place).filter(|place| !place.is_empty());
         Self { restarted_ms, initial_snapshot: place.map(String::from) }

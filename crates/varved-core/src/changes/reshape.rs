@@ -83,7 +83,8 @@ fn altered_names(settings: &Settings, incoming: &Schema) -> Result<NewNames> {
     let mut names = NewNames::new();
     for (source, now) in &settings.renamed {
         let Some(place) = places.find(source) else { continue };
-        // After `alter --drop b --rename a=b`, the table's `b` is the source's `a`, or its `b` once `a` is no longer sent.
+        // After `alter --drop b --rename a=b`, the table's `b` is the source's `a`, or its `b` once `a` is no longer
+        // sent.
         let mut heirs = settings.renamed.iter().filter(|(_, now)| now.as_ref() == Some(source)).peekable();
         let is_inherited = now.is_none() && heirs.peek().is_some() && !heirs.any(|(heir, _)| places.has(heir));
         if !is_inherited {

@@ -45,8 +45,8 @@ impl Config {
     /// The topics of this group that may carry a source table, which `collection` names as a transaction's END record
     /// does.
     ///
-    /// Of `database.schema.table`, SQL Server's topics have all three parts and Oracle's the last two. A pattern can match
-    /// both names, and then only the topic that exists tells.
+    /// Of `database.schema.table`, SQL Server's topics have all three parts and Oracle's the last two. A pattern can
+    /// match both names, and then only the topic that exists tells.
     pub fn topics_in_group(&self, group: &str, collection: &str) -> Vec<String> {
         let transactions = self.transaction_topic(group).unwrap_or_default();
         let prefix =

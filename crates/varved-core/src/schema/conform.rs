@@ -70,7 +70,8 @@ pub fn conform_array(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
             Arc::new(ListArray::try_new(item.clone(), list.offsets().clone(), items, nulls)?)
         }
         (DataType::Map(..), DataType::Map(entry, _)) => {
-            let (map, DataType::Struct(fields)) = (array.as_map(), entry.data_type()) else {
+            let map = array.as_map();
+            let DataType::Struct(fields) = entry.data_type() else {
                 return Err(Error::internal("a map's entries are no struct"));
             };
             let columns = vec![map.keys().clone(), conform_array(map.values(), fields[1].data_type())?];

@@ -10,8 +10,8 @@ pub const MAX_COLUMNS: usize = 5000;
 
 /// The most structs, lists and maps that one column can hold inside each other.
 ///
-/// A struct takes four levels of JSON in an Avro schema, and readers in Rust parse 127 levels. A map takes two levels in
-/// Arrow's IPC, whose readers parse 64.
+/// A struct takes four levels of JSON in an Avro schema, and readers in Rust parse 127 levels. A map takes two levels
+/// in Arrow's IPC, whose readers parse 64.
 pub const MAX_NESTING: usize = 30;
 
 /// Refuses columns that are too many or too deep to store.

@@ -269,7 +269,8 @@ impl Schema {
         self.columns.iter().filter(|column| column.name != ROLLUP_COLUMN).cloned().collect()
     }
 
-    /// The columns of a data file: those of a stored row, and [`PARTITION_COLUMN`] after the meta columns if it has one.
+    /// The columns of a data file: those of a stored row, and [`PARTITION_COLUMN`] after the meta columns if it has
+    /// one.
     pub fn file_columns(&self, has_partition_column: bool) -> Vec<Column> {
         let mut columns = self.stored_columns();
         if has_partition_column {
