@@ -11,12 +11,16 @@ pub fn schema(table: &str, columns: &[Column]) -> String {
 
 fn record(namespace: &str, name: &str, columns: &[Column]) -> Value {
     let inner = format!("{namespace}.{name}");
-    let field = |column: &Column| json!({"name": column.name, "type": nullable(&column.kind, &inner, &column.name), "default": null});
-    json!({"type": "record", "name": name, "namespace": namespace, "fields": columns.iter().map(field).collect::<Vec<_>>()})
+    let field = |column: &Column| {
+        let field_type = nullable(&column.kind, &inner, &column.name);
+        json!({"name": column.name, "type": field_type, "default": null})
+    };
+    let fields: Vec<Value> = columns.iter().map(field).collect();
+    json!({"type": "record", "name": name, "namespace": namespace, "fields": fields})
 }
 
 fn nullable(kind: &Kind, namespace: &str, name: &str) -> Value {
-    let of = match kind {
+    let avro_type = match kind {
         Kind::Boolean => json!("boolean"),
         Kind::Int => json!("int"),
         Kind::Long | Kind::Time => json!("long"),
@@ -35,5 +39,5 @@ fn nullable(kind: &Kind, namespace: &str, name: &str) -> Value {
         Kind::Map(value) => json!({"type": "map", "values": nullable(value, namespace, name)}),
         Kind::Struct(columns) => record(namespace, name, columns),
     };
-    json!(["null", of])
+    json!(["null", avro_type])
 }

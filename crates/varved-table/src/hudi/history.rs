@@ -16,7 +16,7 @@ use varved_core::{Error, Instant, Result};
 use super::paths::file_name;
 
 pub const FOLDER: &str = ".hoodie/timeline/history";
-pub const VERSION_PATH: &str = ".hoodie/timeline/history/_version_";
+pub(crate) const VERSION_PATH: &str = ".hoodie/timeline/history/_version_";
 
 pub struct Archived {
     pub instant: Instant,
@@ -30,11 +30,11 @@ pub fn path(first: Instant, last: Instant) -> String {
     format!("{FOLDER}/{first}_{last}_0.parquet")
 }
 
-pub fn manifest_path(version: u64) -> String {
+pub(crate) fn manifest_path(version: u64) -> String {
     format!("{FOLDER}/manifest_{version}")
 }
 
-pub fn manifest(path: &str, size: u64) -> Vec<u8> {
+pub(crate) fn manifest(path: &str, size: u64) -> Vec<u8> {
     json!({"files": [{"fileName": file_name(path), "fileLen": size}]}).to_string().into()
 }
 
@@ -42,10 +42,10 @@ pub fn encode(instants: &[Archived]) -> Result<Vec<u8>> {
     let texts =
         |of: fn(&Archived) -> String| Arc::new(StringArray::from_iter_values(instants.iter().map(of))) as ArrayRef;
     let rows = RecordBatch::try_from_iter_with_nullable([
-        ("instantTime", texts(|one| one.instant.to_string()), true),
-        ("completionTime", texts(|one| one.completed.to_string()), true),
-        ("action", texts(|one| one.action.clone()), true),
-        ("metadata", Arc::new(BinaryArray::from_iter_values(instants.iter().map(|one| &one.metadata))), true),
+        ("instantTime", texts(|archived| archived.instant.to_string()), true),
+        ("completionTime", texts(|archived| archived.completed.to_string()), true),
+        ("action", texts(|archived| archived.action.clone()), true),
+        ("metadata", Arc::new(BinaryArray::from_iter_values(instants.iter().map(|archived| &archived.metadata))), true),
         ("plan", Arc::new(BinaryArray::new_null(instants.len())), true),
         ("version", Arc::new(Int32Array::from_value(1, instants.len())), false),
     ])?;

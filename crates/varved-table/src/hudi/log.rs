@@ -17,7 +17,9 @@ use varved_core::{Error, Instant, Result, varint};
 
 const MAGIC: &[u8] = b"#HUDI#";
 /// The bytes from which [`block_length`] tells a block's length.
-pub const PREFIX_BYTES: usize = MAGIC.len() + 8;
+pub(crate) const PREFIX_BYTES: usize = MAGIC.len() + 8;
+/// The most rows in a data block.
+pub(crate) const MAX_BLOCK_ROWS: usize = 4096;
 const FORMAT_VERSION: i32 = 1;
 const CONTENT_VERSION: i32 = 3;
 pub(super) const DELETE_BLOCK: i32 = 1;
@@ -81,10 +83,11 @@ impl BlockWriter {
         let out = &mut block;
         out.extend(MAGIC);
         out.extend([0; 8]);
-        for number in [FORMAT_VERSION, kind, 2] {
-            put_i32(out, number);
-        }
-        for (key, value) in [(INSTANT_HEADER, &self.instant), (SCHEMA_HEADER, &self.avro_schema)] {
+        put_i32(out, FORMAT_VERSION);
+        put_i32(out, kind);
+        let headers = [(INSTANT_HEADER, &self.instant), (SCHEMA_HEADER, &self.avro_schema)];
+        put_i32(out, headers.len() as i32);
+        for (key, value) in headers {
             put_i32(out, key);
             put_sized(out, value.as_bytes());
         }
@@ -103,11 +106,13 @@ pub(super) fn torn() -> Error {
     Error::damaged("a log block is torn")
 }
 
+/// Takes a big-endian number of `N` bytes off the front of the input.
 pub(super) fn take_length<const N: usize>(input: &mut &[u8]) -> Result<usize> {
     let bytes = input.split_off(..N).ok_or_else(torn)?;
     usize::try_from(bytes.iter().fold(0u64, |sum, &byte| sum << 8 | u64::from(byte))).map_err(|_| torn())
 }
 
+/// Takes a length of `N` bytes, and then that many bytes, off the front of the input.
 pub(super) fn take_sized<'a, const N: usize>(input: &mut &'a [u8]) -> Result<&'a [u8]> {
     let length = take_length::<N>(input)?;
     input.split_off(..length).ok_or_else(torn)
@@ -126,8 +131,13 @@ pub fn block_length(prefix: &[u8]) -> Result<usize> {
 /// A block's parts, of any type.
 pub(super) struct Frame<'a> {
     pub kind: i32,
-    headers: Vec<(i32, &'a [u8])>,
+    headers: Vec<Header<'a>>,
     pub content: &'a [u8],
+}
+
+struct Header<'a> {
+    key: i32,
+    value: &'a [u8],
 }
 
 impl<'a> Frame<'a> {
@@ -135,15 +145,21 @@ impl<'a> Frame<'a> {
         require(block_length(block)? == block.len())?;
         let input = &mut &block[PREFIX_BYTES..];
         require(take_length::<4>(input)? == FORMAT_VERSION as usize)?;
-        let (kind, count) = (take_length::<4>(input)? as i32, take_length::<4>(input)?);
-        let header = |_| Ok((take_length::<4>(input)? as i32, take_sized::<4>(input)?));
-        let (headers, content) = ((0..count).map(header).collect::<Result<_>>()?, take_sized::<8>(input)?);
+        let kind = take_length::<4>(input)? as i32;
+        let header_count = take_length::<4>(input)?;
+        let mut headers = Vec::new();
+        for _ in 0..header_count {
+            let key = take_length::<4>(input)? as i32;
+            let value = take_sized::<4>(input)?;
+            headers.push(Header { key, value });
+        }
+        let content = take_sized::<8>(input)?;
         require(take_length::<4>(input)? == 0 && take_length::<8>(input)? == block.len() - 8)?;
         Ok(Self { kind, headers, content })
     }
 
     pub fn header(&self, wanted: i32) -> Option<&'a [u8]> {
-        self.headers.iter().find(|(key, _)| *key == wanted).map(|(_, value)| *value)
+        self.headers.iter().find(|header| header.key == wanted).map(|header| header.value)
     }
 }
 
@@ -157,24 +173,31 @@ pub enum Block {
 /// Decodes the blocks of one log, and parses their schema once.
 #[derive(Default)]
 pub struct BlockReader {
-    decoder: Option<(Vec<u8>, Decoder)>,
+    decoder: Option<CachedDecoder>,
     /// Says by its name whether a column is wanted.
-    columns: Option<Chooser<str>>,
+    columns: Option<Predicate<str>>,
     /// Says by its record key whether a row is wanted.
-    pub choose: Option<Chooser<[u8]>>,
+    pub choose: Option<Predicate<[u8]>>,
 }
 
-type Chooser<T> = Box<dyn Fn(&T) -> bool + Send + Sync>;
+/// The decoder of the last data block, with the schema that it was made from.
+struct CachedDecoder {
+    schema: Vec<u8>,
+    decoder: Decoder,
+}
+
+type Predicate<T> = Box<dyn Fn(&T) -> bool + Send + Sync>;
 
 impl BlockReader {
     /// A reader of some columns.
-    pub fn of(columns: Chooser<str>) -> Self {
+    pub fn of(columns: Predicate<str>) -> Self {
         Self { decoder: None, columns: Some(columns), choose: None }
     }
 
     pub fn decode(&mut self, block: &[u8]) -> Result<Block> {
         let frame = Frame::of(block)?;
-        let (schema, content) = (frame.header(SCHEMA_HEADER), &mut { frame.content });
+        let schema = frame.header(SCHEMA_HEADER);
+        let content = &mut { frame.content };
         require(take_length::<4>(content)? == CONTENT_VERSION as usize)?;
         match frame.kind {
             DATA_BLOCK => self.rows(schema.ok_or_else(torn)?, content).map(Block::Rows),
@@ -185,10 +208,11 @@ impl BlockReader {
 
     fn rows(&mut self, schema: &[u8], content: &mut &[u8]) -> Result<RecordBatch> {
         // A decoder that failed holds half a row, so it is kept only after a success.
-        let (schema, mut decoder) = match self.decoder.take() {
-            Some((known, decoder)) if known == schema => (known, decoder),
-            _ => (schema.to_vec(), new_decoder(schema, self.columns.as_ref())?),
+        let mut cached = match self.decoder.take() {
+            Some(cached) if cached.schema == schema => cached,
+            _ => CachedDecoder { schema: schema.to_vec(), decoder: new_decoder(schema, self.columns.as_ref())? },
         };
+        let decoder = &mut cached.decoder;
         let count = take_length::<4>(content)?;
         require((1..=MAX_BLOCK_ROWS).contains(&count))?;
         for _ in 0..count {
@@ -199,21 +223,28 @@ impl BlockReader {
         }
         require(content.is_empty())?;
         let rows = decoder.flush().map_err(Error::damaged)?.unwrap_or_else(|| RecordBatch::new_empty(decoder.schema()));
-        self.decoder = Some((schema, decoder));
+        self.decoder = Some(cached);
         Ok(rows)
     }
 }
 
 /// A row starts with its commit time, sequence number and record key, each a string that is not null.
 fn record_key(mut datum: &[u8]) -> Option<&[u8]> {
-    let mut next = || (varint::read_long(&mut datum)? == 1).then(|| varint::read_bytes(&mut datum))?;
-    next().and_then(|_| next()).and_then(|_| next())
+    let _commit_time = take_present_string(&mut datum)?;
+    let _seqno = take_present_string(&mut datum)?;
+    take_present_string(&mut datum)
 }
 
-/// The most rows in a data block.
-pub const MAX_BLOCK_ROWS: usize = 4096;
+/// Takes a union of null and string off the front of the input. `None` unless it holds a string.
+#[inline]
+fn take_present_string<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+    if varint::read_long(input)? != 1 {
+        return None;
+    }
+    varint::read_bytes(input)
+}
 
-pub(super) fn new_decoder(schema: &[u8], wanted: Option<&Chooser<str>>) -> Result<Decoder> {
+pub(super) fn new_decoder(schema: &[u8], wanted: Option<&Predicate<str>>) -> Result<Decoder> {
     #[derive(serde::Deserialize)]
     struct Field {
         name: String,
@@ -227,7 +258,9 @@ pub(super) fn new_decoder(schema: &[u8], wanted: Option<&Chooser<str>>) -> Resul
     let schema = AvroSchema::new(String::from_utf8(schema.to_vec()).map_err(Error::damaged)?);
     let fingerprint = store.register(schema).map_err(Error::damaged)?;
     let mut builder = ReaderBuilder::new().with_writer_schema_store(store).with_active_fingerprint(fingerprint);
-    if let Some(is_wanted) = wanted.filter(|is_wanted| !columns.iter().all(|column| is_wanted(&column.name))) {
+    if let Some(is_wanted) = wanted
+        && !columns.iter().all(|column| is_wanted(&column.name))
+    {
         builder = builder.with_projection((0..columns.len()).filter(|&at| is_wanted(&columns[at].name)).collect());
     }
     builder
@@ -242,10 +275,13 @@ fn deleted_keys(mut datum: &[u8]) -> Option<Vec<String>> {
     let mut keys = Vec::new();
     while let count @ 1.. = varint::read_long(input)? {
         for _ in 0..count {
-            let mut text = || (varint::read_long(input)? == 1).then(|| varint::read_bytes(input))?;
-            let (key, _partition) = (text()?, text()?);
+            let key = take_present_string(input)?;
+            let _partition = take_present_string(input)?;
             keys.push(String::from_utf8(key.to_vec()).ok()?);
-            (varint::read_long(input)? == INT_WRAPPER).then(|| varint::read_long(input))??;
+            if varint::read_long(input)? != INT_WRAPPER {
+                return None;
+            }
+            let _ordering_value = varint::read_long(input)?;
         }
     }
     input.is_empty().then_some(keys)

@@ -12,6 +12,7 @@ use varved_core::varint::{write_bytes, write_long};
 use super::paths::file_name;
 
 const SYNC_MARKER: &[u8; 16] = b"varved-timeline-";
+const OVERWRITE: &str = "INSERT_OVERWRITE_TABLE";
 
 /// One file that a commit wrote.
 pub struct WriteStat<'a> {
@@ -29,7 +30,7 @@ pub struct WriteStat<'a> {
 pub enum Operation<'a> {
     Upsert,
     Compact,
-    /// With the replaced file ids of each partition.
+    /// Replaces file groups. It holds the ids of the replaced ones, by partition.
     Replace(BTreeMap<&'a str, Vec<&'a str>>),
 }
 
@@ -38,8 +39,9 @@ pub struct PlannedSlice<'a> {
     pub file_id: &'a str,
     pub partition: &'a str,
     pub base_instant: Instant,
+    /// The base file's path and size.
     pub base: (&'a str, u64),
-    /// Paths and sizes.
+    /// The path and size of each log.
     pub logs: Vec<(&'a str, u64)>,
 }
 
@@ -87,14 +89,18 @@ impl Datum {
     }
 }
 
+/// Writes the items of an Avro array or map: one block that holds them all, and then the empty block that ends it.
 fn write_block<T>(out: &mut Vec<u8>, items: &[T], write: impl Fn(&mut Vec<u8>, &T)) {
     if !items.is_empty() {
         write_long(out, items.len() as i64);
-        items.iter().for_each(|item| write(out, item));
+        for item in items {
+            write(out, item);
+        }
     }
     write_long(out, 0);
 }
 
+/// An Avro container file that holds one record.
 fn container(schema: &Value, record: &Datum) -> Vec<u8> {
     let mut out = b"Obj\x01".to_vec();
     Datum::Map(vec![("avro.schema".into(), text(schema)), ("avro.codec".into(), text("null"))]).write(&mut out);
@@ -107,6 +113,7 @@ fn container(schema: &Value, record: &Datum) -> Vec<u8> {
     out
 }
 
+/// The schema of a [`Datum::Record`], whose every field is in a union with null.
 fn record(name: &str, fields: &[(&str, Value)]) -> Value {
     let field = |(name, of): &(&str, Value)| match *name {
         "version" => json!({"name": name, "type": [of, "null"], "default": 1}),
@@ -131,13 +138,13 @@ fn map_of(values: Value) -> Value {
 fn write_stat_schema() -> Value {
     let texts = ["fileId", "path", "partitionPath", "prevCommit"].map(|name| (name, string()));
     let counts = ["numWrites", "numInserts", "numUpdateWrites", "numDeletes", "totalWriteBytes", "fileSizeInBytes"];
-    let of_logs = [
+    let log_fields = [
         ("logVersion", json!("int")),
         ("logOffset", json!("long")),
         ("baseFile", string()),
         ("logFiles", array_of(string())),
     ];
-    record("HoodieWriteStat", &[&texts[..], &counts.map(|name| (name, json!("long"))), &of_logs].concat())
+    record("HoodieWriteStat", &[&texts[..], &counts.map(|name| (name, json!("long"))), &log_fields].concat())
 }
 
 impl WriteStat<'_> {
@@ -165,7 +172,7 @@ pub fn completed(operation: &Operation<'_>, stats: &[WriteStat<'_>], extra: &[(&
     for stat in stats {
         partitions.entry(stat.partition).or_default().push(stat.datum());
     }
-    let (name, word) = match operation {
+    let (name, operation_type) = match operation {
         Operation::Upsert => ("HoodieCommitMetadata", "UPSERT"),
         Operation::Compact => ("HoodieCommitMetadata", "COMPACT"),
         Operation::Replace(_) => ("HoodieReplaceCommitMetadata", OVERWRITE),
@@ -182,7 +189,7 @@ pub fn completed(operation: &Operation<'_>, stats: &[WriteStat<'_>], extra: &[(&
         Datum::Boolean(matches!(operation, Operation::Compact)),
         Datum::Map(extra.iter().map(|(name, value)| (name.to_string(), text(value))).collect()),
         Datum::Version(1),
-        text(word),
+        text(operation_type),
     ];
     if let Operation::Replace(replaced) = operation {
         fields.push(("partitionToReplaceFileIds", map_of(array_of(string()))));
@@ -194,10 +201,8 @@ pub fn completed(operation: &Operation<'_>, stats: &[WriteStat<'_>], extra: &[(&
     container(&record(name, &fields), &Datum::Record(values))
 }
 
-const OVERWRITE: &str = "INSERT_OVERWRITE_TABLE";
-
 /// The file of a requested `replacecommit`.
-pub fn requested_replace() -> Vec<u8> {
+pub(crate) fn requested_replace() -> Vec<u8> {
     let schema = record("HoodieRequestedReplaceMetadata", &[("operationType", string()), ("version", json!("int"))]);
     container(&schema, &Datum::Record(vec![text(OVERWRITE), Datum::Version(1)]))
 }
@@ -226,7 +231,7 @@ pub fn clean(instant: Instant, earliest: Instant) -> Vec<u8> {
 }
 
 /// The file of a requested compaction.
-pub fn compaction_plan(slices: &[PlannedSlice<'_>]) -> Vec<u8> {
+pub(crate) fn compaction_plan(slices: &[PlannedSlice<'_>]) -> Vec<u8> {
     let operation = record(
         "HoodieCompactionOperation",
         &[
@@ -246,7 +251,9 @@ pub fn compaction_plan(slices: &[PlannedSlice<'_>]) -> Vec<u8> {
 impl PlannedSlice<'_> {
     fn datum(&self) -> Datum {
         let log_bytes: u64 = self.logs.iter().map(|(_, size)| size).sum();
-        let (read_mb, write_mb) = ((self.base.1 + log_bytes) >> 20, self.base.1 >> 20);
+        let (base_path, base_bytes) = self.base;
+        let read_mb = (base_bytes + log_bytes) >> 20;
+        let write_mb = base_bytes >> 20;
         let metrics = [
             ("TOTAL_LOG_FILES", self.logs.len() as u64),
             ("TOTAL_LOG_FILES_SIZE", log_bytes),
@@ -257,7 +264,7 @@ impl PlannedSlice<'_> {
         Datum::Record(vec![
             text(self.base_instant),
             Datum::Array(self.logs.iter().map(|(path, _)| text(file_name(path))).collect()),
-            text(file_name(self.base.0)),
+            text(file_name(base_path)),
             text(self.file_id),
             text(self.partition),
             Datum::Map(metrics.map(|(name, value)| (name.into(), Datum::Double(value as f64))).into()),

@@ -7,7 +7,7 @@ use varved_core::config::Settings;
 
 pub const PATH: &str = ".hoodie/hoodie.properties";
 /// Once this folder exists, stock readers see only the files that it lists.
-pub const METADATA_TABLE: &str = ".hoodie/metadata";
+pub(crate) const METADATA_TABLE: &str = ".hoodie/metadata";
 pub const MOVED: &str = "# varved has moved this table to";
 const DATABASE: &str = "default";
 const EVENT_TIME: [(&str, &str); 3] = [
@@ -21,15 +21,15 @@ const COMMIT_TIME: [(&str, &str); 3] = [
     ("compaction.payload.class", "org.apache.hudi.common.model.OverwriteWithLatestAvroPayload"),
 ];
 /// Spark's writers take these as defaults. Without them they add a metadata table and move to version 9.
-const STAY_AS_IT_IS: [(&str, &str); 3] =
+const NO_UPGRADES: [(&str, &str); 3] =
     [("metadata.enable", "false"), ("write.auto.upgrade", "false"), ("write.table.version", "8")];
 
-/// Names are given without their leading `hoodie.`. An empty value is none.
+/// The content of the file. Methods take names without their leading `hoodie.`, and treat an empty value as missing.
 #[derive(Debug, Clone, Default)]
 pub struct Properties(pub BTreeMap<String, String>);
 
 impl Properties {
-    /// Java's syntax, as far as Java writes it.
+    /// Parses as much of Java's syntax for properties as Java itself writes.
     pub fn parse(bytes: &[u8]) -> Self {
         let text = String::from_utf8_lossy(bytes);
         let pairs = text.lines().filter(|line| !line.starts_with(['#', '!'])).filter_map(|line| line.split_once('='));
@@ -52,8 +52,8 @@ impl Properties {
         self.0.extend(pairs.iter().map(|(name, value)| (format!("hoodie.{name}"), value.to_string())));
     }
 
-    /// How Hudi's own tools switch a metadata table off, before they delete it.
-    pub fn without_metadata_table(mut self) -> Self {
+    /// Switches the metadata table off, as Hudi's own tools do before they delete it.
+    pub(crate) fn without_metadata_table(mut self) -> Self {
         let names = ["table.metadata.partitions", "table.metadata.partitions.inflight", "table.index.defs.path"];
         self.set(&names.map(|name| (name, "")));
         self
@@ -64,38 +64,38 @@ impl Properties {
         set.map(|(name, value)| format!("{name}={}\n", escape(value))).collect()
     }
 
-    /// What holds whoever writes: the table's name, its key and its folders.
+    /// The properties that do not depend on who writes the table: its name, its key and its folders.
     fn describing(settings: &Settings, key: &[String]) -> Self {
         let partition_by = settings.partition_folders();
-        let mut all = match &settings.adoption {
+        let mut properties = match &settings.adoption {
             Some(adoption) => Self(adoption.properties.clone()).without_metadata_table(),
             None => Self::of_new_table(settings, key),
         };
-        if settings.adoption.is_none() || all.list("table.partition.fields") != partition_by {
+        if settings.adoption.is_none() || properties.list("table.partition.fields") != partition_by {
             let generator = match (key.len(), partition_by.len()) {
                 (1, 0) if !settings.labels_key() => "NON_PARTITION",
                 (1, 1) if !settings.labels_key() => "SIMPLE",
                 _ => "COMPLEX",
             };
-            all.set(&[
+            properties.set(&[
                 ("table.partition.fields", &partition_by.join(",")),
                 ("table.keygenerator.type", generator),
                 ("table.keygenerator.class", ""),
             ]);
         }
         if settings.adoption.is_none() || !partition_by.is_empty() {
-            all.set(&[
+            properties.set(&[
                 ("datasource.write.hive_style_partitioning", &(!settings.folders.is_bare).to_string()),
                 ("datasource.write.partitionpath.urlencode", &(!settings.folders.is_unescaped).to_string()),
             ]);
         }
-        all.set(&[("table.timeline.timezone", "UTC")]);
-        all
+        properties.set(&[("table.timeline.timezone", "UTC")]);
+        properties
     }
 
     fn of_new_table(settings: &Settings, key: &[String]) -> Self {
-        let mut all = Self::default();
-        all.set(&[
+        let mut properties = Self::default();
+        properties.set(&[
             ("table.name", &settings.name),
             ("database.name", DATABASE),
             ("table.checksum", &crc32fast::hash(format!("{DATABASE}.{}", settings.name).as_bytes()).to_string()),
@@ -108,25 +108,32 @@ impl Properties {
             ("table.recordkey.fields", &key.join(",")),
             ("datasource.write.drop.partition.columns", "false"),
         ]);
-        all.set(&COMMIT_TIME);
-        all.set(&STAY_AS_IT_IS);
-        all
+        properties.set(&COMMIT_TIME);
+        properties.set(&NO_UPGRADES);
+        properties
     }
 
     /// The column whose greatest value wins, by either of its names.
     pub fn ordering_field(&self) -> Option<&str> {
         let by_payload = self.get("compaction.payload.class") == Some(COMMIT_TIME[2].1);
         let is_by_commit = self.get("record.merge.mode").map_or(by_payload, |mode| mode == COMMIT_TIME[0].1);
-        self.get("table.precombine.field").or(self.get("table.ordering.fields")).filter(|_| !is_by_commit)
+        if is_by_commit {
+            return None;
+        }
+        self.get("table.precombine.field").or(self.get("table.ordering.fields"))
     }
 
     /// The name of a property that is not as expected. Hudi's tools may add others, which change no row.
-    pub fn first_difference(&self, expected: &Self) -> Option<String> {
+    pub(crate) fn first_difference(&self, expected: &Self) -> Option<String> {
         let names = expected.0.keys().filter_map(|name| name.strip_prefix("hoodie."));
         let mut names = names.filter(|name| expected.get(name).is_some()).chain(["table.partition.fields"]);
-        let name = names.find(|name| self.get(name) != expected.get(name));
-        let ordering = (self.ordering_field() != expected.ordering_field()).then_some("table.precombine.field");
-        name.or(ordering).map(|name| format!("hoodie.{name}"))
+        if let Some(name) = names.find(|name| self.get(name) != expected.get(name)) {
+            return Some(format!("hoodie.{name}"));
+        }
+        if self.ordering_field() != expected.ordering_field() {
+            return Some("hoodie.table.precombine.field".into());
+        }
+        None
     }
 
     fn order_by(&mut self, field: Option<&str>) {
@@ -135,31 +142,33 @@ impl Properties {
     }
 }
 
-/// While varved writes the table.
+/// The file's content while varved writes the table.
 pub fn encode(settings: &Settings, key: &[String]) -> String {
-    let mut all = Properties::describing(settings, key);
-    all.order_by(None);
-    all.set(&STAY_AS_IT_IS);
-    all.encode()
+    let mut properties = Properties::describing(settings, key);
+    properties.order_by(None);
+    properties.set(&NO_UPGRADES);
+    properties.encode()
 }
 
-/// For Spark's writer, which must now merge as varved did, and spell keys as they are spelled.
+/// The file's content once the table is handed back. Spark's writer must then merge as varved did, and spell keys as
+/// the stored ones are spelled.
 pub fn handed_back(settings: &Settings, key: &[String]) -> String {
-    let mut all = Properties::describing(settings, key);
-    if all.ordering_field() != settings.ordering_field.as_deref() {
-        all.order_by(settings.ordering_field.as_deref());
+    let mut properties = Properties::describing(settings, key);
+    if properties.ordering_field() != settings.ordering_field.as_deref() {
+        properties.order_by(settings.ordering_field.as_deref());
     }
-    if key.len() == 1 && all.get("table.keygenerator.type").is_some_and(|kind| kind.starts_with("COMPLEX")) {
-        all.set(&[
+    if key.len() == 1 && properties.get("table.keygenerator.type").is_some_and(|kind| kind.starts_with("COMPLEX")) {
+        properties.set(&[
             ("write.complex.keygen.new.encoding", &(!settings.labels_key()).to_string()),
             ("write.complex.keygen.validation.enable", "false"),
         ]);
     }
-    all.encode()
+    properties.encode()
 }
 
-/// Those of a folder that the table has left. Every client refuses a version that it does not know. A writer takes the
-/// table's properties as its defaults, and so fails on a lock provider that does not exist.
+/// The file's content in a folder that the table has left. Unless it stays readable, it gets an unknown version, which
+/// every client refuses. Otherwise it names a lock provider that does not exist, which stops only writers, since they
+/// take the table's properties as their defaults.
 pub fn moved(settings: &Settings, key: &[String], to: &str, stays_readable: bool) -> String {
     let text = format!("{MOVED} {to}\n{}", encode(settings, key));
     let lock = "hoodie.write.concurrency.mode=OPTIMISTIC_CONCURRENCY_CONTROL\nhoodie.write.lock.provider=varved.ThisTableHasMoved\n";
@@ -167,9 +176,11 @@ pub fn moved(settings: &Settings, key: &[String], to: &str, stays_readable: bool
 }
 
 fn unescape(text: &str) -> String {
-    let (mut units, mut letters) = (Vec::new(), text.chars());
+    let mut units = Vec::new();
+    let mut letters = text.chars();
     while let Some(letter) = letters.next() {
-        let letter = match (letter == '\\').then(|| letters.next()).flatten() {
+        let escaped = if letter == '\\' { letters.next() } else { None };
+        let letter = match escaped {
             Some('u') => {
                 units.extend(u16::from_str_radix(&letters.by_ref().take(4).collect::<String>(), 16));
                 continue;
@@ -177,7 +188,7 @@ fn unescape(text: &str) -> String {
             Some('n') => '\n',
             Some('r') => '\r',
             Some('t') => '\t',
-            escaped => escaped.unwrap_or(letter),
+            _ => escaped.unwrap_or(letter),
         };
         units.extend_from_slice(letter.encode_utf16(&mut [0; 2]));
     }

@@ -13,7 +13,7 @@ const OTHER_ACTIONS: [&str; 7] =
 pub enum Action {
     /// Adds logs, and base files for new file groups.
     DeltaCommit,
-    /// The same on a Copy-on-Write table: it adds base files alone.
+    /// Adds base files alone. It is the write of a Copy-on-Write table.
     Commit,
     /// Replaces file groups.
     ReplaceCommit,
@@ -24,12 +24,12 @@ pub enum Action {
 }
 
 impl Action {
-    pub fn of_writes(settings: &Settings) -> Self {
+    pub(crate) fn of_writes(settings: &Settings) -> Self {
         if settings.is_copy_on_write() { Self::Commit } else { Self::DeltaCommit }
     }
 
     /// Hudi's word while the instant is pending.
-    pub fn pending_word(self) -> &'static str {
+    pub(crate) fn pending_word(self) -> &'static str {
         match self {
             Self::DeltaCommit => "deltacommit",
             Self::ReplaceCommit => "replacecommit",
@@ -60,7 +60,7 @@ impl Action {
     }
 }
 
-pub fn is_rollback(path: &str) -> bool {
+pub(crate) fn is_rollback(path: &str) -> bool {
     path.strip_prefix(FOLDER).is_some_and(|name| name.split('.').nth(1) == Some("rollback"))
 }
 
@@ -80,8 +80,9 @@ impl TimelineFile {
         let (times, words) = name.split_once('.')?;
         let word = words.strip_suffix(".requested").or(words.strip_suffix(".inflight")).unwrap_or(words);
         let known = [Action::DeltaCommit, Action::Commit, Action::ReplaceCommit, Action::Compaction, Action::Clean];
+        // A commit in flight is the one file whose name has no action: `<instant>.inflight`.
+        let word = if word == "inflight" { "commit" } else { word };
         let action = known.into_iter().find(|action| word == action.pending_word());
-        let action = action.or((word == "inflight").then_some(Action::Commit));
         if action.is_none() && !OTHER_ACTIONS.contains(&word) {
             return None;
         }

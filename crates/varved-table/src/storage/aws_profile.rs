@@ -1,6 +1,7 @@
 //! The profiles of `~/.aws/credentials` and `~/.aws/config`, which `object_store` does not read.
 //!
-//! A profile is used or refused. To pass over it would be to act with the machine's role, perhaps in another account.
+//! A profile is either used or refused with an error. Ignoring it would mean acting with the machine's role, perhaps in
+//! another account.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
@@ -9,10 +10,10 @@ use std::path::PathBuf;
 use object_store::aws::AmazonS3ConfigKey as S3;
 use varved_core::{Error, Result, text_file};
 
-/// Logins that take Amazon's own tools.
+/// The settings of logins that only Amazon's own tools can perform.
 const UNSUPPORTED: [&str; 5] = ["role_arn", "sso_session", "sso_start_url", "credential_process", "login_session"];
 
-pub struct Profile {
+pub(super) struct Profile {
     name: String,
     values: BTreeMap<String, String>,
 }
@@ -38,13 +39,15 @@ impl Profile {
                 Err(error) => return Err(Error::config(format!("cannot read {}: {error}", path.display()))),
             }
         }
-        match (profile.values.is_empty(), named) {
-            (false, _) => Ok(Some(profile)),
-            (true, None) => Ok(None),
-            (true, Some(_)) => Err(Error::config(format!(
-                "AWS_PROFILE names the profile `{name}`, which is in neither ~/.aws/credentials nor ~/.aws/config"
-            ))),
+        if !profile.values.is_empty() {
+            return Ok(Some(profile));
         }
+        if named.is_none() {
+            return Ok(None);
+        }
+        Err(Error::config(format!(
+            "AWS_PROFILE names the profile `{name}`, which is in neither ~/.aws/credentials nor ~/.aws/config"
+        )))
     }
 
     /// Takes the values under `[name]` or `[profile name]`.
@@ -75,7 +78,7 @@ impl Profile {
                 ("role_session_name", S3::RoleSessionName),
             ]
         } else if let Some(setting) = UNSUPPORTED.iter().find(|setting| self.get(setting).is_some()) {
-            return Err(self.refusal(&format!("logs in by `{setting}`, which varved cannot do")));
+            return Err(self.unusable(&format!("logs in by `{setting}`, which varved cannot do")));
         } else {
             &[
                 ("aws_access_key_id", S3::AccessKeyId),
@@ -85,7 +88,7 @@ impl Profile {
         };
         let options: Vec<_> = names.iter().filter_map(|(name, key)| Some((*key, self.get(name)?.into()))).collect();
         let has_only_a_token = options.iter().all(|(key, _)| *key == S3::Token);
-        Ok((!has_only_a_token).then_some(options))
+        if has_only_a_token { Ok(None) } else { Ok(Some(options)) }
     }
 
     pub fn endpoint(&self) -> Result<Option<&str>> {
@@ -98,7 +101,8 @@ impl Profile {
         Ok(self.get("endpoint_url"))
     }
 
-    pub fn refusal(&self, cause: &str) -> Error {
+    /// The error for a profile that varved cannot log in with.
+    pub fn unusable(&self, cause: &str) -> Error {
         let name = &self.name;
         Error::config(format!(
             "the AWS profile `{name}` {cause}; set the variables that `aws configure export-credentials --profile {name} \

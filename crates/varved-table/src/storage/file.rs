@@ -7,19 +7,16 @@ use std::ops::Range;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use object_store::{MultipartUpload, ObjectStoreExt, PutPayload};
 use serde::{Deserialize, Serialize};
-use varved_core::env::Call;
 use varved_core::error::Remedy;
 use varved_core::{Error, Result};
 
-use super::Storage;
+use super::{Storage, Upload};
 
 pub const CHUNK_BYTES: usize = 256 << 10;
-/// S3 wants 5 MiB at least, and some stores want all parts but the last to be of one size.
-const PART_BYTES: usize = 8 << 20;
-/// A disk takes any size, and this much is still in the CPU's cache.
-const LOCAL_PART_BYTES: usize = 1 << 20;
+/// The size of an upload's parts. S3 wants 5 MiB at least, and some stores want all parts but the last to be of one
+/// size.
+pub(super) const PART_BYTES: usize = 8 << 20;
 
 /// What the ledger knows of a file's bytes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +37,8 @@ impl Storage {
     /// Reads a file that another program wrote, for its size and checksums.
     pub async fn survey(&self, path: &str) -> Result<StoredFile> {
         let missing = || Error::damaged(format!("{} is missing", self.locate(path))).naming_file(path);
-        let (size, mut checksums) = (self.size(path).await?.ok_or_else(missing)?, String::new());
+        let size = self.size(path).await?.ok_or_else(missing)?;
+        let mut checksums = String::new();
         for start in (0..size).step_by(PART_BYTES) {
             let part = self.get_range(path, start..size.min(start + PART_BYTES as u64)).await?;
             write_checksums(&mut checksums, &part.ok_or_else(missing)?);
@@ -49,102 +47,19 @@ impl Storage {
     }
 }
 
-/// Streams a file to the store: in one put if it is small, else in parts. It copies no bytes.
-pub struct Upload {
-    storage: Storage,
-    file: StoredFile,
-    /// Of the last chunk, as far as it goes.
-    checksum: crc32fast::Hasher,
-    waiting: Vec<Bytes>,
-    waiting_bytes: usize,
-    parts: Option<Box<dyn MultipartUpload>>,
-}
-
-impl Upload {
-    pub fn new(storage: Storage, path: String) -> Self {
-        let file = StoredFile { path, size: 0, checksums: String::new() };
-        Self { storage, file, checksum: Default::default(), waiting: Vec::new(), waiting_bytes: 0, parts: None }
-    }
-
-    pub async fn write(&mut self, bytes: impl Into<Bytes>) -> Result<()> {
-        let part_bytes = if self.storage.local_folder.is_some() { LOCAL_PART_BYTES } else { PART_BYTES };
-        let mut bytes = bytes.into();
-        while !bytes.is_empty() {
-            if self.waiting_bytes == part_bytes {
-                self.send_part().await?;
-            }
-            let piece = bytes.split_to(bytes.len().min(CHUNK_BYTES - self.waiting_bytes % CHUNK_BYTES));
-            self.checksum.update(&piece);
-            self.waiting_bytes += piece.len();
-            self.waiting.push(piece);
-            if self.waiting_bytes.is_multiple_of(CHUNK_BYTES) {
-                self.end_chunk();
-            }
-        }
-        Ok(())
-    }
-
-    fn end_chunk(&mut self) {
-        self.file.checksums.push_str(&hex::encode(std::mem::take(&mut self.checksum).finalize().to_be_bytes()));
-    }
-
-    fn take_waiting(&mut self) -> PutPayload {
-        if !self.waiting_bytes.is_multiple_of(CHUNK_BYTES) {
-            self.end_chunk();
-        }
-        self.file.size += std::mem::take(&mut self.waiting_bytes) as u64;
-        self.waiting.drain(..).collect()
-    }
-
-    async fn send_part(&mut self) -> Result<()> {
-        let part = self.take_waiting();
-        let parts = match &mut self.parts {
-            Some(parts) => parts,
-            None => {
-                let begun =
-                    self.storage.for_call(Call::Put).put_multipart(&self.storage.resolve(&self.file.path)?).await;
-                self.parts.insert(begun.map_err(|error| self.storage.failure("write", &self.file.path, &error))?)
-            }
-        };
-        self.storage.metrics.count(Call::Put);
-        parts.put_part(part).await.map_err(|error| self.storage.failure("write", &self.file.path, &error))
-    }
-
-    /// The file exists only once this has returned.
-    pub async fn finish(mut self) -> Result<StoredFile> {
-        if self.parts.is_none() {
-            let whole = self.take_waiting();
-            self.storage.put(&self.file.path, whole).await?;
-            return Ok(self.file.clone());
-        }
-        self.send_part().await?;
-        if let Some(parts) = &mut self.parts {
-            parts.complete().await.map_err(|error| self.storage.failure("write", &self.file.path, &error))?;
-        }
-        self.parts = None;
-        Ok(self.file.clone())
-    }
-}
-
-impl Drop for Upload {
-    /// A store keeps, and bills for, the parts of an upload that is neither completed nor aborted.
-    fn drop(&mut self) {
-        if let (Some(mut parts), Ok(runtime)) = (self.parts.take(), tokio::runtime::Handle::try_current()) {
-            runtime.spawn(async move { parts.abort().await });
-        }
-    }
-}
-
 /// What is wrong with a file, in words that follow its name.
 type Flaw = String;
 
+/// Reads ranges of a [`StoredFile`], and checks each against its checksums.
 pub struct FileReader {
     storage: Storage,
     file: StoredFile,
     /// The least that one request fetches.
-    readahead: u64,
-    /// The last bytes fetched, and where they start.
-    held: (u64, Bytes),
+    readahead_bytes: u64,
+    /// The last bytes fetched.
+    buffer: Bytes,
+    /// Where in the file `buffer` starts.
+    buffer_start: u64,
     locator: Option<Box<dyn FileLocator>>,
 }
 
@@ -153,16 +68,23 @@ pub struct FileReader {
 pub trait FileLocator: Send + Sync {
     fn moved_to(&self, path: &str) -> String;
 
-    /// Whether it was deleted on purpose.
+    /// Whether the file was deleted on purpose.
     async fn has_expired(&self, path: &str) -> Result<bool>;
 }
 
 impl FileReader {
     pub fn new(storage: Storage, file: StoredFile, readahead_bytes: usize) -> Self {
-        Self { storage, file, readahead: readahead_bytes as u64, held: (0, Bytes::new()), locator: None }
+        Self {
+            storage,
+            file,
+            readahead_bytes: readahead_bytes as u64,
+            buffer: Bytes::new(),
+            buffer_start: 0,
+            locator: None,
+        }
     }
 
-    pub fn located_by(self, locator: impl FileLocator + 'static) -> Self {
+    pub(crate) fn located_by(self, locator: impl FileLocator + 'static) -> Self {
         Self { locator: Some(Box::new(locator)), ..self }
     }
 
@@ -171,7 +93,7 @@ impl FileReader {
     }
 
     /// Copies the file, and checks it on the way.
-    pub async fn copy_to(mut self, storage: &Storage, path: String) -> Result<StoredFile> {
+    pub(crate) async fn copy_to(mut self, storage: &Storage, path: String) -> Result<StoredFile> {
         let mut upload = Upload::new(storage.clone(), path);
         for start in (0..self.file.size).step_by(PART_BYTES) {
             upload.write(self.read(start..self.file.size.min(start + PART_BYTES as u64)).await?).await?;
@@ -195,28 +117,27 @@ impl FileReader {
         if range.start > range.end || range.end > self.file.size {
             return Err(self.damaged("points past its own end"));
         }
-        let chunk = CHUNK_BYTES as u64;
-        let held = self.held.0..self.held.0 + self.held.1.len() as u64;
-        if range.start < held.start || range.end > held.end {
+        let buffered = self.buffer_start..self.buffer_start + self.buffer.len() as u64;
+        if range.start < buffered.start || range.end > buffered.end {
             // A read that runs on from the last one keeps the bytes that it already has.
-            let is_continued = held.contains(&range.start);
-            let start = if is_continued { held.end } else { range.start / chunk * chunk };
-            let end = range.end.max(start + self.readahead).next_multiple_of(chunk).min(self.file.size);
+            let is_continued = buffered.contains(&range.start);
+            let chunk = CHUNK_BYTES as u64;
+            let start = if is_continued { buffered.end } else { range.start / chunk * chunk };
+            let end = range.end.max(start + self.readahead_bytes).next_multiple_of(chunk).min(self.file.size);
             let fetched = self.fetch(start..end).await?.map_err(|flaw| self.damaged(flaw))?;
+            let previous = std::mem::replace(&mut self.buffer, fetched);
+            self.buffer_start = start;
             if is_continued {
-                let joined =
-                    [&self.held.1[(range.start - held.start) as usize..], &fetched[..(range.end - start) as usize]]
-                        .concat();
-                self.held = (start, fetched);
-                return Ok(joined.into());
+                let head = &previous[(range.start - buffered.start) as usize..];
+                let tail = &self.buffer[..(range.end - start) as usize];
+                return Ok([head, tail].concat().into());
             }
-            self.held = (start, fetched);
         }
-        Ok(self.held.1.slice((range.start - self.held.0) as usize..(range.end - self.held.0) as usize))
+        Ok(self.buffer.slice((range.start - self.buffer_start) as usize..(range.end - self.buffer_start) as usize))
     }
 
     /// Reads several ranges, with one request for those that lie close together.
-    pub async fn read_all(&mut self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+    pub(crate) async fn read_all(&mut self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         let mut order: Vec<usize> = (0..ranges.len()).collect();
         order.sort_by_key(|&at| ranges[at].start);
         let mut found = vec![Bytes::new(); ranges.len()];
@@ -232,7 +153,7 @@ impl FileReader {
     }
 
     /// Checks every byte, and that no more follow. Returns what is wrong, if anything is.
-    pub async fn flaw(self) -> Result<Option<Flaw>> {
+    pub(crate) async fn flaw(self) -> Result<Option<Flaw>> {
         for start in (0..self.file.size).step_by(PART_BYTES) {
             if let Err(flaw) = self.fetch(start..self.file.size.min(start + PART_BYTES as u64)).await? {
                 return Ok(Some(flaw));
@@ -242,9 +163,12 @@ impl FileReader {
         Ok(other_size.map(|size| format!("has {size} bytes, not {}", self.file.size)))
     }
 
+    /// Fetches whole chunks and checks them. The outer error is a failure to read, and the inner one is damage.
     async fn fetch(&self, range: Range<u64>) -> Result<Result<Bytes, Flaw>> {
         let mut bytes = self.storage.get_range(&self.file.path, range.clone()).await?;
-        if let (None, Some(locator)) = (&bytes, &self.locator) {
+        if bytes.is_none()
+            && let Some(locator) = &self.locator
+        {
             bytes = self.storage.get_range(&locator.moved_to(&self.file.path), range.clone()).await?;
             if bytes.is_none() && locator.has_expired(&self.file.path).await? {
                 let file = self.storage.locate(&self.file.path);

@@ -1,7 +1,7 @@
 //! Listing a folder, which may hold things that are not the table's.
 //!
-//! Deleting starts from a listing. So [`Storage::list`] leaves out every folder that has a `.hoodie` of its own: another
-//! table, or a copy of this one.
+//! Deleting starts from a listing. So [`Storage::list`] leaves out every folder that has a `.hoodie` of its own:
+//! another table, or a copy of this one.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use super::{Storage, local};
 use crate::hudi::properties::METADATA_TABLE;
 
 impl Storage {
-    /// The names of the folders right below it, sorted.
+    /// The names of the folders right below this one, sorted.
     pub async fn folders(&self) -> Result<Vec<String>> {
         let mut names = if self.is_local() {
             self.list_on_disk("", local::folders_in).await?
@@ -32,13 +32,13 @@ impl Storage {
         self.list_after(folder, folder).await
     }
 
-    /// The same, for the paths that sort after this one.
-    pub async fn list_after(&self, folder: &str, after: &str) -> Result<Vec<String>> {
+    /// Like [`Self::list`], but only the paths that sort after `after`.
+    pub(crate) async fn list_after(&self, folder: &str, after: &str) -> Result<Vec<String>> {
         self.listing(folder, after).await.map(without_inner_tables)
     }
 
-    /// The paths of all files, sorted, with those of other tables.
-    pub async fn list_everything(&self) -> Result<Vec<String>> {
+    /// The paths of all files, sorted, including those of other tables.
+    pub(crate) async fn list_everything(&self) -> Result<Vec<String>> {
         self.listing("", "").await
     }
 
@@ -49,7 +49,8 @@ impl Storage {
             paths.retain(|path| path.as_str() > after && local::staging_target(path).is_none());
         } else {
             let root_bytes = self.root.as_ref().len();
-            let found = self.for_call(Call::List).list_with_offset(Some(&self.resolve(folder)?), &self.resolve(after)?);
+            let found =
+                self.for_call(Call::List).list_with_offset(Some(&self.object_path(folder)?), &self.object_path(after)?);
             let relative =
                 found.map_ok(|meta| meta.location.as_ref()[root_bytes..].trim_start_matches('/').to_string());
             paths = relative.try_collect().await.map_err(|error| self.failure("list", folder, &error))?;
@@ -59,7 +60,7 @@ impl Storage {
     }
 
     /// The location of a table in whose folder this one lies.
-    pub async fn outer_table(&self) -> Result<Option<String>> {
+    pub(crate) async fn outer_table(&self) -> Result<Option<String>> {
         if let Some(folder) = &self.local_folder {
             return Ok(folder.parent().and_then(local::table_holding).map(|table| table.display().to_string()));
         }
@@ -70,8 +71,8 @@ impl Storage {
             match self.for_call(Call::List).list(Some(&metadata)).next().await {
                 Some(Ok(_)) => return Ok(Some(location.into())),
                 None => {}
-                // A login often reaches no further up than the warehouse, and a listing does not tell a refusal from an
-                // outage. An outage also fails the calls that follow.
+                // A login often reaches no further up than the warehouse, and a listing's error does not tell a denial
+                // from an outage. An outage also fails the calls that follow, so it is not missed.
                 Some(Err(error)) => {
                     tracing::debug!("cannot look for a table in {location}: {error}");
                     break;
@@ -88,6 +89,7 @@ pub fn inner_tables(paths: &[String]) -> BTreeSet<String> {
     folders.filter(|folder| *folder != METADATA_TABLE).map(String::from).collect()
 }
 
+/// A listing without the files of its [`inner_tables`].
 pub fn without_inner_tables(mut paths: Vec<String>) -> Vec<String> {
     let tables = inner_tables(&paths);
     if !tables.is_empty() {

@@ -1,4 +1,4 @@
-//! What is particular to a local disk.
+//! What only a local disk needs: walking its folders, and finding the files that a crashed put left behind.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,15 +12,15 @@ use super::list::without_inner_tables;
 use crate::hudi::paths;
 
 /// Resolves `..` and links in as much of the path as exists.
-pub fn absolute(path: &Path) -> io::Result<PathBuf> {
+pub(super) fn absolute(path: &Path) -> io::Result<PathBuf> {
     let path = std::path::absolute(path)?;
     let existing = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(&path);
     let rest = path.strip_prefix(existing).map_err(io::Error::other)?;
     Ok(existing.canonicalize()?.components().chain(rest.components()).collect())
 }
 
-/// Whether waiting cannot help. A full disk is not among these.
-pub fn is_permanent(error: &(dyn std::error::Error + 'static)) -> bool {
+/// Whether an error of the disk is one that waiting cannot mend. A full disk is not, since space may be freed.
+pub(super) fn is_permanent(error: &(dyn std::error::Error + 'static)) -> bool {
     use io::ErrorKind::{InvalidFilename, IsADirectory, NotADirectory, PermissionDenied, ReadOnlyFilesystem};
     let mut causes = std::iter::successors(Some(error), |error| error.source());
     let kind = causes.find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind);
@@ -47,7 +47,7 @@ impl StagingFile {
 }
 
 /// The path that a staging file was to get. `None` for any other file.
-pub fn staging_target(path: &str) -> Option<&str> {
+pub(super) fn staging_target(path: &str) -> Option<&str> {
     let (target, number) = path.rsplit_once('#')?;
     number.parse::<u32>().is_ok().then_some(target)
 }
@@ -67,7 +67,8 @@ impl Storage {
         Ok(found)
     }
 
-    /// `object_store` fails a whole listing for one name that it cannot hold, or for a link to `.`, so a disk is read here.
+    /// Runs `list` on a blocking thread. `object_store` is not used, because it fails a whole listing for one name that
+    /// it cannot hold, or for a link to `.`.
     pub(super) async fn list_on_disk(
         &self,
         folder: &str,
@@ -86,18 +87,18 @@ impl Storage {
 }
 
 /// The folder at which a walk failed.
-pub struct Unreadable {
+pub(super) struct Unreadable {
     folder: String,
     error: io::Error,
 }
 
 /// The folder of the table that this path is, or lies in.
-pub fn table_holding(path: &Path) -> Option<&Path> {
+pub(super) fn table_holding(path: &Path) -> Option<&Path> {
     path.ancestors().find(|folder| folder.join(".hoodie").is_dir())
 }
 
 /// The names of the folders in a folder.
-pub fn folders_in(root: &Path, folder: &str) -> Result<Vec<String>, Unreadable> {
+pub(super) fn folders_in(root: &Path, folder: &str) -> Result<Vec<String>, Unreadable> {
     let entries = entries_of(root, folder)?.into_iter();
     Ok(entries.filter(|(_, entry)| entry.path().is_dir()).map(|(name, _)| name).collect())
 }
@@ -106,7 +107,7 @@ pub fn folders_in(root: &Path, folder: &str) -> Result<Vec<String>, Unreadable> 
 ///
 /// A link to a folder is followed, since a part of a table may lie on another disk. But a link that leads back into
 /// the walk, or into any table, is passed over: its files would be listed, and deleted, under a second name.
-pub fn files_in(root: &Path, folder: &str) -> Result<Vec<String>, Unreadable> {
+pub(super) fn files_in(root: &Path, folder: &str) -> Result<Vec<String>, Unreadable> {
     let mut files = Vec::new();
     let mut walked = vec![root.to_path_buf()];
     let mut folders = vec![folder.to_string()];

@@ -1,6 +1,8 @@
-//! Keeping rival processes apart where a create-only put cannot: changing a small file in one step, and doing a job alone.
+//! Keeping rival processes apart where a create-only put cannot: changing a small file in one step, and doing a job
+//! alone.
 //!
-//! A disk has file locks, which end with their process. An object store has conditional puts, on which a lease is built.
+//! A disk has file locks, which end with their process. An object store has conditional puts, on which a lease is
+//! built.
 
 use std::fs::{File, TryLockError};
 use std::time::Duration;
@@ -32,18 +34,18 @@ const FREE: &[u8] = b"free";
 impl Storage {
     /// Replaces a small file with what `change` makes of its content, unless that is `None`.
     ///
-    /// No other update comes in between. `change` may be asked again, also about its own result.
+    /// No other update comes in between. `change` may be called again, even with its own earlier result.
     pub async fn update(&self, path: &str, change: impl Fn(Option<&[u8]>) -> Result<Option<Bytes>>) -> Result<()> {
         use object_store::Error as E;
         if self.is_local() {
             return self.update_on_disk(path, change).await;
         }
-        let deduplicated = self.resolve(path)?;
+        let object = self.object_path(path)?;
         for _ in 0..UPDATE_TRIES {
             let found = self.get_with_version(path).await?;
             let Some(bytes) = change(found.as_ref().map(|(content, _)| &content[..]))? else { return Ok(()) };
             let mode = found.map_or(PutMode::Create, |(_, version)| PutMode::Update(version));
-            match self.for_call(Call::Put).put_opts(&deduplicated, bytes.clone().into(), mode.into()).await {
+            match self.for_call(Call::Put).put_opts(&object, bytes.clone().into(), mode.into()).await {
                 Ok(_) => return Ok(()),
                 Err(E::Precondition { .. } | E::AlreadyExists { .. }) => {}
                 // Conditional puts are switched off, so the table's ledger is in PostgreSQL.
@@ -55,9 +57,9 @@ impl Storage {
     }
 
     async fn get_with_version(&self, path: &str) -> Result<Option<(Bytes, UpdateVersion)>> {
-        let deduplicated = self.resolve(path)?;
+        let object = self.object_path(path)?;
         let read = async {
-            let file = self.for_call(Call::Get).get(&deduplicated).await?;
+            let file = self.for_call(Call::Get).get(&object).await?;
             let version = UpdateVersion { e_tag: file.meta.e_tag.clone(), version: file.meta.version.clone() };
             Ok((file.bytes().await?, version))
         };
@@ -80,8 +82,8 @@ impl Storage {
         put.await.map_err(Error::internal)?
     }
 
-    /// The lock ends when the file is dropped.
-    async fn lock_file(&self, path: &str, patience: Duration) -> Result<File> {
+    /// Takes a file lock, which lasts until the returned file is dropped.
+    async fn lock_file(&self, path: &str, timeout: Duration) -> Result<File> {
         let folder = self.local_folder.as_ref().ok_or_else(|| Error::internal("only a disk has file locks"))?;
         let location = folder.join(path);
         let open = async {
@@ -89,11 +91,11 @@ impl Storage {
             tokio::fs::File::options().create(true).append(true).open(&location).await
         };
         let file = open.await.map_err(|error| self.disk_failure("lock", path, error))?.into_std().await;
-        let began = Instant::now();
+        let started_at = Instant::now();
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(file),
-                Err(TryLockError::WouldBlock) if began.elapsed() < patience => sleep(FILE_LOCK_POLL_INTERVAL).await,
+                Err(TryLockError::WouldBlock) if started_at.elapsed() < timeout => sleep(FILE_LOCK_POLL_INTERVAL).await,
                 Err(TryLockError::WouldBlock) => return Err(self.held_by_another(path)),
                 Err(TryLockError::Error(error)) => return Err(self.disk_failure("lock", path, error)),
             }
@@ -107,28 +109,29 @@ impl Storage {
         ))
     }
 
-    /// Does some work while it holds the lock of this name, or fails if another process holds it. `token` is new each time.
+    /// Does some work while holding the lock at this path, or fails if another process holds it. `token` must be unique
+    /// to each call.
     pub async fn exclusively<T>(&self, path: &str, token: String, work: impl Future<Output = Result<T>>) -> Result<T> {
         if self.is_local() {
             let _lock = self.lock_file(path, JOB_TIMEOUT).await?;
             return work.await;
         }
         let lease = Lease { storage: self.clone(), path: path.into(), token };
-        let mut held = ReleaseOnDrop(Some(lease.clone()));
-        let taken_at = lease.take().await?;
+        let mut guard = ReleaseOnDrop(Some(lease.clone()));
+        let taken_at = lease.acquire().await?;
         let result = tokio::select! {
-            // After a stall the lease is looked at first, so the work sends nothing more.
+            // After a stall the lease is polled first, so that work which has lost it sends nothing more.
             biased;
-            lost = lease.keep(taken_at) => Err(lost),
+            lost = lease.renew_until_lost(taken_at) => Err(lost),
             result = work => result,
         };
-        held.0 = None;
+        guard.0 = None;
         lease.release().await;
         result
     }
 }
 
-/// A file that holds its holder's token, and a count of renewals.
+/// A lock in an object store: a file that holds its holder's token and a count of renewals.
 #[derive(Clone)]
 struct Lease {
     storage: Storage,
@@ -141,12 +144,15 @@ impl Lease {
         content.is_some_and(|content| content.starts_with(self.token.as_bytes()))
     }
 
-    /// Returns a time from before the lease was ours.
-    async fn take(&self) -> Result<Instant> {
+    /// Takes the lease if it is free, or stays unrenewed for [`TAKE_OVER_AFTER`]. Returns a time from just before it
+    /// was taken, from which the first renewal's deadline counts.
+    async fn acquire(&self) -> Result<Instant> {
         let first_seen = self.storage.get(&self.path).await?;
-        let began = Instant::now();
+        let started_at = Instant::now();
         let mut seen = first_seen.clone();
-        while seen == first_seen && seen.as_ref().is_some_and(|held| held != FREE) && began.elapsed() < TAKE_OVER_AFTER
+        while seen == first_seen
+            && seen.as_ref().is_some_and(|held| held != FREE)
+            && started_at.elapsed() < TAKE_OVER_AFTER
         {
             sleep(LEASE_POLL_INTERVAL).await;
             seen = self.storage.get(&self.path).await?;
@@ -164,21 +170,23 @@ impl Lease {
         self.storage.update(&self.path, take).await.map(|()| taken_at)
     }
 
-    /// Returns only once the lease may be another's.
-    async fn keep(&self, mut renewed_at: Instant) -> Error {
+    /// Keeps renewing the lease, and returns only once another process may have taken it.
+    async fn renew_until_lost(&self, mut renewed_at: Instant) -> Error {
         for renewal in 1_u64.. {
             sleep(RENEWAL_INTERVAL).await;
             let deadline = renewed_at + GIVE_UP_AFTER;
-            let began = Instant::now();
-            if began >= deadline {
+            let started_at = Instant::now();
+            if started_at >= deadline {
                 break;
             }
-            let renew = |content: Option<&[u8]>| match self.is_ours(content) {
-                true => Ok(Some(format!("{} {renewal}", self.token).into())),
-                false => Err(self.storage.held_by_another(&self.path)),
+            let renew = |content: Option<&[u8]>| {
+                if !self.is_ours(content) {
+                    return Err(self.storage.held_by_another(&self.path));
+                }
+                Ok(Some(format!("{} {renewal}", self.token).into()))
             };
             match timeout_at(deadline, self.storage.update(&self.path, renew)).await {
-                Ok(Ok(())) => renewed_at = began,
+                Ok(Ok(())) => renewed_at = started_at,
                 Ok(Err(error)) if error.kind() == ErrorKind::Unavailable => tracing::debug!("{error}"),
                 Ok(Err(error)) => return error,
                 Err(_) => break,
@@ -187,7 +195,7 @@ impl Lease {
         Error::unavailable(format!("cannot renew {} in time; run this again", self.storage.locate(&self.path)))
     }
 
-    /// A lease that is not released runs out.
+    /// Frees the lease. A failure is only logged, since a lease that is not released expires.
     async fn release(self) {
         let release = |content: Option<&[u8]>| Ok(self.is_ours(content).then(|| Bytes::from_static(FREE)));
         if let Err(error) = self.storage.update(&self.path, release).await {
@@ -196,7 +204,7 @@ impl Lease {
     }
 }
 
-/// Spares the next job the wait, when a job is cancelled.
+/// Releases the lease when a job is cancelled, so that the next job need not wait for it to expire.
 struct ReleaseOnDrop(Option<Lease>);
 
 impl Drop for ReleaseOnDrop {

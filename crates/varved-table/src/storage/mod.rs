@@ -10,6 +10,7 @@ mod local;
 mod lock;
 mod open;
 mod options;
+mod upload;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -28,8 +29,9 @@ use varved_core::env::{Call, Metrics};
 use varved_core::error::with_causes;
 use varved_core::{Error, ErrorKind, Result};
 
-pub use file::{CHUNK_BYTES, FileLocator, FileReader, StoredFile, Upload};
+pub use file::{CHUNK_BYTES, FileLocator, FileReader, StoredFile};
 pub use list::{inner_tables, without_inner_tables};
+pub use upload::Upload;
 
 /// How many requests one task keeps in flight.
 pub const PARALLEL_REQUESTS: usize = 16;
@@ -40,12 +42,12 @@ const CREATE_TRIES: u32 = 5;
 pub struct Storage {
     store: Arc<dyn ObjectStore>,
     root: Path,
-    /// As the user wrote it, for messages.
+    /// The location as the user wrote it, for messages.
     location: Arc<str>,
-    /// Where it is, if it is on a local disk.
+    /// The folder's absolute path, if it is on a local disk.
     local_folder: Option<Arc<PathBuf>>,
     signer: Option<Arc<dyn Signer>>,
-    /// Those that it was opened with.
+    /// The `[storage]` options that it was opened with.
     options: Arc<BTreeMap<String, Secret>>,
     metrics: Arc<Metrics>,
 }
@@ -74,7 +76,7 @@ impl Storage {
         }
     }
 
-    /// The same folder, with all work on it and below it counted on this meter.
+    /// The same folder, with all work on it and below it counted in these metrics.
     pub fn with_metrics(self, metrics: Arc<Metrics>) -> Self {
         Self { metrics, ..self }
     }
@@ -83,7 +85,7 @@ impl Storage {
         &self.metrics
     }
 
-    /// The store, for one call.
+    /// Counts one call in the metrics, and returns the store to make it on.
     fn for_call(&self, call: Call) -> &Arc<dyn ObjectStore> {
         self.metrics.count(call);
         &self.store
@@ -95,7 +97,7 @@ impl Storage {
 
     pub fn child(&self, name: &str) -> Result<Self> {
         let local_folder = self.local_folder.as_ref().map(|folder| Arc::new(folder.join(name)));
-        Ok(Self { root: self.resolve(name)?, location: self.locate(name).into(), local_folder, ..self.clone() })
+        Ok(Self { root: self.object_path(name)?, location: self.locate(name).into(), local_folder, ..self.clone() })
     }
 
     pub fn name(&self) -> &str {
@@ -109,15 +111,15 @@ impl Storage {
         Ok(Self { root, location: self.locate("..").into(), local_folder, ..self.clone() })
     }
 
-    pub fn is_local(&self) -> bool {
+    pub(crate) fn is_local(&self) -> bool {
         self.local_folder.is_some()
     }
 
-    pub fn is_on_azure(&self) -> bool {
+    pub(crate) fn is_on_azure(&self) -> bool {
         ["az://", "abfs://", "abfss://"].iter().any(|scheme| self.location.starts_with(scheme))
     }
 
-    pub fn lies_within(&self, other: &Self) -> bool {
+    pub(crate) fn lies_within(&self, other: &Self) -> bool {
         match self.local_folder.as_ref().zip(other.local_folder.as_ref()) {
             Some((inner, outer)) => inner.starts_with(&**outer),
             None => self.locate("").starts_with(&other.locate("")),
@@ -139,15 +141,15 @@ impl Storage {
             Some(folder) => Url::from_file_path(&**folder).ok(),
             None => Url::parse(&self.location).ok(),
         };
-        let url = url.and_then(|mut url| {
-            url.path_segments_mut().ok()?.pop_if_empty().extend(path.split('/').filter(|name| !name.is_empty()));
-            Some(url)
-        });
-        url.ok_or_else(|| Error::input(format!("{} has no URL", self.location)))
+        let no_url = || Error::input(format!("{} has no URL", self.location));
+        let mut url = url.ok_or_else(no_url)?;
+        let names = path.split('/').filter(|name| !name.is_empty());
+        url.path_segments_mut().map_err(|()| no_url())?.pop_if_empty().extend(names);
+        Ok(url)
     }
 
     /// A path as Spark takes it, which is not percent-encoded.
-    pub fn hadoop_path(&self, path: &str) -> Result<String> {
+    pub(crate) fn hadoop_path(&self, path: &str) -> Result<String> {
         let root = match &self.local_folder {
             Some(folder) => format!("file://{}", folder.display()),
             None => {
@@ -162,14 +164,16 @@ impl Storage {
     /// An HTTP URL that reads the file for a while, without credentials. A local disk has none.
     pub async fn presign(&self, path: &str, lifetime: Duration) -> Result<Option<Url>> {
         let Some(signer) = &self.signer else { return Ok(None) };
-        let signed = signer.signed_url(reqwest::Method::GET, &self.resolve(path)?, lifetime).await;
+        let signed = signer.signed_url(reqwest::Method::GET, &self.object_path(path)?, lifetime).await;
         signed.map(Some).map_err(|error| self.failure("presign", path, &error))
     }
 
-    fn resolve(&self, path: &str) -> Result<Path> {
+    /// The store's own name for a path that is relative to this folder.
+    fn object_path(&self, path: &str) -> Result<Path> {
         Path::parse(format!("{}/{path}", self.root)).map_err(Error::input)
     }
 
+    /// Counts a failed call, and turns it into an error whose kind says whether another try may help.
     fn failure(&self, verb: &str, path: &str, error: &object_store::Error) -> Error {
         use object_store::Error as E;
         self.metrics.store_errors.inc();
@@ -186,15 +190,16 @@ impl Storage {
 
     /// A whole file, if it exists.
     pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
-        let deduplicated = self.resolve(path)?;
-        let read = async { self.for_call(Call::Get).get(&deduplicated).await?.bytes().await };
+        let object = self.object_path(path)?;
+        let read = async { self.for_call(Call::Get).get(&object).await?.bytes().await };
         self.unless_missing(path, read.await)
     }
 
     /// A part of a file, if the file exists. It is short if the file is.
-    pub async fn get_range(&self, path: &str, range: Range<u64>) -> Result<Option<Bytes>> {
+    pub(crate) async fn get_range(&self, path: &str, range: Range<u64>) -> Result<Option<Bytes>> {
         let start = range.start;
-        match self.unless_missing(path, self.for_call(Call::Get).get_range(&self.resolve(path)?, range).await) {
+        let read = self.for_call(Call::Get).get_range(&self.object_path(path)?, range).await;
+        match self.unless_missing(path, read) {
             // Stores refuse a range that starts past the end, each with an error of its own.
             Err(_) if self.size(path).await.is_ok_and(|size| size.is_some_and(|size| size <= start)) => {
                 Ok(Some(Bytes::new()))
@@ -204,7 +209,7 @@ impl Storage {
     }
 
     pub async fn size(&self, path: &str) -> Result<Option<u64>> {
-        self.unless_missing(path, self.for_call(Call::Head).head(&self.resolve(path)?).await.map(|meta| meta.size))
+        self.unless_missing(path, self.for_call(Call::Head).head(&self.object_path(path)?).await.map(|meta| meta.size))
     }
 
     fn unless_missing<T>(&self, path: &str, result: object_store::Result<T>) -> Result<Option<T>> {
@@ -217,24 +222,21 @@ impl Storage {
 
     /// Stores a file whole and durably, in place of any other.
     pub async fn put(&self, path: &str, bytes: impl Into<PutPayload>) -> Result<()> {
-        let put = self.for_call(Call::Put).put(&self.resolve(path)?, bytes.into()).await;
+        let put = self.for_call(Call::Put).put(&self.object_path(path)?, bytes.into()).await;
         put.map(drop).map_err(|error| self.failure("write", path, &error))
     }
 
-    /// Stores a file unless one of that name exists. No other writer may have the same bytes.
+    /// Stores a file unless one of that name exists. The bytes must differ from those of any other writer.
     ///
     /// Only a success can be taken at its word. `AlreadyExists` may be our own put, which the client sent twice, or
     /// S3's 409, which stores nothing; after a timeout the put may land at any time. So every failure is settled by
     /// reading the file back. An error from here means that the outcome is still unknown.
     pub async fn create(&self, path: &str, bytes: Bytes) -> Result<Created> {
-        let deduplicated = self.resolve(path)?;
+        let object = self.object_path(path)?;
         let mut tries = 0;
         loop {
-            let Err(error) =
-                self.for_call(Call::Put).put_opts(&deduplicated, bytes.clone().into(), PutMode::Create.into()).await
-            else {
-                return Ok(Created::Won);
-            };
+            let put = self.for_call(Call::Put).put_opts(&object, bytes.clone().into(), PutMode::Create.into()).await;
+            let Err(error) = put else { return Ok(Created::Won) };
             if let Ok(Some(found)) = self.get(path).await {
                 return Ok(if found == bytes { Created::Won } else { Created::Lost });
             }
@@ -249,9 +251,9 @@ impl Storage {
 
     /// Refuses a store on which two writers could both create one file.
     pub async fn require_create_only(&self, probe: &str) -> Result<()> {
-        let deduplicated = self.resolve(probe)?;
+        let object = self.object_path(probe)?;
         for _ in 0..2 {
-            match self.for_call(Call::Put).put_opts(&deduplicated, "probe\n".into(), PutMode::Create.into()).await {
+            match self.for_call(Call::Put).put_opts(&object, "probe\n".into(), PutMode::Create.into()).await {
                 Ok(_) => {}
                 Err(object_store::Error::AlreadyExists { .. }) => return Ok(()),
                 Err(error) => return Err(self.failure("write", probe, &error)),
@@ -265,19 +267,19 @@ impl Storage {
 
     /// Deletes a file, if it exists.
     pub async fn delete(&self, path: &str) -> Result<()> {
-        match self.for_call(Call::Delete).delete(&self.resolve(path)?).await {
+        match self.for_call(Call::Delete).delete(&self.object_path(path)?).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
             Err(error) => Err(self.failure("delete", path, &error)),
         }
     }
 
-    pub async fn delete_all(&self, paths: Vec<String>) -> Result<()> {
+    pub(crate) async fn delete_all(&self, paths: Vec<String>) -> Result<()> {
         let delete = |path: String| async move { self.delete(&path).await };
         stream::iter(paths).map(delete).buffered(PARALLEL_REQUESTS).try_collect().await
     }
 
     /// Deletes all that lies below a folder, and on a disk the folder too.
-    pub async fn delete_folder(&self, folder: &str) -> Result<()> {
+    pub(crate) async fn delete_folder(&self, folder: &str) -> Result<()> {
         self.delete_all(self.list(folder).await?).await?;
         if let Some(root) = &self.local_folder {
             // It may be gone, or being written to. Either way it holds nothing that is needed.
@@ -291,12 +293,12 @@ impl Storage {
         if self.is_local() {
             return FileReader::new(self.clone(), file.clone(), 0).copy_to(self, to).await.map(drop);
         }
-        let copied = self.for_call(Call::Copy).copy(&self.resolve(&file.path)?, &self.resolve(&to)?).await;
+        let copied = self.for_call(Call::Copy).copy(&self.object_path(&file.path)?, &self.object_path(&to)?).await;
         copied.map_err(|error| self.failure("copy", &file.path, &error))
     }
 
     /// Stores a small file, and returns what the ledger keeps of it.
-    pub async fn put_checked(&self, path: String, bytes: impl Into<Bytes>) -> Result<StoredFile> {
+    pub(crate) async fn put_checked(&self, path: String, bytes: impl Into<Bytes>) -> Result<StoredFile> {
         let mut upload = Upload::new(self.clone(), path);
         upload.write(bytes).await?;
         upload.finish().await

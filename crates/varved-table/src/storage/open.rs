@@ -32,28 +32,25 @@ impl Storage {
                 return Self::on_disk(location, &url.to_file_path().map_err(|()| bad(&"it names a host"))?, options);
             }
             "s3" | "s3a" => {
-                let builder = AmazonS3Builder::new().with_url(location).with_retry(retries());
-                for_s3(options)?
-                    .into_iter()
-                    .fold(builder, |builder, (key, value)| builder.with_config(key, value))
-                    .build()
-                    .map(shared)
+                let mut builder = AmazonS3Builder::new().with_url(location).with_retry(retries());
+                for (key, value) in for_s3(options)? {
+                    builder = builder.with_config(key, value);
+                }
+                builder.build().map(store_and_signer)
             }
             "gs" => {
-                let builder = GoogleCloudStorageBuilder::new().with_url(location).with_retry(retries());
-                for_google(options)?
-                    .into_iter()
-                    .fold(builder, |builder, (key, value)| builder.with_config(key, value))
-                    .build()
-                    .map(shared)
+                let mut builder = GoogleCloudStorageBuilder::new().with_url(location).with_retry(retries());
+                for (key, value) in for_google(options)? {
+                    builder = builder.with_config(key, value);
+                }
+                builder.build().map(store_and_signer)
             }
             "az" | "abfs" | "abfss" => {
-                let builder = MicrosoftAzureBuilder::new().with_url(location).with_retry(retries());
-                for_azure(options)?
-                    .into_iter()
-                    .fold(builder, |builder, (key, value)| builder.with_config(key, value))
-                    .build()
-                    .map(shared)
+                let mut builder = MicrosoftAzureBuilder::new().with_url(location).with_retry(retries());
+                for (key, value) in for_azure(options)? {
+                    builder = builder.with_config(key, value);
+                }
+                builder.build().map(store_and_signer)
             }
             _ => return Err(bad(&"give a folder, or an s3://, gs:// or az:// URL")),
         };
@@ -62,20 +59,21 @@ impl Storage {
         Ok(Self { root, signer: Some(signer), options: Arc::new(options.clone()), ..Self::new(store, location) })
     }
 
-    /// Opens another place. This one's options serve if both are in the same kind of store.
+    /// Opens another location. It shares this one's client if both are in one bucket, and this one's options if both
+    /// are in the same kind of store.
     pub fn elsewhere(&self, location: &str) -> Result<Self> {
-        let scheme = |location: &str| location.split_once("://").map(|(scheme, _)| scheme.to_string());
-        match (self.url(""), Url::parse(location)) {
-            (Ok(here), Ok(there))
-                if !self.is_local() && here.scheme() == there.scheme() && here.authority() == there.authority() =>
-            {
-                let root = Path::from_url_path(there.path()).map_err(Error::config)?;
-                Ok(Self { root, location: location.into(), ..self.clone() })
-            }
-            _ if scheme(&self.location) == scheme(location) => Self::open(location, &self.options),
-            _ => Self::open(location, &BTreeMap::new()),
+        if !self.is_local()
+            && let Ok(here) = self.url("")
+            && let Ok(there) = Url::parse(location)
+            && here.scheme() == there.scheme()
+            && here.authority() == there.authority()
+        {
+            let root = Path::from_url_path(there.path()).map_err(Error::config)?;
+            return Ok(Self { root, location: location.into(), ..self.clone() });
         }
-        .map(|there| there.with_metrics(self.metrics.clone()))
+        let scheme = |location: &str| location.split_once("://").map(|(scheme, _)| scheme.to_string());
+        let options = if scheme(&self.location) == scheme(location) { &*self.options } else { &BTreeMap::new() };
+        Ok(Self::open(location, options)?.with_metrics(self.metrics.clone()))
     }
 
     fn on_disk(location: &str, path: &std::path::Path, options: &BTreeMap<String, Secret>) -> Result<Self> {
@@ -92,12 +90,12 @@ impl Storage {
     }
 }
 
-fn shared(store: impl ObjectStore + Signer) -> (Arc<dyn ObjectStore>, Arc<dyn Signer>) {
+fn store_and_signer(store: impl ObjectStore + Signer) -> (Arc<dyn ObjectStore>, Arc<dyn Signer>) {
     let store = Arc::new(store);
     (store.clone(), store)
 }
 
-/// Short, so that an outage soon shows in the log, and so that a put cannot land long after it was given up.
+/// Retries are short, so that an outage soon shows in the log, and a put cannot land long after it was given up.
 fn retries() -> RetryConfig {
     RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(30), ..Default::default() }
 }

@@ -1,7 +1,8 @@
 //! A store's options, from the config and from the environment.
 //!
 //! The config wins. To replace the variable of the same name is not enough for that, since `object_store` ranks some
-//! options above others: `AWS_ENDPOINT_URL_S3` beats `endpoint`, and a key in the environment beats a role in the config.
+//! options above others: `AWS_ENDPOINT_URL_S3` beats `endpoint`, and a key in the environment beats a role in the
+//! config.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
@@ -50,7 +51,7 @@ const GOOGLE_LOGINS: &[&[Google]] = &[
     &[Google::SkipSignature],
 ];
 
-pub fn for_s3(config: &BTreeMap<String, Secret>) -> Result<Options<S3>> {
+pub(super) fn for_s3(config: &BTreeMap<String, Secret>) -> Result<Options<S3>> {
     let mut sources = Sources::<S3>::read(config, "AWS_")?;
     sources.prefer_given_login(S3_LOGINS);
     sources.overrule(S3::Endpoint, S3::S3Endpoint);
@@ -76,22 +77,28 @@ fn add_profile(options: &mut Options<S3>) -> Result<()> {
     let Some(profile) = Profile::read(named.as_deref())? else { return Ok(()) };
     let Some(login) = profile.login()? else {
         let has_other_login = S3_LOGINS.iter().any(|login| sets_any(options, login));
-        return if named.is_none() || has_other_login { Ok(()) } else { Err(profile.refusal("has no keys")) };
+        return if named.is_none() || has_other_login { Ok(()) } else { Err(profile.unusable("has no keys")) };
     };
     options.retain(|key, _| !S3_LOGINS.iter().any(|login| login.contains(key)));
     options.extend(login);
-    if !sets_any(options, &[S3::Region, S3::DefaultRegion]) {
-        options.extend(profile.get("region").map(|region| (S3::Region, region.into())));
+    if !sets_any(options, &[S3::Region, S3::DefaultRegion])
+        && let Some(region) = profile.get("region")
+    {
+        options.insert(S3::Region, region.into());
     }
-    if !sets_any(options, &[S3::Endpoint, S3::S3Endpoint]) {
-        options.extend(profile.endpoint()?.map(|url| (S3::Endpoint, url.into())));
+    if !sets_any(options, &[S3::Endpoint, S3::S3Endpoint])
+        && let Some(url) = profile.endpoint()?
+    {
+        options.insert(S3::Endpoint, url.into());
     }
     Ok(())
 }
 
-pub fn for_azure(config: &BTreeMap<String, Secret>) -> Result<Options<Azure>> {
+pub(super) fn for_azure(config: &BTreeMap<String, Secret>) -> Result<Options<Azure>> {
     let mut sources = Sources::<Azure>::read(config, "AZURE_")?;
-    sources.inherited.extend(std::env::var("IDENTITY_ENDPOINT").map(|url| (Azure::MsiEndpoint, url)));
+    if let Ok(url) = std::env::var("IDENTITY_ENDPOINT") {
+        sources.inherited.insert(Azure::MsiEndpoint, url);
+    }
     sources.prefer_given_login(AZURE_LOGINS);
     if AZURE_LOGINS.iter().any(|login| sets_any(&sources.given, login)) {
         sources.inherited.remove(&Azure::CredentialType);
@@ -103,7 +110,7 @@ pub fn for_azure(config: &BTreeMap<String, Secret>) -> Result<Options<Azure>> {
     Ok(options)
 }
 
-pub fn for_google(config: &BTreeMap<String, Secret>) -> Result<Options<Google>> {
+pub(super) fn for_google(config: &BTreeMap<String, Secret>) -> Result<Options<Google>> {
     let mut sources = Sources::<Google>::read(config, "GOOGLE_")?;
     if let Ok(path) = std::env::var("SERVICE_ACCOUNT") {
         sources.inherited.entry(Google::ServiceAccount).or_insert(path);
@@ -115,9 +122,9 @@ pub fn for_google(config: &BTreeMap<String, Secret>) -> Result<Options<Google>> 
 }
 
 struct Sources<K> {
-    /// By the config, or by the library's caller.
+    /// The options from the config, or from the library's caller.
     given: Options<K>,
-    /// From the environment.
+    /// The options from the environment.
     inherited: Options<K>,
 }
 
@@ -131,7 +138,8 @@ impl<K: FromStr + Eq + Hash + Copy> Sources<K> {
         let mut inherited = Options::new();
         // Sorted, so that of two names for one option the same always wins.
         for (name, value) in BTreeMap::from_iter(std::env::vars_os()) {
-            if let (Some(name), Some(value)) = (name.to_str(), value.to_str())
+            if let Some(name) = name.to_str()
+                && let Some(value) = value.to_str()
                 && name.starts_with(prefix)
                 && !value.is_empty()
                 && let Ok(key) = name.to_ascii_lowercase().parse()
@@ -162,13 +170,14 @@ impl<K: FromStr + Eq + Hash + Copy> Sources<K> {
     }
 }
 
-/// A switch that is off counts as not set.
+/// Whether any of these options is set. A switch that is off counts as not set.
 fn sets_any<K: Eq + Hash>(options: &Options<K>, keys: &[K]) -> bool {
     let is_off = |value: &str| ["0", "false", "off", "no", "n"].iter().any(|off| value.eq_ignore_ascii_case(off));
     keys.iter().filter_map(|key| options.get(key)).any(|value| !is_off(value))
 }
 
-/// Whoever writes `http://` means it, unless the config forbids it. The first of the `endpoints` that is set counts.
+/// Allows plain HTTP if the endpoint starts with `http://`, unless the config sets `allow_http` itself. The first of
+/// `endpoints` that is set counts.
 fn allow_given_http<K: Eq + Hash>(
     options: &mut Options<K>,
     endpoints: &[K],

@@ -14,7 +14,7 @@ use varved_core::varint::write_long;
 
 use super::Pieces;
 
-pub fn append(
+pub(super) fn append(
     group: &mut SerializedRowGroupWriter<'_, Pieces>,
     column: ColumnDescPtr,
     text: &str,
@@ -28,7 +28,9 @@ pub fn append(
         run.push(value);
         run
     };
-    let (is_not_null, index_bits) = (sized(&run_of(1)), vec![1]);
+    // Every row has the definition level 1, so none is null, and the dictionary index 0, in a width of one bit.
+    let definition_levels = sized(&run_of(1));
+    let index_width = vec![1];
     let dictionary = Page::DictionaryPage {
         buf: sized(text.as_bytes()).into(),
         num_values: 1,
@@ -36,7 +38,7 @@ pub fn append(
         is_sorted: false,
     };
     let data = Page::DataPage {
-        buf: [is_not_null, index_bits, run_of(0)].concat().into(),
+        buf: [definition_levels, index_width, run_of(0)].concat().into(),
         num_values: rows as u32,
         encoding: Encoding::RLE_DICTIONARY,
         def_level_encoding: Encoding::RLE,

@@ -5,11 +5,12 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use parquet::file::metadata::KeyValue;
 
-/// One false positive in a million.
+/// With [`BITS_PER_KEY`], this many hashes give one false positive in a million.
 const HASHES: i32 = 20;
 const BITS_PER_KEY: usize = 29;
 
-pub fn of_record_keys(batches: &[StringArray]) -> Vec<KeyValue> {
+/// The footer's entries for a file that has these record keys.
+pub(crate) fn of_record_keys(batches: &[StringArray]) -> Vec<KeyValue> {
     let keys = || batches.iter().flatten().flatten();
     let bits = (batches.iter().map(Array::len).sum::<usize>().max(1) * BITS_PER_KEY).min(i32::MAX as usize);
     // Java compares strings by their UTF-16 units.

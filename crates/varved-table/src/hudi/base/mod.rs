@@ -19,11 +19,11 @@ use varved_core::schema::meta;
 /// library. Every try at a plan must write the same bytes, so a plan of another version is not run, but made again.
 pub const ENCODER_VERSION: u32 = 0;
 /// The rows of a page, which is the least that a look-up of one row reads.
-pub const PAGE_ROWS: usize = 4096;
+pub(crate) const PAGE_ROWS: usize = 4096;
 /// A row group is held in memory while it is written or read.
-pub const ROW_GROUP_BYTES: usize = 8 << 20;
+pub(crate) const ROW_GROUP_BYTES: usize = 8 << 20;
 /// Fewer rows than this are not worth sharing out between cores.
-const SHARED_ROWS: usize = 1024;
+const MIN_PARALLEL_ROWS: usize = 1024;
 
 /// Bytes in buffers of one size. A row group comes all at once, and one growing buffer would copy it again and again.
 #[derive(Default)]
@@ -67,7 +67,7 @@ impl BaseWriter {
         Ok(Self { file, factory, partition: partition.into(), name: name.into(), columns: Vec::new(), rows: 0 })
     }
 
-    /// Returns the bytes that are ready.
+    /// Encodes rows, and returns the bytes of the file that are ready.
     pub fn write(&mut self, rows: &RecordBatch) -> Result<Pieces> {
         if self.columns.is_empty() {
             self.columns = self.factory.create_column_writers(self.file.flushed_row_groups().len())?;
@@ -81,8 +81,8 @@ impl BaseWriter {
         }
         let write =
             |(writer, leaf): (&mut ArrowColumnWriter, &Option<_>)| leaf.iter().try_for_each(|leaf| writer.write(leaf));
-        // So one large file group still uses every core.
-        if rayon::current_thread_index().is_some() && rows.num_rows() >= SHARED_ROWS {
+        // Columns are encoded in parallel, so that one large file group still uses every core.
+        if rayon::current_thread_index().is_some() && rows.num_rows() >= MIN_PARALLEL_ROWS {
             self.columns.par_iter_mut().zip(&leaves).try_for_each(write)?;
         } else {
             self.columns.iter_mut().zip(&leaves).try_for_each(write)?;
@@ -95,7 +95,8 @@ impl BaseWriter {
     }
 
     fn end_row_group(&mut self) -> Result<()> {
-        let (rows, schema) = (std::mem::take(&mut self.rows), self.file.schema_descr().clone());
+        let rows = std::mem::take(&mut self.rows);
+        let schema = self.file.schema_descr().clone();
         let mut group = self.file.next_row_group()?;
         for (at, column) in self.columns.drain(..).enumerate() {
             match at {
@@ -112,7 +113,9 @@ impl BaseWriter {
         if self.rows > 0 {
             self.end_row_group()?;
         }
-        entries.into_iter().for_each(|entry| self.file.append_key_value_metadata(entry));
+        for entry in entries {
+            self.file.append_key_value_metadata(entry);
+        }
         let footer = self.file.finish()?;
         Ok((std::mem::take(self.file.inner_mut()), footer))
     }

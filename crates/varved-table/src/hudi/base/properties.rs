@@ -13,7 +13,7 @@ use super::PAGE_ROWS;
 
 const PAGE_BYTES: usize = 512 << 10;
 
-pub fn for_rows_like(sample: &RecordBatch) -> WriterProperties {
+pub(super) fn for_rows_like(sample: &RecordBatch) -> WriterProperties {
     // Without this, Spark refuses dates before 1582 and old timestamps.
     let footer = vec![KeyValue::new("org.apache.spark.version".into(), "3.5.0".to_string())];
     let mut properties = WriterProperties::builder()

@@ -13,7 +13,7 @@ const PARQUET_BLOCK: i32 = 5;
 const COMPACTED_HEADER: i32 = 4;
 const PARTIAL_HEADER: i32 = 7;
 /// The scale of a decimal ordering value.
-pub const DECIMAL_SCALE: u8 = 15;
+pub(crate) const DECIMAL_SCALE: u8 = 15;
 
 pub enum Block {
     Rows(Vec<RecordBatch>),
@@ -22,7 +22,7 @@ pub enum Block {
 }
 
 pub enum OrderingValue {
-    /// In the column's own unit.
+    /// A whole number, in the column's own unit.
     Integer(i64),
     Micros(i64),
     Float(f64),
@@ -30,14 +30,15 @@ pub enum OrderingValue {
     Decimal(i128),
 }
 
-/// The blocks of the instants that count, in order.
-pub fn blocks(log: &Bytes, counts: impl Fn(Instant) -> bool) -> Result<Vec<Block>> {
-    let (mut rest, mut blocks) = (&log[..], Vec::new());
+/// Decodes a log's blocks in order, apart from those whose instant is not wanted.
+pub fn blocks(log: &Bytes, is_wanted: impl Fn(Instant) -> bool) -> Result<Vec<Block>> {
+    let mut rest = &log[..];
+    let mut blocks = Vec::new();
     while !rest.is_empty() {
         let block = rest.split_off(..log::block_length(rest)?).ok_or_else(log::torn)?;
         let frame = Frame::of(block)?;
         let instant = frame.header(INSTANT_HEADER).and_then(|text| Instant::in_name(str::from_utf8(text).ok()?));
-        if counts(instant.ok_or_else(log::torn)?) {
+        if is_wanted(instant.ok_or_else(log::torn)?) {
             blocks.push(decode(&frame, log)?);
         }
     }
@@ -73,7 +74,8 @@ pub(super) fn decoder(schema: &[u8]) -> Result<Decoder> {
 }
 
 fn rows(mut decoder: Decoder, mut content: &[u8]) -> Result<Vec<RecordBatch>> {
-    let (count, mut batches) = (take_length::<4>(&mut content)?, Vec::new());
+    let count = take_length::<4>(&mut content)?;
+    let mut batches = Vec::new();
     for row in 1..=count {
         let datum = take_sized::<4>(&mut content)?;
         if decoder.decode(datum).map_err(Error::damaged)? != datum.len() {
@@ -87,11 +89,13 @@ fn rows(mut decoder: Decoder, mut content: &[u8]) -> Result<Vec<RecordBatch>> {
 }
 
 fn deletes(mut datum: &[u8]) -> Option<Vec<(String, Option<OrderingValue>)>> {
-    let (input, mut deletes) = (&mut datum, Vec::new());
+    let input = &mut datum;
+    let mut deletes = Vec::new();
     while let count @ 1.. = read_long(input)? {
         for _ in 0..count {
             let mut text = || if read_long(input)? == 0 { Some(&[][..]) } else { read_bytes(input) };
-            let (key, _partition) = (text()?, text()?);
+            let key = text()?;
+            let _partition = text()?;
             deletes.push((String::from_utf8(key.to_vec()).ok()?, ordering_value(input)?));
         }
     }

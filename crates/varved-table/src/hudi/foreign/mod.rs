@@ -19,7 +19,7 @@ const BATCH_BYTES: i64 = 8 << 20;
 #[derive(Default)]
 pub struct Completed {
     pub extra: BTreeMap<String, String>,
-    /// The partition and id of each file group that it ends.
+    /// The partition and id of each file group that it replaces.
     pub replaced: Vec<(String, String)>,
     /// The files that it wrote.
     pub paths: Vec<String>,
@@ -41,7 +41,8 @@ impl Completed {
             Some(array.as_string_opt::<i32>()?.iter().map(|text| text.unwrap_or_default().into()).collect())
         };
         let lists = |map: &MapArray| map.values().as_list_opt::<i32>().cloned();
-        let (extra, stats) = (map("extraMetadata")?, lists(map("partitionToWriteStats")?)?);
+        let extra = map("extraMetadata")?;
+        let stats = lists(map("partitionToWriteStats")?)?;
         let mut replaced = Vec::new();
         if let Some(map) = map("partitionToReplaceFileIds") {
             for (partition, ids) in texts(map.keys())?.into_iter().zip(lists(map)?.iter()) {
@@ -69,8 +70,11 @@ pub struct FileName {
 
 impl FileName {
     pub fn parse(path: &str) -> Option<Self> {
+        if !paths::is_visible(path) {
+            return None;
+        }
         let (partition, name) = path.rsplit_once('/').unwrap_or(("", path));
-        let instant = paths::instant_of_data_file(path).filter(|_| paths::is_visible(path))?;
+        let instant = paths::instant_of_data_file(path)?;
         let (group, log_version) = match name.strip_prefix('.') {
             None => (name.strip_suffix(".parquet")?.rsplitn(3, '_').nth(2)?, None),
             Some(name) => {
@@ -87,7 +91,7 @@ pub fn columns_of(avro_schema: &str) -> Result<SchemaRef> {
     Ok(log::decoder(avro_schema.as_bytes())?.schema())
 }
 
-pub fn parquet_rows(file: Bytes) -> Result<ParquetRecordBatchReader> {
+pub(crate) fn parquet_rows(file: Bytes) -> Result<ParquetRecordBatchReader> {
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
     let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(file, options).map_err(Error::damaged)?;
     let footer = builder.metadata();
