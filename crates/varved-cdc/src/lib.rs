@@ -4,25 +4,10 @@
 //! `message` and `value` walk the message by them, and `run` collects the rows. A record that cannot be stored becomes a
 //! dead letter in its place, and the records around it go on.
 
-mod cloud_event;
-mod column;
-mod defaults;
 mod encoding;
-mod fitted;
-mod framing;
-mod key;
-mod logical;
-mod message;
-mod notice;
-mod placeholder;
-mod position;
+mod format;
 mod records;
-pub mod redact;
 mod registry;
-mod run;
-mod shape;
-mod transactions;
-mod value;
 
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
@@ -38,17 +23,19 @@ use varved_core::schema::{Column, Kind, Schema, sql};
 use varved_core::{DeadLetter, Error, Result};
 
 use crate::encoding::{DecodeError, Decoded, Node, connect};
-use framing::{Body, Declared, Framing, Side};
-use key::Keys;
-use notice::Notice;
-use placeholder::Placeholder;
+use format::debezium::batch::Run;
+pub use format::debezium::batch::{MAX_KEY_BYTES, keyed_hashes};
+use format::debezium::framing::{Body, Declared, Framing, Side};
+use format::debezium::key::Keys;
+use format::debezium::notice::Notice;
+use format::debezium::placeholder::Placeholder;
+pub use format::debezium::redact;
+use format::debezium::shape::Shape;
+pub use format::debezium::transactions::{Boundary, Stamp};
+use format::debezium::{fitted, framing, logical};
 pub use records::{FULL_CHUNK_BYTES, Headers, Record, Records, is_wanted_header};
 use registry::SchemaId;
 pub use registry::{Registry, http_client};
-use run::Run;
-pub use run::{MAX_KEY_BYTES, keyed_hashes};
-use shape::Shape;
-pub use transactions::{Boundary, Stamp};
 
 /// The largest key and value, together, that are decoded.
 pub const MAX_RECORD_BYTES: usize = 16 << 20;

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use varved_core::schema::MAX_NESTING;
 
 use super::{DecodeError, Decoded, Field, JsonInput, MAX_SCHEMA_DEPTH, Node, Wire};
-use crate::defaults::Definition;
-use crate::logical::Logical;
+use crate::format::debezium::defaults::Definition;
+use crate::format::debezium::logical::Logical;
 
 /// Every use of a named type is a copy, so a small schema could otherwise grow without bound.
 const MAX_NODES: usize = 100_000;

@@ -6,9 +6,9 @@ use varved_core::schema::Kind;
 use varved_core::schema::sql::{Declared, DeclaredType};
 
 use super::{DecodeError, Decoded, Field, JsonInput, Node, Wire};
-use crate::defaults::Definition;
-use crate::logical::Logical;
-use crate::position::POSITION_FIELDS;
+use crate::format::debezium::defaults::Definition;
+use crate::format::debezium::logical::Logical;
+use crate::format::debezium::position::POSITION_FIELDS;
 
 pub fn parse(schema: &str) -> Decoded<Node> {
     node(&JsonInput::schema(schema)?).map_err(|error| error.within("its schema is no Connect schema"))

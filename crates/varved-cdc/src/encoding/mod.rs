@@ -6,15 +6,17 @@
 
 mod avro;
 pub mod avro_schema;
+pub mod column;
 pub mod connect;
 mod json;
+pub mod value;
 
 use std::fmt;
 
 use varved_core::schema::MAX_NESTING;
 
-use crate::defaults::Definition;
-use crate::logical::Logical;
+use crate::format::debezium::defaults::Definition;
+use crate::format::debezium::logical::Logical;
 pub use avro::AvroInput;
 pub use json::JsonInput;
 

@@ -19,7 +19,7 @@ use varved_core::error::with_causes;
 use varved_core::{Error, Result};
 
 use crate::encoding::{DecodeError, Decoded, Node, avro_schema};
-use crate::framing::Side;
+use crate::format::debezium::framing::Side;
 use crate::records::{Record, Records};
 
 /// Far more than one chunk of records can name.

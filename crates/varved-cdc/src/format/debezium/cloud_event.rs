@@ -4,7 +4,7 @@
 //! and then the field's letters and digits, which some versions put in lower case: `source.ts_ms` is `iodebeziumtsms`.
 
 use crate::encoding::{DecodeError, Decoded, Field, Node};
-use crate::framing::{member, members, unwrap};
+use crate::format::debezium::framing::{member, members, unwrap};
 
 const PREFIX: &str = "iodebezium";
 

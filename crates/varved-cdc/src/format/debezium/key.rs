@@ -17,12 +17,12 @@ use varved_core::config::Format;
 use varved_core::schema::{Kind, stored_name};
 
 use crate::Decoder;
-use crate::column::ColumnBuilder;
+use crate::encoding::column::ColumnBuilder;
+use crate::encoding::value::read_value;
 use crate::encoding::{AvroInput, DecodeError, Decoded, Field, Input, JsonInput, Node, Wire};
-use crate::framing::{Body, Framing, Side, members};
+use crate::format::debezium::framing::{Body, Framing, Side, members};
+use crate::format::debezium::shape::image_of;
 use crate::records::Record;
-use crate::shape::image_of;
-use crate::value::read_value;
 
 /// Follows the keys of one chunk of records.
 pub struct Keys {

@@ -18,10 +18,10 @@ use varved_core::config::Settings;
 use varved_core::schema::decimal::{self, MAX_PRECISION};
 use varved_core::schema::{Kind, Schema, calendar};
 
-use crate::column::ColumnBuilder;
+use crate::encoding::column::ColumnBuilder;
 use crate::encoding::{Node, Wire};
-use crate::logical::Logical;
-use crate::shape::Shape;
+use crate::format::debezium::logical::Logical;
+use crate::format::debezium::shape::Shape;
 
 /// Zeros at the end count towards the scale up to this place, so that 1.50 stays as it is written. PostgreSQL pads a
 /// quotient to 16 places or more, which would leave little room for the digits before the point.

@@ -8,10 +8,10 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Bodies, Run};
 use crate::encoding::{DecodeError, Wire};
-use crate::framing::{self, Body};
-use crate::message::RowReader;
+use crate::format::debezium::envelope::RowReader;
+use crate::format::debezium::framing::{self, Body};
+use crate::format::debezium::shape::Targets;
 use crate::records::{OLD_KEY_HEADER, Record};
-use crate::shape::Targets;
 
 impl Run<'_> {
     /// The note of the record that has just been read, if it needs one. `unavailable` are its columns with placeholders.

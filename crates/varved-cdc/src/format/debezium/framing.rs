@@ -10,12 +10,12 @@ use varved_core::config::Format;
 use varved_core::schema::Kind;
 
 use crate::Decoder;
-use crate::cloud_event::{self, CloudEvent};
 use crate::encoding::{DecodeError, Decoded, Field, Input, JsonInput, Node, Wire, connect};
-use crate::notice::{could_be_notice, could_be_notice_json};
+use crate::format::debezium::cloud_event::{self, CloudEvent};
+use crate::format::debezium::notice::{could_be_notice, could_be_notice_json};
+use crate::format::debezium::shape::{DELETED_FIELD, OP_FIELD, is_envelope};
 use crate::records::Record;
 use crate::registry::SchemaId;
-use crate::shape::{DELETED_FIELD, OP_FIELD, is_envelope};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Side {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use varved_core::config::{Format, Settings, is_near_miss};
 use varved_core::schema::{Column, Kind, Schema, stored_name};
 
-use crate::column::ColumnBuilder;
-use crate::defaults::sent_in;
+use crate::encoding::column::ColumnBuilder;
+use crate::encoding::value::read_value;
 use crate::encoding::{DecodeError, Decoded, Field, Input, JsonInput, Node, Wire};
-use crate::logical::{Logical, add_column};
-use crate::position;
-use crate::value::read_value;
+use crate::format::debezium::defaults::sent_in;
+use crate::format::debezium::logical::{Logical, add_column};
+use crate::format::debezium::position;
 
 /// Marks a delete in a flattened record.
 pub const DELETED_FIELD: &str = "__deleted";

@@ -3,12 +3,12 @@
 use varved_core::config::Settings;
 use varved_core::schema::stored_name;
 
-use crate::column::{Cell, ColumnBuilder};
+use crate::encoding::column::{Cell, ColumnBuilder};
+use crate::encoding::value::{read_field, unknown_field};
 use crate::encoding::{AvroInput, DecodeError, Decoded, Input, JsonInput, Node, Scalar, Wire};
-use crate::framing::Body;
-use crate::position::Position;
-use crate::shape::{Envelope, KeyShape, Markers, Role, Shape, Targets, ValueShape};
-use crate::value::{read_field, unknown_field};
+use crate::format::debezium::framing::Body;
+use crate::format::debezium::position::Position;
+use crate::format::debezium::shape::{Envelope, KeyShape, Markers, Role, Shape, Targets, ValueShape};
 
 /// What a value asks for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

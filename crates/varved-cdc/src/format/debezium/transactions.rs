@@ -5,7 +5,7 @@ use varved_core::changes::ChangeBatch;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::encoding::{AvroInput, Decoded, Input, JsonInput, Node, Scalar, Wire};
-use crate::framing::{Body, Framing, Side};
+use crate::format::debezium::framing::{Body, Framing, Side};
 use crate::{Decoder, Record, Records};
 
 /// Of one record of a table.
@@ -72,7 +72,7 @@ fn walk<I: Input>(
             input.fields(node, |_| Ok(()), |input, at| field(input, &fields[at].name, &fields[at].node))
         }
         Wire::Untyped => input.entries(|input, name| field(input, name, node)),
-        _ => Err(super::DecodeError::new("it is no struct")),
+        _ => Err(crate::encoding::DecodeError::new("it is no struct")),
     }
 }
 

@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use md5::{Digest, Md5};
 use varved_core::schema::decimal;
 
-use crate::column::{Cell, ColumnBuilder, Values};
+use crate::encoding::column::{Cell, ColumnBuilder, Values};
 
 pub struct Placeholder {
     bytes: Vec<u8>,

@@ -5,7 +5,7 @@
 //! column is no struct, as `source` is, and a transaction's `status` has only two values.
 
 use crate::encoding::{Node, Wire};
-use crate::framing::{Body, member, members};
+use crate::format::debezium::framing::{Body, member, members};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Notice {

@@ -6,10 +6,10 @@ use serde_json::Value;
 use varved_core::schema::text::write_text;
 use varved_core::schema::{Column, Fill, Kind, Sent, SentColumn, stored_name};
 
-use crate::column::ColumnBuilder;
+use crate::encoding::column::ColumnBuilder;
+use crate::encoding::value::read_value;
 use crate::encoding::{Field, Input, JsonInput};
-use crate::shape::ValueShape;
-use crate::value::read_value;
+use crate::format::debezium::shape::ValueShape;
 
 /// For a default that a function makes, such as `now()`, Debezium sends one of these or a zero time. The epoch is read
 /// in the connector's zone, so it may fall on the day before.

@@ -13,13 +13,13 @@ use varved_core::schema::text::write_text;
 use varved_core::schema::{Kind, arrow_schema};
 
 use crate::Decoder;
-use crate::column::{Cell, ColumnBuilder};
+use crate::encoding::column::{Cell, ColumnBuilder};
 use crate::encoding::{DecodeError, Decoded};
-use crate::framing::Body;
-use crate::message::{RowReader, Verb};
-use crate::position::Position;
+use crate::format::debezium::envelope::{RowReader, Verb};
+use crate::format::debezium::framing::Body;
+use crate::format::debezium::position::Position;
+use crate::format::debezium::shape::Shape;
 use crate::records::{NEW_KEY_HEADER, OLD_KEY_HEADER, Record};
-use crate::shape::Shape;
 
 /// The ledger holds keys, as the bounds of ranges.
 pub const MAX_KEY_BYTES: usize = 4096;

@@ -12,9 +12,9 @@ use varved_core::DeadLetter;
 use varved_core::config::{Settings, is_near_miss};
 use varved_core::schema::stored_name;
 
-use crate::framing::{members, unwrap};
+use crate::format::debezium::framing::{members, unwrap};
+use crate::format::debezium::shape::is_envelope;
 use crate::records::{NEW_KEY_HEADER, OLD_KEY_HEADER};
-use crate::shape::is_envelope;
 
 /// The letter without the values of private columns. Doing it again changes nothing, unless more have become private.
 pub fn redact(settings: &Settings, letter: DeadLetter) -> DeadLetter {

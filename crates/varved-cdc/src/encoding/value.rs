@@ -9,9 +9,9 @@ use varved_core::config::Decimals;
 use varved_core::schema::calendar::{self, DAY_US, INFINITE_DAYS, INFINITE_US};
 use varved_core::schema::{Kind, decimal};
 
-use crate::column::{Cell, ColumnBuilder, Values};
+use crate::encoding::column::{Cell, ColumnBuilder, Values};
 use crate::encoding::{DecodeError, Decoded, Field, Input, JsonInput, Node, Scalar, Wire};
-use crate::logical::{Logical, MAX_SCALE};
+use crate::format::debezium::logical::{Logical, MAX_SCALE};
 
 /// What Debezium sends for PostgreSQL's infinite dates, and the least that it sends for an infinite timestamp.
 const INFINITE_DATES: [i64; 2] = [2_146_033_979, -2_147_472_691];

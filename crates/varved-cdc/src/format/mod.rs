@@ -1,0 +1,3 @@
+//! The formats of change messages.
+
+pub mod debezium;
