@@ -5,8 +5,9 @@ use std::sync::Mutex;
 
 use varved_core::env::lock;
 
-pub const NEW_KEY_HEADER: &str = "__debezium.newkey";
-pub const OLD_KEY_HEADER: &str = "__debezium.oldkey";
+/// Debezium sends a change of key as a delete and a create. Each has a header that holds the other's key.
+pub(crate) const NEW_KEY_HEADER: &str = "__debezium.newkey";
+pub(crate) const OLD_KEY_HEADER: &str = "__debezium.oldkey";
 
 /// The most bytes of records that are decoded as one job.
 pub const FULL_CHUNK_BYTES: usize = 1 << 20;
@@ -14,7 +15,7 @@ pub const FULL_CHUNK_BYTES: usize = 1 << 20;
 /// The buffers of full chunks that have been decoded. Near its memory budget the process gives freed memory back to the
 /// kernel at once, and every page of a new buffer would then cost a fault.
 static SPARE_BUFFERS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
-const MOST_SPARE_BUFFERS: usize = 8;
+const MAX_SPARE_BUFFERS: usize = 8;
 
 /// Whether decoding reads a header. Sources drop the others.
 pub fn is_wanted_header(name: &[u8]) -> bool {
@@ -24,13 +25,21 @@ pub fn is_wanted_header(name: &[u8]) -> bool {
 
 pub type Headers = Vec<(String, Vec<u8>)>;
 
-/// Records of one topic, in the order of reading.
+/// One of the two halves of a record.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Side {
+    Key,
+    Value,
+}
+
+/// A chunk of records of one topic, in the order of reading.
 #[derive(Debug, Default)]
 pub struct Records {
     bytes: Vec<u8>,
     slots: Vec<Slot>,
 }
 
+/// A record whose key and value are ranges of the chunk's buffer.
 #[derive(Debug)]
 struct Slot {
     partition: i32,
@@ -46,23 +55,23 @@ struct Slot {
 pub struct Record<'a> {
     pub partition: i32,
     pub offset: i64,
-    /// Kafka's own time for it, which is usually when its producer sent it.
+    /// Kafka's timestamp for the record, which is usually when its producer sent it.
     pub timestamp_ms: Option<i64>,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub headers: &'a [(String, Vec<u8>)],
-    /// It stands for offsets that hold no record, such as a transaction's end.
+    /// Whether this only stands for offsets that hold no record, such as a transaction's end.
     pub is_marker: bool,
 }
 
 impl<'a> Record<'a> {
-    pub fn header(&self, name: &str) -> Option<&'a [u8]> {
+    pub(crate) fn header(&self, name: &str) -> Option<&'a [u8]> {
         self.headers.iter().rfind(|(found, _)| found == name).map(|(_, value)| &value[..])
     }
 }
 
 impl Records {
-    /// No records, with room for about as many as these.
+    /// An empty chunk, with room for about as many records as this one has.
     pub fn emptied(&self) -> Self {
         let is_full = self.bytes() >= FULL_CHUNK_BYTES;
         let length = if is_full { FULL_CHUNK_BYTES } else { self.bytes.len() };
@@ -72,12 +81,12 @@ impl Records {
     }
 
     pub fn push(&mut self, record: Record<'_>) {
-        let mut keep = |bytes: &[u8]| {
+        let mut append = |bytes: &[u8]| {
             self.bytes.extend_from_slice(bytes);
             self.bytes.len() - bytes.len()..self.bytes.len()
         };
-        let key = record.key.map(&mut keep);
-        let value = record.value.map(&mut keep);
+        let key = record.key.map(&mut append);
+        let value = record.value.map(&mut append);
         let Record { partition, offset, timestamp_ms, headers, is_marker, .. } = record;
         self.slots.push(Slot { partition, offset, timestamp_ms, key, value, headers: headers.to_vec(), is_marker });
     }
@@ -94,6 +103,7 @@ impl Records {
         self.slots.is_empty()
     }
 
+    /// The memory that the records take, apart from their headers.
     pub fn bytes(&self) -> usize {
         self.bytes.len() + self.slots.len() * size_of::<Slot>()
     }
@@ -117,7 +127,7 @@ impl Drop for Records {
             return;
         }
         let mut spares = lock(&SPARE_BUFFERS);
-        if spares.len() < MOST_SPARE_BUFFERS {
+        if spares.len() < MAX_SPARE_BUFFERS {
             self.bytes.clear();
             spares.push(std::mem::take(&mut self.bytes));
         }

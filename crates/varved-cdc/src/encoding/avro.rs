@@ -1,14 +1,15 @@
-//! A cursor in one Avro datum.
+//! A reader of one Avro datum.
 
 use varved_core::varint::{read_bytes, read_long};
 
 use super::{DecodeError, Decoded, Input, Node, Scalar, Wire};
 
-pub struct AvroInput<'a> {
+pub(crate) struct AvroInput<'a> {
     whole: &'a [u8],
     rest: &'a [u8],
-    /// An item can take no bytes at all, so a short message could otherwise claim billions of them.
+    /// A budget of items. An item can take no bytes at all, so a short message could otherwise claim billions of them.
     items_left: usize,
+    /// The last symbol of an enum, which `scalar` lends out.
     symbol: String,
 }
 
@@ -19,7 +20,7 @@ fn malformed() -> DecodeError {
 
 impl<'a> AvroInput<'a> {
     pub fn new(datum: &'a [u8]) -> Self {
-        // A delete's row is passed twice.
+        // A delete's row is read twice, so each item may be counted twice.
         Self { whole: datum, rest: datum, items_left: 2 * datum.len(), symbol: String::new() }
     }
 
@@ -42,6 +43,7 @@ impl<'a> AvroInput<'a> {
         self.rest.split_off(..N).and_then(|bytes| bytes.try_into().ok()).ok_or_else(malformed)
     }
 
+    /// Reads an index, and returns the enum's symbol or the union's branch that it names.
     fn choose<'b, T>(&mut self, among: &'b [T]) -> Decoded<&'b T> {
         usize::try_from(self.long()?).ok().and_then(|at| among.get(at)).ok_or_else(malformed)
     }
@@ -86,7 +88,7 @@ impl Input for AvroInput<'_> {
                 return Ok(());
             }
             if count < 0 {
-                // The block's size in bytes.
+                // A negative count is followed by the block's size in bytes.
                 self.long()?;
             }
             let count = usize::try_from(count.unsigned_abs()).map_err(|_| malformed())?;

@@ -5,25 +5,24 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 use varved_core::schema::MAX_NESTING;
 
-use super::{DecodeError, Decoded, Field, JsonInput, MAX_SCHEMA_DEPTH, Node, Wire};
-use crate::format::debezium::defaults::Definition;
-use crate::format::debezium::logical::Logical;
+use super::{DecodeError, Decoded, Definition, Field, JsonInput, Logical, MAX_SCHEMA_DEPTH, Node, Wire};
+use crate::format::debezium::logical::logical_type;
 
 /// Every use of a named type is a copy, so a small schema could otherwise grow without bound.
 const MAX_NODES: usize = 100_000;
 
-pub fn parse(schema: &str) -> Decoded<Node> {
+pub(crate) fn parse(schema: &str) -> Decoded<Node> {
     parse_with(schema, &[]).node
 }
 
-pub struct Parsed {
+pub(crate) struct Parsed {
     pub node: Decoded<Node>,
-    /// Whether it failed for want of a named type, which another schema may define.
+    /// Whether parsing failed for want of a named type, which another schema may define.
     pub lacks_type: bool,
 }
 
 /// Parses a schema that may use the named types of others.
-pub fn parse_with(schema: &str, references: &[String]) -> Parsed {
+pub(crate) fn parse_with(schema: &str, references: &[String]) -> Parsed {
     let texts = references.iter().map(String::as_str).chain([schema]);
     let schemas = match texts.map(JsonInput::schema).collect::<Decoded<Vec<_>>>() {
         Ok(schemas) => schemas,
@@ -31,7 +30,7 @@ pub fn parse_with(schema: &str, references: &[String]) -> Parsed {
     };
     let mut parser = Parser::default();
     for reference in &schemas[..references.len()] {
-        parser.named.insert(name_of(reference, ""), (reference, String::new()));
+        parser.named.insert(name_of(reference, ""), NamedType { definition: reference, namespace: String::new() });
     }
     let node = parser.node(&schemas[references.len()], "", 0);
     Parsed { node: node.map_err(|error| error.within("its Avro schema cannot be used")), lacks_type: parser.lacks_type }
@@ -39,11 +38,18 @@ pub fn parse_with(schema: &str, references: &[String]) -> Parsed {
 
 #[derive(Default)]
 struct Parser<'a> {
-    /// By full name: a type's definition and namespace.
-    named: HashMap<String, (&'a Value, String)>,
+    /// The named types so far, by full name.
+    named: HashMap<String, NamedType<'a>>,
     nodes: usize,
     /// Set when a name is met that nothing defines.
     lacks_type: bool,
+}
+
+#[derive(Clone)]
+struct NamedType<'a> {
+    definition: &'a Value,
+    /// The namespace around the definition.
+    namespace: String,
 }
 
 fn full_name(name: &str, namespace: &str) -> String {
@@ -69,8 +75,8 @@ impl<'a> Parser<'a> {
         if let Value::Array(branches) = schema {
             return self.union(branches, namespace, depth);
         }
-        let of = if schema.is_object() { &schema["type"] } else { schema };
-        let Some(type_name) = of.as_str() else { return self.node(of, namespace, depth + 1) };
+        let of_type = if schema.is_object() { &schema["type"] } else { schema };
+        let Some(type_name) = of_type.as_str() else { return self.node(of_type, namespace, depth + 1) };
         let wire = match type_name {
             "null" => Wire::Null,
             "boolean" => Wire::Boolean,
@@ -85,7 +91,7 @@ impl<'a> Parser<'a> {
             "record" | "enum" | "fixed" => self.define(schema, type_name, namespace, depth)?,
             name => {
                 let found = self.named.get(&full_name(name, namespace)).or(self.named.get(name)).cloned();
-                let Some((definition, namespace)) = found else {
+                let Some(NamedType { definition, namespace }) = found else {
                     self.lacks_type = true;
                     return Err(DecodeError::new(format!("it uses the unknown type `{name}`")));
                 };
@@ -95,6 +101,7 @@ impl<'a> Parser<'a> {
         Ok(Node { logical: logical(schema, &wire)?, ..Node::plain(wire) })
     }
 
+    /// A union of null and one other type becomes that type, with a `null_branch`.
     fn union(&mut self, branches: &'a [Value], namespace: &str, depth: usize) -> Decoded<Node> {
         let mut nodes =
             branches.iter().map(|branch| self.node(branch, namespace, depth + 1)).collect::<Decoded<Vec<_>>>()?;
@@ -109,7 +116,7 @@ impl<'a> Parser<'a> {
     fn define(&mut self, schema: &'a Value, type_name: &str, outer: &str, depth: usize) -> Decoded<Wire> {
         let name = name_of(schema, outer);
         let namespace = name.rsplit_once('.').map_or("", |(namespace, _)| namespace).to_string();
-        self.named.insert(name, (schema, outer.into()));
+        self.named.insert(name, NamedType { definition: schema, namespace: outer.into() });
         let list = |name: &str| schema[name].as_array().into_iter().flatten();
         Ok(match type_name {
             "enum" => Wire::Enum(list("symbols").map(|symbol| symbol.as_str().unwrap_or_default().into()).collect()),
@@ -130,13 +137,13 @@ impl<'a> Parser<'a> {
 }
 
 fn logical(schema: &Value, wire: &Wire) -> Decoded<Logical> {
-    if let Some(name) = schema["connect.name"]
-        .as_str()
-        .filter(|name| !name.ends_with(".Decimal") || schema.get("connect.parameters").is_some())
+    // A decimal without Connect's parameters has its scale in Avro's own.
+    if let Some(name) = schema["connect.name"].as_str()
+        && (!name.ends_with(".Decimal") || schema.get("connect.parameters").is_some())
     {
-        return Logical::named(name, &schema["connect.parameters"], wire);
+        return logical_type(name, &schema["connect.parameters"], wire);
     }
     let parameters =
         json!({"scale": schema.get("scale").unwrap_or(&json!(0)), "connect.decimal.precision": schema["precision"]});
-    Logical::named(&format!("avro.{}", schema["logicalType"].as_str().unwrap_or_default()), &parameters, wire)
+    logical_type(&format!("avro.{}", schema["logicalType"].as_str().unwrap_or_default()), &parameters, wire)
 }

@@ -13,21 +13,27 @@ use arrow::datatypes::{
 use varved_core::schema::Kind;
 use varved_core::{Error, Result};
 
-use crate::encoding::{DecodeError, Decoded};
+use super::{DecodeError, Decoded};
 
-pub struct ColumnBuilder {
+pub(crate) struct ColumnBuilder {
     valid: Vec<bool>,
     pub values: Values,
-    /// Whether it holds text, which `values` does not tell from bytes.
+    /// Whether the column holds text, which `values` does not tell from bytes.
     pub is_text: bool,
     /// The scale of its decimals.
     pub scale: u8,
-    /// The timestamps that are finer than a microsecond: each one's row, and its nanoseconds past the value in `values`.
-    pub finer: Vec<(usize, u16)>,
+    /// The timestamps that are finer than the microseconds in `values`, in the order of their rows.
+    pub sub_micros: Vec<SubMicro>,
 }
 
-/// A list of ends starts with 0.
-pub enum Values {
+/// The nanoseconds by which one row's timestamp lies past a whole microsecond.
+pub(crate) struct SubMicro {
+    pub row: usize,
+    pub nanos: u16,
+}
+
+/// A column's values in Arrow's layout. `ends` starts with 0, so row `n` spans `ends[n]..ends[n + 1]`.
+pub(crate) enum Values {
     Boolean(Vec<bool>),
     Int(Vec<i32>),
     Long(Vec<i64>),
@@ -48,7 +54,7 @@ pub enum Values {
 
 /// A plain value, in the form that its column stores.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Cell<'a> {
+pub(crate) enum Cell<'a> {
     Boolean(bool),
     Int(i64),
     Float(f64),
@@ -57,7 +63,7 @@ pub enum Cell<'a> {
 }
 
 impl Cell<'_> {
-    /// Whether it is what PostgreSQL's connector makes up for a column of a deleted row.
+    /// Whether the value is what PostgreSQL's connector makes up for a column of a deleted row.
     pub fn is_zero(self) -> bool {
         matches!(self, Self::Int(0) | Self::Decimal(0) | Self::Float(0.0) | Self::Bytes([]) | Self::Boolean(false))
     }
@@ -81,16 +87,16 @@ impl ColumnBuilder {
             Kind::List(item) => Values::List { ends: ends(), items: Box::new(Self::new(item, 0)) },
             Kind::Map(value) => {
                 let entry = Values::Struct(vec![Self::new(&Kind::String, 0), Self::new(value, 0)]);
-                Values::List { ends: ends(), items: Box::new(Self::of(entry, 0)) }
+                Values::List { ends: ends(), items: Box::new(Self::with_values(entry, 0)) }
             }
             Kind::Struct(fields) => Values::Struct(fields.iter().map(|field| Self::new(&field.kind, rows)).collect()),
         };
         let scale = if let Kind::Decimal(_, scale) = kind { *scale } else { 0 };
-        Self { is_text: *kind == Kind::String, scale, ..Self::of(values, rows) }
+        Self { is_text: *kind == Kind::String, scale, ..Self::with_values(values, rows) }
     }
 
-    fn of(values: Values, rows: usize) -> Self {
-        Self { valid: Vec::with_capacity(rows), values, is_text: false, scale: 0, finer: Vec::new() }
+    fn with_values(values: Values, rows: usize) -> Self {
+        Self { valid: Vec::with_capacity(rows), values, is_text: false, scale: 0, sub_micros: Vec::new() }
     }
 
     #[inline]
@@ -149,6 +155,7 @@ impl ColumnBuilder {
         self.close(false);
     }
 
+    /// Adds nulls until the column has this many rows.
     #[inline]
     pub fn pad(&mut self, rows: usize) {
         while self.len() < rows {
@@ -158,7 +165,7 @@ impl ColumnBuilder {
 
     pub fn truncate(&mut self, rows: usize) {
         self.valid.truncate(rows);
-        while self.finer.pop_if(|(row, _)| *row >= rows).is_some() {}
+        while self.sub_micros.pop_if(|last| last.row >= rows).is_some() {}
         let last_end = |ends: &mut Vec<i32>| {
             ends.truncate(rows + 1);
             ends.last().map_or(0, |&end| end as usize)
@@ -194,26 +201,26 @@ impl ColumnBuilder {
         })
     }
 
-    /// `of` is the Arrow type of the kind that the builder was made for.
-    pub fn finish(self, of: &DataType) -> Result<ArrayRef> {
+    /// `data_type` is the Arrow type of the kind that the builder was made for.
+    pub fn finish(self, data_type: &DataType) -> Result<ArrayRef> {
         fn primitive<T: ArrowPrimitiveType>(
             values: Vec<T::Native>,
             nulls: Option<NullBuffer>,
-            of: &DataType,
+            data_type: &DataType,
         ) -> Result<ArrayRef> {
-            Ok(Arc::new(PrimitiveArray::<T>::try_new(trimmed(values).into(), nulls)?.with_data_type(of.clone())))
+            Ok(Arc::new(PrimitiveArray::<T>::try_new(trimmed(values).into(), nulls)?.with_data_type(data_type.clone())))
         }
         let nulls = self.valid.contains(&false).then(|| NullBuffer::from(self.valid));
         let offsets = |ends: Vec<i32>| OffsetBuffer::new(trimmed(ends).into());
-        Ok(match (self.values, of) {
+        Ok(match (self.values, data_type) {
             (Values::Boolean(values), _) => Arc::new(BooleanArray::new(values.into(), nulls)),
-            (Values::Int(values), DataType::Date32) => primitive::<Date32Type>(values, nulls, of)?,
-            (Values::Int(values), _) => primitive::<Int32Type>(values, nulls, of)?,
-            (Values::Long(values), DataType::Int64) => primitive::<Int64Type>(values, nulls, of)?,
-            (Values::Long(values), _) => primitive::<TimestampMicrosecondType>(values, nulls, of)?,
-            (Values::Float(values), _) => primitive::<Float32Type>(values, nulls, of)?,
-            (Values::Double(values), _) => primitive::<Float64Type>(values, nulls, of)?,
-            (Values::Decimal(values), _) => primitive::<Decimal128Type>(values, nulls, of)?,
+            (Values::Int(values), DataType::Date32) => primitive::<Date32Type>(values, nulls, data_type)?,
+            (Values::Int(values), _) => primitive::<Int32Type>(values, nulls, data_type)?,
+            (Values::Long(values), DataType::Int64) => primitive::<Int64Type>(values, nulls, data_type)?,
+            (Values::Long(values), _) => primitive::<TimestampMicrosecondType>(values, nulls, data_type)?,
+            (Values::Float(values), _) => primitive::<Float32Type>(values, nulls, data_type)?,
+            (Values::Double(values), _) => primitive::<Float64Type>(values, nulls, data_type)?,
+            (Values::Decimal(values), _) => primitive::<Decimal128Type>(values, nulls, data_type)?,
             (Values::Bytes { ends, data }, DataType::Utf8) => {
                 Arc::new(StringArray::try_new(offsets(ends), trimmed(data).into(), nulls)?)
             }
@@ -232,12 +239,12 @@ impl ColumnBuilder {
                     builders.into_iter().zip(fields).map(|(builder, field)| builder.finish(field.data_type()));
                 Arc::new(StructArray::try_new(fields.clone(), columns.collect::<Result<_>>()?, nulls)?)
             }
-            _ => return Err(Error::internal(format!("a column was built for another type than {of}"))),
+            _ => return Err(Error::internal(format!("a column was built for another type than {data_type}"))),
         })
     }
 }
 
-/// The memory budget counts lengths, so little spare capacity may stay.
+/// Drops spare capacity beyond an eighth, because the memory budget counts only lengths.
 fn trimmed<T: Clone>(values: Vec<T>) -> Vec<T> {
     if values.capacity() > values.len() + values.len() / 8 { values.to_vec() } else { values }
 }

@@ -5,21 +5,11 @@ use varved_core::config::Decimals;
 use varved_core::schema::Kind;
 use varved_core::schema::sql::{Declared, DeclaredType};
 
-use super::{DecodeError, Decoded, Field, JsonInput, Node, Wire};
-use crate::format::debezium::defaults::Definition;
-use crate::format::debezium::logical::Logical;
-use crate::format::debezium::position::POSITION_FIELDS;
+use super::{DecodeError, Decoded, Definition, Field, JsonInput, Logical, Node, Wire};
+use crate::format::debezium::logical::logical_type;
 
-pub fn parse(schema: &str) -> Decoded<Node> {
+pub(crate) fn parse(schema: &str) -> Decoded<Node> {
     node(&JsonInput::schema(schema)?).map_err(|error| error.within("its schema is no Connect schema"))
-}
-
-/// The envelope around a schema that has only `before` and `after`, as the data of a CloudEvent has.
-pub fn parse_images(schema: &str) -> Decoded<Node> {
-    let images = parse(schema)?;
-    let row = images.field("after").or(images.field("before"));
-    let row = row.ok_or_else(|| DecodeError::new("it is a CloudEvent whose data has neither `before` nor `after`"))?;
-    Ok(declared_envelope(&row.node))
 }
 
 fn node(schema: &Value) -> Decoded<Node> {
@@ -49,15 +39,14 @@ fn node(schema: &Value) -> Decoded<Node> {
         }
         _ => return Err(DecodeError::new("a type is unknown")),
     };
-    let logical = Logical::named(schema["name"].as_str().unwrap_or_default(), &schema["parameters"], &wire)?;
+    let logical = logical_type(schema["name"].as_str().unwrap_or_default(), &schema["parameters"], &wire)?;
     Ok(Node { logical, ..Node::plain(wire) })
 }
 
-/// A row of declared columns.
-pub fn declared_row(columns: &[Declared], decimals: Option<Decimals>) -> Node {
-    Node::plain(Wire::Struct(
-        columns.iter().map(|column| Field::new(&column.name, declared(&column.of, decimals))).collect(),
-    ))
+/// The type of a row with the columns that `columns` declares.
+pub(crate) fn declared_row(columns: &[Declared], decimals: Option<Decimals>) -> Node {
+    let fields = columns.iter().map(|column| Field::new(&column.name, declared(&column.of, decimals)));
+    Node::plain(Wire::Struct(fields.collect()))
 }
 
 fn declared(of: &DeclaredType, decimals: Option<Decimals>) -> Node {
@@ -80,17 +69,4 @@ fn declared(of: &DeclaredType, decimals: Option<Decimals>) -> Node {
             Node { logical, ..Node::plain(Wire::Untyped) }
         }
     }
-}
-
-/// Debezium's envelope around a declared row.
-pub fn declared_envelope(row: &Node) -> Node {
-    let untyped = |name| Field::new(name, Node::plain(Wire::Untyped));
-    let source = Node::plain(Wire::Struct(POSITION_FIELDS.map(untyped).into()));
-    let fields = vec![
-        Field::new("before", row.clone()),
-        Field::new("after", row.clone()),
-        Field::new("source", source),
-        untyped("op"),
-    ];
-    Node::plain(Wire::Struct(fields))
 }

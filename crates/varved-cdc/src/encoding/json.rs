@@ -1,4 +1,4 @@
-//! A strict JSON cursor that is steered by a schema.
+//! A strict JSON reader that is steered by a schema.
 //!
 //! Converters write fields in the schema's order and without spaces, so the next field is first looked for by one
 //! comparison of bytes. Any other order or spacing works too.
@@ -11,12 +11,14 @@ use serde_json::Value;
 
 use super::{DecodeError, Decoded, Field, Input, MAX_DEPTH, MAX_SCHEMA_DEPTH, Node, Scalar, Wire};
 
-pub struct JsonInput<'a> {
+pub(crate) struct JsonInput<'a> {
     text: &'a str,
     at: usize,
+    /// The last string that had escapes, without them.
     unescaped: String,
     /// Whether `unescaped` has U+FFFD in place of half a surrogate pair.
     has_replaced: bool,
+    /// The bytes of the last base64 string.
     decoded: Vec<u8>,
 }
 
@@ -41,7 +43,7 @@ impl<'a> JsonInput<'a> {
 
     /// The next byte after any spaces, or 0 at the end.
     #[inline(always)]
-    pub fn peek(&mut self) -> u8 {
+    fn peek(&mut self) -> u8 {
         loop {
             match self.text.as_bytes().get(self.at) {
                 Some(&byte) if byte > b' ' => return byte,
@@ -92,8 +94,9 @@ impl<'a> JsonInput<'a> {
 
     /// Moves to the next quote, backslash or control character, eight bytes at a time.
     #[inline(always)]
-    fn pass_plain_text(&mut self) {
+    fn skip_plain_text(&mut self) {
         const ONES: u64 = u64::MAX / 255;
+        // Sets the high bit of the first byte that is below `limit`. XOR turns a wanted byte into 0, which is below 1.
         let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES * 0x80);
         while let Some(chunk) = self.rest().first_chunk() {
             let word = u64::from_le_bytes(*chunk);
@@ -109,12 +112,12 @@ impl<'a> JsonInput<'a> {
         self.at += self.rest().iter().take_while(|&&byte| byte >= b' ' && byte != b'"' && byte != b'\\').count();
     }
 
-    /// Reads a string. One with escapes is left in `self.unescaped`, if `keep` asks for it, and gives `None`.
+    /// Reads a string. A string with escapes gives `None`, and is left in `self.unescaped` if `keep` is set.
     #[inline(always)]
     fn string(&mut self, keep: bool) -> Decoded<Option<&'a str>> {
         self.require(b'"', "a string")?;
         let start = self.at;
-        self.pass_plain_text();
+        self.skip_plain_text();
         if self.rest().first() == Some(&b'"') {
             self.at += 1;
             return Ok(Some(&self.text[start..self.at - 1]));
@@ -134,12 +137,14 @@ impl<'a> JsonInput<'a> {
                 Some(b'"') => return self.word("\""),
                 Some(b'\\') => {
                     let letter = self.escape().ok_or_else(|| self.expected("an escape"))?;
-                    self.unescaped.extend(keep.then_some(letter));
+                    if keep {
+                        self.unescaped.push(letter);
+                    }
                 }
                 _ => return Err(self.expected("the end of a string")),
             }
             start = self.at;
-            self.pass_plain_text();
+            self.skip_plain_text();
         }
     }
 
@@ -181,11 +186,14 @@ impl<'a> JsonInput<'a> {
         Some(unit)
     }
 
+    /// Reads digits, and returns their value, which may have wrapped, and their count.
     #[inline(always)]
     fn digits(&mut self) -> Decoded<(u64, usize)> {
-        let (mut value, mut count) = (0u64, 0);
+        let mut value = 0u64;
+        let mut count = 0;
         for digit in self.rest().iter().map(|byte| byte.wrapping_sub(b'0')).take_while(|&digit| digit < 10) {
-            (value, count) = (value.wrapping_mul(10).wrapping_add(digit.into()), count + 1);
+            value = value.wrapping_mul(10).wrapping_add(digit.into());
+            count += 1;
         }
         self.at += count;
         if count == 0 { Err(self.expected("a value")) } else { Ok((value, count)) }
@@ -210,6 +218,7 @@ impl<'a> JsonInput<'a> {
             self.at += 1 + usize::from(matches!(self.rest().get(1), Some(b'+' | b'-')));
             self.digits()?;
         }
+        // Any 18 digits fit an `i64`. `-0` stays text, so that a float keeps its sign.
         if self.at == whole_end && count <= 18 && !(is_negative && value == 0) {
             return Ok(Scalar::Int(if is_negative { -(value as i64) } else { value as i64 }));
         }
@@ -245,7 +254,7 @@ impl<'a> JsonInput<'a> {
         self.raw(MAX_DEPTH)
     }
 
-    /// The same for a schema, which takes more levels than its values.
+    /// The next value as it is written, if it is a schema, which may nest deeper than other values.
     pub fn raw_schema(&mut self) -> Decoded<&'a str> {
         self.raw(MAX_SCHEMA_DEPTH)
     }
@@ -261,7 +270,8 @@ impl<'a> JsonInput<'a> {
     pub fn schema(text: &'a str) -> Decoded<Value> {
         let mut input = Self::new(text.as_bytes())?;
         let schema = input.tree(MAX_SCHEMA_DEPTH)?;
-        input.finish().map(|()| schema)
+        input.finish()?;
+        Ok(schema)
     }
 
     fn tree(&mut self, levels_left: usize) -> Decoded<Value> {
@@ -275,7 +285,8 @@ impl<'a> JsonInput<'a> {
             b'{' => {
                 let mut object = serde_json::Map::new();
                 self.entries(|input, name| {
-                    input.tree(levels_inside()?).map(|value| drop(object.insert(name.into(), value)))
+                    object.insert(name.into(), input.tree(levels_inside()?)?);
+                    Ok(())
                 })?;
                 Ok(object.into())
             }

@@ -1,4 +1,4 @@
-//! Moves one value from a message into its column. Nothing is rounded or cut: a value is exact, or refused.
+//! Moves one value from a message into its column. Nothing is rounded or cut: a value is exact_decimal, or refused.
 
 use std::sync::LazyLock;
 
@@ -9,9 +9,10 @@ use varved_core::config::Decimals;
 use varved_core::schema::calendar::{self, DAY_US, INFINITE_DAYS, INFINITE_US};
 use varved_core::schema::{Kind, decimal};
 
-use crate::encoding::column::{Cell, ColumnBuilder, Values};
-use crate::encoding::{DecodeError, Decoded, Field, Input, JsonInput, Node, Scalar, Wire};
-use crate::format::debezium::logical::{Logical, MAX_SCALE};
+use super::{
+    Cell, ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Logical, MAX_SCALE, Node, Scalar, SubMicro,
+    Values, Wire,
+};
 
 /// What Debezium sends for PostgreSQL's infinite dates, and the least that it sends for an infinite timestamp.
 const INFINITE_DATES: [i64; 2] = [2_146_033_979, -2_147_472_691];
@@ -19,8 +20,9 @@ const INFINITE_TIMESTAMP: u64 = 9_223_372_036_825_200_000;
 /// PostgreSQL's largest numeric takes 61,229 bytes.
 const MAX_DECIMAL_BYTES: usize = 64 << 10;
 
+/// Appends the input's next value, or a null, to a column.
 #[inline]
-pub fn read_value<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder) -> Decoded<()> {
+pub(crate) fn read_value<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder) -> Decoded<()> {
     if input.is_null(node)? {
         column.push_null();
         return Ok(());
@@ -35,16 +37,18 @@ pub fn read_value<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuild
             Scalar::Text(text) if node.finest_ns < 1000 => return push_timestamp(column, node, iso_timestamp(text)?),
             _ => Cell::Int(temporal(scalar, kind, *unit_us)?),
         },
-        Logical::Decimal { precision, scale, spelled } => Cell::Decimal(exact(scalar, *precision, *scale, *spelled)?),
+        Logical::Decimal { precision, scale, spelled } => {
+            Cell::Decimal(exact_decimal(scalar, *precision, *scale, *spelled)?)
+        }
         Logical::WideDecimal { scale } => return column.push(Cell::Bytes(decimal_text(scalar, *scale)?.as_bytes())),
         Logical::Bits(kind) => bits(scalar, kind)?,
-        Logical::VariableDecimal => return Err(is_no("a decimal")),
+        Logical::VariableDecimal => return Err(is_not("a decimal")),
     };
     column.push(cell)
 }
 
 #[cold]
-fn is_no(what: &str) -> DecodeError {
+fn is_not(what: &str) -> DecodeError {
     DecodeError::new(format!("it is not {what}"))
 }
 
@@ -54,7 +58,7 @@ fn too_fine() -> DecodeError {
 }
 
 #[cold]
-pub fn unknown_field(name: &str) -> DecodeError {
+pub(crate) fn unknown_field(name: &str) -> DecodeError {
     DecodeError::new(format!("it has the field `{name:.100}`, which its schema or `columns` lacks"))
 }
 
@@ -65,9 +69,11 @@ fn read_nested<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder)
         (Logical::Temporal(kind, _), ..) => return read_structured(input, node, kind, column),
         (_, Wire::Array(item), Values::List { items, .. }) => input.items(|input| read_value(input, item, items))?,
         (_, Wire::Map(value), Values::List { items, .. }) => input.entries(|input, key| {
-            let Values::Struct(entry) = &mut items.values else { return Err(is_no("a map")) };
+            let Values::Struct(entry) = &mut items.values else { return Err(is_not("a map")) };
             entry[0].push(Cell::Bytes(key.as_bytes()))?;
-            read_value(input, value, &mut entry[1]).map(|()| items.close(true))
+            read_value(input, value, &mut entry[1])?;
+            items.close(true);
+            Ok(())
         })?,
         (_, Wire::Struct(fields) | Wire::Pair(fields), Values::Struct(columns)) if columns.len() == fields.len() => {
             input.fields(
@@ -76,15 +82,15 @@ fn read_nested<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder)
                 |input, at| read_field(input, &fields[at].node, &mut columns[at], row),
             )?;
         }
-        _ => return Err(is_no("of its column's type")),
+        _ => return Err(is_not("of its column's type")),
     }
     column.close(true);
     Ok(())
 }
 
-/// Reads the value of a row, which the column must not have yet.
+/// Reads a field into a column's `row`. The column has that row already only if the field comes twice.
 #[inline]
-pub fn read_field<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder, row: usize) -> Decoded<()> {
+pub(crate) fn read_field<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder, row: usize) -> Decoded<()> {
     if column.len() > row {
         return Err(DecodeError::new("a field comes twice"));
     }
@@ -96,14 +102,14 @@ fn plain<'a>(scalar: Scalar<'a>, column: &Values) -> Decoded<Cell<'a>> {
     Ok(match (column, scalar) {
         (Values::Bytes { .. }, Scalar::Text(text)) => Cell::Bytes(text.as_bytes()),
         (Values::Bytes { .. }, Scalar::Bytes(bytes)) => Cell::Bytes(bytes),
-        (Values::Bytes { .. }, _) => return Err(is_no("a string")),
+        (Values::Bytes { .. }, _) => return Err(is_not("a string")),
         (Values::Int(_) | Values::Long(_), _) => Cell::Int(integer(scalar)?),
         (Values::Boolean(_), Scalar::Boolean(value)) => Cell::Boolean(value),
-        (Values::Boolean(_), _) => return Err(is_no("a boolean")),
+        (Values::Boolean(_), _) => return Err(is_not("a boolean")),
         (Values::Float(_) | Values::Double(_), _) => {
-            Cell::Float(float(scalar, matches!(column, Values::Float(_))).ok_or_else(|| is_no("a float"))?)
+            Cell::Float(float(scalar, matches!(column, Values::Float(_))).ok_or_else(|| is_not("a float"))?)
         }
-        _ => return Err(is_no("of its column's type")),
+        _ => return Err(is_not("of its column's type")),
     })
 }
 
@@ -113,9 +119,11 @@ fn integer(scalar: Scalar<'_>) -> Decoded<i64> {
         Scalar::Int(number) => Ok(number),
         Scalar::Number(text) => decimal::parse(text, 0)
             .and_then(|number| number.try_into().ok())
-            .ok_or_else(|| is_no("an integer of 64 bits")),
-        Scalar::Text(text) => integer(Scalar::Number(&scale_and_value(text).ok_or_else(|| is_no("an integer"))?)),
-        _ => Err(is_no("an integer")),
+            .ok_or_else(|| is_not("an integer of 64 bits")),
+        Scalar::Text(text) => {
+            integer(Scalar::Number(&untyped_variable_decimal(text).ok_or_else(|| is_not("an integer"))?))
+        }
+        _ => Err(is_not("an integer")),
     }
 }
 
@@ -127,17 +135,18 @@ fn float(scalar: Scalar<'_>, is_single: bool) -> Option<f64> {
         Scalar::Number(text) if is_single => text.parse::<f32>().ok().map(f64::from).filter(|value| value.is_finite()),
         Scalar::Number(text) => text.parse::<f64>().ok().filter(|value| value.is_finite()),
         Scalar::Text(text @ ("NaN" | "Infinity" | "-Infinity")) => text.parse().ok(),
-        Scalar::Text(text) => float(Scalar::Number(&scale_and_value(text)?), is_single),
+        Scalar::Text(text) => float(Scalar::Number(&untyped_variable_decimal(text)?), is_single),
         _ => None,
     }
 }
 
+/// Days for a date, and microseconds for a time or a timestamp.
 #[inline]
 fn temporal(scalar: Scalar<'_>, kind: &Kind, unit_us: i64) -> Decoded<i64> {
     if let Scalar::Text(text) = scalar {
         return match kind {
-            Kind::Date => calendar::parse_date(text).map(i64::from).ok_or_else(|| is_no("an ISO date")),
-            Kind::Time => micros(calendar::parse_time_ns(text).ok_or_else(|| is_no("an ISO time"))?.into(), 1000),
+            Kind::Date => calendar::parse_date(text).map(i64::from).ok_or_else(|| is_not("an ISO date")),
+            Kind::Time => micros(calendar::parse_time_ns(text).ok_or_else(|| is_not("an ISO time"))?.into(), 1000),
             _ => micros(iso_timestamp(text)?, 1000),
         };
     }
@@ -148,13 +157,13 @@ fn temporal(scalar: Scalar<'_>, kind: &Kind, unit_us: i64) -> Decoded<i64> {
             Ok(number.signum() * INFINITE_US)
         }
         Kind::Date => Ok(number),
-        _ => number.checked_mul(unit_us).ok_or_else(|| is_no("within the range of microseconds")),
+        _ => number.checked_mul(unit_us).ok_or_else(|| is_not("within the range of microseconds")),
     }
 }
 
 /// Nanoseconds since 1970.
 fn iso_timestamp(text: &str) -> Decoded<i128> {
-    calendar::parse_timestamp_ns(text).ok_or_else(|| is_no("an ISO timestamp"))
+    calendar::parse_timestamp_ns(text).ok_or_else(|| is_not("an ISO timestamp"))
 }
 
 #[inline]
@@ -164,25 +173,27 @@ fn push_timestamp(column: &mut ColumnBuilder, node: &Node, nanos: i128) -> Decod
     if !past_micro.is_multiple_of(node.finest_ns) {
         return Err(too_fine());
     }
-    column.push(Cell::Int(whole_micros.try_into().map_err(|_| is_no("within the range of microseconds"))?))?;
+    column.push(Cell::Int(whole_micros.try_into().map_err(|_| is_not("within the range of microseconds"))?))?;
     if past_micro != 0 {
-        column.finer.push((column.len() - 1, past_micro));
+        column.sub_micros.push(SubMicro { row: column.len() - 1, nanos: past_micro });
     }
     Ok(())
 }
 
+/// Turns a count of finer units into microseconds, if nothing is lost.
 fn micros(count: i128, per_micro: i128) -> Decoded<i64> {
     if count % per_micro != 0 {
         return Err(too_fine());
     }
-    (count / per_micro).try_into().map_err(|_| is_no("within the range of microseconds"))
+    (count / per_micro).try_into().map_err(|_| is_not("within the range of microseconds"))
 }
 
 /// A date, time or timestamp from a struct of its calendar parts.
 fn read_structured(input: &mut impl Input, node: &Node, kind: &Kind, column: &mut ColumnBuilder) -> Decoded<()> {
     const PARTS: [&str; 9] =
         ["year", "month", "day", "hour", "minute", "second", "nanos", "picoseconds", "offsetSeconds"];
-    let (mut parts, mut infinity) = ([0i64; PARTS.len()], 0);
+    let mut parts = [0i64; PARTS.len()];
+    let mut infinity_sign = 0;
     input.fields(
         node,
         |name| Err(unknown_field(name)),
@@ -195,23 +206,24 @@ fn read_structured(input: &mut impl Input, node: &Node, kind: &Kind, column: &mu
             if !input.is_null(&field.node)? {
                 match (part, input.scalar(&field.node)?) {
                     (Some(part), scalar) => parts[part] = integer(scalar)?,
-                    (None, Scalar::Text("POSITIVE_INFINITY")) => infinity = 1,
-                    (None, Scalar::Text("NEGATIVE_INFINITY")) => infinity = -1,
-                    (None, _) => return Err(is_no("a known special value")),
+                    (None, Scalar::Text("POSITIVE_INFINITY")) => infinity_sign = 1,
+                    (None, Scalar::Text("NEGATIVE_INFINITY")) => infinity_sign = -1,
+                    (None, _) => return Err(is_not("a known special value")),
                 }
             }
             Ok(())
         },
     )?;
-    if infinity != 0 {
-        return column.push(Cell::Int(infinity * if *kind == Kind::Date { INFINITE_DAYS.into() } else { INFINITE_US }));
+    if infinity_sign != 0 {
+        let infinite = if *kind == Kind::Date { INFINITE_DAYS.into() } else { INFINITE_US };
+        return column.push(Cell::Int(infinity_sign * infinite));
     }
     let [hour, minute, second, nanos, picos, offset] = [3, 4, 5, 6, 7, 8].map(|at| i128::from(parts[at]));
     let time_ps = (hour * 3600 + minute * 60 + second - offset) * 1_000_000_000_000 + nanos * 1000 + picos;
     let day_ps = i128::from(DAY_US) * 1_000_000;
     let days = || {
         calendar::days_from_date(parts[0], parts[1], parts[2])
-            .ok_or_else(|| is_no("a date of the calendar; list the column in `raw`"))
+            .ok_or_else(|| is_not("a date of the calendar; list the column in `raw`"))
     };
     let number = match kind {
         Kind::Date => days()?,
@@ -222,7 +234,8 @@ fn read_structured(input: &mut impl Input, node: &Node, kind: &Kind, column: &mu
     column.push(Cell::Int(number))
 }
 
-fn exact(scalar: Scalar<'_>, precision: u8, scale: i32, spelled: Option<Decimals>) -> Decoded<i128> {
+/// The unscaled value of a decimal. Text may be base64 or digits, and `spelled` says which if the table does.
+fn exact_decimal(scalar: Scalar<'_>, precision: u8, scale: i32, spelled: Option<Decimals>) -> Decoded<i128> {
     let fitting = |value: Option<i128>| value.filter(|&value| decimal::fits(value, precision));
     let from_bytes = |bytes: &[u8]| fitting(decimal::shift(decimal::from_bytes(bytes)?, (-scale).max(0)));
     let from_text = |text: &str| fitting(decimal::parse(text, scale.max(0)));
@@ -230,21 +243,28 @@ fn exact(scalar: Scalar<'_>, precision: u8, scale: i32, spelled: Option<Decimals
         Scalar::Bytes(bytes) => from_bytes(bytes),
         Scalar::Int(number) => fitting(decimal::shift(number.into(), scale.max(0))),
         Scalar::Number(text) => from_text(text),
-        Scalar::Text(text) if text.starts_with('{') => scale_and_value(text).and_then(|number| from_text(&number)),
+        Scalar::Text(text) if text.starts_with('{') => {
+            untyped_variable_decimal(text).and_then(|number| from_text(&number))
+        }
         Scalar::Text(text) => {
-            let as_base64 = (spelled != Some(Decimals::Text)).then(|| from_bytes(&BASE64.decode(text).ok()?)).flatten();
-            match (as_base64, (spelled != Some(Decimals::Base64)).then(|| from_text(text)).flatten()) {
+            let as_base64 = if spelled == Some(Decimals::Text) {
+                None
+            } else {
+                BASE64.decode(text).ok().and_then(|bytes| from_bytes(&bytes))
+            };
+            let as_text = if spelled == Some(Decimals::Base64) { None } else { from_text(text) };
+            match (as_base64, as_text) {
                 (Some(_), Some(_)) => {
                     return Err(DecodeError::new(
                         "it reads both as base64 and as digits; set `decimals` to \"base64\" or \"text\"",
                     ));
                 }
-                (as_base64, as_text) => as_base64.or(as_text),
+                _ => as_base64.or(as_text),
             }
         }
         _ => None,
     };
-    value.ok_or_else(|| is_no(&format!("exactly a decimal({precision},{})", scale.max(0))))
+    value.ok_or_else(|| is_not(&format!("exactly a decimal({precision},{})", scale.max(0))))
 }
 
 fn decimal_text(scalar: Scalar<'_>, scale: i32) -> Decoded<String> {
@@ -255,24 +275,26 @@ fn decimal_text(scalar: Scalar<'_>, scale: i32) -> Decoded<String> {
         }
         Scalar::Int(number) => text = number.to_string(),
         Scalar::Number(number) => text += number,
-        _ => return Err(is_no("a decimal")),
+        _ => return Err(is_not("a decimal")),
     }
     Ok(text)
 }
 
 /// The digits of a `VariableScaleDecimal` that came with no schema, as `{"scale": 1, "value": "Dw=="}`.
-fn scale_and_value(json: &str) -> Option<String> {
+fn untyped_variable_decimal(json: &str) -> Option<String> {
     static TYPE: LazyLock<Node> = LazyLock::new(|| {
         let fields = [("scale", Wire::Int), ("value", Wire::Bytes)];
         Node::plain(Wire::Struct(fields.map(|(name, wire)| Field::new(name, Node::plain(wire))).into()))
     });
     let mut input = JsonInput::new(json.as_bytes()).ok()?;
     let number = variable_decimal(&mut input, &TYPE).ok()?;
-    input.finish().is_ok().then_some(number)
+    input.finish().ok()?;
+    Some(number)
 }
 
 fn variable_decimal(input: &mut impl Input, node: &Node) -> Decoded<String> {
-    let (mut scale, mut unscaled) = (None, Vec::new());
+    let mut scale = None;
+    let mut unscaled = Vec::new();
     input.fields(
         node,
         |name| Err(unknown_field(name)),
@@ -284,20 +306,20 @@ fn variable_decimal(input: &mut impl Input, node: &Node) -> Decoded<String> {
                         scale = Some(number as i32)
                     }
                     Scalar::Bytes(bytes) if field.name == "value" => unscaled = bytes.to_vec(),
-                    _ => return Err(is_no("a decimal")),
+                    _ => return Err(is_not("a decimal")),
                 }
             }
             Ok(())
         },
     )?;
-    decimal_text(Scalar::Bytes(&unscaled), scale.ok_or_else(|| is_no("a decimal"))?)
+    decimal_text(Scalar::Bytes(&unscaled), scale.ok_or_else(|| is_not("a decimal"))?)
 }
 
 fn bits(scalar: Scalar<'_>, kind: &Kind) -> Decoded<Cell<'static>> {
-    let Scalar::Bytes(bytes) = scalar else { return Err(is_no("bits")) };
+    let Scalar::Bytes(bytes) = scalar else { return Err(is_not("bits")) };
     let number = bytes.iter().rev().try_fold(0u64, |number, &byte| Some(number.checked_mul(256)? | u64::from(byte)));
     let cell = number.and_then(|number| {
         if *kind == Kind::Long { number.try_into().ok().map(Cell::Int) } else { Some(Cell::Decimal(number.into())) }
     });
-    cell.ok_or_else(|| is_no("within its length of bits"))
+    cell.ok_or_else(|| is_not("within its length of bits"))
 }

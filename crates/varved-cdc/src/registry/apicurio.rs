@@ -14,7 +14,7 @@ use super::{Registry, SchemaId, no_such_schema};
 use crate::encoding::{DecodeError, Decoded, Node, avro_schema};
 
 /// Asks for the references to be put in place, in the words of versions 3 and 2.
-const WHOLE: &str = "?references=DEREFERENCE&dereference=true";
+const DEREFERENCE: &str = "?references=DEREFERENCE&dereference=true";
 const MAX_REFERENCES: usize = 1000;
 /// What is escaped in one segment of a URL's path.
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
@@ -29,7 +29,7 @@ struct Reference {
 
 impl Registry {
     pub(super) async fn fetch_from_apicurio(&self, id: SchemaId) -> Result<Decoded<Node>> {
-        let Some(schema) = self.get(&format!("{}{WHOLE}", id.path())).await? else {
+        let Some(schema) = self.get(&format!("{}{DEREFERENCE}", id.path())).await? else {
             return Ok(Err(no_such_schema(&id.path())));
         };
         let mut referenced = Vec::new();
@@ -38,7 +38,10 @@ impl Registry {
         let mut unfollowed = VecDeque::from([id.path()]);
         loop {
             let parsed = avro_schema::parse_with(&schema, &referenced);
-            let Some(path) = unfollowed.pop_front().filter(|_| parsed.lacks_type) else { return Ok(parsed.node) };
+            if !parsed.lacks_type {
+                return Ok(parsed.node);
+            }
+            let Some(path) = unfollowed.pop_front() else { return Ok(parsed.node) };
             for reference in self.references_of(&path).await? {
                 let version = self.version_path(&reference);
                 if !seen.insert(version.clone()) {
@@ -50,7 +53,7 @@ impl Registry {
                     ))));
                 }
                 let content = if self.is_apicurio_2() { version.clone() } else { format!("{version}/content") };
-                let Some(text) = self.get(&format!("{content}{WHOLE}")).await? else {
+                let Some(text) = self.get(&format!("{content}{DEREFERENCE}")).await? else {
                     return Ok(Err(no_such_schema(&version)));
                 };
                 referenced.push(text);
@@ -75,7 +78,8 @@ impl Registry {
         format!("groups/{group}/artifacts/{artifact}/versions/{version}")
     }
 
-    /// `kind` names the framing, and a registry of version 3 serves both versions of the API.
+    /// Whether to use version 2 of the API. The URL decides before `kind`, which only names the framing: a registry of
+    /// version 3 serves both versions.
     fn is_apicurio_2(&self) -> bool {
         self.url.ends_with("/v2") || (self.kind == RegistryKind::Apicurio2 && !self.url.ends_with("/v3"))
     }

@@ -1,9 +1,11 @@
-//! Schema registries, and how a message names its schema in each.
+//! A client for schema registries, which caches every answer.
 //!
-//! Only the registry's own word that it has no such schema makes a dead letter. Any other failure is waited out, even a
+//! Only the registry's own answer that it has no such schema makes a dead letter. Any other failure is waited out, even a
 //! 404, which a proxy or a wrong path gives too.
 
 mod apicurio;
+mod confluent;
+mod schema_id;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -19,72 +21,28 @@ use varved_core::error::with_causes;
 use varved_core::{Error, Result};
 
 use crate::encoding::{DecodeError, Decoded, Node, avro_schema};
-use crate::format::debezium::framing::Side;
-use crate::records::{Record, Records};
+use crate::records::{Records, Side};
+pub(crate) use schema_id::SchemaId;
 
 /// Far more than one chunk of records can name.
 const CACHED_SCHEMAS: usize = 100_000;
-/// A schema that was absent is asked for again after this long.
-const ABSENCE_HOLDS: Duration = Duration::from_secs(10);
+/// A schema that was absent or unusable is asked for again after this long.
+const RETRY_FAILED_AFTER: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum SchemaId {
-    Confluent(u32),
-    ConfluentGuid(u128),
-    ApicurioGlobal(u64),
-    ApicurioContent(u64),
-}
-
-impl SchemaId {
-    /// The id and the datum, if the key or value is framed as Avro. A header comes first, and then a prefix.
-    #[inline]
-    pub fn find<'a>(kind: RegistryKind, side: Side, record: &Record<'a>) -> Decoded<Option<(Self, &'a [u8])>> {
-        let (bytes, [guid, global, content]) = match side {
-            Side::Key => (record.key, ["__key_schema_id", "apicurio.key.globalId", "apicurio.key.contentId"]),
-            Side::Value => (record.value, ["__value_schema_id", "apicurio.value.globalId", "apicurio.value.contentId"]),
-        };
-        let Some(bytes) = bytes else { return Ok(None) };
-        let number = |bytes: &[u8]| bytes.iter().fold(0u128, |number, &byte| number << 8 | u128::from(byte));
-        let id = match (record.header(guid), record.header(global), record.header(content)) {
-            (Some([1, guid @ ..]), ..) if guid.len() == 16 => Self::ConfluentGuid(number(guid)),
-            (Some([0, id @ ..]), ..) if id.len() == 4 => Self::Confluent(number(id) as u32),
-            (None, Some(id), _) if matches!(id.len(), 4 | 8) => Self::ApicurioGlobal(number(id) as u64),
-            (None, None, Some(id)) if matches!(id.len(), 4 | 8) => Self::ApicurioContent(number(id) as u64),
-            (None, None, None) => {
-                let Some(framed) = bytes.strip_prefix(&[0]) else { return Ok(None) };
-                let width = if kind == RegistryKind::Apicurio2 { 8 } else { 4 };
-                let (id, datum) =
-                    framed.split_at_checked(width).ok_or_else(|| DecodeError::new("it ends within its schema's id"))?;
-                let id = match kind {
-                    RegistryKind::Confluent => Self::Confluent(number(id) as u32),
-                    RegistryKind::Apicurio2 => Self::ApicurioGlobal(number(id) as u64),
-                    RegistryKind::Apicurio3 => Self::ApicurioContent(number(id) as u64),
-                };
-                return Ok(Some((id, datum)));
-            }
-            _ => return Err(DecodeError::new("the header that names its schema is malformed")),
-        };
-        Ok(Some((id, bytes)))
-    }
-
-    fn path(self) -> String {
-        match self {
-            Self::Confluent(id) => format!("schemas/ids/{id}"),
-            Self::ConfluentGuid(guid) => format!("schemas/guids/{}", uuid::Uuid::from_u128(guid)),
-            Self::ApicurioGlobal(id) => format!("ids/globalIds/{id}"),
-            Self::ApicurioContent(id) => format!("ids/contentIds/{id}"),
-        }
-    }
-}
-
+/// A schema registry, which all tables share.
 pub struct Registry {
     kind: RegistryKind,
     client: reqwest::Client,
-    /// It has no password.
+    /// The URL without its login, so that errors can quote it.
     url: String,
-    login: Option<(String, Option<String>)>,
+    login: Option<Login>,
     schemas: Mutex<LruCache<Request, Answer>>,
+}
+
+struct Login {
+    username: String,
+    password: Option<String>,
 }
 
 /// A schema to ask the registry for.
@@ -104,7 +62,10 @@ impl Request {
 }
 
 /// What the registry said of a schema, and when.
-type Answer = (Decoded<Arc<Node>>, Instant);
+struct Answer {
+    schema: Decoded<Arc<Node>>,
+    received_at: Instant,
+}
 
 /// A client that trusts the system's certificates, and those in a file.
 pub fn http_client(ca_file: Option<&str>) -> Result<reqwest::Client> {
@@ -133,28 +94,30 @@ impl Registry {
         if username.is_none() && password.is_some() {
             return Err(Error::config("`registry.password` has no use without `registry.username`"));
         }
-        let _ = (url.set_username(""), url.set_password(None));
+        // These fail only for a URL without a host, which HTTP does not allow.
+        let _ = url.set_username("");
+        let _ = url.set_password(None);
         Ok(Self {
             kind: config.kind,
             client: http_client(config.ca_file.as_deref())?,
             url: url.as_str().trim_end_matches('/').into(),
-            login: username.map(|name| (name, password)),
+            login: username.map(|username| Login { username, password }),
             schemas: Mutex::new(LruCache::unbounded()),
         })
     }
 
-    pub fn kind(&self) -> RegistryKind {
+    pub(crate) fn kind(&self) -> RegistryKind {
         self.kind
     }
 
     /// A schema that [`Self::fetch_for`] has asked for.
-    pub(super) fn schema(&self, id: SchemaId, topic: &str, side: Side) -> Decoded<Arc<Node>> {
-        let known = lock(&self.schemas).get(&Request::new(id, topic, side)).map(|(schema, _)| schema.clone());
+    pub(crate) fn schema(&self, id: SchemaId, topic: &str, side: Side) -> Decoded<Arc<Node>> {
+        let known = lock(&self.schemas).get(&Request::new(id, topic, side)).map(|answer| answer.schema.clone());
         known.unwrap_or_else(|| Err(DecodeError::new(format!("its schema, {}, was not fetched", id.path()))))
     }
 
     /// Returns once the registry has answered for every schema that these records of a topic name.
-    pub(super) async fn fetch_for(&self, env: &Env, topic: &str, records: &Records) {
+    pub(crate) async fn fetch_for(&self, env: &Env, topic: &str, records: &Records) {
         let mut distinct = BTreeSet::new();
         for record in records.iter() {
             for side in [Side::Key, Side::Value] {
@@ -166,10 +129,7 @@ impl Registry {
         for (id, side) in distinct {
             let request = Request::new(id, topic, side);
             let mut backoff = Backoff::default();
-            while !lock(&self.schemas)
-                .get(&request)
-                .is_some_and(|(schema, asked)| schema.is_ok() || asked.elapsed() < ABSENCE_HOLDS)
-            {
+            while !self.has_answer(&request) {
                 match self.fetch(&request).await {
                     Ok(schema) => self.remember(request.clone(), schema.map(Arc::new)),
                     Err(error) => {
@@ -179,6 +139,13 @@ impl Registry {
                 }
             }
         }
+    }
+
+    fn has_answer(&self, request: &Request) -> bool {
+        let mut schemas = lock(&self.schemas);
+        schemas
+            .get(request)
+            .is_some_and(|answer| answer.schema.is_ok() || answer.received_at.elapsed() < RETRY_FAILED_AFTER)
     }
 
     /// Gives a decoder that has no topic a schema without asking for it, for tests and fuzzing.
@@ -191,7 +158,7 @@ impl Registry {
 
     fn remember(&self, request: Request, schema: Decoded<Arc<Node>>) {
         let mut schemas = lock(&self.schemas);
-        schemas.put(request, (schema, Instant::now()));
+        schemas.put(request, Answer { schema, received_at: Instant::now() });
         if schemas.len() > CACHED_SCHEMAS {
             schemas.pop_lru();
         }
@@ -204,6 +171,7 @@ impl Registry {
         self.fetch(&Request { id, subject: None }).await.map(drop)
     }
 
+    /// The outer error is an outage to wait out. The inner one makes dead letters of the schema's records.
     async fn fetch(&self, request: &Request) -> Result<Decoded<Node>> {
         match request.id {
             SchemaId::Confluent(_) | SchemaId::ConfluentGuid(_) => self.fetch_from_confluent(request).await,
@@ -211,48 +179,22 @@ impl Registry {
         }
     }
 
-    async fn fetch_from_confluent(&self, Request { id, subject }: &Request) -> Result<Decoded<Node>> {
-        // A topic's name has only characters that a URL allows.
-        let mut path = match subject {
-            Some(subject) => format!("{}?subject={subject}", id.path()),
-            None => id.path(),
-        };
-        let mut is_resolved = false;
-        loop {
-            let Some(body) = self.get(&path).await? else { return Ok(Err(no_such_schema(&id.path()))) };
-            let reply: Value = serde_json::from_str(&body)
-                .map_err(|_| Error::unavailable(format!("{} does not answer with JSON", self.url)))?;
-            if !is_resolved && reply["references"].as_array().is_some_and(|references| !references.is_empty()) {
-                path += if subject.is_some() { "&format=resolved" } else { "?format=resolved" };
-                is_resolved = true;
-                continue;
-            }
-            return match (reply["schema"].as_str(), reply["schemaType"].as_str().unwrap_or("AVRO")) {
-                (Some(schema), "AVRO") => Ok(avro_schema::parse(schema)),
-                (Some(_), other) => Ok(Err(DecodeError::new(format!("its schema is {other}, and only Avro is read")))),
-                (None, _) => Err(Error::unavailable(format!(
-                    "{} does not answer as Confluent's registry does; set `registry.kind`",
-                    self.url
-                ))),
-            };
-        }
-    }
-
     /// `None` if the registry says that there is no such thing.
     async fn get(&self, path: &str) -> Result<Option<String>> {
         let url = format!("{}/{path}", self.url);
         let mut request = self.client.get(&url);
-        if let Some((username, password)) = &self.login {
+        if let Some(Login { username, password }) = &self.login {
             request = request.basic_auth(username, password.as_ref());
         }
         let failed = |error: reqwest::Error| {
             Error::unavailable(format!("cannot reach {url}: {}", with_causes(&error.without_url())))
         };
         let response = request.send().await.map_err(failed)?;
-        let (status, body) = (response.status(), response.text().await.map_err(failed)?);
+        let status = response.status();
+        let body = response.text().await.map_err(failed)?;
         match status {
             StatusCode::OK => Ok(Some(body)),
-            StatusCode::NOT_FOUND if is_registrys_absence(&body) => Ok(None),
+            StatusCode::NOT_FOUND if reports_missing_schema(&body) => Ok(None),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Error::unavailable(format!(
                 "{url} answers {status}; check `registry.username` and `registry.password`"
             ))),
@@ -265,8 +207,8 @@ fn no_such_schema(path: &str) -> DecodeError {
     DecodeError::new(format!("the registry has no schema at {path}"))
 }
 
-/// Whether the body of a 404 is a registry's word that it lacks a schema. Both kinds answer a wrong path in other words.
-fn is_registrys_absence(body: &str) -> bool {
+/// Whether the body of a 404 is a registry's report that it lacks a schema. A wrong path gives another body.
+fn reports_missing_schema(body: &str) -> bool {
     /// For a subject, a version and a schema.
     const CONFLUENT: [i64; 3] = [40401, 40402, 40403];
     const APICURIO: [&str; 3] = ["ArtifactNotFoundException", "VersionNotFoundException", "ContentNotFoundException"];

@@ -3,27 +3,36 @@
 //! The converter keeps `before` and `after` in `data`. Every other field becomes an attribute, whose name is `iodebezium`
 //! and then the field's letters and digits, which some versions put in lower case: `source.ts_ms` is `iodebeziumtsms`.
 
-use crate::encoding::{DecodeError, Decoded, Field, Node};
-use crate::format::debezium::framing::{member, members, unwrap};
+use super::declared::envelope_around;
+use crate::encoding::json_object::{member, members, schema_and_payload};
+use crate::encoding::{DecodeError, Decoded, Field, Node, connect};
 
 const PREFIX: &str = "iodebezium";
 
-pub struct CloudEvent<'a> {
+pub(crate) struct CloudEvent<'a> {
     attributes: &'a [(String, &'a str)],
     /// The Connect schema of `before` and `after`, unless the converter leaves schemas out.
     pub schema: Option<&'a str>,
-    /// Each of `before` and `after`.
+    /// The members of the data: `before` and `after`.
     images: Vec<(String, &'a str)>,
 }
 
-pub fn is_cloud_event(has: impl Fn(&str) -> bool) -> bool {
+pub(crate) fn is_cloud_event(has: impl Fn(&str) -> bool) -> bool {
     has("specversion") && has("iodebeziumop")
 }
 
-pub fn not_json() -> DecodeError {
+pub(crate) fn not_json() -> DecodeError {
     DecodeError::new(
         "it is a CloudEvent that is not all JSON; set the converter's `serializer.type` and `data.serializer.type` to `json`",
     )
+}
+
+/// The envelope around a schema that has only `before` and `after`, as the data of a CloudEvent has.
+pub(crate) fn parse_data_schema(schema: &str) -> Decoded<Node> {
+    let images = connect::parse(schema)?;
+    let row = images.field("after").or(images.field("before"));
+    let row = row.ok_or_else(|| DecodeError::new("it is a CloudEvent whose data has neither `before` nor `after`"))?;
+    Ok(envelope_around(&row.node))
 }
 
 impl<'a> CloudEvent<'a> {
@@ -34,7 +43,7 @@ impl<'a> CloudEvent<'a> {
         }
         let data = member(attributes, "data").filter(|data| data.starts_with('{')).ok_or_else(not_json)?;
         let data = members(data.as_bytes())?;
-        Ok(Some(match unwrap(&data) {
+        Ok(Some(match schema_and_payload(&data) {
             Some((schema, payload)) => Self {
                 attributes,
                 schema: Some(schema).filter(|schema| *schema != "null"),
@@ -58,9 +67,9 @@ impl<'a> CloudEvent<'a> {
 
     /// The JSON of an envelope of this type.
     pub fn envelope(&self, envelope: &Node) -> Vec<u8> {
-        let spell = |field: &Field| Some(format!("\"{}\":{}", field.name, self.field(&field.name)?));
+        let as_member = |field: &Field| Some(format!("\"{}\":{}", field.name, self.field(&field.name)?));
         let source_fields = envelope.field("source").map_or(&[][..], |source| source.node.fields());
-        let source = source_fields.iter().filter_map(spell).collect::<Vec<_>>().join(",");
+        let source = source_fields.iter().filter_map(as_member).collect::<Vec<_>>().join(",");
         let transaction = match (member(self.attributes, "iodebeziumtxid"), self.field("tx_data_collection_order")) {
             (Some(id), Some(order)) => format!(r#"{{"id":{id},"data_collection_order":{order}}}"#),
             _ => "null".into(),

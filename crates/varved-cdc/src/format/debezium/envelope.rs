@@ -1,18 +1,22 @@
-//! Reads one record's key and value into the next row of some columns.
+//! Reads one record's key and value into the next row of a batch's columns.
+//!
+//! A value is an envelope, `{"before": …, "after": …, "source": …, "op": "u"}`, or else a flattened row. `op` comes last,
+//! so `after` is read into the columns at once, and taken back if the record writes no row. `before` is only marked, and
+//! the input is rewound to it if the record turns out to be a delete.
 
 use varved_core::config::Settings;
 use varved_core::schema::stored_name;
 
-use crate::encoding::column::{Cell, ColumnBuilder};
-use crate::encoding::value::{read_field, unknown_field};
-use crate::encoding::{AvroInput, DecodeError, Decoded, Input, JsonInput, Node, Scalar, Wire};
-use crate::format::debezium::framing::Body;
-use crate::format::debezium::position::Position;
-use crate::format::debezium::shape::{Envelope, KeyShape, Markers, Role, Shape, Targets, ValueShape};
+use super::position::Position;
+use super::shape::{Envelope, KeyShape, Markers, Role, Shape, Targets, ValueShape};
+use crate::encoding::{
+    AvroInput, Body, Cell, ColumnBuilder, DecodeError, Decoded, Input, JsonInput, Node, Scalar, Wire, read_field,
+    unknown_field,
+};
 
-/// What a value asks for.
+/// What a record's value does to its row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verb {
+pub(crate) enum Action {
     /// A row from a snapshot, which never holds a placeholder.
     Read,
     /// A plain row, which does not say whether it is new.
@@ -27,13 +31,19 @@ pub enum Verb {
     Ignore,
 }
 
-impl Verb {
-    pub fn writes_row(self) -> bool {
+impl Action {
+    fn writes_row(self) -> bool {
         matches!(self, Self::Read | Self::Write | Self::Create | Self::Update)
     }
 }
 
-pub struct RowReader<'a> {
+/// Where a message has the row that a delete removes.
+struct OldRow<'n> {
+    mark: usize,
+    node: &'n Node,
+}
+
+pub(crate) struct RowReader<'a> {
     settings: &'a Settings,
     shape: &'a Shape,
     columns: &'a mut [ColumnBuilder],
@@ -48,40 +58,42 @@ impl<'a> RowReader<'a> {
         Self { settings, shape, columns, row, has_old_row: false }
     }
 
-    pub fn value(&mut self, value: &ValueShape, body: &Body<'_>, position: &mut Position) -> Decoded<Verb> {
+    pub fn read_value(&mut self, value: &ValueShape, body: &Body<'_>, position: &mut Position) -> Decoded<Action> {
         match body {
-            Body::Json(bytes) => self.whole_value(&mut JsonInput::new(bytes)?, value, position),
-            Body::Avro(datum) => self.whole_value(&mut AvroInput::new(datum), value, position),
+            Body::Json(bytes) => self.read_whole_value(&mut JsonInput::new(bytes)?, value, position),
+            Body::Avro(datum) => self.read_whole_value(&mut AvroInput::new(datum), value, position),
         }
     }
 
-    pub fn key(&mut self, key: &KeyShape, body: &Body<'_>, targets: &Targets) -> Decoded<()> {
+    pub fn read_key(&mut self, key: &KeyShape, body: &Body<'_>, targets: &Targets) -> Decoded<()> {
         let read = match body {
-            Body::Json(bytes) => JsonInput::new(bytes).and_then(|mut input| self.whole_key(&mut input, key, targets)),
-            Body::Avro(datum) => self.whole_key(&mut AvroInput::new(datum), key, targets),
+            Body::Json(bytes) => {
+                JsonInput::new(bytes).and_then(|mut input| self.read_whole_key(&mut input, key, targets))
+            }
+            Body::Avro(datum) => self.read_whole_key(&mut AvroInput::new(datum), key, targets),
         };
         read.map_err(|error| error.within("its key"))
     }
 
     /// Takes the key columns that the value did not have from the Kafka key. A router adds its shard to the key alone.
-    pub fn lacking_key_columns(&mut self, key: &KeyShape, body: &Body<'_>) -> Decoded<()> {
+    pub fn read_missing_key_columns(&mut self, key: &KeyShape, body: &Body<'_>) -> Decoded<()> {
         let is_lacking = |at: &usize| self.columns[*at].len() == self.row;
-        if !key.all.iter().flatten().any(is_lacking) {
+        if !key.targets.iter().flatten().any(is_lacking) {
             return Ok(());
         }
-        let lacking: Targets = key.all.iter().map(|target| target.filter(is_lacking)).collect();
-        self.key(key, body, &lacking)
+        let lacking: Targets = key.targets.iter().map(|target| target.filter(is_lacking)).collect();
+        self.read_key(key, body, &lacking)
     }
 
     /// Reads some columns of an envelope's `before`.
-    pub fn old_row(&mut self, value: &ValueShape, body: &Body<'_>, targets: &Targets) -> Decoded<()> {
+    pub fn read_old_row(&mut self, value: &ValueShape, body: &Body<'_>, targets: &Targets) -> Decoded<()> {
         match body {
-            Body::Json(bytes) => self.before(&mut JsonInput::new(bytes)?, value, targets),
-            Body::Avro(datum) => self.before(&mut AvroInput::new(datum), value, targets),
+            Body::Json(bytes) => self.read_before(&mut JsonInput::new(bytes)?, value, targets),
+            Body::Avro(datum) => self.read_before(&mut AvroInput::new(datum), value, targets),
         }
     }
 
-    fn before(&mut self, input: &mut impl Input, value: &ValueShape, targets: &Targets) -> Decoded<()> {
+    fn read_before(&mut self, input: &mut impl Input, value: &ValueShape, targets: &Targets) -> Decoded<()> {
         let Some(envelope) = &value.envelope else { return Ok(()) };
         if input.is_null(&envelope.node)? {
             return Ok(());
@@ -92,64 +104,70 @@ impl<'a> RowReader<'a> {
             |input, at| {
                 let node = &envelope.node.fields()[at].node;
                 match envelope.roles[at] {
-                    Role::Before => self.image(input, node, &value.row, targets, Markers::default()).map(drop),
+                    Role::Before => self.read_image(input, node, &value.row, targets, Markers::default()).map(drop),
                     _ => input.skip(node),
                 }
             },
         )
     }
 
-    pub fn clear(&mut self) {
+    fn clear(&mut self) {
         self.columns.iter_mut().for_each(|column| column.truncate(self.row));
     }
 
-    fn whole_key(&mut self, input: &mut impl Input, key: &KeyShape, targets: &Targets) -> Decoded<()> {
-        self.image(input, &key.node, &key.node, targets, Markers::default())?;
+    fn read_whole_key(&mut self, input: &mut impl Input, key: &KeyShape, targets: &Targets) -> Decoded<()> {
+        self.read_image(input, &key.node, &key.node, targets, Markers::default())?;
         input.finish()
     }
 
-    fn whole_value(&mut self, input: &mut impl Input, value: &ValueShape, position: &mut Position) -> Decoded<Verb> {
-        let (verb, old_image) = match &value.envelope {
-            Some(envelope) => self.envelope(input, envelope, value, position)?,
+    fn read_whole_value(
+        &mut self,
+        input: &mut impl Input,
+        value: &ValueShape,
+        position: &mut Position,
+    ) -> Decoded<Action> {
+        let (action, old_row) = match &value.envelope {
+            Some(envelope) => self.read_envelope(input, envelope, value, position)?,
             None => {
-                let start = (input.mark(), &value.row);
+                let start = input.mark();
                 if !value.position_roles.is_empty() {
                     position.read(input, &value.row, &value.position_roles)?;
-                    input.rewind(start.0);
+                    input.rewind(start);
                 }
-                match self.image(input, &value.row, &value.row, &value.for_upsert, value.markers)? {
-                    None => return Err(DecodeError::new("its value is null inside, which is no tombstone")),
-                    Some(verb) => (verb, Some(start)),
+                match self.read_image(input, &value.row, &value.row, &value.for_upsert, value.markers)? {
+                    None => return Err(null_inside()),
+                    Some(action) => (action, Some(OldRow { mark: start, node: &value.row })),
                 }
             }
         };
         input.finish()?;
-        if !verb.writes_row() {
+        if !action.writes_row() {
             self.clear();
         }
-        if let (Verb::Delete, Some((mark, outer)), true) =
-            (verb, old_image, value.for_delete.iter().any(Option::is_some))
+        if action == Action::Delete
+            && let Some(old_row) = old_row
+            && value.for_delete.iter().any(Option::is_some)
         {
-            input.rewind(mark);
-            self.image(input, outer, &value.row, &value.for_delete, Markers::default())?;
+            input.rewind(old_row.mark);
+            self.read_image(input, old_row.node, &value.row, &value.for_delete, Markers::default())?;
             self.drop_made_up_ordering();
         }
-        Ok(verb)
+        Ok(action)
     }
 
-    /// Returns the verb, and where `before` is. It comes first, but is of use only to a delete.
-    fn envelope<'n>(
+    /// Reads an envelope, and returns its action and where its `before` is.
+    fn read_envelope<'n>(
         &mut self,
         input: &mut impl Input,
         envelope: &'n Envelope,
         value: &ValueShape,
         position: &mut Position,
-    ) -> Decoded<(Verb, Option<(usize, &'n Node)>)> {
-        let mut verb = None;
+    ) -> Decoded<(Action, Option<OldRow<'n>>)> {
+        let mut action = None;
         let mut before = None;
         let mut has_after = false;
         if input.is_null(&envelope.node)? {
-            return Err(DecodeError::new("its value is null inside, which is no tombstone"));
+            return Err(null_inside());
         }
         input.fields(
             &envelope.node,
@@ -162,48 +180,49 @@ impl<'a> RowReader<'a> {
                         if input.is_null(node)? {
                             return Ok(());
                         }
-                        before = Some((start, node));
+                        before = Some(OldRow { mark: start, node });
                         input.rewind(start);
                         input.skip(node)
                     }
                     Role::After => {
-                        let after = self.image(input, node, &value.row, &value.for_upsert, Markers::default())?;
+                        let after = self.read_image(input, node, &value.row, &value.for_upsert, Markers::default())?;
                         has_after = after.is_some();
                         Ok(())
                     }
                     Role::Source => position.read(input, node, &envelope.source_roles),
-                    Role::Op => read_verb(input, node).map(|found| verb = found),
+                    Role::Op => read_action(input, node).map(|found| action = found),
                     Role::Other => input.skip(node),
                 }
             },
         )?;
         self.has_old_row = before.is_some();
         let is_document = matches!(value.row.wire, Wire::Text);
-        match verb {
+        match action {
             None => Err(DecodeError::new("its `op` is none of c, u, d, r, t and m")),
-            Some(Verb::Update) if !has_after && is_document => Ok((Verb::UpdateWithoutDocument, None)),
-            Some(verb) if verb.writes_row() && !has_after => {
+            Some(Action::Update) if !has_after && is_document => Ok((Action::UpdateWithoutDocument, None)),
+            Some(action) if action.writes_row() && !has_after => {
                 Err(DecodeError::new("it writes a row, but its `after` is null"))
             }
-            Some(verb) => Ok((verb, before)),
+            Some(action) => Ok((action, before)),
         }
     }
 
-    /// Reads a row's fields into their targets. `outer` says how its null is encoded, which `before` and `after` may do differently.
+    /// Reads a row's fields into their targets. `outer` says how a null row is encoded, in which `before` and `after`
+    /// may differ.
     ///
     /// Returns `None` for a null, and otherwise what the row's markers ask for.
     #[inline]
-    fn image<I: Input>(
+    fn read_image<I: Input>(
         &mut self,
         input: &mut I,
         outer: &Node,
         row: &Node,
         targets: &Targets,
         markers: Markers,
-    ) -> Decoded<Option<Verb>> {
-        let Self { settings, shape, columns, row: at_row, .. } = self;
+    ) -> Decoded<Option<Action>> {
+        let Self { settings, shape, columns, row: row_index, .. } = self;
         let mut read = |input: &mut I, node: &Node, target: Option<usize>| match target {
-            Some(at) => read_field(input, node, &mut columns[at], *at_row)
+            Some(at) => read_field(input, node, &mut columns[at], *row_index)
                 .map_err(|error| error.within(format!("column `{}`", shape.columns[at].name))),
             None => input.skip(node),
         };
@@ -213,11 +232,11 @@ impl<'a> RowReader<'a> {
         }
         let Wire::Struct(fields) = &row.wire else {
             input.rewind(start);
-            return read(input, outer, targets.first().copied().flatten()).map(|()| Some(Verb::Write));
+            return read(input, outer, targets.first().copied().flatten()).map(|()| Some(Action::Write));
         };
-        let mut verb = Verb::Write;
+        let mut action = Action::Write;
         let mut is_deleted = false;
-        // The flattening transform's own fields start with two underscores.
+        // The fields that the flattening transform adds start with two underscores, and need not be declared.
         let unknown = |name: &str| {
             if name.starts_with("__") || settings.excludes(&stored_name(name)) {
                 Ok(())
@@ -229,9 +248,10 @@ impl<'a> RowReader<'a> {
             let node = &fields[at].node;
             if Some(at) == markers.op {
                 let start = input.mark();
-                if let Ok(Some(op @ (Verb::Read | Verb::Create | Verb::Update | Verb::Delete))) = read_verb(input, node)
+                if let Ok(Some(op @ (Action::Read | Action::Create | Action::Update | Action::Delete))) =
+                    read_action(input, node)
                 {
-                    verb = op;
+                    action = op;
                 }
                 input.rewind(start);
             }
@@ -247,33 +267,40 @@ impl<'a> RowReader<'a> {
             }
             Ok(())
         })?;
-        Ok(Some(if is_deleted { Verb::Delete } else { verb }))
+        Ok(Some(if is_deleted { Action::Delete } else { action }))
     }
 
-    /// Under PostgreSQL's default replica identity, a delete's other columns hold their default, or 0, "" or the epoch.
+    /// Drops a delete's ordering value if the source may have made it up. Under PostgreSQL's default replica identity,
+    /// the columns outside the key hold their default, or 0, "" or the epoch.
     fn drop_made_up_ordering(&mut self) {
-        let Some((at, default)) = self.shape.ordering.as_ref().filter(|(at, _)| !self.shape.key_columns.contains(at))
-        else {
+        let Some(ordering) = &self.shape.ordering else { return };
+        if self.shape.key_columns.contains(&ordering.column) {
             return;
-        };
-        let value = self.columns[*at].cell(self.row);
-        if value.is_some_and(Cell::is_zero) || value == default.cell(0) {
-            self.columns[*at].truncate(self.row);
+        }
+        let column = &mut self.columns[ordering.column];
+        let value = column.cell(self.row);
+        if value.is_some_and(Cell::is_zero) || value == ordering.default.cell(0) {
+            column.truncate(self.row);
         }
     }
 }
 
-fn read_verb(input: &mut impl Input, node: &Node) -> Decoded<Option<Verb>> {
+fn read_action(input: &mut impl Input, node: &Node) -> Decoded<Option<Action>> {
     if input.is_null(node)? {
         return Ok(None);
     }
     Ok(match input.scalar(node)? {
-        Scalar::Text("c") => Some(Verb::Create),
-        Scalar::Text("u") => Some(Verb::Update),
-        Scalar::Text("r") => Some(Verb::Read),
-        Scalar::Text("d") => Some(Verb::Delete),
-        Scalar::Text("t") => Some(Verb::Truncate),
-        Scalar::Text("m") => Some(Verb::Ignore),
+        Scalar::Text("c") => Some(Action::Create),
+        Scalar::Text("u") => Some(Action::Update),
+        Scalar::Text("r") => Some(Action::Read),
+        Scalar::Text("d") => Some(Action::Delete),
+        Scalar::Text("t") => Some(Action::Truncate),
+        Scalar::Text("m") => Some(Action::Ignore),
         _ => None,
     })
+}
+
+#[cold]
+fn null_inside() -> DecodeError {
+    DecodeError::new("its value is null inside, which is no tombstone")
 }

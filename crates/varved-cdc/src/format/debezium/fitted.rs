@@ -1,6 +1,6 @@
 //! Columns whose type follows their values, because their schema does not say what they need.
 //!
-//! - A `numeric` with no scale gives each value its own. Each run of records gets the least decimal that holds its values,
+//! - A `numeric` with no scale gives each value its own. Each batch gets the least decimal that holds its values,
 //!   and the table's column grows as it does for any wider type. It is text only once no decimal will do.
 //! - A timestamp in text or parts can be finer than a microsecond, as SQL Server's `datetimeoffset` is. No reader has such
 //!   a timestamp, so the column is text from the first such value on.
@@ -18,10 +18,8 @@ use varved_core::config::Settings;
 use varved_core::schema::decimal::{self, MAX_PRECISION};
 use varved_core::schema::{Kind, Schema, calendar};
 
-use crate::encoding::column::ColumnBuilder;
-use crate::encoding::{Node, Wire};
-use crate::format::debezium::logical::Logical;
-use crate::format::debezium::shape::Shape;
+use super::shape::Shape;
+use crate::encoding::{ColumnBuilder, Logical, Node, SubMicro, Wire};
 
 /// Zeros at the end count towards the scale up to this place, so that 1.50 stays as it is written. PostgreSQL pads a
 /// quotient to 16 places or more, which would leave little room for the digits before the point.
@@ -30,7 +28,7 @@ const PADDED_PLACES: usize = 6;
 /// Marks the columns of a new shape that follow their values, and those of its key.
 ///
 /// `text_columns` are the columns that the table already holds as text, which stay so.
-pub fn mark(shape: &mut Shape, settings: &Settings, text_columns: &HashSet<String>) {
+pub(crate) fn mark(shape: &mut Shape, settings: &Settings, text_columns: &HashSet<String>) {
     if let Some(key) = &mut shape.key {
         key.node.is_key = true;
         key.node.fields_mut().iter_mut().for_each(|field| field.node.is_key = true);
@@ -50,7 +48,7 @@ pub fn mark(shape: &mut Shape, settings: &Settings, text_columns: &HashSet<Strin
         }
         if matches!(node.logical, Logical::Temporal(Kind::Timestamp | Kind::TimestampTz, _)) {
             // Times in text sort as they should only while all have the same number of digits.
-            let is_ordering = shape.ordering.as_ref().is_some_and(|(column, _)| *column == at);
+            let is_ordering = shape.ordering.as_ref().is_some_and(|ordering| ordering.column == at);
             node.finest_ns = if is_ordering { 100 } else { 1 };
         }
     }
@@ -64,12 +62,17 @@ fn is_numeric(node: &Node) -> bool {
 }
 
 /// Finishes a shape's column. If its values need another type than the shape has, `schema` is given that type.
-pub fn finish(mut builder: ColumnBuilder, shape: &Shape, at: usize, schema: &mut Arc<Schema>) -> Result<ArrayRef> {
+pub(crate) fn finish(
+    mut builder: ColumnBuilder,
+    shape: &Shape,
+    at: usize,
+    schema: &mut Arc<Schema>,
+) -> Result<ArrayRef> {
     let column = &shape.columns[at];
-    let finer = std::mem::take(&mut builder.finer);
+    let sub_micros = std::mem::take(&mut builder.sub_micros);
     let array = builder.finish(&column.kind.arrow())?;
-    let (kind, array) = if !finer.is_empty() {
-        (Kind::String, timestamps_as_text(&array, &finer))
+    let (kind, array) = if !sub_micros.is_empty() {
+        (Kind::String, timestamps_as_text(&array, &sub_micros))
     } else if column.is_fitted {
         as_decimals(&array)?.unwrap_or((column.kind.clone(), array))
     } else {
@@ -94,11 +97,14 @@ fn as_decimals(array: &ArrayRef) -> Result<Option<(Kind, ArrayRef)>> {
     let Some((precision, scale)) = least_decimal(numbers) else { return Ok(None) };
     let kind = Kind::Decimal(precision, scale);
     let unscaled: Decimal128Array = numbers.iter().map(|number| decimal::parse(number?, scale.into())).collect();
-    let is_whole = unscaled.null_count() == numbers.null_count();
-    Ok(is_whole.then(|| (kind.clone(), Arc::new(unscaled.with_data_type(kind.arrow())) as ArrayRef)))
+    if unscaled.null_count() != numbers.null_count() {
+        return Ok(None);
+    }
+    let decimals = unscaled.with_data_type(kind.arrow());
+    Ok(Some((kind, Arc::new(decimals))))
 }
 
-/// The precision and the scale. The numbers are plain digits, with any sign and point.
+/// The least precision and scale that hold these numbers, which are plain digits with any sign and point.
 fn least_decimal(numbers: &StringArray) -> Option<(u8, u8)> {
     let mut whole_digits = 0;
     let mut needed_places = 0;
@@ -114,11 +120,11 @@ fn least_decimal(numbers: &StringArray) -> Option<(u8, u8)> {
     Some(((whole_digits + scale).max(1) as u8, scale as u8))
 }
 
-/// Timestamps in UTC, with at least seven digits after the point. `finer` is as in [`ColumnBuilder`].
-fn timestamps_as_text(timestamps: &ArrayRef, finer: &[(usize, u16)]) -> ArrayRef {
-    let mut finer = finer.iter().peekable();
+/// Timestamps in UTC, with at least seven digits after the point.
+fn timestamps_as_text(timestamps: &ArrayRef, sub_micros: &[SubMicro]) -> ArrayRef {
+    let mut sub_micros = sub_micros.iter().peekable();
     let spell = |(row, micros): (usize, Option<i64>)| {
-        let past_micro = finer.next_if(|(at, _)| *at == row).map_or(0, |(_, nanos)| *nanos);
+        let past_micro = sub_micros.next_if(|next| next.row == row).map_or(0, |found| found.nanos);
         let mut text = String::new();
         calendar::write_fine_timestamp(&mut text, micros?, past_micro);
         Some(text)

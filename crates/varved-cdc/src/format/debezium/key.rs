@@ -1,6 +1,6 @@
 //! Opens Kafka keys, and decides whether each one is the row's key.
 //!
-//! A key that names its columns, by a schema or as a JSON object, is taken at its word. Two other forms are common:
+//! A key that names its columns, by a schema or as a JSON object, is trusted. Two other forms are common:
 //!
 //! - A plain value, such as `7`. Nothing says which column it is, or that it is a column at all.
 //! - `StringConverter`'s text, such as `Struct{id=a,line=2}`. It escapes nothing, so a value can look like more fields.
@@ -16,25 +16,28 @@ use serde_json::Value;
 use varved_core::config::Format;
 use varved_core::schema::{Kind, stored_name};
 
-use crate::Decoder;
-use crate::encoding::column::ColumnBuilder;
-use crate::encoding::value::read_value;
-use crate::encoding::{AvroInput, DecodeError, Decoded, Field, Input, JsonInput, Node, Wire};
-use crate::format::debezium::framing::{Body, Framing, Side, members};
-use crate::format::debezium::shape::image_of;
-use crate::records::Record;
+use super::Debezium;
+use super::framing::Framing;
+use super::shape::image_of;
+use crate::encoding::json_object::members;
+use crate::encoding::{
+    AvroInput, Body, ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Node, Wire, read_value,
+};
+use crate::records::{Record, Side};
+
+const STRUCT_START: &str = "Struct{";
 
 /// Follows the keys of one chunk of records.
-pub struct Keys {
+pub(crate) struct Keys {
     framing: Framing,
-    /// The type of the last key, as it was passed on.
+    /// The type that the last key is read by.
     pub node: Option<Arc<Node>>,
     /// Set whenever `node` becomes another.
     pub has_changed: bool,
     /// The values' schema, which types a key that has none.
     value_schema: Option<Arc<Node>>,
     /// The type that the last key without a schema was given.
-    derived: Option<Arc<Node>>,
+    inferred: Option<Arc<Node>>,
     /// The type of a key that is not the row's.
     no_fields: Arc<Node>,
 }
@@ -52,89 +55,91 @@ impl Keys {
             node: None,
             has_changed: false,
             value_schema,
-            derived: None,
+            inferred: None,
             no_fields: Arc::new(Node::plain(Wire::Struct(Vec::new()))),
         }
     }
 
     /// Takes the schema of the values from here on.
-    pub fn follow(&mut self, value_schema: &Arc<Node>) {
+    pub fn set_value_schema(&mut self, value_schema: &Arc<Node>) {
         if !self.value_schema.as_ref().is_some_and(|old| Arc::ptr_eq(old, value_schema)) {
             self.value_schema = Some(value_schema.clone());
-            self.derived = None;
+            self.inferred = None;
         }
     }
 
-    /// `None` for a null key. `value` is the same record's.
+    /// Opens a record's key, and gives `None` for a null one. `value` is the same record's.
+    ///
+    /// If the key cannot be used but the row can supply the `key` columns, the result is a key with no fields.
     #[inline]
     pub fn open<'a>(
         &mut self,
-        decoder: &Decoder,
+        debezium: &Debezium,
         record: &Record<'a>,
         value: Option<&Body<'_>>,
     ) -> Decoded<Option<Body<'a>>> {
-        match self.open_own(decoder, record, value) {
-            Err(_) if value.is_some() && !decoder.settings.key.is_empty() => {
-                self.pass_on(&self.no_fields.clone());
+        match self.open_strictly(debezium, record, value) {
+            Err(_) if value.is_some() && !debezium.settings.key.is_empty() => {
+                self.set_node(&self.no_fields.clone());
                 Ok(Some(Body::Json(b"{}".into())))
             }
             opened => opened.map_err(|error| error.within("its key")),
         }
     }
 
-    /// Refuses a key that is not for certain the row's.
+    /// Opens a key, and refuses it unless it is certainly the row's.
     #[inline]
-    fn open_own<'a>(
+    fn open_strictly<'a>(
         &mut self,
-        decoder: &Decoder,
+        debezium: &Debezium,
         record: &Record<'a>,
         value: Option<&Body<'_>>,
     ) -> Decoded<Option<Body<'a>>> {
-        let Some(body) = self.framing.open(decoder, record)? else { return Ok(None) };
+        let Some(body) = self.framing.open(debezium, record)? else { return Ok(None) };
         let key = match (&self.framing.node, body) {
             (Some(node), body) if matches!(node.wire, Wire::Struct(_)) => {
-                if !self.is_passing_on(node) {
-                    self.pass_on(&node.clone());
+                if !self.has_node(node) {
+                    self.set_node(&node.clone());
                 }
                 return Ok(Some(body));
             }
             (Some(node), body) => match text_with_schema(node, &body) {
-                Some(text) if text.starts_with(STRUCT_START) => self.struct_text(decoder, &text)?,
+                Some(text) if text.starts_with(STRUCT_START) => self.struct_text(debezium, &text)?,
                 _ => Key { node: node.clone(), body },
             },
             (None, Body::Json(bytes)) if bytes.trim_ascii_start().starts_with(b"{") => {
-                let node = self.object_type(decoder, &bytes)?;
-                self.pass_on(&node);
+                let node = self.object_type(debezium, &bytes)?;
+                self.set_node(&node);
                 return Ok(Some(Body::Json(bytes)));
             }
             (None, body) => {
                 let text = std::str::from_utf8(body.bytes()).map_err(|_| DecodeError::new("it is not valid UTF-8"))?;
                 if text.starts_with(STRUCT_START) {
-                    self.struct_text(decoder, text)?
+                    self.struct_text(debezium, text)?
                 } else {
-                    self.plain_value(decoder, text)?
+                    self.plain_value(debezium, text)?
                 }
             }
         };
-        self.check_against_row(decoder, &key, value)?;
-        self.pass_on(&key.node);
+        self.check_against_row(debezium, &key, value)?;
+        self.set_node(&key.node);
         Ok(Some(key.body))
     }
 
-    fn is_passing_on(&self, node: &Arc<Node>) -> bool {
+    fn has_node(&self, node: &Arc<Node>) -> bool {
         self.node.as_ref().is_some_and(|last| Arc::ptr_eq(last, node))
     }
 
-    fn pass_on(&mut self, node: &Arc<Node>) {
-        if !self.is_passing_on(node) {
+    fn set_node(&mut self, node: &Arc<Node>) {
+        if !self.has_node(node) {
             self.node = Some(node.clone());
             self.has_changed = true;
         }
     }
 
     /// The row whose columns type a key without a schema.
-    fn row<'n>(&'n self, decoder: &'n Decoder) -> Decoded<&'n Node> {
-        match (&decoder.declared, &self.value_schema) {
+    fn row<'n>(&'n self, debezium: &'n Debezium) -> Decoded<&'n Node> {
+        match (&debezium.declared, &self.value_schema) {
             (Some(declared), _) => Ok(&declared.row),
             (None, Some(value)) => Ok(image_of(value).unwrap_or(value)),
             (None, None) => Err(DecodeError::no_schema()),
@@ -142,44 +147,44 @@ impl Keys {
     }
 
     /// The type of a JSON object that has no schema.
-    fn object_type(&mut self, decoder: &Decoder, object: &[u8]) -> Decoded<Arc<Node>> {
-        if let Some(known) = self.derived.as_ref().filter(|known| has_fields_of(known, object)) {
+    fn object_type(&mut self, debezium: &Debezium, object: &[u8]) -> Decoded<Arc<Node>> {
+        if let Some(known) = self.inferred.as_ref().filter(|known| has_fields_of(known, object)) {
             return Ok(known.clone());
         }
-        let row = self.row(decoder)?;
+        let row = self.row(debezium)?;
         let field = |(name, _): &(String, &str)| match row.field(name) {
             Some(column) => Ok(column.clone()),
-            None if !decoder.settings.key.is_empty() => Ok(Field::new(name, Node::plain(Wire::Untyped))),
+            None if !debezium.settings.key.is_empty() => Ok(Field::new(name, Node::plain(Wire::Untyped))),
             None => Err(DecodeError::new(format!(
                 "its Kafka key has the field `{name:.100}`, which its row or `columns` lacks"
             ))),
         };
         let fields = members(object)?.iter().map(field).collect::<Decoded<_>>()?;
-        Ok(self.derived.insert(Arc::new(Node::plain(Wire::Struct(fields)))).clone())
+        Ok(self.inferred.insert(Arc::new(Node::plain(Wire::Struct(fields)))).clone())
     }
 
     /// Reads text as the value of the one column that `key` names.
-    fn plain_value(&mut self, decoder: &Decoder, text: &str) -> Decoded<Key<'static>> {
-        let node = match &self.derived {
+    fn plain_value(&mut self, debezium: &Debezium, text: &str) -> Decoded<Key<'static>> {
+        let node = match &self.inferred {
             Some(known) if !matches!(known.wire, Wire::Struct(_)) => known.clone(),
             _ => {
-                let is_the_key = |field: &&Field| decoder.settings.key == [stored_name(&field.name)];
-                let column = self.row(decoder)?.fields().iter().find(is_the_key).ok_or_else(names_no_columns)?;
+                let is_the_key = |field: &&Field| debezium.settings.key == [stored_name(&field.name)];
+                let column = self.row(debezium)?.fields().iter().find(is_the_key).ok_or_else(names_no_columns)?;
                 Arc::new(column.node.clone())
             }
         };
-        self.derived = Some(node.clone());
+        self.inferred = Some(node.clone());
         let json = if text.starts_with('"') { text.into() } else { as_json(&node, text) };
         Ok(Key { node, body: Body::Json(json.into_bytes().into()) })
     }
 
     /// Reads `StringConverter`'s text, if its fields are just the columns that `key` names.
-    fn struct_text(&mut self, decoder: &Decoder, text: &str) -> Decoded<Key<'static>> {
-        let wanted = &decoder.settings.key;
+    fn struct_text(&mut self, debezium: &Debezium, text: &str) -> Decoded<Key<'static>> {
+        let wanted = &debezium.settings.key;
         if wanted.is_empty() {
             return Err(names_no_columns());
         }
-        let row = self.row(decoder)?;
+        let row = self.row(debezium)?;
         let fields = struct_fields(text, row).unwrap_or_default();
         let names: BTreeSet<String> = fields.iter().map(|(name, _)| stored_name(name)).collect();
         if fields.len() != wanted.len() || !wanted.iter().all(|name| names.contains(name)) {
@@ -195,18 +200,18 @@ impl Keys {
             format!("{}:{json}", Value::from(*name))
         };
         let object = format!("{{{}}}", fields.iter().map(member).collect::<Vec<_>>().join(",")).into_bytes();
-        Ok(Key { node: self.object_type(decoder, &object)?, body: Body::Json(object.into()) })
+        Ok(Key { node: self.object_type(debezium, &object)?, body: Body::Json(object.into()) })
     }
 
     /// Refuses a key that differs from its row's, and every such key after one has.
-    fn check_against_row(&self, decoder: &Decoder, key: &Key<'_>, value: Option<&Body<'_>>) -> Decoded<()> {
+    fn check_against_row(&self, debezium: &Debezium, key: &Key<'_>, value: Option<&Body<'_>>) -> Decoded<()> {
         let differs = || DecodeError::new("this topic's Kafka keys are not the values of `key`");
-        if decoder.has_other_keys.load(Ordering::Relaxed) {
+        if debezium.has_other_keys.load(Ordering::Relaxed) {
             return Err(differs());
         }
         let Some((body, schema)) = value.zip(self.value_schema.as_deref()) else { return Ok(()) };
-        let is_envelope = decoder.settings.format != Some(Format::Rows) && image_of(schema).is_some();
-        let names = &decoder.settings.key;
+        let is_envelope = debezium.settings.format != Some(Format::Rows) && image_of(schema).is_some();
+        let names = &debezium.settings.key;
         let in_row = match body {
             Body::Json(bytes) => {
                 JsonInput::new(bytes).and_then(|mut input| key_of_value(&mut input, schema, is_envelope, names))
@@ -220,15 +225,13 @@ impl Keys {
                 Body::Avro(datum) => part_of_key(&mut AvroInput::new(datum), &key.node, &part)?,
             };
             if in_key.cell(0) != part.value.cell(0) {
-                decoder.has_other_keys.store(true, Ordering::Relaxed);
+                debezium.has_other_keys.store(true, Ordering::Relaxed);
                 return Err(differs());
             }
         }
         Ok(())
     }
 }
-
-const STRUCT_START: &str = "Struct{";
 
 fn names_no_columns() -> DecodeError {
     DecodeError::new("its Kafka key names no columns; set `key`")
@@ -242,6 +245,7 @@ fn text_with_schema(node: &Node, body: &Body<'_>) -> Option<String> {
     }
 }
 
+/// Whether a JSON object has just the fields of this struct.
 fn has_fields_of(node: &Node, object: &[u8]) -> bool {
     let mut count = 0;
     let walk = |mut input: JsonInput<'_>| {
@@ -286,14 +290,14 @@ fn as_json(column: &Node, text: &str) -> String {
 }
 
 /// One column of a row's key, which is not null.
-struct Part {
+struct KeyPart {
     name: String,
     kind: Kind,
     value: ColumnBuilder,
 }
 
 /// The key's columns in a value: those of the new row, or else of the old one.
-fn key_of_value(input: &mut impl Input, node: &Node, is_envelope: bool, names: &[String]) -> Decoded<Vec<Part>> {
+fn key_of_value(input: &mut impl Input, node: &Node, is_envelope: bool, names: &[String]) -> Decoded<Vec<KeyPart>> {
     if !is_envelope {
         return key_of_row(input, node, names);
     }
@@ -317,7 +321,7 @@ fn key_of_value(input: &mut impl Input, node: &Node, is_envelope: bool, names: &
     Ok(if after.is_empty() { before } else { after })
 }
 
-fn key_of_row(input: &mut impl Input, row: &Node, names: &[String]) -> Decoded<Vec<Part>> {
+fn key_of_row(input: &mut impl Input, row: &Node, names: &[String]) -> Decoded<Vec<KeyPart>> {
     let mut parts = Vec::new();
     if !matches!(row.wire, Wire::Struct(_)) {
         input.skip(row)?;
@@ -334,7 +338,7 @@ fn key_of_row(input: &mut impl Input, row: &Node, names: &[String]) -> Decoded<V
                 let mut value = ColumnBuilder::new(&kind, 1);
                 read_value(input, &field.node, &mut value)?;
                 if value.is_valid(0) {
-                    parts.push(Part { name: field.name.clone(), kind, value });
+                    parts.push(KeyPart { name: field.name.clone(), kind, value });
                 }
                 Ok(())
             },
@@ -344,11 +348,12 @@ fn key_of_row(input: &mut impl Input, row: &Node, names: &[String]) -> Decoded<V
 }
 
 /// What a Kafka key holds for one column, in that column's type.
-fn part_of_key(input: &mut impl Input, key: &Node, part: &Part) -> Decoded<ColumnBuilder> {
+fn part_of_key(input: &mut impl Input, key: &Node, part: &KeyPart) -> Decoded<ColumnBuilder> {
     let mut value = ColumnBuilder::new(&part.kind, 1);
     let Wire::Struct(fields) = &key.wire else {
         read_value(input, key, &mut value)?;
-        return input.finish().map(|()| value);
+        input.finish()?;
+        return Ok(value);
     };
     input.fields(
         key,

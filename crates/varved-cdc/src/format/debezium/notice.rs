@@ -4,11 +4,11 @@
 //! topics, put them among a table's rows. A table can have columns of any names, so names alone never decide: a source's
 //! column is no struct, as `source` is, and a transaction's `status` has only two values.
 
-use crate::encoding::{Node, Wire};
-use crate::format::debezium::framing::{Body, member, members};
+use crate::encoding::json_object::{member, members};
+use crate::encoding::{Body, Node, Wire};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Notice {
+pub(crate) enum Notice {
     Heartbeat,
     /// A transaction's begin or end.
     Transaction,
@@ -16,18 +16,18 @@ pub enum Notice {
     Message,
     /// DDL, with the connector's name if the record shows it.
     SchemaChange(Option<String>),
-    /// TiCDC's word that it has sent everything up to some time.
+    /// TiCDC's promise that it has sent everything up to some time.
     Watermark,
 }
 
 /// Whether a value of this type is worth a closer look.
-pub fn could_be_notice(value: &Node) -> bool {
+pub(crate) fn could_be_notice(value: &Node) -> bool {
     let has_source = value.field("source").is_some_and(|source| matches!(source.node.wire, Wire::Struct(_)));
     has_fields_of_notice(value.fields().iter().map(|field| field.name.as_str()), has_source)
 }
 
-/// The same for the members of a JSON object.
-pub fn could_be_notice_json(value: &[(String, &str)]) -> bool {
+/// Whether a JSON object with these members is worth a closer look.
+pub(crate) fn could_be_notice_json(value: &[(String, &str)]) -> bool {
     let has_source = member(value, "source").is_some_and(|source| source.starts_with('{'));
     has_fields_of_notice(value.iter().map(|(name, _)| name.as_str()), has_source)
 }
@@ -92,7 +92,7 @@ impl Notice {
         (node.fields().len() == 1 && has("ts_ms")).then_some(Self::Heartbeat)
     }
 
-    /// Whether a topic that starts with it holds no table. Debezium's topic of DDL has the connector's name.
+    /// Whether a topic that starts with this notice holds no table. Debezium's topic of DDL has the connector's name.
     pub fn marks_side_topic(&self, topic: &str) -> bool {
         match self {
             Self::SchemaChange(Some(connector)) => connector == topic,
@@ -101,8 +101,9 @@ impl Notice {
         }
     }
 
-    /// Whether the topic has the name that Debezium gives to a topic of these. Whoever makes that a table wants them.
-    pub fn is_at_home_in(&self, topic: &str) -> bool {
+    /// Whether the topic has the name that Debezium gives to a topic of such notices. A table that is set to read that
+    /// topic stores the notices as its rows.
+    pub fn belongs_in(&self, topic: &str) -> bool {
         match self {
             Self::Heartbeat => topic.starts_with("__debezium-heartbeat."),
             Self::Transaction => topic.ends_with(".transaction"),
@@ -113,7 +114,7 @@ impl Notice {
     }
 }
 
-/// The last form is a record of the connector's own history of schemas.
+/// Whether a value has the fields of DDL. `position` with `databaseName` is a record of the connector's schema history.
 fn is_schema_change(has: impl Fn(&str) -> bool) -> bool {
     has("ddl") || has("tableChanges") || (has("position") && has("databaseName"))
 }

@@ -5,9 +5,10 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use md5::{Digest, Md5};
 use varved_core::schema::decimal;
 
-use crate::encoding::column::{Cell, ColumnBuilder, Values};
+use crate::encoding::{Cell, ColumnBuilder, Values};
 
-pub struct Placeholder {
+/// The connector's `unavailable.value.placeholder`, in each spelling that a column can give it.
+pub(crate) struct Placeholder {
     bytes: Vec<u8>,
     /// Its spellings in a text column: its bytes as Java reads them, with U+FFFD for what is no UTF-8; a binary column in
     /// base64 mode; and an hstore as JSON.
@@ -24,6 +25,7 @@ impl Placeholder {
         Self { texts: [text.into(), BASE64.encode(&bytes).into(), hstore.into()], uuid, bytes }
     }
 
+    /// Whether a column holds the placeholder in this row.
     #[inline]
     pub fn is_at(&self, column: &ColumnBuilder, row: usize) -> bool {
         match (&column.values, column.cell(row)) {
@@ -37,13 +39,13 @@ impl Placeholder {
     }
 
     fn is_list(&self, items: &ColumnBuilder, range: std::ops::Range<usize>) -> bool {
-        let is_alone = range.len() == 1;
+        let has_one_item = range.len() == 1;
         match &items.values {
-            Values::Bytes { .. } if is_alone => {
+            Values::Bytes { .. } if has_one_item => {
                 self.is_at(items, range.start) || items.cell(range.start) == Some(Cell::Bytes(&self.uuid))
             }
             // An hstore as a map.
-            Values::Struct(entry) => is_alone && entry.iter().all(|half| self.is_at(half, range.start)),
+            Values::Struct(entry) => has_one_item && entry.iter().all(|half| self.is_at(half, range.start)),
             // An array of numbers has one for each byte, and Java's bytes have a sign.
             _ => {
                 range.len() == self.bytes.len()

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::encoding::{Decoded, Input, Node, Scalar};
 
 #[rustfmt::skip]
-pub const POSITION_FIELDS: [&str; 17] = [
+pub(crate) const POSITION_FIELDS: [&str; 17] = [
     "ts_ms",
     "lsn",                                          // PostgreSQL
     "file", "pos", "row",                           // MySQL
@@ -16,19 +16,22 @@ pub const POSITION_FIELDS: [&str; 17] = [
     "snapshot",
     "name", "db", "schema", "table", "collection",  // The source table
 ];
+// Indexes into `POSITION_FIELDS`. The fields after `SNAPSHOT` name the source table.
 const TIME: usize = 0;
 const FILE: usize = 2;
 const SNAPSHOT: usize = 11;
-/// The first of these whose first field is set makes the place. An Oracle snapshot has an `scn` alone.
+/// The ranges of fields that can make up a place in the source's log. The first range whose first field is set is used.
+/// An Oracle snapshot has an `scn` alone.
 const PLACES: [std::ops::Range<usize>; 5] = [1..2, 2..5, 5..8, 8..11, 9..11];
 
 /// For each field of a `source` block, which of [`POSITION_FIELDS`] it is.
-pub fn roles(source: &Node) -> Vec<Option<usize>> {
+pub(crate) fn roles(source: &Node) -> Vec<Option<usize>> {
     source.fields().iter().map(|field| POSITION_FIELDS.iter().position(|name| *name == field.name)).collect()
 }
 
-/// The same for a flattened row, to which `add.fields` adds them as `__lsn` or `__source_lsn`. Empty if it has none.
-pub fn flattened_roles(row: &Node) -> Vec<Option<usize>> {
+/// For each field of a flattened row, which of [`POSITION_FIELDS`] it is. `add.fields` adds them as `__lsn` or
+/// `__source_lsn`. The list is empty if the row has none.
+pub(crate) fn flattened_roles(row: &Node) -> Vec<Option<usize>> {
     let role = |name: &str| {
         // `__ts_ms` is the connector's time, and not the source's.
         let name = name.strip_prefix("__source_").or(name.strip_prefix("__").filter(|name| *name != "ts_ms"))?;
@@ -38,9 +41,9 @@ pub fn flattened_roles(row: &Node) -> Vec<Option<usize>> {
     if roles.iter().any(Option::is_some) { roles } else { Vec::new() }
 }
 
-/// Its buffers serve one message after another.
+/// The position of the record that is being read. Its buffers are reused from record to record.
 #[derive(Default)]
-pub struct Position {
+pub(crate) struct Position {
     fields: [String; SNAPSHOT],
     text: String,
     pub snapshot: Option<SnapshotMark>,
@@ -55,13 +58,16 @@ impl Position {
         self.source_table = 0;
     }
 
+    /// `<place>@<time>`, unless both halves are empty.
     pub fn text(&self) -> Option<&str> {
         Some(self.text.as_str()).filter(|text| text.len() > 1)
     }
 
     /// Lets Kafka's timestamp stand in, if the record has no position.
     pub fn fall_back_on(&mut self, timestamp_ms: Option<i64>) {
-        if let (None, Some(timestamp_ms)) = (self.text(), timestamp_ms) {
+        if self.text().is_none()
+            && let Some(timestamp_ms) = timestamp_ms
+        {
             self.text.clear();
             self.text.push(KAFKA_TIME_MARK);
             self.text.push_str(itoa::Buffer::new().format(timestamp_ms));
@@ -89,6 +95,7 @@ impl Position {
                     }
                     _ if role > SNAPSHOT => {}
                     Scalar::Int(number) => self.fields[role].push_str(itoa::Buffer::new().format(number)),
+                    // Of a binlog's name, such as `mysql-bin.000002`, only the number counts.
                     Scalar::Text(name) if role == FILE => {
                         self.fields[role].push_str(name.rsplit('.').next().unwrap_or(name))
                     }
@@ -101,7 +108,9 @@ impl Position {
 
         let place = PLACES.into_iter().find(|place| !self.fields[place.start].is_empty()).unwrap_or(0..0);
         for (at, field) in self.fields[place].iter().enumerate() {
-            self.text.extend((at > 0).then_some(':'));
+            if at > 0 {
+                self.text.push(':');
+            }
             self.text.push_str(field);
         }
         self.text.push('@');

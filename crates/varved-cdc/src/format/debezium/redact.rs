@@ -1,7 +1,8 @@
 //! Keeps excluded and hashed columns out of dead letters.
 //!
 //! Only what is known to be safe is kept. A message that is not JSON in a known layout could hold the columns anywhere,
-//! so its letter has nothing but its coordinates. So has one whose key is private, since no erasure could find it.
+//! so its letter has nothing but its coordinates. A letter whose key is private is stripped too, since no erasure
+//! could find it.
 //!
 //! A letter lists the fields that it has lost. It can be replayed only if the table would not have stored them.
 
@@ -12,11 +13,12 @@ use varved_core::DeadLetter;
 use varved_core::config::{Settings, is_near_miss};
 use varved_core::schema::stored_name;
 
-use crate::format::debezium::framing::{members, unwrap};
-use crate::format::debezium::shape::is_envelope;
+use super::shape::is_envelope;
+use crate::encoding::json_object::{members, schema_and_payload};
 use crate::records::{NEW_KEY_HEADER, OLD_KEY_HEADER};
 
-/// The letter without the values of private columns. Doing it again changes nothing, unless more have become private.
+/// The letter without the values of private columns. Redacting it again changes nothing, unless more
+/// columns have become private.
 pub fn redact(settings: &Settings, letter: DeadLetter) -> DeadLetter {
     let has_dropped_columns = settings.renamed.values().any(Option::is_none);
     let has_no_bytes = letter.redacted && letter.key.is_none() && letter.payload.is_none();
@@ -59,6 +61,7 @@ fn nulled_in(letter: &DeadLetter) -> Vec<String> {
 
 struct Redactor<'a> {
     settings: &'a Settings,
+    /// The fields whose values have been replaced by null.
     nulled: BTreeSet<String>,
 }
 
@@ -87,18 +90,18 @@ impl Redactor<'_> {
 
     fn is_safe_key(&self, key: &[u8]) -> bool {
         let Ok(outer) = members(key) else { return false };
-        match unwrap(&outer) {
+        match schema_and_payload(&outer) {
             Some((_, payload)) => self.is_safe_key(payload.as_bytes()),
             None => {
                 let misspelled: Vec<&str> = self.absent_from(&outer, "hash");
-                outer.iter().all(|(name, value)| !self.must_go(name, value, &misspelled))
+                outer.iter().all(|(name, value)| !self.may_be_private(name, value, &misspelled))
             }
         }
     }
 
     fn message(&mut self, bytes: &[u8]) -> Option<String> {
         let outer = members(bytes).ok()?;
-        if let Some((schema, payload)) = unwrap(&outer) {
+        if let Some((schema, payload)) = schema_and_payload(&outer) {
             return Some(format!("{{\"schema\":{schema},\"payload\":{}}}", self.message(payload.as_bytes())?));
         }
         // A CloudEvent has the row inside its `data`, and the statement's text in an attribute.
@@ -130,12 +133,18 @@ impl Redactor<'_> {
     fn row(&mut self, bytes: &[u8]) -> Option<String> {
         let fields = members(bytes).ok()?;
         let misspelled = [self.absent_from(&fields, "exclude"), self.absent_from(&fields, "hash")].concat();
-        let is_lost: Vec<bool> =
-            fields.iter().map(|(name, value)| *value != "null" && self.must_go(name, value, &misspelled)).collect();
+        let is_lost: Vec<bool> = fields
+            .iter()
+            .map(|(name, value)| *value != "null" && self.may_be_private(name, value, &misspelled))
+            .collect();
         let mut kept = Vec::new();
         for ((name, value), is_lost) in fields.into_iter().zip(is_lost) {
-            self.nulled.extend(is_lost.then(|| name.clone()));
-            kept.push((name, if is_lost { "null" } else { value }.to_string()));
+            if is_lost {
+                self.nulled.insert(name.clone());
+                kept.push((name, "null".into()));
+            } else {
+                kept.push((name, value.into()));
+            }
         }
         Some(object(kept))
     }
@@ -143,7 +152,7 @@ impl Redactor<'_> {
     /// An envelope's `source` says where the change stood, but MySQL can add the statement's text.
     fn source(&self, bytes: &[u8]) -> Option<String> {
         let member = |(name, value): (String, &str)| {
-            let kept = if name == "query" || self.must_go(&name, value, &[]) { "null" } else { value };
+            let kept = if name == "query" || self.may_be_private(&name, value, &[]) { "null" } else { value };
             (name, kept.to_string())
         };
         Some(object(members(bytes).ok()?.into_iter().map(member).collect()))
@@ -160,20 +169,21 @@ impl Redactor<'_> {
             .collect()
     }
 
-    fn must_go(&self, field: &str, value: &str, misspelled: &[&str]) -> bool {
+    fn may_be_private(&self, field: &str, value: &str, misspelled: &[&str]) -> bool {
         // In a layout that we do not know, an object at any depth may be the row, or describe one of its columns.
         let may_hold_objects = value.starts_with(['{', '[']) && value.contains('{');
         self.is_private(field)
             || misspelled.iter().any(|name| is_near_miss(name, &stored_name(field)))
-            || (may_hold_objects && serde_json::from_str(value).ok().is_none_or(|value| self.is_mentioned_in(&value)))
+            || (may_hold_objects
+                && serde_json::from_str(value).ok().is_none_or(|value| self.mentions_private_column(&value)))
     }
 
-    fn is_mentioned_in(&self, value: &Value) -> bool {
+    fn mentions_private_column(&self, value: &Value) -> bool {
         match value {
             Value::String(text) => self.is_private(text),
-            Value::Array(items) => items.iter().any(|item| self.is_mentioned_in(item)),
+            Value::Array(items) => items.iter().any(|item| self.mentions_private_column(item)),
             Value::Object(fields) => {
-                fields.iter().any(|(name, value)| self.is_private(name) || self.is_mentioned_in(value))
+                fields.iter().any(|(name, value)| self.is_private(name) || self.mentions_private_column(value))
             }
             _ => false,
         }

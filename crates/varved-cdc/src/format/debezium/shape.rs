@@ -5,24 +5,24 @@ use std::sync::Arc;
 use varved_core::config::{Format, Settings, is_near_miss};
 use varved_core::schema::{Column, Kind, Schema, stored_name};
 
-use crate::encoding::column::ColumnBuilder;
-use crate::encoding::value::read_value;
-use crate::encoding::{DecodeError, Decoded, Field, Input, JsonInput, Node, Wire};
-use crate::format::debezium::defaults::sent_in;
-use crate::format::debezium::logical::{Logical, add_column};
-use crate::format::debezium::position;
+use super::defaults::sent_in;
+use super::position;
+use crate::encoding::{
+    ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Logical, Node, Wire, add_column, read_value,
+};
 
 /// Marks a delete in a flattened record.
-pub const DELETED_FIELD: &str = "__deleted";
+pub(crate) const DELETED_FIELD: &str = "__deleted";
 /// Holds the `op` of a flattened record, with `add.fields=op`.
-pub const OP_FIELD: &str = "__op";
+pub(crate) const OP_FIELD: &str = "__op";
 /// MongoDB's `after` is one string of extended JSON, which becomes this column.
-const DOCUMENT_COLUMN: &str = "document";
+pub(crate) const DOCUMENT_COLUMN: &str = "document";
 
 /// For each field of a struct, the column that it goes to.
-pub type Targets = Vec<Option<usize>>;
+pub(crate) type Targets = Vec<Option<usize>>;
 
-pub struct Shape {
+/// The plan for reading messages of one pair of schemas. Every list of numbers here indexes `columns`.
+pub(crate) struct Shape {
     /// The columns as they are decoded, before any is hashed.
     pub columns: Vec<Column>,
     pub schema: Arc<Schema>,
@@ -36,14 +36,21 @@ pub struct Shape {
     pub partition_columns: Vec<usize>,
     /// The columns that can hold a placeholder.
     pub large_columns: Vec<usize>,
-    /// The column of `ordering_field`, and one row with its default, if it has one.
-    pub ordering: Option<(usize, ColumnBuilder)>,
+    pub ordering: Option<OrderingColumn>,
 }
 
-pub struct ValueShape {
+/// The column that `ordering_field` names.
+pub(crate) struct OrderingColumn {
+    pub column: usize,
+    /// One row with the column's default, or no row if it has none.
+    pub default: ColumnBuilder,
+}
+
+pub(crate) struct ValueShape {
     /// `None` for a row on its own.
     pub envelope: Option<Envelope>,
     pub row: Node,
+    /// Every field that is stored.
     pub for_upsert: Targets,
     /// The ordering value, and the key unless the Kafka key has it. All else in a delete may be made up.
     pub for_delete: Targets,
@@ -54,19 +61,20 @@ pub struct ValueShape {
 
 /// The fields of a flattened record that say what it does.
 #[derive(Clone, Copy, Default)]
-pub struct Markers {
+pub(crate) struct Markers {
     pub deleted: Option<usize>,
     pub op: Option<usize>,
 }
 
-pub struct Envelope {
+pub(crate) struct Envelope {
     pub node: Node,
     pub roles: Vec<Role>,
     pub source_roles: Vec<Option<usize>>,
 }
 
+/// What a field of an envelope is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub(crate) enum Role {
     Before,
     After,
     Source,
@@ -74,20 +82,21 @@ pub enum Role {
     Other,
 }
 
-pub struct KeyShape {
+pub(crate) struct KeyShape {
     /// A struct, or else one plain value.
     pub node: Node,
-    pub all: Targets,
-    /// Whether it has every key column.
+    pub targets: Targets,
+    /// Whether the Kafka key has every column of the table's key.
     pub is_complete: bool,
 }
 
-pub fn is_envelope(has: impl Fn(&str) -> bool) -> bool {
+/// Whether an object has the fields of an envelope. `has` tells whether it has a field of some name.
+pub(crate) fn is_envelope(has: impl Fn(&str) -> bool) -> bool {
     has("op") && (has("after") || has("before"))
 }
 
 /// The row within an envelope. A plain table may have columns called `op` and `after` too, but none that is a struct.
-pub fn image_of(value: &Node) -> Option<&Node> {
+pub(crate) fn image_of(value: &Node) -> Option<&Node> {
     let is_struct = |field: &Field| matches!(field.node.wire, Wire::Struct(_));
     let image = value.field("op").and(value.field("after").or(value.field("before")))?;
     (is_struct(image) || value.field("source").is_some_and(is_struct)).then_some(&image.node)
@@ -107,15 +116,10 @@ impl Shape {
         let find_all = |names: &[String]| names.iter().filter_map(find).collect::<Vec<usize>>();
         let key_columns = find_all(&key_names);
         let hashed: Vec<usize> = (0..columns.len()).filter(|&at| settings.hashes(&columns[at].name)).collect();
-        if let (Some(absent), Some(_)) = (key_names.iter().find(|name| find(name).is_none()), &value) {
-            let is_meant = |name: &&str| name.eq_ignore_ascii_case(absent) || is_near_miss(absent, name);
-            let meant = columns.iter().map(|column| column.name.as_str()).find(is_meant);
-            if let Some(meant) = meant.filter(|_| settings.key.contains(absent)) {
-                return Err(DecodeError::stop(format!(
-                    "`key` names `{absent}`, which the rows lack; the nearest is `{meant}`"
-                )));
-            }
-            return Err(DecodeError::new(format!("the rows lack the key column `{absent}`")));
+        if value.is_some()
+            && let Some(absent) = key_names.iter().find(|name| find(name).is_none())
+        {
+            return Err(missing_key_column(settings, absent, &columns));
         }
         if let Some(&nested) = key_columns.iter().find(|&&at| columns[at].kind.is_nested()) {
             return Err(DecodeError::new(format!(
@@ -139,7 +143,9 @@ impl Shape {
 
         let sent = value.as_ref().map(|value| Arc::new(sent_in(value, &columns, &hashed)));
         let mut stored = columns.clone();
-        hashed.iter().for_each(|&at| stored[at].kind = Kind::String);
+        for &at in &hashed {
+            stored[at].kind = Kind::String;
+        }
         let key_names = if key_columns.len() == key_names.len() { key_names } else { Vec::new() };
         let can_be_large =
             |at: &usize| matches!(columns[*at].kind, Kind::String | Kind::Bytes | Kind::List(_) | Kind::Map(_));
@@ -148,7 +154,10 @@ impl Shape {
             schema: Arc::new(Schema { labels_key: settings.labels_key(), sent, ..Schema::new(stored, key_names) }),
             partition_columns: find_all(&settings.partition_by).into_iter().filter(|at| !hashed.contains(at)).collect(),
             large_columns: (0..columns.len()).filter(|at| can_be_large(at) && !key_columns.contains(at)).collect(),
-            ordering: ordering.map(|at| (at, default_of(value.as_ref(), at, &columns[at].kind))),
+            ordering: ordering.map(|column| OrderingColumn {
+                column,
+                default: default_of(value.as_ref(), column, &columns[column].kind),
+            }),
             identity: Some(identity).filter(|names| !names.is_empty()),
             columns,
             value,
@@ -159,15 +168,28 @@ impl Shape {
     }
 }
 
+/// A name in `key` that nearly matches a column is a slip in the config, so it stops the table.
+fn missing_key_column(settings: &Settings, absent: &String, columns: &[Column]) -> DecodeError {
+    let is_near = |name: &&str| name.eq_ignore_ascii_case(absent) || is_near_miss(absent, name);
+    match columns.iter().map(|column| column.name.as_str()).find(is_near) {
+        Some(nearest) if settings.key.contains(absent) => {
+            DecodeError::stop(format!("`key` names `{absent}`, which the rows lack; the nearest is `{nearest}`"))
+        }
+        _ => DecodeError::new(format!("the rows lack the key column `{absent}`")),
+    }
+}
+
+/// One row with a column's default. It is empty if the column has no default that can be read.
 fn default_of(value: Option<&ValueShape>, column: usize, kind: &Kind) -> ColumnBuilder {
     let mut default = ColumnBuilder::new(kind, 1);
-    let field = value
-        .and_then(|value| value.row.fields().get(value.for_upsert.iter().position(|&target| target == Some(column))?));
-    if let Some(Field { node, default: Some(json), .. }) = field
-        && JsonInput::new(json.as_bytes())
-            .and_then(|mut input| read_value(&mut input, node, &mut default).and(input.finish()))
-            .is_err()
-    {
+    let Some(value) = value else { return default };
+    let field_index = value.for_upsert.iter().position(|&target| target == Some(column));
+    let Some(Field { node, default: Some(json), .. }) = field_index.and_then(|at| value.row.fields().get(at)) else {
+        return default;
+    };
+    let read = JsonInput::new(json.as_bytes())
+        .and_then(|mut input| read_value(&mut input, node, &mut default).and(input.finish()));
+    if read.is_err() {
         default.truncate(0);
     }
     default
@@ -217,21 +239,24 @@ impl ValueShape {
                     let name = stored_name(&field.name);
                     let marks_deletes = envelope.is_none() && field.name == DELETED_FIELD;
                     let marks_op = envelope.is_none() && field.name == OP_FIELD;
-                    markers.deleted = markers.deleted.or(marks_deletes.then_some(at));
-                    markers.op = markers.op.or(marks_op.then_some(at));
+                    if marks_deletes {
+                        markers.deleted.get_or_insert(at);
+                    }
+                    if marks_op {
+                        markers.op.get_or_insert(at);
+                    }
                     // Without schemas, `__op` is read even if `columns` does not make a column of it.
                     let is_undeclared =
                         matches!((&field.node.wire, &field.node.logical), (Wire::Untyped, Logical::Plain));
                     let is_stored = !(marks_deletes || (marks_op && is_undeclared) || settings.excludes(&name));
-                    for_upsert
-                        .push(is_stored.then(|| add_field(settings, &name, &mut field.node, columns)).transpose()?);
+                    let target =
+                        if is_stored { Some(add_field(settings, &name, &mut field.node, columns)?) } else { None };
+                    for_upsert.push(target);
                 }
             }
+            Wire::Text if envelope.is_some() && settings.excludes(DOCUMENT_COLUMN) => for_upsert.push(None),
             Wire::Text if envelope.is_some() => {
-                let is_stored = !settings.excludes(DOCUMENT_COLUMN);
-                for_upsert.push(
-                    is_stored.then(|| add_column(columns, Column::new(DOCUMENT_COLUMN, Kind::String))).transpose()?,
-                );
+                for_upsert.push(Some(add_column(columns, Column::new(DOCUMENT_COLUMN, Kind::String))?));
             }
             _ => return Err(DecodeError::new("its value is no struct")),
         }
@@ -265,7 +290,7 @@ impl KeyShape {
             (_, []) => return Err(DecodeError::new("its Kafka key names no columns; set `key`")),
             _ => Vec::new(),
         };
-        let mut all = Vec::new();
+        let mut targets = Vec::new();
         for (name, part) in parts {
             let in_row = columns.iter().position(|column| column.name == name);
             let target = match in_row {
@@ -274,14 +299,15 @@ impl KeyShape {
                     return Err(DecodeError::new(format!("`exclude` names the key column `{name}`; use `hash`")));
                 }
                 Some(_) => {
+                    // The row has added the column, but the key's field needs the same checks and the same `raw`.
                     add_field(settings, &name, part, &mut Vec::new())?;
                     in_row
                 }
                 None => Some(add_field(settings, &name, part, columns)?),
             };
-            all.push(target);
+            targets.push(target);
         }
-        let is_complete = !names.is_empty() && all.iter().flatten().count() == names.len();
-        Ok(Self { node, all, is_complete })
+        let is_complete = !names.is_empty() && targets.iter().flatten().count() == names.len();
+        Ok(Self { node, targets, is_complete })
     }
 }

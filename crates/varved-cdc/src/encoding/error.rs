@@ -1,0 +1,66 @@
+//! The error of one record, which becomes the reason in its dead letter.
+
+use std::fmt;
+
+use varved_core::schema::MAX_NESTING;
+
+use super::MAX_DEPTH;
+
+/// Why one record cannot be stored. It names columns, and never quotes a value.
+///
+/// The details are boxed to keep results small, since every value that is read returns one.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct DecodeError(Box<Details>);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Details {
+    reason: String,
+    is_stop: bool,
+}
+
+pub(crate) type Decoded<T> = Result<T, DecodeError>;
+
+impl DecodeError {
+    #[cold]
+    pub fn new(reason: impl fmt::Display) -> Self {
+        Self(Box::new(Details { reason: reason.to_string(), is_stop: false }))
+    }
+
+    /// An error that lies in the table's settings, so the table stops at the record, whatever `on_bad_record` says.
+    #[cold]
+    pub fn stop(reason: impl fmt::Display) -> Self {
+        Self(Box::new(Details { reason: reason.to_string(), is_stop: true }))
+    }
+
+    pub fn is_stop(&self) -> bool {
+        self.0.is_stop
+    }
+
+    /// Puts where the error arose before its reason.
+    #[cold]
+    pub fn within(mut self, place: impl fmt::Display) -> Self {
+        self.0.reason = format!("{place}: {self}");
+        self
+    }
+
+    #[cold]
+    pub fn no_schema() -> Self {
+        Self::new("it has no schema; set the table's `columns`, or the converter's `schemas.enable=true`")
+    }
+
+    #[cold]
+    pub(super) fn too_deep() -> Self {
+        Self::new(format!("it nests deeper than {MAX_DEPTH} levels, and a column may have {MAX_NESTING}"))
+    }
+
+    #[cold]
+    pub(super) fn schema_too_deep() -> Self {
+        Self::new(format!("its schema nests deeper than the limit of {MAX_NESTING} levels"))
+    }
+}
+
+impl fmt::Display for DecodeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.reason)
+    }
+}

@@ -1,0 +1,29 @@
+//! Takes a JSON object apart without a schema, for messages whose layout is not known yet.
+
+use super::{Decoded, Input, JsonInput};
+
+/// The members of a JSON object, each with its value as it is written.
+pub(crate) fn members(bytes: &[u8]) -> Decoded<Vec<(String, &str)>> {
+    let mut input = JsonInput::new(bytes)?;
+    let mut found = Vec::new();
+    input.entries(|input, name| {
+        // A CloudEvent has its schema in `data`.
+        let value = if matches!(name, "schema" | "data") { input.raw_schema() } else { input.raw_value() };
+        found.push((name.to_string(), value?));
+        Ok(())
+    })?;
+    input.finish()?;
+    Ok(found)
+}
+
+/// The schema and the payload, if these members are Connect's wrapping.
+pub(crate) fn schema_and_payload<'a>(members: &[(String, &'a str)]) -> Option<(&'a str, &'a str)> {
+    let schema = member(members, "schema")
+        .filter(|schema| members.len() == 2 && (schema.starts_with('{') || *schema == "null"))?;
+    Some((schema, member(members, "payload")?))
+}
+
+/// The value of one of an object's [`members`].
+pub(crate) fn member<'a>(members: &[(String, &'a str)], wanted: &str) -> Option<&'a str> {
+    members.iter().find(|(name, _)| name == wanted).map(|(_, value)| *value)
+}
