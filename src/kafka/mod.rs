@@ -1,7 +1,7 @@
 //! Kafka as a source. However many tables there are, a process has one consumer, since each costs threads and buffers.
 
 mod cluster;
-mod consumer;
+mod dispatcher;
 mod continuity;
 mod ends;
 mod feed;
@@ -27,7 +27,7 @@ use varved_ingest::source::{Source, Subscription, Topic, TopicIdCheck, subscript
 use varved_table::ledger::{Offsets, SourceState};
 
 use cluster::Cluster;
-use consumer::{Command, Dispatcher};
+use dispatcher::{Command, Dispatcher};
 pub use ends::Sighting;
 use feed::Feed;
 pub use member::Member;
