@@ -55,7 +55,8 @@ impl<'a> JsonInput<'a> {
 
     #[inline(always)]
     fn eat(&mut self, byte: u8) -> bool {
-        // Not `at += usize::from(found)`: where a caller branches on `found` too, optimised builds of Rust 1.95 lose it.
+        // Not `at += usize::from(found)`: where a caller branches on `found` too, optimised builds of Rust 1.95 lose
+        // it.
         if self.peek() != byte {
             return false;
         }

@@ -1,7 +1,7 @@
 //! How messages are written, and how their values become columns.
 //!
-//! Connect's schemas, Avro's and the `columns` setting all become one tree of [`Node`]s. An [`Input`] walks a message by
-//! that tree, and [`read_value`] moves each value into a [`ColumnBuilder`].
+//! Connect's schemas, Avro's and the `columns` setting all become one tree of [`Node`]s. An [`Input`] walks a message
+//! by that tree, and [`read_value`] moves each value into a [`ColumnBuilder`].
 //!
 //! The inputs for JSON and Avro are our own, so that each value is handed over as it was sent. A number is never made a
 //! float on the way, nothing is allocated for a row, and a bad message fails alone.
@@ -31,7 +31,8 @@ pub(crate) use value::{read_field, read_value, unknown_field};
 
 /// How deeply the JSON of a value may nest. A column may nest less, but a deeper one can still be excluded.
 const MAX_DEPTH: usize = 64;
-/// How deeply the JSON of a schema may nest. Avro takes four levels for each level of a type, and an envelope adds a few.
+/// How deeply the JSON of a schema may nest. Avro takes four levels for each level of a type, and an envelope adds a
+/// few.
 const MAX_SCHEMA_DEPTH: usize = 4 * (MAX_NESTING + 8);
 
 /// The encoded content of a key or a value, without its schema or its schema's id.

@@ -55,7 +55,8 @@ pub(crate) enum Logical {
     Plain,
     /// What `columns` says.
     Declared(Kind),
-    /// A date, time or timestamp: ISO text, a struct of calendar parts, or a number with this many microseconds in its unit.
+    /// A date, time or timestamp: ISO text, a struct of calendar parts, or a number with this many microseconds in its
+    /// unit.
     Temporal(Kind, i64),
     /// `scale` is that of the unscaled bytes, and may be negative. `spelled` is for text without a schema.
     Decimal { precision: u8, scale: i32, spelled: Option<Decimals> },

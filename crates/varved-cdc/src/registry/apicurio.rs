@@ -1,7 +1,8 @@
 //! Fetches a schema from Apicurio, with the schemas that it refers to.
 //!
-//! Apicurio's serializer registers each nested record as an artifact of its own. The registry can put them back together,
-//! but most of its versions do not for a content id. So where a type is still lacking, its references are followed here.
+//! Apicurio's serializer registers each nested record as an artifact of its own. The registry can put them back
+//! together, but most of its versions do not for a content id. So where a type is still lacking, its references are
+//! followed here.
 
 use std::collections::{BTreeSet, VecDeque};
 

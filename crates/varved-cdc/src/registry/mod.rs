@@ -1,7 +1,7 @@
 //! A client for schema registries, which caches every answer.
 //!
-//! Only the registry's own answer that it has no such schema makes a dead letter. Any other failure is waited out, even a
-//! 404, which a proxy or a wrong path gives too.
+//! Only the registry's own answer that it has no such schema makes a dead letter. Any other failure is waited out, even
+//! a 404, which a proxy or a wrong path gives too.
 
 mod apicurio;
 mod confluent;

@@ -1,7 +1,8 @@
 //! Reads what Debezium's `CloudEventsConverter` writes in JSON, by putting the envelope together again.
 //!
-//! The converter keeps `before` and `after` in `data`. Every other field becomes an attribute, whose name is `iodebezium`
-//! and then the field's letters and digits, which some versions put in lower case: `source.ts_ms` is `iodebeziumtsms`.
+//! The converter keeps `before` and `after` in `data`. Every other field becomes an attribute, whose name is
+//! `iodebezium` and then the field's letters and digits, which some versions put in lower case: `source.ts_ms` is
+//! `iodebeziumtsms`.
 
 use super::declared::envelope_around;
 use crate::encoding::json_object::{member, members, schema_and_payload};

@@ -1,8 +1,8 @@
 //! Reads one record's key and value into the next row of a batch's columns.
 //!
-//! A value is an envelope, `{"before": …, "after": …, "source": …, "op": "u"}`, or else a flattened row. `op` comes last,
-//! so `after` is read into the columns at once, and taken back if the record writes no row. `before` is only marked, and
-//! the input is rewound to it if the record turns out to be a delete.
+//! A value is an envelope, `{"before": …, "after": …, "source": …, "op": "u"}`, or else a flattened row. `op` follows
+//! the rows, so `after` is read into the columns at once, and taken back if the record writes no row. `before` is only
+//! marked, and the input is rewound to it if the record turns out to be a delete.
 
 use varved_core::config::Settings;
 use varved_core::schema::stored_name;

@@ -2,11 +2,11 @@
 //!
 //! - A `numeric` with no scale gives each value its own. Each batch gets the least decimal that holds its values,
 //!   and the table's column grows as it does for any wider type. It is text only once no decimal will do.
-//! - A timestamp in text or parts can be finer than a microsecond, as SQL Server's `datetimeoffset` is. No reader has such
-//!   a timestamp, so the column is text from the first such value on.
+//! - A timestamp in text or parts can be finer than a microsecond, as SQL Server's `datetimeoffset` is. No reader has
+//!   such a timestamp, so the column is text from the first such value on.
 //!
-//! A new type spells a value anew. So the columns that make keys, folders and hashes never change theirs: a `numeric` is
-//! text there from the start, and a finer time is refused.
+//! A new type spells a value anew. So the columns that make keys, folders and hashes never change theirs: a `numeric`
+//! is text there from the start, and a finer time is refused.
 
 use std::collections::HashSet;
 use std::sync::Arc;

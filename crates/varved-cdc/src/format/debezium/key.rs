@@ -5,8 +5,8 @@
 //! - A plain value, such as `7`. Nothing says which column it is, or that it is a column at all.
 //! - `StringConverter`'s text, such as `Struct{id=a,line=2}`. It escapes nothing, so a value can look like more fields.
 //!
-//! Both need the `key` setting, and are compared with the row wherever the record has one. A key that differs, or has no
-//! single reading, is passed on as one with no fields. The row then gives the key, and a tombstone has none.
+//! Both need the `key` setting, and are compared with the row wherever the record has one. A key that differs, or has
+//! no single reading, is passed on as one with no fields. The row then gives the key, and a tombstone has none.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -1,8 +1,8 @@
 //! Recognises the records that tell of something other than a row.
 //!
 //! Debezium gives each kind a topic of its own, which `topic_pattern` passes over. TiCDC, and a connector that routes
-//! topics, put them among a table's rows. A table can have columns of any names, so names alone never decide: a source's
-//! column is no struct, as `source` is, and a transaction's `status` has only two values.
+//! topics, put them among a table's rows. A table can have columns of any names, so names alone never decide: a
+//! source's column is no struct, as `source` is, and a transaction's `status` has only two values.
 
 use crate::encoding::json_object::{member, members};
 use crate::encoding::{Body, Node, Wire};

@@ -10,8 +10,8 @@ use crate::encoding::{Cell, ColumnBuilder, Values};
 /// The connector's `unavailable.value.placeholder`, in each spelling that a column can give it.
 pub(crate) struct Placeholder {
     bytes: Vec<u8>,
-    /// Its spellings in a text column: its bytes as Java reads them, with U+FFFD for what is no UTF-8; a binary column in
-    /// base64 mode; and an hstore as JSON.
+    /// Its spellings in a text column: its bytes as Java reads them, with U+FFFD for what is no UTF-8; a binary column
+    /// in base64 mode; and an hstore as JSON.
     texts: [Vec<u8>; 3],
     /// Its spelling in an array of UUIDs.
     uuid: Vec<u8>,

@@ -1,7 +1,7 @@
 //! Reads what messages say of the source's transactions.
 //!
-//! This is a pass apart from the rows, so that it costs other tables nothing, and so that a record that cannot be stored
-//! still counts towards its transaction.
+//! This is a pass apart from the rows, so that it costs other tables nothing, and so that a record that cannot be
+//! stored still counts towards its transaction.
 
 use varved_core::changes::ChangeBatch;
 use xxhash_rust::xxh3::xxh3_64;
@@ -68,7 +68,8 @@ fn boundary(debezium: &Debezium, framing: &mut Framing, record: &Record<'_>) -> 
     Ok(Boundary { partition, offset, source_ms, ends, counts: tables.into_iter().zip(counts).collect() })
 }
 
-/// Hashes a transaction's id. PostgreSQL's is `txId:lsn`, whose second part differs within a transaction and is left out.
+/// Hashes a transaction's id. PostgreSQL's is `txId:lsn`, whose second part differs within a transaction and is left
+/// out.
 fn transaction_hash(id: &str) -> u64 {
     let is_number = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
     let stable_part = match id.split_once(':') {

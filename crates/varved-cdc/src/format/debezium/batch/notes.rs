@@ -15,7 +15,8 @@ use crate::format::debezium::shape::Targets;
 use crate::records::{OLD_KEY_HEADER, Record};
 
 impl BatchBuilder<'_> {
-    /// The note of the record that has just been read, if it needs one. `unavailable` are its columns with placeholders.
+    /// The note of the record that has just been read, if it needs one. `unavailable` are its columns with
+    /// placeholders.
     #[inline]
     pub(super) fn note(
         &self,
