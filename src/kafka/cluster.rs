@@ -1,4 +1,4 @@
-//! Questions to the brokers: which topics there are, and whether a table can go on in one.
+//! Requests to the brokers: which topics there are, and whether a table can go on in one.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,13 +12,13 @@ use varved_core::{Error, Result};
 use varved_table::ledger::{Offsets, SourceState};
 use varved_table::write::Origin;
 
-use super::native::{self, Content, Creations, Description, Descriptions, Queue};
+use super::native::{self, Content, CreateMode, Creation, Description, Descriptions, Queue};
 
 const TIMEOUT: Duration = Duration::from_secs(8);
-/// Each question blocks a thread.
-const PARALLEL_QUESTIONS: usize = 4;
+/// Each request blocks a thread.
+const PARALLEL_REQUESTS: usize = 4;
 
-/// A topic as a reading of it begins.
+/// What is known of a topic when a table begins to read it.
 pub struct Start {
     pub origin: Origin,
     pub description: Description,
@@ -26,12 +26,19 @@ pub struct Start {
     pub firsts: Offsets,
 }
 
+/// A partition's oldest offset, and the offset after its last record.
+#[derive(Clone, Copy)]
+struct Watermarks {
+    first: i64,
+    end: i64,
+}
+
 pub struct Cluster {
     pub client: Arc<BaseConsumer>,
     brokers: String,
-    turns: Arc<Semaphore>,
-    /// Why the last connection failed. A question itself only times out.
-    trouble: Mutex<Option<String>>,
+    permits: Arc<Semaphore>,
+    /// Why the last connection failed. A request itself only times out.
+    connection_error: Mutex<Option<String>>,
 }
 
 impl Cluster {
@@ -39,32 +46,33 @@ impl Cluster {
         Self {
             client: Arc::new(client),
             brokers: brokers.into(),
-            turns: Arc::new(Semaphore::new(PARALLEL_QUESTIONS)),
-            trouble: Mutex::default(),
+            permits: Arc::new(Semaphore::new(PARALLEL_REQUESTS)),
+            connection_error: Mutex::default(),
         }
     }
 
+    /// Runs a blocking request on a thread, and explains its failure.
     async fn ask<T: Send + 'static>(
         &self,
-        question: impl FnOnce(&BaseConsumer) -> Result<T, Code> + Send + 'static,
+        request: impl FnOnce(&BaseConsumer) -> Result<T, Code> + Send + 'static,
     ) -> Result<T> {
-        let turn = self.turns.clone().acquire_owned().await.map_err(Error::internal)?;
+        let permit = self.permits.clone().acquire_owned().await.map_err(Error::internal)?;
         let client = self.client.clone();
-        // The turn lasts as long as the thread is blocked, even if the caller stops waiting.
+        // The permit lasts as long as the thread is blocked, even if the caller stops waiting.
         let (answer, _) =
-            tokio::task::spawn_blocking(move || (question(&client), turn)).await.map_err(Error::internal)?;
-        let mut trouble = lock(&self.trouble);
+            tokio::task::spawn_blocking(move || (request(&client), permit)).await.map_err(Error::internal)?;
+        let mut connection_error = lock(&self.connection_error);
         let queue = Queue::of(&self.client);
         while let Some(mut event) = queue.poll(Duration::ZERO) {
             if let Content::Error { code, message, .. } = event.content()
                 && code != Code::AllBrokersDown
             {
-                *trouble = Some(message.into());
+                *connection_error = Some(message.into());
             }
         }
         match answer {
             Ok(answer) => {
-                *trouble = None;
+                *connection_error = None;
                 Ok(answer)
             }
             Err(
@@ -74,7 +82,7 @@ impl Cluster {
                 | Code::UnknownTopicOrPartition),
             ) => Err(Error::conflict(format!("a partition has no leader just now: {code}"))),
             Err(code) => {
-                let cause = trouble.clone().unwrap_or_else(|| code.to_string());
+                let cause = connection_error.clone().unwrap_or_else(|| code.to_string());
                 Err(Error::unavailable(format!(
                     "cannot reach Kafka at {}: {cause}; check `kafka.brokers` and `kafka.options`",
                     self.brokers
@@ -85,7 +93,7 @@ impl Cluster {
 
     pub async fn topics(&self) -> Result<Vec<String>> {
         self.ask(|client| {
-            let metadata = client.fetch_metadata(None, TIMEOUT).map_err(code)?;
+            let metadata = client.fetch_metadata(None, TIMEOUT).map_err(error_code)?;
             Ok(metadata.topics().iter().map(|topic| topic.name().to_string()).collect())
         })
         .await
@@ -99,49 +107,52 @@ impl Cluster {
             .await
     }
 
-    /// Makes topics of one partition, or in a trial only asks whether it could.
-    pub async fn create(&self, topics: Vec<String>, is_trial: bool) -> Result<Creations> {
+    async fn describe_one(&self, topic: &str) -> Result<Description> {
+        let Some((_, found)) = self.describe(vec![topic.into()]).await?.pop() else { return Err(self.missing(topic)) };
+        found.map_err(|code| match code {
+            Code::UnknownTopicOrPartition | Code::UnknownTopic => self.missing(topic),
+            Code::TopicAuthorizationFailed => Error::input(format!("this Kafka user may not read the topic {topic}")),
+            _ => Error::unavailable(format!("Kafka cannot describe the topic {topic}: {code}")),
+        })
+    }
+
+    /// Creates topics of one partition.
+    pub async fn create(&self, topics: Vec<String>, mode: CreateMode) -> Result<Vec<Creation>> {
         if topics.is_empty() {
             return Ok(Vec::new());
         }
-        self.ask(move |client| native::create_topics(client, &topics, is_trial, TIMEOUT)).await
+        self.ask(move |client| native::create_topics(client, &topics, mode, TIMEOUT)).await
     }
 
     /// Where reading starts for a table that stands at `source_state`. It is an error if records in between are gone.
     pub async fn start(&self, topic: &str, source_state: &SourceState) -> Result<Start> {
-        let description = match self
-            .describe(vec![topic.into()])
-            .await?
-            .pop()
-            .map_or(Err(Code::UnknownTopicOrPartition), |(_, found)| found)
-        {
-            Ok(description) => description,
-            Err(Code::UnknownTopicOrPartition | Code::UnknownTopic) => return Err(self.missing(topic)),
-            Err(Code::TopicAuthorizationFailed) => {
-                return Err(Error::input(format!("this Kafka user may not read the topic {topic}")));
+        let description = self.describe_one(topic).await?;
+        let partitions = description.partitions;
+        let name = topic.to_string();
+        let request = move |client: &BaseConsumer| {
+            let mut watermarks = Vec::new();
+            for partition in 0..partitions {
+                let (first, end) = client.fetch_watermarks(&name, partition, TIMEOUT).map_err(error_code)?;
+                watermarks.push(Watermarks { first, end });
             }
-            Err(code) => return Err(Error::unavailable(format!("Kafka cannot describe the topic {topic}: {code}"))),
+            Ok((watermarks, client.client().fetch_cluster_id(Duration::ZERO)))
         };
-        let (name, partitions) = (topic.to_string(), description.partitions);
-        let bounds = move |client: &BaseConsumer| {
-            let bounds =
-                (0..partitions).map(|partition| client.fetch_watermarks(&name, partition, TIMEOUT).map_err(code));
-            Ok((bounds.collect::<Result<Vec<_>, _>>()?, client.client().fetch_cluster_id(Duration::ZERO)))
-        };
-        let (bounds, cluster_id) = self.ask(bounds).await?;
+        let (watermarks, cluster_id) = self.ask(request).await?;
         let mut origin =
             Origin { topic_id: description.id.clone(), cluster_id, seeks: source_state.seeks, ..Origin::default() };
         check_identity(topic, source_state, &origin)?;
         let lacking = source_state.offsets.keys().find(|&&partition| partition >= partitions);
-        // Under the same id, such a partition can only be a slip in a seek.
-        if let Some(partition) = lacking.filter(|_| source_state.topic_id.is_none()) {
+        // If the topic has the stored id, a partition that it lacks can only come from a mistaken seek.
+        if source_state.topic_id.is_none()
+            && let Some(partition) = lacking
+        {
             return Err(must_start_over(format!(
                 "the topic {topic} has no partition {partition}, so it was re-created"
             )));
         }
-        origin.starts = starts(topic, &source_state.offsets, &bounds)?;
-        origin.ends = (0..).zip(&bounds).map(|(partition, &(_, end))| (partition, end)).collect();
-        let firsts = (0..).zip(&bounds).map(|(partition, &(first, _))| (partition, first)).collect();
+        origin.starts = starts(topic, &source_state.offsets, &watermarks)?;
+        origin.ends = (0..).zip(&watermarks).map(|(partition, marks)| (partition, marks.end)).collect();
+        let firsts = (0..).zip(&watermarks).map(|(partition, marks)| (partition, marks.first)).collect();
         Ok(Start { origin, description, firsts })
     }
 
@@ -155,14 +166,14 @@ impl Cluster {
             Err(Code::TopicAuthorizationFailed | Code::UnsupportedFeature | Code::UnsupportedVersion) => Ok(None),
             answer => answer,
         });
-        let doubt = match policy.await?.as_deref().map(str::trim) {
+        let caveat = match policy.await?.as_deref().map(str::trim) {
             Some("compact") => return Ok(()),
             Some(_) => "",
             None => " (unless the topic is only compacted, which Kafka does not tell this user)",
         };
         let seek = Remedy::seek_to_earliest();
         Err(Error::input(format!(
-            "the first records of {topic} have expired{doubt}: partition {partition} starts at offset {first}, so the \
+            "the first records of {topic} have expired{caveat}: partition {partition} starts at offset {first}, so the \
              table would lack the rows that have not changed since; have the connector take a new snapshot if you need \
              them, and {seek} goes on from the oldest record that is left, as \
              `accept_expired_start = true` would"
@@ -178,9 +189,10 @@ impl Cluster {
     }
 }
 
-/// Any will do for a question about topics. Left to itself, librdkafka waits for the controller, which its mock lacks.
+/// A broker to ask about topics, for which any will do. Left to itself, librdkafka waits for the controller, which its
+/// mock lacks.
 fn live_broker(client: &BaseConsumer, topic: &str) -> Result<i32, Code> {
-    let metadata = client.fetch_metadata(Some(topic), TIMEOUT).map_err(code)?;
+    let metadata = client.fetch_metadata(Some(topic), TIMEOUT).map_err(error_code)?;
     let brokers = metadata.brokers();
     let broker = brokers.iter().find(|broker| broker.id() == metadata.orig_broker_id()).or(brokers.first());
     Ok(broker.ok_or(Code::AllBrokersDown)?.id())
@@ -190,7 +202,7 @@ fn topic_setting(client: &BaseConsumer, topic: &str, name: &str) -> Result<Optio
     Ok(native::topic_settings(client, live_broker(client, topic)?, topic, TIMEOUT)?.remove(name))
 }
 
-fn code(error: rdkafka::error::KafkaError) -> Code {
+fn error_code(error: rdkafka::error::KafkaError) -> Code {
     error.rdkafka_error_code().unwrap_or(Code::Fail)
 }
 
@@ -206,7 +218,10 @@ fn check_identity(topic: &str, stored: &SourceState, found: &Origin) -> Result<(
         ("was deleted and re-created", &stored.topic_id, &found.topic_id),
     ];
     for (change, stored, found) in changes {
-        if let Some((stored, found)) = stored.as_ref().zip(found.as_ref()).filter(|(stored, found)| stored != found) {
+        if let Some(stored) = stored
+            && let Some(found) = found
+            && stored != found
+        {
             return Err(must_start_over(format!(
                 "the topic {topic} {change} (id {found}, not {stored}), so the stored offsets mean nothing in it"
             )));
@@ -215,13 +230,14 @@ fn check_identity(topic: &str, stored: &SourceState, found: &Origin) -> Result<(
     Ok(())
 }
 
-/// `bounds` are each partition's first offset and its end.
-fn starts(topic: &str, stored: &Offsets, bounds: &[(i64, i64)]) -> Result<Offsets> {
+/// The offset at which to read each partition. It is an error if a stored offset lies outside its partition.
+fn starts(topic: &str, stored: &Offsets, watermarks: &[Watermarks]) -> Result<Offsets> {
     let mut starts = Offsets::new();
     let mut gaps = Vec::new();
     let mut past_gaps = Offsets::new();
-    for (partition, &(first, end)) in (0..).zip(bounds) {
-        // A new table takes what there is, once `require_whole` or a seek allows it. To an old one, all of a new partition is due.
+    for (partition, &Watermarks { first, end }) in (0..).zip(watermarks) {
+        // A new table takes what there is, once `require_whole` or a seek allows it. An existing table must read a new
+        // partition from offset 0.
         let next = stored.get(&partition).copied().unwrap_or(if stored.is_empty() { first } else { 0 });
         if next > end {
             let fact =

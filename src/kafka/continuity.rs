@@ -1,8 +1,8 @@
-//! Noticing that a broker has lost records that a table has read.
+//! Notices that a broker has lost records that a table has read.
 //!
-//! A table reads offsets 2 and 3. The leader dies, and the next one has only 0 and 1. It gives 2, 3 and 4 to new records.
-//! Going on at 4 would skip two of them, and no offset would show it. The leader's epoch does (KIP-320): two logs that
-//! have a record at one offset with one epoch are equal up to there.
+//! A table reads offsets 2 and 3. The leader dies, and the next one has only 0 and 1. It gives 2, 3 and 4 to new
+//! records. Going on at 4 would skip two of them, and no offset would show it. The leader's epoch does (KIP-320): two
+//! logs that have a record at one offset with one epoch are equal up to there.
 //!
 //! librdkafka checks epochs while it fetches, but not when a partition is assigned. So every assignment starts at the
 //! last record that was read, whose epoch must be the same. If compaction has removed that record, the broker is asked
@@ -20,15 +20,17 @@ pub struct Continuity {
     check: Check,
 }
 
+/// How far the check of the last record has come since the partition was assigned.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Check {
     Passed,
+    /// The last record is being fetched again, to compare its epoch.
     Rereading,
     /// librdkafka gives nothing more unless the broker confirms the last record.
     AskingBroker,
 }
 
-/// What a record, or the end of a partition, tells.
+/// What a record, or the end of a partition, shows of the records that were read before.
 pub enum Verdict {
     Sound,
     /// The consumer must have the broker confirm this record, and fetch again.
@@ -54,7 +56,7 @@ impl Continuity {
         self.check == Check::AskingBroker
     }
 
-    /// Where to assign the partition, whose next unread offset is this.
+    /// The offset at which to assign the partition, given its next unread offset. This starts a new check.
     pub fn resume_at(&mut self, next: i64) -> i64 {
         let Some(last) = self.last else { return next };
         self.check = Check::Rereading;
@@ -75,9 +77,11 @@ impl Continuity {
         self.judge_end()
     }
 
-    /// The partition has ended, or gone on in a later epoch.
+    /// Judges a partition that has ended, or has gone on in a later epoch.
     pub fn judge_end(&mut self) -> Verdict {
-        if let (Check::Rereading, Some(last)) = (self.check, self.last) {
+        if self.check == Check::Rereading
+            && let Some(last) = self.last
+        {
             self.check = Check::AskingBroker;
             return Verdict::Doubtful(last);
         }
@@ -96,8 +100,11 @@ impl Continuity {
 
     /// Notes that offsets without a record are handed to the table.
     pub fn note_marker(&mut self, epochs: &Epochs) {
-        if let (true, Some(last)) = (std::mem::take(&mut self.is_in_run), self.last) {
+        if self.is_in_run
+            && let Some(last) = self.last
+        {
             epochs.end_run(self.partition, last.offset);
         }
+        self.is_in_run = false;
     }
 }

@@ -1,7 +1,7 @@
-//! The thread that polls the process's one consumer, and deals its records out to the tables.
+//! The thread that polls the process's one consumer, and passes its records to the tables.
 //!
-//! It joins no group. Every partition is assigned with an explicit offset, and a table that cannot take more has its
-//! partitions unassigned until it can, so that it holds up no other.
+//! The consumer joins no group. Every partition is assigned with an explicit offset, and a table that cannot take more
+//! has its partitions unassigned until it can, so that it holds up no other.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
@@ -18,23 +18,26 @@ use varved_ingest::source::{Message, chunk_bytes};
 use varved_table::ledger::Offsets;
 
 use super::continuity::Verdict;
-use super::feed::{Feed, Orders};
+use super::feed::{Feed, Requests, Unconfirmed};
 use super::native::{self, Content, Descriptions, Place, Queue};
 
 /// How long records wait for their chunk to fill.
 const LINGER: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_millis(500);
-/// How long a full table may hold up the consumer, when others read from it too, and when none does.
-const TIMEOUT: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
+/// How long a table with no room may hold up the consumer, when other tables read from the consumer too.
+const SHARED_SEND_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long a table with no room may hold up the consumer, when it is the only table.
+const SOLE_SEND_TIMEOUT: Duration = Duration::from_secs(2);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// Reading the clock for every record would show in a profile.
-const EVENTS_PER_LOOK: usize = 256;
+const EVENTS_PER_CLOCK_READ: usize = 256;
 
 pub enum Command {
+    /// Starts a feed of a topic, and ends any earlier one.
     Subscribe(String, Box<Feed>),
-    /// The same, unless the topic is being read.
+    /// Subscribes, unless a table is reading the topic.
     Peek(String, Box<Feed>),
-    /// The topics as they are now.
+    /// Ends the feed of each topic that is gone, re-created or has new partitions, by these descriptions.
     Compare(Descriptions),
     Close,
 }
@@ -57,96 +60,106 @@ impl Dispatcher {
         let client = self.client.clone();
         let queue = Queue::of(&client);
         loop {
-            let is_closing = self.obey(commands);
+            let is_closing = self.run_commands(commands);
             self.tend_feeds();
             if is_closing {
                 return;
             }
             let tick = if self.feeds.values().any(Feed::is_busy) { LINGER } else { IDLE_TICK };
             let Some(mut first) = queue.poll(tick) else { continue };
-            self.deal(first.content());
-            let (start, mut events) = (Instant::now(), 0);
+            self.dispatch(first.content());
+            let start = Instant::now();
+            let mut events = 0;
             while let Some(mut event) =
                 queue.poll(Duration::ZERO).or_else(|| queue.poll(LINGER.saturating_sub(start.elapsed())))
             {
-                self.deal(event.content());
+                self.dispatch(event.content());
                 events += 1;
-                if events % EVENTS_PER_LOOK == 0 && start.elapsed() > LINGER {
+                if events % EVENTS_PER_CLOCK_READ == 0 && start.elapsed() > LINGER {
                     break;
                 }
             }
         }
     }
 
-    /// Returns true when it is time to close.
-    fn obey(&mut self, commands: &Receiver<Command>) -> bool {
+    /// Runs the commands that are waiting. Returns true when it is time to close.
+    fn run_commands(&mut self, commands: &Receiver<Command>) -> bool {
         loop {
             match commands.try_recv() {
                 Ok(Command::Peek(topic, mut feed))
                     if self.feeds.get(topic.as_bytes()).is_some_and(|reading| !reading.is_dropped()) =>
                 {
                     feed.end(Message::Changed);
-                    feed.hand_over(Duration::ZERO);
+                    feed.flush(Duration::ZERO);
                 }
-                Ok(Command::Subscribe(topic, feed) | Command::Peek(topic, feed)) => {
-                    if let Some(mut old) = self.feeds.insert(topic.clone().into(), *feed) {
-                        old.end(Message::Changed);
-                        follow(&self.client, &self.reporter, &topic, &mut old);
-                    }
-                    // Unasked, librdkafka takes up to a second to look for a new topic's leaders. The answer is its own
-                    // to keep, so only a first topic, which holds up no other, waits for the connection.
-                    let _ = self
-                        .client
-                        .fetch_metadata(Some(&topic), if self.feeds.len() == 1 { IDLE_TICK } else { Duration::ZERO });
-                }
-                Ok(Command::Compare(topics)) => {
-                    for (topic, now) in topics {
-                        let Some(feed) = self.feeds.get_mut(topic.as_bytes()) else { continue };
-                        // A broker that lags may still count the partitions of before.
-                        if now.map_or_else(
-                            |code| code == Code::UnknownTopicOrPartition,
-                            |now| now.id != feed.description.id || now.partitions > feed.description.partitions,
-                        ) {
-                            feed.end(Message::Changed);
-                        }
-                    }
-                }
+                Ok(Command::Subscribe(topic, feed) | Command::Peek(topic, feed)) => self.subscribe(&topic, *feed),
+                Ok(Command::Compare(topics)) => self.end_changed_feeds(topics),
                 Err(TryRecvError::Empty) => return false,
                 Ok(Command::Close) | Err(TryRecvError::Disconnected) => return true,
             }
         }
     }
 
-    fn patience(&self) -> Duration {
-        TIMEOUT[usize::from(self.feeds.len() == 1)]
+    fn subscribe(&mut self, topic: &str, feed: Feed) {
+        if let Some(mut old) = self.feeds.insert(topic.into(), feed) {
+            old.end(Message::Changed);
+            apply_requests(&self.client, &self.reporter, topic, &mut old);
+        }
+        // Unasked, librdkafka takes up to a second to look for a new topic's leaders. It caches the answer even if
+        // nobody waits for it, so only the first topic, which holds up no other, waits for the connection.
+        let timeout = if self.feeds.len() == 1 { IDLE_TICK } else { Duration::ZERO };
+        let _ = self.client.fetch_metadata(Some(topic), timeout);
     }
 
+    fn end_changed_feeds(&mut self, topics: Descriptions) {
+        for (topic, found) in topics {
+            let Some(feed) = self.feeds.get_mut(topic.as_bytes()) else { continue };
+            let has_changed = match found {
+                // Fewer partitions prove nothing, since a broker that lags may still give an earlier count.
+                Ok(now) => now.id != feed.description.id || now.partitions > feed.description.partitions,
+                Err(code) => code == Code::UnknownTopicOrPartition,
+            };
+            if has_changed {
+                feed.end(Message::Changed);
+            }
+        }
+    }
+
+    fn send_timeout(&self) -> Duration {
+        if self.feeds.len() == 1 { SOLE_SEND_TIMEOUT } else { SHARED_SEND_TIMEOUT }
+    }
+
+    /// Flushes every feed, does what each asks of the consumer, and drops those whose table has gone.
     fn tend_feeds(&mut self) {
+        // Nothing needs the reporter's events, but they would pile up.
         let reports = Queue::of(&self.reporter);
         while reports.poll(Duration::ZERO).is_some() {}
-        let patience = self.patience();
+        let send_timeout = self.send_timeout();
         self.feeds.retain(|topic, feed| {
             let is_dropped = feed.is_dropped();
-            feed.hand_over(patience);
-            follow(&self.client, &self.reporter, &String::from_utf8_lossy(topic), feed);
+            feed.flush(send_timeout);
+            apply_requests(&self.client, &self.reporter, &String::from_utf8_lossy(topic), feed);
             !is_dropped
         });
     }
 
-    fn deal(&mut self, content: Content<'_>) {
+    fn dispatch(&mut self, content: Content<'_>) {
         match content {
             Content::Record(record) => {
-                let (chunk_bytes, patience) = (chunk_bytes(self.source_bytes, self.feeds.len()), self.patience());
+                let chunk_bytes = chunk_bytes(self.source_bytes, self.feeds.len());
+                let send_timeout = self.send_timeout();
                 let topic = record.topic;
                 let Some(feed) = self.feeds.get_mut(topic) else { return };
                 if feed.push(record, chunk_bytes) {
-                    feed.hand_over(patience);
+                    feed.flush(send_timeout);
                 }
-                ask_if_in_doubt(&self.client, topic, feed);
+                confirm_with_broker(&self.client, topic, feed);
             }
             Content::Error { message, is_fatal: true, .. } => {
                 let error = Error::input(format!("the Kafka client has failed: {message}; start varved again"));
-                self.feeds.values_mut().for_each(|feed| feed.end(Message::Failed(error.clone())));
+                for feed in self.feeds.values_mut() {
+                    feed.end(Message::Failed(error.clone()));
+                }
             }
             Content::Error { code, message, place: Some(place), .. } => self.partition_error(code, &message, &place),
             Content::Error { code: Code::AllBrokersDown, .. } | Content::Other => {}
@@ -156,16 +169,16 @@ impl Dispatcher {
         }
     }
 
-    /// After some errors librdkafka reads on past the records that it lost, so none leaves the feed running.
+    /// After some errors librdkafka reads on past the records that it lost, so every real error ends the feed.
     fn partition_error(&mut self, code: Code, message: &str, Place { topic, partition, offset }: &Place) {
         let Some(feed) = self.feeds.get_mut(topic.as_bytes()) else { return };
         let failure = format!("cannot read {topic} partition {partition} at offset {offset}: {message}");
         match code {
             Code::PartitionEOF => {
-                feed.reach(*partition, *offset);
-                ask_if_in_doubt(&self.client, topic.as_bytes(), feed);
+                feed.reach_end(*partition, *offset);
+                confirm_with_broker(&self.client, topic.as_bytes(), feed);
             }
-            Code::AutoOffsetReset if feed.is_asking_broker(*partition) => feed.heed(*partition, Verdict::Lost),
+            Code::AutoOffsetReset if feed.is_asking_broker(*partition) => feed.apply_verdict(*partition, Verdict::Lost),
             Code::BadMessage
             | Code::BadCompression
             | Code::NotImplemented
@@ -191,9 +204,10 @@ impl Dispatcher {
     }
 }
 
-/// It comes before the next poll, which then gives nothing of the partition that was fetched before.
-fn ask_if_in_doubt(client: &BaseConsumer, topic: &[u8], feed: &mut Feed) {
-    if let Some((partition, last)) = feed.doubt.take()
+/// Has the broker confirm a feed's unconfirmed record. This must come before the next poll, so that the poll gives
+/// nothing of the partition that was fetched earlier.
+fn confirm_with_broker(client: &BaseConsumer, topic: &[u8], feed: &mut Feed) {
+    if let Some(Unconfirmed { partition, last }) = feed.unconfirmed.take()
         && let Err(error) = native::seek_past(client, &String::from_utf8_lossy(topic), partition, last)
     {
         tracing::debug!("cannot have a leader epoch confirmed: {error}");
@@ -201,26 +215,32 @@ fn ask_if_in_doubt(client: &BaseConsumer, topic: &[u8], feed: &mut Feed) {
     }
 }
 
-/// Carries out a feed's orders.
-fn follow(client: &BaseConsumer, reporter: &BaseConsumer, topic: &str, feed: &mut Feed) {
-    let Orders { assign, unassign, commit } = feed.orders();
-    let with = |offsets: Offsets, call: &dyn Fn(&TopicPartitionList) -> KafkaResult<()>| {
-        if offsets.is_empty() {
-            return Ok(());
-        }
-        let mut list = TopicPartitionList::new();
-        offsets
-            .into_iter()
-            .try_for_each(|(partition, offset)| list.add_partition_offset(topic, partition, Offset::Offset(offset)))?;
-        call(&list)
-    };
+/// Commits, unassigns and assigns as a feed asks.
+fn apply_requests(client: &BaseConsumer, reporter: &BaseConsumer, topic: &str, feed: &mut Feed) {
+    let Requests { assign, unassign, commit } = feed.requests();
     // The group's offsets are for dashboards. Nothing reads them back.
-    if let Err(error) = with(commit, &|list| reporter.commit(list, CommitMode::Async)) {
+    if let Err(error) = with_list(topic, commit, |list| reporter.commit(list, CommitMode::Async)) {
         tracing::debug!("cannot commit the offsets of {topic} to the group: {error}");
     }
-    let assigned = with(unassign, &|list| client.incremental_unassign(list))
-        .and_then(|()| with(assign, &|list| client.incremental_assign(list)));
+    let assigned = with_list(topic, unassign, |list| client.incremental_unassign(list))
+        .and_then(|()| with_list(topic, assign, |list| client.incremental_assign(list)));
     if let Err(error) = assigned {
         feed.end(Message::Failed(Error::internal(format!("cannot assign the partitions of {topic}: {error}"))));
     }
+}
+
+/// Makes a call with a topic's offsets as librdkafka's list, unless there are none.
+fn with_list(
+    topic: &str,
+    offsets: Offsets,
+    call: impl FnOnce(&TopicPartitionList) -> KafkaResult<()>,
+) -> KafkaResult<()> {
+    if offsets.is_empty() {
+        return Ok(());
+    }
+    let mut list = TopicPartitionList::new();
+    for (partition, offset) in offsets {
+        list.add_partition_offset(topic, partition, Offset::Offset(offset))?;
+    }
+    call(&list)
 }

@@ -1,5 +1,5 @@
-//! One table's share of the consumer: where each partition stands, and which should be fetched. It does no I/O with
-//! Kafka itself.
+//! One table's share of the consumer: where each partition stands, and which should be fetched. A feed does no I/O
+//! with Kafka itself, but tells the dispatcher what to do.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -23,7 +23,8 @@ pub struct Feed {
     partitions: Vec<Partition>,
     epochs: Epochs,
     /// A partition whose last record the broker must confirm, before anything more of it is taken.
-    pub doubt: Option<(i32, LastRecord)>,
+    pub unconfirmed: Option<Unconfirmed>,
+    /// The chunk that is being filled.
     filling: Records,
     /// What the table had no room for. Nothing is fetched while there is any.
     overflow: VecDeque<Message>,
@@ -32,15 +33,25 @@ pub struct Feed {
     is_drained: bool,
     /// Whether reading stops at the ends that the partitions had at the start.
     is_bounded: bool,
+    /// Whether the last message has been queued.
     is_over: bool,
 }
 
+/// A partition's last record, whose leader epoch is in doubt.
+pub struct Unconfirmed {
+    pub partition: i32,
+    pub last: LastRecord,
+}
+
 struct Partition {
+    /// The next offset to give to the table.
     next: i64,
-    /// Its oldest offset and its end, when reading began.
+    /// The oldest offset when reading began.
     first: i64,
+    /// The end offset when reading began.
     end: i64,
-    /// It was added to the topic, so a key's records in it are later than those in the older partitions.
+    /// Whether the partition was added to the topic. If so, a key's records in it are later than those in the older
+    /// partitions.
     is_new: bool,
     is_at_end: bool,
     is_assigned: bool,
@@ -48,15 +59,15 @@ struct Partition {
 }
 
 impl Partition {
-    /// Whether a reading that stops at the ends needs no more of it.
+    /// Whether a bounded feed needs no more of the partition.
     fn is_read_to_end(&self) -> bool {
         self.next >= self.end && self.continuity.is_checked()
     }
 }
 
-/// What the consumer must do for a feed. Each is a partition and an offset.
+/// What the dispatcher must do for a feed.
 #[derive(Default)]
-pub struct Orders {
+pub struct Requests {
     pub assign: Offsets,
     pub unassign: Offsets,
     pub commit: Offsets,
@@ -87,7 +98,7 @@ impl Feed {
             outbox,
             partitions: origin.starts.iter().map(partition).collect(),
             epochs: origin.epochs.clone(),
-            doubt: None,
+            unconfirmed: None,
             filling: Records::default(),
             overflow: VecDeque::new(),
             progress: Progress::default(),
@@ -102,29 +113,33 @@ impl Feed {
         self.outbox.messages.is_closed()
     }
 
-    /// Whether a look at it soon could find something to do, with no word from Kafka.
+    /// Whether the feed may soon have work even if Kafka sends nothing.
     pub fn is_busy(&self) -> bool {
         !self.filling.is_empty() || !self.overflow.is_empty() || !self.progress.held.is_empty()
     }
 
-    /// Returns true once there is a whole chunk to hand over.
+    /// Takes a record. Returns true once there is a whole chunk to hand over.
     pub fn push(&mut self, record: Record<'_>, chunk_bytes: usize) -> bool {
-        let Some(partition) = self.partitions.get_mut(record.partition as usize).filter(|_| !self.is_over) else {
+        if self.is_over {
+            return false;
+        }
+        let Some(partition) = self.partitions.get_mut(record.partition as usize) else {
             return false;
         };
         if !partition.continuity.is_checked() || record.offset < partition.next {
             match partition.continuity.judge_record(record.offset, record.epoch, partition.next) {
                 Verdict::Sound => {}
                 verdict => {
-                    self.heed(record.partition, verdict);
+                    self.apply_verdict(record.partition, verdict);
                     return false;
                 }
             }
         }
         if self.is_bounded && record.offset >= partition.end {
-            self.reach(record.partition, record.offset);
+            self.reach_end(record.partition, record.offset);
         } else if record.offset >= partition.next {
-            (partition.next, partition.is_at_end) = (record.offset + 1, false);
+            partition.next = record.offset + 1;
+            partition.is_at_end = false;
             partition.continuity.note_record(record.offset, record.epoch, &self.epochs);
             let Record { partition, offset, timestamp_ms, key, value, ref headers, .. } = record;
             self.filling.push(varved_cdc::Record {
@@ -140,13 +155,16 @@ impl Feed {
         self.filling.bytes() >= chunk_bytes
     }
 
-    /// Notes that a partition has no record before this offset that it has not given. Offsets can be taken by the
+    /// Notes that a partition has given every record before this offset. Offsets can be taken by the
     /// marker that ends a transaction, by aborted records, or by compacted ones.
-    pub fn reach(&mut self, number: i32, offset: i64) {
-        let Some(partition) = self.partitions.get_mut(number as usize).filter(|_| !self.is_over) else { return };
+    pub fn reach_end(&mut self, number: i32, offset: i64) {
+        if self.is_over {
+            return;
+        }
+        let Some(partition) = self.partitions.get_mut(number as usize) else { return };
         match partition.continuity.judge_end() {
             Verdict::Sound => {}
-            verdict => return self.heed(number, verdict),
+            verdict => return self.apply_verdict(number, verdict),
         }
         let offset = if self.is_bounded { offset.min(partition.end) } else { offset };
         partition.is_at_end = true;
@@ -162,11 +180,11 @@ impl Feed {
         self.partitions.get(number as usize).is_some_and(|partition| partition.continuity.is_asking_broker())
     }
 
-    pub fn heed(&mut self, number: i32, verdict: Verdict) {
+    pub fn apply_verdict(&mut self, number: i32, verdict: Verdict) {
         let Some(&Partition { next, first, .. }) = self.partitions.get(number as usize) else { return };
         match verdict {
             Verdict::Sound => {}
-            Verdict::Doubtful(last) => self.doubt = Some((number, last)),
+            Verdict::Doubtful(last) => self.unconfirmed = Some(Unconfirmed { partition: number, last }),
             Verdict::Lost => {
                 let seek = Remedy::seek_to([(number, first)]);
                 let error = Error::input(format!(
@@ -182,29 +200,30 @@ impl Feed {
 
     /// Ends the feed with a last message, after the records that it has.
     pub fn end(&mut self, last: Message) {
-        if !std::mem::replace(&mut self.is_over, true) {
-            self.seal_chunk();
+        if !self.is_over {
+            self.is_over = true;
+            self.queue_chunk();
             self.overflow.push_back(last);
         }
     }
 
-    fn seal_chunk(&mut self) {
+    fn queue_chunk(&mut self) {
         if !self.filling.is_empty() {
             let next = self.filling.emptied();
             self.overflow.push_back(Message::Records(std::mem::replace(&mut self.filling, next)));
         }
     }
 
-    /// Hands the table what there is. Fetching again costs far more than a short wait, so it waits a while for room,
-    /// unless the table has already used up that patience.
-    pub fn hand_over(&mut self, patience: Duration) {
-        let patience = if self.overflow.is_empty() { patience } else { Duration::ZERO };
-        self.seal_chunk();
+    /// Sends the table what has been read. Fetching again costs far more than a short wait, so this waits up to
+    /// `timeout` for room, unless an earlier wait has already run out.
+    pub fn flush(&mut self, timeout: Duration) {
+        let timeout = if self.overflow.is_empty() { timeout } else { Duration::ZERO };
+        self.queue_chunk();
         let start = Instant::now();
         while let Some(message) = self.overflow.pop_front() {
             if let Err(TrySendError::Full(message)) = self.outbox.messages.try_send(message) {
                 self.overflow.push_front(message);
-                if start.elapsed() >= patience {
+                if start.elapsed() >= timeout {
                     return;
                 }
                 std::thread::sleep(Duration::from_millis(1));
@@ -213,20 +232,22 @@ impl Feed {
     }
 
     /// Takes note of the table's progress, tells it of an end, and works out what should be fetched now.
-    pub fn orders(&mut self) -> Orders {
-        let mut orders = Orders::default();
+    pub fn requests(&mut self) -> Requests {
+        let mut requests = Requests::default();
         if self.outbox.progress.has_changed().unwrap_or(true) {
             let progress = self.outbox.progress.borrow_and_update().clone();
             if progress.stored != self.progress.stored {
-                orders.commit = progress.stored.clone();
+                requests.commit = progress.stored.clone();
                 self.epochs.forget_before(&progress.stored);
             }
-            (self.progress, self.is_drained) = (progress, false);
+            self.progress = progress;
+            self.is_drained = false;
         }
-        self.announce();
+        self.announce_end();
 
         let held = &self.progress.held;
         let is_reading = !self.is_over && !self.is_dropped() && self.overflow.is_empty();
+        // A new partition waits for the older ones, so that each key's records stay in order.
         let old_are_drained = (0..)
             .zip(&self.partitions)
             .all(|(number, old)| old.is_new || old.next >= old.end || held.contains(&number));
@@ -235,17 +256,19 @@ impl Feed {
             let is_wanted = is_reading && !is_done && !held.contains(&number) && (old_are_drained || !partition.is_new);
             if is_wanted != partition.is_assigned {
                 if is_wanted {
-                    orders.assign.insert(number, partition.continuity.resume_at(partition.next));
+                    requests.assign.insert(number, partition.continuity.resume_at(partition.next));
                 } else {
-                    orders.unassign.insert(number, partition.next);
+                    requests.unassign.insert(number, partition.next);
                 }
-                (partition.is_assigned, partition.is_at_end) = (is_wanted, false);
+                partition.is_assigned = is_wanted;
+                partition.is_at_end = false;
             }
         }
-        orders
+        requests
     }
 
-    fn announce(&mut self) {
+    /// Tells the table if a bounded feed has ended, or if only held partitions have more.
+    fn announce_end(&mut self) {
         let has_more =
             |partition: &Partition| if self.is_bounded { !partition.is_read_to_end() } else { !partition.is_at_end };
         let unread: BTreeSet<i32> = (0..)
@@ -260,11 +283,11 @@ impl Feed {
             && unread.is_subset(&self.progress.held)
         {
             self.is_drained = true;
-            self.seal_chunk();
+            self.queue_chunk();
             self.overflow.push_back(Message::Drained(self.progress.held.clone()));
         }
         if !self.overflow.is_empty() {
-            self.hand_over(Duration::ZERO);
+            self.flush(Duration::ZERO);
         }
     }
 }

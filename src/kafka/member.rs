@@ -1,4 +1,4 @@
-//! A replica's place in the consumer group: it asks for seats, and hears which it holds.
+//! A replica's place in the consumer group: it subscribes to ownership topics, and hears which it holds.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,110 +14,125 @@ use super::ownership_topics::{self, OwnershipTopic};
 use super::session::{Session, Share};
 use super::{CLOSING, Shared};
 
-/// Every change of the seats makes the group deal again, so changes that follow each other are gathered, within a bound.
+/// Every change of the subscription starts a rebalance, so changes are gathered until there is a pause this long.
 const QUIET: Duration = Duration::from_millis(500);
+/// How long changes are gathered at most.
 const LONGEST_GATHERING: Duration = Duration::from_secs(5);
-/// How often the seats are looked for again. A table whose seat has been deleted has no owner until then.
+/// How often the topics are looked for again. A table whose ownership topic has been deleted has no owner until then.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(10);
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(300);
+const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(300);
 
 pub struct Member {
     wanted: watch::Sender<BTreeSet<OwnershipTopic>>,
-    /// The group deals no faster than once a heartbeat, and a share that takes seats away waits for its receipt.
+    /// This needs no bound: the group rebalances at most once a heartbeat, and a revocation waits until its share is
+    /// dropped.
     shares: mpsc::UnboundedReceiver<Result<Share>>,
     /// The session lasts as long as this task.
-    providing: JoinSet<Error>,
+    subscriber: JoinSet<Error>,
+    /// Resolves when the client has left the group.
     left: oneshot::Receiver<()>,
 }
 
 impl Member {
-    /// It joins once it wants a seat.
+    /// Starts the session's thread. The replica joins the group once it wants a topic.
     pub(super) fn new(client: Arc<BaseConsumer>, session: Session, kafka: Arc<Shared>) -> Result<Self> {
-        let ((wanted, wishes), (subscription, subscriptions)) =
-            (watch::channel(BTreeSet::new()), watch::channel(BTreeSet::new()));
-        let ((dealt, shares), (has_left, left)) = (mpsc::unbounded_channel(), oneshot::channel::<()>());
-        let attend = move || {
-            if let Err(error) = session.run(&client, subscriptions, &dealt) {
+        let (wanted, wanted_updates) = watch::channel(BTreeSet::new());
+        let (subscription, subscriptions) = watch::channel(BTreeSet::new());
+        let (share_sender, shares) = mpsc::unbounded_channel();
+        let (left_sender, left) = oneshot::channel::<()>();
+        let run_session = move || {
+            if let Err(error) = session.run(&client, subscriptions, &share_sender) {
                 // The daemon may have stopped listening.
-                let _ = dealt.send(Err(error));
+                let _ = share_sender.send(Err(error));
             }
             // This leaves the group, and blocks until the coordinator has heard.
             drop(client);
-            drop(has_left);
+            drop(left_sender);
         };
-        std::thread::Builder::new().name("varved-replica".into()).spawn(attend).map_err(Error::internal)?;
-        let mut providing = JoinSet::new();
-        providing.spawn(provide(kafka, wishes, subscription));
-        Ok(Self { wanted, shares, providing, left })
+        std::thread::Builder::new().name("varved-replica".into()).spawn(run_session).map_err(Error::internal)?;
+        let mut subscriber = JoinSet::new();
+        subscriber.spawn(keep_subscribed(kafka, wanted_updates, subscription));
+        Ok(Self { wanted, shares, subscriber, left })
     }
 
-    /// Says which seats this replica could take.
+    /// Says which ownership topics this replica could take.
     pub fn want(&self, ownership_topics: BTreeSet<OwnershipTopic>) {
         self.wanted.send_if_modified(|wanted| std::mem::replace(wanted, ownership_topics) != *wanted);
     }
 
-    /// An error means that it can take no part in the group. Nothing is lost if the call is dropped.
+    /// Waits for the next share. An error means that the replica can take no part in the group. Nothing is lost if the
+    /// call is dropped.
     pub async fn next_share(&mut self) -> Result<Share> {
         tokio::select! {
             biased;
-            Some(failure) = self.providing.join_next() => Err(failure.unwrap_or_else(Error::internal)),
+            Some(failure) = self.subscriber.join_next() => Err(failure.unwrap_or_else(Error::internal)),
             Some(share) = self.shares.recv() => share,
             else => Err(Error::internal("the replica's session ended without a word")),
         }
     }
 
-    /// Lets the others take its seats now, and not only when its session has timed out.
+    /// Lets the other replicas take its topics now, and not only when its session has timed out.
     pub async fn leave(mut self) {
-        self.providing.shutdown().await;
+        self.subscriber.shutdown().await;
         let _ = timeout(CLOSING, self.left).await;
     }
 }
 
-/// Keeps the wanted seats in being, and subscribes to them. It gives up only if Kafka refuses all at the start.
-async fn provide(
+/// Creates the wanted topics, and keeps the subscription equal to them. It returns only if Kafka refuses them all
+/// before the replica has joined.
+async fn keep_subscribed(
     kafka: Arc<Shared>,
-    mut wishes: watch::Receiver<BTreeSet<OwnershipTopic>>,
+    mut wanted_updates: watch::Receiver<BTreeSet<OwnershipTopic>>,
     subscription: watch::Sender<BTreeSet<OwnershipTopic>>,
 ) -> Error {
-    let (mut complained_at, mut has_joined) = (None::<Instant>, false);
+    let mut logged_at: Option<Instant> = None;
+    let mut has_joined = false;
     loop {
-        let (mut patience, mut first_change) = (SURVEY_INTERVAL, None);
-        while matches!(timeout(patience, wishes.changed()).await, Ok(Ok(())))
-            && first_change.get_or_insert_with(Instant::now).elapsed() < LONGEST_GATHERING
-        {
-            patience = QUIET;
-        }
-        let wanted = wishes.borrow_and_update().clone();
-        let survey = match ownership_topics::provide(&kafka.cluster, &wanted).await {
+        let has_changed = wait_for_changes(&mut wanted_updates).await;
+        let wanted = wanted_updates.borrow_and_update().clone();
+        let survey = match ownership_topics::ensure(&kafka.cluster, &wanted).await {
             Ok(survey) => survey,
             Err(error) => {
                 tracing::warn!("{error}");
                 continue;
             }
         };
-        let before = subscription.borrow().clone();
-        for ownership_topic in survey.oversized.difference(&before) {
-            tracing::warn!(
-                "the topic {ownership_topic} has more than one partition, so the replicas' shares may be uneven"
-            );
+        let subscribed = subscription.borrow().clone();
+        for topic in survey.oversized.difference(&subscribed) {
+            tracing::warn!("the topic {topic} has more than one partition, so the replicas' shares may be uneven");
         }
-        // One broker's passing doubt about a seat must not move its table.
+        // A subscribed topic stays even if one broker briefly fails to show it, so that its table does not move.
         let ownership_topics: BTreeSet<OwnershipTopic> =
-            survey.present.iter().chain(before.intersection(&wanted)).cloned().collect();
+            survey.present.iter().chain(subscribed.intersection(&wanted)).cloned().collect();
         has_joined |= !ownership_topics.is_empty();
-        if ownership_topics != before {
+        if ownership_topics != subscribed {
             subscription.send_replace(ownership_topics);
         }
-        match survey.refusal() {
-            Some(refusal) if !has_joined && !refusal.is_transient() => return refusal,
-            Some(refusal)
-                if first_change.is_some() || complained_at.is_none_or(|at| at.elapsed() > COMPLAINT_INTERVAL) =>
-            {
-                complained_at = Some(Instant::now());
-                tracing::error!("{refusal}");
-            }
-            Some(_) => {}
-            None => complained_at = None,
+        let Some(error) = survey.error() else {
+            logged_at = None;
+            continue;
+        };
+        if !has_joined && !error.is_transient() {
+            return error;
+        }
+        if has_changed || logged_at.is_none_or(|at| at.elapsed() > ERROR_LOG_INTERVAL) {
+            logged_at = Some(Instant::now());
+            tracing::error!("{error}");
         }
     }
+}
+
+/// Waits until the wanted topics have changed and settled, or until the next survey is due. Returns whether they
+/// changed.
+async fn wait_for_changes(wanted: &mut watch::Receiver<BTreeSet<OwnershipTopic>>) -> bool {
+    if !matches!(timeout(SURVEY_INTERVAL, wanted.changed()).await, Ok(Ok(()))) {
+        return false;
+    }
+    let first_change = Instant::now();
+    while matches!(timeout(QUIET, wanted.changed()).await, Ok(Ok(()))) {
+        if first_change.elapsed() >= LONGEST_GATHERING {
+            break;
+        }
+    }
+    true
 }

@@ -1,8 +1,18 @@
 //! Kafka as a source. However many tables there are, a process has one consumer, since each costs threads and buffers.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `dispatcher` | The thread that polls the consumer, and passes each record to its table's feed |
+//! | `topic`, `feed` | A table's subscription to a topic, and where each of its partitions stands |
+//! | `continuity` | Notices by leader epochs that a broker has lost records |
+//! | `cluster`, `ends` | Requests for topics, offsets and settings |
+//! | `member`, `session`, `ownership_topics` | The consumer group through which replicas share out tables |
+//! | `options`, `oauth` | The clients' settings and logins |
+//! | `native` | Direct calls into librdkafka |
 
 mod cluster;
-mod dispatcher;
 mod continuity;
+mod dispatcher;
 mod ends;
 mod feed;
 mod member;
@@ -11,63 +21,71 @@ mod oauth;
 mod options;
 mod ownership_topics;
 mod session;
+mod topic;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use rdkafka::consumer::BaseConsumer;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
-use varved_core::config::{Config, KafkaConfig, TableConfig};
+use varved_core::config::{Config, KafkaConfig};
 use varved_core::env::Env;
 use varved_core::{Error, Result};
-use varved_ingest::source::{Source, Subscription, Topic, TopicIdCheck, subscription};
-use varved_table::ledger::{Offsets, SourceState};
+use varved_ingest::source::{Source, Topic};
+use varved_table::ledger::SourceState;
 
 use cluster::Cluster;
 use dispatcher::{Command, Dispatcher};
 pub use ends::Sighting;
-use feed::Feed;
 pub use member::Member;
 use oauth::Login;
 pub use ownership_topics::{OwnershipTopic, ownership_topic};
 use session::Session;
 pub use session::{HAND_OVER, Share};
+use topic::KafkaTopic;
 
 /// How often the brokers are asked for new topics and partitions.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(3);
-/// How long a commit waits to hear that its topic is the same. Without brokers, no other can have been read either.
-const WITNESS_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the last offsets may take to reach the group.
 const CLOSING: Duration = Duration::from_secs(3);
 
 pub struct Kafka {
     config: Arc<Config>,
     shared: Arc<Shared>,
-    /// The topics that have been found, and those of them that the daemon has yet to take.
+    /// The config's topics that have been found.
     known: BTreeSet<String>,
+    /// The known topics that the daemon has yet to take.
     untaken: VecDeque<String>,
+    /// Resolves when the dispatcher has ended.
     closed: Option<oneshot::Receiver<()>>,
     token_renewal: JoinSet<()>,
-    /// For a replica, until it joins.
-    membership: Option<(Arc<BaseConsumer>, Session)>,
-    sightings: watch::Sender<Sighting>,
+    /// Set in a replica, until it joins its group.
+    membership: Option<Membership>,
+    ends: watch::Sender<Sighting>,
 }
 
+/// What a replica needs to join its group.
+struct Membership {
+    client: Arc<BaseConsumer>,
+    session: Session,
+}
+
+/// What the source shares with its topics and its member.
 struct Shared {
     cluster: Cluster,
-    /// Weak, so that the consumer's thread is the one that closes it, which blocks.
-    consumer: std::sync::Weak<BaseConsumer>,
-    reporter: std::sync::Weak<BaseConsumer>,
+    /// Closing a client blocks, so these two are weak and the dispatcher's thread drops the last reference.
+    consumer: Weak<BaseConsumer>,
+    reporter: Weak<BaseConsumer>,
     commands: mpsc::Sender<Command>,
     is_bounded: bool,
 }
 
 impl Shared {
     fn command(&self, command: Command) {
-        // If the thread has ended, the feed is dropped here, which its table notices.
+        // If the dispatcher has ended, the command's feed is dropped here, which its table notices.
         let _ = self.commands.send(command);
         if let Some(consumer) = self.consumer.upgrade() {
             native::interrupt(&consumer);
@@ -93,17 +111,21 @@ impl Kafka {
         let mut membership = None;
         if kafka.replicas && !is_bounded {
             let (client, timeout) = options::member(kafka)?;
-            membership = Some((Arc::new(client), Session::new(kafka.replica_group(), timeout)));
+            membership =
+                Some(Membership { client: Arc::new(client), session: Session::new(kafka.replica_group(), timeout) });
         }
         let mut token_renewal = JoinSet::new();
         if let Some(login) = Login::of(kafka)? {
             let mut clients = vec![cluster.client.clone(), consumer.clone(), reporter.clone()];
-            clients.extend(membership.iter().map(|(client, _)| client.clone()));
+            if let Some(membership) = &membership {
+                clients.push(membership.client.clone());
+            }
             let wait = login.renew(env, &clients).await?;
             token_renewal.spawn(login.keep_renewing(env.clone(), clients, wait));
         }
 
-        let ((commands, inbox), (is_closed, closed)) = (mpsc::channel(), oneshot::channel::<()>());
+        let (commands, inbox) = mpsc::channel();
+        let (closed_sender, closed) = oneshot::channel::<()>();
         let shared = Arc::new(Shared {
             cluster,
             consumer: Arc::downgrade(&consumer),
@@ -111,12 +133,12 @@ impl Kafka {
             commands,
             is_bounded,
         });
-        let deal = move || {
+        let dispatch = move || {
             Dispatcher::new(consumer.clone(), reporter, source_bytes).run(&inbox);
             // The reporter has sent its last offsets. Nobody need wait for the consumer to close.
-            drop(is_closed);
+            drop(closed_sender);
         };
-        std::thread::Builder::new().name("varved-kafka".into()).spawn(deal).map_err(Error::internal)?;
+        std::thread::Builder::new().name("varved-kafka".into()).spawn(dispatch).map_err(Error::internal)?;
 
         let mut source = Self {
             config,
@@ -126,7 +148,7 @@ impl Kafka {
             closed: Some(closed),
             token_renewal,
             membership,
-            sightings: watch::Sender::new(Ok(Arc::default())),
+            ends: watch::Sender::new(Ok(Arc::default())),
         };
         source.discover().await?;
         Ok(source)
@@ -143,21 +165,24 @@ impl Kafka {
         running.filter_map(|table| self.lacks(table.topic.as_ref()?)).collect()
     }
 
+    /// An error if the topic has not been found.
     pub fn lacks(&self, topic: &str) -> Option<Error> {
         (!self.known.contains(topic)).then(|| self.shared.cluster.missing(topic))
     }
 
-    /// From now on it finds this config's topics, also those that it has found before.
+    /// Switches to another config. Its topics are all handed out anew, even those that were found before.
     pub fn follow(&mut self, config: Arc<Config>) {
-        (self.config, self.known, self.untaken) = (config, BTreeSet::new(), VecDeque::new());
+        self.config = config;
+        self.known.clear();
+        self.untaken.clear();
     }
 
-    /// Makes it ask for the topics' ends, as often as it looks for new topics.
+    /// Subscribes to the topics' end offsets. While anyone listens, they are fetched at every look for new topics.
     pub fn watch_ends(&self) -> watch::Receiver<Sighting> {
-        self.sightings.subscribe()
+        self.ends.subscribe()
     }
 
-    /// Checks that a table at this cursor could go on in the topic.
+    /// Checks that a table in this state could go on in the topic.
     pub async fn check_topic(&self, topic: &str, source_state: &SourceState) -> Result<()> {
         self.shared.cluster.start(topic, source_state).await.map(drop)
     }
@@ -168,17 +193,19 @@ impl Kafka {
         self.shared.cluster.require_whole(topic, &start.firsts).await
     }
 
-    /// Checks that replicas could have these seats.
+    /// Checks that replicas could use these ownership topics.
     pub async fn check_seats(&self, ownership_topics: &BTreeSet<OwnershipTopic>) -> Result<()> {
         ownership_topics::check(&self.shared.cluster, ownership_topics).await
     }
 
-    /// Takes a place among the replicas. The member can leave only after [`Source::close`].
+    /// Joins the replicas' group. The member can leave only after [`Source::close`].
     pub fn join(&mut self) -> Result<Member> {
-        let (client, session) = self.membership.take().ok_or_else(|| Error::internal("this process is no replica"))?;
+        let Membership { client, session } =
+            self.membership.take().ok_or_else(|| Error::internal("this process is no replica"))?;
         Member::new(client, session, self.shared.clone())
     }
 
+    /// Looks for topics that the config reads and that are not known yet.
     pub async fn discover(&mut self) -> Result<()> {
         for topic in self.shared.cluster.topics().await? {
             if self.config.reads(&topic) && self.known.insert(topic.clone()) {
@@ -188,26 +215,33 @@ impl Kafka {
         Ok(())
     }
 
-    async fn watch(&mut self) -> Result<()> {
+    /// Looks for changed topics, new topics and new end offsets.
+    async fn refresh(&mut self) -> Result<()> {
         let topics = self.shared.cluster.describe(self.known.iter().cloned().collect()).await?;
         self.shared.command(Command::Compare(topics.clone()));
-        let transactions = |table: &TableConfig| self.config.transaction_topic(table.group.as_ref()?);
-        let mut of_topics = self.config.tables.iter().filter(|table| table.sql.is_none());
-        if of_topics.any(|table| {
-            table.topic.iter().chain(&transactions(table)).any(|topic| !self.known.contains(topic))
-                || table.topic.is_none()
-        }) {
+        if self.may_find_topics() {
             self.discover().await?;
         }
-        // This comes last, since with no topic known, only the discovery shows that the brokers answer.
-        if let Some(reporter) = self.shared.reporter.upgrade().filter(|_| !self.sightings.is_closed()) {
-            // A partition without a leader only leaves the last sighting standing.
-            let sighting =
-                tokio::task::spawn_blocking(move || ends::of(&reporter, &topics)).await.map_err(Error::internal)?;
-            let ends = sighting.inspect_err(|error| tracing::debug!("{error}")).unwrap_or_default();
-            self.sightings.send_modify(|last| *last = Ok(ends));
+        // The ends come last, since with no topic known, only the discovery shows that the brokers answer.
+        if !self.ends.is_closed()
+            && let Some(reporter) = self.shared.reporter.upgrade()
+        {
+            let fetched =
+                tokio::task::spawn_blocking(move || ends::fetch(&reporter, &topics)).await.map_err(Error::internal)?;
+            // A partition without a leader is no outage. It gives no new ends, which leaves the last ones standing.
+            let ends = fetched.inspect_err(|error| tracing::debug!("{error}")).unwrap_or_default();
+            self.ends.send_modify(|last| *last = Ok(ends));
         }
         Ok(())
+    }
+
+    /// Whether the config has a `topic_pattern`, or names a topic that has not been found.
+    fn may_find_topics(&self) -> bool {
+        self.config.tables.iter().filter(|table| table.sql.is_none()).any(|table| {
+            let Some(topic) = &table.topic else { return true };
+            let transaction_topic = table.group.as_ref().and_then(|group| self.config.transaction_topic(group));
+            !self.known.contains(topic) || transaction_topic.is_some_and(|topic| !self.known.contains(&topic))
+        })
     }
 }
 
@@ -216,15 +250,13 @@ impl Source for Kafka {
     async fn next_topic(&mut self) -> Result<Option<Arc<dyn Topic>>> {
         while self.untaken.is_empty() && !self.shared.is_bounded {
             tokio::time::sleep(DISCOVERY_INTERVAL).await;
-            if let Err(error) = self.watch().await {
+            if let Err(error) = self.refresh().await {
                 tracing::warn!("{error}");
-                self.sightings.send_modify(|last| *last = Err(error));
+                self.ends.send_modify(|last| *last = Err(error));
             }
         }
-        Ok(self
-            .untaken
-            .pop_front()
-            .map(|name| Arc::new(KafkaTopic { name, shared: self.shared.clone() }) as Arc<dyn Topic>))
+        let Some(name) = self.untaken.pop_front() else { return Ok(None) };
+        Ok(Some(Arc::new(KafkaTopic { name, shared: self.shared.clone() })))
     }
 
     async fn close(&mut self) {
@@ -233,60 +265,5 @@ impl Source for Kafka {
         if let Some(closed) = self.closed.take() {
             let _ = tokio::time::timeout(CLOSING, closed).await;
         }
-    }
-}
-
-struct KafkaTopic {
-    name: String,
-    shared: Arc<Shared>,
-}
-
-impl KafkaTopic {
-    async fn feed(&self, source_state: &SourceState, is_bounded: bool) -> Result<(Box<Feed>, Subscription)> {
-        let start = self.shared.cluster.start(&self.name, source_state).await?;
-        let (outbox, mut subscription) = subscription(start.origin.clone());
-        let id = start.description.id.clone();
-        subscription.topic_id_check =
-            Some(Arc::new(Reading { topic: self.name.clone(), id, shared: self.shared.clone() }));
-        let feed = Feed::new(&self.name, outbox, start, source_state, is_bounded);
-        Ok((Box::new(feed), subscription))
-    }
-}
-
-#[async_trait]
-impl Topic for KafkaTopic {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    async fn subscribe(&self, source_state: &SourceState) -> Result<Subscription> {
-        let (feed, subscription) = self.feed(source_state, self.shared.is_bounded).await?;
-        self.shared.command(Command::Subscribe(self.name.clone(), feed));
-        Ok(subscription)
-    }
-
-    async fn require_whole(&self, starts: &Offsets) -> Result<()> {
-        self.shared.cluster.require_whole(&self.name, starts).await
-    }
-
-    async fn peek(&self, source_state: &SourceState) -> Result<Subscription> {
-        let (feed, subscription) = self.feed(source_state, true).await?;
-        self.shared.command(Command::Peek(self.name.clone(), feed));
-        Ok(subscription)
-    }
-}
-
-struct Reading {
-    topic: String,
-    id: Option<String>,
-    shared: Arc<Shared>,
-}
-
-#[async_trait]
-impl TopicIdCheck for Reading {
-    async fn is_topic_replaced(&self) -> bool {
-        let answer =
-            tokio::time::timeout(WITNESS_TIMEOUT, self.shared.cluster.describe(vec![self.topic.clone()])).await;
-        answer.into_iter().flatten().flatten().any(|(_, now)| now.is_ok_and(|now| now.id != self.id))
     }
 }

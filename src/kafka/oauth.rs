@@ -13,7 +13,7 @@ use varved_core::{Error, Result};
 
 use super::native;
 
-/// For a token that does not say. It is renewed at half of this.
+/// The lifetime of a token that states none. A token is renewed halfway through its life.
 const ASSUMED_LIFE: Duration = Duration::from_secs(60);
 
 /// librdkafka reads this setting only for tokens that it fetches itself, so it is read here and kept from the client.
@@ -61,13 +61,13 @@ impl Login {
         Ok(life / 2)
     }
 
-    /// It never returns. The first renewal comes after `wait`.
+    /// Renews the token for ever, first after `wait`.
     pub async fn keep_renewing(self, env: Arc<Env>, clients: Vec<Arc<BaseConsumer>>, wait: Duration) {
         tokio::time::sleep(wait).await;
-        env.keep_running("oauth", || self.renewals(&env, &clients)).await;
+        env.keep_running("oauth", || self.renew_in_loop(&env, &clients)).await;
     }
 
-    async fn renewals(&self, env: &Env, clients: &[Arc<BaseConsumer>]) {
+    async fn renew_in_loop(&self, env: &Env, clients: &[Arc<BaseConsumer>]) {
         let mut backoff = Backoff::default();
         loop {
             match self.renew(env, clients).await {
@@ -128,14 +128,8 @@ async fn fetch(config: &OauthConfig) -> Result<Token> {
     let failed = |error: reqwest::Error| {
         Error::unavailable(format!("`kafka.oauth.token_url` gives no token: {}", with_causes(&error.without_url())))
     };
-    let body = request
-        .send()
-        .await
-        .and_then(reqwest::Response::error_for_status)
-        .map_err(failed)?
-        .bytes()
-        .await
-        .map_err(failed)?;
+    let response = request.send().await.and_then(reqwest::Response::error_for_status).map_err(failed)?;
+    let body = response.bytes().await.map_err(failed)?;
     serde_json::from_slice(&body)
         .map_err(|_| Error::unavailable("`kafka.oauth.token_url` answers without an `access_token`"))
 }

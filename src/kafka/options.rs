@@ -11,7 +11,7 @@ use varved_core::{Error, Result};
 
 use super::oauth::EXTENSIONS_OPTION;
 
-/// Each with the reason why it cannot be another.
+/// The settings that a user cannot change: each name, its value, and the reason.
 const PINNED: [(&str, &str, &str); 7] = [
     ("isolation.level", "read_committed", "aborted transactions must stay out of the table"),
     ("auto.offset.reset", "error", "a gap must stop its table; `varved seek` goes past one"),
@@ -22,7 +22,7 @@ const PINNED: [(&str, &str, &str); 7] = [
     ("allow.auto.create.topics", "false", "a misspelt topic must not be made"),
 ];
 
-/// The same for replicas.
+/// The settings that are also fixed for replicas. An empty value stands for a setting that must stay unset.
 const PINNED_FOR_REPLICAS: [(&str, &str, &str); 3] = [
     ("group.protocol", "classic", "replicas use the classic protocol, which every broker has"),
     ("partition.assignment.strategy", "cooperative-sticky", "any other would move tables that can stay"),
@@ -39,12 +39,13 @@ pub fn consumer(config: &KafkaConfig, prefetch_bytes: usize) -> Result<BaseConsu
 
 /// The client that copies stored offsets to the group. While a commit waits for a coordinator, which may be for ever,
 /// librdkafka starts no partition of the client that made it.
-/// It also asks for the ends that lag is measured to. Those lie past any open transaction, so that its stall shows.
+/// It also asks for the ends that lag is measured to. Those lie past any open transaction, so that a stall behind one
+/// shows.
 pub fn reporter(config: &KafkaConfig) -> Result<BaseConsumer> {
     create(client_config(config, 0)?.set("group.id", config.group()).set("isolation.level", "read_uncommitted"))
 }
 
-/// The client that asks about topics. On the consumer's connection, each question would wait behind a fetch.
+/// The client that asks about topics. On the consumer's connection, each request would wait behind a fetch.
 pub fn inquirer(config: &KafkaConfig) -> Result<BaseConsumer> {
     create(&client_config(config, 0)?)
 }
@@ -58,7 +59,7 @@ pub fn member(config: &KafkaConfig) -> Result<(BaseConsumer, Duration)> {
         ("heartbeat.interval.ms", (timeout_ms / 10).max(1)),
         // Also how long a request to join may stay unanswered.
         ("max.poll.interval.ms", timeout_ms.max(60_000)),
-        // Only so does the group's leader notice a seat that its broker had not heard of.
+        // Without a refresh, the group's leader would not notice an ownership topic that its broker had not heard of.
         ("topic.metadata.refresh.interval.ms", 5000),
     ];
     for (name, value) in defaults.into_iter().filter(|(name, _)| !config.options.contains_key(*name)) {
@@ -80,7 +81,8 @@ fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientCo
     // Left to librdkafka, OpenSSL would free its state at exit, under threads that are still in a handshake.
     openssl_sys::init();
     let mut client = ClientConfig::new();
-    // The queue's limit counts values alone, and one fetch, which may grow thirtyfold when it is unpacked, overshoots it.
+    // The queue's limit counts values alone, and one fetch, which may grow thirtyfold when it is unpacked, overshoots
+    // it.
     let fetch_bytes = (prefetch_bytes / 16).clamp(64 << 10, 16 << 20).to_string();
     client
         .set("client.id", "varved")
@@ -94,7 +96,7 @@ fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientCo
         .set("socket.keepalive.enable", "true")
         .set("ssl.ca.location", "probe");
     if config.options.contains_key("message.max.bytes") {
-        // librdkafka wants the one no smaller than the other, and sees to that itself.
+        // `fetch.max.bytes` may not be less than `message.max.bytes`, and librdkafka sees to that if it is unset.
         client.remove("fetch.max.bytes");
     }
     if config.options.contains_key("ssl.ca.pem") {
@@ -107,16 +109,7 @@ fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientCo
         client.set("security.protocol", "sasl_ssl").set("sasl.mechanism", "OAUTHBEARER");
     }
     for (name, value) in config.options.iter().filter(|(name, _)| *name != EXTENSIONS_OPTION) {
-        let refusal = match name.as_str() {
-            "group.id" => Some("set `kafka.group`"),
-            "bootstrap.servers" | "metadata.broker.list" => Some("set `kafka.brokers`"),
-            _ => PINNED
-                .iter()
-                .chain(PINNED_FOR_REPLICAS.iter().filter(|_| config.replicas))
-                .find(|(pinned, to, _)| pinned == name && !to.eq_ignore_ascii_case(value.expose()))
-                .map(|(.., why)| *why),
-        };
-        if let Some(why) = refusal {
+        if let Some(why) = why_forbidden(config, name, value.expose()) {
             return Err(Error::config(format!("`kafka.options` cannot set `{name}`: {why}")));
         }
         client.set(if name == "sasl.mechanisms" { "sasl.mechanism" } else { name }, value.expose());
@@ -125,22 +118,37 @@ fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientCo
         client.set(name, value);
     }
     client.set("bootstrap.servers", &config.brokers);
-    check_login(config, &client).map(|()| client)
+    check_login(config, &client)?;
+    Ok(client)
 }
 
-/// librdkafka would take these, and then never log in.
+/// Why `kafka.options` cannot give a setting this value, if it cannot.
+fn why_forbidden(config: &KafkaConfig, name: &str, value: &str) -> Option<&'static str> {
+    match name {
+        "group.id" => Some("set `kafka.group`"),
+        "bootstrap.servers" | "metadata.broker.list" => Some("set `kafka.brokers`"),
+        _ => {
+            let for_replicas: &[_] = if config.replicas { &PINNED_FOR_REPLICAS } else { &[] };
+            let (_, pinned_value, why) = PINNED.iter().chain(for_replicas).find(|(pinned, ..)| *pinned == name)?;
+            if pinned_value.eq_ignore_ascii_case(value) { None } else { Some(why) }
+        }
+    }
+}
+
+/// Refuses settings that librdkafka would accept, and then never log in with.
 fn check_login(config: &KafkaConfig, client: &ClientConfig) -> Result<()> {
-    let is =
+    let option_is =
         |name: &str, test: fn(&str) -> bool| client.get(name).is_some_and(|value| test(&value.to_ascii_lowercase()));
-    if !is("security.protocol", |protocol| protocol.starts_with("sasl_"))
+    if !option_is("security.protocol", |protocol| protocol.starts_with("sasl_"))
         && client.config_map().keys().any(|name| name.starts_with("sasl."))
     {
         return Err(Error::config(
             "SASL's settings have no use unless `kafka.options` sets `security.protocol` to sasl_ssl or sasl_plaintext",
         ));
     }
-    let has_tokens = config.oauth.is_some() || is("enable.sasl.oauthbearer.unsecure.jwt", |value| value == "true");
-    if is("sasl.mechanism", |mechanism| mechanism == "oauthbearer") != has_tokens {
+    let has_tokens =
+        config.oauth.is_some() || option_is("enable.sasl.oauthbearer.unsecure.jwt", |value| value == "true");
+    if option_is("sasl.mechanism", |mechanism| mechanism == "oauthbearer") != has_tokens {
         return Err(Error::config("the `sasl.mechanism` OAUTHBEARER and a `[kafka.oauth]` section need each other"));
     }
     Ok(())
@@ -150,7 +158,7 @@ fn create(client: &ClientConfig) -> Result<BaseConsumer> {
     client.create().map_err(explain)
 }
 
-/// The error's own text ends in the value, which may be a password.
+/// Words a client's error anew, because its own text ends in the setting's value, which may be a password.
 fn explain(error: KafkaError) -> Error {
     Error::config(match error {
         KafkaError::ClientConfig(_, why, name, _) => format!("`kafka.options` cannot set `{name}`: {why}"),

@@ -1,10 +1,11 @@
 //! The thread that answers the replicas' consumer group.
 //!
-//! The group moves a seat in two rounds. The first takes it from its holder, who answers only after its table's last
-//! commit. The second, which that answer starts, gives it to another. Seats that stay take no part in either.
+//! The group moves an ownership topic in two rebalances. The first revokes it from its owner, who answers only after
+//! its table's last commit. That answer starts the second, which assigns the topic to another replica. Topics that stay
+//! with their owner take no part in either.
 //!
 //! librdkafka keeps the group's assignment apart from what the client fetches. So every answer is an empty list, and no
-//! seat is ever read.
+//! ownership topic is ever read.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -21,28 +22,32 @@ use varved_core::{Error, Result};
 use super::native::{Content, Queue};
 use super::ownership_topics::OwnershipTopic;
 
-/// How long a holder may take to give up a seat. The whole group waits for it.
+/// How long a replica may take to give up an ownership topic. The whole group waits for it.
 pub const HAND_OVER: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(100);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
-/// All the seats that a replica holds from now on. Those that it held before go to others once this is dropped.
+/// All the ownership topics that a replica holds from now on. The topics that it has lost go to other replicas once
+/// this is dropped.
 #[derive(Default)]
 pub struct Share {
     pub ownership_topics: BTreeSet<OwnershipTopic>,
-    /// Whether others may already hold the seats that it no longer has.
+    /// Whether others may already hold the topics that this replica has lost.
     pub is_lost: bool,
+    /// Dropping this tells the session to answer the revocation.
     _receipt: Option<oneshot::Sender<()>>,
 }
 
 pub struct Session {
     group: String,
-    /// The longest that a sound group takes to deal: it waits for a hand-over, and twice for a member that has died.
-    longest_deal: Duration,
+    /// The longest that a healthy group takes to rebalance: it waits for a hand-over, and twice for a member that has
+    /// died.
+    longest_rebalance: Duration,
     held: BTreeSet<OwnershipTopic>,
-    /// Set while the group waits for this replica to give up seats.
+    /// Set while the group waits for this replica to give up topics.
     receipt: Option<oneshot::Receiver<()>>,
-    /// When it was last known to be a member. `None` until the next deal if it has never been one, or has been cut off.
+    /// When the replica was last known to be a member. `None` before its first assignment, and from being cut off until
+    /// the next.
     confirmed_at: Option<Instant>,
     has_joined: bool,
     last_warning: Option<Instant>,
@@ -60,9 +65,16 @@ struct GroupStatistics {
 
 impl Session {
     pub fn new(group: String, timeout: Duration) -> Self {
-        let (held, receipt, confirmed_at, last_warning) = Default::default();
-        let longest_deal = 2 * timeout + HAND_OVER;
-        Self { group, longest_deal, held, receipt, confirmed_at, has_joined: false, last_warning }
+        let longest_rebalance = 2 * timeout + HAND_OVER;
+        Self {
+            group,
+            longest_rebalance,
+            held: BTreeSet::new(),
+            receipt: None,
+            confirmed_at: None,
+            has_joined: false,
+            last_warning: None,
+        }
     }
 
     /// Returns when the sender of `subscriptions` is dropped.
@@ -75,7 +87,7 @@ impl Session {
         let queue = Queue::of(client);
         loop {
             let is_changed = subscriptions.has_changed();
-            // A client that owes an answer could never close.
+            // A revocation is answered at shutdown too, because a client that owes an answer could never close.
             let is_due = |receipt: &mut oneshot::Receiver<()>| {
                 is_changed.is_err() || receipt.try_recv() != Err(TryRecvError::Empty)
             };
@@ -87,8 +99,11 @@ impl Session {
                 Ok(true) => self.subscribe(client, &subscriptions.borrow_and_update().clone())?,
                 Ok(false) => {}
             }
-            let dealt = queue.poll(TICK).map(|mut event| self.handle(client, event.content())).transpose()?;
-            if let Some(share) = dealt.flatten().or_else(|| self.give_up_if_cut_off()) {
+            let share = match queue.poll(TICK) {
+                Some(mut event) => self.handle(client, event.content())?,
+                None => None,
+            };
+            if let Some(share) = share.or_else(|| self.give_up_if_cut_off()) {
                 // The daemon may have stopped listening.
                 let _ = shares.send(Ok(share));
             }
@@ -100,45 +115,49 @@ impl Session {
             client.unsubscribe();
             return Ok(());
         }
-        client
-            .subscribe(&Vec::from_iter(ownership_topics.iter().map(String::as_str)))
-            .map_err(|error| self.failed(&error))
+        let names: Vec<&str> = ownership_topics.iter().map(String::as_str).collect();
+        client.subscribe(&names).map_err(|error| self.failed(&error))
     }
 
+    /// Handles one event, and returns the replica's new share if the event changes it.
     fn handle(&mut self, client: &BaseConsumer, content: Content<'_>) -> Result<Option<Share>> {
         match content {
             Content::Assigned(ownership_topics) => {
                 client.incremental_assign(&TopicPartitionList::new()).map_err(|error| self.failed(&error))?;
                 self.held.extend(ownership_topics);
-                (self.confirmed_at, self.has_joined) = (Some(Instant::now()), true);
+                self.confirmed_at = Some(Instant::now());
+                self.has_joined = true;
                 return Ok(Some(Share { ownership_topics: self.held.clone(), ..Share::default() }));
             }
             Content::Revoked(ownership_topics) => {
-                self.held.retain(|ownership_topic| !ownership_topics.contains(ownership_topic));
+                self.held.retain(|topic| !ownership_topics.contains(topic));
                 let (sender, receipt) = oneshot::channel();
                 self.receipt = Some(receipt);
                 let is_lost = client.assignment_lost();
                 return Ok(Some(Share { ownership_topics: self.held.clone(), is_lost, _receipt: Some(sender) }));
             }
             Content::Statistics(json) => {
-                if serde_json::from_str::<Statistics>(&json).is_ok_and(|all| all.cgrp.join_state == "steady") {
-                    self.confirmed_at = self.confirmed_at.map(|_| Instant::now());
+                let is_steady =
+                    serde_json::from_str::<Statistics>(&json).is_ok_and(|all| all.cgrp.join_state == "steady");
+                if is_steady && self.confirmed_at.is_some() {
+                    self.confirmed_at = Some(Instant::now());
                 }
             }
-            Content::Error { code, message, is_fatal, .. } => self.error(code, &message, is_fatal)?,
+            Content::Error { code, message, is_fatal, .. } => self.handle_error(code, &message, is_fatal)?,
             Content::Log(line) => tracing::debug!("librdkafka: {line}"),
             Content::Record(_) | Content::Other => {}
         }
         Ok(None)
     }
 
-    /// librdkafka times a session out only between deals. In the middle of one, it would keep its seats for ever.
+    /// Gives up every topic if a rebalance lasts too long. librdkafka times a session out only between rebalances, so
+    /// in the middle of one it would keep its topics for ever.
     fn give_up_if_cut_off(&mut self) -> Option<Share> {
-        self.confirmed_at.take_if(|at| at.elapsed() > self.longest_deal)?;
+        self.confirmed_at.take_if(|at| at.elapsed() > self.longest_rebalance)?;
         Some(Share { is_lost: true, ..Share::default() })
     }
 
-    fn error(&mut self, code: Code, message: &str, is_fatal: bool) -> Result<()> {
+    fn handle_error(&mut self, code: Code, message: &str, is_fatal: bool) -> Result<()> {
         let advice = match code {
             Code::GroupAuthorizationFailed => Some("let this Kafka user read that group"),
             Code::InvalidSessionTimeout => {
