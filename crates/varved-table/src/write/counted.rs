@@ -15,6 +15,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::attempt::Attempt;
 use super::batch::{At, Batch};
+use super::deduplicate::Deduplicated;
 use crate::ledger::{Counted, DataFile};
 use crate::storage::Upload;
 use crate::table::Table;
@@ -107,15 +108,10 @@ fn fingerprint(batch: &Batch, at: At, buffer: &mut Vec<u8>) -> Option<u64> {
 }
 
 /// Stores the fingerprints of the records that a commit counts, if there are any.
-pub async fn store(
-    table: &Table,
-    attempt: &Attempt,
-    chronology: &Chronology,
-    batch: &Batch,
-    records: &[(At, u64)],
-) -> Result<Option<Counted>> {
+pub async fn store(table: &Table, attempt: &Attempt, deduplicated: &Deduplicated) -> Result<Option<Counted>> {
+    let Deduplicated { batch, counted: records, seen, .. } = deduplicated;
     let positions = records.iter().filter_map(|&(at, _)| batch.position(at));
-    let Some(furthest) = extreme(chronology, positions, Ordering::Greater) else { return Ok(None) };
+    let Some(furthest) = extreme(&seen.chronology(), positions, Ordering::Greater) else { return Ok(None) };
     let mut fingerprints: Vec<u64> = records.iter().map(|&(_, fingerprint)| fingerprint).collect();
     fingerprints.sort_unstable();
     let mut upload = Upload::new(table.storage().clone(), attempt.path(layout::counted(attempt.instant)));

@@ -5,7 +5,7 @@
 //! For most keys the last record wins, and nothing is read. `survey` finds the others, which are tangled. Their stored rows
 //! are looked up together, and `merger` plays their records one by one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::AsArray;
@@ -40,6 +40,16 @@ pub enum Rules {
     Batch(Option<Derivation>),
     /// One file's dead letters, which are older than their place in the batch says, and the deletes committed since.
     Replay { path: String, deletes: Vec<Arc<DataFile>> },
+}
+
+impl Rules {
+    pub fn is_stream(&self) -> bool {
+        matches!(self, Self::Stream(..))
+    }
+
+    pub fn is_replay(&self) -> bool {
+        matches!(self, Self::Replay { .. })
+    }
 }
 
 /// A record that the table cannot pass.
@@ -85,6 +95,11 @@ impl Deduplicated {
         self.dead_letters.first()?;
         let mut records = self.batch.records().enumerate();
         records.find_map(|(before, at)| Some((before, letter_of(&self.dead_letters, &self.batch, at)?)))
+    }
+
+    /// The Kafka partitions that have records left for a later commit.
+    pub fn held_partitions(&self) -> BTreeSet<i32> {
+        self.held_from.keys().copied().collect()
     }
 
     pub fn is_upsert(&self, at: At) -> bool {

@@ -9,10 +9,11 @@ use varved_core::{Instant, Result};
 use super::attempt::Attempt;
 use super::batch::At;
 use super::deduplicate::Deduplicated;
+use super::prepare::PreparedWrite;
 use super::route::{Route, Routes};
 use crate::hudi::log::MAX_BLOCK_ROWS;
 use crate::hudi::paths;
-use crate::ledger::{Commit, GroupFile};
+use crate::ledger::GroupFile;
 use crate::rows::{FileWriter, Reader, Written};
 use crate::storage::PARALLEL_REQUESTS;
 use crate::table::Table;
@@ -36,14 +37,14 @@ pub async fn write(
     attempt: &Attempt,
     deduplicated: &Arc<Deduplicated>,
     routes: &Routes,
-    commit: &mut Commit,
+    prepared: &mut PreparedWrite,
 ) -> Result<()> {
     let gather_rows = (GATHER_BYTES / deduplicated.batch.row_bytes()).clamp(1, MAX_BLOCK_ROWS);
     let files = Files { table, state, attempt, deduplicated, gather_rows };
     let deletes: Vec<(At, At)> =
         deduplicated.winners.iter().filter(|&&at| !deduplicated.is_upsert(at)).map(|&at| (at, at)).collect();
-    commit.upserts = (deduplicated.winners.len() - deletes.len()) as u64;
-    commit.owners = routes.owners.clone();
+    prepared.upserts = (deduplicated.winners.len() - deletes.len()) as u64;
+    prepared.owners = routes.owners.clone();
 
     let groups =
         stream::iter(0..routes.groups.len()).map(|at| files.group(&routes.groups[at])).buffered(PARALLEL_REQUESTS);
@@ -76,15 +77,15 @@ pub async fn write(
         Arc::new(file)
     };
     for (route, written) in routes.groups.iter().zip(groups) {
-        commit.files.push(GroupFile {
+        prepared.files.push(GroupFile {
             group: route.id.clone(),
             partition: route.partition.clone(),
             file: pack(written),
         });
     }
-    commit.deletes.extend(deletes.map(&mut pack));
-    commit.kept_rows = kept.map(&mut pack);
-    commit.dead_letters = dead_letters;
+    prepared.deletes.extend(deletes.map(&mut pack));
+    prepared.kept_rows = kept.map(&mut pack);
+    prepared.dead_letters = dead_letters;
     if !filters.is_empty() {
         table.storage().put(&attempt.path(layout::commit_filters(attempt.instant)), filters).await?;
     }

@@ -1,21 +1,22 @@
-//! A writer's dealings with the ledger: its turn, its instant, and what follows a failure.
+//! The [`Writer`] and its dealings with the ledger: its lease, its pending instant, and what follows a failure.
 //!
 //! Work that ends in a commit has this shape:
 //!
 //! ```text
 //! loop {
-//!     let result = work(&mut writer).await;     // settle, begin, write files, decide
-//!     if let Some(result) = writer.conclude(result).await { return result }
+//!     let result = work(&mut writer).await;     // acquire, begin, write files, commit
+//!     if let Some(result) = writer.finish_or_retry(result).await { return result }
 //! }
 //! ```
 
 use std::sync::Arc;
 
+use varved_core::env::Backoff;
 use varved_core::schema::Schema;
 use varved_core::{Error, ErrorKind, Result};
 
 use super::attempt::Attempt;
-use super::{Origin, Replacement, Writer};
+use super::{Origin, Replacement};
 use crate::hudi::timeline::Action;
 use crate::ledger::Commit;
 use crate::rows::Reader;
@@ -23,10 +24,26 @@ use crate::table::Table;
 use crate::table::state::TableState;
 use crate::table::write_lease::WriteLease;
 
-/// How many commits in a row a writer may lose before it reserves the next. Work that is cheap to redo is patient.
+/// How many commits in a row a writer may lose before it reserves the next. A stream's commit is cheap to redo, so
+/// it may lose more often.
 const STREAM_RETRY_LIMIT: u32 = 3;
 const BATCH_RETRY_LIMIT: u32 = 1;
-const TRIES: u32 = 10;
+/// How often work is tried again after a transient error.
+const TRANSIENT_RETRY_LIMIT: u32 = 10;
+
+/// Commits to one table. It holds no lock: the ledger settles any race.
+pub struct Writer {
+    pub(super) table: Table,
+    pub(super) origin: Origin,
+    /// The most records that one commit covers.
+    pub(super) max_records: usize,
+    /// The instant that was begun last, until it is committed or rolled back.
+    pub(super) unfinished: Option<Arc<Attempt>>,
+    /// The instant of a `load` that failed, and may have committed all the same.
+    pub(super) doubtful_load: Option<Arc<Attempt>>,
+    pub(super) lease: WriteLease,
+    backoff: Backoff,
+}
 
 impl Writer {
     /// A writer of a topic's records.
@@ -43,18 +60,27 @@ impl Writer {
         }
     }
 
-    /// A writer beside the stream.
+    /// A writer of rows from no topic, which runs beside the stream's writer.
     pub fn for_batches(table: &Table) -> Self {
         let origin = Origin { seeks: table.state().source.seeks, ..Origin::default() };
         Self { lease: WriteLease::new(table, BATCH_RETRY_LIMIT), ..Self::new(table, origin, usize::MAX) }
     }
 
-    /// One whose work is so long that it reserves the table from the start.
-    pub fn reserving(table: &Table) -> Self {
+    /// A batch writer that reserves the table from the start, for work that is too long to redo.
+    pub(crate) fn reserving(table: &Table) -> Self {
         Self { lease: WriteLease::new(table, 0), ..Self::for_batches(table) }
     }
 
-    /// Rolls back the instant that failed last, if it did not commit after all, and waits for this writer's turn.
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
+    /// Whether an operator has moved the offsets, or the table itself, since the source was started.
+    pub fn is_overtaken_by_seek(&self) -> bool {
+        self.origin.is_overtaken(&self.table)
+    }
+
+    /// Rolls back the instant that failed last, if it did not commit after all, and waits for the write lease.
     /// Returns the newest state.
     pub async fn acquire(&mut self) -> Result<Arc<TableState>> {
         self.roll_back().await?;
@@ -76,12 +102,10 @@ impl Writer {
         Ok(())
     }
 
-    /// `None` if the work should be tried again. Otherwise it clears up, and hands the result back.
+    /// Returns `None` if the work should be tried again. Otherwise clears up, and hands the result back.
     pub async fn finish_or_retry<T>(&mut self, result: Result<T>) -> Option<Result<T>> {
-        if result
-            .as_ref()
-            .is_err_and(|error| error.is_transient() && self.backoff.tries() < TRIES && !self.table.has_moved())
-        {
+        let is_transient = result.as_ref().is_err_and(|error| error.is_transient());
+        if is_transient && self.backoff.tries() < TRANSIENT_RETRY_LIMIT && !self.table.has_moved() {
             self.backoff.wait_briefly(self.table.env()).await;
             return None;
         }
@@ -93,27 +117,40 @@ impl Writer {
         Some(result)
     }
 
+    /// Claims an instant, and marks it pending.
     pub(super) async fn begin(&mut self, state: &TableState, action: Action) -> Result<Arc<Attempt>> {
         let attempt = self.unfinished.insert(Arc::new(Attempt::new(self.table.claim_instant(state).await?, action)));
         attempt.mark_pending(&self.table).await?;
         Ok(attempt.clone())
     }
 
+    pub(super) fn pending_attempt(&self) -> Result<&Attempt> {
+        self.unfinished.as_deref().ok_or_else(|| Error::internal("a commit has no instant"))
+    }
+
+    /// Commits the pending instant, unless the table has changed since `state`.
     pub(super) async fn commit(&mut self, state: &TableState, commit: Commit) -> Result<()> {
-        let attempt = self.unfinished.as_ref().ok_or_else(|| Error::internal("a commit has no instant"))?;
-        let decided = attempt.commit(&self.table, state, commit).await;
-        self.lease.losses += u32::from(decided.as_ref().is_err_and(|error| error.kind() == ErrorKind::Conflict));
-        decided?;
-        (self.unfinished, self.lease.losses) = (None, 0);
+        if let Err(error) = self.pending_attempt()?.commit(&self.table, state, commit).await {
+            if error.kind() == ErrorKind::Conflict {
+                self.lease.losses += 1;
+            }
+            return Err(error);
+        }
+        self.unfinished = None;
+        self.lease.losses = 0;
         Ok(())
     }
 
-    pub async fn begin_replacement(&mut self, state: &Arc<TableState>, schema: &Arc<Schema>) -> Result<Replacement> {
+    pub(crate) async fn begin_replacement(
+        &mut self,
+        state: &Arc<TableState>,
+        schema: &Arc<Schema>,
+    ) -> Result<Replacement> {
         let attempt = self.begin(state, Action::ReplaceCommit).await?;
         Ok(Replacement::new(Reader::new(&self.table, schema)?, state.clone(), schema.clone(), attempt))
     }
 
-    pub async fn replace(&mut self, replacement: Replacement) -> Result<()> {
+    pub(crate) async fn replace(&mut self, replacement: Replacement) -> Result<()> {
         let state = replacement.based_on.clone();
         self.commit(&state, replacement.finish().await?).await
     }

@@ -1,0 +1,124 @@
+//! The first half of a write: deduplicating records, routing them and writing their files.
+//!
+//! The files bear a pending instant, so no reader sees them until `commit` appends them to the ledger.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use varved_core::config::OnBadRecord;
+use varved_core::schema::Schema;
+use varved_core::{Error, Instant, Result};
+
+use super::batch::Batch;
+use super::cut::{Cut, stopped_by};
+use super::deduplicate::{Deduplicated, Rules, deduplicate};
+use super::route::{Routes, route};
+use super::{Writer, counted, files};
+use crate::hudi::timeline::Action;
+use crate::ledger::{Counted, DataFile, GroupFile, OffsetRange, Owners, Seen, SourceState};
+use crate::rows::Reader;
+use crate::table::state::TableState;
+
+/// What a write adds to a table, once its files are in the store. It holds no rows, so it can be sent to a committer
+/// in another process. Apart from `instant`, each field becomes the [`Commit`](crate::ledger::Commit)'s of that name.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct PreparedWrite {
+    /// The pending instant that the files bear.
+    pub instant: Instant,
+    pub offsets: Vec<OffsetRange>,
+    pub source: SourceState,
+    pub schema: Option<Arc<Schema>>,
+    pub files: Vec<GroupFile>,
+    pub owners: BTreeMap<String, Owners>,
+    pub upserts: u64,
+    pub deletes: Vec<Arc<DataFile>>,
+    pub kept_rows: Option<Arc<DataFile>>,
+    pub dead_letters: Option<Arc<DataFile>>,
+    pub counted: Option<Counted>,
+    pub replayed: Vec<String>,
+}
+
+/// What [`Writer::prepare`] made of some records.
+#[must_use]
+pub enum Preparation {
+    Ready(Box<PreparedWrite>, WrittenKeys),
+    /// Nothing was written, since every record waits. These are their partitions.
+    AllHeld(BTreeSet<i32>),
+    /// Nothing was written, since a record stops the table. This many before it should be committed first.
+    StopsAfter(usize),
+}
+
+/// The keys of a prepared write and where they went. They stay in this process, whose caches take them after the commit.
+pub struct WrittenKeys {
+    pub deduplicated: Arc<Deduplicated>,
+    pub routes: Routes,
+}
+
+impl Writer {
+    /// Writes the files for these records. The instant is claimed only once there is something to write.
+    pub(super) async fn prepare(&mut self, state: &Arc<TableState>, cut: Cut, rules: &Rules) -> Result<Preparation> {
+        let reader = Reader::new(&self.table, &cut.schema)?;
+        let batch = Batch::new(cut.schema.clone(), cut.parts);
+        let deduplicated = Arc::new(deduplicate(&reader, state, &self.origin, batch, rules).await?);
+
+        let stops_at_letters = state.settings.on_bad_record == OnBadRecord::Stop && !rules.is_replay();
+        if let Some((records_before, error)) = first_stop(&deduplicated, stops_at_letters) {
+            if rules.is_stream() && records_before > 0 {
+                return Ok(Preparation::StopsAfter(records_before));
+            }
+            return Err(error);
+        }
+
+        let mut write = self.progress_of(state, &deduplicated, rules);
+        if rules.is_stream() && write.offsets.is_empty() {
+            return Ok(Preparation::AllHeld(deduplicated.held_partitions()));
+        }
+        let changes_schema = cut.schema != state.schema;
+        if rules.is_stream() || changes_schema {
+            write.source.schema_position = cut.schema_position;
+        }
+        if changes_schema {
+            write.schema = Some(cut.schema);
+        }
+
+        let routes = route(&reader, state, &deduplicated).await?;
+        let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
+        write.instant = attempt.instant;
+        files::write(&self.table, state, &attempt, &deduplicated, &routes, &mut write).await?;
+        write.counted = counted::store(&self.table, &attempt, &deduplicated).await?;
+        Ok(Preparation::Ready(Box::new(write), WrittenKeys { deduplicated, routes }))
+    }
+
+    /// A write that has no files yet, and says where these records leave the table in its source.
+    fn progress_of(&self, state: &TableState, deduplicated: &Deduplicated, rules: &Rules) -> PreparedWrite {
+        if rules.is_stream() {
+            let (mut source, offsets) = self.origin.advance(state, deduplicated.records());
+            self.origin.remember(&mut source, deduplicated.seen.clone());
+            return PreparedWrite { source, offsets, ..PreparedWrite::default() };
+        }
+        let mut write = PreparedWrite { source: state.source.clone(), ..PreparedWrite::default() };
+        match rules {
+            Rules::Replay { path, .. } => write.replayed.push(path.clone()),
+            Rules::Batch(derived) => write.source.derived = derived.clone(),
+            Rules::Stream(..) => {}
+        }
+        if deduplicated.seen != Seen::default() {
+            write.source.seen = Some(Arc::new(deduplicated.seen.clone()));
+        }
+        write
+    }
+}
+
+/// The first record at which the table stops: how many come before it, and why it stops.
+fn first_stop(deduplicated: &Deduplicated, stops_at_letters: bool) -> Option<(usize, Error)> {
+    let mut stops = Vec::new();
+    if let Some(stop) = &deduplicated.stop {
+        let records_before = deduplicated.batch.records().take_while(|&at| at != stop.at).count();
+        stops.push((records_before, stop.error.clone()));
+    }
+    if stops_at_letters && let Some((records_before, letter)) = deduplicated.first_dead_letter() {
+        stops.push((records_before, stopped_by(letter)));
+    }
+    stops.into_iter().min_by_key(|(records_before, _)| *records_before)
+}

@@ -1,0 +1,101 @@
+//! Committing a topic's records: those that have just been read, and dead letters that are replayed.
+
+use std::collections::BTreeSet;
+
+use varved_core::changes::ChangeBatch;
+use varved_core::{Error, Instant, Result};
+
+use super::commit::Outcome;
+use super::cut::Cut;
+use super::deduplicate::{Beyond, Rules};
+use super::{Committed, Force, Writer, progress, truncate};
+use crate::ledger::DataFile;
+use crate::read;
+
+impl Writer {
+    /// Commits the changes, in more than one commit if a truncate or a rewrite lies among them.
+    ///
+    /// Whatever happens, `pending` keeps what is not known to be committed, and the call can be made again. After a
+    /// success that is only the partitions that wait for a record in another. `force` ends such waits.
+    pub async fn write(&mut self, pending: &mut Vec<ChangeBatch>, force: Force, done: &mut Committed) -> Result<()> {
+        self.commit_ready(pending, Force::No, done).await?;
+        if force != Force::No && !pending.is_empty() {
+            self.commit_ready(pending, force, done).await?;
+        }
+        self.lease.end(&self.table).await
+    }
+
+    async fn commit_ready(
+        &mut self,
+        pending: &mut Vec<ChangeBatch>,
+        mut force: Force,
+        done: &mut Committed,
+    ) -> Result<()> {
+        let mut waiting: BTreeSet<i32> = BTreeSet::new();
+        let mut stops_after = None;
+        loop {
+            let state = self.acquire().await?;
+            if self.is_overtaken_by_seek() {
+                return Err(Error::conflict("the table or its offsets were moved"));
+            }
+            progress::drop_stored(pending, &state.source.offsets)?;
+            if pending.iter().flat_map(|part| &part.events).all(|event| waiting.contains(&event.partition)) {
+                return Ok(());
+            }
+            truncate::screen(&state, pending);
+            truncate::put_first(&state, pending, &waiting)?;
+            let max_records = stops_after.take().unwrap_or(self.max_records);
+            let cut = Cut::of(&state, pending, max_records, self.table.env().memory.batch_bytes())?;
+            if self.reshape(&state, &cut).await? {
+                continue;
+            }
+            if cut.is_truncate {
+                self.truncate(&state, &cut.parts[0]).await?;
+                done.records += 1;
+                continue;
+            }
+            let (is_whole, records_before) = (cut.is_whole, done.records);
+            let beyond = if force == Force::No { Beyond::new() } else { progress::beyond(pending, &cut.parts) };
+            let held = match self.commit_rows(&state, cut, Rules::Stream(force, beyond), done).await? {
+                Outcome::Held(held) => held,
+                Outcome::StopsAfter(records) => {
+                    stops_after = Some(records);
+                    continue;
+                }
+            };
+            if force == Force::Drained {
+                force = Force::No;
+            }
+            if done.records > records_before {
+                waiting.clear();
+            }
+            waiting.extend(&held);
+            progress::move_to_back(pending, &held)?;
+            if is_whole {
+                progress::drop_stored(pending, &self.table.state().source.offsets)?;
+                return Ok(());
+            }
+        }
+    }
+
+    /// Commits the records of one file of dead letters in its place.
+    pub async fn replay(&mut self, records: &[ChangeBatch], letters: &DataFile) -> Result<Committed> {
+        let mut done = Committed::default();
+        loop {
+            let state = self.acquire().await?;
+            if !state.side.dead_letters.iter().any(|file| file.path() == letters.path()) {
+                return Ok(done);
+            }
+            let cut = Cut::whole(&state, records)?;
+            if !self.reshape(&state, &cut).await? {
+                // An earlier replay moves a letter to a newer file, so any delete in the table's history may be later.
+                let commits = read::commits_after(&self.table, &state, Instant::EARLIEST).await?;
+                let cleaned =
+                    state.side.remembered_deletes.iter().filter(|file| file.instant <= state.retention.start.commit);
+                let deletes = cleaned.chain(commits.iter().flat_map(|commit| &commit.deletes)).cloned().collect();
+                self.commit_rows(&state, cut, Rules::Replay { path: letters.path().into(), deletes }, &mut done)
+                    .await?;
+            }
+        }
+    }
+}
