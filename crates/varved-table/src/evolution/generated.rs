@@ -9,9 +9,9 @@ use varved_core::changes::{ChangeBatch, Op};
 use varved_core::key::Sortable;
 use varved_core::schema::{Fill, SentColumn};
 
-use super::Follower;
+use super::SchemaEvolver;
 
-impl Follower<'_> {
+impl SchemaEvolver<'_> {
     /// What older rows hold in a new column, which these records have at `place`.
     pub(super) fn fill_in(&self, part: &ChangeBatch, place: usize, declared: &SentColumn) -> Fill {
         let is_generated = match &declared.fill {

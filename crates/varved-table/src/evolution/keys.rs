@@ -9,7 +9,7 @@ use varved_core::key::KeyCodec;
 use varved_core::schema::Schema;
 use varved_core::schema::lineage::{FormerKey, Lineage};
 
-use super::{Follower, Span, questions};
+use super::{SchemaEvolver, Span, questions};
 
 fn has_all(key: &[String], columns: &[String]) -> bool {
     columns.iter().all(|name| key.contains(name))
@@ -27,7 +27,7 @@ pub fn is_given_up(table: &Schema, incoming: &Schema, span: &Span) -> bool {
     })
 }
 
-impl Follower<'_> {
+impl SchemaEvolver<'_> {
     /// Gives the table the records' key, or the records the table's.
     pub(super) fn follow_key(&mut self, part: &mut ChangeBatch) -> Result<()> {
         let key = part.schema.key.clone();
@@ -77,7 +77,7 @@ pub fn rekey(part: &mut ChangeBatch, sent: &[String], topic: &str) -> Result<()>
             event.note.iter_mut().for_each(|note| Arc::make_mut(note).old_key = None);
         }
         let is_whole_insert =
-            event.op == Op::Upsert && !event.is_update && codec.columns().all(|at| columns[at].is_valid(row));
+            event.op == Op::Upsert && !event.is_update && codec.columns().all(|place| columns[place].is_valid(row));
         if names_its_row || is_whole_insert || !matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone) {
             continue;
         }

@@ -11,10 +11,10 @@
 
 mod adapt;
 mod carry;
-mod follow;
+mod columns;
+mod evolver;
 mod generated;
 mod keys;
-mod lives;
 mod names;
 pub mod questions;
 mod renames;
@@ -22,5 +22,5 @@ mod span;
 
 pub use adapt::Adapter;
 pub use carry::Carry;
-pub use follow::Follower;
+pub use evolver::SchemaEvolver;
 pub use span::Span;

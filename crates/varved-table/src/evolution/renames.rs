@@ -12,7 +12,7 @@ use varved_core::schema::assume::OnReplacedColumn;
 use varved_core::schema::lineage::Alias;
 use varved_core::schema::{Column, Kind, Places, Schema, Sent, SentColumn};
 
-use super::{Follower, questions};
+use super::{SchemaEvolver, questions};
 
 /// A stretch between two columns that both shapes have, or after the last, in which the shapes differ.
 struct Gap<'a> {
@@ -75,7 +75,7 @@ fn column<'a>(schema: &'a Schema, name: &str) -> Option<&'a Column> {
     schema.index_of(name).map(|place| &schema.columns[place])
 }
 
-impl Follower<'_> {
+impl SchemaEvolver<'_> {
     /// Returns whether it found any.
     pub(super) fn follow_renames(&mut self, incoming: &Schema) -> Result<bool> {
         let before = self.schema.lineage.clone();
@@ -152,7 +152,7 @@ impl Follower<'_> {
         let is_answered = !gap.is_settled && self.settings.on_replaced_column == Some(OnReplacedColumn::Add);
         let candidate = |(place, known): (usize, &SentColumn)| {
             let column = known.stored_as.as_deref().and_then(|name| stored.find(name));
-            let column = column.map(|at| self.schema.columns[at].clone());
+            let column = column.map(|place| self.schema.columns[place].clone());
             Candidate { name: known.label().into(), place, column, is_private: self.is_private(known) }
         };
         gap.known.iter().enumerate().map(candidate).filter(|known| known.is_private || !is_answered).collect()

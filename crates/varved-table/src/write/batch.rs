@@ -17,18 +17,18 @@ use crate::rows::{KeySet, Keyed, constant};
 
 /// A row's place. Places order as the records were read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct At {
+pub struct RowId {
     part: u32,
     row: u32,
 }
 
 /// Cells that are taken from another row: by row, a column and the row that has its value.
-pub type Fills = HashMap<At, Vec<(usize, At)>>;
+pub type Fills = HashMap<RowId, Vec<(usize, RowId)>>;
 
 /// The row that has the value of a cell.
-pub fn source_of(fills: &Fills, at: At, column: usize) -> At {
-    let filled = fills.get(&at).and_then(|fills| fills.iter().find(|(filled, _)| *filled == column));
-    filled.map_or(at, |&(_, source)| source)
+pub fn source_of(fills: &Fills, id: RowId, column: usize) -> RowId {
+    let filled = fills.get(&id).and_then(|fills| fills.iter().find(|(filled, _)| *filled == column));
+    filled.map_or(id, |&(_, source)| source)
 }
 
 pub struct Batch {
@@ -39,8 +39,8 @@ pub struct Batch {
     /// The parts that hold the delete of a key that an update gave up.
     former_key_parts: HashSet<u32>,
     /// By record: the rows that its note has.
-    former_keys: HashMap<At, At>,
-    old_rows: HashMap<At, At>,
+    former_keys: HashMap<RowId, RowId>,
+    old_rows: HashMap<RowId, RowId>,
     pub fills: Fills,
 }
 
@@ -61,8 +61,8 @@ impl Batch {
     pub fn conform(&mut self) -> Result<()> {
         let parts = std::mem::take(&mut self.parts).into_iter();
         self.parts = parts.map(|part| part.conformed(&self.schema)).collect::<Result<_>>()?;
-        let noted: Vec<(At, Arc<Note>)> =
-            self.records().filter_map(|at| Some((at, self.event(at).note.clone()?))).collect();
+        let noted: Vec<(RowId, Arc<Note>)> =
+            self.records().filter_map(|id| Some((id, self.event(id).note.clone()?))).collect();
         for (record, note) in noted {
             if let Some(delete) = &note.former_key {
                 self.add_former_key(record, &delete.rows);
@@ -75,7 +75,7 @@ impl Batch {
     }
 
     /// Makes an update delete the key that its row had before. `key` is one row, of the key's columns.
-    pub fn add_former_key(&mut self, update: At, key: &RecordBatch) {
+    pub fn add_former_key(&mut self, update: RowId, key: &RecordBatch) {
         if let Some(delete) = self.add_delete(update, key) {
             self.former_keys.insert(update, delete);
             self.former_key_parts.insert(delete.part);
@@ -83,12 +83,13 @@ impl Batch {
     }
 
     /// Adds a delete with a record's coordinates. A row that the schema cannot hold is left out, since it is no stored row.
-    fn add_delete(&mut self, record: At, row: &RecordBatch) -> Option<At> {
-        let (part, at) = self.locate(record);
-        let event =
-            Event { gives_up_key: true, ..Event::new(part.events[at].partition, part.events[at].offset, Op::Delete) };
+    fn add_delete(&mut self, record: RowId, row: &RecordBatch) -> Option<RowId> {
+        let (part, index) = self.locate(record);
+        let Event { partition, offset, .. } = part.events[index];
+        let event = Event { gives_up_key: true, ..Event::new(partition, offset, Op::Delete) };
         let row = conform(row, &arrow_schema(&self.schema.columns)).ok()?;
-        let delete = ChangeBatch::new(self.schema.clone(), true, vec![event], row, part.positions.slice(at, 1)).ok()?;
+        let position = part.positions.slice(index, 1);
+        let delete = ChangeBatch::new(self.schema.clone(), true, vec![event], row, position).ok()?;
         delete.key_hash(0)?;
         self.add_stored(delete).next()
     }
@@ -98,87 +99,87 @@ impl Batch {
     }
 
     /// The delete of the key that an update gave up.
-    pub fn former_key(&self, update: At) -> Option<At> {
+    pub fn former_key(&self, update: RowId) -> Option<RowId> {
         self.former_keys.get(&update).copied()
     }
 
     /// The row that a delete says it removes.
-    pub fn old_row(&self, delete: At) -> Option<At> {
+    pub fn old_row(&self, delete: RowId) -> Option<RowId> {
         self.old_rows.get(&delete).copied()
     }
 
     /// The places of the records, in the order of reading.
-    pub fn records(&self) -> impl Iterator<Item = At> {
+    pub fn records(&self) -> impl Iterator<Item = RowId> {
         (0..self.record_parts).flat_map(|part| places(part, self.parts[part].len()))
     }
 
     /// Adds stored rows, and returns their places.
-    pub fn add_stored(&mut self, stored: ChangeBatch) -> impl Iterator<Item = At> + use<> {
+    pub fn add_stored(&mut self, stored: ChangeBatch) -> impl Iterator<Item = RowId> + use<> {
         let rows = stored.len();
         self.parts.push(stored);
         places(self.parts.len() - 1, rows)
     }
 
     /// Adds a copy of a row, as if it were from another partition.
-    pub fn add_copy(&mut self, at: At, partition: i32) -> At {
-        let (part, row) = self.locate(at);
+    pub fn add_copy(&mut self, id: RowId, partition: i32) -> RowId {
+        let (part, row) = self.locate(id);
         let mut copy = part.slice(row, row + 1);
         copy.events[0].partition = partition;
         self.parts.push(copy);
-        At { part: self.parts.len() as u32 - 1, row: 0 }
+        RowId { part: self.parts.len() as u32 - 1, row: 0 }
     }
 
     /// Whether it is new with this commit: a record, or the delete that one implies.
-    pub fn is_change(&self, at: At) -> bool {
-        self.is_record(at) || self.former_key_parts.contains(&at.part)
+    pub fn is_change(&self, id: RowId) -> bool {
+        self.is_record(id) || self.former_key_parts.contains(&id.part)
     }
 
-    pub fn is_record(&self, at: At) -> bool {
-        (at.part as usize) < self.record_parts
+    pub fn is_record(&self, id: RowId) -> bool {
+        (id.part as usize) < self.record_parts
     }
 
-    pub fn locate(&self, at: At) -> (&ChangeBatch, usize) {
-        (&self.parts[at.part as usize], at.row as usize)
+    pub fn locate(&self, id: RowId) -> (&ChangeBatch, usize) {
+        (&self.parts[id.part as usize], id.row as usize)
     }
 
-    pub fn event(&self, at: At) -> &Event {
-        let (part, row) = self.locate(at);
+    pub fn event(&self, id: RowId) -> &Event {
+        let (part, row) = self.locate(id);
         &part.events[row]
     }
 
-    pub fn sort_key(&self, at: At) -> &[u8] {
-        let (part, row) = self.locate(at);
+    pub fn sort_key(&self, id: RowId) -> &[u8] {
+        let (part, row) = self.locate(id);
         part.sort_keys.value(row)
     }
 
-    pub fn record_key(&self, at: At) -> &str {
-        let (part, row) = self.locate(at);
+    pub fn record_key(&self, id: RowId) -> &str {
+        let (part, row) = self.locate(id);
         part.record_keys.value(row)
     }
 
-    pub fn position(&self, at: At) -> Option<&str> {
-        let (part, row) = self.locate(at);
+    pub fn position(&self, id: RowId) -> Option<&str> {
+        let (part, row) = self.locate(id);
         part.position(row)
     }
 
     /// Kafka's timestamp, for a row that has no position.
-    pub fn kafka_ms(&self, at: At) -> Option<i64> {
-        let (part, row) = self.locate(at);
+    pub fn kafka_ms(&self, id: RowId) -> Option<i64> {
+        let (part, row) = self.locate(id);
         Position::parse(part.position_or_kafka_time(row)?).kafka_ms
     }
 
     /// The keys of rows that are in key order.
-    pub fn key_set(&self, rows: &[At]) -> KeySet {
-        KeySet::from_sorted(rows.iter().map(|&at| (self.sort_key(at), key::hash(self.record_key(at)))))
+    pub fn key_set(&self, rows: &[RowId]) -> KeySet {
+        KeySet::from_sorted(rows.iter().map(|&id| (self.sort_key(id), key::hash(self.record_key(id)))))
     }
 
-    pub fn cell(&self, at: At, column: usize) -> (&dyn Array, usize) {
-        let (part, row) = self.locate(source_of(&self.fills, at, column));
+    pub fn cell(&self, id: RowId, column: usize) -> (&dyn Array, usize) {
+        let (part, row) = self.locate(source_of(&self.fills, id, column));
         (part.rows.column(column), row)
     }
 
-    pub fn value(&self, at: At, column: usize) -> Option<Sortable<'_>> {
-        let (array, row) = self.cell(at, column);
+    pub fn value(&self, id: RowId, column: usize) -> Option<Sortable<'_>> {
+        let (array, row) = self.cell(id, column);
         Sortable::of(&self.schema.columns[column].kind, array, row)
     }
 
@@ -193,8 +194,8 @@ impl Batch {
     }
 
     /// Builds stored rows. Of each pair, the first gives the offset and position, and the second the values.
-    pub fn gather(&self, rows: &[(At, At)], instant: Instant, partition: &str, file_name: &str) -> Result<Keyed> {
-        let pair = |at: At| (at.part as usize, at.row as usize);
+    pub fn gather(&self, rows: &[(RowId, RowId)], instant: Instant, partition: &str, file_name: &str) -> Result<Keyed> {
+        let pair = |id: RowId| (id.part as usize, id.row as usize);
         let take = |of: &dyn Fn(&ChangeBatch) -> &dyn Array, places: &[(usize, usize)]| {
             interleave(&self.parts.iter().map(of).collect::<Vec<_>>(), places)
         };
@@ -228,10 +229,10 @@ impl Batch {
         Ok(Keyed { keys, rows: RecordBatch::try_new(arrow_schema(&self.schema.stored_columns()), columns)? })
     }
 
-    fn seqnos(&self, rows: &[(At, At)], instant: &str) -> Result<ArrayRef> {
+    fn seqnos(&self, rows: &[(RowId, RowId)], instant: &str) -> Result<ArrayRef> {
         let mut text = Vec::with_capacity(rows.len() * 32);
         let coordinates: Vec<(i32, i64)> =
-            rows.iter().map(|&(at, _)| self.event(at)).map(|event| (event.partition, event.offset)).collect();
+            rows.iter().map(|&(id, _)| self.event(id)).map(|event| (event.partition, event.offset)).collect();
         let offsets = OffsetBuffer::from_lengths(coordinates.into_iter().map(|(partition, offset)| {
             let start = text.len();
             write_seqno(&mut text, instant, partition, offset);
@@ -241,6 +242,6 @@ impl Batch {
     }
 }
 
-fn places(part: usize, rows: usize) -> impl Iterator<Item = At> {
-    (0..rows as u32).map(move |row| At { part: part as u32, row })
+fn places(part: usize, rows: usize) -> impl Iterator<Item = RowId> {
+    (0..rows as u32).map(move |row| RowId { part: part as u32, row })
 }

@@ -90,7 +90,7 @@ pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded:
             Transform::Bucket(_) => !was.widens_in_place(kind),
             _ => **was == Kind::Boolean && kind != *was,
         };
-        if let Some(was) = old.index_of(name).map(|at| &old.columns[at].kind).filter(moves_rows) {
+        if let Some(was) = old.index_of(name).map(|index| &old.columns[index].kind).filter(moves_rows) {
             return Err(Error::input(format!(
                 "partition column `{name}` changed from {was} to {kind}; take it out of the partitioning with `varved alter`"
             )));

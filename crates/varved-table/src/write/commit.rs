@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use varved_core::{Error, Instant, Result};
 
-use super::cut::Cut;
-use super::deduplicate::Rules;
+use super::deduplicate::WriteMode;
+use super::input::CommitInput;
 use super::prepare::{Preparation, PreparedWrite, WrittenKeys};
-use super::sightings::Sightings;
+use super::recent_keys::RecentKeys;
 use super::{Committed, Writer};
 use crate::index;
 use crate::ledger::Commit;
@@ -30,11 +30,11 @@ impl Writer {
     pub(super) async fn commit_rows(
         &mut self,
         state: &Arc<TableState>,
-        cut: Cut,
-        rules: Rules,
+        input: CommitInput,
+        mode: WriteMode,
         done: &mut Committed,
     ) -> Result<Outcome> {
-        let (write, written) = match self.prepare(state, cut, &rules).await? {
+        let (write, written) = match self.prepare(state, input, &mode).await? {
             Preparation::Ready(write, written) => (*write, written),
             Preparation::AllHeld(partitions) => return Ok(Outcome::Held(partitions)),
             Preparation::StopsAfter(records) => return Ok(Outcome::StopsAfter(records)),
@@ -44,10 +44,10 @@ impl Writer {
 
         done.instant = instant;
         done.add(&written.deduplicated, files, written.routes.probes);
-        if rules.is_replay() {
+        if mode.is_replay() {
             done.refused_again.extend_from_slice(&written.deduplicated.dead_letters);
         }
-        self.update_caches(state, instant, &written, &rules).await?;
+        self.update_caches(state, instant, &written, &mode).await?;
         Ok(Outcome::Held(written.deduplicated.held_partitions()))
     }
 
@@ -66,14 +66,14 @@ impl Writer {
         before: &Arc<TableState>,
         instant: Instant,
         written: &WrittenKeys,
-        rules: &Rules,
+        mode: &WriteMode,
     ) -> Result<()> {
-        if rules.is_stream() && self.origin.may_scatter_keys(&written.deduplicated.seen) {
+        if mode.is_stream() && self.origin.may_scatter_keys(&written.deduplicated.seen) {
             let table = self.table.clone();
             let before = before.clone();
             let deduplicated = written.deduplicated.clone();
             let note_keys = move || {
-                Sightings::add(&table, &before, instant, &deduplicated);
+                RecentKeys::add(&table, &before, instant, &deduplicated);
                 Ok(())
             };
             self.table.env().cpu.run(note_keys).await?;

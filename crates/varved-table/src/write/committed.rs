@@ -53,7 +53,7 @@ impl Committed {
 
     pub(super) fn add(&mut self, deduplicated: &Deduplicated, files: usize, probes: usize) {
         self.records += deduplicated.records().count();
-        let upserts = deduplicated.winners.iter().filter(|&&at| deduplicated.is_upsert(at)).count();
+        let upserts = deduplicated.winners.iter().filter(|&&id| deduplicated.is_upsert(id)).count();
         self.upserts += upserts as u64;
         self.deletes += (deduplicated.winners.len() - upserts) as u64;
         self.files += files;

@@ -14,7 +14,7 @@ use varved_core::position::{Chronology, Position};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::attempt::Attempt;
-use super::batch::{At, Batch};
+use super::batch::{Batch, RowId};
 use super::deduplicate::Deduplicated;
 use crate::ledger::{Counted, DataFile};
 use crate::storage::Upload;
@@ -35,7 +35,7 @@ pub async fn load(
     if state.counted.is_empty() {
         return Ok(Vec::new());
     }
-    let positions = batch.records().filter_map(|at| batch.position(at));
+    let positions = batch.records().filter_map(|id| batch.position(id));
     let Some(earliest) = extreme(chronology, positions, Ordering::Less) else { return Ok(Vec::new()) };
     let mut loaded = Vec::new();
     for counted in state.counted.iter().filter(|counted| !chronology.precedes(Some(&counted.furthest), Some(earliest)))
@@ -64,8 +64,8 @@ async fn fingerprints_in(table: &Table, state: &TableState, file: &DataFile) -> 
 /// A commit's records, sorted into those that count and those that were sent again.
 #[derive(Default)]
 pub struct Tally {
-    pub first_times: Vec<(At, u64)>,
-    pub repeats: HashSet<At>,
+    pub first_times: Vec<(RowId, u64)>,
+    pub repeats: HashSet<RowId>,
 }
 
 impl Tally {
@@ -73,12 +73,12 @@ impl Tally {
         let mut tally = Self::default();
         let mut in_batch = HashSet::default();
         let mut buffer = Vec::new();
-        for at in batch.records() {
-            let Some(fingerprint) = fingerprint(batch, at, &mut buffer) else { continue };
+        for id in batch.records() {
+            let Some(fingerprint) = fingerprint(batch, id, &mut buffer) else { continue };
             if in_batch.insert(fingerprint) && !earlier.iter().any(|sorted| index::contains(sorted, fingerprint)) {
-                tally.first_times.push((at, fingerprint));
+                tally.first_times.push((id, fingerprint));
             } else {
-                tally.repeats.insert(at);
+                tally.repeats.insert(id);
             }
         }
         tally
@@ -86,9 +86,9 @@ impl Tally {
 }
 
 /// `None` for a record that nothing tells from its twin.
-fn fingerprint(batch: &Batch, at: At, buffer: &mut Vec<u8>) -> Option<u64> {
-    let event = batch.event(at);
-    let position = batch.position(at).filter(|_| matches!(event.op, Op::Upsert | Op::Delete))?;
+fn fingerprint(batch: &Batch, id: RowId, buffer: &mut Vec<u8>) -> Option<u64> {
+    let event = batch.event(id);
+    let position = batch.position(id).filter(|_| matches!(event.op, Op::Upsert | Op::Delete))?;
     // A time alone does not tell a record that is sent again from an equal one of the same millisecond.
     if Position::parse(position).place.is_empty() {
         return None;
@@ -101,7 +101,7 @@ fn fingerprint(batch: &Batch, at: At, buffer: &mut Vec<u8>) -> Option<u64> {
     buffer.push(u8::from(event.op == Op::Delete));
     buffer.extend(event.key_fingerprint.to_le_bytes());
     buffer.extend(position.as_bytes());
-    for value in (0..batch.schema.columns.len()).filter_map(|column| batch.value(at, column)) {
+    for value in (0..batch.schema.columns.len()).filter_map(|column| batch.value(id, column)) {
         value.write(buffer);
     }
     Some(xxh3_64(buffer))
@@ -110,7 +110,7 @@ fn fingerprint(batch: &Batch, at: At, buffer: &mut Vec<u8>) -> Option<u64> {
 /// Stores the fingerprints of the records that a commit counts, if there are any.
 pub async fn store(table: &Table, attempt: &Attempt, deduplicated: &Deduplicated) -> Result<Option<Counted>> {
     let Deduplicated { batch, counted: records, seen, .. } = deduplicated;
-    let positions = records.iter().filter_map(|&(at, _)| batch.position(at));
+    let positions = records.iter().filter_map(|&(id, _)| batch.position(id));
     let Some(furthest) = extreme(&seen.chronology(), positions, Ordering::Greater) else { return Ok(None) };
     let mut fingerprints: Vec<u64> = records.iter().map(|&(_, fingerprint)| fingerprint).collect();
     fingerprints.sort_unstable();

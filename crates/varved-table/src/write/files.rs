@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 use varved_core::{Instant, Result};
 
 use super::attempt::Attempt;
-use super::batch::At;
+use super::batch::RowId;
 use super::deduplicate::Deduplicated;
 use super::prepare::PreparedWrite;
 use super::route::{Route, Routes};
@@ -41,13 +41,14 @@ pub async fn write(
 ) -> Result<()> {
     let gather_rows = (GATHER_BYTES / deduplicated.batch.row_bytes()).clamp(1, MAX_BLOCK_ROWS);
     let files = Files { table, state, attempt, deduplicated, gather_rows };
-    let deletes: Vec<(At, At)> =
-        deduplicated.winners.iter().filter(|&&at| !deduplicated.is_upsert(at)).map(|&at| (at, at)).collect();
+    let deletes: Vec<(RowId, RowId)> =
+        deduplicated.winners.iter().filter(|&&id| !deduplicated.is_upsert(id)).map(|&id| (id, id)).collect();
     prepared.upserts = (deduplicated.winners.len() - deletes.len()) as u64;
     prepared.owners = routes.owners.clone();
 
-    let groups =
-        stream::iter(0..routes.groups.len()).map(|at| files.group(&routes.groups[at])).buffered(PARALLEL_REQUESTS);
+    let groups = stream::iter(0..routes.groups.len())
+        .map(|index| files.group(&routes.groups[index]))
+        .buffered(PARALLEL_REQUESTS);
     let (groups, deletes, kept, dead_letters, ()) = future::try_join5(
         groups.try_collect::<Vec<Written>>(),
         files.own_log(layout::deletes(attempt.instant, 0), deletes),
@@ -96,14 +97,14 @@ impl Files<'_> {
     async fn group(&self, route: &Route) -> Result<Written> {
         let (batch, instant) = (&self.deduplicated.batch, self.attempt.instant);
         let winner = |place: &u32| self.deduplicated.winners[*place as usize];
-        let rows: Vec<(At, At)> = route.upserts.iter().map(winner).map(|at| (at, at)).collect();
+        let rows: Vec<(RowId, RowId)> = route.upserts.iter().map(winner).map(|id| (id, id)).collect();
         if route.slice.is_none() || self.state.settings.is_copy_on_write() {
             return self.base(route, rows).await;
         }
         let path = self.attempt.path(paths::log_file(&route.partition, &route.id, instant));
         let mut writer = FileWriter::log(self.table, &batch.schema, instant, path)?;
         let deletes =
-            route.deletes.iter().map(winner).map(|at| (batch.sort_key(at).to_vec(), batch.record_key(at).to_string()));
+            route.deletes.iter().map(winner).map(|id| (batch.sort_key(id).to_vec(), batch.record_key(id).to_string()));
         writer.write_deletes(route.partition.clone(), deletes.collect()).await?;
         let mut written = self.fill(writer, rows, &route.partition, &route.id).await?;
         written.file.inserts = route.new_keys.len() as u64;
@@ -111,7 +112,7 @@ impl Files<'_> {
     }
 
     /// A new group's first file, or on a Copy-on-Write table any group's next.
-    async fn base(&self, route: &Route, rows: Vec<(At, At)>) -> Result<Written> {
+    async fn base(&self, route: &Route, rows: Vec<(RowId, RowId)>) -> Result<Written> {
         let (batch, instant) = (&self.deduplicated.batch, self.attempt.instant);
         let path = self.attempt.path(paths::base_file(&route.partition, &route.id, instant));
         let mut writer = FileWriter::base(self.table, &batch.schema, instant, path);
@@ -121,7 +122,7 @@ impl Files<'_> {
                 let _memory = self.table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
                 let deletes = route.deletes.iter().map(|&place| self.deduplicated.keys.sort_keys.value(place as usize));
                 let (deduplicated, cpu) = (self.deduplicated.clone(), self.table.env().cpu);
-                let gather = move |rows: Vec<(At, At)>| {
+                let gather = move |rows: Vec<(RowId, RowId)>| {
                     let deduplicated = deduplicated.clone();
                     cpu.run(move || deduplicated.batch.gather(&rows, instant, "", ""))
                 };
@@ -141,7 +142,7 @@ impl Files<'_> {
     }
 
     /// Rows that only varved reads, in the shape of a log.
-    async fn own_log(&self, path: String, rows: Vec<(At, At)>) -> Result<Option<Written>> {
+    async fn own_log(&self, path: String, rows: Vec<(RowId, RowId)>) -> Result<Option<Written>> {
         if rows.is_empty() {
             return Ok(None);
         }
@@ -157,7 +158,7 @@ impl Files<'_> {
     async fn fill(
         &self,
         mut writer: FileWriter,
-        rows: Vec<(At, At)>,
+        rows: Vec<(RowId, RowId)>,
         partition: &str,
         file_name: &str,
     ) -> Result<Written> {

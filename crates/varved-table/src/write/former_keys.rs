@@ -14,7 +14,7 @@ use varved_core::changes::{KeyDoubt, Op};
 use varved_core::key::{self, Sortable};
 use varved_core::schema::Column;
 
-use super::batch::{At, Batch};
+use super::batch::{Batch, RowId};
 use crate::rows::{KeySet, Reader};
 use crate::table::state::TableState;
 
@@ -58,11 +58,11 @@ pub async fn find(reader: &Reader, state: &TableState, batch: &mut Batch) -> Res
     let mut unexplained = explain_by_batch(batch, &columns)?;
 
     let keys: BTreeMap<&[u8], u64> =
-        unexplained.values().map(|&at| (batch.sort_key(at), key::hash(batch.record_key(at)))).collect();
+        unexplained.values().map(|&id| (batch.sort_key(id), key::hash(batch.record_key(id)))).collect();
     for found in reader.find(state, &Arc::new(KeySet::from_sorted(keys.into_iter()))).await? {
         for row in 0..found.rows.len() {
             let Some(identity) = identity_of(&columns, &found.rows.rows, row) else { continue };
-            if unexplained.get(&identity).is_some_and(|&at| batch.sort_key(at) == found.rows.keys.value(row)) {
+            if unexplained.get(&identity).is_some_and(|&id| batch.sort_key(id) == found.rows.keys.value(row)) {
                 unexplained.remove(&identity);
             }
         }
@@ -88,21 +88,21 @@ pub async fn find(reader: &Reader, state: &TableState, batch: &mut Batch) -> Res
 }
 
 /// Takes the former keys that earlier records of the batch show. Returns the updates that no record precedes.
-fn explain_by_batch(batch: &mut Batch, columns: &[Column]) -> Result<HashMap<Identity, At>> {
+fn explain_by_batch(batch: &mut Batch, columns: &[Column]) -> Result<HashMap<Identity, RowId>> {
     let mut unexplained = HashMap::default();
-    let mut latest: HashMap<Identity, At> = HashMap::default();
-    let upserts: Vec<At> = batch.records().filter(|&at| batch.event(at).op == Op::Upsert).collect();
-    for at in upserts {
-        let (part, row) = batch.locate(at);
+    let mut latest: HashMap<Identity, RowId> = HashMap::default();
+    let upserts: Vec<RowId> = batch.records().filter(|&id| batch.event(id).op == Op::Upsert).collect();
+    for id in upserts {
+        let (part, row) = batch.locate(id);
         let Some(identity) = identity_of(columns, &part.rows, row) else { continue };
         let is_blind = part.events[row].is_update && part.events[row].lacks_old_row;
-        match latest.insert(identity.clone(), at) {
-            Some(earlier) if is_blind && batch.sort_key(earlier) != batch.sort_key(at) => {
+        match latest.insert(identity.clone(), id) {
+            Some(earlier) if is_blind && batch.sort_key(earlier) != batch.sort_key(id) => {
                 let (part, row) = batch.locate(earlier);
                 let former_key = key_of(&batch.schema.key, &part.rows, row)?;
-                batch.add_former_key(at, &former_key);
+                batch.add_former_key(id, &former_key);
             }
-            None if is_blind => _ = unexplained.insert(identity, at),
+            None if is_blind => _ = unexplained.insert(identity, id),
             _ => {}
         }
     }

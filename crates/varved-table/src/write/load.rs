@@ -6,8 +6,8 @@ use varved_core::changes::ChangeBatch;
 use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
-use super::cut::{Cut, stored_row_bytes};
-use super::deduplicate::Rules;
+use super::deduplicate::WriteMode;
+use super::input::{CommitInput, stored_row_bytes};
 use super::{Committed, Writer};
 use crate::ledger::Derivation;
 use crate::table::{Table, Transaction};
@@ -62,7 +62,7 @@ impl Writer {
 
     async fn define_for(&mut self, rows: &[ChangeBatch]) -> Result<()> {
         let state = self.acquire().await?;
-        self.reshape(&state, &Cut::whole(&state, rows)?).await.map(drop)
+        self.commit_schema_first(&state, &CommitInput::whole(&state, rows)?).await.map(drop)
     }
 
     /// After a failure it may be called again with the same rows, and they are still committed once.
@@ -77,9 +77,9 @@ impl Writer {
                     "an `alter`, a `restore`, a `seek` or a move changed the table meanwhile; run this again",
                 ));
             }
-            let cut = Cut::whole(&state, rows)?;
-            if !self.reshape(&state, &cut).await? {
-                let result = self.commit_rows(&state, cut, Rules::Batch(None), &mut Committed::default()).await;
+            let input = CommitInput::whole(&state, rows)?;
+            if !self.commit_schema_first(&state, &input).await? {
+                let result = self.commit_rows(&state, input, WriteMode::Batch(None), &mut Committed::default()).await;
                 self.doubtful_load = self.unfinished.clone();
                 return result.map(drop);
             }
@@ -107,9 +107,9 @@ impl Writer {
                 return Ok(());
             }
             super::check_settings(&state.settings, &state.schema, &grown, &[])?;
-            let cut = Cut { schema: grown, ..Cut::whole(&state, &[])? };
-            if !self.reshape(&state, &cut).await? {
-                self.commit_rows(&state, cut, Rules::Batch(None), &mut Committed::default()).await?;
+            let input = CommitInput { schema: grown, ..CommitInput::whole(&state, &[])? };
+            if !self.commit_schema_first(&state, &input).await? {
+                self.commit_rows(&state, input, WriteMode::Batch(None), &mut Committed::default()).await?;
             }
         }
     }
@@ -121,7 +121,7 @@ impl Writer {
             return Err(Error::conflict("another commit came first"));
         }
         let began = tokio::time::Instant::now();
-        self.commit_rows(&state, Cut::whole(&state, rows)?, Rules::Batch(from), &mut done).await?;
+        self.commit_rows(&state, CommitInput::whole(&state, rows)?, WriteMode::Batch(from), &mut done).await?;
         done.report(self.table(), began.elapsed());
         Ok(done.instant)
     }

@@ -11,8 +11,8 @@ use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
 use super::batch::Batch;
-use super::cut::{Cut, stopped_by};
-use super::deduplicate::{Deduplicated, Rules, deduplicate};
+use super::deduplicate::{Deduplicated, WriteMode, deduplicate};
+use super::input::{CommitInput, stopped_by};
 use super::route::{Routes, route};
 use super::{Writer, counted, files};
 use crate::hudi::timeline::Action;
@@ -57,29 +57,34 @@ pub struct WrittenKeys {
 
 impl Writer {
     /// Writes the files for these records. The instant is claimed only once there is something to write.
-    pub(super) async fn prepare(&mut self, state: &Arc<TableState>, cut: Cut, rules: &Rules) -> Result<Preparation> {
-        let reader = Reader::new(&self.table, &cut.schema)?;
-        let batch = Batch::new(cut.schema.clone(), cut.parts);
-        let deduplicated = Arc::new(deduplicate(&reader, state, &self.origin, batch, rules).await?);
+    pub(super) async fn prepare(
+        &mut self,
+        state: &Arc<TableState>,
+        input: CommitInput,
+        mode: &WriteMode,
+    ) -> Result<Preparation> {
+        let reader = Reader::new(&self.table, &input.schema)?;
+        let batch = Batch::new(input.schema.clone(), input.parts);
+        let deduplicated = Arc::new(deduplicate(&reader, state, &self.origin, batch, mode).await?);
 
-        let stops_at_letters = state.settings.on_bad_record == OnBadRecord::Stop && !rules.is_replay();
+        let stops_at_letters = state.settings.on_bad_record == OnBadRecord::Stop && !mode.is_replay();
         if let Some((records_before, error)) = first_stop(&deduplicated, stops_at_letters) {
-            if rules.is_stream() && records_before > 0 {
+            if mode.is_stream() && records_before > 0 {
                 return Ok(Preparation::StopsAfter(records_before));
             }
             return Err(error);
         }
 
-        let mut write = self.progress_of(state, &deduplicated, rules);
-        if rules.is_stream() && write.offsets.is_empty() {
+        let mut write = self.progress_of(state, &deduplicated, mode);
+        if mode.is_stream() && write.offsets.is_empty() {
             return Ok(Preparation::AllHeld(deduplicated.held_partitions()));
         }
-        let changes_schema = cut.schema != state.schema;
-        if rules.is_stream() || changes_schema {
-            write.source.schema_position = cut.schema_position;
+        let changes_schema = input.schema != state.schema;
+        if mode.is_stream() || changes_schema {
+            write.source.schema_position = input.schema_position;
         }
         if changes_schema {
-            write.schema = Some(cut.schema);
+            write.schema = Some(input.schema);
         }
 
         let routes = route(&reader, state, &deduplicated).await?;
@@ -91,17 +96,17 @@ impl Writer {
     }
 
     /// A write that has no files yet, and says where these records leave the table in its source.
-    fn progress_of(&self, state: &TableState, deduplicated: &Deduplicated, rules: &Rules) -> PreparedWrite {
-        if rules.is_stream() {
+    fn progress_of(&self, state: &TableState, deduplicated: &Deduplicated, mode: &WriteMode) -> PreparedWrite {
+        if mode.is_stream() {
             let (mut source, offsets) = self.origin.advance(state, deduplicated.records());
             self.origin.remember(&mut source, deduplicated.seen.clone());
             return PreparedWrite { source, offsets, ..PreparedWrite::default() };
         }
         let mut write = PreparedWrite { source: state.source.clone(), ..PreparedWrite::default() };
-        match rules {
-            Rules::Replay { path, .. } => write.replayed.push(path.clone()),
-            Rules::Batch(derived) => write.source.derived = derived.clone(),
-            Rules::Stream(..) => {}
+        match mode {
+            WriteMode::Replay { path, .. } => write.replayed.push(path.clone()),
+            WriteMode::Batch(derived) => write.source.derived = derived.clone(),
+            WriteMode::Stream(..) => {}
         }
         if deduplicated.seen != Seen::default() {
             write.source.seen = Some(Arc::new(deduplicated.seen.clone()));
@@ -114,7 +119,7 @@ impl Writer {
 fn first_stop(deduplicated: &Deduplicated, stops_at_letters: bool) -> Option<(usize, Error)> {
     let mut stops = Vec::new();
     if let Some(stop) = &deduplicated.stop {
-        let records_before = deduplicated.batch.records().take_while(|&at| at != stop.at).count();
+        let records_before = deduplicated.batch.records().take_while(|&id| id != stop.record).count();
         stops.push((records_before, stop.error.clone()));
     }
     if stops_at_letters && let Some((records_before, letter)) = deduplicated.first_dead_letter() {

@@ -7,8 +7,8 @@ use varved_core::changes::ChangeBatch;
 use varved_core::schema::Growth;
 
 use super::batch::Batch;
-use super::cut::Cut;
-use super::deduplicate::{Beyond, Rules, deduplicate};
+use super::deduplicate::{NextPositions, WriteMode, deduplicate};
+use super::input::CommitInput;
 use super::{Force, Origin, progress};
 use crate::read::{self, Pending, Scan, Selection};
 use crate::rows::Reader;
@@ -20,22 +20,23 @@ const BATCH_ROWS: usize = 4096;
 pub async fn preview(table: &Table, origin: &Origin, mut records: Vec<ChangeBatch>) -> Result<Scan> {
     let state = table.refresh().await?;
     progress::drop_stored(&mut records, &state.source.offsets)?;
-    let cut = Cut::of(&state, &records, usize::MAX, table.env().memory.batch_bytes());
+    let input = CommitInput::of(&state, &records, usize::MAX, table.env().memory.batch_bytes());
     // A record that stops the table is no reason to refuse a reader.
-    let is_usable = |cut: &Cut| {
-        let fits_files = cut.schema.is_defined() && state.schema.growth_to(&cut.schema) == Growth::InPlace;
-        fits_files && !cut.is_truncate && origin.seeks == state.source.seeks
+    let is_usable = |input: &CommitInput| {
+        let fits_files = input.schema.is_defined() && state.schema.growth_to(&input.schema) == Growth::InPlace;
+        fits_files && !input.is_truncate && origin.seeks == state.source.seeks
     };
-    let Some(Cut { schema, parts, .. }) = cut.ok().filter(is_usable) else {
+    let Some(CommitInput { schema, parts, .. }) = input.ok().filter(is_usable) else {
         return read::scan(table, state, Selection::default()).await;
     };
     let (reader, batch) = (Reader::new(table, &schema)?, Batch::new(schema.clone(), parts));
-    let deduplicated = deduplicate(&reader, &state, origin, batch, &Rules::Stream(Force::No, Beyond::new())).await?;
+    let deduplicated =
+        deduplicate(&reader, &state, origin, batch, &WriteMode::Stream(Force::No, NextPositions::new())).await?;
     if deduplicated.stop.is_some() {
         return read::scan(table, state, Selection::default()).await;
     }
     let upserts: Vec<_> =
-        deduplicated.winners.iter().filter(|&&at| deduplicated.is_upsert(at)).map(|&at| (at, at)).collect();
+        deduplicated.winners.iter().filter(|&&id| deduplicated.is_upsert(id)).map(|&id| (id, id)).collect();
     let rows = upserts.chunks(BATCH_ROWS).map(|rows| deduplicated.batch.gather(rows, state.latest, "", ""));
     let (keys, rows) = (deduplicated.keys.sort_keys.clone(), rows.collect::<Result<_>>()?);
     Ok(read::scan_with(table, &state, Pending { schema: Arc::clone(&schema), keys, rows }))

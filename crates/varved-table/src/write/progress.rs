@@ -7,7 +7,7 @@ use varved_core::Result;
 use varved_core::changes::{ChangeBatch, Op};
 
 use super::Epochs;
-use super::deduplicate::Beyond;
+use super::deduplicate::NextPositions;
 use crate::ledger::{OffsetRange, Offsets, Seen, SourceState};
 use crate::table::Table;
 use crate::table::state::TableState;
@@ -118,9 +118,9 @@ pub fn drop_stored(pending: &mut Vec<ChangeBatch>, stored: &Offsets) -> Result<(
 }
 
 /// Where each partition goes on after `taken`, which is a start of `pending`.
-pub fn beyond(pending: &[ChangeBatch], taken: &[ChangeBatch]) -> Beyond {
+pub fn next_positions(pending: &[ChangeBatch], taken: &[ChangeBatch]) -> NextPositions {
     let records = pending.iter().flat_map(|part| (0..part.len()).map(move |row| (part, row)));
-    let mut firsts = Beyond::new();
+    let mut firsts = NextPositions::new();
     for (part, row) in records.skip(taken.iter().map(ChangeBatch::len).sum()) {
         if let Some(position) = part.position(row) {
             firsts.entry(part.events[row].partition).or_insert_with(|| position.into());

@@ -29,10 +29,10 @@ impl<'a> StoredAt<'a> {
 }
 
 /// Whether a row of a batch is to go.
-pub type Picks = Arc<dyn Fn(&Keyed, usize) -> bool + Send + Sync>;
+pub type RowFilter = Arc<dyn Fn(&Keyed, usize) -> bool + Send + Sync>;
 
 pub struct Removal<'a> {
-    pub picks: Picks,
+    pub removes: RowFilter,
     /// The partition, offset and position that pulls see as the cause.
     pub record: (i32, i64),
     pub position: Option<&'a str>,
@@ -43,8 +43,8 @@ impl Replacement {
         let reader = self.reader.clone();
         let slices: Vec<Arc<Slice>> = self.based_on.slices.values().cloned().collect();
         let rows = |slice: &Arc<Slice>, is_picked: bool| {
-            let picks = removal.picks.clone();
-            let chosen = move |batch: Keyed| batch.filter(|row| picks(&batch, row) == is_picked);
+            let removes = removal.removes.clone();
+            let chosen = move |batch: Keyed| batch.filter(|row| removes(&batch, row) == is_picked);
             reader.live(slice).map(move |batch| chosen(batch?)).boxed()
         };
         for slice in slices {

@@ -28,7 +28,7 @@ pub struct Replacement {
     pub(super) schema: Arc<Schema>,
     pub(super) attempt: Arc<Attempt>,
     /// The group that takes over each replaced one's key ranges.
-    heirs: BTreeMap<String, String>,
+    successors: BTreeMap<String, String>,
     own_files: usize,
 }
 
@@ -40,7 +40,7 @@ impl Replacement {
             kind: CommitKind::Replace { reason: Reason::Rewrite, groups: BTreeMap::new() },
             ..Commit::default()
         };
-        Self { reader, commit, based_on, schema, attempt, heirs: BTreeMap::new(), own_files: 0 }
+        Self { reader, commit, based_on, schema, attempt, successors: BTreeMap::new(), own_files: 0 }
     }
 
     /// One that only writes files, for a state that is on no timeline.
@@ -82,7 +82,7 @@ impl Replacement {
         let group = new_group_id(self.reader.table.env());
         let _memory = self.reader.table.env().memory.reserve_merge(Reader::merge_bytes(first.files())).await?;
         if self.add_group(&first.partition, &group, &mut rows.fuse().boxed(), u64::MAX).await? {
-            self.heirs.extend(slices.iter().map(|slice| (slice.group.clone(), group.clone())));
+            self.successors.extend(slices.iter().map(|slice| (slice.group.clone(), group.clone())));
         }
         slices.iter().for_each(|slice| self.remove(slice));
         Ok(())
@@ -200,7 +200,8 @@ impl Replacement {
         let is_replaced = |group: &str| self.commit.kind.replaced().contains_key(group);
         let (mut owners, mut previous) = (Owners::new(), None);
         for (start, owner) in self.based_on.owners.get(partition).into_iter().flat_map(|owners| owners.iter()) {
-            let owner = owner.as_ref().and_then(|old| if is_replaced(old) { self.heirs.get(old) } else { Some(old) });
+            let owner =
+                owner.as_ref().and_then(|old| if is_replaced(old) { self.successors.get(old) } else { Some(old) });
             if owner != previous {
                 owners.insert(start.clone(), owner.cloned());
             }

@@ -56,7 +56,7 @@ impl Replacement {
                 self.succeed(std::slice::from_ref(slice), rows(slice)).await?;
             }
         } else {
-            self.deal_out(
+            self.repartition(
                 stream::iter(state.slices.values().map(|slice| rows(slice)).collect::<Vec<_>>()).flatten().boxed(),
             )
             .await?;
@@ -92,7 +92,7 @@ impl Replacement {
     }
 
     /// Replaces every file group by these rows, which come in any order.
-    async fn deal_out(&mut self, mut rows: KeyedStream) -> Result<()> {
+    async fn repartition(&mut self, mut rows: KeyedStream) -> Result<()> {
         let has_other_key = self.based_on.schema.key != self.schema.key;
         let mut shuffle = self.by_partition();
         // Two rows with one key may lie in different partitions, so the keys go through a merge of their own.
@@ -159,13 +159,13 @@ fn place_in_topic(state: &TableState) -> Vec<OffsetRange> {
 /// As many of the next rows as one commit may hold, in the order of their keys. Rows of one key stay in their order.
 async fn next_sorted(reader: &Reader, rows: &mut KeyedStream) -> Result<Option<Keyed>> {
     let env = reader.table.env();
-    let Some(hand) = next_hand(rows, env.memory.batch_bytes()).await? else { return Ok(None) };
+    let Some(chunk) = next_hand(rows, env.memory.batch_bytes()).await? else { return Ok(None) };
     let reader = reader.clone();
     let sort = move || {
         let places_in = |(number, batch): (usize, &Keyed)| (0..batch.len()).map(move |row| (number, row));
-        let mut places: Vec<(usize, usize)> = hand.iter().enumerate().flat_map(places_in).collect();
-        places.sort_by_key(|&(number, row)| hand[number].keys.value(row));
-        reader.gather(&hand.iter().map(|batch| &batch.rows).collect::<Vec<_>>(), &places)
+        let mut places: Vec<(usize, usize)> = chunk.iter().enumerate().flat_map(places_in).collect();
+        places.sort_by_key(|&(number, row)| chunk[number].keys.value(row));
+        reader.gather(&chunk.iter().map(|batch| &batch.rows).collect::<Vec<_>>(), &places)
     };
     env.cpu.run(sort).await.map(Some)
 }

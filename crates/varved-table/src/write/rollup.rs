@@ -17,17 +17,17 @@ use varved_core::schema::decimal::{MAX_PRECISION, fits};
 use varved_core::schema::{Column, Kind, ROLLUP_COLUMN, Schema, arrow_schema};
 use varved_core::{Error, Result};
 
-use super::batch::{At, Batch, source_of};
+use super::batch::{Batch, RowId, source_of};
 use super::moments::Moments;
 
 /// The rows that make up one key's result: any stored row, then its records since the last delete. The last one wins.
-pub type Chain = Vec<At>;
+pub type Chain = Vec<RowId>;
 
 type States = BTreeMap<String, Moments>;
 
 /// A record that takes a sum past its type.
 pub struct Overflow {
-    pub at: At,
+    pub id: RowId,
     pub column: String,
 }
 
@@ -64,7 +64,7 @@ pub fn fold(batch: &mut Batch, chains: &[Chain], settings: &Settings) -> Result<
                 let result = |(chain, states): (&Chain, &mut States)| {
                     let is_summed_up = states.contains_key(name);
                     let moments = states.entry(name.clone()).or_default();
-                    for (values, row) in chain[usize::from(is_summed_up)..].iter().map(|&at| batch.cell(at, column)) {
+                    for (values, row) in chain[usize::from(is_summed_up)..].iter().map(|&id| batch.cell(id, column)) {
                         if values.is_valid(row) {
                             moments.add(values.as_primitive::<Float64Type>().value(row));
                         }
@@ -79,7 +79,7 @@ pub fn fold(batch: &mut Batch, chains: &[Chain], settings: &Settings) -> Result<
             }
             (_, kind) => {
                 let sums = chains.iter().map(|chain| {
-                    let overflow = |at| overflows.push(Overflow { at, column: name.clone() });
+                    let overflow = |id| overflows.push(Overflow { id, column: name.clone() });
                     exact_sum(batch, chain, column).map_err(overflow).unwrap_or_default()
                 });
                 let sums: ArrayRef = match kind {
@@ -100,11 +100,11 @@ pub fn fold(batch: &mut Batch, chains: &[Chain], settings: &Settings) -> Result<
     for (chain, column, source) in picked {
         batch.fills.entry(chain[chain.len() - 1]).or_default().insert(0, (column, source));
     }
-    Ok(overflows.into_iter().min_by_key(|overflow| overflow.at))
+    Ok(overflows.into_iter().min_by_key(|overflow| overflow.id))
 }
 
-fn stored_states(batch: &Batch, at: At) -> Result<States> {
-    match batch.schema.index_of(ROLLUP_COLUMN).and_then(|column| batch.value(at, column)) {
+fn stored_states(batch: &Batch, id: RowId) -> Result<States> {
+    match batch.schema.index_of(ROLLUP_COLUMN).and_then(|column| batch.value(id, column)) {
         Some(Sortable::Bytes(text)) => serde_json::from_slice(text)
             .map_err(|error| Error::damaged(format!("a stored row's `{ROLLUP_COLUMN}` cannot be read: {error}"))),
         _ => Ok(States::new()),
@@ -112,29 +112,29 @@ fn stored_states(batch: &Batch, at: At) -> Result<States> {
 }
 
 /// The row that has the least or the greatest value.
-fn extreme(batch: &Batch, chain: &Chain, column: usize, rollup: Rollup) -> At {
-    let values = chain.iter().filter_map(|&at| Some((batch.value(at, column)?, at)));
+fn extreme(batch: &Batch, chain: &Chain, column: usize, rollup: Rollup) -> RowId {
+    let values = chain.iter().filter_map(|&id| Some((batch.value(id, column)?, id)));
     let best = if rollup == Rollup::Min { values.min_by_key(|pair| pair.0) } else { values.max_by_key(|pair| pair.0) };
-    source_of(&batch.fills, best.map_or(chain[0], |(_, at)| at), column)
+    source_of(&batch.fills, best.map_or(chain[0], |(_, id)| id), column)
 }
 
 /// The error is the record with which it no longer fits.
-fn exact_sum(batch: &Batch, chain: &Chain, column: usize) -> Result<Option<i128>, At> {
-    chain.iter().try_fold(None, |sum: Option<i128>, &at| {
+fn exact_sum(batch: &Batch, chain: &Chain, column: usize) -> Result<Option<i128>, RowId> {
+    chain.iter().try_fold(None, |sum: Option<i128>, &id| {
         let plus = |value: i128| sum.unwrap_or(0).checked_add(value);
-        let next = match batch.value(at, column) {
+        let next = match batch.value(id, column) {
             Some(Sortable::Long(value)) => plus(value.into()).filter(|&sum| i64::try_from(sum).is_ok()),
             Some(Sortable::Wide(value)) => plus(value).filter(|&sum| fits(sum, MAX_PRECISION)),
             _ => return Ok(sum),
         };
-        next.map(Some).ok_or(at)
+        next.map(Some).ok_or(id)
     })
 }
 
 /// Rows that have only these columns.
 fn rows_of(schema: &Arc<Schema>, columns: &BTreeMap<usize, ArrayRef>, rows: usize) -> Result<ChangeBatch> {
-    let array = |(at, column): (usize, &Column)| {
-        columns.get(&at).cloned().unwrap_or_else(|| new_null_array(&column.kind.arrow(), rows))
+    let array = |(index, column): (usize, &Column)| {
+        columns.get(&index).cloned().unwrap_or_else(|| new_null_array(&column.kind.arrow(), rows))
     };
     let arrays = schema.columns.iter().enumerate().map(array).collect();
     let (events, positions) = (vec![Event::new(NO_PARTITION, 0, Op::Upsert); rows], StringArray::new_null(rows));

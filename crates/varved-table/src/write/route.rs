@@ -80,7 +80,7 @@ pub async fn route(reader: &Reader, state: &Arc<TableState>, deduplicated: &Arc<
         routes: Routes::default(),
         places: HashMap::default(),
     };
-    let mut homes: Vec<Option<u32>> = vec![None; deduplicated.winners.len()];
+    let mut group_of_winner: Vec<Option<u32>> = vec![None; deduplicated.winners.len()];
     let mut contested: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
     for ((matched, probes), slice) in matches {
         router.routes.probes += probes;
@@ -89,7 +89,7 @@ pub async fn route(reader: &Reader, state: &Arc<TableState>, deduplicated: &Arc<
         }
         let (group, partition) = (router.place_of(&slice), partitions.numbers.get(&slice.partition).copied());
         for winner in matched {
-            match &mut homes[winner as usize] {
+            match &mut group_of_winner[winner as usize] {
                 _ if Some(partitions.of_winner[winner as usize]) != partition => {
                     router.routes.groups[group].deletes.push(winner)
                 }
@@ -105,11 +105,12 @@ pub async fn route(reader: &Reader, state: &Arc<TableState>, deduplicated: &Arc<
         for found in reader.find_in(files, &Arc::new(deduplicated.keys.subset(winners))).await? {
             reader.table.storage().metrics().false_positives.inc_by(found.keys.len() as u64);
             for key in found.keys.iter().flatten() {
-                homes[crate::rows::count_while(&deduplicated.keys.sort_keys, |other| other < key)] = Some(group);
+                group_of_winner[crate::rows::count_while(&deduplicated.keys.sort_keys, |other| other < key)] =
+                    Some(group);
             }
         }
     }
-    env.cpu.run(move || Ok(router.finish(&partitions, &homes))).await
+    env.cpu.run(move || Ok(router.finish(&partitions, &group_of_winner))).await
 }
 
 /// The partition of each winner.
@@ -127,8 +128,8 @@ impl Partitions {
             of_winner: Vec::with_capacity(deduplicated.winners.len()),
         };
         let mut path = String::new();
-        for &at in &deduplicated.winners {
-            if !deduplicated.is_upsert(at) {
+        for &id in &deduplicated.winners {
+            if !deduplicated.is_upsert(id) {
                 found.of_winner.push(DELETED);
                 continue;
             }
@@ -136,7 +137,7 @@ impl Partitions {
                 found.of_winner.push(0);
                 continue;
             }
-            partitioner.write(&mut path, |column| deduplicated.batch.cell(at, column));
+            partitioner.write(&mut path, |column| deduplicated.batch.cell(id, column));
             let number = found.numbers.get(&path).copied().unwrap_or_else(|| {
                 found.numbers.insert(path.clone(), found.paths.len() as u32);
                 found.paths.push(path.clone());
@@ -179,10 +180,10 @@ impl Router {
         self.keys.sort_keys.value(winner as usize)
     }
 
-    fn finish(mut self, partitions: &Partitions, homes: &[Option<u32>]) -> Routes {
-        debug_assert_eq!(homes.len(), self.keys.sort_keys.len());
+    fn finish(mut self, partitions: &Partitions, group_of_winner: &[Option<u32>]) -> Routes {
+        debug_assert_eq!(group_of_winner.len(), self.keys.sort_keys.len());
         let mut inserts: Vec<Vec<u32>> = vec![Vec::new(); partitions.paths.len()];
-        for (winner, (home, &partition)) in homes.iter().zip(&partitions.of_winner).enumerate() {
+        for (winner, (home, &partition)) in group_of_winner.iter().zip(&partitions.of_winner).enumerate() {
             match home {
                 Some(group) => self.routes.groups[*group as usize].upserts.push(winner as u32),
                 None if partition != DELETED => inserts[partition as usize].push(winner as u32),

@@ -6,8 +6,8 @@ use varved_core::changes::ChangeBatch;
 use varved_core::{Error, Instant, Result};
 
 use super::commit::Outcome;
-use super::cut::Cut;
-use super::deduplicate::{Beyond, Rules};
+use super::deduplicate::{NextPositions, WriteMode};
+use super::input::CommitInput;
 use super::{Committed, Force, Writer, progress, truncate};
 use crate::ledger::DataFile;
 use crate::read;
@@ -42,21 +42,22 @@ impl Writer {
             if pending.iter().flat_map(|part| &part.events).all(|event| waiting.contains(&event.partition)) {
                 return Ok(());
             }
-            truncate::screen(&state, pending);
+            truncate::drop_inapplicable(&state, pending);
             truncate::put_first(&state, pending, &waiting)?;
             let max_records = stops_after.take().unwrap_or(self.max_records);
-            let cut = Cut::of(&state, pending, max_records, self.table.env().memory.batch_bytes())?;
-            if self.reshape(&state, &cut).await? {
+            let input = CommitInput::of(&state, pending, max_records, self.table.env().memory.batch_bytes())?;
+            if self.commit_schema_first(&state, &input).await? {
                 continue;
             }
-            if cut.is_truncate {
-                self.truncate(&state, &cut.parts[0]).await?;
+            if input.is_truncate {
+                self.truncate(&state, &input.parts[0]).await?;
                 done.records += 1;
                 continue;
             }
-            let (is_whole, records_before) = (cut.is_whole, done.records);
-            let beyond = if force == Force::No { Beyond::new() } else { progress::beyond(pending, &cut.parts) };
-            let held = match self.commit_rows(&state, cut, Rules::Stream(force, beyond), done).await? {
+            let (is_whole, records_before) = (input.is_whole, done.records);
+            let next_positions =
+                if force == Force::No { NextPositions::new() } else { progress::next_positions(pending, &input.parts) };
+            let held = match self.commit_rows(&state, input, WriteMode::Stream(force, next_positions), done).await? {
                 Outcome::Held(held) => held,
                 Outcome::StopsAfter(records) => {
                     stops_after = Some(records);
@@ -86,14 +87,14 @@ impl Writer {
             if !state.side.dead_letters.iter().any(|file| file.path() == letters.path()) {
                 return Ok(done);
             }
-            let cut = Cut::whole(&state, records)?;
-            if !self.reshape(&state, &cut).await? {
+            let input = CommitInput::whole(&state, records)?;
+            if !self.commit_schema_first(&state, &input).await? {
                 // An earlier replay moves a letter to a newer file, so any delete in the table's history may be later.
                 let commits = read::commits_after(&self.table, &state, Instant::EARLIEST).await?;
                 let cleaned =
                     state.side.remembered_deletes.iter().filter(|file| file.instant <= state.retention.start.commit);
                 let deletes = cleaned.chain(commits.iter().flat_map(|commit| &commit.deletes)).cloned().collect();
-                self.commit_rows(&state, cut, Rules::Replay { path: letters.path().into(), deletes }, &mut done)
+                self.commit_rows(&state, input, WriteMode::Replay { path: letters.path().into(), deletes }, &mut done)
                     .await?;
             }
         }

@@ -17,7 +17,7 @@ use varved_core::schema::SHARD_COLUMN;
 use varved_core::{Error, Instant, Result};
 
 use super::observe::{note_source_table, observe, seen_by};
-use super::remove::{Picks, Removal, StoredAt};
+use super::remove::{Removal, RowFilter, StoredAt};
 use super::{Writer, progress};
 use crate::ledger::{Reason, SideFiles, SourceState, Truncate};
 use crate::read;
@@ -39,7 +39,7 @@ pub fn is_before(chronology: &Chronology, change: StoredAt<'_>, truncate: &Trunc
 }
 
 /// Takes out the truncates that must not be applied: one before the table's latest, and one of a single shard.
-pub fn screen(state: &TableState, pending: &mut [ChangeBatch]) {
+pub fn drop_inapplicable(state: &TableState, pending: &mut [ChangeBatch]) {
     if !pending.iter().flat_map(|part| &part.events).any(|event| event.op == Op::Truncate) {
         return;
     }
@@ -121,9 +121,9 @@ impl Writer {
         replacement.commit.source = source_state;
         replacement.commit.offsets = offsets;
         replacement.set_reason(Reason::Truncate);
-        let picks: Picks =
+        let removes: RowFilter =
             Arc::new(move |rows, row| is_before(&chronology, StoredAt::of(rows, row), &truncate).unwrap_or(true));
-        replacement.remove_rows(Removal { picks, record: (event.partition, event.offset), position }).await?;
+        replacement.remove_rows(Removal { removes, record: (event.partition, event.offset), position }).await?;
         self.replace(replacement).await
     }
 
@@ -147,7 +147,7 @@ impl Writer {
         let mut replacement = self.begin_replacement(state, &state.schema).await?;
         let cause = (truncate.partition, truncate.offset);
         let position = truncate.position.as_deref();
-        replacement.remove_rows(Removal { picks: Arc::new(|_, _| true), record: cause, position }).await?;
+        replacement.remove_rows(Removal { removes: Arc::new(|_, _| true), record: cause, position }).await?;
 
         let dead_letters =
             state.side.dead_letters.iter().filter(|file| file.instant <= then.instant).cloned().collect();

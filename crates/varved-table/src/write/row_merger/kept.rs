@@ -6,11 +6,11 @@ use varved_core::changes::RESTORED;
 use varved_core::schema::Kind;
 
 use super::RowMerger;
-use crate::write::batch::{At, Batch};
+use crate::write::batch::{Batch, RowId};
 
 /// Why a row is kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum KeepReason {
     /// One half of a key change. The create takes unchanged values from the row that the delete removed, and an erasure
     /// follows the pair from key to key.
     KeyChange,
@@ -25,7 +25,7 @@ pub enum Role {
 const DISPLACED: i32 = -3;
 const OUTRANKED: i32 = -4;
 
-impl Role {
+impl KeepReason {
     /// What a kept row has in place of its Kafka partition, by which its role is known again.
     pub fn mark(self) -> Option<i32> {
         match self {
@@ -38,75 +38,76 @@ impl Role {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Kept {
+pub struct KeptRow {
     /// It gives the offset and the position.
-    pub record: At,
+    pub record: RowId,
     /// It gives the values.
-    pub row: At,
-    pub role: Role,
+    pub row: RowId,
+    pub reason: KeepReason,
 }
 
-impl Kept {
-    pub(super) fn stored(batch: &Batch, at: At) -> Self {
-        let marked = [Role::Stale, Role::Displaced, Role::Outranked];
-        let role = marked.into_iter().find(|role| role.mark() == Some(batch.event(at).partition));
-        Self { record: at, row: at, role: role.unwrap_or(Role::KeyChange) }
+impl KeptRow {
+    pub(super) fn stored(batch: &Batch, row: RowId) -> Self {
+        let marked = [KeepReason::Stale, KeepReason::Displaced, KeepReason::Outranked];
+        let reason = marked.into_iter().find(|reason| reason.mark() == Some(batch.event(row).partition));
+        Self { record: row, row, reason: reason.unwrap_or(KeepReason::KeyChange) }
     }
 }
 
 impl RowMerger<'_> {
-    pub(super) fn keep(&mut self, kept: Kept) {
+    pub(super) fn keep(&mut self, kept: KeptRow) {
         self.kept.entry(self.batch.sort_key(kept.record)).or_default().push(kept);
-        self.played.kept.push(kept);
+        self.merged.kept.push(kept);
     }
 
     /// The rows that are kept under a key, newest first.
-    pub(super) fn kept_under<'s>(&'s self, key: &[u8]) -> impl Iterator<Item = Kept> + use<'s> {
-        let kept: &'s [Kept] = self.kept.get(key).map_or(&[], Vec::as_slice);
+    pub(super) fn kept_under<'s>(&'s self, key: &[u8]) -> impl Iterator<Item = KeptRow> + use<'s> {
+        let kept: &'s [KeptRow] = self.kept.get(key).map_or(&[], Vec::as_slice);
         kept.iter().rev().copied()
     }
 
     /// Keeps the row that the delete half of a key change removes.
-    pub(super) fn keep_removed(&mut self, delete: At, row: At) {
-        let role = if self.why_stale(delete, row).is_some() { Role::Stale } else { Role::KeyChange };
-        self.keep(Kept { record: delete, row: self.latest_version(delete, row), role });
+    pub(super) fn keep_removed(&mut self, delete: RowId, row: RowId) {
+        let reason = if self.why_stale(delete, row).is_some() { KeepReason::Stale } else { KeepReason::KeyChange };
+        self.keep(KeptRow { record: delete, row: self.latest_version(delete, row), reason });
     }
 
     /// Keeps the other half of a key change, which may be overwritten before an erasure looks for it.
-    pub(super) fn keep_new_key(&mut self, at: At) {
-        let note = self.batch.event(at).note.as_deref();
+    pub(super) fn keep_new_key(&mut self, record: RowId) {
+        let note = self.batch.event(record).note.as_deref();
         let changes_key = note.is_some_and(|note| note.old_key.is_some() || note.former_key.is_some());
-        if changes_key && self.batch.position(at).is_some() {
-            self.keep(Kept { record: at, row: at, role: Role::KeyChange });
+        if changes_key && self.batch.position(record).is_some() {
+            self.keep(KeptRow { record, row: record, reason: KeepReason::KeyChange });
         }
     }
 
     /// Whether a row lost on `ordering_field` to one that the source wrote before it.
-    pub(super) fn is_outranked(&self, at: At, winner: At) -> bool {
+    pub(super) fn is_outranked(&self, record: RowId, winner: RowId) -> bool {
         let can_be_large = |kind: &Kind| kind.is_nested() || matches!(kind, Kind::String | Kind::Bytes);
         self.ordering.is_some()
-            && self.batch.event(at).partition >= 0
-            && self.is_live(at)
+            && self.batch.event(record).partition >= 0
+            && self.is_live(record)
             && self.is_live(winner)
-            && self.is_later(at, winner)
+            && self.is_later(record, winner)
             && self.batch.schema.columns.iter().any(|column| can_be_large(&column.kind))
     }
 
-    pub(super) fn keep_if_outranked(&mut self, at: At, winner: At) {
-        if self.is_outranked(at, winner) {
-            self.keep(Kept { record: at, row: at, role: Role::Outranked });
+    pub(super) fn keep_if_outranked(&mut self, record: RowId, winner: RowId) {
+        if self.is_outranked(record, winner) {
+            self.keep(KeptRow { record, row: record, reason: KeepReason::Outranked });
         }
     }
 
     /// The source's row just before a record: the key's live row, or a later one that lost to it.
-    pub(super) fn latest_version(&self, at: At, live_row: At) -> At {
-        let outranked = self.kept_under(self.batch.sort_key(live_row)).filter(|kept| kept.role == Role::Outranked);
-        let earlier = outranked.map(|kept| kept.row).filter(|&row| self.is_later(at, row));
+    pub(super) fn latest_version(&self, record: RowId, live_row: RowId) -> RowId {
+        let outranked =
+            self.kept_under(self.batch.sort_key(live_row)).filter(|kept| kept.reason == KeepReason::Outranked);
+        let earlier = outranked.map(|kept| kept.row).filter(|&row| self.is_later(record, row));
         earlier.fold(live_row, |latest, row| if self.is_later(row, latest) { row } else { latest })
     }
 
     /// By position, and where that does not tell, by offset.
-    fn is_later(&self, a: At, b: At) -> bool {
+    fn is_later(&self, a: RowId, b: RowId) -> bool {
         let by_offset = || self.batch.event(a).offset.cmp(&self.batch.event(b).offset);
         self.order(a, b).unwrap_or(Ordering::Equal).then_with(by_offset) == Ordering::Greater
     }

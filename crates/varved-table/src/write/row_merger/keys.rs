@@ -11,56 +11,56 @@ use std::cmp::Ordering;
 
 use varved_core::changes::KeyDoubt;
 
-use super::{Kept, Role, RowMerger, Try, Verdict};
-use crate::write::batch::{At, source_of};
+use super::{KeepReason, KeptRow, Round, RowMerger, Verdict};
+use crate::write::batch::RowId;
 
 impl RowMerger<'_> {
     /// Whether a record is about the same row of the source as the one that has its key.
-    pub(super) fn check_key(&self, at: At, before: Option<At>, attempt: Try) -> Verdict {
-        let doubt = self.batch.event(at).note.as_ref().and_then(|note| note.key_doubt.as_ref());
-        let live_row = before.filter(|&before| self.is_live(before));
+    pub(super) fn check_key(&self, record: RowId, current: Option<RowId>, round: Round) -> Verdict {
+        let doubt = self.batch.event(record).note.as_ref().and_then(|note| note.key_doubt.as_ref());
+        let live_row = current.filter(|&current| self.is_live(current));
         match (doubt, live_row) {
-            _ if before.is_some_and(|before| self.has_no_order(at, before)) => Verdict::Refuse(
+            _ if current.is_some_and(|current| self.has_no_order(record, current)) => Verdict::Refuse(
                 "another partition has a different change to its key, with the same timestamp, and neither has a position; \
                  add the source's position with `add.fields`, or set `ordering_field`"
                     .into(),
             ),
-            (Some(KeyDoubt::NullPart), _) => self.check_key_with_null(at, live_row),
-            (Some(KeyDoubt::Configured(identity)), Some(row)) if !self.scene.state.settings.reads_stored_rows() => {
-                self.check_configured_key(at, row, identity, attempt)
+            (Some(KeyDoubt::NullPart), _) => self.check_key_with_null(record, live_row),
+            (Some(KeyDoubt::Configured(identity)), Some(row)) if !self.context.state.settings.reads_stored_rows() => {
+                self.check_configured_key(record, row, identity, round)
             }
             _ => Verdict::Apply,
         }
     }
 
     /// Whether nothing shows which of two different changes to a key is the later.
-    fn has_no_order(&self, at: At, before: At) -> bool {
-        let are_alike = || match (self.is_live(at), self.is_live(before)) {
-            (true, true) => self.agree(at, before, 0..self.batch.schema.columns.len()),
+    fn has_no_order(&self, record: RowId, current: RowId) -> bool {
+        let are_alike = || match (self.is_live(record), self.is_live(current)) {
+            (true, true) => self.agree(record, current, 0..self.batch.schema.columns.len()),
             (is_row, was_row) => is_row == was_row,
         };
-        let other_partition = self.batch.event(before).partition;
+        let other_partition = self.batch.event(current).partition;
         other_partition >= 0
-            && other_partition != self.batch.event(at).partition
-            && !self.scene.state.settings.reads_stored_rows()
-            && self.order_by_kafka_time(at, before) == Some(Ordering::Equal)
+            && other_partition != self.batch.event(record).partition
+            && !self.context.state.settings.reads_stored_rows()
+            && self.order_by_kafka_time(record, current) == Some(Ordering::Equal)
             && !are_alike()
     }
 
-    fn check_key_with_null(&self, at: At, live_row: Option<At>) -> Verdict {
-        let event = self.batch.event(at);
-        let is_second_row = |row: At| match self.order(at, row) {
-            _ if self.is_of_later_snapshot(at, row) => false,
+    fn check_key_with_null(&self, record: RowId, live_row: Option<RowId>) -> Verdict {
+        let event = self.batch.event(record);
+        let is_second_row = |row: RowId| match self.order(record, row) {
+            _ if self.is_of_later_snapshot(record, row) => false,
             Some(Ordering::Less) => false,
             Some(Ordering::Greater) => true,
             // Equal values at one position are one record sent again, but a snapshot sends each row once.
-            _ => event.snapshot.is_some() || !self.agree(at, row, 0..self.batch.schema.columns.len()),
+            _ => event.snapshot.is_some() || !self.agree(record, row, 0..self.batch.schema.columns.len()),
         };
         // Once a second row has been refused, nothing shows which of the two a change is about.
         let is_shared = if event.is_create {
             live_row.is_some_and(is_second_row)
         } else {
-            self.refusals.before(event, None).is_some()
+            self.letters.before(event, None).is_some()
         };
         if !is_shared {
             return Verdict::Apply;
@@ -70,17 +70,17 @@ impl RowMerger<'_> {
         )
     }
 
-    fn check_configured_key(&self, at: At, row: At, identity: &[String], attempt: Try) -> Verdict {
-        if !self.is_live(at) {
-            let is_of_other_row = self.batch.old_row(at).is_some_and(|old| !self.is_same_row(old, row, identity));
+    fn check_configured_key(&self, record: RowId, row: RowId, identity: &[String], round: Round) -> Verdict {
+        if !self.is_live(record) {
+            let is_of_other_row = self.batch.old_row(record).is_some_and(|old| !self.is_same_row(old, row, identity));
             return if is_of_other_row { Verdict::Pass } else { Verdict::Apply };
         }
-        if self.is_same_row(at, row, identity) || self.is_of_later_snapshot(at, row) {
+        if self.is_same_row(record, row, identity) || self.is_of_later_snapshot(record, row) {
             return Verdict::Apply;
         }
         // The other row may have given the key up, in a record that its partition has yet to deliver.
-        let home = self.batch.event(row).partition;
-        if self.may_be_early(at, attempt, |partition| home < 0 || partition == home) {
+        let row_partition = self.batch.event(row).partition;
+        if self.may_be_early(record, round, |partition| row_partition < 0 || partition == row_partition) {
             return Verdict::Wait;
         }
         Verdict::Refuse(format!(
@@ -89,48 +89,50 @@ impl RowMerger<'_> {
         ))
     }
 
-    fn is_same_row(&self, a: At, b: At, identity: &[String]) -> bool {
-        let settings = &self.scene.state.settings;
+    fn is_same_row(&self, a: RowId, b: RowId, identity: &[String]) -> bool {
+        let settings = &self.context.state.settings;
         let columns = identity.iter().filter_map(|name| self.batch.schema.index_of(settings.column_for(name)?));
         self.agree(a, b, columns.filter(|&column| self.has_value(a, column) && self.has_value(b, column)))
     }
 
     /// Deletes the key that an update's row had before.
-    pub(super) fn give_up_former_key(&mut self, update: At) {
+    pub(super) fn give_up_former_key(&mut self, update: RowId) {
         let Some(delete) = self.batch.former_key(update) else { return };
-        let before = self.current.get(self.batch.sort_key(delete)).copied();
+        let current = self.current.get(self.batch.sort_key(delete)).copied();
         let is_other_row =
-            |row: At| match self.batch.event(update).note.as_ref().and_then(|note| note.key_doubt.as_ref()) {
+            |row: RowId| match self.batch.event(update).note.as_ref().and_then(|note| note.key_doubt.as_ref()) {
                 Some(KeyDoubt::Configured(identity)) => self.is_live(row) && !self.is_same_row(update, row, identity),
                 _ => false,
             };
-        if !self.is_erased(delete, before) && before.is_none_or(|row| !self.loses(delete, row) && !is_other_row(row)) {
-            self.delete(delete, before);
+        if !self.is_erased(delete, current) && current.is_none_or(|row| !self.loses(delete, row) && !is_other_row(row))
+        {
+            self.delete(delete, current);
         }
     }
 
     /// Keeps the live row whose key a key change takes.
-    pub(super) fn keep_if_displaced(&mut self, at: At, row: At) {
-        let event = self.batch.event(at);
+    pub(super) fn keep_if_displaced(&mut self, record: RowId, row: RowId) {
+        let event = self.batch.event(record);
         let takes_key = event.note.as_ref().is_some_and(|note| note.old_key.is_some());
         // Another partition may only be late with the row's delete.
         let is_in_order = self.batch.event(row).partition == event.partition || self.batch.event(row).partition < 0;
-        let is_sent_again = matches!(self.order(row, at), Some(Ordering::Equal | Ordering::Greater));
-        if takes_key && is_in_order && !is_sent_again && !self.scene.state.settings.reads_stored_rows() {
-            self.keep(Kept { record: at, row, role: Role::Displaced });
-            self.played.doubled_ms = self.played.doubled_ms.max(self.time_ms(at));
+        let is_sent_again = matches!(self.order(row, record), Some(Ordering::Equal | Ordering::Greater));
+        if takes_key && is_in_order && !is_sent_again && !self.context.state.settings.reads_stored_rows() {
+            self.keep(KeptRow { record, row, reason: KeepReason::Displaced });
+            self.merged.doubled_ms = self.merged.doubled_ms.max(self.time_ms(record));
         }
     }
 
     /// If the key has a displaced row beside its live one, deletes only one of them. Returns whether it has.
-    pub(super) fn delete_one_of_two(&mut self, delete: At, live_row: At) -> bool {
+    pub(super) fn delete_one_of_two(&mut self, delete: RowId, live_row: RowId) -> bool {
         let key = self.batch.sort_key(delete);
-        let is_between = |kept: Kept| {
+        let is_between = |kept: KeptRow| {
             self.order(live_row, kept.record) == Some(Ordering::Less)
                 && self.order(kept.record, delete) == Some(Ordering::Less)
         };
-        let is_displaced_by_live_row =
-            |kept: &Kept| kept.role == Role::Displaced && self.order(kept.record, live_row) == Some(Ordering::Equal);
+        let is_displaced_by_live_row = |kept: &KeptRow| {
+            kept.reason == KeepReason::Displaced && self.order(kept.record, live_row) == Some(Ordering::Equal)
+        };
         let Some(displaced) = self.kept_under(key).find(is_displaced_by_live_row).map(|kept| kept.row) else {
             return false;
         };
@@ -143,10 +145,10 @@ impl RowMerger<'_> {
             return false;
         }
 
-        let describes = |row: At| self.batch.old_row(delete).is_some_and(|old| self.describes(old, row));
+        let describes = |row: RowId| self.batch.old_row(delete).is_some_and(|old| self.describes(old, row));
         let removes_live_row = describes(live_row) && !describes(displaced);
         let removed = if removes_live_row { live_row } else { displaced };
-        self.keep(Kept { record: delete, row: removed, role: Role::KeyChange });
+        self.keep(KeptRow { record: delete, row: removed, reason: KeepReason::KeyChange });
         if removes_live_row {
             self.revived.insert(displaced, delete);
             self.current.insert(key, displaced);
@@ -155,19 +157,19 @@ impl RowMerger<'_> {
     }
 
     /// Whether a row has every value that a delete's old row was sent with.
-    fn describes(&self, old: At, row: At) -> bool {
+    fn describes(&self, old: RowId, row: RowId) -> bool {
         self.agree(old, row, (0..self.batch.schema.columns.len()).filter(|&column| self.has_value(old, column)))
     }
 
-    fn has_value(&self, at: At, column: usize) -> bool {
-        let (values, row) = self.batch.cell(source_of(&self.played.fills, at, column), column);
+    fn has_value(&self, id: RowId, column: usize) -> bool {
+        let (values, row) = self.merged_cell(id, column);
         values.is_valid(row)
     }
 
     /// Whether two rows have the same values in these columns.
-    fn agree(&self, a: At, b: At, mut columns: impl Iterator<Item = usize>) -> bool {
-        let value = |at: At, column: usize| {
-            let (values, row) = self.batch.cell(source_of(&self.played.fills, at, column), column);
+    fn agree(&self, a: RowId, b: RowId, mut columns: impl Iterator<Item = usize>) -> bool {
+        let value = |id: RowId, column: usize| {
+            let (values, row) = self.merged_cell(id, column);
             values.slice(row, 1).to_data()
         };
         columns.all(|column| value(a, column) == value(b, column))

@@ -16,15 +16,15 @@ use varved_core::Error;
 use varved_core::changes::{NO_PARTITION, RESTORED};
 use varved_core::error::Remedy;
 
-use super::{Role, RowMerger, Try, Verdict};
-use crate::write::batch::{At, source_of};
-use crate::write::large;
+use super::{KeepReason, Round, RowMerger, Verdict};
+use crate::write::batch::RowId;
+use crate::write::toast;
 
 /// Where a record's missing values are.
 enum Source {
-    Row(At),
+    Row(RowId),
     /// This row is the nearest there is, but has missed a change. The text says which.
-    Stale(At, String),
+    Stale(RowId, String),
     /// A record that is still to come may have them.
     Wait,
     /// The connector sent the record again, and its row has been deleted since.
@@ -37,12 +37,12 @@ const NO_ROW: Source = Source::Missing("the table has no earlier row to take it 
 
 impl RowMerger<'_> {
     /// Fills in the values that an upsert lacks.
-    pub(super) fn complete(&mut self, at: At, before: Option<At>, attempt: Try) -> Verdict {
+    pub(super) fn complete(&mut self, record: RowId, current: Option<RowId>, round: Round) -> Verdict {
         let batch = self.batch;
-        let event = batch.event(at);
+        let event = batch.event(record);
         let names = event.note.as_ref().map_or(&[][..], |note| &note.unavailable);
         let unavailable: Vec<usize> = names.iter().filter_map(|name| batch.schema.index_of(name)).collect();
-        let mut nulls: Vec<usize> = self.scene.doubtful_nulls(batch, at).collect();
+        let mut nulls: Vec<usize> = self.context.doubtful_nulls(batch, record).collect();
         if unavailable.is_empty() && nulls.is_empty() {
             return Verdict::Apply;
         }
@@ -50,7 +50,7 @@ impl RowMerger<'_> {
             let names: Vec<&str> = columns.iter().map(|&column| batch.schema.columns[column].name.as_str()).collect();
             Verdict::Refuse(format!("the source left out the unchanged `{}`, and {why}", names.join("`, `")))
         };
-        let (row, staleness) = match self.source_for(at, before, attempt) {
+        let (row, staleness) = match self.source_for(record, current, round) {
             Source::Row(row) => (row, None),
             Source::Stale(row, why) => (row, Some(why)),
             Source::Wait => return Verdict::Wait,
@@ -61,87 +61,89 @@ impl RowMerger<'_> {
         };
 
         nulls.retain(|&column| {
-            let (values, row) = batch.cell(source_of(&self.played.fills, row, column), column);
-            large::is_large(&batch.schema.columns[column].kind, values, row)
+            let (values, row) = self.merged_cell(row, column);
+            toast::is_large(&batch.schema.columns[column].kind, values, row)
         });
-        if let (Some(&column), None) = (nulls.first(), self.scene.large_nulls()) {
+        if let (Some(&column), None) = (nulls.first(), self.context.large_nulls()) {
             return Verdict::Stop(question_about_null(&batch.schema.columns[column].name));
         }
         let lacking = [unavailable, nulls].concat();
         if let Some(why) = staleness.filter(|_| !lacking.is_empty()) {
             return refuse(&lacking, &why);
         }
-        lacking.into_iter().for_each(|column| self.fill(at, column, row));
+        lacking.into_iter().for_each(|column| self.fill(record, column, row));
         Verdict::Apply
     }
 
     /// Why a key's live row is not what the source held before a record, if it is not.
-    pub(super) fn why_stale(&self, at: At, row: At) -> Option<String> {
+    pub(super) fn why_stale(&self, record: RowId, row: RowId) -> Option<String> {
         let row = self.batch.event(row);
         if row.partition == RESTORED {
             return Some("the source has moved on from the row that a restore brought back".into());
         }
-        let offset = self.refusals.before(self.batch.event(at), Some(row))?;
+        let offset = self.letters.before(self.batch.event(record), Some(row))?;
         Some(format!("the stored row has missed the dead letter at offset {offset}, which must be replayed first"))
     }
 
-    fn source_for(&self, at: At, before: Option<At>, attempt: Try) -> Source {
-        let event = self.batch.event(at);
+    fn source_for(&self, record: RowId, current: Option<RowId>, round: Round) -> Source {
+        let event = self.batch.event(record);
         let under_former_key =
-            self.batch.former_key(at).and_then(|delete| self.current.get(self.batch.sort_key(delete)));
-        let live_row = before.into_iter().chain(under_former_key.copied()).find(|&row| self.is_live(row));
+            self.batch.former_key(record).and_then(|delete| self.current.get(self.batch.sort_key(delete)));
+        let live_row = current.into_iter().chain(under_former_key.copied()).find(|&row| self.is_live(row));
         if event.partition == NO_PARTITION {
             return live_row.map_or(NO_ROW, Source::Row);
         }
         // A change at or past this position shows that the connector is sending the record again.
-        let is_sent_again = before.is_some_and(|before| self.is_since(before, at));
+        let is_sent_again = current.is_some_and(|current| self.is_since(current, record));
         let old_key = event.note.as_ref().and_then(|note| note.old_key.as_ref());
         match (live_row, old_key) {
             (None, _) if is_sent_again => Source::Redelivered,
-            (_, Some((old_key, _))) if !is_sent_again => self.source_under_old_key(at, old_key, attempt),
-            _ if self.awaits_other_partition(at, live_row, attempt) => Source::Wait,
+            (_, Some((old_key, _))) if !is_sent_again => self.source_under_old_key(record, old_key, round),
+            _ if self.awaits_other_partition(record, live_row, round) => Source::Wait,
             (None, _) => NO_ROW,
-            (Some(row), _) => match self.why_stale(at, row) {
+            (Some(row), _) => match self.why_stale(record, row) {
                 Some(why) => Source::Stale(row, why),
-                None => Source::Row(self.latest_version(at, row)),
+                None => Source::Row(self.latest_version(record, row)),
             },
         }
     }
 
     /// In a topic that has grown, the key's latest row may still lie unread in the partition that the key has left.
-    fn awaits_other_partition(&self, at: At, live_row: Option<At>, attempt: Try) -> bool {
-        let partition = self.batch.event(at).partition;
+    fn awaits_other_partition(&self, record: RowId, live_row: Option<RowId>, round: Round) -> bool {
+        let partition = self.batch.event(record).partition;
         let has_stayed = live_row.is_some_and(|row| self.batch.event(row).partition == partition);
         let has_more = |other: i32| {
-            attempt == Try::First || self.scene.unread.contains(&other) || self.first_waiting(other).is_some()
+            round == Round::First || self.context.unread.contains(&other) || self.first_waiting(other).is_some()
         };
-        (self.scene.is_scattered || !has_stayed) && self.may_be_early(at, attempt, has_more)
+        (self.context.is_scattered || !has_stayed) && self.may_be_early(record, round, has_more)
     }
 
-    fn source_under_old_key(&self, at: At, old_key: &[u8], attempt: Try) -> Source {
+    fn source_under_old_key(&self, record: RowId, old_key: &[u8], round: Round) -> Source {
         let old = self.current.get(old_key).copied();
         let is_deleted = old.is_some_and(|old| !self.is_live(old));
         let removed_at = |position| {
-            let halves = self.kept_under(old_key).filter(|kept| matches!(kept.role, Role::KeyChange | Role::Stale));
+            let halves = self
+                .kept_under(old_key)
+                .filter(|kept| matches!(kept.reason, KeepReason::KeyChange | KeepReason::Stale));
             halves.filter(move |kept| self.batch.position(kept.record) == position)
         };
         // A delete that is sent again may remove a later row, so the first counts. A tombstone has no position to
         // match by, so there the latest does.
-        let by_position = self.batch.position(at).and_then(|position| removed_at(Some(position)).last());
+        let by_position = self.batch.position(record).and_then(|position| removed_at(Some(position)).last());
         match by_position
-            .or_else(|| removed_at(None).next().filter(|_| is_deleted || self.batch.position(at).is_none()))
+            .or_else(|| removed_at(None).next().filter(|_| is_deleted || self.batch.position(record).is_none()))
         {
-            Some(kept) if kept.role == Role::Stale => {
+            Some(kept) if kept.reason == KeepReason::Stale => {
                 Source::Stale(kept.row, "its old key's row had missed a change".into())
             }
             Some(kept) => Source::Row(kept.row),
-            None if old.is_some_and(|old| self.is_since(old, at)) => NO_ROW,
-            None if attempt == Try::Last => Source::Missing("the delete of its old key has not come"),
+            None if old.is_some_and(|old| self.is_since(old, record)) => NO_ROW,
+            None if round == Round::Last => Source::Missing("the delete of its old key has not come"),
             None => Source::Wait,
         }
     }
 
-    fn is_since(&self, change: At, record: At) -> bool {
+    fn is_since(&self, change: RowId, record: RowId) -> bool {
         matches!(self.order(change, record), Some(Ordering::Greater | Ordering::Equal))
     }
 }

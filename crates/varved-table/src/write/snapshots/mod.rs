@@ -20,7 +20,7 @@ use varved_core::schema::{META_COLUMNS, SHARD_COLUMN, meta};
 use varved_core::{Error, Result};
 
 use super::Writer;
-use super::remove::{Picks, Removal, StoredAt};
+use super::remove::{Removal, RowFilter, StoredAt};
 use crate::ledger::{Seen, SeenSnapshots, SnapshotRun, SourceState};
 use crate::rows::{Keyed, Reader};
 use crate::table::state::TableState;
@@ -98,8 +98,8 @@ impl Writer {
             Some(Snapshots::Whole) if lacking > 0 => {
                 let mut replacement = self.begin_replacement(state, &state.schema).await?;
                 replacement.commit.source = settled;
-                let picks: Picks = Arc::new(move |rows, row| snapshot.lacks(rows, row));
-                replacement.remove_rows(Removal { picks, record: (NO_PARTITION, 0), position: Some(start) }).await?;
+                let removes: RowFilter = Arc::new(move |rows, row| snapshot.lacks(rows, row));
+                replacement.remove_rows(Removal { removes, record: (NO_PARTITION, 0), position: Some(start) }).await?;
                 self.replace(replacement).await?;
             }
             _ => self.commit_source_state(state, settled).await?,

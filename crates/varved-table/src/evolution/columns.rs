@@ -6,9 +6,9 @@ use varved_core::schema::lineage::{Life, Sighting};
 use varved_core::schema::{Column, Fill, Places, ROLLUP_COLUMN, Schema, Sent, SentColumn};
 use varved_core::{Result, position};
 
-use super::{Follower, questions};
+use super::{SchemaEvolver, questions};
 
-impl Follower<'_> {
+impl SchemaEvolver<'_> {
     /// Takes the columns of a table that has no lineage yet, such as an adopted one, for the source's newest shape.
     pub(super) fn start_lineage(&mut self, incoming: &Schema) {
         let sent = incoming.sent.as_deref().map(Sent::stored).unwrap_or_default();
@@ -23,7 +23,7 @@ impl Follower<'_> {
     }
 
     /// Returns the records without the columns whose names belong to newer ones by now.
-    pub(super) fn follow_lives(&mut self, part: ChangeBatch) -> Result<ChangeBatch> {
+    pub(super) fn follow_presence(&mut self, part: ChangeBatch) -> Result<ChangeBatch> {
         let void = self.void_columns(&part.schema);
         let Some(sent) = part.schema.sent.clone() else { return part.with_names(&void) };
         let stored = Places::of(&self.schema.columns);

@@ -11,14 +11,14 @@ use varved_core::schema::{Growth, Schema};
 use varved_core::{DeadLetter, Error, Result};
 
 use super::check::{check_records, check_settings};
-use crate::evolution::{Adapter, Follower, Span};
+use crate::evolution::{Adapter, SchemaEvolver, Span};
 use crate::table::state::TableState;
 
 /// What one run takes for each of the table's columns, and what one of its rows takes for a column that it lacks.
 const ARRAY_BYTES: usize = 24;
 const NULL_BYTES: usize = 8;
 
-pub struct Cut {
+pub struct CommitInput {
     /// Under the table's names and keys.
     pub parts: Vec<ChangeBatch>,
     pub schema: Arc<Schema>,
@@ -45,7 +45,7 @@ pub fn stopped_by(letter: &DeadLetter) -> Error {
     Error::input(message).with_remedies([skip])
 }
 
-impl Cut {
+impl CommitInput {
     fn empty(state: &TableState) -> Self {
         let seen = state.source.seen();
         Self {
@@ -64,14 +64,14 @@ impl Cut {
 
     /// The longest start of the changes that one commit can take. The old rows that it reads must fit `memory_bytes`.
     pub fn of(state: &TableState, pending: &[ChangeBatch], max_records: usize, memory_bytes: usize) -> Result<Self> {
-        let mut cut = Self::empty(state);
+        let mut input = Self::empty(state);
         let mut lookups_left = (memory_bytes / stored_row_bytes(state)).max(1);
         let mut records_left = max_records;
         let looks_up_all = state.settings.reads_stored_rows() || !state.source.settles_at.is_empty();
         let stops = state.settings.on_bad_record == OnBadRecord::Stop;
         for part in pending {
-            if records_left == 0 || cut.padding_bytes() > memory_bytes {
-                return cut.adapted(state);
+            if records_left == 0 || input.padding_bytes() > memory_bytes {
+                return input.adapted(state);
             }
             let end = part.events.iter().position(|event| {
                 let looks_up = looks_up_all || event.needs_old_row();
@@ -82,37 +82,37 @@ impl Cut {
             });
             let taken = match end {
                 None => part.clone(),
-                Some(0) if !cut.parts.is_empty() => return cut.adapted(state),
+                Some(0) if !input.parts.is_empty() => return input.adapted(state),
                 Some(0) => {
                     if let Some(note) = &part.events[0].note {
                         return Err(stopped_by(&note.letter));
                     }
-                    return Ok(Self { parts: vec![part.clone()], is_truncate: true, ..cut });
+                    return Ok(Self { parts: vec![part.clone()], is_truncate: true, ..input });
                 }
                 Some(end) => part.slice(0, end),
             };
-            cut.note_source_tables(&taken);
-            match cut.step_for(state, &taken) {
-                Err(error) if cut.parts.is_empty() => return Err(error),
-                Ok(step) if cut.parts.is_empty() || !cut.is_interrupted_by(&step.schema) => cut.push(taken, step),
-                _ => return cut.adapted(state),
+            input.note_source_tables(&taken);
+            match input.step_for(state, &taken) {
+                Err(error) if input.parts.is_empty() => return Err(error),
+                Ok(step) if input.parts.is_empty() || !input.is_interrupted_by(&step.schema) => input.push(taken, step),
+                _ => return input.adapted(state),
             }
             if end.is_some() {
-                return cut.adapted(state);
+                return input.adapted(state);
             }
         }
-        Self { is_whole: true, ..cut }.adapted(state)
+        Self { is_whole: true, ..input }.adapted(state)
     }
 
     /// All of the changes, among which there is no truncate.
     pub fn whole(state: &TableState, records: &[ChangeBatch]) -> Result<Self> {
-        let mut cut = Self::empty(state);
+        let mut input = Self::empty(state);
         for part in records {
-            cut.note_source_tables(part);
-            let step = cut.step_for(state, part)?;
-            cut.push(part.clone(), step);
+            input.note_source_tables(part);
+            let step = input.step_for(state, part)?;
+            input.push(part.clone(), step);
         }
-        Self { is_whole: true, ..cut }.adapted(state)
+        Self { is_whole: true, ..input }.adapted(state)
     }
 
     /// Notes whether the topic has the records of several source tables.
@@ -150,15 +150,15 @@ impl Cut {
     fn grown_by(&self, state: &TableState, part: &ChangeBatch, span: &Span) -> Result<Option<Schema>> {
         let settings = &state.settings;
         check_records(settings, &self.schema, part)?;
-        let mut follower = Follower::new(settings, &self.schema, self.schema_position.as_deref(), span);
-        follower.has_rows = !state.slices.is_empty() || self.parts.iter().any(|part| part.has_row_shape);
+        let mut evolver = SchemaEvolver::new(settings, &self.schema, self.schema_position.as_deref(), span);
+        evolver.has_rows = !state.slices.is_empty() || self.parts.iter().any(|part| part.has_row_shape);
         // Partitions are not read in step, and rolled back inserts use up numbers too.
         let most_rows = self.stored_rows + self.rows as u64;
-        follower.older_rows = self.stored_rows / 2..=most_rows + most_rows / 3;
-        let Some(followed) = follower.follow_columns(part)? else { return Ok(None) };
-        let [stored, incoming] = super::rollup::agreed(settings, &follower.schema, &followed.schema);
-        follower.schema = stored;
-        let grown = follower.follow_types(&incoming)?;
+        evolver.older_rows = self.stored_rows / 2..=most_rows + most_rows / 3;
+        let Some(followed) = evolver.follow_columns(part)? else { return Ok(None) };
+        let [stored, incoming] = super::rollup::agreed(settings, &evolver.schema, &followed.schema);
+        evolver.schema = stored;
+        let grown = evolver.follow_types(&incoming)?;
         if grown == *self.schema {
             return Ok(None);
         }

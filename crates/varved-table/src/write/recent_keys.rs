@@ -42,7 +42,7 @@ struct Generation {
 
 /// The keys of every commit from the start of `older` up to `last_commit`.
 #[derive(Default)]
-pub struct Sightings {
+pub struct RecentKeys {
     last_commit: Instant,
     older: Generation,
     newer: Generation,
@@ -57,11 +57,11 @@ fn cache_name(state: &TableState) -> String {
     format!("{}/sightings", state.id)
 }
 
-impl Sightings {
+impl RecentKeys {
     /// The table's sightings, unless the cache has dropped them or they have missed a commit.
     pub fn cached(table: &Table, state: &TableState) -> Option<Arc<Mutex<Self>>> {
         let cached = table.env().memory.cache.get::<Mutex<Self>>(&cache_name(state));
-        cached.filter(|sightings| lock(sightings).are_of(state))
+        cached.filter(|recent_keys| lock(recent_keys).are_of(state))
     }
 
     pub fn are_of(&self, state: &TableState) -> bool {
@@ -73,21 +73,22 @@ impl Sightings {
         let since = super::observe::seen_by(before).furthest;
         let fresh = || Self { older: Generation { since: since.clone(), ..Generation::default() }, ..Self::default() };
         let shared = Self::cached(table, before).unwrap_or_else(|| Arc::new(Mutex::new(fresh())));
-        let mut sightings = lock(&shared);
+        let mut recent_keys = lock(&shared);
         let most_keys = table.env().memory.batch_bytes() / COMMIT_BYTES_PER_KEY;
-        if sightings.newer.partitions.is_empty() {
-            sightings.newer.since = since;
-        } else if sightings.newer.partitions.len() >= most_keys
-            || has_passed(&deduplicated.seen, &sightings.newer.since)
+        if recent_keys.newer.partitions.is_empty() {
+            recent_keys.newer.since = since;
+        } else if recent_keys.newer.partitions.len() >= most_keys
+            || has_passed(&deduplicated.seen, &recent_keys.newer.since)
         {
-            sightings.older = std::mem::replace(&mut sightings.newer, Generation { since, ..Generation::default() });
+            recent_keys.older =
+                std::mem::replace(&mut recent_keys.newer, Generation { since, ..Generation::default() });
         }
-        let winners = deduplicated.winners.iter().map(|&at| deduplicated.batch.event(at).partition as u16);
+        let winners = deduplicated.winners.iter().map(|&id| deduplicated.batch.event(id).partition as u16);
         let hashes = deduplicated.keys.hashes.iter().map(|&hash| short(hash));
-        sightings.newer.partitions.extend(hashes.zip(winners));
-        sightings.last_commit = instant;
-        let slots = sightings.older.partitions.capacity() + sightings.newer.partitions.capacity();
-        drop(sightings);
+        recent_keys.newer.partitions.extend(hashes.zip(winners));
+        recent_keys.last_commit = instant;
+        let slots = recent_keys.older.partitions.capacity() + recent_keys.newer.partitions.capacity();
+        drop(recent_keys);
         // A hash table has a control byte for each slot, and keeps an eighth of them free.
         table.env().memory.cache.insert(cache_name(before), shared, slots * (size_of::<(ShortHash, u16)>() + 3));
     }
@@ -135,26 +136,26 @@ impl<'a> Leaders<'a> {
 }
 
 /// Puts the two tests to the records of one commit.
-pub struct Suspects<'a> {
+pub struct LatenessCheck<'a> {
     chronology: &'a Chronology,
-    sightings: Option<&'a Sightings>,
+    recent_keys: Option<&'a RecentKeys>,
     stored: Leaders<'a>,
     /// Of the commits whose keys are not in memory.
-    unsighted: Leaders<'a>,
+    forgotten: Leaders<'a>,
     /// Once keys are known to lie in several partitions, a record can also lose to an earlier one of its own.
     is_scattered: bool,
 }
 
-impl<'a> Suspects<'a> {
+impl<'a> LatenessCheck<'a> {
     pub fn new(
         chronology: &'a Chronology,
         furthest: &'a Furthest,
-        sightings: Option<&'a Sightings>,
+        recent_keys: Option<&'a RecentKeys>,
         is_scattered: bool,
     ) -> Self {
         let stored = Leaders::of(chronology, furthest);
-        let unsighted = Leaders::of(chronology, sightings.map_or(furthest, |sightings| &sightings.older.since));
-        Self { chronology, sightings, stored, unsighted, is_scattered }
+        let forgotten = Leaders::of(chronology, recent_keys.map_or(furthest, |recent_keys| &recent_keys.older.since));
+        Self { chronology, recent_keys, stored, forgotten, is_scattered }
     }
 
     /// Whether a stored change to the record's key may be as late as the record, and yet not ordered with it by Kafka.
@@ -171,18 +172,18 @@ impl<'a> Suspects<'a> {
         };
         if !is_reached(furthest) {
             Lateness::Never
-        } else if self.unsighted.outside(own).is_some_and(is_reached) {
+        } else if self.forgotten.outside(own).is_some_and(is_reached) {
             Lateness::Possible
         } else {
-            Lateness::IfSighted
+            Lateness::IfWrittenElsewhere
         }
     }
 
     /// Whether a recent commit wrote this key in a way that Kafka does not order with a record of this partition.
     #[inline]
-    pub fn is_sighted_elsewhere(&self, key_hash: u64, partition: i32) -> bool {
-        let sighted_in = self.sightings.and_then(|sightings| sightings.partition_of(key_hash));
-        sighted_in.is_some_and(|sighted_in| self.is_scattered || sighted_in != partition as u16)
+    pub fn was_written_elsewhere(&self, key_hash: u64, partition: i32) -> bool {
+        let written_from = self.recent_keys.and_then(|recent_keys| recent_keys.partition_of(key_hash));
+        written_from.is_some_and(|written_from| self.is_scattered || written_from != partition as u16)
     }
 }
 
@@ -190,7 +191,7 @@ impl<'a> Suspects<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lateness {
     Never,
-    /// Only if [`Suspects::is_sighted_elsewhere`].
-    IfSighted,
+    /// Only if [`LatenessCheck::was_written_elsewhere`].
+    IfWrittenElsewhere,
     Possible,
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use varved_core::config::LargeNulls;
 use varved_core::position::{Chronology, Position};
 
-use super::batch::{At, Batch};
-use super::deduplicate::Rules;
+use super::batch::{Batch, RowId};
+use super::deduplicate::WriteMode;
 use super::remove::StoredAt;
-use super::{Origin, large, observe, truncate};
+use super::{Origin, observe, toast, truncate};
 use crate::ledger::{Seen, SourceState};
 use crate::table::ErasedKeys;
 use crate::table::state::TableState;
@@ -17,7 +17,7 @@ use crate::table::state::TableState;
 /// After a key was last found in two partitions, positions overrule a partition's order for this long.
 const SCATTERED_MS: i64 = 24 * 3600 * 1000;
 
-pub struct Scene {
+pub struct CommitContext {
     pub state: Arc<TableState>,
     /// Where the table stands before the commit.
     pub source_state: SourceState,
@@ -37,14 +37,14 @@ pub struct Scene {
     doubtful_columns: Vec<usize>,
 }
 
-impl Scene {
-    pub fn new(state: Arc<TableState>, origin: &Origin, batch: &Batch, rules: &Rules) -> Self {
+impl CommitContext {
+    pub fn new(state: Arc<TableState>, origin: &Origin, batch: &Batch, mode: &WriteMode) -> Self {
         let source_state = origin.source_state_before(&state);
         let mut seen_before = observe::seen_by(&state);
         if state.settings.sql.is_none() {
-            batch.record_parts().iter().for_each(|part| large::observe(&mut seen_before, part));
+            batch.record_parts().iter().for_each(|part| toast::observe(&mut seen_before, part));
         }
-        let seen = observe::observe(&seen_before, batch.records().map(|at| batch.locate(at)));
+        let seen = observe::observe(&seen_before, batch.records().map(|id| batch.locate(id)));
 
         let mut offsets = source_state.offsets.clone();
         let events =
@@ -54,12 +54,12 @@ impl Scene {
         let unread = partitions.iter().copied().filter(|&partition| !origin.is_read(&offsets, partition)).collect();
 
         let is_recent = |found_ms: i64| seen.latest_ms.is_none_or(|now| now.saturating_sub(found_ms) < SCATTERED_MS);
-        let mut scene = Self {
+        let mut context = Self {
             chronology: seen.chronology(),
             erased: ErasedKeys::new(&state.erasures),
-            is_replay: matches!(rules, Rules::Replay { .. }),
+            is_replay: matches!(mode, WriteMode::Replay { .. }),
             is_scattered: seen.scattered_ms.is_some_and(is_recent),
-            doubtful_columns: large::doubtful_columns(&seen, &state.settings, &batch.schema),
+            doubtful_columns: toast::doubtful_columns(&seen, &state.settings, &batch.schema),
             state,
             source_state,
             seen_before,
@@ -67,10 +67,10 @@ impl Scene {
             partitions,
             unread,
         };
-        if scene.large_nulls() == Some(LargeNulls::Null) {
-            scene.doubtful_columns.clear();
+        if context.large_nulls() == Some(LargeNulls::Null) {
+            context.doubtful_columns.clear();
         }
-        scene
+        context
     }
 
     /// What a null over a large value means, if the config or an operator has said.
@@ -80,26 +80,26 @@ impl Scene {
 
     /// The columns in which a record has a null that may be an unchanged value.
     #[inline]
-    pub fn doubtful_nulls<'a>(&'a self, batch: &'a Batch, at: At) -> impl Iterator<Item = usize> + 'a {
+    pub fn doubtful_nulls<'a>(&'a self, batch: &'a Batch, id: RowId) -> impl Iterator<Item = usize> + 'a {
         self.doubtful_columns.iter().copied().filter(move |&column| {
-            let (values, row) = batch.cell(at, column);
-            batch.event(at).lacks_old_row
+            let (values, row) = batch.cell(id, column);
+            batch.event(id).lacks_old_row
                 && values.is_null(row)
-                && batch.position(at).is_some_and(|text| Position::parse(text).is_lsn())
+                && batch.position(id).is_some_and(|text| Position::parse(text).is_lsn())
         })
     }
 
     /// Whether the source made a change before a truncate that the table has already applied.
     #[inline]
-    pub fn is_truncated(&self, batch: &Batch, at: At) -> bool {
+    pub fn is_truncated(&self, batch: &Batch, id: RowId) -> bool {
         let Some(truncate) = &self.source_state.truncate else { return false };
-        let event = batch.event(at);
+        let event = batch.event(id);
         // A truncate is applied only while the topic has shown one source table, so it was of that one.
         let is_of_other_table = event.source_table != 0 && self.seen.source_table != Some(event.source_table);
         let change = StoredAt {
             partition: event.partition,
             offset: event.offset,
-            position: batch.position(at).unwrap_or_default(),
+            position: batch.position(id).unwrap_or_default(),
         };
         !is_of_other_table && truncate::is_before(&self.chronology, change, truncate) == Some(true)
     }

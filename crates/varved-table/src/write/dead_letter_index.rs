@@ -21,7 +21,7 @@ type Refusal = (u64, i32, i64);
 
 /// The partitions and offsets of dead letters, by fingerprint.
 #[derive(Default)]
-pub struct Refusals(HashMap<u64, Vec<(i32, i64)>>);
+pub struct DeadLetterIndex(HashMap<u64, Vec<(i32, i64)>>);
 
 fn refusal_of(letter: &DeadLetter) -> Option<Refusal> {
     let fingerprint = letter.key_fingerprint.or_else(|| letter.key.as_deref().map(xxh3_64));
@@ -40,7 +40,7 @@ async fn refusals_in(table: &Table, state: &TableState, file: &DataFile) -> Resu
     Ok(refusals)
 }
 
-impl Refusals {
+impl DeadLetterIndex {
     /// The stored letters that have one of these fingerprints, apart from those of a file that is being replayed.
     pub async fn load(
         table: &Table,

@@ -14,7 +14,7 @@ use super::{Span, keys, questions};
 /// Works out what the source did to its columns, from the shape of one run of records.
 ///
 /// Where the records leave a change open and nothing has answered it, a step fails with the question.
-pub struct Follower<'a> {
+pub struct SchemaEvolver<'a> {
     pub(super) settings: &'a Settings,
     /// It starts as the table's, and takes each change.
     pub schema: Schema,
@@ -29,7 +29,7 @@ pub struct Follower<'a> {
     pub(super) filled: Vec<String>,
 }
 
-impl<'a> Follower<'a> {
+impl<'a> SchemaEvolver<'a> {
     pub fn new(settings: &'a Settings, table: &Schema, furthest: Option<&'a str>, span: &'a Span<'a>) -> Self {
         Self { settings, schema: table.clone(), furthest, span, has_rows: true, older_rows: 0..=0, filled: Vec::new() }
     }
@@ -54,7 +54,7 @@ impl<'a> Follower<'a> {
             named = self.named(part)?;
         }
         self.follow_key(&mut named)?;
-        self.follow_lives(named).map(Some)
+        self.follow_presence(named).map(Some)
     }
 
     fn named(&self, part: &ChangeBatch) -> Result<ChangeBatch> {
