@@ -1,4 +1,7 @@
-//! What can be judged only once every partition has been read far enough, and the answers to what the table then asks.
+//! Decisions that must wait until every partition has been read far enough, and the operator's answers to them.
+//!
+//! There are two: whether a second snapshot lacks stored rows, and whether a MongoDB update that came without its
+//! document is explained by a delete.
 
 use std::sync::Arc;
 
@@ -6,13 +9,13 @@ use varved_core::changes::{Event, Op};
 use varved_core::config::{LargeNulls, Snapshots};
 use varved_core::{DeadLetter, Error, Result};
 
-use super::{Committed, Writer, snapshots};
+use super::{Committed, Writer, observe, snapshots};
 use crate::hudi::timeline::Action;
 use crate::ledger::{Commit, Seen, SourceState};
 use crate::table::state::TableState;
 use crate::{dead_letters, layout};
 
-/// The ledger holds the updates that await a delete, so only this many do.
+/// Every ledger entry lists the updates that await a delete, so their number has a bound.
 const MOST_AWAITING: usize = 10_000;
 
 /// What the source holds, where its messages cannot show that.
@@ -28,14 +31,10 @@ pub fn awaits_end_of_topic(seen: &Seen) -> bool {
 }
 
 impl Writer {
-    /// Judges what is open. `drained` is what the table had seen when every partition was last found at its end.
+    /// Makes the decisions that are due. `drained` is what the table had seen when every partition was last at its end.
     pub async fn review(&mut self, drained: Option<&Seen>, done: &mut Committed) -> Result<()> {
         let seen = self.table.state().source.seen();
-        let ended = |seen: &Seen| seen.snapshots.as_ref().and_then(|snapshots| snapshots.ended.clone());
-        let is_snapshot_read = snapshots::unsettled(&seen).is_some()
-            && (snapshots::is_in_doubt(&seen)
-                || drained.is_some_and(|drained| ended(drained) == ended(&seen))
-                || (!self.origin.starts.is_empty() && snapshots::is_passed(&seen, self.origin.starts.keys())));
+        let is_snapshot_read = self.has_read_snapshot(&seen, drained);
         let is_overdue = |hash: &&u64| {
             seen.awaiting.len() > MOST_AWAITING || drained.is_some_and(|drained| drained.awaiting.contains_key(hash))
         };
@@ -50,15 +49,26 @@ impl Writer {
         let mut settled = Ok(0);
         if is_snapshot_read {
             let state = self.acquire().await?;
+            let mut answer = state.settings.snapshots;
             // The setting cannot say that each snapshot is of all shards, and the rows of the others would be deleted.
-            let answer = state
-                .settings
-                .snapshots
-                .filter(|&answer| answer != Snapshots::Whole || !snapshots::mixes_shards(&state));
+            if answer == Some(Snapshots::Whole) && snapshots::mixes_shards(&state) {
+                answer = None;
+            }
             settled = self.settle_snapshot(&state, answer).await;
         }
         self.lease.end(&self.table).await?;
         settled.map(drop)
+    }
+
+    /// Whether a second snapshot awaits a decision, and no partition can have more of its rows.
+    fn has_read_snapshot(&self, seen: &Seen, drained: Option<&Seen>) -> bool {
+        if snapshots::unsettled(seen).is_none() {
+            return false;
+        }
+        let ended = |seen: &Seen| seen.snapshots.as_ref().and_then(|snapshots| snapshots.ended.clone());
+        snapshots::is_in_doubt(seen)
+            || drained.is_some_and(|drained| ended(drained) == ended(seen))
+            || (!self.origin.starts.is_empty() && snapshots::is_passed(seen, self.origin.starts.keys()))
     }
 
     /// Makes dead letters of updates that had no document, since no delete has come to explain them.
@@ -97,9 +107,9 @@ impl Writer {
                 Err(Error::input("the table has no columns yet; set `large_nulls` in its config instead"))
             }
             Answer::LargeNulls(answer) => {
-                let seen = Seen { large_nulls: Some(answer), ..super::observe::seen_by(&state) };
-                self.commit_source_state(&state, SourceState { seen: Some(Arc::new(seen)), ..state.source.clone() })
-                    .await?;
+                let seen = Seen { large_nulls: Some(answer), ..Arc::unwrap_or_clone(observe::seen_by(&state)) };
+                let source_state = SourceState { seen: Some(Arc::new(seen)), ..state.source.clone() };
+                self.commit_source_state(&state, source_state).await?;
                 Ok(0)
             }
         }

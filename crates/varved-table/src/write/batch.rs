@@ -1,5 +1,7 @@
-//! The rows of one commit. They stay in the arrays that they were decoded into, and are passed around as places,
-//! until each file gathers its own.
+//! The rows of one commit.
+//!
+//! They stay in the arrays that they were decoded into. The write path passes [`RowId`]s around, and values are copied
+//! only once, when each file gathers its rows.
 
 use std::sync::Arc;
 
@@ -15,11 +17,27 @@ use varved_core::{Instant, Result};
 
 use crate::rows::{KeySet, Keyed, constant};
 
-/// A row's place. Places order as the records were read.
+/// Where a row is in its [`Batch`]. The ids of records sort in the order of reading.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RowId {
     part: u32,
     row: u32,
+}
+
+/// A row to be written.
+#[derive(Clone, Copy)]
+pub struct OutputRow {
+    /// The source of its offset and position.
+    pub record: RowId,
+    /// The source of its values.
+    pub values: RowId,
+}
+
+impl From<RowId> for OutputRow {
+    #[inline]
+    fn from(id: RowId) -> Self {
+        Self { record: id, values: id }
+    }
 }
 
 /// Cells that are taken from another row: by row, a column and the row that has its value.
@@ -35,11 +53,13 @@ pub struct Batch {
     pub schema: Arc<Schema>,
     /// The records, and after them the rows that they imply or that were looked up.
     parts: Vec<ChangeBatch>,
+    /// How many of the parts hold records.
     record_parts: usize,
     /// The parts that hold the delete of a key that an update gave up.
     former_key_parts: HashSet<u32>,
-    /// By record: the rows that its note has.
+    /// By update: the delete of its former key.
     former_keys: HashMap<RowId, RowId>,
+    /// By delete: the row that it says it removes.
     old_rows: HashMap<RowId, RowId>,
     pub fills: Fills,
 }
@@ -67,7 +87,9 @@ impl Batch {
             if let Some(delete) = &note.former_key {
                 self.add_former_key(record, &delete.rows);
             }
-            if let Some(old_row) = note.old_row.as_ref().and_then(|old| self.add_delete(record, &old.rows)) {
+            if let Some(old) = &note.old_row
+                && let Some(old_row) = self.add_delete(record, &old.rows)
+            {
                 self.old_rows.insert(record, old_row);
             }
         }
@@ -82,7 +104,8 @@ impl Batch {
         }
     }
 
-    /// Adds a delete with a record's coordinates. A row that the schema cannot hold is left out, since it is no stored row.
+    /// Adds a delete with a record's coordinates. A row that the schema cannot hold is left out, since it is no stored
+    /// row.
     fn add_delete(&mut self, record: RowId, row: &RecordBatch) -> Option<RowId> {
         let (part, index) = self.locate(record);
         let Event { partition, offset, .. } = part.events[index];
@@ -108,16 +131,16 @@ impl Batch {
         self.old_rows.get(&delete).copied()
     }
 
-    /// The places of the records, in the order of reading.
+    /// The ids of the records, in the order of reading.
     pub fn records(&self) -> impl Iterator<Item = RowId> {
-        (0..self.record_parts).flat_map(|part| places(part, self.parts[part].len()))
+        (0..self.record_parts).flat_map(|part| row_ids(part, self.parts[part].len()))
     }
 
-    /// Adds stored rows, and returns their places.
+    /// Adds stored rows, and returns their ids.
     pub fn add_stored(&mut self, stored: ChangeBatch) -> impl Iterator<Item = RowId> + use<> {
         let rows = stored.len();
         self.parts.push(stored);
-        places(self.parts.len() - 1, rows)
+        row_ids(self.parts.len() - 1, rows)
     }
 
     /// Adds a copy of a row, as if it were from another partition.
@@ -129,7 +152,7 @@ impl Batch {
         RowId { part: self.parts.len() as u32 - 1, row: 0 }
     }
 
-    /// Whether it is new with this commit: a record, or the delete that one implies.
+    /// Whether a row is new with this commit: a record, or the delete that one implies.
     pub fn is_change(&self, id: RowId) -> bool {
         self.is_record(id) || self.former_key_parts.contains(&id.part)
     }
@@ -168,11 +191,18 @@ impl Batch {
         Position::parse(part.position_or_kafka_time(row)?).kafka_ms
     }
 
-    /// The keys of rows that are in key order.
-    pub fn key_set(&self, rows: &[RowId]) -> KeySet {
-        KeySet::from_sorted(rows.iter().map(|&id| (self.sort_key(id), key::hash(self.record_key(id)))))
+    /// A row's sort key, and the hash by which the index knows the key.
+    #[inline]
+    pub fn key_and_hash(&self, id: RowId) -> (&[u8], u64) {
+        (self.sort_key(id), key::hash(self.record_key(id)))
     }
 
+    /// The keys of rows that are in key order.
+    pub fn key_set(&self, rows: &[RowId]) -> KeySet {
+        KeySet::from_sorted(rows.iter().map(|&id| self.key_and_hash(id)))
+    }
+
+    /// The array that holds a cell's value, and the value's index in it.
     pub fn cell(&self, id: RowId, column: usize) -> (&dyn Array, usize) {
         let (part, row) = self.locate(source_of(&self.fills, id, column));
         (part.rows.column(column), row)
@@ -193,21 +223,21 @@ impl Batch {
         mean(records).max(mean(stored)).max(1)
     }
 
-    /// Builds stored rows. Of each pair, the first gives the offset and position, and the second the values.
-    pub fn gather(&self, rows: &[(RowId, RowId)], instant: Instant, partition: &str, file_name: &str) -> Result<Keyed> {
+    /// Copies rows into the stored layout: Hudi's meta columns, and then the table's own.
+    pub fn gather(&self, rows: &[OutputRow], instant: Instant, partition: &str, file_name: &str) -> Result<Keyed> {
         let pair = |id: RowId| (id.part as usize, id.row as usize);
         let take = |of: &dyn Fn(&ChangeBatch) -> &dyn Array, places: &[(usize, usize)]| {
             interleave(&self.parts.iter().map(of).collect::<Vec<_>>(), places)
         };
-        let records: Vec<(usize, usize)> = rows.iter().map(|&(record, _)| pair(record)).collect();
-        let values: Vec<(usize, usize)> = rows.iter().map(|&(_, values)| pair(values)).collect();
+        let records: Vec<(usize, usize)> = rows.iter().map(|row| pair(row.record)).collect();
+        let values: Vec<(usize, usize)> = rows.iter().map(|row| pair(row.values)).collect();
         let mut own = Vec::new();
         for column in 0..self.schema.columns.len() {
             let filled: Vec<(usize, usize)>;
             let places = if self.fills.is_empty() {
                 &values
             } else {
-                filled = rows.iter().map(|&(_, values)| pair(source_of(&self.fills, values, column))).collect();
+                filled = rows.iter().map(|row| pair(source_of(&self.fills, row.values, column))).collect();
                 &filled
             };
             own.push(take(&|part| part.rows.column(column), places)?);
@@ -229,10 +259,10 @@ impl Batch {
         Ok(Keyed { keys, rows: RecordBatch::try_new(arrow_schema(&self.schema.stored_columns()), columns)? })
     }
 
-    fn seqnos(&self, rows: &[(RowId, RowId)], instant: &str) -> Result<ArrayRef> {
+    fn seqnos(&self, rows: &[OutputRow], instant: &str) -> Result<ArrayRef> {
         let mut text = Vec::with_capacity(rows.len() * 32);
         let coordinates: Vec<(i32, i64)> =
-            rows.iter().map(|&(id, _)| self.event(id)).map(|event| (event.partition, event.offset)).collect();
+            rows.iter().map(|row| self.event(row.record)).map(|event| (event.partition, event.offset)).collect();
         let offsets = OffsetBuffer::from_lengths(coordinates.into_iter().map(|(partition, offset)| {
             let start = text.len();
             write_seqno(&mut text, instant, partition, offset);
@@ -242,6 +272,6 @@ impl Batch {
     }
 }
 
-fn places(part: usize, rows: usize) -> impl Iterator<Item = RowId> {
+fn row_ids(part: usize, rows: usize) -> impl Iterator<Item = RowId> {
     (0..rows as u32).map(move |row| RowId { part: part as u32, row })
 }

@@ -59,7 +59,7 @@ impl TableState {
     }
 }
 
-/// Whether the columns that the settings name exist, and are of types that serve.
+/// Whether the columns that the settings name exist, and have types that suit those settings.
 pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded: &[String]) -> Result<()> {
     // A misspelled name would leave the real column in the clear. With `columns`, an excluded one need not be declared.
     if !old.is_defined() && !settings.is_matched {
@@ -90,7 +90,8 @@ pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded:
             Transform::Bucket(_) => !was.widens_in_place(kind),
             _ => **was == Kind::Boolean && kind != *was,
         };
-        if let Some(was) = old.index_of(name).map(|index| &old.columns[index].kind).filter(moves_rows) {
+        let old_kind = old.index_of(name).map(|index| &old.columns[index].kind);
+        if let Some(was) = old_kind.filter(moves_rows) {
             return Err(Error::input(format!(
                 "partition column `{name}` changed from {was} to {kind}; take it out of the partitioning with `varved alter`"
             )));
@@ -100,7 +101,8 @@ pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded:
     check_ordering(settings, new)
 }
 
-/// Whether these records would put a private column in the clear, or lack one that `raw` names. `table` has the columns so far.
+/// Whether these records would put a private column in the clear, or lack one that `raw` names. `table` has the columns
+/// so far.
 pub fn check_records(settings: &Settings, table: &Schema, records: &ChangeBatch) -> Result<()> {
     if !records.has_row_shape || (!settings.has_private_columns() && settings.raw.is_empty()) {
         return Ok(());
@@ -154,7 +156,7 @@ fn check_ordering(settings: &Settings, schema: &Schema) -> Result<()> {
     }
 }
 
-/// Under a `topic_pattern`, a name that this table lacks may be another table's, unless it looks like a slip.
+/// Under a `topic_pattern`, a name that this table lacks may be another table's, unless it looks like a typo.
 fn is_of_another_table(settings: &Settings, name: &str, columns: &[&str]) -> bool {
     let is_named = |column: &str| settings.rollup.contains_key(column) || settings.raw.iter().any(|raw| raw == column);
     let is_meant = |column: &&str| column.eq_ignore_ascii_case(name) || is_near_miss(name, column);

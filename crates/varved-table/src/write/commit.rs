@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use varved_core::{Error, Instant, Result};
 
-use super::deduplicate::WriteMode;
 use super::input::CommitInput;
+use super::mode::WriteMode;
 use super::prepare::{Preparation, PreparedWrite, WrittenKeys};
 use super::recent_keys::RecentKeys;
 use super::{Committed, Writer};

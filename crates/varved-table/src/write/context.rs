@@ -1,4 +1,4 @@
-//! What the records of one commit are judged by: the table, and what it and they have shown of the topic.
+//! What the merge rules know besides the records: the table, and what has been learnt of its topic.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use varved_core::config::LargeNulls;
 use varved_core::position::{Chronology, Position};
 
 use super::batch::{Batch, RowId};
-use super::deduplicate::WriteMode;
+use super::mode::WriteMode;
 use super::remove::StoredAt;
 use super::{Origin, observe, toast, truncate};
 use crate::ledger::{Seen, SourceState};
@@ -21,8 +21,9 @@ pub struct CommitContext {
     pub state: Arc<TableState>,
     /// Where the table stands before the commit.
     pub source_state: SourceState,
+    /// What was known before the commit, and the large values among its records.
     pub seen_before: Seen,
-    /// With all of the commit's records, also those that it will hold back.
+    /// What is known after all of the commit's records, also those that it will hold back.
     pub seen: Seen,
     pub chronology: Chronology,
     pub erased: ErasedKeys,
@@ -31,7 +32,7 @@ pub struct CommitContext {
     pub is_scattered: bool,
     /// Every partition that the topic is known to have.
     pub partitions: BTreeSet<i32>,
-    /// Those that this commit does not read up to the end that they had when reading began.
+    /// The partitions that this commit does not read up to the end that they had when reading began.
     pub unread: BTreeSet<i32>,
     /// The columns in which a null may be an unchanged value.
     doubtful_columns: Vec<usize>,
@@ -40,16 +41,17 @@ pub struct CommitContext {
 impl CommitContext {
     pub fn new(state: Arc<TableState>, origin: &Origin, batch: &Batch, mode: &WriteMode) -> Self {
         let source_state = origin.source_state_before(&state);
-        let mut seen_before = observe::seen_by(&state);
+        let mut seen_before = Arc::unwrap_or_clone(observe::seen_by(&state));
         if state.settings.sql.is_none() {
-            batch.record_parts().iter().for_each(|part| toast::observe(&mut seen_before, part));
+            for part in batch.record_parts() {
+                toast::observe(&mut seen_before, part);
+            }
         }
         let seen = observe::observe(&seen_before, batch.records().map(|id| batch.locate(id)));
 
         let mut offsets = source_state.offsets.clone();
-        let events =
-            batch.record_parts().iter().flat_map(|part| part.events.chunk_by(|a, b| a.partition == b.partition));
-        offsets.extend(events.filter_map(<[_]>::last).map(|event| (event.partition, event.offset + 1)));
+        let runs = batch.record_parts().iter().flat_map(|part| part.events.chunk_by(|a, b| a.partition == b.partition));
+        offsets.extend(runs.filter_map(<[_]>::last).map(|event| (event.partition, event.offset + 1)));
         let partitions: BTreeSet<i32> = offsets.keys().copied().filter(|&partition| partition >= 0).collect();
         let unread = partitions.iter().copied().filter(|&partition| !origin.is_read(&offsets, partition)).collect();
 
@@ -57,7 +59,7 @@ impl CommitContext {
         let mut context = Self {
             chronology: seen.chronology(),
             erased: ErasedKeys::new(&state.erasures),
-            is_replay: matches!(mode, WriteMode::Replay { .. }),
+            is_replay: mode.is_replay(),
             is_scattered: seen.scattered_ms.is_some_and(is_recent),
             doubtful_columns: toast::doubtful_columns(&seen, &state.settings, &batch.schema),
             state,

@@ -1,4 +1,4 @@
-//! Knowing a record that a rollup has already counted.
+//! Recognising the records that a rollup has already counted.
 //!
 //! Debezium delivers at least once: after a crash it sends its last records again, at new offsets. An upsert can bear
 //! that, and a sum cannot. A position alone does not tell, since the rows of a snapshot or a `COPY` share one. So each
@@ -15,6 +15,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::attempt::Attempt;
 use super::batch::{Batch, RowId};
+use super::cache;
 use super::deduplicate::Deduplicated;
 use crate::ledger::{Counted, DataFile};
 use crate::storage::Upload;
@@ -38,33 +39,34 @@ pub async fn load(
     let positions = batch.records().filter_map(|id| batch.position(id));
     let Some(earliest) = extreme(chronology, positions, Ordering::Less) else { return Ok(Vec::new()) };
     let mut loaded = Vec::new();
-    for counted in state.counted.iter().filter(|counted| !chronology.precedes(Some(&counted.furthest), Some(earliest)))
-    {
-        loaded.push(fingerprints_in(table, state, &counted.file).await?);
+    for Counted { file, furthest } in &state.counted {
+        if !chronology.precedes(Some(furthest), Some(earliest)) {
+            loaded.push(cache::items_of(table, state, file, read_fingerprints(table, file)).await?);
+        }
     }
     Ok(loaded)
 }
 
+/// The earliest position for `Ordering::Less`, and the latest for `Ordering::Greater`.
 fn extreme<'a>(chronology: &Chronology, positions: impl Iterator<Item = &'a str>, side: Ordering) -> Option<&'a str> {
     let further = |a, b| if chronology.compare(b, a) == Some(side) { b } else { a };
     positions.map(Position::parse).reduce(further).map(|position| position.text)
 }
 
-async fn fingerprints_in(table: &Table, state: &TableState, file: &DataFile) -> Result<Fingerprints> {
-    let name = format!("{}/{}", state.id, file.path());
-    if let Some(cached) = table.env().memory.cache.get(&name) {
-        return Ok(cached);
-    }
+async fn read_fingerprints(table: &Table, file: &DataFile) -> Result<Vec<u64>> {
     let bytes = table.open_file(&file.stored, 0).whole().await?;
-    let fingerprints: Fingerprints = Arc::new(bytes.as_chunks().0.iter().map(|one| u64::from_le_bytes(*one)).collect());
-    table.env().memory.cache.insert(name, fingerprints.clone(), bytes.len());
-    Ok(fingerprints)
+    Ok(bytes.as_chunks().0.iter().map(|one| u64::from_le_bytes(*one)).collect())
+}
+
+pub struct CountedRecord {
+    pub record: RowId,
+    fingerprint: u64,
 }
 
 /// A commit's records, sorted into those that count and those that were sent again.
 #[derive(Default)]
 pub struct Tally {
-    pub first_times: Vec<(RowId, u64)>,
+    pub new_records: Vec<CountedRecord>,
     pub repeats: HashSet<RowId>,
 }
 
@@ -76,7 +78,7 @@ impl Tally {
         for id in batch.records() {
             let Some(fingerprint) = fingerprint(batch, id, &mut buffer) else { continue };
             if in_batch.insert(fingerprint) && !earlier.iter().any(|sorted| index::contains(sorted, fingerprint)) {
-                tally.first_times.push((id, fingerprint));
+                tally.new_records.push(CountedRecord { record: id, fingerprint });
             } else {
                 tally.repeats.insert(id);
             }
@@ -85,10 +87,13 @@ impl Tally {
     }
 }
 
-/// `None` for a record that nothing tells from its twin.
+/// `None` if a repeat of the record cannot be told from another, equal record. Such a record always counts.
 fn fingerprint(batch: &Batch, id: RowId, buffer: &mut Vec<u8>) -> Option<u64> {
     let event = batch.event(id);
-    let position = batch.position(id).filter(|_| matches!(event.op, Op::Upsert | Op::Delete))?;
+    if !matches!(event.op, Op::Upsert | Op::Delete) {
+        return None;
+    }
+    let position = batch.position(id)?;
     // A time alone does not tell a record that is sent again from an equal one of the same millisecond.
     if Position::parse(position).place.is_empty() {
         return None;
@@ -110,9 +115,9 @@ fn fingerprint(batch: &Batch, id: RowId, buffer: &mut Vec<u8>) -> Option<u64> {
 /// Stores the fingerprints of the records that a commit counts, if there are any.
 pub async fn store(table: &Table, attempt: &Attempt, deduplicated: &Deduplicated) -> Result<Option<Counted>> {
     let Deduplicated { batch, counted: records, seen, .. } = deduplicated;
-    let positions = records.iter().filter_map(|&(id, _)| batch.position(id));
+    let positions = records.iter().filter_map(|counted| batch.position(counted.record));
     let Some(furthest) = extreme(&seen.chronology(), positions, Ordering::Greater) else { return Ok(None) };
-    let mut fingerprints: Vec<u64> = records.iter().map(|&(_, fingerprint)| fingerprint).collect();
+    let mut fingerprints: Vec<u64> = records.iter().map(|counted| counted.fingerprint).collect();
     fingerprints.sort_unstable();
     let mut upload = Upload::new(table.storage().clone(), attempt.path(layout::counted(attempt.instant)));
     upload.write(fingerprints.iter().flat_map(|one| one.to_le_bytes()).collect::<Vec<u8>>()).await?;

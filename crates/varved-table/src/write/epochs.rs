@@ -1,6 +1,7 @@
 //! The leader epochs of the records that have been read, so that a commit can store that of each partition's last.
 //!
-//! An epoch changes only with a partition's leader. So the source notes runs of records here, and no record carries one.
+//! An epoch changes only with a partition's leader. So the source notes runs of records here, and no record carries
+//! one.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -9,15 +10,15 @@ use varved_core::env::lock;
 
 use crate::ledger::{LastRecord, Offsets};
 
-/// The source writes it, and the writer reads it. Each partition's runs are oldest first.
+/// Each partition's runs, oldest first. The topic's reader adds them, and the table's writer looks them up.
 #[derive(Debug, Clone, Default)]
 pub struct Epochs(Arc<Mutex<BTreeMap<i32, VecDeque<Run>>>>);
 
-/// Records of one epoch, with no marker among them.
+/// Records of one epoch, with no transaction marker among them.
 #[derive(Debug)]
 struct Run {
     first_offset: i64,
-    /// Set once a marker follows it.
+    /// Known once a marker follows the run.
     last_offset: Option<i64>,
     epoch: Option<i32>,
 }

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 use varved_core::{Instant, Result};
 
 use super::attempt::Attempt;
-use super::batch::RowId;
+use super::batch::OutputRow;
 use super::deduplicate::Deduplicated;
 use super::prepare::PreparedWrite;
 use super::route::{Route, Routes};
@@ -23,6 +23,7 @@ use crate::{dead_letters, index, layout};
 /// The rows that one job gathers and encodes.
 const GATHER_BYTES: usize = 512 << 10;
 
+/// What all files of one commit are written from.
 struct Files<'a> {
     table: &'a Table,
     state: &'a TableState,
@@ -31,6 +32,7 @@ struct Files<'a> {
     gather_rows: usize,
 }
 
+/// Writes the files in parallel, and notes them in `prepared`.
 pub async fn write(
     table: &Table,
     state: &TableState,
@@ -41,11 +43,13 @@ pub async fn write(
 ) -> Result<()> {
     let gather_rows = (GATHER_BYTES / deduplicated.batch.row_bytes()).clamp(1, MAX_BLOCK_ROWS);
     let files = Files { table, state, attempt, deduplicated, gather_rows };
-    let deletes: Vec<(RowId, RowId)> =
-        deduplicated.winners.iter().filter(|&&id| !deduplicated.is_upsert(id)).map(|&id| (id, id)).collect();
+    let deletes: Vec<OutputRow> =
+        deduplicated.winners.iter().copied().filter(|&id| !deduplicated.is_upsert(id)).map(OutputRow::from).collect();
     prepared.upserts = (deduplicated.winners.len() - deletes.len()) as u64;
     prepared.owners = routes.owners.clone();
 
+    let letters_path = attempt.path(layout::dead_letters(attempt.instant, 0));
+    let new_partitions = routes.owners.keys().filter(|path| !state.owners.contains_key(*path)).cloned().collect();
     let groups = stream::iter(0..routes.groups.len())
         .map(|index| files.group(&routes.groups[index]))
         .buffered(PARALLEL_REQUESTS);
@@ -53,17 +57,8 @@ pub async fn write(
         groups.try_collect::<Vec<Written>>(),
         files.own_log(layout::deletes(attempt.instant, 0), deletes),
         files.own_log(layout::kept_rows(attempt.instant, 0), deduplicated.kept.clone()),
-        dead_letters::write_file(
-            table,
-            &deduplicated.dead_letters,
-            attempt.instant,
-            attempt.path(layout::dead_letters(attempt.instant, 0)),
-        ),
-        mark_partitions(
-            table,
-            attempt.instant,
-            routes.owners.keys().filter(|path| !state.owners.contains_key(*path)).cloned().collect(),
-        ),
+        dead_letters::write_file(table, &deduplicated.dead_letters, attempt.instant, letters_path),
+        mark_partitions(table, attempt.instant, new_partitions),
     )
     .await?;
 
@@ -94,10 +89,12 @@ pub async fn write(
 }
 
 impl Files<'_> {
+    /// The file that one group gets: a log, or else a base file.
     async fn group(&self, route: &Route) -> Result<Written> {
-        let (batch, instant) = (&self.deduplicated.batch, self.attempt.instant);
+        let batch = &self.deduplicated.batch;
+        let instant = self.attempt.instant;
         let winner = |place: &u32| self.deduplicated.winners[*place as usize];
-        let rows: Vec<(RowId, RowId)> = route.upserts.iter().map(winner).map(|id| (id, id)).collect();
+        let rows: Vec<OutputRow> = route.upserts.iter().map(winner).map(OutputRow::from).collect();
         if route.slice.is_none() || self.state.settings.is_copy_on_write() {
             return self.base(route, rows).await;
         }
@@ -112,8 +109,9 @@ impl Files<'_> {
     }
 
     /// A new group's first file, or on a Copy-on-Write table any group's next.
-    async fn base(&self, route: &Route, rows: Vec<(RowId, RowId)>) -> Result<Written> {
-        let (batch, instant) = (&self.deduplicated.batch, self.attempt.instant);
+    async fn base(&self, route: &Route, rows: Vec<OutputRow>) -> Result<Written> {
+        let batch = &self.deduplicated.batch;
+        let instant = self.attempt.instant;
         let path = self.attempt.path(paths::base_file(&route.partition, &route.id, instant));
         let mut writer = FileWriter::base(self.table, &batch.schema, instant, path);
         let mut written = match &route.slice {
@@ -121,16 +119,17 @@ impl Files<'_> {
             Some(slice) => {
                 let _memory = self.table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
                 let deletes = route.deletes.iter().map(|&place| self.deduplicated.keys.sort_keys.value(place as usize));
-                let (deduplicated, cpu) = (self.deduplicated.clone(), self.table.env().cpu);
-                let gather = move |rows: Vec<(RowId, RowId)>| {
+                let deduplicated = self.deduplicated.clone();
+                let cpu = self.table.env().cpu;
+                let gather = move |rows: Vec<OutputRow>| {
                     let deduplicated = deduplicated.clone();
                     cpu.run(move || deduplicated.batch.gather(&rows, instant, "", ""))
                 };
                 let upserts = stream::iter(rows).chunks(self.gather_rows).then(gather).boxed();
-                let (reader, files) = (Reader::new(self.table, &batch.schema)?, slice.files().cloned().collect());
-                writer
-                    .write_all(reader.merge_over(files, BinaryArray::from_iter_values(deletes), vec![upserts]))
-                    .await?;
+                let reader = Reader::new(self.table, &batch.schema)?;
+                let files = slice.files().cloned().collect();
+                let merged = reader.merge_over(files, BinaryArray::from_iter_values(deletes), vec![upserts]);
+                writer.write_all(merged).await?;
                 index::forget(self.table, &slice.base);
                 writer.finish().await?
             }
@@ -142,42 +141,41 @@ impl Files<'_> {
     }
 
     /// Rows that only varved reads, in the shape of a log.
-    async fn own_log(&self, path: String, rows: Vec<(RowId, RowId)>) -> Result<Option<Written>> {
+    async fn own_log(&self, path: String, rows: Vec<OutputRow>) -> Result<Option<Written>> {
         if rows.is_empty() {
             return Ok(None);
         }
-        let writer = FileWriter::log(
-            self.table,
-            &self.deduplicated.batch.schema,
-            self.attempt.instant,
-            self.attempt.path(path),
-        )?;
+        let path = self.attempt.path(path);
+        let writer = FileWriter::log(self.table, &self.deduplicated.batch.schema, self.attempt.instant, path)?;
         self.fill(writer, rows, "", "").await.map(Some)
     }
 
+    /// Gathers and writes the rows, a piece at a time, and finishes the file.
     async fn fill(
         &self,
         mut writer: FileWriter,
-        rows: Vec<(RowId, RowId)>,
+        rows: Vec<OutputRow>,
         partition: &str,
         file_name: &str,
     ) -> Result<Written> {
+        let instant = self.attempt.instant;
         for rows in rows.chunks(self.gather_rows) {
-            let (deduplicated, rows, instant) = (self.deduplicated.clone(), rows.to_vec(), self.attempt.instant);
-            let (partition, file_name) = (partition.to_string(), file_name.to_string());
+            let deduplicated = self.deduplicated.clone();
+            let rows = rows.to_vec();
+            let partition = partition.to_string();
+            let file_name = file_name.to_string();
             writer.write(move || deduplicated.batch.gather(&rows, instant, &partition, &file_name)).await?;
         }
         writer.finish().await
     }
 }
 
-/// A marker outlives a rollback, since a rival may have committed to the partition meanwhile.
+/// Writes Hudi's marker in each of these partitions. A rollback leaves the markers, since another writer may have
+/// committed to the partition meanwhile.
 pub async fn mark_partitions(table: &Table, instant: Instant, partitions: Vec<String>) -> Result<()> {
     let mark = |partition: String| async move {
-        table
-            .storage()
-            .put(&paths::join(&partition, paths::PARTITION_MARKER), paths::partition_marker(&partition, instant))
-            .await
+        let path = paths::join(&partition, paths::PARTITION_MARKER);
+        table.storage().put(&path, paths::partition_marker(&partition, instant)).await
     };
     stream::iter(partitions).map(mark).buffered(PARALLEL_REQUESTS).try_collect().await
 }

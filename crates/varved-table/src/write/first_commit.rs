@@ -1,6 +1,7 @@
-//! A ledger's first entry, for a table that has rows already.
+//! The first commit of an adopted table, which has rows before it has a ledger.
 //!
-//! No writer serves here: an abort is an entry too, and would make the table ours while its rows are not.
+//! A [`Writer`](super::Writer) cannot make it. A writer rolls back with an abort, which is a ledger entry too, and that
+//! would make the table varved's while its rows are not.
 
 use std::sync::Arc;
 
@@ -16,24 +17,28 @@ use crate::table::state::TableState;
 impl Replacement {
     /// `state` has the settings, the schema, the offsets and the last time that the table starts with.
     pub async fn first(table: &Table, state: TableState) -> Result<Self> {
-        let (state, reader) = (Arc::new(state.clone()), Reader::new(table, &state.schema)?);
+        let reader = Reader::new(table, &state.schema)?;
+        let state = Arc::new(state);
         let attempt = Arc::new(Attempt::new(table.claim_instant(&state).await?, Action::ReplaceCommit));
         attempt.mark_pending(table).await?;
         let mut first = Self::new(reader, state.clone(), state.schema.clone(), attempt);
         let commit = &mut first.commit;
-        (commit.settings, commit.schema) = (Some(state.settings.clone()), Some(state.schema.clone()));
-        // What came before has no record of its deletes, so no pull can start there.
+        commit.settings = Some(state.settings.clone());
+        commit.schema = Some(state.schema.clone());
+        // The earlier history has no record of its deletes, so no pull can start there.
         commit.ends_history = true;
         Ok(first)
     }
 
     pub async fn decide_first(mut self) -> Result<()> {
         self.commit.upserts = self.commit.files.iter().map(|written| written.file.rows).sum();
-        let (table, attempt, based_on) = (self.reader.table.clone(), self.attempt.clone(), self.based_on.clone());
+        let table = self.reader.table.clone();
+        let attempt = self.attempt.clone();
+        let based_on = self.based_on.clone();
         attempt.commit(&table, &based_on, self.finish().await?).await
     }
 
-    /// Deletes all that it wrote.
+    /// Deletes all that a first commit wrote, without committing it.
     pub async fn discard(self) -> Result<()> {
         self.attempt.delete(&self.reader.table).await
     }

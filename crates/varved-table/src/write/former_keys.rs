@@ -1,7 +1,8 @@
 //! The key that an update's row had before, where the update does not say.
 //!
 //! With a `key` that is not the Kafka key, an update may change the key, and only its `before` shows that. If it has
-//! none, the row is found by the columns of the Kafka key. That takes a scan, but only for an update whose key has no row.
+//! none, the row is found by the columns of the Kafka key. That takes a scan, but only for an update whose key has no
+//! row.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use foldhash::HashMap;
 use futures::TryStreamExt;
 use varved_core::Result;
 use varved_core::changes::{KeyDoubt, Op};
-use varved_core::key::{self, Sortable};
+use varved_core::key::Sortable;
 use varved_core::schema::Column;
 
 use super::batch::{Batch, RowId};
@@ -50,15 +51,16 @@ fn key_of(key: &[String], rows: &RecordBatch, row: usize) -> Result<RecordBatch>
 
 /// Gives each update that has changed its row's key the delete of the former key.
 pub async fn find(reader: &Reader, state: &TableState, batch: &mut Batch) -> Result<()> {
-    // Without other keys there is nothing to find, and an ordinary batch is not even walked.
-    let Some(columns) = (!state.settings.key.is_empty()).then(|| identity_columns(state, batch)).flatten() else {
+    // Without a `key` setting there is nothing to find, and an ordinary batch is not even walked.
+    if state.settings.key.is_empty() {
         return Ok(());
-    };
+    }
+    let Some(columns) = identity_columns(state, batch) else { return Ok(()) };
     let key = batch.schema.key.clone();
     let mut unexplained = explain_by_batch(batch, &columns)?;
 
-    let keys: BTreeMap<&[u8], u64> =
-        unexplained.values().map(|&id| (batch.sort_key(id), key::hash(batch.record_key(id)))).collect();
+    // An update whose key already holds its row has not changed the key.
+    let keys: BTreeMap<&[u8], u64> = unexplained.values().map(|&id| batch.key_and_hash(id)).collect();
     for found in reader.find(state, &Arc::new(KeySet::from_sorted(keys.into_iter()))).await? {
         for row in 0..found.rows.len() {
             let Some(identity) = identity_of(&columns, &found.rows.rows, row) else { continue };
@@ -76,8 +78,8 @@ pub async fn find(reader: &Reader, state: &TableState, batch: &mut Batch) -> Res
             && let Some(rows) = stored.try_next().await?
         {
             for row in 0..rows.len() {
-                if let Some(update) =
-                    identity_of(&columns, &rows.rows, row).and_then(|found| unexplained.remove(&found))
+                if let Some(identity) = identity_of(&columns, &rows.rows, row)
+                    && let Some(update) = unexplained.remove(&identity)
                 {
                     batch.add_former_key(update, &key_of(&key, &rows.rows, row)?);
                 }
@@ -102,7 +104,9 @@ fn explain_by_batch(batch: &mut Batch, columns: &[Column]) -> Result<HashMap<Ide
                 let former_key = key_of(&batch.schema.key, &part.rows, row)?;
                 batch.add_former_key(id, &former_key);
             }
-            None if is_blind => _ = unexplained.insert(identity, id),
+            None if is_blind => {
+                unexplained.insert(identity, id);
+            }
             _ => {}
         }
     }

@@ -14,12 +14,14 @@ use super::check::{check_records, check_settings};
 use crate::evolution::{Adapter, SchemaEvolver, Span};
 use crate::table::state::TableState;
 
-/// What one run takes for each of the table's columns, and what one of its rows takes for a column that it lacks.
+/// The memory that one part takes for each of the table's columns.
 const ARRAY_BYTES: usize = 24;
+/// The memory that one row takes for a column that its record lacked.
 const NULL_BYTES: usize = 8;
 
+/// The changes of one commit, and the schema that holds them.
 pub struct CommitInput {
-    /// Under the table's names and keys.
+    /// The changes, under the table's column names and key.
     pub parts: Vec<ChangeBatch>,
     pub schema: Arc<Schema>,
     /// The position of the newest record whose shape the schema has followed.
@@ -28,16 +30,18 @@ pub struct CommitInput {
     pub is_truncate: bool,
     /// Whether nothing was left for a later commit.
     pub is_whole: bool,
-    /// The parts' records, and the cells that those came with.
-    pub(super) rows: usize,
-    pub(super) sent_cells: usize,
-    /// As in [`Seen`](crate::ledger::Seen), with these parts.
-    pub(super) source_table: Option<u32>,
-    pub(super) is_routed: bool,
+    rows: usize,
+    /// How many cells the records came with, before they took the table's shape.
+    sent_cells: usize,
+    /// The first source table that a record named, here or in an earlier commit.
+    source_table: Option<u32>,
+    /// Whether records have named another source table too.
+    is_routed: bool,
     /// About how many rows the table has before the parts.
-    pub(super) stored_rows: u64,
+    stored_rows: u64,
 }
 
+/// The error with which a bad record stops the table.
 pub fn stopped_by(letter: &DeadLetter) -> Error {
     let skip = Remedy::skip_record(letter.partition, letter.offset);
     let message =
@@ -62,7 +66,7 @@ impl CommitInput {
         }
     }
 
-    /// The longest start of the changes that one commit can take. The old rows that it reads must fit `memory_bytes`.
+    /// The longest prefix of the changes that one commit can take. The old rows that it reads must fit `memory_bytes`.
     pub fn of(state: &TableState, pending: &[ChangeBatch], max_records: usize, memory_bytes: usize) -> Result<Self> {
         let mut input = Self::empty(state);
         let mut lookups_left = (memory_bytes / stored_row_bytes(state)).max(1);
@@ -73,6 +77,7 @@ impl CommitInput {
             if records_left == 0 || input.padding_bytes() > memory_bytes {
                 return input.adapted(state);
             }
+            // The first record that this commit cannot take with those before it.
             let end = part.events.iter().position(|event| {
                 let looks_up = looks_up_all || event.needs_old_row();
                 let is_over_budget = records_left == 0 || (looks_up && lookups_left == 0);
@@ -83,6 +88,7 @@ impl CommitInput {
             let taken = match end {
                 None => part.clone(),
                 Some(0) if !input.parts.is_empty() => return input.adapted(state),
+                // The very first record is a bad record or a truncate.
                 Some(0) => {
                     if let Some(note) = &part.events[0].note {
                         return Err(stopped_by(&note.letter));
@@ -146,7 +152,7 @@ impl CommitInput {
         Ok(step)
     }
 
-    /// `None` if the schema stays as it is.
+    /// The schema that also holds this part, or `None` if the present one does.
     fn grown_by(&self, state: &TableState, part: &ChangeBatch, span: &Span) -> Result<Option<Schema>> {
         let settings = &state.settings;
         check_records(settings, &self.schema, part)?;
@@ -166,7 +172,8 @@ impl CommitInput {
         Ok(Some(grown))
     }
 
-    /// Whether the parts so far must be stored before the rewrite for this schema, which gives their rows a new meaning.
+    /// Whether the parts so far must be stored before the rewrite for this schema, which gives their rows a new
+    /// meaning.
     fn is_interrupted_by(&self, grown: &Schema) -> bool {
         self.schema.is_defined()
             && grown.lineage != self.schema.lineage
@@ -181,12 +188,14 @@ impl CommitInput {
         self.schema_position = step.position;
     }
 
-    /// The memory that the parts gain by taking the table's shape. Narrow records in a wide table gain far more than they had.
+    /// The memory that the parts gain by taking the table's shape. Narrow records in a wide table gain far more than
+    /// they had.
     fn padding_bytes(&self) -> usize {
         let columns = self.schema.columns.len();
         self.parts.len() * columns * ARRAY_BYTES + (self.rows * columns).saturating_sub(self.sent_cells) * NULL_BYTES
     }
 
+    /// Gives every part the final schema.
     fn adapted(mut self, state: &TableState) -> Result<Self> {
         let adapter = Adapter::new(&self.schema, &state.settings.topic);
         for part in &mut self.parts {
@@ -196,7 +205,7 @@ impl CommitInput {
     }
 }
 
-/// What a part makes of a cut's schema, and of its position.
+/// The schema and its position after a part.
 struct Step {
     schema: Arc<Schema>,
     position: Option<String>,
@@ -205,7 +214,9 @@ struct Step {
 /// About what one stored row takes in memory.
 pub fn stored_row_bytes(state: &TableState) -> usize {
     const COMPRESSION: u64 = 3;
-    let (mut bytes, mut rows) = (0, 1);
+    let mut bytes = 0;
+    // Starting at one spares an empty table a division by zero.
+    let mut rows = 1;
     for file in state.slices.values().flat_map(|slice| slice.files()) {
         bytes += file.stored.size * if file.is_base() { COMPRESSION } else { 1 };
         rows += file.rows;

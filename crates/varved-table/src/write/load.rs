@@ -1,4 +1,4 @@
-//! Commits of rows that come from no topic.
+//! Commits of rows that come from no topic: batch writes, and the results of a derived table's query.
 
 use std::sync::Arc;
 
@@ -6,13 +6,13 @@ use varved_core::changes::ChangeBatch;
 use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
-use super::deduplicate::WriteMode;
 use super::input::{CommitInput, stored_row_bytes};
+use super::mode::WriteMode;
 use super::{Committed, Writer};
 use crate::ledger::Derivation;
 use crate::table::{Table, Transaction};
 
-/// The commits of a batch that is larger than one, which readers see all at once or not at all.
+/// A batch write that takes several commits, which readers see all at once or not at all.
 pub struct BatchTransaction {
     transaction: Transaction,
     /// Its commits wait for [`Self::finish`].
@@ -23,13 +23,14 @@ impl BatchTransaction {
     /// Commits what was written, or rolls it back if the writing failed.
     pub async fn finish(mut self, written: Result<()>) -> Result<()> {
         if let Err(error) = written {
-            // Any later writer clears up what these cannot.
+            // Any later writer clears up what the release and the abort cannot.
             if let Err(cause) = self.writer.release().await.and(self.transaction.abort().await) {
                 tracing::debug!("{cause}");
             }
             return Err(error);
         }
         let Err(error) = self.transaction.commit().await else { return Ok(()) };
+        // A commit whose answer was lost may have succeeded, and then the abort finds nothing to undo.
         match self.transaction.abort().await {
             Ok(true) => Err(error),
             Ok(false) => Ok(()),
@@ -38,7 +39,7 @@ impl BatchTransaction {
     }
 }
 
-/// The memory to set aside for each stored row that a commit of this size reads. None, if all of them fit.
+/// The memory to set aside for each stored row that a commit of this size reads. It is 0 if all stored rows fit.
 pub fn lookup_bytes(table: &Table, commit_bytes: usize) -> usize {
     let state = table.state();
     let row_bytes = stored_row_bytes(&state);
@@ -47,7 +48,8 @@ pub fn lookup_bytes(table: &Table, commit_bytes: usize) -> usize {
 }
 
 impl Writer {
-    /// Other writers of the table wait for its end. A table that has no columns yet gets those of `first_rows`.
+    /// Begins a transaction, whose end the table's other writers wait for.
+    /// A table that has no columns yet gets those of `first_rows`.
     pub async fn begin_transaction(&mut self, first_rows: &[ChangeBatch]) -> Result<BatchTransaction> {
         // Spark would take a killed transaction's files as committed, were they older than the table's first commit.
         while !self.table.state().schema.is_defined() {
@@ -65,7 +67,7 @@ impl Writer {
         self.commit_schema_first(&state, &CommitInput::whole(&state, rows)?).await.map(drop)
     }
 
-    /// After a failure it may be called again with the same rows, and they are still committed once.
+    /// Commits rows. After a failure it may be called again with the same rows, and they are still committed once.
     pub async fn load(&mut self, rows: &[ChangeBatch]) -> Result<()> {
         loop {
             let state = self.acquire().await?;
@@ -107,7 +109,8 @@ impl Writer {
                 return Ok(());
             }
             super::check_settings(&state.settings, &state.schema, &grown, &[])?;
-            let input = CommitInput { schema: grown, ..CommitInput::whole(&state, &[])? };
+            let mut input = CommitInput::whole(&state, &[])?;
+            input.schema = grown;
             if !self.commit_schema_first(&state, &input).await? {
                 self.commit_rows(&state, input, WriteMode::Batch(None), &mut Committed::default()).await?;
             }
@@ -116,10 +119,11 @@ impl Writer {
 
     /// Commits a derived table's changes, unless it is no longer as the commit `after` left it. Returns the new commit.
     pub async fn derive(&mut self, rows: &[ChangeBatch], after: Instant, from: Option<Derivation>) -> Result<Instant> {
-        let (state, mut done) = (self.acquire().await?, Committed::default());
+        let state = self.acquire().await?;
         if state.last_commit != after {
             return Err(Error::conflict("another commit came first"));
         }
+        let mut done = Committed::default();
         let began = tokio::time::Instant::now();
         self.commit_rows(&state, CommitInput::whole(&state, rows)?, WriteMode::Batch(from), &mut done).await?;
         done.report(self.table(), began.elapsed());

@@ -13,7 +13,7 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `stream`, `load`, `preview` | The ways in: a topic's records, rows from no topic, and a dry run |
-//! | `lookup_plan`, `recent_keys`, `row_merger` | Finding the keys that need their stored row, and merging those |
+//! | `lookup_plan`, `recent_keys`, `stored_rows`, `row_merger` | Merging the keys that need their stored row |
 //! | `observe`, `progress`, `context` | What a table learns of its topic, and how its offsets move |
 //! | `truncate`, `snapshots`, `backlog` | Source events that affect more than one key |
 //! | `rollup`, `moments`, `counted` | Columns that aggregate their key's records |
@@ -22,6 +22,7 @@
 mod attempt;
 mod backlog;
 mod batch;
+mod cache;
 mod check;
 mod commit;
 mod committed;
@@ -36,6 +37,7 @@ mod former_keys;
 mod input;
 mod load;
 mod lookup_plan;
+mod mode;
 mod moments;
 mod observe;
 mod prepare;
@@ -50,6 +52,7 @@ mod rollup;
 mod route;
 mod row_merger;
 mod snapshots;
+mod stored_rows;
 mod stream;
 mod toast;
 mod truncate;
@@ -60,9 +63,9 @@ pub use check::check_settings;
 pub use committed::Committed;
 pub use epochs::Epochs;
 pub use load::lookup_bytes;
+pub use mode::Force;
 pub use preview::preview;
 pub use progress::Origin;
-pub use replace::Replacement;
+pub(crate) use replace::Replacement;
 pub(crate) use route::new_group_id;
-pub use row_merger::Force;
 pub use writer::Writer;

@@ -34,54 +34,74 @@ impl Moments {
     }
 
     pub fn sum(&self) -> Option<f64> {
-        (self.count > 0).then(|| self.sum.over(1) + f64::from_bits(self.infinite))
+        self.sum_over(1)
     }
 
     pub fn mean(&self) -> Option<f64> {
-        (self.count > 0).then(|| self.sum.over(self.count.into()) + f64::from_bits(self.infinite))
+        self.sum_over(self.count.into())
     }
 
-    /// Of a sample, as SQL's `var_samp`.
+    fn sum_over(&self, divisor: u128) -> Option<f64> {
+        if self.count == 0 {
+            return None;
+        }
+        Some(self.sum.over(divisor) + f64::from_bits(self.infinite))
+    }
+
+    /// The sample variance, as SQL's `var_samp`.
     pub fn variance(&self) -> Option<f64> {
+        if self.count < 2 {
+            return None;
+        }
+        if self.infinite != 0 {
+            return Some(f64::NAN);
+        }
         let count = u128::from(self.count);
-        let mut spread = self.squares.times(&Exact(count.into(), 0));
-        spread.add(self.sum.times(&Exact(-&self.sum.0, self.sum.1)));
-        (count > 1).then(|| if self.infinite == 0 { spread.over(count * (count - 1)) } else { f64::NAN })
+        let mut spread = self.squares.times(&Exact { number: count.into(), power: 0 });
+        spread.add(self.sum.times(&Exact { number: -&self.sum.number, power: self.sum.power }));
+        Some(spread.over(count * (count - 1)))
     }
 }
 
 /// An integer, and the power of two that it is multiplied by.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-struct Exact(BigInt, i32);
+struct Exact {
+    number: BigInt,
+    power: i32,
+}
 
 impl Exact {
     fn add(&mut self, other: Self) {
-        let power = self.1.min(other.1);
-        self.0 <<= self.1 - power;
-        self.0 += other.0 << (other.1 - power);
-        self.1 = power;
+        let power = self.power.min(other.power);
+        self.number <<= self.power - power;
+        self.number += other.number << (other.power - power);
+        self.power = power;
     }
 
     fn times(&self, other: &Self) -> Self {
-        Self(&self.0 * &other.0, self.1 + other.1)
+        Self { number: &self.number * &other.number, power: self.power + other.power }
     }
 
-    /// Without trailing zeros, so that equal numbers are spelled alike.
+    /// The same value without trailing zeros, so that equal values are spelled alike.
     fn reduced(self) -> Self {
-        self.0.trailing_zeros().map_or_else(Self::default, |zeros| Self(self.0 >> zeros, self.1 + zeros as i32))
+        match self.number.trailing_zeros() {
+            Some(zeros) => Self { number: self.number >> zeros, power: self.power + zeros as i32 },
+            None => Self::default(),
+        }
     }
 
+    /// The quotient, rounded once.
     fn over(&self, divisor: u128) -> f64 {
         const QUOTIENT_BITS: i32 = 100;
-        let Self(number, power) = self.clone().reduced();
+        let Self { number, power } = self.clone().reduced();
         let shift = QUOTIENT_BITS + divisor.ilog2() as i32 - number.bits() as i32;
         let dividend = number.magnitude() << shift.max(0);
         let divisor = num_bigint::BigUint::from(divisor) << (-shift).max(0);
         // A remainder sets the last bit, which is all that rounding needs to know of it.
         let is_inexact = (&dividend % &divisor).bits() > 0;
         let quotient = u128::try_from(dividend / divisor).unwrap_or(u128::MAX) | u128::from(is_inexact);
-        // In two steps, since the power alone may lie past a float's range.
+        // The power is applied in two steps, since alone it may lie past a float's range.
         let power = (power - shift).clamp(-2000, 2000);
         let magnitude = quotient as f64 * 2f64.powi(power / 2) * 2f64.powi(power - power / 2);
         if number.sign() == Sign::Minus { -magnitude } else { magnitude }
@@ -90,15 +110,17 @@ impl Exact {
 
 impl From<f64> for Exact {
     fn from(value: f64) -> Self {
-        let (exponent, fraction) = ((value.to_bits() >> 52 & 0x7ff) as i32, (value.to_bits() & ((1 << 52) - 1)) as i64);
+        let exponent = (value.to_bits() >> 52 & 0x7ff) as i32;
+        let fraction = (value.to_bits() & ((1 << 52) - 1)) as i64;
         let digits = if exponent == 0 { fraction } else { fraction | 1 << 52 };
-        Self(if value < 0.0 { -digits } else { digits }.into(), exponent.max(1) - 1075).reduced()
+        let signed = if value < 0.0 { -digits } else { digits };
+        Self { number: signed.into(), power: exponent.max(1) - 1075 }.reduced()
     }
 }
 
 impl From<Exact> for String {
     fn from(exact: Exact) -> Self {
-        let Exact(number, power) = exact.reduced();
+        let Exact { number, power } = exact.reduced();
         format!("{number:x}p{power}")
     }
 }
@@ -108,7 +130,8 @@ impl TryFrom<String> for Exact {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let parse = |(number, power): (&str, &str)| {
-            Some(Self(BigInt::parse_bytes(number.as_bytes(), 16)?, power.parse::<i16>().ok()?.into()))
+            let number = BigInt::parse_bytes(number.as_bytes(), 16)?;
+            Some(Self { number, power: power.parse::<i16>().ok()?.into() })
         };
         text.split_once('p').and_then(parse).ok_or("it is no exact number")
     }

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use varved_core::changes::{ChangeBatch, Event, NO_PARTITION, Op};
 use varved_core::position::{CLOCK_SLACK_MS, Chronology, Position};
@@ -10,23 +11,22 @@ use super::snapshots;
 use crate::ledger::Seen;
 use crate::table::state::TableState;
 
-/// What a table has learnt so far. Rows that it got without learning from them, as by adoption, are assumed the worst of.
-pub fn seen_by(state: &TableState) -> Seen {
+/// What a table has learnt so far. If it got rows without learning from them, as by adoption, it assumes the worst.
+pub fn seen_by(state: &TableState) -> Arc<Seen> {
     if let Some(seen) = &state.source.seen {
-        return Seen::clone(seen);
+        return seen.clone();
     }
-    let mut seen = Seen::default();
     if state.slices.is_empty() {
-        return seen;
+        return Arc::default();
     }
     let nested = state.schema.columns.iter().filter(|column| column.kind.is_nested());
-    seen.large_columns = nested.map(|column| column.name.clone()).collect();
+    let mut seen = Seen { large_columns: nested.map(|column| column.name.clone()).collect(), ..Seen::default() };
     if !state.source.offsets.is_empty() {
         // The source wrote every stored row before the table committed it, and before any snapshot that is to come.
         seen.furthest.insert(NO_PARTITION, format!("@{}", state.last_commit.unix_ms()));
         seen.snapshots.get_or_insert_default().earliest = Some("@0".into());
     }
-    seen
+    Arc::new(seen)
 }
 
 /// What the table has learnt after these records, which are in the order of reading.
@@ -42,8 +42,10 @@ pub fn observe<'a>(before: &'a Seen, records: impl Iterator<Item = (&'a ChangeBa
         note_source_table(&mut seen, event.source_table);
         note_documents(&mut seen, part, row);
         seen.has_other_keys |= event.has_other_key;
-        let changes_rows = matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone | Op::Truncate);
-        let Some(text) = part.position_or_kafka_time(row).filter(|_| changes_rows) else { continue };
+        if !matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone | Op::Truncate) {
+            continue;
+        }
+        let Some(text) = part.position_or_kafka_time(row) else { continue };
         let position = Position::parse(text);
 
         // Kafka's timestamps mark the partitions' progress only in a topic that has nothing better.
@@ -66,7 +68,9 @@ pub fn observe<'a>(before: &'a Seen, records: impl Iterator<Item = (&'a ChangeBa
     seen
 }
 
-/// `mark` is the furthest position of the record's partition. Returns true if positions compare differently from now on.
+/// Learns from a record's position. `mark` is the furthest position of the record's partition so far.
+///
+/// Returns true if positions compare differently from now on.
 #[inline]
 fn note_position(
     seen: &mut Seen,
@@ -90,13 +94,14 @@ fn note_position(
     has_restarted || has_found_first_snapshot
 }
 
+/// Notes whether the topic has the records of several source tables. A record that names none has 0.
 pub fn note_source_table(seen: &mut Seen, source_table: u32) {
     if source_table != 0 {
         seen.is_routed |= *seen.source_table.get_or_insert(source_table) != source_table;
     }
 }
 
-/// A binlog's places only rise. One that falls is a record sent again, unless its time is later than any before it.
+/// A binlog's places only rise. A place that falls is of a record sent again, unless its time is later than any before.
 fn starts_new_binlog(seen: &Seen, mark: Position<'_>, position: Position<'_>) -> bool {
     let latest_ms = seen.latest_ms.max(mark.time_ms);
     let is_later = position
@@ -106,6 +111,8 @@ fn starts_new_binlog(seen: &Seen, mark: Position<'_>, position: Position<'_>) ->
     is_later && position.binlog_file().is_some() && position.order_by_place(mark) == Some(Ordering::Less)
 }
 
+/// Tracks the updates that came without a document, until their key's next record explains them.
+///
 /// MongoDB's connector looks an updated document up later, and sends none if it has been deleted by then. Its delete
 /// follows, so nothing is lost. But a connector that never looks documents up sends the same, and no delete.
 fn note_documents(seen: &mut Seen, part: &ChangeBatch, row: usize) {

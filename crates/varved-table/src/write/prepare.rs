@@ -11,8 +11,9 @@ use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
 use super::batch::Batch;
-use super::deduplicate::{Deduplicated, WriteMode, deduplicate};
+use super::deduplicate::{Deduplicated, deduplicate};
 use super::input::{CommitInput, stopped_by};
+use super::mode::WriteMode;
 use super::route::{Routes, route};
 use super::{Writer, counted, files};
 use crate::hudi::timeline::Action;
@@ -49,7 +50,8 @@ pub enum Preparation {
     StopsAfter(usize),
 }
 
-/// The keys of a prepared write and where they went. They stay in this process, whose caches take them after the commit.
+/// The keys of a prepared write and where they went. They stay in this process, whose caches take them after the
+/// commit.
 pub struct WrittenKeys {
     pub deduplicated: Arc<Deduplicated>,
     pub routes: Routes,

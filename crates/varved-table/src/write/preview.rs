@@ -1,14 +1,13 @@
-//! What a commit would do, worked out and not written.
-
-use std::sync::Arc;
+//! A dry run of a commit, which lets a hot read show records that are not committed yet.
 
 use varved_core::Result;
 use varved_core::changes::ChangeBatch;
 use varved_core::schema::Growth;
 
-use super::batch::Batch;
-use super::deduplicate::{NextPositions, WriteMode, deduplicate};
+use super::batch::{Batch, OutputRow};
+use super::deduplicate::deduplicate;
 use super::input::CommitInput;
+use super::mode::{NextPositions, WriteMode};
 use super::{Force, Origin, progress};
 use crate::read::{self, Pending, Scan, Selection};
 use crate::rows::Reader;
@@ -29,15 +28,17 @@ pub async fn preview(table: &Table, origin: &Origin, mut records: Vec<ChangeBatc
     let Some(CommitInput { schema, parts, .. }) = input.ok().filter(is_usable) else {
         return read::scan(table, state, Selection::default()).await;
     };
-    let (reader, batch) = (Reader::new(table, &schema)?, Batch::new(schema.clone(), parts));
+    let reader = Reader::new(table, &schema)?;
+    let batch = Batch::new(schema.clone(), parts);
     let deduplicated =
         deduplicate(&reader, &state, origin, batch, &WriteMode::Stream(Force::No, NextPositions::new())).await?;
     if deduplicated.stop.is_some() {
         return read::scan(table, state, Selection::default()).await;
     }
-    let upserts: Vec<_> =
-        deduplicated.winners.iter().filter(|&&id| deduplicated.is_upsert(id)).map(|&id| (id, id)).collect();
+    let upserts: Vec<OutputRow> =
+        deduplicated.winners.iter().copied().filter(|&id| deduplicated.is_upsert(id)).map(OutputRow::from).collect();
     let rows = upserts.chunks(BATCH_ROWS).map(|rows| deduplicated.batch.gather(rows, state.latest, "", ""));
-    let (keys, rows) = (deduplicated.keys.sort_keys.clone(), rows.collect::<Result<_>>()?);
-    Ok(read::scan_with(table, &state, Pending { schema: Arc::clone(&schema), keys, rows }))
+    let rows = rows.collect::<Result<_>>()?;
+    let keys = deduplicated.keys.sort_keys.clone();
+    Ok(read::scan_with(table, &state, Pending { schema, keys, rows }))
 }

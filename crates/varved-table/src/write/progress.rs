@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use varved_core::Result;
-use varved_core::changes::{ChangeBatch, Op};
+use varved_core::changes::{ChangeBatch, Event, Op};
 
 use super::Epochs;
-use super::deduplicate::NextPositions;
+use super::mode::NextPositions;
 use crate::ledger::{OffsetRange, Offsets, Seen, SourceState};
 use crate::table::Table;
 use crate::table::state::TableState;
 
-/// What the source knows of the topic. Saved records know none of it.
+/// What the reader of a topic knows of it. For records that are read from files, all of it is empty.
 #[derive(Debug, Clone, Default)]
 pub struct Origin {
     pub topic_id: Option<String>,
@@ -32,14 +32,13 @@ impl Origin {
         table.has_moved() || table.state().source.seeks != self.seeks
     }
 
-    /// The table's cursor, with what the source has learnt since.
+    /// The table's source state, with what the reader has learnt since it was stored.
     ///
     /// Even an empty partition gets an offset, so that records that expire in it before they are read show as a gap.
     pub(super) fn source_state_before(&self, state: &TableState) -> SourceState {
         let mut source_state = state.source.clone();
-        if !source_state.offsets.is_empty()
-            && self.starts.keys().any(|partition| !source_state.offsets.contains_key(partition))
-        {
+        let has_grown = self.starts.keys().any(|partition| !source_state.offsets.contains_key(partition));
+        if has_grown && !source_state.offsets.is_empty() {
             source_state.settles_at = self.ends.clone();
         }
         for (&partition, &start) in &self.starts {
@@ -60,7 +59,7 @@ impl Origin {
         self.starts.len() != 1 && !seen.furthest.is_empty()
     }
 
-    /// Gives the cursor of a commit of the topic's records what the table has learnt from them.
+    /// Stores in a commit's source state what the table has learnt from the commit's records.
     pub(super) fn remember(&self, source_state: &mut SourceState, mut seen: Seen) {
         let has_backlog =
             self.ends.is_empty() || self.ends.keys().any(|&partition| !self.is_read(&source_state.offsets, partition));
@@ -68,35 +67,38 @@ impl Origin {
         source_state.seen = Some(Arc::new(seen));
     }
 
-    /// The cursor after these records, and the ranges that they cover. Offsets rise, but may have gaps.
+    /// The source state after these records, and the ranges that they cover. Offsets rise, but may have gaps.
     pub(super) fn advance<'a>(
         &self,
         state: &TableState,
         records: impl Iterator<Item = (&'a ChangeBatch, usize)>,
     ) -> (SourceState, Vec<OffsetRange>) {
         let mut source_state = self.source_state_before(state);
-        let mut spans: BTreeMap<i32, (i64, i64, Option<_>)> = BTreeMap::new();
+        let mut spans: BTreeMap<i32, PartitionSpan<'_>> = BTreeMap::new();
         for (part, row) in records {
             let event = &part.events[row];
-            let (_, last, last_record) = spans.entry(event.partition).or_insert((event.offset, event.offset, None));
-            *last = event.offset;
+            let first = PartitionSpan { first: event.offset, last: event.offset, last_unskipped: None };
+            let span = spans.entry(event.partition).or_insert(first);
+            span.last = event.offset;
             if event.op != Op::Skip {
-                *last_record = Some((part, row));
+                span.last_unskipped = Some((part, row));
             }
         }
         let mut ranges = Vec::new();
-        for (partition, (first, last, last_record)) in spans {
+        for (partition, PartitionSpan { first, last, last_unskipped }) in spans {
             let from = source_state.offsets.insert(partition, last + 1).unwrap_or(first);
             ranges.push(OffsetRange { topic: state.settings.topic.clone(), partition, from, to: last + 1 });
             match self.epochs.last_record(partition, last) {
                 Some(record) => source_state.last_records.insert(partition, record),
                 None => source_state.last_records.remove(&partition),
             };
-            if let Some((part, row)) = last_record {
+            if let Some((part, row)) = last_unskipped {
                 source_state.last_deletes.remove(&partition);
-                source_state.last_deletes.extend(
-                    part.key_hash(row).filter(|_| part.events[row].op == Op::Delete).map(|hash| (partition, hash)),
-                );
+                if part.events[row].op == Op::Delete
+                    && let Some(hash) = part.key_hash(row)
+                {
+                    source_state.last_deletes.insert(partition, hash);
+                }
             }
         }
         if source_state.settles_at.iter().all(|(partition, end)| source_state.offsets.get(partition) >= Some(end)) {
@@ -106,10 +108,16 @@ impl Origin {
     }
 }
 
+/// The records that a commit has from one partition.
+struct PartitionSpan<'a> {
+    first: i64,
+    last: i64,
+    last_unskipped: Option<(&'a ChangeBatch, usize)>,
+}
+
 /// Drops the records that a commit already covers, whoever made it.
 pub fn drop_stored(pending: &mut Vec<ChangeBatch>, stored: &Offsets) -> Result<()> {
-    let is_new =
-        |event: &varved_core::changes::Event| stored.get(&event.partition).is_none_or(|&next| event.offset >= next);
+    let is_new = |event: &Event| stored.get(&event.partition).is_none_or(|&next| event.offset >= next);
     pending.retain(|part| part.events.iter().any(is_new));
     for part in pending.iter_mut().filter(|part| !part.events.iter().all(is_new)) {
         *part = part.filter(is_new)?;
@@ -117,7 +125,7 @@ pub fn drop_stored(pending: &mut Vec<ChangeBatch>, stored: &Offsets) -> Result<(
     Ok(())
 }
 
-/// Where each partition goes on after `taken`, which is a start of `pending`.
+/// Where each partition goes on after `taken`, which is a prefix of `pending`.
 pub fn next_positions(pending: &[ChangeBatch], taken: &[ChangeBatch]) -> NextPositions {
     let records = pending.iter().flat_map(|part| (0..part.len()).map(move |row| (part, row)));
     let mut firsts = NextPositions::new();

@@ -1,8 +1,8 @@
 //! Which records may be older than their key's stored row, found without reading that row.
 //!
 //! Kafka orders a key's records only while they lie in one partition. They do not if the topic has no Kafka keys, has
-//! another key than the table, or has grown. Then positions must decide, which takes the stored row. Reading it for every
-//! record would make all topics pay for a few, so two cheap tests come first:
+//! another key than the table, or has grown. Then positions must decide, which takes the stored row. Reading it for
+//! every record would make all topics pay for a few, so two cheap tests come first:
 //!
 //! 1. A record past the furthest position of every other partition can lose to nothing.
 //! 2. Otherwise it can lose only to a recent commit. The keys of those are held in memory, each with the partition that
@@ -21,22 +21,26 @@ use varved_core::env::lock;
 use varved_core::position::{Chronology, Position};
 
 use super::deduplicate::Deduplicated;
+use super::{cache, observe};
 use crate::ledger::Seen;
 use crate::table::Table;
 use crate::table::state::TableState;
 
+/// The greatest position in each partition.
 type Furthest = BTreeMap<i32, String>;
 /// Enough of a key's hash that a false match, which only costs a read, is rare.
 type ShortHash = [u8; 6];
 
-/// A generation ends at this fraction of a commit's memory, in keys, which makes both about a quarter of it.
+/// A generation holds one key for this many bytes of a commit's memory, so both together take about a quarter of that.
 const COMMIT_BYTES_PER_KEY: usize = 160;
+const CACHE_ENTRY: &str = "recent-keys";
 
 /// The keys of the commits since some point.
 #[derive(Default)]
 struct Generation {
     /// Where the partitions stood at that point.
     since: Furthest,
+    /// The partition that last wrote each key.
     partitions: HashMap<ShortHash, u16>,
 }
 
@@ -53,24 +57,21 @@ fn short(hash: u64) -> ShortHash {
     bytes
 }
 
-fn cache_name(state: &TableState) -> String {
-    format!("{}/sightings", state.id)
-}
-
 impl RecentKeys {
-    /// The table's sightings, unless the cache has dropped them or they have missed a commit.
+    /// The table's recent keys, unless the cache has dropped them or they have missed a commit.
     pub fn cached(table: &Table, state: &TableState) -> Option<Arc<Mutex<Self>>> {
-        let cached = table.env().memory.cache.get::<Mutex<Self>>(&cache_name(state));
+        let cached = table.env().memory.cache.get::<Mutex<Self>>(&cache::name(state, CACHE_ENTRY));
         cached.filter(|recent_keys| lock(recent_keys).are_of(state))
     }
 
+    /// Whether they reach exactly up to this state's last commit.
     pub fn are_of(&self, state: &TableState) -> bool {
         self.last_commit == state.last_commit
     }
 
     /// Adds the keys of a commit that was made on top of `before`.
     pub fn add(table: &Table, before: &TableState, instant: Instant, deduplicated: &Deduplicated) {
-        let since = super::observe::seen_by(before).furthest;
+        let since = observe::seen_by(before).furthest.clone();
         let fresh = || Self { older: Generation { since: since.clone(), ..Generation::default() }, ..Self::default() };
         let shared = Self::cached(table, before).unwrap_or_else(|| Arc::new(Mutex::new(fresh())));
         let mut recent_keys = lock(&shared);
@@ -90,7 +91,8 @@ impl RecentKeys {
         let slots = recent_keys.older.partitions.capacity() + recent_keys.newer.partitions.capacity();
         drop(recent_keys);
         // A hash table has a control byte for each slot, and keeps an eighth of them free.
-        table.env().memory.cache.insert(cache_name(before), shared, slots * (size_of::<(ShortHash, u16)>() + 3));
+        let bytes = slots * (size_of::<(ShortHash, u16)>() + 3);
+        table.env().memory.cache.insert(cache::name(before, CACHE_ENTRY), shared, bytes);
     }
 
     fn partition_of(&self, hash: u64) -> Option<u16> {
@@ -102,15 +104,21 @@ impl RecentKeys {
 /// Whether every partition is past all of these positions, so that no record to come is likely to be before them.
 fn has_passed(seen: &Seen, positions: &Furthest) -> bool {
     let chronology = seen.chronology();
-    let Some((_, greatest)) = Leaders::of(&chronology, positions).first else { return false };
+    let Some(Leader { position: greatest, .. }) = Leaders::of(&chronology, positions).first else { return false };
     let mut marks = seen.furthest.iter().filter(|(partition, _)| **partition >= 0);
     marks.all(|(_, mark)| chronology.compare_across_partitions(greatest, Position::parse(mark)) == Some(Ordering::Less))
 }
 
 /// The two partitions that are furthest, which between them tell the furthest position outside any one partition.
 struct Leaders<'a> {
-    first: Option<(i32, Position<'a>)>,
+    first: Option<Leader<'a>>,
     second: Option<Position<'a>>,
+}
+
+#[derive(Clone, Copy)]
+struct Leader<'a> {
+    partition: i32,
+    position: Position<'a>,
 }
 
 impl<'a> Leaders<'a> {
@@ -120,8 +128,8 @@ impl<'a> Leaders<'a> {
             let position = Position::parse(text);
             let is_past =
                 |other: Position<'_>| chronology.compare_across_partitions(position, other) == Some(Ordering::Greater);
-            if leaders.first.is_none_or(|(_, first)| is_past(first)) {
-                leaders.second = leaders.first.replace((partition, position)).map(|(_, former)| former);
+            if leaders.first.is_none_or(|first| is_past(first.position)) {
+                leaders.second = leaders.first.replace(Leader { partition, position }).map(|former| former.position);
             } else if leaders.second.is_none_or(is_past) {
                 leaders.second = Some(position);
             }
@@ -129,18 +137,20 @@ impl<'a> Leaders<'a> {
         leaders
     }
 
+    /// The furthest position in any partition but this one.
     fn outside(&self, partition: Option<i32>) -> Option<Position<'a>> {
-        let (leader, first) = self.first?;
-        if Some(leader) == partition { self.second } else { Some(first) }
+        let first = self.first?;
+        if Some(first.partition) == partition { self.second } else { Some(first.position) }
     }
 }
 
-/// Puts the two tests to the records of one commit.
+/// Applies the module's two tests to the records of one commit.
 pub struct LatenessCheck<'a> {
     chronology: &'a Chronology,
     recent_keys: Option<&'a RecentKeys>,
+    /// How far all commits reach.
     stored: Leaders<'a>,
-    /// Of the commits whose keys are not in memory.
+    /// How far the commits reach whose keys are not in memory.
     forgotten: Leaders<'a>,
     /// Once keys are known to lie in several partitions, a record can also lose to an earlier one of its own.
     is_scattered: bool,
@@ -161,7 +171,7 @@ impl<'a> LatenessCheck<'a> {
     /// Whether a stored change to the record's key may be as late as the record, and yet not ordered with it by Kafka.
     #[inline]
     pub fn lateness(&self, event: &Event, position: Option<&str>) -> Lateness {
-        let own = (!self.is_scattered).then_some(event.partition);
+        let own = if self.is_scattered { None } else { Some(event.partition) };
         let Some((furthest, position)) = self.stored.outside(own).zip(position) else { return Lateness::Never };
         let position = Position::parse(position);
         let is_reached = |mark: Position<'_>| match self.chronology.compare_across_partitions(position, mark) {

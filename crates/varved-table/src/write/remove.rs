@@ -1,4 +1,4 @@
-//! Removing the stored rows that a test picks, in a commit that replaces their file groups.
+//! Removing the stored rows that match a filter, in a commit that replaces their file groups.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use varved_core::changes::{NO_PARTITION, parse_seqno};
 use varved_core::schema::meta;
 
 use super::Replacement;
-use crate::rows::Keyed;
+use crate::rows::{Keyed, KeyedStream};
 use crate::table::state::Slice;
 
 /// Where a stored row came from.
@@ -28,30 +28,48 @@ impl<'a> StoredAt<'a> {
     }
 }
 
-/// Whether a row of a batch is to go.
+/// A test of one row of a batch.
 pub type RowFilter = Arc<dyn Fn(&Keyed, usize) -> bool + Send + Sync>;
 
+/// The rows to remove, and the partition, offset and position that pulls see as the cause.
 pub struct Removal<'a> {
     pub removes: RowFilter,
-    /// The partition, offset and position that pulls see as the cause.
-    pub record: (i32, i64),
+    pub partition: i32,
+    pub offset: i64,
     pub position: Option<&'a str>,
 }
 
 impl Replacement {
     pub(super) async fn remove_rows(&mut self, removal: Removal<'_>) -> Result<()> {
         let reader = self.reader.clone();
-        let slices: Vec<Arc<Slice>> = self.based_on.slices.values().cloned().collect();
-        let rows = |slice: &Arc<Slice>, is_picked: bool| {
-            let removes = removal.removes.clone();
-            let chosen = move |batch: Keyed| batch.filter(|row| removes(&batch, row) == is_picked);
-            reader.live(slice).map(move |batch| chosen(batch?)).boxed()
-        };
-        for slice in slices {
-            self.add_deletes(rows(&slice, true), removal.record, removal.position).await?;
-            let staying = rows(&slice, false);
-            self.succeed(&[slice], staying).await?;
+        self.rewrite_groups(|slice| reader.live(slice), Some(&removal)).await
+    }
+
+    /// Replaces each file group by one with the rows that `rows_of` gives for it, less any that are to be removed.
+    pub(super) async fn rewrite_groups(
+        &mut self,
+        rows_of: impl Fn(&Slice) -> KeyedStream + Send + Sync,
+        removal: Option<&Removal<'_>>,
+    ) -> Result<()> {
+        let state = self.based_on.clone();
+        for slice in state.slices.values() {
+            let staying = match removal {
+                None => rows_of(slice),
+                Some(Removal { removes, partition, offset, position }) => {
+                    let is_removed = removes.clone();
+                    let removed = filtered(rows_of(slice), move |batch, row| is_removed(batch, row));
+                    self.add_deletes(removed, (*partition, *offset), *position).await?;
+                    let is_removed = removes.clone();
+                    filtered(rows_of(slice), move |batch, row| !is_removed(batch, row))
+                }
+            };
+            self.succeed(std::slice::from_ref(slice), staying).await?;
         }
         Ok(())
     }
+}
+
+fn filtered(rows: KeyedStream, keeps: impl Fn(&Keyed, usize) -> bool + Send + 'static) -> KeyedStream {
+    let filter = move |batch: Keyed| batch.filter(|row| keeps(&batch, row));
+    rows.map(move |batch| filter(batch?)).boxed()
 }

@@ -20,8 +20,9 @@ use crate::rows::{FileWriter, Keyed, KeyedStream, Reader, Shuffle};
 use crate::table::state::{Slice, TableState};
 use crate::{dead_letters, index, layout};
 
+/// A `replacecommit` under construction. Its files are written as they are added.
 pub struct Replacement {
-    /// It reads rows in the schema that the table will have.
+    /// Reads rows in the schema that the table will have.
     pub reader: Reader,
     pub commit: Commit,
     pub(super) based_on: Arc<TableState>,
@@ -29,6 +30,7 @@ pub struct Replacement {
     pub(super) attempt: Arc<Attempt>,
     /// The group that takes over each replaced one's key ranges.
     successors: BTreeMap<String, String>,
+    /// How many side files it has named, so that each gets a number of its own.
     own_files: usize,
 }
 
@@ -43,7 +45,7 @@ impl Replacement {
         Self { reader, commit, based_on, schema, attempt, successors: BTreeMap::new(), own_files: 0 }
     }
 
-    /// One that only writes files, for a state that is on no timeline.
+    /// A replacement that only writes files, for a state that is on no timeline.
     pub fn aside(reader: Reader, state: Arc<TableState>, instant: Instant) -> Self {
         Self::new(reader, state.clone(), state.schema.clone(), Arc::new(Attempt::new(instant, Action::ReplaceCommit)))
     }
@@ -62,7 +64,7 @@ impl Replacement {
         }
     }
 
-    /// For a replacement that is more than a [`Reason::Rewrite`].
+    /// The reason starts as [`Reason::Rewrite`].
     pub fn set_reason(&mut self, new_reason: Reason) {
         if let CommitKind::Replace { reason, .. } = &mut self.commit.kind {
             *reason = new_reason;
@@ -72,7 +74,9 @@ impl Replacement {
     /// Ends every file group, and with them the key ranges of every partition.
     pub fn remove_all(&mut self) {
         let state = self.based_on.clone();
-        state.slices.values().for_each(|slice| self.remove(slice));
+        for slice in state.slices.values() {
+            self.remove(slice);
+        }
         self.commit.owners.extend(state.owners.keys().map(|partition| (partition.clone(), Owners::new())));
     }
 
@@ -84,14 +88,16 @@ impl Replacement {
         if self.add_group(&first.partition, &group, &mut rows.fuse().boxed(), u64::MAX).await? {
             self.successors.extend(slices.iter().map(|slice| (slice.group.clone(), group.clone())));
         }
-        slices.iter().for_each(|slice| self.remove(slice));
+        for slice in slices {
+            self.remove(slice);
+        }
         Ok(())
     }
 
     /// A shuffle that sorts rows into the partitions that the table will have.
     pub fn by_partition(&self) -> Shuffle {
-        let (settings, schema) =
-            (self.commit.settings.as_ref().unwrap_or(&self.based_on.settings).clone(), self.schema.clone());
+        let settings = self.commit.settings.as_ref().unwrap_or(&self.based_on.settings).clone();
+        let schema = self.schema.clone();
         Shuffle::new(&self.reader, move |batch: &Keyed| {
             let mut partitioner = Partitioner::new(&settings, &schema);
             let bucket = |row| {
@@ -105,8 +111,9 @@ impl Replacement {
 
     /// Adds each bucket as groups of the usual size, which take no new keys.
     pub async fn add_shuffled(&mut self, shuffle: Shuffle) -> Result<()> {
+        let bytes = self.based_on.settings.file_group_bytes();
         for ((partition, _), rows) in shuffle.finish() {
-            let (mut rows, bytes) = (rows.fuse().boxed(), self.based_on.settings.file_group_bytes());
+            let mut rows = rows.fuse().boxed();
             while self.add_group(&partition, &new_group_id(self.reader.table.env()), &mut rows, bytes).await? {}
         }
         Ok(())
@@ -126,6 +133,7 @@ impl Replacement {
         Ok(true)
     }
 
+    /// Writes the first of these rows, if there are any. With a `most_bytes` of `u64::MAX`, it takes them all.
     pub async fn base_file(
         &mut self,
         path: String,
@@ -136,7 +144,8 @@ impl Replacement {
         if self.commit.kind.hands_back() {
             writer = writer.for_spark();
         }
-        while (most_bytes == u64::MAX || (writer.size().0 < MAX_GROUP_ROWS && writer.size().1 < most_bytes))
+        let has_room = |(rows, bytes)| most_bytes == u64::MAX || (rows < MAX_GROUP_ROWS && bytes < most_bytes);
+        while has_room(writer.size())
             && let Some(batch) = rows.try_next().await?
         {
             writer.write(move || Ok(batch)).await?;
@@ -151,7 +160,9 @@ impl Replacement {
         (partition, offset): (i32, i64),
         position: Option<&str>,
     ) -> Result<()> {
-        let (reader, instant, position) = (self.reader.clone(), self.instant(), position.unwrap_or("@").to_string());
+        let reader = self.reader.clone();
+        let instant = self.instant();
+        let position = position.unwrap_or("@").to_string();
         let as_deletes = move |rows| {
             reader
                 .keys_only(rows?)?
@@ -198,7 +209,8 @@ impl Replacement {
     /// The key ranges of a partition, as they will be.
     pub fn owners_of(&self, partition: &str) -> Owners {
         let is_replaced = |group: &str| self.commit.kind.replaced().contains_key(group);
-        let (mut owners, mut previous) = (Owners::new(), None);
+        let mut owners = Owners::new();
+        let mut previous = None;
         for (start, owner) in self.based_on.owners.get(partition).into_iter().flat_map(|owners| owners.iter()) {
             let owner =
                 owner.as_ref().and_then(|old| if is_replaced(old) { self.successors.get(old) } else { Some(old) });
@@ -217,11 +229,11 @@ impl Replacement {
             let owners = self.owners_of(&partition);
             self.commit.owners.entry(partition).or_insert(owners);
         }
-        // With new settings, the markers are published with the commit.
-        let new = filled
-            .into_iter()
-            .filter(|path| self.commit.settings.is_none() && !self.based_on.owners.contains_key(path));
-        mark_partitions(&self.reader.table, self.instant(), new.collect()).await?;
+        // With new settings, the partitions' markers are published with the commit instead.
+        if self.commit.settings.is_none() {
+            let new = filled.into_iter().filter(|path| !self.based_on.owners.contains_key(path)).collect();
+            mark_partitions(&self.reader.table, self.instant(), new).await?;
+        }
         Ok(self.commit)
     }
 }

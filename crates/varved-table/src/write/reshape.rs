@@ -31,8 +31,8 @@ impl Writer {
         Ok(true)
     }
 
-    /// Makes the table's first commit. It has no files, since Spark takes any file that is older than the first completed
-    /// commit as committed.
+    /// Makes the table's first commit. It has no files, since Spark takes any file that is older than the first
+    /// completed commit as committed.
     pub(crate) async fn define(&mut self, state: &TableState, schema: &Arc<Schema>, source: SourceState) -> Result<()> {
         self.begin(state, Action::of_writes(&state.settings)).await?;
         let commit = Commit { source, schema: Some(schema.clone()), kind: CommitKind::Define, ..Commit::default() };

@@ -13,16 +13,16 @@ use crate::ledger::{DataFile, OffsetRange, SideFiles};
 use crate::rows::{Keyed, KeyedStream, Reader, Shuffle, next_hand};
 use crate::table::state::{Slice, TableState};
 
+const READAHEAD_BYTES: usize = 1 << 20;
+
 impl Replacement {
     /// Writes all rows anew, in the schema that the table will have.
     pub async fn rewrite_all(&mut self) -> Result<()> {
         if self.schema != self.based_on.schema {
             return self.migrate().await;
         }
-        for slice in self.based_on.clone().slices.values() {
-            self.succeed(std::slice::from_ref(slice), self.reader.live(slice)).await?;
-        }
-        Ok(())
+        let reader = self.reader.clone();
+        self.rewrite_groups(|slice| reader.live(slice), None).await
     }
 
     /// Carries the rows and the side files into the new schema.
@@ -52,14 +52,10 @@ impl Replacement {
         let keeps_keys = self.schema.has_keys_of(&state.schema);
         let keeps_partitions = state.settings.partition_fields().iter().all(|field| carry.keeps(&field.column));
         if keeps_keys && keeps_partitions {
-            for slice in state.slices.values() {
-                self.succeed(std::slice::from_ref(slice), rows(slice)).await?;
-            }
+            self.rewrite_groups(rows, None).await?;
         } else {
-            self.repartition(
-                stream::iter(state.slices.values().map(|slice| rows(slice)).collect::<Vec<_>>()).flatten().boxed(),
-            )
-            .await?;
+            let streams: Vec<KeyedStream> = state.slices.values().map(|slice| rows(slice)).collect();
+            self.repartition(stream::iter(streams).flatten().boxed()).await?;
         }
         if has_other_key {
             self.forget_keys();
@@ -83,7 +79,8 @@ impl Replacement {
         }
     }
 
-    /// Ends all that the table remembers by key. A pull cannot tell its consumer to change the key, so it expires.
+    /// Drops all that the table remembers by key. The history ends too, since a pull cannot express a change of the
+    /// key.
     fn forget_keys(&mut self) {
         let dead_letters = self.based_on.side.dead_letters.clone();
         self.commit.side_files = Some(SideFiles { dead_letters, ..SideFiles::default() });
@@ -122,13 +119,14 @@ impl Replacement {
     /// Checks that sorted rows each have a whole key, and no two the same.
     fn check_keys(&self, sorted: &Keyed) -> Result<()> {
         let mut columns = self.schema.key.iter().filter_map(|name| sorted.rows.column_by_name(name));
-        let has_twins = (1..sorted.len()).any(|row| sorted.keys.value(row - 1) == sorted.keys.value(row));
-        if has_twins || columns.any(|column| column.null_count() > 0) {
+        let has_duplicates = (1..sorted.len()).any(|row| sorted.keys.value(row - 1) == sorted.keys.value(row));
+        if has_duplicates || columns.any(|column| column.null_count() > 0) {
             return Err(questions::key_does_not_serve(&self.schema.key));
         }
         Ok(())
     }
 
+    /// Copies side files into the new schema, each sorted by the new keys.
     async fn carry_logs(
         &mut self,
         files: &[Arc<DataFile>],
@@ -139,7 +137,7 @@ impl Replacement {
         let mut copies = Vec::new();
         for file in files {
             let carry = carry.clone();
-            let mut rows = old.log(file, 1 << 20).await?.rows.map(move |batch| carry.rows(&batch?)).boxed();
+            let mut rows = old.log(file, READAHEAD_BYTES).await?.rows.map(move |batch| carry.rows(&batch?)).boxed();
             while let Some(sorted) = next_sorted(&self.reader, &mut rows).await? {
                 copies.extend(self.own_log(path, stream::iter([Ok(sorted)]).boxed()).await?);
             }
@@ -148,7 +146,8 @@ impl Replacement {
     }
 }
 
-/// Empty ranges at the table's offsets. With them, every commit in which the source changed rows has its place in the topic.
+/// Empty ranges at the table's offsets. With them, every commit in which the source changed rows has its place in the
+/// topic.
 fn place_in_topic(state: &TableState) -> Vec<OffsetRange> {
     let topic = &state.settings.topic;
     let range =
@@ -170,8 +169,8 @@ async fn next_sorted(reader: &Reader, rows: &mut KeyedStream) -> Result<Option<K
     env.cpu.run(sort).await.map(Some)
 }
 
-/// Whether the files of earlier deletes can still be merged and matched, as pulls need. An integer and a decimal with no
-/// fraction differ only in the bytes of their sort keys.
+/// Whether the files of earlier deletes can still be merged and matched, as pulls need. An integer and a decimal with
+/// no fraction differ only in the bytes of their sort keys.
 fn keeps_key_order_and_text(old: &Schema, new: &Schema) -> bool {
     old.key_kinds().zip(new.key_kinds()).all(|kinds| match kinds {
         (Kind::Int | Kind::Long, Kind::Decimal(_, 0)) => true,

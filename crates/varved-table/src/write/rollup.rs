@@ -23,11 +23,12 @@ use super::moments::Moments;
 /// The rows that make up one key's result: any stored row, then its records since the last delete. The last one wins.
 pub type Chain = Vec<RowId>;
 
+/// What [`ROLLUP_COLUMN`] holds of one key, by column.
 type States = BTreeMap<String, Moments>;
 
 /// A record that takes a sum past its type.
 pub struct Overflow {
-    pub id: RowId,
+    pub record: RowId,
     pub column: String,
 }
 
@@ -38,13 +39,18 @@ pub fn agreed(settings: &Settings, stored: &Schema, incoming: &Schema) -> [Schem
         let Some((old, new)) = stored.index_of(name).zip(incoming.index_of(name)) else { continue };
         let scale = |kind: &Kind| if let Kind::Decimal(_, scale) = kind { Some(*scale) } else { None };
         let kinds = [&stored.columns[old].kind, &incoming.columns[new].kind];
-        let common = match kinds.into_iter().filter_map(scale).max() {
-            _ if !kinds.iter().all(|kind| kind.is_number()) => continue,
-            _ if kinds.contains(&&Kind::Double) => Kind::Double,
-            Some(scale) => Kind::Decimal(MAX_PRECISION, scale),
-            None => continue,
+        if !kinds.iter().all(|kind| kind.is_number()) {
+            continue;
+        }
+        let common = if kinds.contains(&&Kind::Double) {
+            Kind::Double
+        } else if let Some(scale) = kinds.into_iter().filter_map(scale).max() {
+            Kind::Decimal(MAX_PRECISION, scale)
+        } else {
+            continue;
         };
-        (both[0].columns[old].kind, both[1].columns[new].kind) = (common.clone(), common);
+        both[0].columns[old].kind = common.clone();
+        both[1].columns[new].kind = common;
     }
     both
 }
@@ -53,7 +59,10 @@ pub fn agreed(settings: &Settings, stored: &Schema, incoming: &Schema) -> [Schem
 pub fn fold(batch: &mut Batch, chains: &[Chain], settings: &Settings) -> Result<Option<Overflow>> {
     let schema = batch.schema.clone();
     let mut states: Vec<States> = chains.iter().map(|chain| stored_states(batch, chain[0])).collect::<Result<_>>()?;
-    let (mut computed, mut picked, mut overflows) = (BTreeMap::<usize, ArrayRef>::new(), Vec::new(), Vec::new());
+    let mut computed: BTreeMap<usize, ArrayRef> = BTreeMap::new();
+    // Each result, as its chain, its column and the row that holds the value.
+    let mut picked = Vec::new();
+    let mut overflows = Vec::new();
     for (name, &rollup) in &settings.rollup {
         let Some(column) = schema.index_of(name) else { continue };
         match (rollup, &schema.columns[column].kind) {
@@ -61,26 +70,16 @@ pub fn fold(batch: &mut Batch, chains: &[Chain], settings: &Settings) -> Result<
                 picked.extend(chains.iter().map(|chain| (chain, column, extreme(batch, chain, column, rollup))));
             }
             (_, Kind::Double) => {
-                let result = |(chain, states): (&Chain, &mut States)| {
-                    let is_summed_up = states.contains_key(name);
-                    let moments = states.entry(name.clone()).or_default();
-                    for (values, row) in chain[usize::from(is_summed_up)..].iter().map(|&id| batch.cell(id, column)) {
-                        if values.is_valid(row) {
-                            moments.add(values.as_primitive::<Float64Type>().value(row));
-                        }
-                    }
-                    match rollup {
-                        Rollup::Avg => moments.mean(),
-                        Rollup::Var => moments.variance(),
-                        _ => moments.sum(),
-                    }
-                };
+                let result =
+                    |(chain, states): (&Chain, &mut States)| float_result(batch, chain, name, column, rollup, states);
                 computed.insert(column, Arc::new(chains.iter().zip(&mut states).map(result).collect::<Float64Array>()));
             }
             (_, kind) => {
                 let sums = chains.iter().map(|chain| {
-                    let overflow = |id| overflows.push(Overflow { id, column: name.clone() });
-                    exact_sum(batch, chain, column).map_err(overflow).unwrap_or_default()
+                    exact_sum(batch, chain, column).unwrap_or_else(|record| {
+                        overflows.push(Overflow { record, column: name.clone() });
+                        None
+                    })
                 });
                 let sums: ArrayRef = match kind {
                     Kind::Long => Arc::new(sums.map(|sum| sum.map(|sum| sum as i64)).collect::<Int64Array>()),
@@ -100,7 +99,31 @@ pub fn fold(batch: &mut Batch, chains: &[Chain], settings: &Settings) -> Result<
     for (chain, column, source) in picked {
         batch.fills.entry(chain[chain.len() - 1]).or_default().insert(0, (column, source));
     }
-    Ok(overflows.into_iter().min_by_key(|overflow| overflow.id))
+    Ok(overflows.into_iter().min_by_key(|overflow| overflow.record))
+}
+
+/// Adds a chain's values to the column's moments, and returns the sum, the mean or the variance.
+fn float_result(
+    batch: &Batch,
+    chain: &Chain,
+    name: &str,
+    column: usize,
+    rollup: Rollup,
+    states: &mut States,
+) -> Option<f64> {
+    // Stored moments already stand for the chain's first row.
+    let rows = if states.contains_key(name) { &chain[1..] } else { &chain[..] };
+    let moments = states.entry(name.into()).or_default();
+    for (values, row) in rows.iter().map(|&id| batch.cell(id, column)) {
+        if values.is_valid(row) {
+            moments.add(values.as_primitive::<Float64Type>().value(row));
+        }
+    }
+    match rollup {
+        Rollup::Avg => moments.mean(),
+        Rollup::Var => moments.variance(),
+        _ => moments.sum(),
+    }
 }
 
 fn stored_states(batch: &Batch, id: RowId) -> Result<States> {
@@ -118,7 +141,7 @@ fn extreme(batch: &Batch, chain: &Chain, column: usize, rollup: Rollup) -> RowId
     source_of(&batch.fills, best.map_or(chain[0], |(_, id)| id), column)
 }
 
-/// The error is the record with which it no longer fits.
+/// The sum of integers or decimals. The error is the record with which the sum no longer fits its type.
 fn exact_sum(batch: &Batch, chain: &Chain, column: usize) -> Result<Option<i128>, RowId> {
     chain.iter().try_fold(None, |sum: Option<i128>, &id| {
         let plus = |value: i128| sum.unwrap_or(0).checked_add(value);
@@ -137,12 +160,7 @@ fn rows_of(schema: &Arc<Schema>, columns: &BTreeMap<usize, ArrayRef>, rows: usiz
         columns.get(&index).cloned().unwrap_or_else(|| new_null_array(&column.kind.arrow(), rows))
     };
     let arrays = schema.columns.iter().enumerate().map(array).collect();
-    let (events, positions) = (vec![Event::new(NO_PARTITION, 0, Op::Upsert); rows], StringArray::new_null(rows));
-    ChangeBatch::new(
-        schema.clone(),
-        true,
-        events,
-        RecordBatch::try_new(arrow_schema(&schema.columns), arrays)?,
-        positions,
-    )
+    let values = RecordBatch::try_new(arrow_schema(&schema.columns), arrays)?;
+    let events = vec![Event::new(NO_PARTITION, 0, Op::Upsert); rows];
+    ChangeBatch::new(schema.clone(), true, events, values, StringArray::new_null(rows))
 }

@@ -24,7 +24,7 @@ use varved_core::{Error, Result};
 use super::deduplicate::Deduplicated;
 use crate::index;
 use crate::ledger::{Owners, SortKey};
-use crate::rows::{KeySet, Reader};
+use crate::rows::{KeySet, Reader, count_while};
 use crate::table::state::{Slice, TableState};
 
 /// Bounds the filter of a table with very narrow rows.
@@ -41,7 +41,7 @@ pub struct Routes {
     pub probes: usize,
 }
 
-/// What one file group gets. Rows are places among the winners, in order.
+/// What one file group gets. Rows are indexes into the winners, in order.
 pub struct Route {
     pub id: String,
     pub partition: String,
@@ -51,6 +51,12 @@ pub struct Route {
     pub deletes: Vec<u32>,
     /// The hashes of the upserts that no filter of the group knew.
     pub new_keys: Vec<u64>,
+}
+
+impl Route {
+    fn new(id: String, partition: String, slice: Option<Arc<Slice>>) -> Self {
+        Self { id, partition, slice, upserts: Vec::new(), deletes: Vec::new(), new_keys: Vec::new() }
+    }
 }
 
 pub fn new_group_id(env: &Env) -> String {
@@ -71,11 +77,11 @@ pub async fn route(reader: &Reader, state: &Arc<TableState>, deduplicated: &Arc<
 
     let group_rows =
         (state.settings.file_group_bytes() / deduplicated.batch.row_bytes() as u64).clamp(1, MAX_GROUP_ROWS);
-    let (keys, partitions) = (deduplicated.keys.clone(), partitions.await?);
+    let partitions = partitions.await?;
     let mut router = Router {
         env: env.clone(),
         state: state.clone(),
-        keys,
+        keys: deduplicated.keys.clone(),
         group_rows,
         routes: Routes::default(),
         places: HashMap::default(),
@@ -87,14 +93,16 @@ pub async fn route(reader: &Reader, state: &Arc<TableState>, deduplicated: &Arc<
         if matched.is_empty() {
             continue;
         }
-        let (group, partition) = (router.place_of(&slice), partitions.numbers.get(&slice.partition).copied());
+        let group = router.place_of(&slice);
+        let partition = partitions.numbers.get(&slice.partition).copied();
         for winner in matched {
-            match &mut group_of_winner[winner as usize] {
-                _ if Some(partitions.of_winner[winner as usize]) != partition => {
-                    router.routes.groups[group].deletes.push(winner)
-                }
-                Some(_) => contested.entry(group as u32).or_default().push(winner as usize),
-                home => *home = Some(group as u32),
+            let index = winner as usize;
+            if Some(partitions.of_winner[index]) != partition {
+                router.routes.groups[group].deletes.push(winner);
+            } else if group_of_winner[index].is_some() {
+                contested.entry(group as u32).or_default().push(index);
+            } else {
+                group_of_winner[index] = Some(group as u32);
             }
         }
     }
@@ -105,8 +113,8 @@ pub async fn route(reader: &Reader, state: &Arc<TableState>, deduplicated: &Arc<
         for found in reader.find_in(files, &Arc::new(deduplicated.keys.subset(winners))).await? {
             reader.table.storage().metrics().false_positives.inc_by(found.keys.len() as u64);
             for key in found.keys.iter().flatten() {
-                group_of_winner[crate::rows::count_while(&deduplicated.keys.sort_keys, |other| other < key)] =
-                    Some(group);
+                let winner = count_while(&deduplicated.keys.sort_keys, |other| other < key);
+                group_of_winner[winner] = Some(group);
             }
         }
     }
@@ -115,8 +123,10 @@ pub async fn route(reader: &Reader, state: &Arc<TableState>, deduplicated: &Arc<
 
 /// The partition of each winner.
 struct Partitions {
+    /// The index of each path in `paths`.
     numbers: HashMap<String, u32>,
     paths: Vec<String>,
+    /// By winner: its partition's index, or [`DELETED`].
     of_winner: Vec<u32>,
 }
 
@@ -161,17 +171,10 @@ struct Router {
 }
 
 impl Router {
+    /// The index of an existing group's route, which is added on first use.
     fn place_of(&mut self, slice: &Arc<Slice>) -> usize {
         *self.places.entry(slice.group.clone()).or_insert_with(|| {
-            let (id, partition, slice) = (slice.group.clone(), slice.partition.clone(), Some(slice.clone()));
-            self.routes.groups.push(Route {
-                id,
-                partition,
-                slice,
-                upserts: Vec::new(),
-                deletes: Vec::new(),
-                new_keys: Vec::new(),
-            });
+            self.routes.groups.push(Route::new(slice.group.clone(), slice.partition.clone(), Some(slice.clone())));
             self.routes.groups.len() - 1
         })
     }
@@ -183,8 +186,8 @@ impl Router {
     fn finish(mut self, partitions: &Partitions, group_of_winner: &[Option<u32>]) -> Routes {
         debug_assert_eq!(group_of_winner.len(), self.keys.sort_keys.len());
         let mut inserts: Vec<Vec<u32>> = vec![Vec::new(); partitions.paths.len()];
-        for (winner, (home, &partition)) in group_of_winner.iter().zip(&partitions.of_winner).enumerate() {
-            match home {
+        for (winner, (group, &partition)) in group_of_winner.iter().zip(&partitions.of_winner).enumerate() {
+            match group {
                 Some(group) => self.routes.groups[*group as usize].upserts.push(winner as u32),
                 None if partition != DELETED => inserts[partition as usize].push(winner as u32),
                 None => {}
@@ -194,7 +197,9 @@ impl Router {
             self.place_inserts(partition, inserts);
         }
         self.routes.groups.retain(|route| !route.upserts.is_empty() || !route.deletes.is_empty());
-        self.routes.groups.iter_mut().for_each(|route| route.upserts.sort());
+        for route in &mut self.routes.groups {
+            route.upserts.sort();
+        }
         self.routes
     }
 
@@ -219,11 +224,14 @@ impl Router {
         }
     }
 
+    /// Adds new keys to the group that owns their range, or opens new groups for them if it is full.
     fn fill_or_split(&mut self, slice: &Arc<Slice>, start: SortKey, inserts: &[u32]) {
         let rows = slice.estimated_rows() + inserts.len() as u64;
         let median = self.key(inserts[inserts.len() / 2]);
         // Rising or falling keys are cut off at the group's edge a little early, which leaves room for stragglers.
-        match slice.range().filter(|_| rows * 5 > self.group_rows * 4) {
+        let is_nearly_full = rows * 5 > self.group_rows * 4;
+        let range = if is_nearly_full { slice.range() } else { None };
+        match range {
             Some((_, greatest)) if median > &greatest.0[..] && *greatest >= start => {
                 let (old, new) =
                     inserts.split_at(inserts.partition_point(|&winner| self.key(winner) <= &greatest.0[..]));
@@ -257,20 +265,17 @@ impl Router {
     fn open_groups(&mut self, partition: &str, start: SortKey, inserts: &[u32], ways: usize) {
         let ways = ways.max(inserts.len().div_ceil(self.group_rows as usize));
         for way in 0..ways {
-            let (from, to) = (inserts.len() * way / ways, inserts.len() * (way + 1) / ways);
+            let from = inserts.len() * way / ways;
+            let to = inserts.len() * (way + 1) / ways;
             let start = if way == 0 { start.clone() } else { SortKey(self.key(inserts[from]).into()) };
-            let id = (from < to).then(|| new_group_id(&self.env));
-            self.set_owner(partition, start, id.clone());
+            if from == to {
+                self.set_owner(partition, start, None);
+                continue;
+            }
+            let id = new_group_id(&self.env);
+            self.set_owner(partition, start, Some(id.clone()));
             let upserts = inserts[from..to].to_vec();
-            let route = |id| Route {
-                id,
-                partition: partition.into(),
-                slice: None,
-                upserts,
-                deletes: Vec::new(),
-                new_keys: Vec::new(),
-            };
-            self.routes.groups.extend(id.map(route));
+            self.routes.groups.push(Route { upserts, ..Route::new(id, partition.into(), None) });
         }
     }
 

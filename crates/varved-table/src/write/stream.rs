@@ -6,8 +6,8 @@ use varved_core::changes::ChangeBatch;
 use varved_core::{Error, Instant, Result};
 
 use super::commit::Outcome;
-use super::deduplicate::{NextPositions, WriteMode};
 use super::input::CommitInput;
+use super::mode::{NextPositions, WriteMode};
 use super::{Committed, Force, Writer, progress, truncate};
 use crate::ledger::DataFile;
 use crate::read;
@@ -25,6 +25,7 @@ impl Writer {
         self.lease.end(&self.table).await
     }
 
+    /// Makes commits until `pending` is used up, or has only partitions that wait.
     async fn commit_ready(
         &mut self,
         pending: &mut Vec<ChangeBatch>,
@@ -54,7 +55,8 @@ impl Writer {
                 done.records += 1;
                 continue;
             }
-            let (is_whole, records_before) = (input.is_whole, done.records);
+            let is_whole = input.is_whole;
+            let records_before = done.records;
             let next_positions =
                 if force == Force::No { NextPositions::new() } else { progress::next_positions(pending, &input.parts) };
             let held = match self.commit_rows(&state, input, WriteMode::Stream(force, next_positions), done).await? {
@@ -64,9 +66,11 @@ impl Writer {
                     continue;
                 }
             };
+            // A drain justifies one forced commit. After it, the partitions that it freed may have more to deliver.
             if force == Force::Drained {
                 force = Force::No;
             }
+            // A record that was just committed may be the one that another partition waits for.
             if done.records > records_before {
                 waiting.clear();
             }
@@ -79,7 +83,7 @@ impl Writer {
         }
     }
 
-    /// Commits the records of one file of dead letters in its place.
+    /// Commits the records of one file of dead letters, and drops that file in the same commit.
     pub async fn replay(&mut self, records: &[ChangeBatch], letters: &DataFile) -> Result<Committed> {
         let mut done = Committed::default();
         loop {
@@ -88,15 +92,16 @@ impl Writer {
                 return Ok(done);
             }
             let input = CommitInput::whole(&state, records)?;
-            if !self.commit_schema_first(&state, &input).await? {
-                // An earlier replay moves a letter to a newer file, so any delete in the table's history may be later.
-                let commits = read::commits_after(&self.table, &state, Instant::EARLIEST).await?;
-                let cleaned =
-                    state.side.remembered_deletes.iter().filter(|file| file.instant <= state.retention.start.commit);
-                let deletes = cleaned.chain(commits.iter().flat_map(|commit| &commit.deletes)).cloned().collect();
-                self.commit_rows(&state, input, WriteMode::Replay { path: letters.path().into(), deletes }, &mut done)
-                    .await?;
+            if self.commit_schema_first(&state, &input).await? {
+                continue;
             }
+            // An earlier replay moves a letter to a newer file, so any delete in the table's history may be later.
+            let commits = read::commits_after(&self.table, &state, Instant::EARLIEST).await?;
+            let cleaned =
+                state.side.remembered_deletes.iter().filter(|file| file.instant <= state.retention.start.commit);
+            let deletes = cleaned.chain(commits.iter().flat_map(|commit| &commit.deletes)).cloned().collect();
+            let mode = WriteMode::Replay { path: letters.path().into(), deletes };
+            self.commit_rows(&state, input, mode, &mut done).await?;
         }
     }
 }

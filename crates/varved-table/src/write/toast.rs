@@ -1,10 +1,11 @@
-//! Nulls that may stand for a large value.
+//! Nulls that may stand for an unchanged TOAST value.
 //!
-//! PostgreSQL leaves a large value out of an update that did not change it. Debezium has a placeholder for some types, and
-//! sends the others as null: vectors, geometries, most arrays, `numeric`, and `bytea` in base64 mode. So a null over such
-//! a value is either no change or a real null, and the message is the same.
+//! PostgreSQL leaves a large value out of an update that did not change it. Debezium has a placeholder for some types,
+//! and sends the others as null: vectors, geometries, most arrays, `numeric`, and `bytea` in base64 mode. So a null
+//! over such a value is either no change or a real null, and the message is the same.
 //!
-//! A table notes the columns in which it has stored such a value. Only a null in one of them takes a look at the stored row.
+//! A table notes the columns in which it has stored such a value. Only a null in one of them takes a look at the stored
+//! row.
 
 use std::ops::Range;
 

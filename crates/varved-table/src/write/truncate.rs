@@ -1,11 +1,11 @@
-//! Truncates.
+//! Applying the source's `TRUNCATE`.
 //!
-//! A truncate has no key, so it lands in any partition, and again in any if the connector sends it again. Rows from after
-//! it may have been read before it, and rows from before it may still be waiting. So positions say which rows it removes,
-//! and the table remembers the latest truncate for the rows that are still to come.
+//! A truncate has no key, so it lands in any partition, and again in any if the connector sends it again. Rows from
+//! after it may have been read before it, and rows from before it may still be waiting. So positions say which rows it
+//! removes, and the table remembers the latest truncate for the rows that are still to come.
 //!
-//! A rollup cannot take a sum apart again. So its truncate goes ahead of the other partitions' records, and if later ones
-//! have been counted already, the table goes back and counts them anew.
+//! A rollup cannot take a sum apart again. So its truncate goes ahead of the other partitions' records, and if later
+//! ones have been counted already, the table goes back and counts them anew.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -38,12 +38,17 @@ pub fn is_before(chronology: &Chronology, change: StoredAt<'_>, truncate: &Trunc
     })
 }
 
+/// The position of the latest truncate that the table has applied.
+fn latest_position(state: &TableState) -> Option<&str> {
+    state.source.truncate.as_ref()?.position.as_deref()
+}
+
 /// Takes out the truncates that must not be applied: one before the table's latest, and one of a single shard.
 pub fn drop_inapplicable(state: &TableState, pending: &mut [ChangeBatch]) {
     if !pending.iter().flat_map(|part| &part.events).any(|event| event.op == Op::Truncate) {
         return;
     }
-    let mut seen = seen_by(state);
+    let mut seen = Arc::unwrap_or_clone(seen_by(state));
     for event in pending.iter().flat_map(|part| &part.events) {
         note_source_table(&mut seen, event.source_table);
     }
@@ -51,7 +56,7 @@ pub fn drop_inapplicable(state: &TableState, pending: &mut [ChangeBatch]) {
         || state.schema.index_of(SHARD_COLUMN).is_some()
         || pending.iter().any(|part| part.schema.index_of(SHARD_COLUMN).is_some());
     let chronology = seen.chronology();
-    let latest = state.source.truncate.as_ref().and_then(|truncate| truncate.position.as_deref());
+    let latest = latest_position(state);
     for part in pending {
         for row in 0..part.len() {
             if part.events[row].op != Op::Truncate {
@@ -78,15 +83,16 @@ pub fn put_first(state: &TableState, pending: &mut Vec<ChangeBatch>, waiting: &B
         pending.iter().flat_map(|part| (0..part.len()).map(move |row| (&part.events[row], part.position(row))));
     let truncates = records.filter(|(event, _)| event.op == Op::Truncate);
     let latest = truncates.reduce(|a, b| if chronology.precedes(a.1, b.1) { b } else { a });
-    let Some(first) = latest.map(|(event, _)| event.partition).filter(|first| !waiting.contains(first)) else {
+    let Some(first) = latest.map(|(event, _)| event.partition) else { return Ok(()) };
+    if waiting.contains(&first) {
         return Ok(());
-    };
+    }
     let partitions = pending.iter().flat_map(|part| &part.events).map(|event| event.partition);
     let others = partitions.filter(|&partition| partition != first).collect();
     progress::move_to_back(pending, &others)
 }
 
-/// Whether a table at this cursor has read a change from after the truncate, in another partition.
+/// Whether a table with this source state has read a change from after the truncate, in another partition.
 fn is_past(source_state: &SourceState, chronology: &Chronology, truncate: &Truncate) -> bool {
     let seen = source_state.seen();
     let mut others =
@@ -103,7 +109,7 @@ impl Writer {
             Truncate { partition: event.partition, offset: event.offset, position: position.map(String::from) };
         let seen = observe(&seen_by(state), [(record, 0)].into_iter());
         let chronology = seen.chronology();
-        let latest = state.source.truncate.as_ref().and_then(|latest| latest.position.as_deref());
+        let latest = latest_position(state);
         let is_new = latest.is_none() || chronology.precedes(latest, position);
         // A group commits in the order of the source's transactions, and cannot go back alone.
         let is_lone_rollup = !state.settings.rollup.is_empty() && state.settings.group.is_none();
@@ -123,12 +129,13 @@ impl Writer {
         replacement.set_reason(Reason::Truncate);
         let removes: RowFilter =
             Arc::new(move |rows, row| is_before(&chronology, StoredAt::of(rows, row), &truncate).unwrap_or(true));
-        replacement.remove_rows(Removal { removes, record: (event.partition, event.offset), position }).await?;
+        let removal = Removal { removes, partition: event.partition, offset: event.offset, position };
+        replacement.remove_rows(removal).await?;
         self.replace(replacement).await
     }
 
-    /// Empties a rollup, and moves its offsets back to its last commit that had nothing from after the truncate. The table
-    /// now knows of the truncate, so of the records that it reads again only the later ones count.
+    /// Empties a rollup, and moves its offsets back to its last commit that had nothing from after the truncate. The
+    /// table now knows of the truncate, so of the records that it reads again only the later ones count.
     async fn count_again(
         &mut self,
         state: &Arc<TableState>,
@@ -136,7 +143,7 @@ impl Writer {
         truncate: Truncate,
     ) -> Result<()> {
         let commits = read::commits_after(&self.table, state, Instant::EARLIEST).await?;
-        let Some(then) = commits.iter().rfind(|commit| !is_past(&commit.source, chronology, &truncate)) else {
+        let Some(rewind_to) = commits.iter().rfind(|commit| !is_past(&commit.source, chronology, &truncate)) else {
             return Err(Error::input(format!(
                 "partition {} offset {}: it truncates the source, but the `rollup` has counted later records, and its \
                  history no longer says which; load the topic into a new table",
@@ -145,18 +152,23 @@ impl Writer {
         };
         tracing::info!(table = state.settings.name, "counting the records since a truncate again, as it was read late");
         let mut replacement = self.begin_replacement(state, &state.schema).await?;
-        let cause = (truncate.partition, truncate.offset);
-        let position = truncate.position.as_deref();
-        replacement.remove_rows(Removal { removes: Arc::new(|_, _| true), record: cause, position }).await?;
+        let removal = Removal {
+            removes: Arc::new(|_, _| true),
+            partition: truncate.partition,
+            offset: truncate.offset,
+            position: truncate.position.as_deref(),
+        };
+        replacement.remove_rows(removal).await?;
 
         let dead_letters =
-            state.side.dead_letters.iter().filter(|file| file.instant <= then.instant).cloned().collect();
+            state.side.dead_letters.iter().filter(|file| file.instant <= rewind_to.instant).cloned().collect();
         replacement.commit.side_files = Some(SideFiles { dead_letters, ..SideFiles::default() });
         replacement.commit.source = SourceState {
+            // Counting this as a seek makes the reader start again from these offsets.
             seeks: state.source.seeks + 1,
             schema_position: state.source.schema_position.clone(),
             truncate: Some(truncate),
-            ..then.source.clone()
+            ..rewind_to.source.clone()
         };
         self.replace(replacement).await
     }

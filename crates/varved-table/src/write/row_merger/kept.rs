@@ -1,4 +1,5 @@
-//! Rows that are no longer live, and that a later record or an erasure may need. They go to the commit's file of kept rows.
+//! Rows that are no longer live, and that a later record or an erasure may need. They go to the commit's file of kept
+//! rows.
 
 use std::cmp::Ordering;
 
@@ -14,20 +15,21 @@ pub enum KeepReason {
     /// One half of a key change. The create takes unchanged values from the row that the delete removed, and an erasure
     /// follows the pair from key to key.
     KeyChange,
-    /// The same, but the row had missed a change, so its values are not the source's.
+    /// The delete half of a key change whose row had missed a change, so its values are not the source's.
     Stale,
     /// Another row has taken its key before it gave the key up.
     Displaced,
-    /// It lost on `ordering_field`, and is the source's row all the same.
+    /// The row lost on `ordering_field`, and is the source's row all the same.
     Outranked,
 }
 
+// These stand-in partitions are stored in the kept rows' sequence numbers.
 const DISPLACED: i32 = -3;
 const OUTRANKED: i32 = -4;
 
 impl KeepReason {
-    /// What a kept row has in place of its Kafka partition, by which its role is known again.
-    pub fn mark(self) -> Option<i32> {
+    /// What a kept row stores in place of its Kafka partition, by which the reason is known when it is read back.
+    pub fn stand_in_partition(self) -> Option<i32> {
         match self {
             Self::KeyChange => None,
             Self::Stale => Some(RESTORED),
@@ -39,17 +41,18 @@ impl KeepReason {
 
 #[derive(Debug, Clone, Copy)]
 pub struct KeptRow {
-    /// It gives the offset and the position.
+    /// The source of the offset and the position.
     pub record: RowId,
-    /// It gives the values.
+    /// The source of the values.
     pub row: RowId,
     pub reason: KeepReason,
 }
 
 impl KeptRow {
+    /// A row that an earlier commit kept.
     pub(super) fn stored(batch: &Batch, row: RowId) -> Self {
         let marked = [KeepReason::Stale, KeepReason::Displaced, KeepReason::Outranked];
-        let reason = marked.into_iter().find(|reason| reason.mark() == Some(batch.event(row).partition));
+        let reason = marked.into_iter().find(|reason| reason.stand_in_partition() == Some(batch.event(row).partition));
         Self { record: row, row, reason: reason.unwrap_or(KeepReason::KeyChange) }
     }
 }
@@ -72,7 +75,7 @@ impl RowMerger<'_> {
         self.keep(KeptRow { record: delete, row: self.latest_version(delete, row), reason });
     }
 
-    /// Keeps the other half of a key change, which may be overwritten before an erasure looks for it.
+    /// Keeps the create half of a key change, which may be overwritten before an erasure looks for it.
     pub(super) fn keep_new_key(&mut self, record: RowId) {
         let note = self.batch.event(record).note.as_deref();
         let changes_key = note.is_some_and(|note| note.old_key.is_some() || note.former_key.is_some());
@@ -106,7 +109,7 @@ impl RowMerger<'_> {
         earlier.fold(live_row, |latest, row| if self.is_later(row, latest) { row } else { latest })
     }
 
-    /// By position, and where that does not tell, by offset.
+    /// Whether `a` is later than `b`: by position, and where that does not tell, by offset.
     fn is_later(&self, a: RowId, b: RowId) -> bool {
         let by_offset = || self.batch.event(a).offset.cmp(&self.batch.event(b).offset);
         self.order(a, b).unwrap_or(Ordering::Equal).then_with(by_offset) == Ordering::Greater

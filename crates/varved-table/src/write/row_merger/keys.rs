@@ -3,9 +3,9 @@
 //! **A key that is not unique.** A unique constraint lets any number of rows share a key with a null in it, and nothing
 //! vouches for the `key` setting at all. The second such row is refused, since it would replace the first.
 //!
-//! **A deferred constraint.** `UPDATE t SET id = id + 1` is sent row by row: delete 1, create 2, delete 2, create 3. For
-//! a moment two rows have the key 2, and the second delete is of the old one. So a row that a key change displaces is
-//! kept, and the next delete of that transaction removes only one of the two.
+//! **A deferred constraint.** `UPDATE t SET id = id + 1` is sent row by row: delete 1, create 2, delete 2, create 3.
+//! For a moment two rows have the key 2, and the second delete is of the old one. So a row that a key change displaces
+//! is kept, and the next delete of that transaction removes only one of the two.
 
 use std::cmp::Ordering;
 
@@ -17,20 +17,25 @@ use crate::write::batch::RowId;
 impl RowMerger<'_> {
     /// Whether a record is about the same row of the source as the one that has its key.
     pub(super) fn check_key(&self, record: RowId, current: Option<RowId>, round: Round) -> Verdict {
-        let doubt = self.batch.event(record).note.as_ref().and_then(|note| note.key_doubt.as_ref());
-        let live_row = current.filter(|&current| self.is_live(current));
-        match (doubt, live_row) {
-            _ if current.is_some_and(|current| self.has_no_order(record, current)) => Verdict::Refuse(
+        if current.is_some_and(|current| self.has_no_order(record, current)) {
+            return Verdict::Refuse(
                 "another partition has a different change to its key, with the same timestamp, and neither has a position; \
                  add the source's position with `add.fields`, or set `ordering_field`"
                     .into(),
-            ),
+            );
+        }
+        let live_row = current.filter(|&current| self.is_live(current));
+        match (self.key_doubt(record), live_row) {
             (Some(KeyDoubt::NullPart), _) => self.check_key_with_null(record, live_row),
             (Some(KeyDoubt::Configured(identity)), Some(row)) if !self.context.state.settings.reads_stored_rows() => {
                 self.check_configured_key(record, row, identity, round)
             }
             _ => Verdict::Apply,
         }
+    }
+
+    fn key_doubt(&self, record: RowId) -> Option<&KeyDoubt> {
+        self.batch.event(record).note.as_ref()?.key_doubt.as_ref()
     }
 
     /// Whether nothing shows which of two different changes to a key is the later.
@@ -70,6 +75,7 @@ impl RowMerger<'_> {
         )
     }
 
+    /// `identity` names the columns of the Kafka key, which tell the source's rows apart where `key` may not.
     fn check_configured_key(&self, record: RowId, row: RowId, identity: &[String], round: Round) -> Verdict {
         if !self.is_live(record) {
             let is_of_other_row = self.batch.old_row(record).is_some_and(|old| !self.is_same_row(old, row, identity));
@@ -99,11 +105,10 @@ impl RowMerger<'_> {
     pub(super) fn give_up_former_key(&mut self, update: RowId) {
         let Some(delete) = self.batch.former_key(update) else { return };
         let current = self.current.get(self.batch.sort_key(delete)).copied();
-        let is_other_row =
-            |row: RowId| match self.batch.event(update).note.as_ref().and_then(|note| note.key_doubt.as_ref()) {
-                Some(KeyDoubt::Configured(identity)) => self.is_live(row) && !self.is_same_row(update, row, identity),
-                _ => false,
-            };
+        let is_other_row = |row: RowId| match self.key_doubt(update) {
+            Some(KeyDoubt::Configured(identity)) => self.is_live(row) && !self.is_same_row(update, row, identity),
+            _ => false,
+        };
         if !self.is_erased(delete, current) && current.is_none_or(|row| !self.loses(delete, row) && !is_other_row(row))
         {
             self.delete(delete, current);
@@ -123,7 +128,7 @@ impl RowMerger<'_> {
         }
     }
 
-    /// If the key has a displaced row beside its live one, deletes only one of them. Returns whether it has.
+    /// If the key has a displaced row beside its live one, deletes only one of them. Returns whether it did.
     pub(super) fn delete_one_of_two(&mut self, delete: RowId, live_row: RowId) -> bool {
         let key = self.batch.sort_key(delete);
         let is_between = |kept: KeptRow| {
@@ -145,8 +150,8 @@ impl RowMerger<'_> {
             return false;
         }
 
-        let describes = |row: RowId| self.batch.old_row(delete).is_some_and(|old| self.describes(old, row));
-        let removes_live_row = describes(live_row) && !describes(displaced);
+        let is_described = |row: RowId| self.batch.old_row(delete).is_some_and(|old| self.describes(old, row));
+        let removes_live_row = is_described(live_row) && !is_described(displaced);
         let removed = if removes_live_row { live_row } else { displaced };
         self.keep(KeptRow { record: delete, row: removed, reason: KeepReason::KeyChange });
         if removes_live_row {

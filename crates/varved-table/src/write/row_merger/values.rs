@@ -64,14 +64,20 @@ impl RowMerger<'_> {
             let (values, row) = self.merged_cell(row, column);
             toast::is_large(&batch.schema.columns[column].kind, values, row)
         });
-        if let (Some(&column), None) = (nulls.first(), self.context.large_nulls()) {
+        if let Some(&column) = nulls.first()
+            && self.context.large_nulls().is_none()
+        {
             return Verdict::Stop(question_about_null(&batch.schema.columns[column].name));
         }
         let lacking = [unavailable, nulls].concat();
-        if let Some(why) = staleness.filter(|_| !lacking.is_empty()) {
+        if let Some(why) = staleness
+            && !lacking.is_empty()
+        {
             return refuse(&lacking, &why);
         }
-        lacking.into_iter().for_each(|column| self.fill(record, column, row));
+        for column in lacking {
+            self.fill(record, column, row);
+        }
         Verdict::Apply
     }
 
@@ -129,10 +135,12 @@ impl RowMerger<'_> {
         };
         // A delete that is sent again may remove a later row, so the first counts. A tombstone has no position to
         // match by, so there the latest does.
-        let by_position = self.batch.position(record).and_then(|position| removed_at(Some(position)).last());
-        match by_position
-            .or_else(|| removed_at(None).next().filter(|_| is_deleted || self.batch.position(record).is_none()))
-        {
+        let position = self.batch.position(record);
+        let mut removed = position.and_then(|position| removed_at(Some(position)).last());
+        if removed.is_none() && (is_deleted || position.is_none()) {
+            removed = removed_at(None).next();
+        }
+        match removed {
             Some(kept) if kept.reason == KeepReason::Stale => {
                 Source::Stale(kept.row, "its old key's row had missed a change".into())
             }
@@ -143,6 +151,7 @@ impl RowMerger<'_> {
         }
     }
 
+    /// Whether a change is at or past a record's position.
     fn is_since(&self, change: RowId, record: RowId) -> bool {
         matches!(self.order(change, record), Some(Ordering::Greater | Ordering::Equal))
     }

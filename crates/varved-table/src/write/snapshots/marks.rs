@@ -1,7 +1,7 @@
 //! Finding where the connector's snapshots begin and end, from the marks on their rows.
 //!
-//! The rows of one snapshot share a place in the source's log, which tells one snapshot from the next across partitions.
-//! MongoDB's have no place, so there each partition is judged alone, by its offsets.
+//! The rows of one snapshot share a place in the source's log, which tells one snapshot from the next across
+//! partitions. MongoDB's have no place, so there each partition is judged alone, by its offsets.
 
 use varved_core::changes::{Event, SnapshotMark};
 use varved_core::position::{Chronology, Position};
@@ -15,7 +15,8 @@ pub(super) fn has_place(position: &str) -> bool {
     !Position::parse(position).place.is_empty()
 }
 
-/// The rows of one snapshot share a place, whatever their times.
+/// Whether `a` is before `b`, and not of the same snapshot. The rows of one snapshot share a place, whatever their
+/// times.
 pub(super) fn is_before(chronology: &Chronology, a: &str, b: &str) -> bool {
     Position::parse(a).place != Position::parse(b).place && chronology.precedes(Some(a), Some(b))
 }
@@ -74,7 +75,10 @@ pub fn observe_shard(seen: &mut Seen, chronology: &Chronology, event: &Event, po
     }
     let has_room = snapshots.shards.len() < MOST_SHARDS;
     match snapshots.shards.get_mut(&event.source_table) {
-        None => snapshots.shards.extend(has_room.then(|| (event.source_table, position.into()))),
+        None if has_room => {
+            snapshots.shards.insert(event.source_table, position.into());
+        }
+        None => {}
         Some(earliest) if chronology.precedes(Some(position), Some(earliest)) => *earliest = position.into(),
         Some(earliest) => {
             let is_repeat = event.snapshot.is_some() && is_before(chronology, earliest, position);
@@ -85,7 +89,7 @@ pub fn observe_shard(seen: &mut Seen, chronology: &Chronology, event: &Event, po
     }
 }
 
-/// Returns false if the partition's last record was no snapshot row.
+/// Ends a partition's run of snapshot rows. Returns false if its last record was no snapshot row.
 fn end_run(snapshots: &mut SeenSnapshots, chronology: &Chronology, partition: i32) -> bool {
     let Some(run) = snapshots.runs.get_mut(&partition).filter(|run| !run.is_over) else { return false };
     run.is_over = true;
@@ -104,7 +108,7 @@ fn end_run(snapshots: &mut SeenSnapshots, chronology: &Chronology, partition: i3
     true
 }
 
-/// The start of a snapshot that has ended, is not the topic's first, and has not been held against the stored rows.
+/// The start of a snapshot that has ended, is not the topic's first, and has not been compared with the stored rows.
 pub fn unsettled(seen: &Seen) -> Option<&str> {
     let snapshots = seen.snapshots.as_ref()?;
     let ended = snapshots.ended.as_ref()?;
@@ -120,11 +124,13 @@ pub fn unsettled(seen: &Seen) -> Option<&str> {
         _ => &ended.first,
     };
     let follows = |earlier: &str| is_before(&chronology, earlier, start);
-    let is_repeated = match seen.is_routed {
-        true => snapshots.repeated.as_deref().is_some_and(|repeated| !follows(repeated)),
-        false => snapshots.earliest.as_deref().is_some_and(follows),
+    let is_repeated = if seen.is_routed {
+        snapshots.repeated.as_deref().is_some_and(|repeated| !follows(repeated))
+    } else {
+        snapshots.earliest.as_deref().is_some_and(follows)
     };
-    (is_repeated && snapshots.settled.as_deref().is_none_or(follows)).then_some(start)
+    let is_unsettled = snapshots.settled.as_deref().is_none_or(follows);
+    (is_repeated && is_unsettled).then_some(start)
 }
 
 /// Whether each of these partitions has shown a change from after the snapshot that has ended.
@@ -135,7 +141,7 @@ pub fn is_passed<'a>(seen: &Seen, mut partitions: impl Iterator<Item = &'a i32>)
         .all(|partition| seen.furthest.get(partition).is_some_and(|mark| is_before(&chronology, &ended.last, mark)))
 }
 
-/// Notes that the stored rows have been held against the snapshot that began at `start`.
+/// Notes that the stored rows have been compared with the snapshot that began at `start`.
 pub(super) fn settle(snapshots: &mut SeenSnapshots, start: &str) {
     snapshots.is_in_doubt = false;
     snapshots.settled = Some(start.into());

@@ -7,7 +7,7 @@
 
 mod marks;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::AsArray;
@@ -30,9 +30,10 @@ pub use marks::{is_passed, observe, observe_shard, unsettled};
 /// The snapshot that has been read, as far as it tells which stored rows it lacks.
 struct LaterSnapshot {
     chronology: Chronology,
+    /// The position at which the snapshot began.
     start: String,
-    /// Its rows in each partition that has any.
-    runs: Vec<(i32, SnapshotRun)>,
+    /// Where its rows lie, in each partition that has any.
+    runs: BTreeMap<i32, SnapshotRun>,
     /// In a table whose key names each row's source table: those that the snapshot is of.
     shards: BTreeSet<String>,
 }
@@ -40,10 +41,12 @@ struct LaterSnapshot {
 impl LaterSnapshot {
     fn new(seen: &Seen, start: &str, shards: BTreeSet<String>) -> Self {
         let chronology = seen.chronology();
-        let mut runs: Vec<_> = seen.snapshots.iter().flat_map(|snapshots| snapshots.runs.clone()).collect();
-        runs.retain(
-            |(_, run)| if has_place(start) { !is_before(&chronology, &run.last, start) } else { run.follows_records },
-        );
+        let mut runs = seen.snapshots.as_ref().map(|snapshots| snapshots.runs.clone()).unwrap_or_default();
+        if has_place(start) {
+            runs.retain(|_, run| !is_before(&chronology, &run.last, start));
+        } else {
+            runs.retain(|_, run| run.follows_records);
+        }
         Self { chronology, start: start.into(), runs, shards }
     }
 
@@ -53,7 +56,7 @@ impl LaterSnapshot {
         if stored.partition == NO_PARTITION || shard_of(rows, row).is_some_and(|shard| !self.shards.contains(shard)) {
             return false;
         }
-        let run = self.runs.iter().find(|(partition, _)| *partition == stored.partition).map(|(_, run)| run);
+        let run = self.runs.get(&stored.partition);
         if !has_place(&self.start) {
             return run.is_some_and(|run| stored.offset < run.first_offset);
         }
@@ -78,7 +81,7 @@ pub fn is_in_doubt(seen: &Seen) -> bool {
 }
 
 impl Writer {
-    /// Holds the stored rows against a second snapshot, all of which has been committed. Returns how many it lacks.
+    /// Compares the stored rows with a second snapshot, all of which has been committed. Returns how many it lacks.
     pub(super) async fn settle_snapshot(&mut self, state: &Arc<TableState>, answer: Option<Snapshots>) -> Result<u64> {
         let seen = state.source.seen();
         let Some(start) = unsettled(&seen) else { return Ok(0) };
@@ -90,8 +93,8 @@ impl Writer {
         match answer {
             None if lacking > 0 => {
                 if !is_in_doubt(&seen) {
-                    self.commit_source_state(state, source_state_with(state, |snapshots| snapshots.is_in_doubt = true))
-                        .await?;
+                    let in_doubt = source_state_with(state, |snapshots| snapshots.is_in_doubt = true);
+                    self.commit_source_state(state, in_doubt).await?;
                 }
                 return Err(question(state, lacking));
             }
@@ -99,7 +102,8 @@ impl Writer {
                 let mut replacement = self.begin_replacement(state, &state.schema).await?;
                 replacement.commit.source = settled;
                 let removes: RowFilter = Arc::new(move |rows, row| snapshot.lacks(rows, row));
-                replacement.remove_rows(Removal { removes, record: (NO_PARTITION, 0), position: Some(start) }).await?;
+                let removal = Removal { removes, partition: NO_PARTITION, offset: 0, position: Some(start) };
+                replacement.remove_rows(removal).await?;
                 self.replace(replacement).await?;
             }
             _ => self.commit_source_state(state, settled).await?,
@@ -122,14 +126,16 @@ impl Writer {
         Ok(shards)
     }
 
-    /// Reads of each stored row only where it came from.
+    /// Visits every stored row, reading only the columns that say where it came from.
     async fn visit_rows(&self, state: &TableState, mut visit: impl FnMut(&Keyed, usize)) -> Result<()> {
         let needed = [META_COLUMNS[meta::SEQNO], META_COLUMNS[meta::POSITION], SHARD_COLUMN];
         let reader = Reader::narrow(&self.table, &state.schema, |name| needed.contains(&name), true)?;
         for slice in state.slices.values() {
             let mut batches = reader.live(slice);
             while let Some(batch) = batches.try_next().await? {
-                (0..batch.len()).for_each(|row| visit(&batch, row));
+                for row in 0..batch.len() {
+                    visit(&batch, row);
+                }
             }
         }
         Ok(())
@@ -143,9 +149,10 @@ fn source_state_with(state: &TableState, change: impl FnOnce(&mut SeenSnapshots)
 }
 
 fn question(state: &TableState, lacking: u64) -> Error {
-    let (whole, partial, setting) = match mixes_shards(state) {
-        true => ("every source table in the topic", "it left a source table or some rows out", ""),
-        false => ("the whole source table", "a filter left them out", ". The setting `snapshots` answers in advance"),
+    let (whole, partial, setting) = if mixes_shards(state) {
+        ("every source table in the topic", "it left a source table or some rows out", "")
+    } else {
+        ("the whole source table", "a filter left them out", ". The setting `snapshots` answers in advance")
     };
     let delete = Remedy::new("answer", &["--snapshot", "whole"]);
     let keep = Remedy::new("answer", &["--snapshot", "partial"]);
