@@ -12,9 +12,10 @@ use varved_core::{Result, position};
 use super::names::under_table_names;
 use super::{Span, keys};
 
+/// Renames, converts and fills the columns of runs, until they have one schema.
 pub struct Adapter<'a> {
     schema: &'a Arc<Schema>,
-    /// All adapted runs share it, since for a wide table it is larger than a short run's rows.
+    /// Shared by all adapted runs, since for a wide table it is larger than a short run's rows.
     arrow_schema: SchemaRef,
     topic: &'a str,
 }
@@ -25,7 +26,7 @@ impl<'a> Adapter<'a> {
         Self { schema, arrow_schema: arrow_schema(&schema.columns), topic }
     }
 
-    /// Leaves alone a run that has the table's columns already, or whose records have no key.
+    /// Gives a run the schema, unless it has the table's columns already, or its records have no key.
     pub fn adapt(&self, part: &mut ChangeBatch, is_routed: bool) -> Result<()> {
         if !self.schema.is_defined() || !part.schema.is_defined() {
             return Ok(());
@@ -50,7 +51,9 @@ impl<'a> Adapter<'a> {
         let mut named = part.clone().with_names(names)?;
         let is_given_up = keys::is_given_up(self.schema, &named.schema, span);
         if is_given_up {
-            named.events.iter_mut().filter(|event| event.op != Op::Refused).for_each(|event| event.op = Op::Skip);
+            for event in named.events.iter_mut().filter(|event| event.op != Op::Refused) {
+                event.op = Op::Skip;
+            }
         }
         let places = Places::of(if is_given_up { &[] } else { &named.schema.columns });
         let mut columns = Vec::new();
@@ -72,6 +75,7 @@ impl<'a> Adapter<'a> {
         Ok(named)
     }
 
+    /// Whether a run is in the table's schema as it is.
     fn fits(&self, incoming: &Schema, span: &Span) -> bool {
         let is_same = |(stored, sent): (&Column, &Column)| {
             stored.name == sent.name
@@ -86,8 +90,8 @@ impl<'a> Adapter<'a> {
 
     /// The position before which a value under this column's name belongs to another column.
     fn absent(&self, column: &Column) -> Option<&str> {
-        let life = self.schema.lineage.lives.get(&column.name)?;
-        life.absent.as_deref().filter(|_| !self.schema.key.contains(&column.name))
+        let absent = self.schema.lineage.lives.get(&column.name)?.absent.as_deref()?;
+        if self.schema.key.contains(&column.name) { None } else { Some(absent) }
     }
 
     /// A column's values in these records, which hold it at `place` if at all. `None` if all are null.
@@ -100,15 +104,23 @@ impl<'a> Adapter<'a> {
     ) -> Result<Option<ArrayRef>> {
         let absent = self.absent(column);
         let fill = self.schema.lineage.fill(&column.name);
-        let Some(place) = place.filter(|_| !span.precedes(absent)) else {
-            let has_older_rows = part.schema.sent.is_some() && part.events.iter().any(|event| event.op == Op::Upsert);
-            return (fill.is_value() && has_older_rows).then(|| fill.array(column, part.len())).transpose();
+        let place = match place {
+            Some(place) if !span.precedes(absent) => place,
+            _ => {
+                let has_older_rows =
+                    part.schema.sent.is_some() && part.events.iter().any(|event| event.op == Op::Upsert);
+                if fill.is_value() && has_older_rows {
+                    return fill.array(column, part.len()).map(Some);
+                }
+                return Ok(None);
+            }
         };
         let values = convert(part.rows.column(place), &part.schema.columns[place].kind, column)?;
         if !position::precedes(span.earliest, absent) {
             return Ok(Some(values));
         }
-        let is_void: Vec<bool> = part.positions.iter().map(|position| position::precedes(position, absent)).collect();
-        Ok(Some(zip(&BooleanArray::from(is_void), &fill.array(column, part.len())?, &values)?))
+        let is_outdated: Vec<bool> =
+            part.positions.iter().map(|position| position::precedes(position, absent)).collect();
+        Ok(Some(zip(&BooleanArray::from(is_outdated), &fill.array(column, part.len())?, &values)?))
     }
 }

@@ -11,13 +11,14 @@ use varved_core::{Instant, Result, position};
 
 use crate::rows::{Keyed, Reader};
 
+/// Converts stored rows from one schema to a later one, following renames, replaced columns and new defaults.
 #[derive(Clone)]
 pub struct Carry {
     from: Arc<Schema>,
     to: Arc<Schema>,
-    /// It reads rows of the later schema.
+    /// A reader of the later schema.
     reader: Reader,
-    /// One for each column of the later schema.
+    /// The source of each column of the later schema.
     sources: Arc<[Source]>,
 }
 
@@ -34,7 +35,8 @@ enum Source {
 }
 
 impl Carry {
-    /// The reader has the later schema. `altered` gives the name that `alter` has since given to an earlier column, unless it has dropped it.
+    /// The reader has the later schema. `altered` gives the name that `alter` has since given to an earlier column, or
+    /// `None` if it has dropped the column.
     pub fn new(from: &Arc<Schema>, reader: &Reader, altered: impl Fn(&str) -> Option<String>) -> Self {
         let to = &reader.schema;
         let places = Places::of(&to.columns);
@@ -89,7 +91,7 @@ impl Carry {
         })
     }
 
-    /// The rows stay in their order, which is no longer that of their keys if the key has changed.
+    /// Converts rows. They stay in their order, which is no longer that of their keys if the key has changed.
     pub fn rows(&self, batch: &Keyed) -> Result<Keyed> {
         let mut columns = batch.rows.columns()[..meta::COUNT].to_vec();
         for (column, source) in self.to.columns.iter().zip(self.sources.iter()) {
@@ -102,7 +104,7 @@ impl Carry {
         self.reader.keyed(&RecordBatch::try_new(self.reader.stored_schema.clone(), columns)?)
     }
 
-    /// The same, with this commit's time on each row that gains or loses a value, so that pulls see it.
+    /// Converts rows, and puts this commit's time on each that gains or loses a value, so that pulls see it.
     pub fn stamped_rows(&self, batch: &Keyed, instant: Instant) -> Result<Keyed> {
         let carried = self.rows(batch)?;
         if !self.changes_values() {

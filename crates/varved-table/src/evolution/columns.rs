@@ -1,4 +1,7 @@
 //! Noting the columns that the source has added, dropped, or dropped and added again.
+//!
+//! The lineage holds a [`Life`] for each column: where the stream first had it, last lacked it before that, and dropped
+//! it. Comparing a run's [`Span`](super::Span) with these tells a new change from a record that is merely late.
 
 use varved_core::changes::{ChangeBatch, NewNames, Op};
 use varved_core::schema::assume::{OnReturningColumn, OnUnknownDefault};
@@ -22,10 +25,10 @@ impl SchemaEvolver<'_> {
         }
     }
 
-    /// Returns the records without the columns whose names belong to newer ones by now.
+    /// Notes which columns the records have and lack. Returns the records without their outdated columns.
     pub(super) fn follow_presence(&mut self, part: ChangeBatch) -> Result<ChangeBatch> {
-        let void = self.void_columns(&part.schema);
-        let Some(sent) = part.schema.sent.clone() else { return part.with_names(&void) };
+        let outdated = self.outdated_columns(&part.schema);
+        let Some(sent) = part.schema.sent.clone() else { return part.with_names(&outdated) };
         let stored = Places::of(&self.schema.columns);
         let declared = sent.stored();
         let mut is_newest = !self.is_older();
@@ -52,31 +55,36 @@ impl SchemaEvolver<'_> {
         if is_newest && self.schema.lineage.newest != *sent {
             self.schema.lineage_mut().newest = Sent::clone(&sent);
         }
-        part.with_names(&void)
+        part.with_names(&outdated)
     }
 
-    fn void_columns(&self, incoming: &Schema) -> NewNames {
-        let is_void = |name: &&String| {
+    /// Drops the records' columns whose names belong to newer columns by now.
+    fn outdated_columns(&self, incoming: &Schema) -> NewNames {
+        let is_outdated = |name: &&String| {
             let absent = self.schema.lineage.lives.get(*name).and_then(|life| life.absent.as_deref());
             self.span.precedes(absent) && !self.schema.key.contains(name) && **name != ROLLUP_COLUMN
         };
-        incoming.columns.iter().map(|column| &column.name).filter(is_void).map(|name| (name.clone(), None)).collect()
+        let names = incoming.columns.iter().map(|column| &column.name);
+        names.filter(is_outdated).map(|name| (name.clone(), None)).collect()
     }
 
     fn life(&mut self, name: &str) -> &mut Life {
         self.schema.lineage_mut().lives.entry(name.into()).or_default()
     }
 
+    /// The records have a column that the table lacks. If they are late, the source has dropped it since.
     fn add(&mut self, column: &Column, declared: &SentColumn, fill: Fill) -> Result<()> {
         let furthest = self.furthest.map(String::from);
         // The rows that were stored while a column was excluded had values of their own, and not its default.
         let was_withheld = self.schema.lineage.newest.withholds(&declared.name);
         let mut life = Life { seen: self.span.start(), ..Life::default() };
-        if self.is_older() {
-            life.dropped = Some(Sighting { position: furthest, ..Sighting::default() }).filter(|_| !was_withheld);
-        } else if !was_withheld {
-            life.fill = fill;
-            life.absent = furthest.filter(|furthest| self.span.passes(Some(furthest)));
+        if !was_withheld {
+            if self.is_older() {
+                life.dropped = Some(Sighting { position: furthest, ..Sighting::default() });
+            } else {
+                life.fill = fill;
+                life.absent = furthest.filter(|furthest| self.span.passes(Some(furthest)));
+            }
         }
         *self.life(&column.name) = life;
         self.schema.lineage_mut().answers.added.remove(&column.name);
@@ -112,13 +120,18 @@ impl SchemaEvolver<'_> {
             self.note_presence(name);
             return Ok(());
         };
-        let is_new = match self.settings.on_returning_column {
-            _ if lineage.answers.added.contains(name) => true,
-            _ if lineage.answers.kept.contains(name) => false,
-            _ if dropped.position.is_some() => true,
-            Some(OnReturningColumn::Add) => true,
-            Some(OnReturningColumn::Keep) => false,
-            Some(OnReturningColumn::Stop) | None => return Err(questions::returned(name)),
+        let is_new = if lineage.answers.added.contains(name) {
+            true
+        } else if lineage.answers.kept.contains(name) {
+            false
+        } else if dropped.position.is_some() {
+            true
+        } else {
+            match self.settings.on_returning_column {
+                Some(OnReturningColumn::Add) => true,
+                Some(OnReturningColumn::Keep) => false,
+                Some(OnReturningColumn::Stop) | None => return Err(questions::returned(name)),
+            }
         };
         if !is_new {
             self.life(name).dropped = None;

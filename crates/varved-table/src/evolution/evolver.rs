@@ -16,14 +16,14 @@ use super::{Span, keys, questions};
 /// Where the records leave a change open and nothing has answered it, a step fails with the question.
 pub struct SchemaEvolver<'a> {
     pub(super) settings: &'a Settings,
-    /// It starts as the table's, and takes each change.
+    /// The table's schema, with the changes that have been found so far.
     pub schema: Schema,
     /// The position of the newest record before these.
     pub(super) furthest: Option<&'a str>,
     pub(super) span: &'a Span<'a>,
-    /// Whether any rows come before these.
+    /// Whether any rows come before these records.
     pub has_rows: bool,
-    /// About how many do, at least and at most.
+    /// About how many rows come before these records, at least and at most.
     pub older_rows: RangeInclusive<u64>,
     /// The columns in which older rows are about to get a default.
     pub(super) filled: Vec<String>,
@@ -57,6 +57,7 @@ impl<'a> SchemaEvolver<'a> {
         self.follow_presence(named).map(Some)
     }
 
+    /// The records under the table's column names, as far as those are known.
     fn named(&self, part: &ChangeBatch) -> Result<ChangeBatch> {
         let mut named = part.clone().with_names(&under_table_names(&self.schema, part, self.span))?;
         // A config's `columns` says nothing of what the source has.
@@ -75,7 +76,9 @@ impl<'a> SchemaEvolver<'a> {
     pub fn follow_types(mut self, incoming: &Schema) -> Result<Schema> {
         let places = Places::of(&self.schema.columns);
         for new in &incoming.columns {
-            if let Some(place) = places.find(&new.name).filter(|&place| self.schema.columns[place].kind != new.kind) {
+            if let Some(place) = places.find(&new.name)
+                && self.schema.columns[place].kind != new.kind
+            {
                 self.check_type(self.schema.columns[place].clone(), new, incoming)?;
             }
         }
@@ -90,6 +93,7 @@ impl<'a> SchemaEvolver<'a> {
         Ok(grown)
     }
 
+    /// Checks that a column can take the records' other type, or replaces the column if the operator has said so.
     fn check_type(&mut self, old: Column, new: &Column, incoming: &Schema) -> Result<()> {
         let is_key = self.schema.key.contains(&old.name);
         let Some(widened) = old.widened(new, self.is_older()) else {

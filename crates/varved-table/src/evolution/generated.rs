@@ -25,6 +25,7 @@ impl SchemaEvolver<'_> {
     /// Whether a sequence could have given all these values. PostgreSQL numbers the rows that exist from 1, and gives
     /// each new row the next number.
     fn may_be_serial(&self, part: &ChangeBatch, place: usize) -> bool {
+        // Only PostgreSQL always adds its columns at the end.
         let is_postgres = part.schema.sent.as_ref().is_some_and(|sent| sent.only_appends);
         if !is_postgres {
             return false;
@@ -46,6 +47,7 @@ impl SchemaEvolver<'_> {
     }
 }
 
+/// Whether the first value in a column is a UUID, with or without its dashes.
 fn starts_with_uuid(part: &ChangeBatch, place: usize) -> bool {
     let first = part.rows.column(place).as_string_opt::<i32>().and_then(|texts| texts.iter().flatten().next());
     first.is_some_and(|text| {

@@ -31,8 +31,10 @@ impl SchemaEvolver<'_> {
     /// Gives the table the records' key, or the records the table's.
     pub(super) fn follow_key(&mut self, part: &mut ChangeBatch) -> Result<()> {
         let key = part.schema.key.clone();
-        let answer = self.schema.lineage.answers.key.as_ref().filter(|answer| answer.columns == key);
-        if let Some(answer) = answer.filter(|_| self.schema.key != key || self.changes_key_type(&part.schema)) {
+        if let Some(answer) = &self.schema.lineage.answers.key
+            && answer.columns == key
+            && (self.schema.key != key || self.changes_key_type(&part.schema))
+        {
             let until = self.span.earliest.map(String::from);
             let former = FormerKey { columns: self.schema.key.clone(), until, was_emptied: answer.empties };
             if former.was_emptied {
@@ -62,7 +64,7 @@ impl SchemaEvolver<'_> {
     }
 }
 
-/// Makes the keys of records anew, which are in the table's schema by now, and came with the key `sent`.
+/// Computes the keys of records anew. They came with the key `sent`, and are in the table's schema by now.
 ///
 /// Under a former key, a delete does not name its row, and an update may have moved its row from a key that it does not
 /// name. Both become dead letters.
@@ -73,8 +75,10 @@ pub fn rekey(part: &mut ChangeBatch, sent: &[String], topic: &str) -> Result<()>
     let record_keys: StringArray = codec.record_keys_if_any(columns, part.len());
     let names_its_row = has_all(sent, &part.schema.key);
     for (row, event) in part.events.iter_mut().enumerate() {
-        if event.note.as_ref().is_some_and(|note| note.old_key.is_some()) {
-            event.note.iter_mut().for_each(|note| Arc::make_mut(note).old_key = None);
+        if let Some(note) = &mut event.note
+            && note.old_key.is_some()
+        {
+            Arc::make_mut(note).old_key = None;
         }
         let is_whole_insert =
             event.op == Op::Upsert && !event.is_update && codec.columns().all(|place| columns[place].is_valid(row));

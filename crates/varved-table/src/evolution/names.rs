@@ -1,14 +1,14 @@
 //! The table's name for each of a record's columns.
 //!
-//! `alter` records its renames and drops in the settings, which the decoder applies. The source's own renames are in the
-//! table's lineage, and apply when records are committed.
+//! `alter` records its renames and drops in the settings, which the decoder applies. The source's own renames are in
+//! the table's lineage, and apply when records are committed.
 
 use varved_core::changes::{ChangeBatch, NewNames, Op};
 use varved_core::schema::{Places, Schema};
 
 use super::Span;
 
-/// What gives records the table's names, and leaves them only the columns that they say something about.
+/// The renames that give records the table's names, and leave them only the columns that they say something about.
 ///
 /// A run of tombstones and refused records shows no more than the key.
 pub fn under_table_names(table: &Schema, part: &ChangeBatch, span: &Span) -> NewNames {
@@ -25,7 +25,7 @@ pub fn under_table_names(table: &Schema, part: &ChangeBatch, span: &Span) -> New
         let places = Places::of(&incoming.columns);
         for alias in table.lineage.aliases.iter().rev().filter(|alias| !span.passes(alias.until.as_deref())) {
             let is_taken = places.has(&alias.column) || names.values().flatten().any(|name| *name == alias.column);
-            if let Some(place) = places.find(&alias.name).filter(|_| !is_taken) {
+            if !is_taken && let Some(place) = places.find(&alias.name) {
                 let name = stored.has(&alias.column).then(|| alias.column.clone());
                 names.insert(incoming.columns[place].name.clone(), name);
             }

@@ -48,6 +48,7 @@ impl Question {
         }
     }
 
+    /// Names the setting that answers such questions without a stop.
     fn in_advance(self, setting: &str) -> Self {
         self.say(format!("The setting `{setting}` answers in advance"))
     }
@@ -150,7 +151,8 @@ pub fn key_changed(table: &Schema, key: &[String]) -> Error {
     let mut changed = table.key.iter().zip(key).filter(|(old, new)| old != new);
     if key.iter().all(|name| table.index_of(name).is_some()) {
         question = question.offer("To keep the rows under the new key", &["--source-key", &key.join(",")]);
-    } else if let (Some((old, new)), None) = (changed.next(), changed.next())
+    } else if let Some((old, new)) = changed.next()
+        && changed.next().is_none()
         && table.key.len() == key.len()
     {
         question = question.offer(&format!("If `{old}` was renamed"), &["--source-renamed", &format!("{old}={new}")]);

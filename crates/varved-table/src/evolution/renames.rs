@@ -20,14 +20,14 @@ struct Gap<'a> {
     known: &'a [SentColumn],
     /// What the records have there, and that shape lacks.
     incoming: Vec<&'a SentColumn>,
-    /// Whether nothing but renames can have made it.
+    /// Whether nothing but renames can have made the gap.
     is_settled: bool,
 }
 
 /// A column of the newest known shape, which the records lack in its place.
 struct Candidate {
     name: String,
-    /// Among the known columns of its gap.
+    /// Its index among the known columns of its gap.
     place: usize,
     /// `None` if the table does not store it.
     column: Option<Column>,
@@ -35,6 +35,7 @@ struct Candidate {
     is_private: bool,
 }
 
+/// The gaps in which the known shape and the records each have columns of their own.
 fn gaps<'a>(known: &'a Sent, incoming: &'a Sent) -> Vec<Gap<'a>> {
     let known_places = Places::of_names(known.columns.iter().map(SentColumn::label));
     let incoming_places = Places::of_names(incoming.columns.iter().map(SentColumn::label));
@@ -76,7 +77,7 @@ fn column<'a>(schema: &'a Schema, name: &str) -> Option<&'a Column> {
 }
 
 impl SchemaEvolver<'_> {
-    /// Returns whether it found any.
+    /// Applies the renames that the operator has stated or the records show. Returns whether there were any.
     pub(super) fn follow_renames(&mut self, incoming: &Schema) -> Result<bool> {
         let before = self.schema.lineage.clone();
         for (new, old) in &before.answers.renamed {
@@ -105,6 +106,7 @@ impl SchemaEvolver<'_> {
         self.schema.index_of(name).is_none() || dropped.is_some_and(|dropped| self.span.follows(dropped))
     }
 
+    /// Pairs the new names in a gap with the known columns that they replace, or fails with the question.
     fn follow_gap(&mut self, gap: &Gap<'_>, incoming: &Schema) -> Result<()> {
         let is_forward = !self.is_older();
         let mut unpaired = self.candidates_in(gap);
@@ -163,7 +165,7 @@ impl SchemaEvolver<'_> {
         is_dropped || self.settings.excludes(&column.name) || self.settings.hashes(&column.name)
     }
 
-    /// Makes one column of a stored one and of a name in these records, which is its newer name or its older.
+    /// Records that `sent` is another name of the column `stored`. `is_newer` says whether it is the newer of the two.
     fn join(&mut self, stored: &str, sent: &str, is_newer: bool) {
         // Hudi's properties and the config name these columns, so they keep their names.
         let is_needed = self.schema.key.iter().any(|key| key == stored)

@@ -12,7 +12,7 @@ use varved_core::schema::lineage::Sighting;
 pub struct Span<'a> {
     pub earliest: Option<&'a str>,
     pub latest: Option<&'a str>,
-    /// By partition.
+    /// The first and the last offset, by partition.
     pub offsets: BTreeMap<i32, RangeInclusive<i64>>,
     /// Shards change their columns at different times, so their shapes have no order.
     is_routed: bool,
@@ -31,11 +31,16 @@ impl<'a> Span<'a> {
             start += run.len();
         }
         let is_routed = is_routed || part.schema.key.iter().any(|name| name == SHARD_COLUMN);
-        let positions = || ends.values().flatten().filter_map(|&row| part.position(row)).filter(|_| !is_routed);
+        let mut positions = Vec::new();
+        if !is_routed {
+            positions.extend(ends.values().flatten().filter_map(|&row| part.position(row)));
+        }
+        let earlier = |a, b| if position::precedes(Some(b), Some(a)) { b } else { a };
+        let later = |a, b| if position::precedes(Some(a), Some(b)) { b } else { a };
         let offsets_of = |&[first, last]: &[usize; 2]| part.events[first].offset..=part.events[last].offset;
         Self {
-            earliest: positions().reduce(|a, b| if position::precedes(Some(b), Some(a)) { b } else { a }),
-            latest: positions().reduce(|a, b| if position::precedes(Some(a), Some(b)) { b } else { a }),
+            earliest: positions.iter().copied().reduce(earlier),
+            latest: positions.iter().copied().reduce(later),
             offsets: ends.iter().map(|(&partition, rows)| (partition, offsets_of(rows))).collect(),
             is_routed,
         }
@@ -50,7 +55,7 @@ impl<'a> Span<'a> {
         position::precedes(self.latest, position)
     }
 
-    /// Whether it takes the place of the furthest position so far.
+    /// Whether its latest position takes the place of the furthest position so far.
     ///
     /// An incremental snapshot's rows have only the time of their reading, which runs ahead of a stream that lags.
     pub fn leads(&self, furthest: Option<&str>) -> bool {
@@ -66,8 +71,10 @@ impl<'a> Span<'a> {
 
     /// Whether any of its records is known to be newer than a sighting.
     pub fn follows(&self, sighting: &Sighting) -> bool {
+        if self.is_routed {
+            return false;
+        }
         match &sighting.position {
-            _ if self.is_routed => false,
             Some(position) => self.passes(Some(position)),
             None => self.offsets_after(sighting).next().is_some(),
         }
@@ -79,11 +86,12 @@ impl<'a> Span<'a> {
         lasts.filter(|(partition, last)| sighting.offsets.get(partition).is_some_and(|seen| seen < last))
     }
 
+    /// Where it begins: at a position if it has one, and otherwise at an offset in each partition.
     pub fn start(&self) -> Sighting {
-        let firsts = self.offsets.iter().map(|(&partition, offsets)| (partition, *offsets.start()));
-        Sighting {
-            position: self.earliest.map(String::from),
-            offsets: firsts.filter(|_| self.earliest.is_none()).collect(),
+        if let Some(position) = self.earliest {
+            return Sighting { position: Some(position.into()), ..Sighting::default() };
         }
+        let offsets = self.offsets.iter().map(|(&partition, offsets)| (partition, *offsets.start())).collect();
+        Sighting { position: None, offsets }
     }
 }
