@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 use varved_core::env::{Backoff, lock};
+use varved_core::error::Remedy;
 use varved_core::{Error, ErrorKind, Instant, Result};
 
 use super::Table;
@@ -69,9 +70,12 @@ impl Table {
         }
         self.0.is_left_behind.store(true, Ordering::Relaxed);
         let location = self.storage().location();
-        Err(Error::unavailable(format!(
-            "the ledger of {location} is being moved; if that process is no longer running, run `varved ledger move` again"
-        )))
+        // The old ledger does not know where the move was going, so the operator must fill that in.
+        let move_again = Remedy::new("ledger move", &["--to", "DESTINATION"]);
+        let message = format!(
+            "the ledger of {location} is being moved; if that process is no longer running, run {move_again} again"
+        );
+        Err(Error::unavailable(message).with_remedies([move_again]))
     }
 
     /// Comes before anything below this entry is deleted. It fails on a sealed floor, which stays as it is.
@@ -312,10 +316,12 @@ impl Table {
         let is_redirect = matches!(entry.changes[0].change, Change::Redirect(_));
         match state.redirect.as_ref().map(|redirect| redirect.stage) {
             _ if self.has_moved() => Err(self.moved()),
-            Some(Stage::Sealed) if !is_redirect && began.elapsed() > MOVE_TIMEOUT => Err(Error::unavailable(format!(
-                "a redirect has sealed {}; if that was killed, run it again, or `varved redirect cancel`",
-                self.storage().location()
-            ))),
+            Some(Stage::Sealed) if !is_redirect && began.elapsed() > MOVE_TIMEOUT => {
+                let location = self.storage().location();
+                let cancel = Remedy::new("redirect cancel", &[]);
+                let message = format!("a redirect has sealed {location}; if that was killed, run it again, or {cancel}");
+                Err(Error::unavailable(message).with_remedies([cancel]))
+            }
             stage => Ok(is_redirect || stage != Some(Stage::Sealed)),
         }
     }

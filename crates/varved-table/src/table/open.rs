@@ -172,12 +172,11 @@ impl Table {
                     }
                     _ if table.state().is_handed_back => {
                         table.publish_head().await?;
-                        let adopt = Remedy::new("adopt", &[]);
-                        let message = format!(
-                            "{} has been handed back to Spark; {adopt} takes it over again",
+                        // `adopt` is not attached as a remedy, because pasting it would undo the hand-back.
+                        return Err(Error::input(format!(
+                            "{} has been handed back to Spark; `varved adopt` takes it over again",
                             storage.location()
-                        );
-                        return Err(Error::input(message).with_remedies([adopt]));
+                        )));
                     }
                     _ if table.is_made() => return table.require_no_lost_commit().await.map(|()| table),
                     _ => return Ok(table),

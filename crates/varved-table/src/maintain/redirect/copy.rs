@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
+use varved_core::error::Remedy;
 use varved_core::{Error, ErrorKind, Instant, Result};
 
 use super::{RedirectOptions, RedirectProgress};
@@ -176,9 +177,10 @@ impl<'a> Copier<'a> {
             };
             if lacked.replace(path.clone()) == Some(path.clone()) {
                 let file = self.table.storage().locate(&path);
-                return Err(Error::damaged(format!(
-                    "{file} is missing; run `varved redirect cancel`, and then `varved verify`"
-                )));
+                let cancel = Remedy::new("redirect cancel", &[]);
+                let verify = Remedy::new("verify", &[]);
+                let message = format!("{file} is missing; run {cancel}, and then {verify}");
+                return Err(Error::damaged(message).with_remedies([cancel, verify]));
             }
         }
     }
