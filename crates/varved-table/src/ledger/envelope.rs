@@ -1,0 +1,146 @@
+//! The envelope around every entry, checkpoint and pointer: a format version, a checksum and the content.
+//!
+//! ```json
+//! {"version":2,"crc32":…,"content":{"number":7,…}}
+//! {"version":3,"crc32":…,"content":{"number":8,…,"features":["some-feature"]}}
+//! ```
+//!
+//! A process ignores fields that it does not know. When ignoring one would give wrong rows or lose files, the table
+//! needs a *feature*. Such a table is stored as version 3, and lists its features in every entry and checkpoint, so that
+//! an older process can name what it lacks. All other tables stay at version 2, which older releases can open.
+//!
+//! The list lies inside the content, where the checksum covers it.
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use varved_core::{Error, Result};
+
+/// The format version of a table that needs no feature.
+const PLAIN_VERSION: u32 = 2;
+/// The format version of a table that lists features, and the newest that this release reads.
+const FEATURES_VERSION: u32 = 3;
+/// The features that this release supports.
+const KNOWN_FEATURES: &[&str] = &[];
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    version: u32,
+    crc32: u32,
+    #[serde(borrow)]
+    content: &'a RawValue,
+}
+
+/// The part of the content that is read first, because an unknown feature may make the rest unreadable.
+#[derive(Deserialize)]
+struct Requirements {
+    #[serde(default)]
+    features: Vec<String>,
+}
+
+pub fn encode(content: &impl Serialize) -> Result<Bytes> {
+    let content = serde_json::value::to_raw_value(content).map_err(Error::internal)?;
+    let envelope = Envelope { version: PLAIN_VERSION, crc32: checksum(&content), content: &content };
+    Ok(serde_json::to_vec(&envelope).map_err(Error::internal)?.into())
+}
+
+/// An unknown version or feature is an `Input` error and not damage, so no caller falls back to an older checkpoint.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    decode_with_features(bytes, KNOWN_FEATURES)
+}
+
+fn decode_with_features<T: DeserializeOwned>(bytes: &[u8], known: &[&str]) -> Result<T> {
+    let Envelope { version, crc32, content } = serde_json::from_slice(bytes).map_err(Error::damaged)?;
+    if version > FEATURES_VERSION {
+        return Err(Error::input(format!("it has format version {version}, from a newer varved; upgrade this one")));
+    }
+    if crc32 != checksum(content) {
+        return Err(Error::damaged("it fails its checksum"));
+    }
+    if version == FEATURES_VERSION {
+        require_known_features(content, known)?;
+    }
+    serde_json::from_str(content.get()).map_err(Error::damaged)
+}
+
+fn require_known_features(content: &RawValue, known: &[&str]) -> Result<()> {
+    let Requirements { mut features } = serde_json::from_str(content.get()).map_err(Error::damaged)?;
+    features.retain(|feature| !known.contains(&feature.as_str()));
+    if features.is_empty() {
+        return Ok(());
+    }
+    let noun = if features.len() == 1 { "feature" } else { "features" };
+    let names = features.join("`, `");
+    Err(Error::input(format!("it needs the {noun} `{names}`, from a newer varved; upgrade this one")))
+}
+
+fn checksum(content: &RawValue) -> u32 {
+    crc32fast::hash(content.get().as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use varved_core::ErrorKind;
+
+    use super::*;
+    use crate::ledger::Entry;
+    use crate::table::state::TableState;
+
+    const ENTRY_WITH_FEATURES: &str = r#"{"number":7,"writer":"w","changes":[],"features":["a","b"]}"#;
+
+    fn stored(version: u32, content: &str) -> String {
+        format!(r#"{{"version":{version},"crc32":{},"content":{content}}}"#, crc32fast::hash(content.as_bytes()))
+    }
+
+    fn read_entry(stored: &str, known: &[&str]) -> Result<Entry> {
+        decode_with_features(stored.as_bytes(), known)
+    }
+
+    #[test]
+    fn a_table_without_features_is_written_as_version_2() {
+        let entry = Entry { number: 7, writer: "w".into(), changes: Vec::new() };
+        assert_eq!(encode(&entry).unwrap(), stored(2, r#"{"number":7,"writer":"w","changes":[]}"#));
+    }
+
+    #[test]
+    fn version_3_is_read_if_all_its_features_are_known() {
+        assert_eq!(read_entry(&stored(3, ENTRY_WITH_FEATURES), &["a", "b", "c"]).unwrap().number, 7);
+        for checkpoint in [r#"{"entry":7,"features":[]}"#, r#"{"entry":7}"#] {
+            assert_eq!(decode::<TableState>(stored(3, checkpoint).as_bytes()).unwrap().entry, 7);
+        }
+    }
+
+    #[test]
+    fn only_the_unknown_features_are_named() {
+        let message = |known: &[&str]| read_entry(&stored(3, ENTRY_WITH_FEATURES), known).unwrap_err().to_string();
+        assert_eq!(message(&["a"]), "it needs the feature `b`, from a newer varved; upgrade this one");
+        assert_eq!(message(&[]), "it needs the features `a`, `b`, from a newer varved; upgrade this one");
+    }
+
+    #[test]
+    fn an_unknown_feature_is_not_taken_for_damage() {
+        let entry = r#"{"number":7,"writer":"w","changes":[{"table":"t","change":{"new":1}}],"features":["new"]}"#;
+        let checkpoint = r#"{"entry":7,"slices":"of another shape","features":["new"]}"#;
+        for error in [
+            decode::<Entry>(stored(3, entry).as_bytes()).unwrap_err(),
+            decode::<TableState>(stored(3, checkpoint).as_bytes()).unwrap_err(),
+        ] {
+            assert_eq!(error.kind(), ErrorKind::Input);
+            assert!(error.to_string().contains("`new`"), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_checksum_covers_the_features() {
+        let changed = stored(3, ENTRY_WITH_FEATURES).replace(r#"["a","b"]"#, r#"["a"]"#);
+        assert_eq!(read_entry(&changed, &["a"]).unwrap_err().kind(), ErrorKind::Damaged);
+    }
+
+    #[test]
+    fn a_later_version_is_refused_whatever_its_features() {
+        let error = read_entry(&stored(4, ENTRY_WITH_FEATURES), &["a", "b"]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Input);
+        assert_eq!(error.to_string(), "it has format version 4, from a newer varved; upgrade this one");
+    }
+}
