@@ -19,10 +19,12 @@ pub fn own_filter(file: &DataFile) -> String {
     format!("{OWN_FOLDER}/index/{}_{:016x}.keys", file.instant, xxhash_rust::xxh3::xxh3_64(file.path().as_bytes()))
 }
 
+/// The keys that a commit deleted.
 pub fn deletes(instant: Instant, number: usize) -> String {
     format!("{OWN_FOLDER}/deletes/{instant}_{number}.blocks")
 }
 
+/// The rows that a commit made dead, and that a later record may need.
 pub fn kept_rows(instant: Instant, number: usize) -> String {
     format!("{OWN_FOLDER}/kept/{instant}_{number}.blocks")
 }
@@ -45,7 +47,7 @@ pub fn spark_jobs(instant: Instant) -> String {
     format!("{OWN_FOLDER}/spark/{instant}")
 }
 
-/// It exists once a hand-back is wholly published.
+/// The marker that exists once a hand-back is wholly published.
 pub fn handed_back() -> String {
     format!("{OWN_FOLDER}/handed-back")
 }

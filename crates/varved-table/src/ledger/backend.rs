@@ -1,4 +1,4 @@
-//! What a back end must do.
+//! The interface that each of the ledger's back ends implements, and the guarantees that it must give.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,13 +9,13 @@ use varved_core::{Instant, Result};
 
 use crate::storage::Created;
 
-/// A floor with this added says that the ledger is not here, or not yet.
+/// Added to the GC boundary to fence a ledger, which says that the table has left it or has not yet arrived.
 pub const FENCED: u64 = 1 << 62;
-/// The start of an entry that is this long names its writer.
+/// An entry names its writer within this many bytes of its start.
 pub const ENTRY_START_BYTES: u64 = 200;
 
 /// One table's view of a ledger. The tables of a group share its entries and members, and each has its own checkpoints,
-/// claims and floor. In a key-value store those are five ranges of keys, and the values are opaque text.
+/// claims and GC boundary. In a key-value store those are five ranges of keys, and the values are opaque text.
 ///
 /// A back end must give three things:
 ///
@@ -23,11 +23,12 @@ pub const ENTRY_START_BYTES: u64 = 200;
 /// 2. **One winner.** Of all calls to `append` with one number, or to `claim` with one instant, one at most has its
 ///    value stored. No call touches two keys at once, so no wider transaction is needed.
 /// 3. **No guess.** `Won` and `Lost` say what is stored. If an answer is lost, as with FoundationDB's
-///    `commit_unknown_result`, make the same call again and compare the stored value with ours, which no rival can have. If
-///    that fails too, return [`Unavailable`](varved::ErrorKind::Unavailable): the caller takes any error as "perhaps".
+///    `commit_unknown_result`, make the same call again and compare the stored value with ours, which no rival can
+///    have. If that fails too, return [`Unavailable`](varved::ErrorKind::Unavailable): the caller takes any error as
+///    "perhaps".
 ///
 /// Every call may be repeated. An entry may have many megabytes, so split it if values are bounded. To add a back end,
-/// give it a case in [`LedgerLocation`](super::Site), and run `tests/integration/ledger.rs` on it.
+/// give it a case in [`LedgerLocation`](super::LedgerLocation), and run `tests/integration/ledger.rs` on it.
 #[async_trait]
 pub trait Ledger: Send + Sync {
     /// The greatest number of an entry, and `known` at least. Entries start at 1, so 0 means none.
@@ -68,14 +69,15 @@ pub trait Ledger: Send + Sync {
     /// Deletes the checkpoints up to this number.
     async fn forget_checkpoints(&self, number: u64) -> Result<()>;
 
-    /// The entries up to this number may be gone. So their numbers may be free again, and one who has created or read
-    /// an entry asks this afterwards, to know that it is the real one. It starts at 0.
+    /// The entries up to this number may be gone. So their numbers may be free again, and whoever has created or read
+    /// an entry asks this afterwards, to know that the entry is the real one. The boundary starts at 0.
     async fn gc_boundary(&self) -> Result<u64>;
 
-    /// Sets the floor unless it is higher, in one step. A floor that fell would let a stalled writer's commit be lost.
+    /// Sets the GC boundary unless it is higher, in one step. A boundary that fell would let a stalled writer's commit
+    /// be lost.
     async fn raise_gc_boundary(&self, number: u64) -> Result<()>;
 
-    /// Sets the floor to `new` if it is `old`, in one step.
+    /// Sets the GC boundary to `new` if it is `old`, in one step.
     async fn replace_gc_boundary(&self, old: u64, new: u64) -> Result<()>;
 
     /// A group's tables, by name. The ledger of a lone table has none.
@@ -87,10 +89,11 @@ pub trait Ledger: Send + Sync {
     fn locate(&self, number: u64) -> String;
 }
 
+/// A table of a group, as the group's ledger lists it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     /// The table's id.
     pub id: String,
-    /// It no longer needs the entries up to this one.
+    /// The table no longer needs the entries up to this one.
     pub pruned: u64,
 }

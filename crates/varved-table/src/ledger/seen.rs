@@ -54,8 +54,8 @@ pub struct Seen {
     /// Whether an update has come with its row, which shows that MongoDB's connector looks documents up.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_whole_updates: bool,
-    /// Until then: the updates that had no document and await their key's next record. By the key's hash, the
-    /// partition and the offset.
+    /// Until a whole update has come: the updates that had no document and await their key's next record. Each key's
+    /// hash maps to the update's partition and offset.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub awaiting: BTreeMap<u64, (i32, i64)>,
 }
@@ -80,11 +80,11 @@ pub struct SeenSnapshots {
     pub ended: Option<SnapshotRun>,
     /// The last row of the snapshot before that one.
     pub ended_before: Option<String>,
-    /// The start of the latest snapshot that the stored rows have been held against.
+    /// The start of the latest snapshot that the stored rows have been compared with.
     pub settled: Option<String>,
     /// Whether the snapshot that has ended lacks stored rows, so that the table waits for an answer.
     pub is_in_doubt: bool,
-    /// By partition.
+    /// The latest run of each partition.
     pub runs: BTreeMap<i32, SnapshotRun>,
     /// In a topic of several source tables: the earliest record of each, by the hash of its name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -102,8 +102,9 @@ pub struct SnapshotRun {
     pub last: String,
     pub first_offset: i64,
     pub last_offset: i64,
+    /// Whether the run has ended.
     pub is_over: bool,
-    /// Whether the partition had earlier records, which have not been held against the run.
+    /// Whether the partition had earlier records, which have not been compared with the run.
     pub follows_records: bool,
 }
 

@@ -15,15 +15,17 @@ use crate::storage::{Created, Storage};
 const ENTRIES: &str = "ledger";
 const CHECKPOINTS: &str = "checkpoints";
 const CLAIMS: &str = "claims";
-const FLOOR: &str = "floor";
+const GC_BOUNDARY: &str = "floor";
 /// What `Storage::update` locks on a disk.
-const FLOOR_LOCK: &str = "floor.lock";
+const GC_BOUNDARY_LOCK: &str = "floor.lock";
 const MEMBERS: &str = "members";
 /// How often a follower asks for the next entry.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct StoreLedger {
+    /// Holds the entries and the members, which a group's tables share.
     shared: Storage,
+    /// Holds this table's checkpoints, claims and GC boundary.
     own: Storage,
 }
 
@@ -34,23 +36,26 @@ impl StoreLedger {
         Ok(Self { shared: folder.clone(), own })
     }
 
-    /// Whether a path in its folder is one of its own.
+    /// Whether a path in a ledger's folder belongs to the ledger.
     pub fn holds(path: &str) -> bool {
-        [ENTRIES, CHECKPOINTS, CLAIMS, FLOOR, FLOOR_LOCK].contains(&path.split('/').next().unwrap_or_default())
+        [ENTRIES, CHECKPOINTS, CLAIMS, GC_BOUNDARY, GC_BOUNDARY_LOCK]
+            .contains(&path.split('/').next().unwrap_or_default())
     }
 
     fn parse_gc_boundary(&self, content: Option<&[u8]>) -> Result<u64> {
         let Some(text) = content else { return Ok(0) };
         let number = String::from_utf8_lossy(text).trim().parse();
         number.map_err(|_| {
-            Error::damaged(format!("{} holds no number; restore it from a backup", self.own.locate(FLOOR)))
+            Error::damaged(format!("{} holds no number; restore it from a backup", self.own.locate(GC_BOUNDARY)))
         })
     }
 
-    async fn set_floor_if(&self, new: u64, is_replaced: impl Fn(u64) -> bool) -> Result<()> {
-        let change =
-            |content: Option<&[u8]>| Ok(is_replaced(self.parse_gc_boundary(content)?).then(|| new.to_string().into()));
-        self.own.update(FLOOR, change).await
+    async fn set_gc_boundary_if(&self, new: u64, is_replaced: impl Fn(u64) -> bool) -> Result<()> {
+        let change = |content: Option<&[u8]>| {
+            let current = self.parse_gc_boundary(content)?;
+            Ok(if is_replaced(current) { Some(new.to_string().into()) } else { None })
+        };
+        self.own.update(GC_BOUNDARY, change).await
     }
 }
 
@@ -62,6 +67,7 @@ fn numbers(paths: Vec<String>) -> impl Iterator<Item = u64> {
     paths.into_iter().filter_map(|path| file_name(&path).strip_suffix(".json")?.parse().ok())
 }
 
+/// Deletes the files in a folder up to this number.
 async fn forget(storage: &Storage, folder: &str, number: u64) -> Result<()> {
     let old = numbers(storage.list(folder).await?).filter(|&old| old <= number);
     storage.delete_all(old.map(|old| numbered(folder, old)).collect()).await
@@ -128,15 +134,15 @@ impl Ledger for StoreLedger {
     }
 
     async fn gc_boundary(&self) -> Result<u64> {
-        self.parse_gc_boundary(self.own.get(FLOOR).await?.as_deref())
+        self.parse_gc_boundary(self.own.get(GC_BOUNDARY).await?.as_deref())
     }
 
     async fn raise_gc_boundary(&self, number: u64) -> Result<()> {
-        self.set_floor_if(number, |floor| floor < number).await
+        self.set_gc_boundary_if(number, |boundary| boundary < number).await
     }
 
     async fn replace_gc_boundary(&self, old: u64, new: u64) -> Result<()> {
-        self.set_floor_if(new, |floor| floor == old).await
+        self.set_gc_boundary_if(new, |boundary| boundary == old).await
     }
 
     async fn members(&self) -> Result<BTreeMap<String, Member>> {
@@ -146,9 +152,9 @@ impl Ledger for StoreLedger {
             if file_name(&path).starts_with('.') || path.ends_with('~') {
                 continue;
             }
-            let member = self.shared.get(&path).await?.map(|bytes| decode(&bytes)).transpose();
-            let member = member.map_err(|error| error.within(self.shared.locate(&path)))?;
-            members.extend(member.map(|member| (file_name(&path).into(), member)));
+            let Some(bytes) = self.shared.get(&path).await? else { continue };
+            let member = decode(&bytes).map_err(|error| error.within(self.shared.locate(&path)))?;
+            members.insert(file_name(&path).into(), member);
         }
         Ok(members)
     }

@@ -1,7 +1,8 @@
 //! Copying a ledger, and moving one to another back end.
 //!
-//! A move seals the old floors first. Whoever has appended an entry reads the floor next, and on a sealed one takes the
-//! outcome as unknown. It then opens the table again, and the new back end says whether the entry made it.
+//! A move first fences the old ledger, by adding [`FENCED`] to its GC boundaries. Whoever has appended an entry reads
+//! the boundary next, and on a fenced one takes the outcome as unknown. That writer then opens the table again, and the
+//! new back end says whether its entry was copied.
 //!
 //! A move holds the lock of the ledger's folder, since a second one would clear what the first has copied.
 
@@ -11,7 +12,7 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 use varved_core::env::Env;
 use varved_core::{Error, Instant, Result};
 
-use super::{FENCED, Ledger, TablePointer};
+use super::{FENCED, Ledger, LedgerLocation, TablePointer};
 use crate::storage::{PARALLEL_REQUESTS, Storage};
 
 /// Copies the entries after one number and up to another, as far back as they go.
@@ -35,7 +36,7 @@ pub async fn copy_own(from: &dyn Ledger, to: &dyn Ledger, env: &Env, last: u64) 
     stream::iter(unknown).map(claim).buffered(PARALLEL_REQUESTS).try_collect().await
 }
 
-/// Seals a table's part of a ledger, and deletes it with all the entries.
+/// Fences a table's part of a ledger, and deletes it with all the entries.
 pub async fn clear(ledger: &dyn Ledger) -> Result<()> {
     ledger.raise_gc_boundary(FENCED).await?;
     ledger.forget_entries(u64::MAX).await?;
@@ -43,15 +44,18 @@ pub async fn clear(ledger: &dyn Ledger) -> Result<()> {
     ledger.forget_claims(Instant::from_unix_ms(i64::MAX)).await
 }
 
-/// Moves the ledger of a table, or of its whole group, to a database or else to the store. False if it was there.
+/// Moves the ledger of a table, or of its whole group, to a database or else to the store.
+///
+/// Returns false if the ledger was there already.
 pub async fn move_ledger(table: &Storage, env: &Env, url: Option<&str>) -> Result<bool> {
-    let home = TablePointer::of(table).await?;
-    home.site(table).await?.exclusively(env, move_alone(table, &home, env, url)).await
+    let pointer = TablePointer::of(table).await?;
+    pointer.site(table).await?.exclusively(env, move_locked(table, &pointer, env, url)).await
 }
 
-async fn move_alone(table: &Storage, home: &TablePointer, env: &Env, url: Option<&str>) -> Result<bool> {
-    let old = home.site(table).await?;
-    let (new, shared) = (old.on(url, env.uuid())?, old.open(env, "")?);
+async fn move_locked(table: &Storage, pointer: &TablePointer, env: &Env, url: Option<&str>) -> Result<bool> {
+    let old = pointer.site(table).await?;
+    let new = old.on(url, env.uuid())?;
+    let shared = old.open(env, "")?;
     let head = shared.head(0).await?;
     if head == 0 {
         return Err(Error::input(format!("{} is no varved table", table.location())));
@@ -59,8 +63,9 @@ async fn move_alone(table: &Storage, home: &TablePointer, env: &Env, url: Option
     let members = shared.members().await?;
     let keys: Vec<&str> =
         if members.is_empty() { vec![""] } else { members.values().map(|member| member.id.as_str()).collect() };
-    let views = |site: &super::LedgerLocation| {
-        keys.iter().map(|key| site.open(env, key)).collect::<Result<Vec<Arc<dyn Ledger>>>>()
+    // Each table of a group has its own view of the ledger, with a GC boundary of its own.
+    let views = |location: &LedgerLocation| -> Result<Vec<Arc<dyn Ledger>>> {
+        keys.iter().map(|key| location.open(env, key)).collect()
     };
     if new.url() == old.url() {
         // This ends a move that was cut short, whichever side of the switch it had reached.
@@ -69,17 +74,18 @@ async fn move_alone(table: &Storage, home: &TablePointer, env: &Env, url: Option
                 clear(&*left_behind).await?;
             }
         }
-        return unseal_all(&views(&old)?).await.map(|()| false);
+        unfence_all(&views(&old)?).await?;
+        return Ok(false);
     }
     new.check(env).await?;
-    let (sources, targets) = (views(&old)?, views(&new)?);
-    let changed = || Error::conflict("the ledger changed while it was being moved; run this again");
+    let sources = views(&old)?;
+    let targets = views(&new)?;
     for target in &targets {
         clear(&**target).await?;
     }
     for (source, target) in sources.iter().zip(&targets) {
-        let sealed = fence(&**source).await?;
-        target.replace_gc_boundary(target.gc_boundary().await?, sealed).await?;
+        let fenced = fence(&**source).await?;
+        target.replace_gc_boundary(target.gc_boundary().await?, fenced).await?;
     }
     let head = shared.head(head).await?;
     copy_entries(&*shared, &*targets[0], 0, head).await?;
@@ -91,33 +97,33 @@ async fn move_alone(table: &Storage, home: &TablePointer, env: &Env, url: Option
     }
     // A table may have joined the group. On a store without conditional puts, the lock may have let in a second move.
     let is_unchanged =
-        shared.members().await?.keys().eq(members.keys()) && home.site(table).await?.postgres == old.postgres;
+        shared.members().await?.keys().eq(members.keys()) && pointer.site(table).await?.postgres == old.postgres;
     if !is_unchanged || targets[0].head(0).await? < head {
-        return Err(changed());
+        return Err(Error::conflict("the ledger changed while it was being moved; run this again"));
     }
     new.record().await?;
-    unseal_all(&targets).await?;
+    unfence_all(&targets).await?;
     for source in sources {
         clear(&*source).await?;
     }
     Ok(true)
 }
 
-/// Returns the sealed floor. A clean may raise the floor until then.
+/// Returns the fenced GC boundary. It loops because a clean may raise the boundary until the fence is in place.
 async fn fence(ledger: &dyn Ledger) -> Result<u64> {
     loop {
-        let floor = ledger.gc_boundary().await?;
-        if floor >= FENCED {
-            return Ok(floor);
+        let boundary = ledger.gc_boundary().await?;
+        if boundary >= FENCED {
+            return Ok(boundary);
         }
-        ledger.replace_gc_boundary(floor, floor + FENCED).await?;
+        ledger.replace_gc_boundary(boundary, boundary + FENCED).await?;
     }
 }
 
-async fn unseal_all(ledgers: &[Arc<dyn Ledger>]) -> Result<()> {
+async fn unfence_all(ledgers: &[Arc<dyn Ledger>]) -> Result<()> {
     for ledger in ledgers {
-        if let Some(floor) = ledger.gc_boundary().await?.checked_sub(FENCED) {
-            ledger.replace_gc_boundary(floor + FENCED, floor).await?;
+        if let Some(boundary) = ledger.gc_boundary().await?.checked_sub(FENCED) {
+            ledger.replace_gc_boundary(boundary + FENCED, boundary).await?;
         }
     }
     Ok(())

@@ -15,7 +15,7 @@ use varved_core::{Error, Instant, Result};
 
 use super::backend::ENTRY_START_BYTES;
 use super::{Ledger, Member};
-use crate::storage::{Created, Storage};
+use crate::storage::Created;
 pub use database::{Database, without_password};
 
 /// A follower looks this often though it has heard nothing, as behind a pooler that passes on no notifications.
@@ -23,8 +23,9 @@ const QUIET_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct PostgresLedger {
     pub database: Arc<Database>,
+    /// The ledger's id in the database.
     pub ledger: String,
-    /// Empty unless the ledger is a group's.
+    /// The table's id, which is empty unless the ledger is a group's.
     pub table: String,
 }
 
@@ -37,8 +38,8 @@ fn text(bytes: &[u8]) -> Result<&str> {
 }
 
 impl PostgresLedger {
-    /// `$1` is the ledger, `$2` the table, `$3` the number and `$4` the text.
-    async fn ask(&self, sql: &str, number: u64, text: &str) -> Result<Vec<Row>> {
+    /// Runs a statement in which `$1` is the ledger, `$2` the table, `$3` the number and `$4` the text.
+    async fn query(&self, sql: &str, number: u64, text: &str) -> Result<Vec<Row>> {
         let number = number.min(i64::MAX as u64) as i64;
         let parameters = [
             (&self.ledger as _, Type::TEXT),
@@ -49,29 +50,28 @@ impl PostgresLedger {
         self.database.query(sql, &parameters).await
     }
 
-    async fn tell(&self, sql: &str, number: u64, text: &str) -> Result<()> {
-        self.ask(sql, number, text).await.map(drop)
+    async fn execute(&self, sql: &str, number: u64, text: &str) -> Result<()> {
+        self.query(sql, number, text).await.map(drop)
     }
 
     async fn numbers(&self, sql: &str, number: u64) -> Result<Vec<u64>> {
-        self.ask(sql, number, "").await?.iter().map(|row| Ok(cell::<i64>(row, 0)? as u64)).collect()
+        self.query(sql, number, "").await?.iter().map(|row| Ok(cell::<i64>(row, 0)? as u64)).collect()
     }
 
     async fn content(&self, sql: &str, number: u64) -> Result<Option<Bytes>> {
-        self.ask(sql, number, "").await?.first().map(|row| Ok(cell::<String>(row, 0)?.into())).transpose()
+        self.query(sql, number, "").await?.first().map(|row| Ok(cell::<String>(row, 0)?.into())).transpose()
     }
 
-    /// The insert may be a repeat, after a connection was lost during its commit. It then waits until the first has ended
-    /// one way or the other, and the row says whose it is.
+    /// Inserts a row unless it exists.
+    ///
+    /// The insert may be a repeat, after a connection was lost during its commit. It then waits until the first has
+    /// ended one way or the other, and the row says whose it is.
     async fn create(&self, insert: &str, select: &str, number: u64, value: &str) -> Result<Created> {
-        if !self.ask(insert, number, value).await?.is_empty() {
+        if !self.query(insert, number, value).await?.is_empty() {
             return Ok(Created::Won);
         }
-        Ok(if self.content(select, number).await?.is_some_and(|found| found == value) {
-            Created::Won
-        } else {
-            Created::Lost
-        })
+        let is_ours = self.content(select, number).await?.is_some_and(|found| found == value);
+        Ok(if is_ours { Created::Won } else { Created::Lost })
     }
 }
 
@@ -102,21 +102,26 @@ impl Ledger for PostgresLedger {
     async fn overwrite(&self, number: u64, entry: Bytes) -> Result<()> {
         let sql =
             "INSERT INTO varved_entries VALUES ($1, $3, $4) ON CONFLICT (ledger, number) DO UPDATE SET content = $4";
-        self.tell(sql, number, text(&entry)?).await
+        self.execute(sql, number, text(&entry)?).await
     }
 
     async fn wait_past(&self, number: u64) -> Result<()> {
-        let mut news = self.database.news();
+        let mut notifications = self.database.subscribe();
         if self.head(number).await? == number {
-            let heard =
-                async { while news.recv().await.is_ok_and(|ledger| !ledger.is_empty() && ledger != self.ledger) {} };
+            let heard = async {
+                while let Ok(ledger) = notifications.recv().await {
+                    if ledger.is_empty() || ledger == self.ledger {
+                        break;
+                    }
+                }
+            };
             let _ = tokio::time::timeout(QUIET_INTERVAL, heard).await;
         }
         Ok(())
     }
 
     async fn forget_entries(&self, number: u64) -> Result<()> {
-        self.tell("DELETE FROM varved_entries WHERE ledger = $1 AND number <= $3", number, "").await
+        self.execute("DELETE FROM varved_entries WHERE ledger = $1 AND number <= $3", number, "").await
     }
 
     async fn claim(&self, instant: Instant, token: String) -> Result<Created> {
@@ -132,7 +137,7 @@ impl Ledger for PostgresLedger {
 
     async fn forget_claims(&self, before: Instant) -> Result<()> {
         let sql = "DELETE FROM varved_claims WHERE (ledger, table_id) = ($1, $2) AND instant_ms < $3";
-        self.tell(sql, before.unix_ms() as u64, "").await
+        self.execute(sql, before.unix_ms() as u64, "").await
     }
 
     async fn checkpoints(&self) -> Result<Vec<u64>> {
@@ -147,38 +152,35 @@ impl Ledger for PostgresLedger {
     async fn write_checkpoint(&self, number: u64, checkpoint: Bytes) -> Result<()> {
         let sql = "INSERT INTO varved_checkpoints VALUES ($1, $2, $3, $4) \
                    ON CONFLICT (ledger, table_id, number) DO UPDATE SET content = $4";
-        self.tell(sql, number, text(&checkpoint)?).await
+        self.execute(sql, number, text(&checkpoint)?).await
     }
 
     async fn forget_checkpoints(&self, number: u64) -> Result<()> {
-        self.tell("DELETE FROM varved_checkpoints WHERE (ledger, table_id) = ($1, $2) AND number <= $3", number, "")
+        self.execute("DELETE FROM varved_checkpoints WHERE (ledger, table_id) = ($1, $2) AND number <= $3", number, "")
             .await
     }
 
     async fn gc_boundary(&self) -> Result<u64> {
-        Ok(self
-            .numbers("SELECT number FROM varved_floors WHERE (ledger, table_id) = ($1, $2)", 0)
-            .await?
-            .pop()
-            .unwrap_or(0))
+        let sql = "SELECT number FROM varved_floors WHERE (ledger, table_id) = ($1, $2)";
+        Ok(self.numbers(sql, 0).await?.pop().unwrap_or(0))
     }
 
     async fn replace_gc_boundary(&self, old: u64, new: u64) -> Result<()> {
-        // A floor of 0 may have no row.
+        // A boundary of 0 may have no row.
         self.raise_gc_boundary(0).await?;
         let sql = "WITH made AS (UPDATE varved_floors SET number = $3 \
                    WHERE (ledger, table_id, number) = ($1, $2, $4::bigint)) SELECT pg_notify('varved', $1)";
-        self.tell(sql, new, &old.to_string()).await
+        self.execute(sql, new, &old.to_string()).await
     }
 
     async fn raise_gc_boundary(&self, number: u64) -> Result<()> {
         let sql = "INSERT INTO varved_floors AS old VALUES ($1, $2, $3) \
                    ON CONFLICT (ledger, table_id) DO UPDATE SET number = $3 WHERE old.number < $3";
-        self.tell(sql, number, "").await
+        self.execute(sql, number, "").await
     }
 
     async fn members(&self) -> Result<BTreeMap<String, Member>> {
-        let rows = self.ask("SELECT name, id, pruned FROM varved_members WHERE ledger = $1", 0, "").await?;
+        let rows = self.query("SELECT name, id, pruned FROM varved_members WHERE ledger = $1", 0, "").await?;
         rows.iter()
             .map(|row| Ok((cell(row, 0)?, Member { id: cell(row, 1)?, pruned: cell::<i64>(row, 2)? as u64 })))
             .collect()
@@ -186,35 +188,12 @@ impl Ledger for PostgresLedger {
 
     async fn set_member(&self, name: &str, Member { id, pruned }: &Member) -> Result<()> {
         let sql = "INSERT INTO varved_members VALUES ($1, $4, $2, $3) ON CONFLICT (ledger, name) DO UPDATE SET id = $2, pruned = $3";
-        Self { database: self.database.clone(), ledger: self.ledger.clone(), table: id.clone() }
-            .tell(sql, *pruned, name)
-            .await
+        // The member's id goes in as `$2`.
+        let member_view = Self { database: self.database.clone(), ledger: self.ledger.clone(), table: id.clone() };
+        member_view.execute(sql, *pruned, name).await
     }
 
     fn locate(&self, number: u64) -> String {
         format!("entry {number} of the ledger {} in {}", self.ledger, self.database.url)
-    }
-}
-
-impl Database {
-    /// Writes a file unless it exists, on a store that may have no create-only put. Rivals all write the same bytes.
-    pub async fn create_file(&self, storage: &Storage, path: &str, bytes: &[u8]) -> Result<()> {
-        let (url, ours) = (storage.url(path)?.to_string(), text(bytes)?);
-        let ask = async |sql: &str, other: &str| {
-            self.query(sql, &[(&url, Type::TEXT), (&ours, Type::TEXT), (&other, Type::TEXT)]).await
-        };
-        // A file that was written before we found it missing has been deleted, so its place is free again.
-        let written = ask("SELECT content FROM varved_pointers WHERE url = $1 AND is_written", "").await?;
-        if storage.get(path).await?.is_some() {
-            return Ok(());
-        }
-        let propose = "INSERT INTO varved_pointers AS old VALUES ($1, $2, false) \
-                       ON CONFLICT (url) DO UPDATE SET content = $2, is_written = false WHERE old.content = $3";
-        ask(propose, written.first().map_or(Ok(""), |row| cell(row, 0))?).await?;
-        for row in ask("SELECT content FROM varved_pointers WHERE url = $1", "").await? {
-            storage.put(path, cell::<String>(&row, 0)?).await?;
-            ask("UPDATE varved_pointers SET is_written = true WHERE (url, content) = ($1, $3)", cell(&row, 0)?).await?;
-        }
-        Ok(())
     }
 }

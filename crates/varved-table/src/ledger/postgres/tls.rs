@@ -20,12 +20,13 @@ pub fn connector(mode: Option<String>, root_file: Option<String>) -> Result<(Ssl
         Some(_) => return Err(Error::config("`sslmode` must be disable, prefer, require, verify-ca or verify-full")),
     };
     let provider = Arc::new(aws_lc_rs::default_provider());
-    let anyone = Arc::new(Anyone(provider.signature_verification_algorithms));
+    let accept_any = Arc::new(AcceptAnyServer(provider.signature_verification_algorithms));
     let builder =
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().map_err(Error::internal)?;
-    let builder = match verifies {
-        true => builder.with_root_certificates(roots(root_file.filter(|file| file != "system"))?),
-        false => builder.dangerous().with_custom_certificate_verifier(anyone),
+    let builder = if verifies {
+        builder.with_root_certificates(roots(root_file.filter(|file| file != "system"))?)
+    } else {
+        builder.dangerous().with_custom_certificate_verifier(accept_any)
     };
     Ok((mode, MakeRustlsConnect::new(builder.with_no_client_auth())))
 }
@@ -44,11 +45,11 @@ fn roots(file: Option<String>) -> Result<RootCertStore> {
 
 /// Encrypts without asking who the server is.
 #[derive(Debug)]
-struct Anyone(WebPkiSupportedAlgorithms);
+struct AcceptAnyServer(WebPkiSupportedAlgorithms);
 
 type Checked<T> = Result<T, rustls::Error>;
 
-impl ServerCertVerifier for Anyone {
+impl ServerCertVerifier for AcceptAnyServer {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,
