@@ -10,7 +10,7 @@
 //! | [`mod@write`], [`evolution`] | Committing changes, and following the source's columns |
 //! | [`read`], [`consumers`], [`dead_letters`] | Scans and pulls, named readers, and refused records |
 //! | [`recovery`] | Clearing up after writers that failed |
-//! | [`publish`] | Showing commits to stock readers |
+//! | `publish` | Showing commits to stock readers |
 //! | [`maintain`] | Compaction, cleaning and an operator's commands |
 //! | [`interop`] | Tables and compactions that Spark has a hand in |
 //!
@@ -27,9 +27,9 @@ pub mod interop;
 mod layout;
 pub mod ledger;
 pub mod maintain;
-pub mod place;
+mod place;
 pub mod prune;
-pub mod publish;
+mod publish;
 pub mod read;
 pub mod recovery;
 pub mod rows;

@@ -12,7 +12,7 @@ use crate::storage::{Storage, inner_tables};
 use crate::table::Table;
 
 /// Refuses a folder that lies in a table or holds one. Returns the files in it.
-pub async fn require_no_nesting(storage: &Storage) -> Result<Vec<String>> {
+pub(crate) async fn require_no_nesting(storage: &Storage) -> Result<Vec<String>> {
     let location = storage.location();
     if let Some(outer) = storage.outer_table().await? {
         return Err(Error::input(format!("{location} lies within the table {outer}; choose a folder outside it")));
@@ -27,6 +27,7 @@ pub async fn require_no_nesting(storage: &Storage) -> Result<Vec<String>> {
     }
 }
 
+/// Refuses what [`require_no_nesting`] does, and a folder that has data files but no ledger.
 pub(crate) async fn require_free_place(storage: &Storage, env: &Arc<Env>) -> Result<()> {
     let listed = require_no_nesting(storage).await?;
     // A rival may be making the table right now, and its entries come before its files.

@@ -1,7 +1,6 @@
 //! What the ledger's entries say. These types are a stored format: fields are only ever added, with defaults.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -9,15 +8,17 @@ use varved_core::Instant;
 use varved_core::config::Settings;
 use varved_core::schema::Schema;
 
-use super::{Archive, CommitKind, Consumer, Counted, Erasure, HistoryStart, ReadLease, Redirect, Savepoint, Seen};
+use super::{
+    Archive, CommitKind, Consumer, Counted, DataFile, Erasure, GroupFile, HistoryStart, OffsetRange, Owners, ReadLease,
+    Redirect, Savepoint, SourceState,
+};
 use crate::hudi::timeline::Action;
-use crate::storage::StoredFile;
 
 /// Changes that take effect together.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Entry {
     pub number: u64,
-    /// New for every opening of a table, so that a writer knows its own entry when it reads it back.
+    /// An id that is new for every opening of a table, so that a writer knows its own entry when it reads it back.
     pub writer: String,
     pub changes: Vec<TableChange>,
 }
@@ -77,7 +78,7 @@ pub enum Change {
     },
     /// Keeps files for a remote reader.
     Lease(ReadLease),
-    /// Gives up the history before a floor. Its files are deleted afterwards.
+    /// Gives up the history before a new start. Its files are deleted afterwards.
     Clean {
         instant: Instant,
         #[serde(rename = "floor")]
@@ -127,7 +128,7 @@ pub struct Commit {
     pub source: SourceState,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<Arc<Schema>>,
-    /// Set by `alter` and by `adopt`.
+    /// The new settings, in a commit of `alter` or `adopt`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub settings: Option<Arc<Settings>>,
     /// The partitions whose folders no longer fit those settings.
@@ -154,10 +155,10 @@ pub struct Commit {
     /// The paths of the files of dead letters that this commit replayed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub replayed: Vec<String>,
-    /// In place of all that the table had.
+    /// The side files that replace all that the table had.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub side_files: Option<SideFiles>,
-    /// No earlier instant can be read after it.
+    /// No earlier instant can be read after this commit.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub ends_history: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -210,7 +211,7 @@ impl Commit {
         if self.kind.is_replace() { Action::ReplaceCommit } else { Action::of_writes(settings) }
     }
 
-    /// Every file that it wrote, apart from filters.
+    /// Every file that the commit wrote, apart from filters.
     pub fn data_files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
         self.files
             .iter()
@@ -220,181 +221,5 @@ impl Commit {
             .chain(&self.dead_letters)
             .chain(self.counted.iter().map(|counted| &counted.file))
             .chain(self.side_files.iter().flat_map(SideFiles::all).filter(|file| file.instant == self.instant))
-    }
-}
-
-/// The Kafka offsets of one partition that a commit covers.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct OffsetRange {
-    /// The topic.
-    pub topic: String,
-    /// The partition.
-    pub partition: i32,
-    /// The first offset.
-    pub from: i64,
-    /// The offset after the last.
-    pub to: i64,
-}
-
-/// The next offset to read, by partition.
-pub type Offsets = BTreeMap<i32, i64>;
-
-/// Where a table stands in its topic, and what it must remember of the records before that.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct SourceState {
-    pub offsets: Offsets,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub topic_id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cluster_id: Option<String>,
-    /// By partition. A broker that has lost records no longer has these.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub last_records: BTreeMap<i32, LastRecord>,
-    /// How many seeks there have been. Records that were read before a seek are void after it.
-    pub seeks: u64,
-    /// The topic's ends when it was found to have grown. Until they are reached, one key can have records waiting in
-    /// two partitions, and only their positions order them.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub settles_at: Offsets,
-    /// For a partition whose last record was a delete: the key's hash, by which its tombstone is known.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub last_deletes: BTreeMap<i32, u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub truncate: Option<Truncate>,
-    /// The source's position when the schema last changed.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub schema_position: Option<String>,
-    /// In a derived table, unless it is only partly up to date.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub derived: Option<Derivation>,
-    /// In a group: the furthest record of each partition, by which those that are sent again are known.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub marks: BTreeMap<i32, Mark>,
-    /// In a group: the transaction topic has nothing before these offsets that is still needed.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub boundaries: Offsets,
-    /// `None` until a record teaches the table something.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub seen: Option<Arc<Seen>>,
-}
-
-impl SourceState {
-    pub fn seen(&self) -> Arc<Seen> {
-        self.seen.clone().unwrap_or_default()
-    }
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mark {
-    pub place: Option<String>,
-    pub source_ms: i64,
-}
-
-/// The last record that a table has read in a partition, with the epoch of the leader that wrote it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LastRecord {
-    pub offset: i64,
-    pub epoch: i32,
-}
-
-/// What a derived table's rows are the result of.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Derivation {
-    /// Of the query, and of its sources' ids and schemas.
-    pub fingerprint: u64,
-    /// The last commit of each source, by its name.
-    pub sources: BTreeMap<String, Instant>,
-}
-
-/// The latest truncate in the source's order. Older rows may still be waiting in other partitions.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Truncate {
-    pub partition: i32,
-    pub offset: i64,
-    pub position: Option<String>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct GroupFile {
-    pub group: String,
-    pub partition: String,
-    pub file: Arc<DataFile>,
-}
-
-/// A base file or a log, or a file of our own in the shape of a log.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DataFile {
-    pub instant: Instant,
-    #[serde(flatten)]
-    pub stored: StoredFile,
-    pub rows: u64,
-    /// How many of the rows were new to the file group.
-    pub inserts: u64,
-    /// The keys in its delete block.
-    pub deletes: u64,
-    /// The least and greatest key that it holds or deletes.
-    pub range: Option<(SortKey, SortKey)>,
-    /// Where its filter lies in its commit's file of filters. Without this, the filter has a file of its own.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub filter_at: Option<Range<u64>>,
-    /// What its rows' own columns take in memory, or 0 if that is unknown.
-    #[serde(default)]
-    pub plain_bytes: u64,
-    /// Of a base file's columns, by name.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub bounds: BTreeMap<String, Bounds>,
-}
-
-/// What some values of a column lie within.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bounds {
-    /// `None` if all are null.
-    pub range: Option<(SortKey, SortKey)>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_nulls: bool,
-}
-
-impl DataFile {
-    /// A file of which only the count of rows is known.
-    pub fn new(instant: Instant, stored: StoredFile, rows: u64) -> Self {
-        let bounds = BTreeMap::new();
-        Self { instant, stored, rows, inserts: 0, deletes: 0, range: None, filter_at: None, plain_bytes: 0, bounds }
-    }
-
-    pub fn path(&self) -> &str {
-        &self.stored.path
-    }
-
-    pub fn holds_dead_letters(&self) -> bool {
-        self.path().ends_with(".jsonl")
-    }
-
-    pub fn is_base(&self) -> bool {
-        self.path().ends_with(".parquet")
-    }
-}
-
-/// Cuts a partition's keys into ranges. Each entry runs from its key to the next one, and names the open group that
-/// takes the range's new keys, if it has one yet. Keys below the first entry have none.
-pub type Owners = BTreeMap<SortKey, Option<String>>;
-
-/// A key, as bytes that compare as its values do.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct SortKey(pub Vec<u8>);
-
-impl From<SortKey> for String {
-    fn from(key: SortKey) -> Self {
-        hex::encode(&key.0)
-    }
-}
-
-impl TryFrom<String> for SortKey {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        hex::decode(text).ok().map(Self).ok_or("a key is not hex")
     }
 }

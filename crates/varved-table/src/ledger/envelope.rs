@@ -6,8 +6,8 @@
 //! ```
 //!
 //! A process ignores fields that it does not know. When ignoring one would give wrong rows or lose files, the table
-//! needs a *feature*. Such a table is stored as version 3, and lists its features in every entry and checkpoint, so that
-//! an older process can name what it lacks. All other tables stay at version 2, which older releases can open.
+//! needs a *feature*. Such a table is stored as version 3, and lists its features in every entry and checkpoint, so
+//! that an older process can name what it lacks. All other tables stay at version 2, which older releases can open.
 //!
 //! The list lies inside the content, where the checksum covers it.
 

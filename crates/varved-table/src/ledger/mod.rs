@@ -3,28 +3,42 @@
 //! Hudi names its instants by time, so two writers never collide on a name, and a create-only put on the timeline
 //! fences nobody. Here they do collide: whoever creates entry N+1 has decided what follows entry N. Hudi's timeline is
 //! written afterwards, from the entry.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `entry`, `commit_kind`, `files`, `source`, `seen`, `maintenance`, `erasure` | What an entry says |
+//! | `envelope` | The version, features and checksum around it |
+//! | `backend`, `store`, `postgres` | Where entries are kept |
+//! | `location`, `transfer` | Finding a table's ledger, and moving it |
 
 mod backend;
 mod commit_kind;
 mod entry;
 mod envelope;
+mod erasure;
+mod files;
+mod location;
+mod maintenance;
 mod postgres;
 mod seen;
-mod site;
+mod source;
 mod store;
 mod transfer;
-mod upkeep;
 
 pub use backend::{FENCED, Ledger, Member};
 pub use commit_kind::{CommitKind, Reason};
 pub use entry::*;
 pub use envelope::{decode, encode};
+pub use erasure::{ErasedKeys, Erasure};
+pub use files::*;
+pub use location::{Forward, LedgerLocation, Membership, TablePointer};
+pub use maintenance::*;
 pub use postgres::{Database, without_password};
 pub use seen::*;
-pub use site::{Forward, LedgerLocation, Membership, TablePointer};
+pub use source::*;
 use store::StoreLedger;
-pub use transfer::{clear, copy_entries, copy_own, move_ledger};
-pub use upkeep::*;
+pub use transfer::move_ledger;
+pub(crate) use transfer::{clear, copy_entries, copy_own};
 
 /// Where varved keeps its own files in a table. Stock readers ignore it.
 pub const OWN_FOLDER: &str = ".hoodie/varved";

@@ -1,64 +1,176 @@
-//! An open table: where it is, what is live in it, and how its ledger is read and appended to.
+//! An open table: its ledger, and the storage that holds its files.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`state`], `slice` | What is live, as of one ledger entry |
+//! | `log` | Reading and creating entries, with no access to the table's files |
+//! | `open` | Finding a table, wherever it has moved to |
+//! | `append`, `integrity` | Deciding the next change, and checking what it builds on |
+//! | `write_lease`, `transaction` | Sharing a table among writers, and one entry among tables |
 
-mod erased;
-mod intact;
-pub(crate) mod journal;
+mod append;
+mod integrity;
+pub(crate) mod log;
 mod open;
+mod slice;
 pub mod state;
 mod transaction;
 pub(crate) mod write_lease;
 
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use varved_core::Result;
+use futures::Stream;
 use varved_core::env::Env;
+use varved_core::{Error, Instant, Result};
 
-use crate::ledger::{Change, Ledger, LedgerLocation, Membership, TablePointer};
+pub use crate::ledger::ErasedKeys;
+use crate::ledger::{Entry, Ledger, LedgerLocation, Membership, TablePointer};
+use crate::publish::{HudiPublisher, Publisher};
 use crate::storage::{FileLocator, FileReader, Storage, StoredFile};
 use crate::{layout, read};
-pub use erased::ErasedKeys;
+use log::{Replay, TableLog};
 use state::TableState;
 pub use transaction::Transaction;
+
+/// How long to wait for the last step of a move of the table or of its ledger.
+const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
+const MOVE_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// An open table. Clones share what has been read of its ledger.
 #[derive(Clone)]
 pub struct Table(Arc<Inner>);
 
 struct Inner {
-    env: Arc<Env>,
+    log: Arc<TableLog>,
     storage: Storage,
-    home: TablePointer,
-    site: LedgerLocation,
-    ledger: Arc<dyn Ledger>,
-    /// Signs this handle's ledger entries.
-    writer: String,
-    state: Mutex<Arc<TableState>>,
-    /// The last entry known to be on the timeline. Its lock makes this handle's decisions take turns.
+    /// What the table's folder pointed to when it was opened.
+    pointer: TablePointer,
+    /// The last entry known to be on the timeline. Its lock lets this handle append only one entry at a time.
     published: tokio::sync::Mutex<u64>,
-    /// Whether its ledger, or its folder, has been found to be no longer the table's.
-    is_left_behind: AtomicBool,
-    /// In a [`Transaction`]: its decisions, which nobody else sees yet.
-    staged: Option<Mutex<Vec<Change>>>,
 }
 
 impl Table {
+    fn new(log: TableLog, storage: Storage, pointer: TablePointer) -> Self {
+        Self(Arc::new(Inner { log: Arc::new(log), storage, pointer, published: tokio::sync::Mutex::new(0) }))
+    }
+
     pub fn env(&self) -> &Arc<Env> {
-        &self.0.env
+        &self.log().env
     }
 
     pub fn storage(&self) -> &Storage {
         &self.0.storage
     }
 
-    /// Its place in a group's shared ledger, if it is in a group.
-    pub fn group_member(&self) -> Option<&Membership> {
-        self.0.home.member.as_ref()
-    }
-
     pub fn open_file(&self, file: &StoredFile, readahead_bytes: usize) -> FileReader {
         FileReader::new(self.storage().clone(), file.clone(), readahead_bytes).located_by(self.clone())
+    }
+
+    /// The publisher that runs inside every commit.
+    pub(crate) fn publisher(&self) -> &dyn Publisher {
+        &HudiPublisher
+    }
+
+    pub(crate) fn log(&self) -> &TableLog {
+        &self.0.log
+    }
+
+    pub fn ledger(&self) -> &dyn Ledger {
+        &*self.log().ledger
+    }
+
+    /// Where the table's ledger is.
+    pub fn site(&self) -> &LedgerLocation {
+        &self.log().location
+    }
+
+    /// The table's membership of a group's shared ledger, if it is in a group.
+    pub(crate) fn group_member(&self) -> Option<&Membership> {
+        self.log().member.as_ref()
+    }
+
+    /// Whether two handles can commit together.
+    pub fn shares_ledger_with(&self, other: &Self) -> bool {
+        self.site().folder.url("").ok() == other.site().folder.url("").ok()
+            && self.site().postgres == other.site().postgres
+    }
+
+    /// Whether this handle's commits belong to a [`Transaction`].
+    pub fn is_staged(&self) -> bool {
+        self.log().staged.is_some()
+    }
+
+    /// The table as this handle last saw it.
+    pub fn state(&self) -> Arc<TableState> {
+        self.log().state()
+    }
+
+    /// Reads the entries that others have added, and returns the newest state.
+    pub async fn refresh(&self) -> Result<Arc<TableState>> {
+        match self.log().catch_up().await? {
+            Some(state) => Ok(state),
+            // This path is rare, and boxing it keeps every caller's future small.
+            None => Box::pin(self.reload()).await,
+        }
+    }
+
+    /// Reads the table anew, from its newest checkpoint.
+    async fn reload(&self) -> Result<Arc<TableState>> {
+        let Replay { state, outcome } = self.0.log.replay().await?;
+        // A folder that the table is being brought back to gets its entries before it gets the table.
+        if !state.former_places.is_empty() && TablePointer::of(self.storage()).await?.forward.is_some() {
+            self.log().mark_left_behind();
+            return Err(self.moved());
+        }
+        outcome?;
+        let state = Arc::new(state);
+        self.log().advance_to(&state);
+        Ok(state)
+    }
+
+    /// The table where its history begins.
+    pub async fn state_at_history_start(&self, head: &TableState) -> Result<TableState> {
+        self.log().state_at_history_start(head).await
+    }
+
+    /// The newest checkpoint that lies within these entries and fits. Damaged ones are passed over.
+    pub(crate) async fn checkpoint_where(
+        &self,
+        within: RangeInclusive<u64>,
+        fits: impl Fn(&TableState) -> bool,
+    ) -> Result<Option<TableState>> {
+        self.log().checkpoint_where(within, fits).await
+    }
+
+    /// Reads entries that are known to have been created, several at a time.
+    pub fn entries<I>(&self, numbers: I) -> impl Stream<Item = Result<Entry>> + Send + use<I>
+    where
+        I: Iterator<Item = u64> + Send,
+    {
+        self.0.log.entries(numbers)
+    }
+
+    /// Takes an instant that is later than every time in the ledger, and that nobody else will use.
+    pub async fn claim_instant(&self, state: &TableState) -> Result<Instant> {
+        self.log().claim_instant(state).await
+    }
+
+    /// Whether the table or its ledger has gone elsewhere, or to Spark, as far as this handle has seen.
+    pub fn has_moved(&self) -> bool {
+        self.log().has_moved()
+    }
+
+    /// The error for work that must be redone where the table is now.
+    pub fn moved(&self) -> Error {
+        self.log().moved()
+    }
+
+    /// The error for work that a clean has overtaken.
+    pub fn outrun(&self) -> Error {
+        self.log().outrun()
     }
 }
 
@@ -72,8 +184,8 @@ impl FileLocator for Table {
     async fn has_expired(&self, path: &str) -> Result<bool> {
         let head = self.refresh().await?;
         let holds = |state: &TableState| state.files().any(|file| file.path() == path);
-        let is_below_floor = layout::instant_of(path).is_some_and(|instant| instant <= head.retention.start.commit);
-        if !is_below_floor || holds(&head) || holds(&self.state_at_history_start(&head).await?) {
+        let is_before_history = layout::instant_of(path).is_some_and(|instant| instant <= head.retention.start.commit);
+        if !is_before_history || holds(&head) || holds(&self.state_at_history_start(&head).await?) {
             return Ok(false);
         }
         for savepoint in head.retention.savepoints.values() {

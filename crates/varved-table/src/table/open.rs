@@ -3,8 +3,7 @@
 //! A handle stays with one folder and one back end, so that no file is written to one place and committed in another.
 //! Once [`Table::has_moved`], its owner opens the table again.
 
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tokio::time::{Instant, sleep};
 use varved_core::config::Settings;
@@ -12,18 +11,20 @@ use varved_core::env::Env;
 use varved_core::error::Remedy;
 use varved_core::{Error, ErrorKind, Result};
 
-use super::journal::{MOVE_POLL_INTERVAL, MOVE_TIMEOUT};
-use super::state::{Retention, TableState};
-use super::{Inner, Table};
+use super::log::TableLog;
+use super::state::TableState;
+use super::{MOVE_POLL_INTERVAL, MOVE_TIMEOUT, Table};
 use crate::hudi::properties;
-use crate::ledger::{self, Change, Entry, Forward, HistoryStart, LedgerLocation, TableChange, TablePointer};
+use crate::ledger::{self, Change, Entry, Forward, TableChange, TablePointer};
 use crate::place;
+use crate::publish::hudi::guard;
 use crate::storage::Storage;
 
+/// How many redirects in a row are followed.
 const MAX_HOPS: usize = 32;
 
 impl Table {
-    /// Opens the table that is stored there.
+    /// Opens the table that is stored in a folder.
     pub async fn open_in(storage: Storage, env: Arc<Env>) -> Result<Self> {
         if let Some(table) = Self::find(&storage, &env).await? {
             return Ok(table);
@@ -35,6 +36,7 @@ impl Table {
         Err(Error::input(format!("{} is no varved table: {hint}", storage.location())))
     }
 
+    /// Opens the table in a folder, if one has been made there.
     pub async fn find(storage: &Storage, env: &Arc<Env>) -> Result<Option<Self>> {
         Ok(Some(Self::load(storage.clone(), env).await?).filter(Self::is_made))
     }
@@ -60,7 +62,7 @@ impl Table {
             TablePointer::settle(&storage, &env, settings.group.as_deref()).await?;
             table = Self::load(storage, &env).await?;
         }
-        let group = table.0.home.member.as_ref().map(|member| &member.group);
+        let group = table.group_member().map(|member| &member.group);
         if group != settings.group.as_ref() {
             let made = group.map_or("in no group".into(), |group| format!("in the group `{group}`"));
             return Err(Error::config(format!(
@@ -72,162 +74,145 @@ impl Table {
         Ok(table)
     }
 
-    /// Whether a table has been made there, or is being made. It does not open it.
+    /// Whether a table has been made in a folder, or is being made. The table is not opened.
     pub async fn exists(storage: &Storage, env: &Env) -> Result<bool> {
-        let home = TablePointer::of(storage).await?;
-        let site = home.site(storage).await?;
-        Ok(home != TablePointer::default() || site.postgres.is_some() || site.open(env, "")?.head(0).await? > 0)
+        let pointer = TablePointer::of(storage).await?;
+        let location = pointer.site(storage).await?;
+        Ok(pointer != TablePointer::default()
+            || location.postgres.is_some()
+            || location.open(env, "")?.head(0).await? > 0)
     }
 
-    /// False if the table has been deleted, made anew or moved since this handle opened it.
+    /// Returns false if the table has been deleted, made anew or moved since this handle opened it.
     pub async fn is_still_there(&self) -> Result<bool> {
         let refreshed = self.refresh().await;
-        if self.has_moved() || TablePointer::of(self.storage()).await? != self.0.home {
+        if self.has_moved() || TablePointer::of(self.storage()).await? != self.0.pointer {
             return Ok(false);
         }
         let state = match refreshed {
             Err(error) if error.kind() == ErrorKind::Damaged => return Ok(false),
             refreshed => refreshed?,
         };
-        Ok(match self.entry_if_any(state.own_entry).await? {
-            Some(entry) => {
-                let is_replaced = entry.number == state.entry && !entry.writer.contains(&state.entry_writer);
-                !is_replaced
-                    && !state.changes_in(&entry).is_empty()
-                    && self.0.home.site(self.storage()).await?.postgres == self.site().postgres
-            }
-            None => false,
-        })
-    }
-
-    /// Whether the table or its ledger has gone elsewhere, or to Spark, as far as this handle has seen.
-    pub fn has_moved(&self) -> bool {
-        let state = self.state();
-        self.0.is_left_behind.load(Ordering::Relaxed) || state.left_for().is_some() || state.is_handed_back
-    }
-
-    /// This handle, or one on the table where it is now.
-    pub async fn followed(&self) -> Result<Self> {
-        match self.refresh().await {
-            _ if self.has_moved() => Self::open_in(self.storage().clone(), self.env().clone()).await,
-            refreshed => refreshed.map(|_| self.clone()),
+        let Some(entry) = self.log().entry_if_any(state.own_entry).await? else { return Ok(false) };
+        let is_replaced = entry.number == state.entry && !entry.writer.contains(&state.entry_writer);
+        if is_replaced || state.changes_in(&entry).is_empty() {
+            return Ok(false);
         }
+        Ok(self.0.pointer.site(self.storage()).await?.postgres == self.site().postgres)
     }
 
-    pub fn site(&self) -> &LedgerLocation {
-        &self.0.site
-    }
-
-    /// The table before its first entry.
-    pub(crate) fn first_state(&self) -> TableState {
-        let Some(member) = &self.0.home.member else { return TableState::default() };
-        let (id, entry) = (member.id.clone(), member.since);
-        let start = HistoryStart { entry, ..HistoryStart::default() };
-        let retention = Retention { start, pruned: entry, ..Retention::default() };
-        TableState { id, entry, retention, ..TableState::default() }
+    /// Returns this handle, or a new one if the table has moved.
+    pub async fn followed(&self) -> Result<Self> {
+        let refreshed = self.refresh().await;
+        if self.has_moved() {
+            return Self::open_in(self.storage().clone(), self.env().clone()).await;
+        }
+        refreshed.map(|_| self.clone())
     }
 
     /// Records the settings, if they changed.
     pub async fn configure(&self, settings: &Settings) -> Result<Arc<TableState>> {
         let configure = |state: &TableState| {
-            let stored = (state.own_entry > 0).then_some(&*state.settings);
             let next = state.settings_after(settings)?;
-            Ok((stored != Some(&next)).then(|| Change::Configure(Arc::new(next))))
+            if state.own_entry > 0 && *state.settings == next {
+                return Ok(None);
+            }
+            Ok(Some(Change::Configure(Arc::new(next))))
         };
         self.append(configure).await
     }
 
+    /// Follows redirects to the table's present folder, and reads its ledger. The table may not be made yet.
     async fn load(mut storage: Storage, env: &Arc<Env>) -> Result<Self> {
-        let (began, mut hops, mut id) = (Instant::now(), 0, None);
+        let started_at = Instant::now();
+        let mut hops = 0;
+        // The id that the first redirect named. Any later folder may hold another table by now.
+        let mut expected_id = None;
         while hops < MAX_HOPS {
-            let home = TablePointer::of(&storage).await?;
-            if let Some(forward) = &home.forward {
-                id.get_or_insert(forward.id.clone());
-                (storage, hops) = (follow(storage, forward, env).await?, hops + 1);
+            let pointer = TablePointer::of(&storage).await?;
+            if let Some(forward) = &pointer.forward {
+                expected_id.get_or_insert(forward.id.clone());
+                storage = follow(storage, forward, env).await?;
+                hops += 1;
                 continue;
             }
-            let table = Self::unread(storage.clone(), env, home).await?;
-            match table.reload().await {
-                Err(_) if table.has_moved() && began.elapsed() < MOVE_TIMEOUT => sleep(MOVE_POLL_INTERVAL).await,
-                state => match state?.left_for() {
-                    Some(to) if id.get_or_insert(table.state().id.clone()) == &table.state().id => {
-                        (storage, hops) = (storage.elsewhere(to)?, hops + 1)
-                    }
-                    _ if id.is_some_and(|id| id != table.state().id) => {
-                        return Err(Error::damaged(format!(
-                            "the table has moved to {}, where it no longer is",
-                            storage.location()
-                        )));
-                    }
-                    _ if table.0.home.member.is_some()
-                        && !table.is_made()
-                        && storage.size(properties::PATH).await?.is_some()
-                        && !table.refresh().await.is_ok_and(|state| state.own_entry > 0) =>
-                    {
-                        return Err(Error::damaged(format!(
-                            "{} has lost its group's ledger, {}",
-                            storage.location(),
-                            table.site().folder.location()
-                        )));
-                    }
-                    _ if table.state().is_handed_back => {
-                        table.publish_head().await?;
-                        // `adopt` is not attached as a remedy, because pasting it would undo the hand-back.
-                        return Err(Error::input(format!(
-                            "{} has been handed back to Spark; `varved adopt` takes it over again",
-                            storage.location()
-                        )));
-                    }
-                    _ if table.is_made() => return table.require_no_lost_commit().await.map(|()| table),
-                    _ => return Ok(table),
-                },
+            let table = Self::unread(storage.clone(), env, pointer).await?;
+            let state = match table.reload().await {
+                Err(_) if table.has_moved() && started_at.elapsed() < MOVE_TIMEOUT => {
+                    sleep(MOVE_POLL_INTERVAL).await;
+                    continue;
+                }
+                state => state?,
+            };
+            if expected_id.as_ref().is_some_and(|id| *id != state.id) {
+                let location = storage.location();
+                return Err(Error::damaged(format!("the table has moved to {location}, where it no longer is")));
             }
+            let Some(destination) = state.left_for() else {
+                table.require_usable().await?;
+                return Ok(table);
+            };
+            expected_id = Some(state.id.clone());
+            storage = storage.elsewhere(destination)?;
+            hops += 1;
         }
         Err(Error::conflict(format!("the redirects of {} have no end; try again", storage.location())))
     }
 
-    /// The table as this very folder last knew it. `None` if the folder only points on.
-    pub async fn as_left_in(storage: Storage, env: &Arc<Env>) -> Result<Option<Self>> {
-        let home = TablePointer::of(&storage).await?;
-        if home.forward.is_some() {
-            return Ok(None);
+    /// Fails if the table's ledger has lost entries, or the table now belongs to Spark.
+    async fn require_usable(&self) -> Result<()> {
+        let location = self.storage().location();
+        if self.group_member().is_some()
+            && !self.is_made()
+            && self.storage().size(properties::PATH).await?.is_some()
+            && !self.refresh().await.is_ok_and(|state| state.own_entry > 0)
+        {
+            let ledger = self.site().folder.location();
+            return Err(Error::damaged(format!("{location} has lost its group's ledger, {ledger}")));
         }
-        let table = Self::unread(storage, env, home).await?;
-        table.reload().await.map(|_| Some(table))
+        if self.state().is_handed_back {
+            self.publish_head().await?;
+            // `adopt` is not attached as a remedy, because pasting it would undo the hand-back.
+            return Err(Error::input(format!(
+                "{location} has been handed back to Spark; `varved adopt` takes it over again"
+            )));
+        }
+        if self.is_made() {
+            guard::require_no_lost_commit(self).await?;
+        }
+        Ok(())
     }
 
-    async fn unread(storage: Storage, env: &Arc<Env>, home: TablePointer) -> Result<Self> {
-        let site = home.site(&storage).await?;
-        Ok(Self(Arc::new(Inner {
-            ledger: site.open(env, home.key())?,
-            writer: env.uuid(),
-            env: env.clone(),
-            storage,
-            home,
-            site,
-            state: Mutex::default(),
-            published: tokio::sync::Mutex::new(0),
-            is_left_behind: false.into(),
-            staged: None,
-        })))
+    /// Opens the table as this very folder last knew it, and follows no redirect. `None` if the folder only points on.
+    pub(crate) async fn as_left_in(storage: Storage, env: &Arc<Env>) -> Result<Option<Self>> {
+        let pointer = TablePointer::of(&storage).await?;
+        if pointer.forward.is_some() {
+            return Ok(None);
+        }
+        let table = Self::unread(storage, env, pointer).await?;
+        table.reload().await?;
+        Ok(Some(table))
+    }
+
+    /// Returns a handle that has read no entry yet.
+    async fn unread(storage: Storage, env: &Arc<Env>, pointer: TablePointer) -> Result<Self> {
+        let ledger_location = pointer.site(&storage).await?;
+        let log = TableLog::open(env, ledger_location, &pointer, storage.location().to_string())?;
+        Ok(Self::new(log, storage, pointer))
     }
 }
 
-/// Where to look next. If the source has decided that the table is here, this completes its arrival.
+/// Returns the folder to look in next. If the source has decided that the table is here, this completes its arrival.
 async fn follow(here: Storage, forward: &Forward, env: &Arc<Env>) -> Result<Storage> {
     let there = here.elsewhere(&forward.to)?;
     let is_outdated = TablePointer::of(&there).await?.forward.is_some_and(|back| back.entry > forward.entry);
     if !is_outdated {
-        let source = Table::as_left_in(there.clone(), env).await?;
-        let Some(source) = source.filter(|source| source.state().left_for() == Some(&forward.here)) else {
-            return Ok(there);
-        };
-        let (state, ledger) = (source.publish_head().await?, TablePointer::default().site(&here).await?.open(env, "")?);
-        ledger::copy_entries(source.ledger(), &*ledger, state.entry - 1, state.entry).await?;
-        // Anyone may write this, so it must not say who did.
-        let changes = vec![TableChange { table: state.id.clone(), change: Change::Redirect(None) }];
-        let arrival = Entry { number: state.entry + 1, writer: String::new(), changes };
-        let _ = ledger.append(arrival.number, ledger::encode(&arrival)?).await?;
+        match Table::as_left_in(there.clone(), env).await? {
+            Some(source) if source.state().left_for() == Some(&forward.here) => {
+                record_arrival(&source, &here, env).await?
+            }
+            _ => return Ok(there),
+        }
     }
     if TablePointer::of(&here).await?.forward.as_ref() == Some(forward) {
         TablePointer::default().store(&here).await?;
@@ -236,4 +221,17 @@ async fn follow(here: Storage, forward: &Forward, env: &Arc<Env>) -> Result<Stor
         arrived.publish_head().await?;
     }
     Ok(here)
+}
+
+/// Copies the entry that activated a redirect to the destination's ledger, and appends the entry that ends the
+/// redirect.
+async fn record_arrival(source: &Table, destination: &Storage, env: &Env) -> Result<()> {
+    let state = source.publish_head().await?;
+    let ledger = TablePointer::default().site(destination).await?.open(env, "")?;
+    ledger::copy_entries(source.ledger(), &*ledger, state.entry - 1, state.entry).await?;
+    let changes = vec![TableChange { table: state.id.clone(), change: Change::Redirect(None) }];
+    // Anyone who opens the table may write this entry. It names no writer, so it does not matter who wins.
+    let arrival = Entry { number: state.entry + 1, writer: String::new(), changes };
+    let _ = ledger.append(arrival.number, ledger::encode(&arrival)?).await?;
+    Ok(())
 }

@@ -9,10 +9,11 @@ use varved_core::error::Remedy;
 use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
+pub use super::slice::{Plan, Slice};
 use crate::layout;
 use crate::ledger::{
     Archive, Change, Commit, CommitKind, Consumer, Counted, DataFile, Entry, Erasure, GroupFile, HistoryStart, Owners,
-    ReadLease, Reason, Redirect, Runner, Savepoint, SideFiles, SortKey, SourceState, Stage, Summary,
+    ReadLease, Reason, Redirect, Runner, Savepoint, SideFiles, SourceState, Stage, Summary,
 };
 
 /// However old they are, this many files of deletes and of kept rows are remembered.
@@ -32,13 +33,14 @@ pub struct TableState {
     pub entry: u64,
     /// Who wrote that entry, which tells it from another of its number. Empty if unknown.
     pub entry_writer: String,
-    /// The last that changed this table, and not just others of its group.
+    /// The last entry that changed this table, and not just others of its group.
     pub own_entry: u64,
     /// The last entry after which a commit that was under way must be redone.
     pub revision: u64,
+    /// The latest time in any entry.
     pub latest: Instant,
     pub last_commit: Instant,
-    /// Of that commit, whose entry may have been pruned.
+    /// The summary of the last commit, whose entry may have been pruned.
     pub last_summary: Option<Summary>,
     pub settings: Arc<Settings>,
     pub schema: Arc<Schema>,
@@ -48,9 +50,11 @@ pub struct TableState {
     pub source: SourceState,
     /// The newest slice of each file group, by the group's id.
     pub slices: BTreeMap<String, Arc<Slice>>,
-    /// By partition.
+    /// The key ranges of each partition.
     pub owners: BTreeMap<String, Arc<Owners>>,
+    /// The pending compactions.
     pub plans: BTreeMap<Instant, Arc<Plan>>,
+    /// The instants that will never commit, until the archive passes them.
     pub aborted: BTreeSet<Instant>,
     #[serde(flatten)]
     pub side: SideFiles,
@@ -65,7 +69,7 @@ pub struct TableState {
     /// The adoption, or the last erasure that found its keys, before which nothing can be read.
     pub erased_before: Instant,
     pub redirect: Option<Redirect>,
-    /// The folders that it has left, and that lead to it.
+    /// The folders that the table has left, and that lead to it.
     pub former_places: Vec<String>,
     pub is_handed_back: bool,
 }
@@ -87,69 +91,18 @@ pub struct Retention {
     pub pruned: u64,
 }
 
-/// A base file, and the logs written since.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Slice {
-    pub group: String,
-    pub partition: String,
-    pub base: Arc<DataFile>,
-    pub logs: Vec<Arc<DataFile>>,
-}
-
-/// A compaction that is decided and not yet completed.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Plan {
-    pub instant: Instant,
-    #[serde(default)]
-    pub entry: u64,
-    /// The schema of its base files. It is fixed, so that every try writes the same bytes.
-    pub schema: Arc<Schema>,
-    pub slices: Vec<Arc<Slice>>,
-    #[serde(default)]
-    pub runner: Runner,
-    /// Only a release with this `ENCODER_VERSION` may write its base files.
-    #[serde(default)]
-    pub encoder: u32,
-}
-
-impl Slice {
-    /// Oldest first.
-    pub fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
-        std::iter::once(&self.base).chain(&self.logs)
-    }
-
-    pub fn range(&self) -> Option<(&SortKey, &SortKey)> {
-        let ranges = self.files().filter_map(|file| file.range.as_ref()).map(|(least, greatest)| (least, greatest));
-        ranges.reduce(|all, one| (all.0.min(one.0), all.1.max(one.1)))
-    }
-
-    /// Exact for a slice without logs. Otherwise a delete of an absent key makes it too low.
-    pub fn estimated_rows(&self) -> u64 {
-        self.logs.iter().fold(self.base.rows, |rows, log| (rows + log.inserts).saturating_sub(log.deletes))
-    }
-
-    /// About what its live rows take in memory, which is what `file_group_size` bounds.
-    pub fn estimated_bytes(&self) -> u64 {
-        let (bytes, rows) = self.files().fold((0, 0), |(bytes, rows), file| {
-            (bytes + if file.plain_bytes > 0 { file.plain_bytes } else { file.stored.size }, rows + file.rows)
-        });
-        bytes / rows.max(1) * self.estimated_rows()
-    }
-
-    pub fn log_bytes(&self) -> u64 {
-        self.logs.iter().map(|log| log.stored.size).sum()
-    }
-}
-
 impl TableState {
-    /// Checks the entry as it goes. Writers do this before they store it, and readers again after.
+    /// Applies an entry, and checks it on the way. Writers do this before they store the entry, and readers again
+    /// after.
     pub fn apply(&mut self, entry: &Entry) -> Result<()> {
         if entry.number != self.entry + 1 {
             return Err(Error::damaged(format!("entry {} cannot follow entry {}", entry.number, self.entry)));
         }
         self.entry = entry.number;
         self.entry_writer.clone_from(&entry.writer);
-        if let (true, Some(first)) = (self.id.is_empty(), entry.changes.first()) {
+        if self.id.is_empty()
+            && let Some(first) = entry.changes.first()
+        {
             self.id = first.table.clone();
         }
         for change in self.changes_in(entry) {
@@ -159,12 +112,12 @@ impl TableState {
         Ok(())
     }
 
-    /// Those of an entry's changes that are to this table.
+    /// The changes in an entry that belong to this table.
     pub fn changes_in<'a>(&self, entry: &'a Entry) -> Vec<&'a Change> {
         entry.changes.iter().filter(|change| change.table == self.id).map(|change| &change.change).collect()
     }
 
-    pub fn apply_change(&mut self, change: &Change) -> Result<()> {
+    pub(crate) fn apply_change(&mut self, change: &Change) -> Result<()> {
         let time = match change {
             Change::Configure(settings) => {
                 self.settings = settings.clone();
@@ -175,30 +128,20 @@ impl TableState {
                 commit.completed
             }
             Change::Plan { instant, groups, encoder } => {
-                let slices = groups.iter().map(|group| self.slices.get(group).cloned()).collect::<Option<_>>();
-                let slices = slices.ok_or_else(|| Error::damaged("it plans to compact an unknown file group"))?;
-                let runner =
-                    if self.settings.compact_on == Some(CompactOn::Spark) { Runner::Spark } else { Runner::Varved };
-                self.plans.insert(
-                    *instant,
-                    Arc::new(Plan {
-                        instant: *instant,
-                        entry: self.entry,
-                        schema: self.schema.clone(),
-                        slices,
-                        runner,
-                        encoder: *encoder,
-                    }),
-                );
+                self.apply_plan(*instant, groups, *encoder)?;
                 *instant
             }
             Change::Assign { instant, to } => {
-                self.plans.get_mut(instant).into_iter().for_each(|plan| Arc::make_mut(plan).runner = to.clone());
+                if let Some(plan) = self.plans.get_mut(instant) {
+                    Arc::make_mut(plan).runner = to.clone();
+                }
                 self.latest
             }
             Change::Compacted { instant, completed, bases } => {
                 self.plans.remove(instant).ok_or_else(|| Error::damaged("it completes an unknown plan"))?;
-                bases.iter().for_each(|base| self.start_slice(base));
+                for base in bases {
+                    self.start_slice(base);
+                }
                 *completed
             }
             Change::Abort(instant) => {
@@ -206,8 +149,8 @@ impl TableState {
                 self.plans.remove(instant);
                 *instant
             }
-            Change::Seek { at, source: source_state } => {
-                self.source = source_state.clone();
+            Change::Seek { at, source } => {
+                self.source = source.clone();
                 *at
             }
             Change::Reserve(writer) => {
@@ -215,25 +158,26 @@ impl TableState {
                 self.latest
             }
             Change::Consumer { name, to } => {
-                set(&mut self.retention.consumers, name, *to);
+                set_or_remove(&mut self.retention.consumers, name, *to);
                 self.latest
             }
             Change::Savepoint { name, to } => {
-                set(&mut self.retention.savepoints, name, to.clone());
-                // So the next commit is later than the savepoint's own file, and lets a clean judge that.
+                set_or_remove(&mut self.retention.savepoints, name, to.clone());
+                // This time makes the next commit later than the savepoint's own file, so a clean can judge that file.
                 to.as_ref().and_then(|saved| layout::instant_of(&saved.file.path)).unwrap_or_default()
             }
             Change::Lease(lease) => {
                 self.retention.leases.push(*lease);
                 self.latest
             }
-            Change::Clean { start: floor, pruned, .. } => {
-                (self.retention.start, self.retention.pruned) = (*floor, self.retention.pruned.max(*pruned));
-                self.retention.recent_starts.push(*floor);
-                floor.set_at
+            Change::Clean { start, pruned, .. } => {
+                self.retention.start = *start;
+                self.retention.pruned = self.retention.pruned.max(*pruned);
+                self.retention.recent_starts.push(*start);
+                start.set_at
             }
             Change::Archive(archive) => {
-                self.retention.recent_starts.retain(|floor| floor.entry > archive.entry);
+                self.retention.recent_starts.retain(|start| start.entry > archive.entry);
                 self.aborted = self.aborted.split_off(&archive.before);
                 self.retention.pruned = self.retention.pruned.max(archive.entry - 1);
                 self.retention.archive = Some(archive.clone());
@@ -257,6 +201,15 @@ impl TableState {
         Ok(())
     }
 
+    fn apply_plan(&mut self, instant: Instant, groups: &[String], encoder: u32) -> Result<()> {
+        let slices = groups.iter().map(|group| self.slices.get(group).cloned()).collect::<Option<_>>();
+        let slices = slices.ok_or_else(|| Error::damaged("it plans to compact an unknown file group"))?;
+        let runner = if self.settings.compact_on == Some(CompactOn::Spark) { Runner::Spark } else { Runner::Varved };
+        let plan = Plan { instant, entry: self.entry, schema: self.schema.clone(), slices, runner, encoder };
+        self.plans.insert(instant, Arc::new(plan));
+        Ok(())
+    }
+
     /// Puts a compaction's base file under the logs that came while it ran. Its group may have been replaced by then.
     fn start_slice(&mut self, base: &GroupFile) {
         if let Some(slice) = self.slices.get_mut(&base.group).map(Arc::make_mut) {
@@ -277,10 +230,12 @@ impl TableState {
                 )));
             }
         }
-        (self.last_commit, self.last_summary) = (commit.instant, Some(commit.summary(self.entry)));
+        self.last_commit = commit.instant;
+        self.last_summary = Some(commit.summary(self.entry));
         self.remember_counted(commit);
         self.source = commit.source.clone();
-        (self.reservation, self.is_handed_back) = (None, commit.kind.hands_back());
+        self.reservation = None;
+        self.is_handed_back = commit.kind.hands_back();
         self.erasures.extend(commit.erasures.iter().cloned());
         if commit.ends_history {
             self.erased_before = commit.instant;
@@ -288,9 +243,21 @@ impl TableState {
         if let Some(settings) = &commit.settings {
             self.settings = settings.clone();
         }
-        if let Some(schema) = commit.schema.as_ref().filter(|schema| **schema != self.schema) {
-            (self.schema, self.schema_since) = (schema.clone(), commit.instant);
+        if let Some(schema) = &commit.schema
+            && *schema != self.schema
+        {
+            self.schema = schema.clone();
+            self.schema_since = commit.instant;
         }
+        self.apply_files(commit)?;
+        match &commit.side_files {
+            Some(all) => self.side = all.clone(),
+            None => self.remember_side_files(commit),
+        }
+        Ok(())
+    }
+
+    fn apply_files(&mut self, commit: &Commit) -> Result<()> {
         for group in commit.kind.replaced().keys() {
             self.slices.remove(group);
         }
@@ -315,10 +282,6 @@ impl TableState {
                 Arc::make_mut(self.owners.entry(partition.clone()).or_default()).extend(changed.clone());
             }
         }
-        match &commit.side_files {
-            Some(all) => self.side = all.clone(),
-            None => self.remember(commit),
-        }
         Ok(())
     }
 
@@ -331,7 +294,7 @@ impl TableState {
         self.counted.drain(..self.counted.len().saturating_sub(REMEMBERED_FILES));
     }
 
-    fn remember(&mut self, commit: &Commit) {
+    fn remember_side_files(&mut self, commit: &Commit) {
         let side = &mut self.side;
         side.dead_letters.retain(|file| !commit.replayed.iter().any(|path| path == file.path()));
         side.dead_letters.extend(commit.dead_letters.clone());
@@ -353,7 +316,7 @@ impl TableState {
         forget(&mut side.kept_rows, horizon);
     }
 
-    /// Every file that it needs, apart from filters.
+    /// Every file that the table needs, apart from filters.
     pub fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
         let planned = self.plans.values().flat_map(|plan| &plan.slices);
         let counted = self.counted.iter().map(|counted| &counted.file);
@@ -361,17 +324,37 @@ impl TableState {
     }
 
     /// Where the table is, if it is no longer here.
-    pub fn left_for(&self) -> Option<&str> {
+    pub(crate) fn left_for(&self) -> Option<&str> {
         self.redirect.as_ref().filter(|redirect| redirect.stage == Stage::Active).map(|redirect| redirect.to.as_str())
     }
 
     pub fn require_no_redirect(&self) -> Result<()> {
-        let unfinished = |Redirect { to, .. }: &Redirect| {
-            let cancel = Remedy::new("redirect cancel", &[]);
-            Error::input(format!("a redirect to {to} is unfinished; finish it, or run {cancel}"))
-                .with_remedies([cancel])
-        };
-        self.redirect.as_ref().map(unfinished).map_or(Ok(()), Err)
+        let Some(Redirect { to, .. }) = &self.redirect else { return Ok(()) };
+        let cancel = Remedy::new("redirect cancel", &[]);
+        Err(Error::input(format!("a redirect to {to} is unfinished; finish it, or run {cancel}"))
+            .with_remedies([cancel]))
+    }
+
+    pub(crate) fn require_not_aborted(&self, instant: Instant) -> Result<()> {
+        if self.aborted.contains(&instant) {
+            return Err(Error::conflict(format!("another writer rolled back instant {instant}")));
+        }
+        Ok(())
+    }
+
+    /// Fails unless work that began on an earlier state may still be decided.
+    pub(crate) fn admits(&self, based_on: &Self) -> Result<()> {
+        if self.revision != based_on.revision {
+            return Err(Error::conflict("another writer changed the table meanwhile"));
+        }
+        if self.reservation.is_some() && self.reserved_by() != based_on.reserved_by() {
+            return Err(Error::conflict("another writer has reserved the next commit"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn reserved_by(&self) -> Option<&str> {
+        self.reservation.as_ref().map(|(writer, _)| writer.as_str())
     }
 
     /// The earliest instant that can be read or pulled from.
@@ -400,11 +383,14 @@ impl TableState {
     }
 }
 
-fn set<T>(named: &mut BTreeMap<String, T>, name: &str, to: Option<T>) {
-    named.remove(name);
-    named.extend(to.map(|value| (name.into(), value)));
+fn set_or_remove<T>(named: &mut BTreeMap<String, T>, name: &str, to: Option<T>) {
+    match to {
+        Some(value) => named.insert(name.into(), value),
+        None => named.remove(name),
+    };
 }
 
+/// Drops the files that are older than an instant, but keeps at least `REMEMBERED_FILES`.
 fn forget(files: &mut Vec<Arc<DataFile>>, before: Instant) {
     let old = files.partition_point(|file| file.instant < before);
     files.drain(..old.min(files.len().saturating_sub(REMEMBERED_FILES)));

@@ -1,46 +1,33 @@
-//! Taking turns, so that neither a stream nor a long batch write starves the other.
+//! Sharing a table among writers, so that neither a stream nor a long batch write starves the other.
 //!
 //! Commits are optimistic. A writer that keeps losing puts a reservation in the ledger, and others wait for its commit.
-//! It renews that while it works. No clock is shared: whoever sees a reservation go unrenewed for a while ends it.
+//! It renews the reservation while it works. No clock is shared: whoever sees a reservation go unrenewed for a while
+//! ends it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
-use varved_core::{Error, Result};
+use varved_core::Result;
 
 use super::Table;
 use super::state::TableState;
 use crate::ledger::Change;
 
-const LASTS: Duration = Duration::from_secs(5);
+/// How long a reservation may go unrenewed before another writer ends it.
+const RESERVATION_TIMEOUT: Duration = Duration::from_secs(5);
 const RENEWAL_INTERVAL: Duration = Duration::from_millis(1500);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct WriteLease {
     writer: String,
-    /// How many commits in a row it may lose before it reserves.
+    /// How many commits in a row the writer may lose before it reserves the next.
     retry_limit: u32,
+    /// How many commits in a row the writer has lost.
     pub losses: u32,
+    /// The task that renews the reservation. Dropping the set stops it.
     renewal: JoinSet<()>,
-}
-
-impl TableState {
-    fn reserved_by(&self) -> Option<&str> {
-        self.reservation.as_ref().map(|(writer, _)| writer.as_str())
-    }
-
-    /// Whether work that began on an earlier state may still be decided.
-    pub fn admits(&self, based_on: &Self) -> Result<()> {
-        if self.revision != based_on.revision {
-            return Err(Error::conflict("another writer changed the table meanwhile"));
-        }
-        if self.reservation.is_some() && self.reserved_by() != based_on.reserved_by() {
-            return Err(Error::conflict("another writer has reserved the next commit"));
-        }
-        Ok(())
-    }
 }
 
 impl WriteLease {
@@ -55,8 +42,9 @@ impl WriteLease {
             if self.losses < self.retry_limit {
                 return Ok(state);
             }
-            let reserve = |state: &TableState| {
-                Ok(state.reservation.is_none().then(|| Change::Reserve(Some(self.writer.clone()))))
+            let reserve = |state: &TableState| match state.reservation {
+                None => Ok(Some(Change::Reserve(Some(self.writer.clone())))),
+                Some(_) => Ok(None),
             };
             let state = table.append(reserve).await?;
             if state.reserved_by() == Some(&self.writer) {
@@ -67,22 +55,23 @@ impl WriteLease {
         }
     }
 
-    /// Ends its reservation, if no commit has.
+    /// Ends the writer's reservation, unless a commit has ended it.
     pub async fn end(&mut self, table: &Table) -> Result<()> {
-        (self.losses, self.renewal) = (0, JoinSet::new());
-        table
-            .append(|state| Ok((state.reserved_by() == Some(&self.writer)).then_some(Change::Reserve(None))))
-            .await
-            .map(drop)
+        self.losses = 0;
+        self.renewal = JoinSet::new();
+        table.append(|state| Ok(pass_reservation(state, &self.writer, None))).await.map(drop)
     }
+}
+
+/// The change that gives a writer's reservation to `next`, or `None` if the writer no longer holds it.
+fn pass_reservation(state: &TableState, writer: &str, next: Option<&str>) -> Option<Change> {
+    if state.reserved_by() == Some(writer) { Some(Change::Reserve(next.map(String::from))) } else { None }
 }
 
 async fn renew(table: Table, writer: String) {
     while table.state().reserved_by() == Some(&writer) {
         sleep(RENEWAL_INTERVAL).await;
-        let again = |state: &TableState| {
-            Ok((state.reserved_by() == Some(&writer)).then(|| Change::Reserve(Some(writer.clone()))))
-        };
+        let again = |state: &TableState| Ok(pass_reservation(state, &writer, Some(&writer)));
         if let Err(error) = table.append(again).await {
             tracing::debug!("cannot renew a reservation: {error}");
         }
@@ -90,21 +79,26 @@ async fn renew(table: Table, writer: String) {
 }
 
 impl Table {
-    /// The newest state, once it is reserved by no writer but this one.
-    pub async fn unreserved(&self, writer: Option<&str>) -> Result<Arc<TableState>> {
-        let (mut seen, mut since) = (None, Instant::now());
+    /// Returns the newest state, once no writer but the given one has it reserved.
+    pub(crate) async fn unreserved(&self, writer: Option<&str>) -> Result<Arc<TableState>> {
+        let mut seen = None;
+        let mut seen_at = Instant::now();
         loop {
             let state = self.publish_head().await?;
             if state.reservation.is_none() || state.reserved_by() == writer {
                 return Ok(state);
             }
             if state.reservation != seen {
-                (seen, since) = (state.reservation.clone(), Instant::now());
+                seen = state.reservation.clone();
+                seen_at = Instant::now();
             }
-            if since.elapsed() < LASTS {
+            if seen_at.elapsed() < RESERVATION_TIMEOUT {
                 sleep(POLL_INTERVAL).await;
             } else {
-                self.append(|state| Ok((state.reservation == seen).then_some(Change::Reserve(None)))).await?;
+                let end_if_unrenewed = |state: &TableState| {
+                    if state.reservation == seen { Ok(Some(Change::Reserve(None))) } else { Ok(None) }
+                };
+                self.append(end_if_unrenewed).await?;
             }
         }
     }

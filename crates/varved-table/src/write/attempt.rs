@@ -4,13 +4,12 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use futures::future;
 use varved_core::env::lock;
-use varved_core::{Error, Instant, Result};
+use varved_core::{Instant, Result};
 
-use crate::hudi::metadata;
 use crate::hudi::timeline::Action;
 use crate::ledger::{Change, Commit};
+use crate::publish::hudi::pending;
 use crate::recovery;
 use crate::table::Table;
 use crate::table::state::TableState;
@@ -20,7 +19,7 @@ pub struct Attempt {
     action: Action,
     /// Every path that a put may have been sent to.
     paths: Mutex<Vec<String>>,
-    /// Whether an entry that commits it may have been sent.
+    /// Whether an entry that commits the attempt may have been sent.
     is_proposed: AtomicBool,
     has_committed: AtomicBool,
 }
@@ -30,7 +29,7 @@ impl Attempt {
         Self { instant, action, paths: Mutex::default(), is_proposed: false.into(), has_committed: false.into() }
     }
 
-    /// Whether a rollback found that it had.
+    /// Whether a rollback found that the attempt had committed after all.
     pub fn has_committed(&self) -> bool {
         self.has_committed.load(Ordering::Relaxed)
     }
@@ -41,13 +40,9 @@ impl Attempt {
         path
     }
 
-    /// The pending files are how a later writer learns that there is something to roll back.
+    /// Puts the instant on the timeline as pending, so that a later writer knows to roll it back.
     pub async fn mark_pending(&self, table: &Table) -> Result<()> {
-        let request = if self.action == Action::ReplaceCommit { metadata::requested_replace() } else { Vec::new() };
-        let (requested, inflight) = (self.action.requested(self.instant), self.action.inflight(self.instant));
-        let (first, second) =
-            future::join(table.storage().put(&requested, request), table.storage().put(&inflight, Vec::new())).await;
-        first.and(second)
+        pending::mark(table.storage(), self.action, self.instant).await
     }
 
     /// Commits, unless the table has changed under the work since `based_on`.
@@ -55,9 +50,7 @@ impl Attempt {
         self.is_proposed.store(true, Ordering::Relaxed);
         let instant = self.instant;
         let propose = |state: &TableState| {
-            if state.aborted.contains(&instant) {
-                return Err(Error::conflict(format!("another writer rolled back instant {instant}")));
-            }
+            state.require_not_aborted(instant)?;
             state.admits(based_on)?;
             let completed = state.latest.max(instant).next(table.env().clock.now_ms());
             Ok(Some(Change::Commit(Arc::new(Commit { instant, completed, ..commit.clone() }))))
@@ -79,11 +72,10 @@ impl Attempt {
         Ok(())
     }
 
-    /// Deletes its files, and then those that mark it as pending.
+    /// Deletes the attempt's files, and then those that mark it as pending.
     pub async fn delete(&self, table: &Table) -> Result<()> {
         self.delete_files(table).await?;
-        table.storage().delete(&self.action.inflight(self.instant)).await?;
-        table.storage().delete(&self.action.requested(self.instant)).await
+        pending::unmark(table.storage(), self.action, self.instant).await
     }
 
     async fn delete_files(&self, table: &Table) -> Result<()> {

@@ -1,12 +1,12 @@
 //! Cleaning: giving up old history, so that a table of constant size takes constant room.
 //!
-//! 1. The floor is raised, by a ledger entry. From then on earlier reads fail as expired, instead of missing files.
-//! 2. `sweep` deletes the files that nothing from the floor on needs.
-//! 3. A while later, `archive` takes the instants below that floor off the timeline, and prunes the ledger.
+//! 1. A ledger entry moves the history's start forward. From then on earlier reads fail as expired, instead of missing
+//!    files.
+//! 2. `sweep` deletes the files that nothing from that start on needs.
+//! 3. A while later, `expire` takes the instants before that start off the timeline, and prunes the ledger.
 //!
 //! Steps 2 and 3 work from what they find, so the next clean finishes whatever a crash has left.
 
-mod archive;
 mod sweep;
 
 use std::time::Duration;
@@ -15,7 +15,7 @@ use futures::TryStreamExt;
 use serde::Serialize;
 use varved_core::{Error, Instant, Result};
 
-use crate::ledger::{self, Change, HistoryStart};
+use crate::ledger::{Change, HistoryStart};
 use crate::maintain::prune_ledger;
 use crate::recovery::{self, RollBack};
 use crate::table::Table;
@@ -68,46 +68,71 @@ pub struct Cleaned {
     pub archived: usize,
 }
 
+/// Gives up the history that no setting, consumer or lease holds on to, and deletes its files.
 pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     if !options.dry_run {
         recovery::recover(table, RollBack::Overtaken).await?;
         prune_ledger::checkpoint_if_idle(table).await?;
     }
-    let (head, now_ms) = (table.refresh().await?, table.env().clock.now_ms());
-    let before =
-        |span: Duration| Instant::from_unix_ms(now_ms.saturating_sub(span.as_millis().min(i64::MAX as u128) as i64));
+    let head = table.refresh().await?;
+    let now_ms = table.env().clock.now_ms();
+    // The ledger's time can run ahead of the clock, so a span of zero is measured by the ledger.
+    let ago = |span: Duration, head: &TableState| {
+        if span.is_zero() {
+            return head.latest;
+        }
+        Instant::from_unix_ms(now_ms.saturating_sub(span.as_millis().min(i64::MAX as u128) as i64))
+    };
     let retain = Duration::from_millis(options.retain_ms(&head) as u64);
-    // The ledger's time can run ahead of the clock.
-    let cutoff = if retain.is_zero() { head.latest } else { before(retain) };
+    let cutoff = ago(retain, &head);
     let consumer = head.slowest_consumer(now_ms);
     let is_too_far = |next: &TableState| {
         next.latest > cutoff
             || consumer.is_some_and(|position| next.last_commit > position)
             || head.has_lease_below(next, now_ms)
     };
-    let (floor, has_risen) = next_floor(table, &head, is_too_far).await?;
-    let mut cleaned = Cleaned { earliest: head.earliest().max(floor.last_commit), ..Cleaned::default() };
+    let (start, has_advanced) = next_floor(table, &head, is_too_far).await?;
+    let mut cleaned = Cleaned { earliest: head.earliest().max(start.last_commit), ..Cleaned::default() };
     if options.dry_run {
-        return Ok(Cleaned { deleted: sweep::find(table, &head, &floor).await?.deleted, ..cleaned });
+        return Ok(Cleaned { deleted: sweep::find(table, &head, &start).await?.deleted, ..cleaned });
     }
     // Entries hold the bounds of columns, so those from before a drop go with the files, and not at the next archive.
-    let prunes_at_once = has_risen && passes_a_drop(table, &head, &floor).await?;
-    if has_risen {
-        raise(table, &head, &floor, if prunes_at_once { floor.entry - 1 } else { 0 }).await?;
+    let prunes_at_once = has_advanced && passes_dropped_column(table, &head, &start).await?;
+    if has_advanced {
+        raise(table, &head, &start, if prunes_at_once { start.entry - 1 } else { 0 }).await?;
     }
     let head = table.state();
     cleaned.deleted = sweep(table, &head).await?;
-    let wait = options.archive_after.unwrap_or(ARCHIVE_AFTER);
-    cleaned.archived = archive::archive(table, &head, if wait.is_zero() { head.latest } else { before(wait) }).await?;
+    let settled_by = ago(options.archive_after.unwrap_or(ARCHIVE_AFTER), &head);
+    cleaned.archived = expire(table, &head, settled_by).await?;
     if prunes_at_once {
         prune_ledger::blank_pruned_changes(table).await?;
     }
     Ok(cleaned)
 }
 
-/// Whether `alter` dropped a column between the table's floor and this later one.
-async fn passes_a_drop(table: &Table, head: &TableState, floor: &TableState) -> Result<bool> {
-    let renamed = &floor.settings.renamed;
+/// Expires the instants before the last history start that was set by this time, and prunes the ledger to match. That
+/// start must have been swept. Returns how many instants were expired.
+async fn expire(table: &Table, head: &TableState, settled_by: Instant) -> Result<usize> {
+    let start = head.retention.recent_starts.iter().take_while(|start| start.set_at <= settled_by).last();
+    if start.is_none() && head.retention.pruned == 0 {
+        return Ok(0);
+    }
+    let expired = table.publisher().expire(table, head, start).await?;
+    let state = table.publish_head().await?;
+    table.log().raise_gc_boundary(state.retention.start.entry).await?;
+    prune_ledger::up_to(table, state.retention.pruned).await?;
+    table.publisher().delete_expired(table, &state, &expired).await?;
+    // Claims go last, since an instant on the timeline without one would look like another engine's.
+    if let Some(archive) = &state.retention.archive {
+        table.ledger().forget_claims(archive.before).await?;
+    }
+    Ok(expired.count)
+}
+
+/// Whether `alter` dropped a column between the history's start and this later one.
+async fn passes_dropped_column(table: &Table, head: &TableState, start: &TableState) -> Result<bool> {
+    let renamed = &start.settings.renamed;
     if renamed.values().all(Option::is_some) {
         return Ok(false);
     }
@@ -115,14 +140,17 @@ async fn passes_a_drop(table: &Table, head: &TableState, floor: &TableState) -> 
     Ok(renamed.iter().any(|(name, now)| now.is_none() && before.settings.column_for(name).is_some()))
 }
 
-/// The table at the last entry that is not too far, and whether that is above the floor.
+/// Returns the table where its history should start, and whether that is later than it starts now.
+///
+/// That is the last entry that is not too far, unless moving there would free next to nothing.
 pub(super) async fn next_floor(
     table: &Table,
     head: &TableState,
     is_too_far: impl Fn(&TableState) -> bool,
 ) -> Result<(TableState, bool)> {
     let old = table.state_at_history_start(head).await?;
-    let (mut state, mut changes_files) = (old.clone(), false);
+    let mut state = old.clone();
+    let mut changes_files = false;
     let mut entries = std::pin::pin!(table.entries(old.entry + 1..=head.entry));
     while let Some(entry) = entries.try_next().await? {
         let mut next = state.clone();
@@ -134,16 +162,17 @@ pub(super) async fn next_floor(
             next.changes_in(&entry).iter().any(|change| matches!(change, Change::Commit(_) | Change::Compacted { .. }));
         state = next;
     }
-    let has_risen = state.last_commit > Instant::EARLIEST && (changes_files || state.entry >= old.entry + IDLE_ENTRIES);
-    Ok(if has_risen { (state, true) } else { (old, false) })
+    let has_advanced =
+        state.last_commit > Instant::EARLIEST && (changes_files || state.entry >= old.entry + IDLE_ENTRIES);
+    Ok(if has_advanced { (state, true) } else { (old, false) })
 }
 
 /// Decides that history begins at this state, and that the entries up to `pruned` may go at once.
 pub(super) async fn raise(table: &Table, head: &TableState, at: &TableState, pruned: u64) -> Result<()> {
-    table.ledger().write_checkpoint(at.entry, ledger::encode(at)?).await?;
+    table.log().write_checkpoint(at).await?;
     let instant = table.claim_instant(head).await?;
     let logs = at.files().filter(|file| !file.is_base() && !at.side.all().any(|side| side.path() == file.path()));
-    let floor = HistoryStart {
+    let start = HistoryStart {
         entry: at.entry,
         commit: at.last_commit,
         active_from: at.plans.keys().copied().fold(at.last_commit, Instant::min),
@@ -151,16 +180,15 @@ pub(super) async fn raise(table: &Table, head: &TableState, at: &TableState, pru
         set_at: instant,
     };
     let propose = |state: &TableState| {
-        let (now_ms, is_overtaken) = (table.env().clock.now_ms(), state.retention.start != head.retention.start);
+        let now_ms = table.env().clock.now_ms();
+        let is_overtaken = state.retention.start != head.retention.start;
         let is_newly_leased = state.has_lease_below(at, now_ms) && !head.has_lease_below(at, now_ms);
-        if is_overtaken
-            || is_newly_leased
-            || state.slowest_consumer(now_ms).is_some_and(|position| position < floor.commit)
-        {
+        let has_slower_consumer = state.slowest_consumer(now_ms).is_some_and(|position| position < start.commit);
+        if is_overtaken || is_newly_leased || has_slower_consumer {
             return Err(Error::conflict("another clean, or a reader, came first; try again"));
         }
         let set_at = state.latest.max(instant).next(now_ms);
-        Ok(Some(Change::Clean { instant, start: HistoryStart { set_at, ..floor }, pruned }))
+        Ok(Some(Change::Clean { instant, start: HistoryStart { set_at, ..start }, pruned }))
     };
     table.append(propose).await.map(drop)
 }

@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
+use varved_core::config::Settings;
 use varved_core::error::Remedy;
 use varved_core::{Error, ErrorKind, Instant, Result};
 
-use super::{RedirectOptions, RedirectProgress};
-use crate::hudi::timeline::{Action, TimelineFile};
+use super::{Destination, RedirectOptions, RedirectProgress};
+use crate::hudi::timeline::TimelineFile;
 use crate::hudi::{paths, properties};
-use crate::ledger::{Change, DataFile, LedgerLocation};
+use crate::ledger::{Change, DataFile, LedgerLocation, Stage};
+use crate::publish::hudi::moves;
 use crate::storage::{FileReader, Storage, StoredFile};
 use crate::table::Table;
 use crate::table::state::TableState;
@@ -17,30 +19,46 @@ use crate::{layout, read};
 
 const PARALLEL_FILES: usize = 8;
 
-pub struct Copier<'a> {
+pub(super) struct Copier<'a> {
     table: &'a Table,
     to: &'a Storage,
-    /// A folder that the table has left may have a failed writer's files, under names that were used again since.
-    distrusts: bool,
+    destination: Destination,
     options: &'a RedirectOptions,
-    /// Files that never change.
+    /// The files that have been copied and never change.
     done: BTreeSet<String>,
+}
+
+/// The outcome of one round of copying.
+pub(super) struct Round {
+    /// The paths that the destination should hold.
+    wanted: BTreeSet<String>,
+    /// The first needed file that could not be copied, because the source no longer had it.
+    lacking: Option<String>,
+}
+
+/// Whether a file is the table's own, and neither its ledger nor its properties.
+///
+/// Those two are written apart from the rest, since nobody must take a folder for the table before it is whole.
+pub(super) fn is_table_content(path: &str, settings: &Settings) -> bool {
+    layout::is_own(path, settings) && !LedgerLocation::holds(path) && path != properties::PATH
 }
 
 /// What the history of one state is made of.
 #[derive(Default)]
 struct Needed {
+    /// The files whose checksums the ledger has, by path.
     checked: BTreeMap<String, StoredFile>,
     filters: BTreeSet<String>,
-    /// Those above the floor.
+    /// The instants that have completed since the history's start.
     instants: BTreeSet<Instant>,
 }
 
 impl Needed {
     async fn by(table: &Table, state: &TableState) -> Result<Self> {
-        let (mut needed, floor) = (Self::default(), table.state_at_history_start(state).await?);
-        floor.files().for_each(|file| needed.add(file));
-        let mut entries = std::pin::pin!(table.entries(floor.entry + 1..=state.entry));
+        let start = table.state_at_history_start(state).await?;
+        let mut needed = Self::default();
+        start.files().for_each(|file| needed.add(file));
+        let mut entries = std::pin::pin!(table.entries(start.entry + 1..=state.entry));
         while let Some(entry) = entries.try_next().await? {
             for change in state.changes_in(&entry) {
                 match change {
@@ -64,13 +82,9 @@ impl Needed {
             }
             saved?.files().for_each(|file| needed.add(file));
         }
-        let others = state
-            .retention
-            .savepoints
-            .values()
-            .map(|saved| &saved.file)
-            .chain(state.retention.archive.iter().map(|archive| &archive.file));
-        needed.checked.extend(others.map(|file| (file.path.clone(), file.clone())));
+        let savepoints = state.retention.savepoints.values().map(|saved| &saved.file);
+        let archive = state.retention.archive.iter().map(|archive| &archive.file);
+        needed.checked.extend(savepoints.chain(archive).map(|file| (file.path.clone(), file.clone())));
         Ok(needed)
     }
 
@@ -79,51 +93,44 @@ impl Needed {
         self.filters.extend([layout::own_filter(file), layout::commit_filters(file.instant)]);
     }
 
+    /// Chooses the files to copy from a listing of the source.
     fn choose(&self, mut listed: Vec<String>, state: &TableState) -> BTreeSet<String> {
         layout::respell(&mut listed, self.checked.keys().map(String::as_str));
-        let timeline = || listed.iter().filter_map(|path| TimelineFile::parse(path));
-        let is_decided =
-            |instant: &Instant| self.instants.contains(instant) || *instant <= state.retention.start.set_at;
-        let completed: BTreeSet<Instant> =
-            timeline().filter(|file| file.completed.is_some()).map(|file| file.instant).filter(is_decided).collect();
-        let is_wanted = |path: &&String| match (layout::instant_of(path), TimelineFile::parse(path)) {
-            _ if self.checked.contains_key(layout::original(path)) || self.filters.contains(*path) => true,
-            (_, Some(file)) if state.plans.contains_key(&file.instant) => {
-                **path == Action::Compaction.requested(file.instant)
+        let timeline = moves::timeline_to_copy(&listed, state, &self.instants);
+        let is_wanted = |path: &&String| {
+            if self.checked.contains_key(layout::original(path)) || self.filters.contains(*path) {
+                return true;
             }
-            (_, Some(file)) => completed.contains(&file.instant),
-            (Some(_), None) => false,
-            // Stock readers must not see the table before it is whole.
-            (None, None) => {
-                layout::is_own(path, &state.settings) && !LedgerLocation::holds(path) && *path != properties::PATH
+            if TimelineFile::parse(path).is_some() {
+                return timeline.contains(*path);
             }
+            // Any other file that bears an instant is uncommitted, or no longer needed.
+            layout::instant_of(path).is_none() && is_table_content(path, &state.settings)
         };
         listed.iter().filter(is_wanted).cloned().collect()
     }
 }
 
 impl<'a> Copier<'a> {
-    pub fn new(table: &'a Table, to: &'a Storage, distrusts: bool, options: &'a RedirectOptions) -> Self {
-        Self { table, to, distrusts, options, done: BTreeSet::new() }
+    pub fn new(table: &'a Table, to: &'a Storage, destination: Destination, options: &'a RedirectOptions) -> Self {
+        Self { table, to, destination, options, done: BTreeSet::new() }
     }
 
-    /// One round. Returns what the destination should hold, and the first needed file that it lacks.
-    pub async fn copy(
-        &mut self,
-        state: &TableState,
-        stage: &'static str,
-    ) -> Result<(BTreeSet<String>, Option<String>)> {
+    /// Copies the files that a state needs and no earlier round has copied.
+    pub async fn copy(&mut self, state: &TableState, stage: Stage) -> Result<Round> {
         let needed = Needed::by(self.table, state).await?;
         let mut wanted = needed.choose(self.table.storage().list("").await?, state);
         let present: BTreeSet<String> = self.to.list("").await?.into_iter().collect();
         let left: Vec<String> = wanted.difference(&self.done).cloned().collect();
-        let (of, this) = (left.len(), &*self);
+        let total = left.len();
+        let this = &*self;
         let copy = |path: String| {
-            let (file, is_present) = (needed.checked.get(layout::original(&path)), present.contains(&path));
+            let file = needed.checked.get(layout::original(&path));
+            let is_present = present.contains(&path);
             async move { this.copy_file(&path, file, is_present).await.map(|is_copied| (path, is_copied)) }
         };
-        let report = |(files, copied)| {
-            self.options.on_progress.iter().for_each(|report| report(RedirectProgress { stage, files: files + 1, of }));
+        let report = |(index, copied)| {
+            this.options.report(RedirectProgress { stage: stage.word(), files: index + 1, of: total });
             copied
         };
         let copied: Vec<(String, bool)> =
@@ -137,10 +144,10 @@ impl<'a> Copier<'a> {
         }
         let lacking =
             needed.checked.into_keys().find(|path| !wanted.contains(path) && !wanted.contains(&layout::held(path)));
-        Ok((wanted, lacking))
+        Ok(Round { wanted, lacking })
     }
 
-    /// False if the file has gone from the source.
+    /// Returns false if the file has gone from the source.
     async fn copy_file(&self, path: &str, checked: Option<&StoredFile>, is_present: bool) -> Result<bool> {
         let Some(file) = checked else {
             let Some(bytes) = self.table.storage().get(path).await? else { return Ok(false) };
@@ -148,7 +155,8 @@ impl<'a> Copier<'a> {
         };
         let file = StoredFile { path: path.into(), ..file.clone() };
         let copy = FileReader::new(self.to.clone(), file.clone(), 0);
-        if is_present && (!self.distrusts || matches!(copy.flaw().await, Ok(None))) {
+        // A folder that the table has left may have a failed writer's files, under names that were used again since.
+        if is_present && (self.destination == Destination::New || matches!(copy.flaw().await, Ok(None))) {
             return Ok(true);
         }
         match FileReader::new(self.table.storage().clone(), file, 0).copy_to(self.to, path.into()).await {
@@ -161,27 +169,27 @@ impl<'a> Copier<'a> {
 
     /// The last round, on a sealed table. Returns the files at the destination that do not belong there.
     pub async fn finish(&mut self, sealed: &TableState) -> Result<Vec<String>> {
-        let mut lacked = None;
+        let mut lacked_before = None;
         loop {
-            // A clean that began before the seal may still be moving a savepoint's files.
-            let (wanted, lacking) = self.copy(sealed, "sealed").await?;
+            // A clean that began before the seal may still be moving a savepoint's files, so a file counts as
+            // missing only when two rounds in a row lack it.
+            let Round { wanted, lacking } = self.copy(sealed, Stage::Sealed).await?;
             let Some(path) = lacking else {
                 let mut strays = self.to.list("").await?;
                 // Azure lists a folder without its last dots.
                 let as_on_azure: BTreeSet<String> = wanted.iter().map(|path| paths::without_last_dots(path)).collect();
                 strays.retain(|path| !wanted.contains(path) && !as_on_azure.contains(path));
-                strays.retain(|path| {
-                    layout::is_own(path, &sealed.settings) && !LedgerLocation::holds(path) && path != properties::PATH
-                });
+                strays.retain(|path| is_table_content(path, &sealed.settings));
                 return Ok(strays);
             };
-            if lacked.replace(path.clone()) == Some(path.clone()) {
+            if lacked_before.as_ref() == Some(&path) {
                 let file = self.table.storage().locate(&path);
                 let cancel = Remedy::new("redirect cancel", &[]);
                 let verify = Remedy::new("verify", &[]);
                 let message = format!("{file} is missing; run {cancel}, and then {verify}");
                 return Err(Error::damaged(message).with_remedies([cancel, verify]));
             }
+            lacked_before = Some(path);
         }
     }
 }

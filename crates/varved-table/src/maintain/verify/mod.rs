@@ -1,7 +1,7 @@
 //! Checking a table against its ledger, and mending what the ledger can rebuild.
 
 mod files;
-mod published;
+mod inventory;
 mod rows;
 
 use std::sync::Arc;
@@ -11,10 +11,11 @@ use varved_core::{ErrorKind, Instant, Result};
 
 use crate::index;
 use crate::ledger::DataFile;
+use crate::publish::hudi::guard;
+use crate::publish::{Mismatch, MismatchKind};
 use crate::recovery::{self, LATE_PUTS};
 use crate::rows::Reader;
 use crate::table::Table;
-use crate::table::state::TableState;
 
 /// How much a [`Finding`] matters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -40,31 +41,40 @@ pub struct Finding {
     /// What is wrong, and what to do if `repair` cannot mend it.
     pub problem: String,
     #[serde(skip)]
-    remedy: Remedy,
+    fix: Fix,
 }
 
+/// What `repair` does about a finding.
 #[derive(Debug, Clone)]
-enum Remedy {
+enum Fix {
     None,
     Delete,
     Put(Vec<u8>),
     BuildFilter(Arc<DataFile>),
-    /// It may be part of a write that is under way, so the ledger must rule that out first.
+    /// The file may be part of a write that is under way, so the ledger must rule that out first.
     AbortAndDelete(Instant),
 }
 
 impl Finding {
-    fn fault(path: &str, problem: impl Into<String>, remedy: Remedy) -> Self {
-        Self { severity: Severity::Fault, path: path.into(), problem: problem.into(), remedy }
+    fn fault(path: &str, problem: impl Into<String>, fix: Fix) -> Self {
+        Self { severity: Severity::Fault, path: path.into(), problem: problem.into(), fix }
     }
 
-    fn warning(path: &str, problem: impl Into<String>, remedy: Remedy) -> Self {
-        Self { severity: Severity::Warning, ..Self::fault(path, problem, remedy) }
+    fn warning(path: &str, problem: impl Into<String>, fix: Fix) -> Self {
+        Self { severity: Severity::Warning, ..Self::fault(path, problem, fix) }
+    }
+
+    fn of_mismatch(Mismatch { kind, path, problem, expected }: Mismatch) -> Self {
+        let severity = match kind {
+            MismatchKind::Behind => Severity::Warning,
+            MismatchKind::Broken => Severity::Fault,
+        };
+        Self { severity, path, problem, fix: Fix::Put(expected) }
     }
 
     /// Whether `repair` can mend it.
     pub fn is_mendable(&self) -> bool {
-        !matches!(self.remedy, Remedy::None)
+        !matches!(self.fix, Fix::None)
     }
 }
 
@@ -77,10 +87,10 @@ pub async fn verify(table: &Table) -> Result<Vec<Finding>> {
         let after = table.refresh().await?;
         let is_sound = findings.as_ref().is_ok_and(|all| all.iter().all(|found| found.severity != Severity::Fault));
         // A clean that runs meanwhile deletes files that were expected.
-        if is_sound
-            || (before.retention.start, &before.retention.archive, &before.retention.savepoints)
-                == (after.retention.start, &after.retention.archive, &after.retention.savepoints)
-        {
+        let was_cleaned = before.retention.start != after.retention.start
+            || before.retention.archive != after.retention.archive
+            || before.retention.savepoints != after.retention.savepoints;
+        if is_sound || !was_cleaned {
             return findings;
         }
     }
@@ -88,32 +98,31 @@ pub async fn verify(table: &Table) -> Result<Vec<Finding>> {
 }
 
 async fn verify_once(table: &Table) -> Result<Vec<Finding>> {
-    let (state, mut findings) = files::check(table).await?;
+    let (mut state, mut findings) = files::check(table).await?;
     let is_readable = |file: &Arc<DataFile>| !findings.iter().any(|found| found.path == file.path());
-    let readable = state.slices.iter().filter(|(_, slice)| slice.files().all(is_readable));
-    let state = TableState { slices: readable.map(|(group, slice)| (group.clone(), slice.clone())).collect(), ..state };
+    state.slices.retain(|_, slice| slice.files().all(is_readable));
     findings.extend(rows::check(table, &state).await?);
     Ok(findings)
 }
 
-/// Mends what it can, and returns all findings with those marked as mended.
+/// Mends what it can, and returns all findings, with the mended ones marked.
 pub async fn repair(table: &Table) -> Result<Vec<Finding>> {
     let mut findings = verify(table).await?;
     // Another engine's files are its to undo: deleting them could lose its rows.
-    if let Err(error) = recovery::own_timeline(table).await {
+    if let Err(error) = guard::own_timeline(table).await {
         return if error.kind() == ErrorKind::Unavailable { Err(error) } else { Ok(findings) };
     }
     for found in findings.iter_mut().filter(|found| found.is_mendable()) {
-        match &found.remedy {
-            Remedy::None => {}
-            Remedy::AbortAndDelete(instant) => {
+        match &found.fix {
+            Fix::None => {}
+            Fix::AbortAndDelete(instant) => {
                 if recovery::abort(table, *instant).await? {
                     table.storage().delete(&found.path).await?;
                 }
             }
-            Remedy::Delete => table.storage().delete(&found.path).await?,
-            Remedy::Put(bytes) => table.storage().put(&found.path, bytes.clone()).await?,
-            Remedy::BuildFilter(file) => {
+            Fix::Delete => table.storage().delete(&found.path).await?,
+            Fix::Put(bytes) => table.storage().put(&found.path, bytes.clone()).await?,
+            Fix::BuildFilter(file) => {
                 let filter = index::rebuild(&Reader::new(table, &table.state().schema)?, file).await?;
                 index::store_own(table, file, &filter).await?;
             }

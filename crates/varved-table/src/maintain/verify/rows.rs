@@ -8,7 +8,7 @@ use varved_core::Result;
 use varved_core::partition::{self, Partitioner};
 use varved_core::schema::meta;
 
-use super::{Finding, Remedy};
+use super::{Finding, Fix};
 use crate::index;
 use crate::ledger::DataFile;
 use crate::rows::{Keyed, KeyedStream, Reader};
@@ -19,7 +19,7 @@ use crate::table::state::{Slice, TableState};
 const HASHES_PER_PASS: u64 = 16 << 20;
 const RELOAD: &str = "load the topic into a new table";
 
-pub async fn check(table: &Table, state: &TableState) -> Result<Vec<Finding>> {
+pub(super) async fn check(table: &Table, state: &TableState) -> Result<Vec<Finding>> {
     let reader = Reader::new(table, &state.schema)?.whole();
     let mut findings = Vec::new();
     for slice in state.slices.values() {
@@ -43,11 +43,8 @@ fn live_rows(reader: &Reader, slice: &Slice) -> KeyedStream {
 
 async fn check_index(reader: &Reader, file: &Arc<DataFile>) -> Result<Option<Finding>> {
     let gap = |what: &str| {
-        Ok(Some(Finding::fault(
-            file.path(),
-            format!("has a gap in the index: {what}"),
-            Remedy::BuildFilter(file.clone()),
-        )))
+        let problem = format!("has a gap in the index: {what}");
+        Ok(Some(Finding::fault(file.path(), problem, Fix::BuildFilter(file.clone()))))
     };
     let Some(filter) = index::stored_filter(&reader.table, file).await? else {
         return gap("its filter is missing or damaged");
@@ -56,11 +53,8 @@ async fn check_index(reader: &Reader, file: &Arc<DataFile>) -> Result<Option<Fin
     while let Some(batch) = rows.try_next().await? {
         let keys = batch.key_set();
         if keys.within(file.range.as_ref().map(|(least, greatest)| (least, greatest))).len() != batch.len() {
-            return Ok(Some(Finding::fault(
-                file.path(),
-                format!("has keys outside its range in the ledger; {RELOAD}"),
-                Remedy::None,
-            )));
+            let problem = format!("has keys outside its range in the ledger; {RELOAD}");
+            return Ok(Some(Finding::fault(file.path(), problem, Fix::None)));
         }
         if !keys.hashes.iter().all(|&hash| filter.may_hold(hash)) {
             return gap("its filter lacks one of its keys");
@@ -71,10 +65,8 @@ async fn check_index(reader: &Reader, file: &Arc<DataFile>) -> Result<Option<Fin
 
 async fn check_partition(reader: &Reader, state: &TableState, slice: &Slice) -> Result<Option<Finding>> {
     // The partition may be of transforms that the table no longer has.
-    if partition::parse(&slice.partition, &state.settings)
-        .iter()
-        .any(|(field, _)| state.schema.index_of(&field.column).is_none())
-    {
+    let fields = partition::parse(&slice.partition, &state.settings);
+    if fields.iter().any(|(field, _)| state.schema.index_of(&field.column).is_none()) {
         return Ok(None);
     }
     let mut partitioner = Partitioner::behind(&slice.partition, &state.settings, &state.schema);
@@ -86,12 +78,10 @@ async fn check_partition(reader: &Reader, state: &TableState, slice: &Slice) -> 
     let mut rows = live_rows(reader, slice);
     while let Some(batch) = rows.try_next().await? {
         if let Some(row) = (0..batch.len()).find(|&row| path_of(&batch, row) != slice.partition) {
-            let (key, path) = (batch.text(meta::RECORD_KEY).value(row), path_of(&batch, row));
-            return Ok(Some(Finding::fault(
-                slice.base.path(),
-                format!("has the key {key} in the wrong partition: it belongs in {path}; {RELOAD}"),
-                Remedy::None,
-            )));
+            let key = batch.text(meta::RECORD_KEY).value(row);
+            let path = path_of(&batch, row);
+            let problem = format!("has the key {key} in the wrong partition: it belongs in {path}; {RELOAD}");
+            return Ok(Some(Finding::fault(slice.base.path(), problem, Fix::None)));
         }
     }
     Ok(None)
@@ -112,18 +102,22 @@ async fn find_duplicates(
     }
     hashes.sort_unstable();
     let twice: Vec<u64> = hashes.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]).collect();
+    if twice.is_empty() {
+        return Ok(Vec::new());
+    }
 
-    let (mut seen, mut findings) = (foldhash::HashMap::default(), Vec::new());
-    for slice in state.slices.values().filter(|_| !twice.is_empty()) {
+    let mut group_of_key = foldhash::HashMap::default();
+    let mut findings = Vec::new();
+    for slice in state.slices.values() {
         let mut rows = live_rows(reader, slice);
         while let Some(batch) = rows.try_next().await? {
-            let (keys, hashes) = (batch.text(meta::RECORD_KEY), batch.key_set().hashes);
-            for key in
-                (0..keys.len()).filter(|&row| twice.binary_search(&hashes[row]).is_ok()).map(|row| keys.value(row))
-            {
-                if let Some(other) = seen.insert(key.to_string(), &slice.group) {
+            let keys = batch.text(meta::RECORD_KEY);
+            let hashes = batch.key_set().hashes;
+            for row in (0..keys.len()).filter(|&row| twice.binary_search(&hashes[row]).is_ok()) {
+                let key = keys.value(row);
+                if let Some(other) = group_of_key.insert(key.to_string(), &slice.group) {
                     let problem = format!("has the duplicate key {key}, which file group {other} holds too; {RELOAD}");
-                    findings.push(Finding::fault(slice.base.path(), problem, Remedy::None));
+                    findings.push(Finding::fault(slice.base.path(), problem, Fix::None));
                 }
             }
         }

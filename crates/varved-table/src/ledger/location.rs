@@ -1,7 +1,10 @@
 //! Finding a table's ledger.
 //!
-//! It has a folder: the table's own, or its group's beside the tables. There it lies, unless a file there points to
-//! PostgreSQL. These pointers are a stored format.
+//! Two optional files lead to it, and both are a stored format:
+//!
+//! 1. `home.json`, in the table's folder, is a [`TablePointer`]. It names the table's group, whose ledger has a folder
+//!    beside the tables. Without a group, the ledger's folder is inside the table's own.
+//! 2. `postgres.json`, in the ledger's folder, names a database. Without it, the entries lie in that folder.
 
 use std::sync::Arc;
 
@@ -14,14 +17,13 @@ use super::postgres::{Database, PostgresLedger, without_password};
 use super::{Ledger, Member, OWN_FOLDER, StoreLedger, decode, encode};
 use crate::storage::Storage;
 
-/// In a table's own folder.
-const HOME: &str = "home.json";
-/// In a ledger's.
-const POINTER: &str = "postgres.json";
+const TABLE_POINTER: &str = "home.json";
+const POSTGRES_POINTER: &str = "postgres.json";
+/// The file with which the store is tested for create-only puts.
 const PROBE: &str = "probe";
 const LOCK: &str = "lock";
 
-/// What a table's folder says before any ledger is read. Most say nothing.
+/// What a table's folder says before any ledger is read. Most tables have the default, and store no file.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TablePointer {
@@ -29,6 +31,7 @@ pub struct TablePointer {
     pub forward: Option<Forward>,
 }
 
+/// A table's place in a group.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Membership {
     pub group: String,
@@ -38,7 +41,7 @@ pub struct Membership {
     pub since: u64,
 }
 
-/// The table is not in this folder, or not yet: it is being copied here from that one, or has left for it.
+/// Says that the table is not in this folder: it is still being copied here from `to`, or has left for there.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Forward {
     pub to: String,
@@ -51,11 +54,13 @@ pub struct Forward {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InPostgres {
-    /// Without a password.
+    /// The database's URL, without a password.
     pub url: String,
+    /// The ledger's id in that database.
     pub ledger: String,
 }
 
+/// Where a ledger is kept: in its folder, or in the database that the folder points to.
 #[derive(Clone)]
 pub struct LedgerLocation {
     pub folder: Storage,
@@ -63,29 +68,36 @@ pub struct LedgerLocation {
 }
 
 async fn read<T: DeserializeOwned>(folder: &Storage, path: &str) -> Result<Option<T>> {
-    folder.get(path).await?.map(|bytes| decode(&bytes).map_err(|error| error.within(folder.locate(path)))).transpose()
+    let Some(bytes) = folder.get(path).await? else { return Ok(None) };
+    decode(&bytes).map(Some).map_err(|error| error.within(folder.locate(path)))
 }
 
 impl TablePointer {
     pub async fn of(table: &Storage) -> Result<Self> {
-        Ok(read(&table.child(OWN_FOLDER)?, HOME).await?.unwrap_or_default())
+        Ok(read(&table.child(OWN_FOLDER)?, TABLE_POINTER).await?.unwrap_or_default())
     }
 
-    pub async fn store(&self, table: &Storage) -> Result<()> {
+    pub(crate) async fn store(&self, table: &Storage) -> Result<()> {
         let folder = table.child(OWN_FOLDER)?;
-        if *self == Self::default() { folder.delete(HOME).await } else { folder.put(HOME, encode(self)?).await }
+        if *self == Self::default() {
+            folder.delete(TABLE_POINTER).await
+        } else {
+            folder.put(TABLE_POINTER, encode(self)?).await
+        }
     }
 
-    /// Stores it unless the folder has one, and returns what the folder has then.
-    pub async fn create(&self, table: &Storage, site: &LedgerLocation, env: &Env) -> Result<Self> {
-        let (folder, bytes) = (table.child(OWN_FOLDER)?, encode(self)?);
-        match site.url() {
-            Some(url) => Database::at(url, env)?.create_file(&folder, HOME, &bytes).await?,
-            None => _ = folder.create(HOME, bytes).await?,
+    /// Stores the pointer unless the folder has one, and returns the one that the folder has then.
+    pub(crate) async fn create(&self, table: &Storage, location: &LedgerLocation, env: &Env) -> Result<Self> {
+        let folder = table.child(OWN_FOLDER)?;
+        let bytes = encode(self)?;
+        match location.url() {
+            Some(url) => Database::at(url, env)?.create_file(&folder, TABLE_POINTER, &bytes).await?,
+            None => _ = folder.create(TABLE_POINTER, bytes).await?,
         }
         Self::of(table).await
     }
 
+    /// Finds the ledger of the table in this folder.
     pub async fn site(&self, table: &Storage) -> Result<LedgerLocation> {
         match &self.member {
             // A copy would commit under the original's id.
@@ -98,24 +110,26 @@ impl TablePointer {
         }
     }
 
-    /// What its checkpoints, claims and floor go by.
+    /// The key of the table's checkpoints, claims and GC boundary in its ledger. It is empty outside a group.
     pub fn key(&self) -> &str {
         self.member.as_ref().map_or("", |member| &member.id)
     }
 
     /// Gives a new table its ledger. Rivals who do this at once all end up with the same one.
-    pub async fn settle(table: &Storage, env: &Env, group: Option<&str>) -> Result<()> {
+    pub(crate) async fn settle(table: &Storage, env: &Env, group: Option<&str>) -> Result<()> {
         let Some(group) = group else {
             return LedgerLocation::in_folder(table.child(OWN_FOLDER)?).await?.settle(env).await.map(drop);
         };
-        let site = LedgerLocation::of_group(&table.parent()?, group).await?.settle(env).await?;
-        let (ledger, id, name) = (site.open(env, "")?, env.uuid(), table.name());
-        // From here on nothing is pruned, so the head stays.
+        let location = LedgerLocation::of_group(&table.parent()?, group).await?.settle(env).await?;
+        let ledger = location.open(env, "")?;
+        let id = env.uuid();
+        let name = table.name();
+        // A member that has pruned nothing stops all pruning, so the head that is read next stays in the ledger.
         ledger.set_member(name, &Member { id: id.clone(), pruned: 0 }).await?;
         let member = Membership { group: group.into(), name: name.into(), id, since: ledger.head(0).await? };
-        let home = Self { member: Some(member), forward: None }.create(table, &site, env).await?;
+        let pointer = Self { member: Some(member), forward: None }.create(table, &location, env).await?;
         let Membership { id, since, .. } =
-            home.member.ok_or_else(|| Error::conflict("the table was made meanwhile"))?;
+            pointer.member.ok_or_else(|| Error::conflict("the table was made meanwhile"))?;
         ledger.set_member(name, &Member { id, pruned: since.saturating_sub(1) }).await
     }
 }
@@ -126,20 +140,20 @@ impl LedgerLocation {
     }
 
     async fn in_folder(folder: Storage) -> Result<Self> {
-        Ok(Self { postgres: read(&folder, POINTER).await?, folder })
+        Ok(Self { postgres: read(&folder, POSTGRES_POINTER).await?, folder })
     }
 
-    /// The same folder with a new ledger in this database, or with none in the store.
+    /// Returns the location of a new ledger for the same folder: in this database, or with `None` in the store.
     pub fn on(&self, url: Option<&str>, ledger: String) -> Result<Self> {
         let postgres = url.map(without_password).transpose()?.map(|url| InPostgres { url, ledger });
         Ok(Self { folder: self.folder.clone(), postgres })
     }
 
     pub fn url(&self) -> Option<&str> {
-        self.postgres.as_ref().map(|place| place.url.as_str())
+        self.postgres.as_ref().map(|postgres| postgres.url.as_str())
     }
 
-    /// `table` is [`TablePointer::key`].
+    /// Opens one table's view of the ledger. `table` is [`TablePointer::key`].
     pub fn open(&self, env: &Env, table: &str) -> Result<Arc<dyn Ledger>> {
         Ok(match &self.postgres {
             None => Arc::new(StoreLedger::new(&self.folder, table)?),
@@ -151,8 +165,8 @@ impl LedgerLocation {
         })
     }
 
-    /// Checks that its back end answers, and can fence writers.
-    pub async fn check(&self, env: &Env) -> Result<()> {
+    /// Checks that the back end answers, and can fence writers.
+    pub(crate) async fn check(&self, env: &Env) -> Result<()> {
         match self.url() {
             Some(url) => Database::at(url, env)?.check().await,
             None => self.folder.require_create_only(PROBE).await,
@@ -160,38 +174,39 @@ impl LedgerLocation {
     }
 
     /// Does work that no entry can decide, since it moves or replaces the ledger itself. A second such job is refused.
-    pub async fn exclusively<T>(&self, env: &Env, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(crate) async fn exclusively<T>(&self, env: &Env, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.folder.exclusively(LOCK, env.uuid(), Box::pin(work)).await
     }
 
     /// Whether a path in a table is the file that [`Self::exclusively`] locks.
-    pub fn is_lock(path: &str) -> bool {
+    pub(crate) fn is_lock(path: &str) -> bool {
         path == format!("{OWN_FOLDER}/{LOCK}")
     }
 
-    /// Makes the folder point to it.
-    pub async fn record(&self) -> Result<()> {
+    /// Makes the folder point to this location.
+    pub(crate) async fn record(&self) -> Result<()> {
         match &self.postgres {
-            Some(place) => self.folder.put(POINTER, encode(place)?).await,
-            None => self.folder.delete(POINTER).await,
+            Some(postgres) => self.folder.put(POSTGRES_POINTER, encode(postgres)?).await,
+            None => self.folder.delete(POSTGRES_POINTER).await,
         }
     }
 
     /// A ledger that has no entry yet goes where the config says.
     async fn settle(self, env: &Env) -> Result<Self> {
-        let Some(url) = env.ledger_url.get().filter(|_| self.postgres.is_none()) else {
-            return self.check(env).await.map(|()| self);
+        let url = match env.ledger_url.get() {
+            Some(url) if self.postgres.is_none() => url,
+            _ => return self.check(env).await.map(|()| self),
         };
         if self.open(env, "")?.head(0).await? == 0 {
-            let place = InPostgres { url: without_password(url)?, ledger: env.uuid() };
-            Database::at(url, env)?.create_file(&self.folder, POINTER, &encode(&place)?).await?;
+            let postgres = InPostgres { url: without_password(url)?, ledger: env.uuid() };
+            Database::at(url, env)?.create_file(&self.folder, POSTGRES_POINTER, &encode(&postgres)?).await?;
         }
         Self::in_folder(self.folder).await
     }
 
     /// Whether a path in a table is part of its ledger, or of the way to it.
-    pub fn holds(path: &str) -> bool {
+    pub(crate) fn holds(path: &str) -> bool {
         let own = path.strip_prefix(OWN_FOLDER).and_then(|own| own.strip_prefix('/'));
-        own.is_some_and(|own| StoreLedger::holds(own) || [HOME, POINTER, PROBE, LOCK].contains(&own))
+        own.is_some_and(|own| StoreLedger::holds(own) || [TABLE_POINTER, POSTGRES_POINTER, PROBE, LOCK].contains(&own))
     }
 }

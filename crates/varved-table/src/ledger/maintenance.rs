@@ -1,17 +1,15 @@
-//! What the ledger records of a table's history, and of those who hold on to it. A stored format, like the entries.
-
-use std::collections::{BTreeMap, BTreeSet};
+//! What the ledger records of a table's history, of those who hold on to it, and of its moves. These types are a
+//! stored format, like the entries.
 
 use serde::{Deserialize, Serialize};
 use varved_core::Instant;
 
-use super::Offsets;
 use crate::storage::StoredFile;
 
 /// Where a table's history begins. Every file that the table needed after this entry is kept.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HistoryStart {
-    /// It has a checkpoint.
+    /// The first entry of the history. It always has a checkpoint.
     pub entry: u64,
     /// The last commit up to that entry: the earliest instant for time travel and pulls.
     pub commit: Instant,
@@ -19,7 +17,7 @@ pub struct HistoryStart {
     pub active_from: Instant,
     /// The oldest log that was live. Hudi's history needs no earlier instant.
     pub oldest_log: Instant,
-    /// When a clean set it.
+    /// When a clean moved the start here.
     pub set_at: Instant,
 }
 
@@ -28,7 +26,7 @@ pub struct HistoryStart {
 pub struct Archive {
     /// The instants before this one are no longer active.
     pub before: Instant,
-    /// The floor that it has reached. The entries before that are no longer needed.
+    /// The history start that the archive has reached. The entries before that are no longer needed.
     pub entry: u64,
     pub version: u64,
     pub file: StoredFile,
@@ -36,13 +34,13 @@ pub struct Archive {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Consumer {
-    /// The last commit that it has had.
+    /// The last commit that the consumer has had.
     pub position: Instant,
-    /// When it last said so.
+    /// When the consumer last reported its position.
     pub seen: Instant,
 }
 
-/// Until a time, the floor stays at or below an entry and a commit.
+/// A remote reader's hold on history. Until a time, the history's start stays at or below an entry and a commit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReadLease {
     pub entry: u64,
@@ -58,20 +56,6 @@ pub struct Savepoint {
     pub file: StoredFile,
 }
 
-/// Keys that were erased, as keyed hashes.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Erasure {
-    pub at: Instant,
-    /// Where the table stood in its topic.
-    pub offsets: Offsets,
-    pub topic_id: Option<String>,
-    pub secret: String,
-    /// Sixteen bits of each key's plain hash, which spare most other keys the keyed one.
-    pub hints: BTreeSet<u16>,
-    /// Each with the source's position of its row.
-    pub keys: BTreeMap<String, Option<String>>,
-}
-
 /// A move to other storage. Both places are URLs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Redirect {
@@ -84,9 +68,13 @@ pub struct Redirect {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
+    /// The files are copied while the table is written.
     Copying,
+    /// Writers wait while the last files are copied.
     Sealed,
+    /// The table is at the destination.
     Active,
+    /// The move is given up, and its copy is being deleted.
     Cancelled,
 }
 

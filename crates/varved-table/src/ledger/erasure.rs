@@ -1,19 +1,36 @@
-//! Knowing an erased key again, without storing it.
+//! Recognising an erased key without storing it. [`Erasure`] is a stored format, like the entries.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use aws_lc_rs::hmac;
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 use varved_core::changes::{Event, Op};
-use varved_core::{key, position};
+use varved_core::{Instant, key, position};
 
-use crate::ledger::{Erasure, SourceState};
+use super::{Offsets, SourceState};
+
+/// Keys that were erased, as keyed hashes.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Erasure {
+    pub at: Instant,
+    /// Where the table stood in its topic.
+    pub offsets: Offsets,
+    pub topic_id: Option<String>,
+    pub secret: String,
+    /// Sixteen bits of each key's plain hash, which spare most other keys the keyed one.
+    pub hints: BTreeSet<u16>,
+    /// The keyed hash of each key, with the source's position of its row.
+    pub keys: BTreeMap<String, Option<String>>,
+}
 
 fn hint_of(record_key: &str) -> u16 {
     key::hash(record_key) as u16
 }
 
 impl Erasure {
+    /// The keyed hash of a key.
     fn tag(&self, record_key: &str) -> String {
         let secret = hmac::Key::new(hmac::HMAC_SHA256, self.secret.as_bytes());
         hex::encode(&hmac::sign(&secret, record_key.as_bytes()).as_ref()[..16])
@@ -56,16 +73,16 @@ impl Erasure {
 #[derive(Default)]
 pub struct ErasedKeys {
     erasures: Vec<Arc<Erasure>>,
-    /// For each hint, the places of the erasures that have it.
+    /// For each hint, the indexes of the erasures that have it.
     by_hint: HashMap<u16, Vec<usize>>,
 }
 
 impl ErasedKeys {
     pub fn new(erasures: &[Arc<Erasure>]) -> Self {
         let mut by_hint: HashMap<u16, Vec<usize>> = HashMap::default();
-        for (place, erasure) in erasures.iter().enumerate() {
+        for (index, erasure) in erasures.iter().enumerate() {
             for &hint in &erasure.hints {
-                by_hint.entry(hint).or_default().push(place);
+                by_hint.entry(hint).or_default().push(index);
             }
         }
         Self { erasures: erasures.to_vec(), by_hint }
@@ -98,8 +115,8 @@ impl ErasedKeys {
     }
 
     fn erasures_of(&self, record_key: &str) -> Vec<&Erasure> {
-        let Some(places) = self.by_hint.get(&hint_of(record_key)) else { return Vec::new() };
-        let candidates: Vec<&Erasure> = places.iter().map(|&place| &*self.erasures[place]).collect();
+        let Some(indexes) = self.by_hint.get(&hint_of(record_key)) else { return Vec::new() };
+        let candidates: Vec<&Erasure> = indexes.iter().map(|&index| &*self.erasures[index]).collect();
         let mut found = Vec::new();
         // An erasure takes the secret of the one before it, so one keyed hash serves them all.
         for alike in candidates.chunk_by(|a, b| a.secret == b.secret) {
