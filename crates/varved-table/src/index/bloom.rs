@@ -1,12 +1,12 @@
 //! A bloom filter whose 16 bits for a key all lie in one cache line.
 //!
-//! A classic filter of the same accuracy takes 29 bits a key, not 40, but touches 20 cache lines for each. That is a
-//! sixteenth of all the time spent on a stream of updates.
+//! A classic filter of the same accuracy takes 29 bits a key, not 40, but touches 20 cache lines for each. Those reads
+//! would take a sixteenth of all the time spent on a stream of updates.
 
-/// It claims about one absent key in a million.
+/// This gives about one false positive in a million.
 const BITS_PER_KEY: usize = 40;
 const WORDS: usize = 8;
-pub const BLOCK_BYTES: usize = WORDS * 8;
+const BLOCK_BYTES: usize = WORDS * 8;
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
@@ -14,22 +14,25 @@ struct Block([u64; WORDS]);
 
 pub struct Bloom(Vec<Block>);
 
-/// Two bits in each word. The hash's high bits choose the block, so it is stirred first.
+/// A key's bits: two in each word of its block. The hash's high bits have chosen the block, so the hash is mixed first.
 #[inline]
 fn pattern(hash: u64) -> [u64; WORDS] {
-    let stir = |factor: u64| (hash ^ hash >> 32).wrapping_mul(factor) >> 16;
-    let (first, second) = (stir(0x9e37_79b9_7f4a_7c15), stir(0xc2b2_ae3d_27d4_eb4f));
+    let mix = |factor: u64| (hash ^ hash >> 32).wrapping_mul(factor) >> 16;
+    let first = mix(0x9e37_79b9_7f4a_7c15);
+    let second = mix(0xc2b2_ae3d_27d4_eb4f);
     std::array::from_fn(|word| 1 << (first >> (6 * word) & 63) | 1 << (second >> (6 * word) & 63))
 }
 
 impl Bloom {
-    /// `noise` is bits that are set in every word from the start, which only a test wants.
+    /// The bits of `noise` are set in every word from the start, so that a test can force false positives.
     pub fn of(hashes: &[u64], noise: u64) -> Self {
         let blocks = (hashes.len() * BITS_PER_KEY).div_ceil(BLOCK_BYTES * 8).max(1);
         let mut bloom = Self(vec![Block([noise; WORDS]); blocks]);
         for &hash in hashes {
             let block = bloom.block_of(hash);
-            bloom.0[block].0.iter_mut().zip(pattern(hash)).for_each(|(word, bits)| *word |= bits);
+            for (word, bits) in bloom.0[block].0.iter_mut().zip(pattern(hash)) {
+                *word |= bits;
+            }
         }
         bloom
     }
@@ -41,8 +44,9 @@ impl Bloom {
 
     #[inline]
     pub fn may_hold(&self, hash: u64) -> bool {
-        self.0[self.block_of(hash)].0.iter().zip(pattern(hash)).fold(0, |missing, (word, bits)| missing | bits & !word)
-            == 0
+        let words = &self.0[self.block_of(hash)].0;
+        let missing = words.iter().zip(pattern(hash)).fold(0, |missing, (word, bits)| missing | bits & !word);
+        missing == 0
     }
 
     pub fn bytes(&self) -> usize {
@@ -50,7 +54,9 @@ impl Bloom {
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {
-        self.0.iter().flat_map(|block| block.0).for_each(|word| out.extend_from_slice(&word.to_le_bytes()));
+        for word in self.0.iter().flat_map(|block| block.0) {
+            out.extend_from_slice(&word.to_le_bytes());
+        }
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {

@@ -42,7 +42,7 @@ impl Filter {
         }
     }
 
-    /// The hashes of its rows, unless it is a bloom filter.
+    /// The sorted hashes of the file's rows. A bloom filter lists none.
     pub fn listed(&self) -> &[u64] {
         match self {
             Self::Base { .. } => &[],
@@ -64,6 +64,7 @@ impl Filter {
         }
     }
 
+    /// About how much memory the filter takes.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Base { bloom, page_starts } => {
@@ -97,7 +98,7 @@ impl Filter {
         out
     }
 
-    /// `None` if it is damaged, or of another version. Either way it can be built again.
+    /// Returns `None` for a filter that is damaged, or of another version. Either way it can be built again.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (mut content, checksum) = bytes.split_last_chunk()?;
         if crc32fast::hash(content) != u32::from_le_bytes(*checksum) {
@@ -129,7 +130,9 @@ fn put_page_starts(out: &mut Vec<u8>, page_starts: &[Vec<u8>]) {
 
 fn put_hashes(out: &mut Vec<u8>, hashes: &[u64]) {
     put_count(out, hashes.len());
-    hashes.iter().for_each(|hash| out.extend_from_slice(&hash.to_le_bytes()));
+    for hash in hashes {
+        out.extend_from_slice(&hash.to_le_bytes());
+    }
 }
 
 fn take_page_starts(input: &mut &[u8]) -> Option<Vec<Vec<u8>>> {
@@ -149,7 +152,7 @@ fn take_list<'a>(input: &mut &'a [u8], item_bytes: usize) -> Option<&'a [u8]> {
     input.split_off(..count.checked_mul(item_bytes)?)
 }
 
-/// Searches sorted hashes. They are spread evenly, so a hash's value tells about where it lies.
+/// An interpolation search in sorted hashes. They are spread evenly, so a hash's value tells about where it lies.
 pub fn contains(sorted: &[u64], hash: u64) -> bool {
     let Some(last) = sorted.len().checked_sub(1) else { return false };
     let places_between = |low: u64, high: u64| ((u128::from(high - low) * sorted.len() as u128) >> 64) as usize;
@@ -161,9 +164,11 @@ pub fn contains(sorted: &[u64], hash: u64) -> bool {
             found => at.saturating_sub(places_between(hash, found)),
         };
     }
-    let (from, to) = (at.saturating_sub(8), last.min(at + 8));
+    let from = at.saturating_sub(8);
+    let to = last.min(at + 8);
     let is_near = (from == 0 || sorted[from] <= hash) && (to == last || hash <= sorted[to]);
-    if is_near { &sorted[from..=to] } else { sorted }.binary_search(&hash).is_ok()
+    let candidates = if is_near { &sorted[from..=to] } else { sorted };
+    candidates.binary_search(&hash).is_ok()
 }
 
 /// Collects a file's keys, so that its filter can be sized for their real number.
@@ -187,9 +192,12 @@ impl FilterBuilder {
         self.deletes.extend(record_keys.map(key::hash));
     }
 
-    /// Rows, and deletes.
-    pub fn counts(&self) -> (u64, u64) {
-        (self.rows.len() as u64, self.deletes.len() as u64)
+    pub fn row_count(&self) -> u64 {
+        self.rows.len() as u64
+    }
+
+    pub fn delete_count(&self) -> u64 {
+        self.deletes.len() as u64
     }
 
     pub fn for_base(mut self, bloom_noise: u64) -> Filter {

@@ -1,8 +1,8 @@
 //! Leaving a table to Spark's writer.
 //!
-//! Its indexes see only base files, so one commit writes every file group anew: without logs, with Hudi's bloom filter
-//! in each footer, and without the columns that only varved fills. That commit is the ledger's last entry. The ledger
-//! itself stays, since it is what stops a varved that is still running.
+//! Spark's indexes see only base files, so one commit writes every file group anew: without logs, with Hudi's bloom
+//! filter in each footer, and without the columns that only varved fills. That commit is the ledger's last entry. The
+//! ledger itself stays, since it is what stops a varved that is still running.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ use crate::write::{Writer, new_group_id};
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct HandedBack {
-    /// Its commit, unless it was a dry run.
+    /// The hand-back's commit, unless it was a dry run.
     pub instant: Option<Instant>,
     /// The file groups that are written anew.
     pub file_groups: usize,
@@ -61,6 +61,7 @@ pub async fn hand_back(table: &Table, dry_run: bool) -> Result<HandedBack> {
     Ok(report(&state, Some(state.last_commit)))
 }
 
+/// Fails if the table cannot be handed back as it is.
 fn check(table: &Table, state: &TableState) -> Result<()> {
     state.require_no_redirect()?;
     let ahead_s = (state.latest.unix_ms() - table.env().clock.now_ms()) / 1000;
@@ -91,52 +92,61 @@ async fn rewrite(writer: &mut Writer) -> Result<()> {
     for slice in state.slices.values() {
         let rows = replacement.reader.live(slice);
         // Spark's writer looks for a key in the folder that it would make itself, where a last dot is not escaped.
-        match unescape_last_dots(&slice.partition).filter(|_| !keeps_escapes) {
-            None => replacement.succeed(std::slice::from_ref(slice), rows).await?,
-            Some(partition) => {
-                let env = writer.table().env();
-                let _memory = env.memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
-                replacement.add_group(&partition, &new_group_id(env), &mut rows.fuse().boxed(), u64::MAX).await?;
-                replacement.remove(slice);
-            }
-        }
+        let unescaped = if keeps_escapes { None } else { unescape_last_dots(&slice.partition) };
+        let Some(partition) = unescaped else {
+            replacement.succeed(std::slice::from_ref(slice), rows).await?;
+            continue;
+        };
+        let env = writer.table().env();
+        let _memory = env.memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
+        replacement.add_group(&partition, &new_group_id(env), &mut rows.fuse().boxed(), u64::MAX).await?;
+        replacement.remove(slice);
     }
     writer.replace(replacement).await
 }
 
-/// A daemon's last try can no longer be aborted in the ledger, nor commit.
+/// Deletes the files of a daemon's last try, which can now neither commit nor be aborted in the ledger.
 async fn delete_unfinished(table: &Table, state: &TableState) -> Result<()> {
-    let (listed, mut unfinished) = (table.storage().list("").await?, recovery::claims(table).await?);
+    let listed = table.storage().list("").await?;
+    let mut unfinished = recovery::claims(table).await?;
     let timeline = listed.iter().filter_map(|path| TimelineFile::parse(path));
     let completed: BTreeSet<Instant> =
         timeline.filter(|file| file.completed.is_some()).map(|file| file.instant).collect();
     unfinished.retain(|instant| *instant > state.retention.start.commit && !completed.contains(instant));
-    let is_doomed = |path: &String| {
+    let is_unfinished = |path: &String| {
         layout::instant_of(path).is_some_and(|instant| unfinished.contains(&instant))
             && !layout::is_for_savepoint(path)
             && layout::is_own(path, &state.settings)
     };
-    let (pending, files) = listed.into_iter().filter(is_doomed).partition(|path| path.starts_with(timeline::FOLDER));
+    let (pending, files) =
+        listed.into_iter().filter(is_unfinished).partition(|path| path.starts_with(timeline::FOLDER));
     table.storage().delete_all(files).await?;
     table.storage().delete_all(pending).await
 }
 
 fn report(state: &TableState, instant: Option<Instant>) -> HandedBack {
-    let (settings, letters) = (&state.settings, state.side.dead_letters.iter().map(|file| file.rows).sum::<u64>());
-    let warnings = [
-        (
-            settings.has_partition_column(),
-            "Spark's writer must fill `_varved_partition` as the folders spell it".into(),
-        ),
-        (!settings.rollup.is_empty(), "Spark's writer replaces rows, and does not roll them up".into()),
-        (!settings.hash.is_empty(), format!("Spark's writer does not hash `{}`", settings.hash.join("`, `"))),
-        (letters > 0, format!("{letters} dead letter(s) stay in .hoodie/varved/dead-letters, and cannot be replayed")),
-        (!state.retention.savepoints.is_empty(), "savepoints end with it; `varved export --as-of` keeps one".into()),
-    ];
+    let settings = &state.settings;
+    let mut warnings = Vec::new();
+    if settings.has_partition_column() {
+        warnings.push("Spark's writer must fill `_varved_partition` as the folders spell it".into());
+    }
+    if !settings.rollup.is_empty() {
+        warnings.push("Spark's writer replaces rows, and does not roll them up".into());
+    }
+    if !settings.hash.is_empty() {
+        warnings.push(format!("Spark's writer does not hash `{}`", settings.hash.join("`, `")));
+    }
+    let letters: u64 = state.side.dead_letters.iter().map(|file| file.rows).sum();
+    if letters > 0 {
+        warnings.push(format!("{letters} dead letter(s) stay in .hoodie/varved/dead-letters, and cannot be replayed"));
+    }
+    if !state.retention.savepoints.is_empty() {
+        warnings.push("savepoints end with it; `varved export --as-of` keeps one".into());
+    }
     HandedBack {
         instant,
         file_groups: state.slices.len(),
         checkpoint: checkpoint::encode(&settings.topic, &state.source.offsets),
-        warnings: warnings.into_iter().filter_map(|(is_so, warning)| is_so.then_some(warning)).collect(),
+        warnings,
     }
 }

@@ -1,7 +1,7 @@
 //! Changing a table's columns or its partitioning, in one commit.
 //!
-//! The source goes on sending its own names, so the settings record what has become of each. The commit also counts as a
-//! seek, which makes a running daemon decode its next records by the new settings.
+//! The source goes on sending its own names, so the settings record what has become of each. The commit also counts as
+//! a seek, which makes a running daemon decode its next records by the new settings.
 
 mod answers;
 
@@ -13,7 +13,7 @@ use varved_core::schema::partition::Field;
 use varved_core::schema::{Growth, Kind, Places, Schema, stored_name};
 use varved_core::{Error, Instant, Result};
 
-use super::side_files::RowRewriter;
+use super::row_rewriter::RowRewriter;
 use crate::hudi::paths;
 use crate::layout;
 use crate::ledger::SideFiles;
@@ -28,9 +28,9 @@ use crate::write::{Writer, check_settings};
 pub enum Alteration {
     /// Gives a column another name. This rewrites the table.
     Rename {
-        /// Its name now.
+        /// The column's present name.
         from: String,
-        /// Its new name.
+        /// The column's new name.
         to: String,
     },
     /// Stops storing and showing a column. This rewrites the table, so a clean deletes the last of its values.
@@ -41,8 +41,8 @@ pub enum Alteration {
     PartitionBy(Vec<String>),
     /// Stores a column as text, whatever type the source gives it. This rewrites the table.
     AsText(String),
-    /// Says that the source renamed a column. This and the following answer a table that has stopped, or is about to: they
-    /// take effect at the record that raises the question.
+    /// Says that the source renamed a column. This variant and those below answer a table that has stopped, or is about
+    /// to. They take effect at the record that raises the question.
     SourceRenamed {
         /// The source's old name for it.
         from: String,
@@ -57,12 +57,12 @@ pub enum Alteration {
     Fill {
         /// The column.
         column: String,
-        /// As `read` would print it. `None` is null.
+        /// The value, as `read` would print it. `None` is null.
         value: Option<String>,
     },
     /// Says that the source's key has these columns now.
     SourceKey {
-        /// In the order of the Kafka key.
+        /// The columns, in the order of the Kafka key.
         columns: Vec<String>,
         /// Whether the table gives up its rows, for a snapshot to bring them again.
         empty: bool,
@@ -73,19 +73,13 @@ pub enum Alteration {
 struct Altered {
     settings: Settings,
     schema: Schema,
-    /// By each column's name before, its name now, unless it was dropped.
+    /// Maps each column's former name to its new one, or to `None` if it was dropped.
     names: BTreeMap<String, Option<String>>,
-    /// By a column's name now, the dropped column that holds the rest of its values.
+    /// Maps a column's new name to the dropped column that holds the rest of its values.
     halves: BTreeMap<String, String>,
 }
 
-impl Altered {
-    fn is_state(&self, state: &TableState) -> bool {
-        self.settings == *state.settings && self.schema == *state.schema
-    }
-}
-
-/// Returns the commit, unless nothing had to change.
+/// Applies the alterations, and returns the commit. Returns `None` if nothing had to change.
 pub async fn alter(table: &Table, alterations: &[Alteration]) -> Result<Option<Instant>> {
     let before = table.refresh().await?;
     let wanted = altered(&before, alterations)?;
@@ -121,7 +115,9 @@ async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Alt
     let mut replacement = writer.begin_replacement(&state, &Arc::new(schema)).await?;
     let old = Reader::new(&table, &state.schema)?;
     let mut rewriter = RowRewriter::with(old, &replacement.reader, &[], |name| names.get(name).cloned().flatten());
-    halves.iter().for_each(|(column, half)| rewriter.columns.fall_back(column, half));
+    for (column, half) in &halves {
+        rewriter.columns.fall_back(column, half);
+    }
     replacement.follow_names(&rewriter.columns);
     replacement.commit.settings = Some(Arc::new(settings));
     replacement.commit.source.seeks += 1;
@@ -152,9 +148,11 @@ async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Alt
         replacement.commit.side_files = Some(SideFiles { kept_rows, ..state.side.clone() });
     }
     let instant = replacement.instant();
-    writer.replace(replacement).await.map(|()| instant)
+    writer.replace(replacement).await?;
+    Ok(instant)
 }
 
+/// Works out the settings and the schema that the alterations give. Nothing is written.
 fn altered(state: &TableState, alterations: &[Alteration]) -> Result<Altered> {
     if !state.schema.is_defined() {
         return Err(Error::input("the table has no columns yet; change its config instead"));
@@ -184,12 +182,18 @@ fn altered(state: &TableState, alterations: &[Alteration]) -> Result<Altered> {
     Ok(next)
 }
 
+/// Whether the change of settings puts rows into other folders.
 fn rows_move(from: &Settings, to: &Settings) -> bool {
     from.partition_folders() != to.partition_folders()
 }
 
 impl Altered {
-    /// The name of a column that nothing needs as it is. `verb` says what is to be done to it.
+    fn is_state(&self, state: &TableState) -> bool {
+        self.settings == *state.settings && self.schema == *state.schema
+    }
+
+    /// A column's stored name, or an error if the key or a setting needs the column. `verb` says what is to be done to
+    /// it.
     fn free_column(&self, name: &str, verb: &str, may_be_key: bool) -> Result<String> {
         let name = self.schema.find(name)?.name.clone();
         let uses = [
@@ -235,11 +239,11 @@ impl Altered {
     /// still sends the old name, the two are different columns.
     fn join_halves(&mut self, old: &str, new: &str, before: &Schema) {
         let is_still_sent = before.lineage.lives.contains_key(old) && !before.lineage.is_dropped(old);
-        let Some((place, half)) = self.schema.index_of(new).zip(before.index_of(new)) else { return };
-        let Some(both) = self.schema.columns[place].widened(&before.columns[half], false).filter(|_| !is_still_sent)
-        else {
+        if is_still_sent {
             return;
-        };
+        }
+        let Some((place, half)) = self.schema.index_of(new).zip(before.index_of(new)) else { return };
+        let Some(both) = self.schema.columns[place].widened(&before.columns[half], false) else { return };
         self.schema.columns[place] = both;
         self.halves.insert(new.into(), new.into());
         let lineage = self.schema.lineage_mut();
@@ -247,7 +251,7 @@ impl Altered {
         lineage.lives.entry(new.into()).and_modify(|life| life.dropped = None);
     }
 
-    /// Records what becomes of the source's columns that a column is fed by.
+    /// Records that the source's columns which fed the column `from` now feed `to`, or are dropped.
     fn redirect(&mut self, from: &str, to: Option<&str>) {
         let renamed = &mut self.settings.renamed;
         let is_fed_by_another = renamed.values().any(|now| now.as_deref() == Some(from));
@@ -291,14 +295,16 @@ fn repartition(settings: &mut Settings, schema: &Schema, fields: &[String]) -> R
         }
         parsed.push(Field { column, ..field });
     }
-    let (wanted, folders) = (parsed.iter().map(Field::to_string).collect(), settings.partition_folders());
+    let wanted: Vec<String> = parsed.iter().map(Field::to_string).collect();
+    let folders = settings.partition_folders();
     if settings.partition_by == wanted {
         return Ok(());
     }
     let former = std::mem::replace(&mut settings.partition_by, wanted);
     settings.former_partition_by.retain(|known| *known != former);
     settings.former_partition_by.push(former);
-    // The level for transforms stays, even unused, if that spares a rewrite.
+    // The folder level for transforms stays, even unused, if that spares a rewrite. The flag changes what
+    // `partition_folders` returns, so it is set first to find out.
     settings.keeps_partition_column = true;
     settings.keeps_partition_column = settings.partition_folders() == folders;
     Ok(())

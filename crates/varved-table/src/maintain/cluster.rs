@@ -1,8 +1,8 @@
-//! Clustering: dealing a partition's rows into file groups by some of their columns, so that scans can skip files.
+//! Clustering: sorting a partition's rows into file groups by some of their columns, so that scans can skip files.
 //!
-//! A sample of the rows gives each value a rank, and the ranks give each row a place on a line: column after column for
-//! a sort, or bit by bit for a Z-order. The line is cut into stretches of equal size, one for each group. Within a file the
-//! rows stay in key order, which merges and look-ups need.
+//! A sample of the rows gives each value a rank, and the ranks give each row a place on a curve: column after column
+//! for a sort, or bit by bit for a Z-order. The curve is cut into segments with equal numbers of rows, one for each
+//! group. Within a file the rows stay in key order, which merges and look-ups need.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,10 +17,10 @@ use crate::table::Table;
 use crate::table::state::Slice;
 use crate::write::Writer;
 
-/// So that a rank takes 16 bits, and those of all columns take 128.
+/// A rank in a sample of this size fits in 16 bits, so the ranks of `MAX_COLUMNS` columns fit in 128.
 const SAMPLE_ROWS: u64 = 50_000;
 const MAX_COLUMNS: usize = 8;
-/// Ends the ids of these groups, which are not merged with others.
+/// The suffix of a clustered group's id. Such groups are not merged with others.
 const CLUSTERED: &str = "-1";
 
 /// How [`Table::cluster`](varved::Table::cluster) lays rows out.
@@ -32,7 +32,7 @@ pub struct ClusterOptions {
 }
 
 impl ClusterOptions {
-    /// By the first column, and among equal values by the next.
+    /// Sorts by the first column, and among equal values by the next.
     pub fn by(columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { by: columns.into_iter().map(Into::into).collect(), z_order: false, files: None }
     }
@@ -63,11 +63,14 @@ pub(super) fn is_clustered(slice: &Slice) -> bool {
     slice.group.ends_with(CLUSTERED)
 }
 
-/// Each partition is a commit of its own, so the stream waits for one at a time. Returns how many groups it wrote.
+/// Clusters every partition, and returns how many groups it wrote.
+///
+/// Each partition is a commit of its own, so ingestion waits for only one at a time.
 pub async fn cluster(table: &Table, options: &ClusterOptions) -> Result<usize> {
     let state = table.refresh().await?;
     options.columns(&state.schema)?;
-    let (mut writer, mut groups) = (Writer::for_batches(table), 0);
+    let mut writer = Writer::for_batches(table);
+    let mut groups = 0;
     for partition in state.slices.values().map(|slice| &slice.partition).collect::<BTreeSet<_>>() {
         groups += loop {
             let result = cluster_partition(&mut writer, partition, options).await;
@@ -82,16 +85,17 @@ pub async fn cluster(table: &Table, options: &ClusterOptions) -> Result<usize> {
 async fn cluster_partition(writer: &mut Writer, partition: &str, options: &ClusterOptions) -> Result<usize> {
     let state = writer.acquire().await?;
     let slices: Vec<Arc<Slice>> = state.slices.values().filter(|slice| slice.partition == partition).cloned().collect();
-    let needed =
-        slices.iter().map(|slice| slice.estimated_bytes()).sum::<u64>().div_ceil(state.settings.file_group_bytes());
+    let bytes: u64 = slices.iter().map(|slice| slice.estimated_bytes()).sum();
+    let needed = bytes.div_ceil(state.settings.file_group_bytes());
     let files = options.files.unwrap_or(slices.len().max(needed as usize));
     let mut replacement = writer.begin_replacement(&state, &state.schema).await?;
-    let (reader, columns) = (replacement.reader.clone(), options.columns(&state.schema)?);
+    let reader = replacement.reader.clone();
+    let columns = options.columns(&state.schema)?;
 
     let sample = sample(&reader, &slices, &columns).await?;
-    let line = Line::new(&sample, columns.len(), options.z_order, files);
+    let curve = Curve::new(&sample, columns.len(), options.z_order, files);
     let mut shuffle = Shuffle::new(&reader, move |batch| {
-        (0..batch.len()).map(|row| (String::new(), line.stretch_of(&values(batch, &columns, row)))).collect()
+        (0..batch.len()).map(|row| (String::new(), curve.segment_of(&values(batch, &columns, row)))).collect()
     });
     for slice in &slices {
         shuffle.add(reader.live(slice)).await?;
@@ -101,10 +105,11 @@ async fn cluster_partition(writer: &mut Writer, partition: &str, options: &Clust
         replacement.add_group(partition, &(reader.table.env().uuid() + CLUSTERED), &mut rows, u64::MAX).await?;
     }
     let groups = replacement.commit.files.len();
-    writer.replace(replacement).await.map(|()| groups)
+    writer.replace(replacement).await?;
+    Ok(groups)
 }
 
-/// One row's values, as the first of their sortable bytes.
+/// One row's values in the clustering columns, each as a prefix of its sortable bytes.
 type Values = Vec<Option<Vec<u8>>>;
 
 fn values(batch: &Keyed, columns: &[Column], row: usize) -> Values {
@@ -117,10 +122,11 @@ fn values(batch: &Keyed, columns: &[Column], row: usize) -> Values {
     columns.iter().map(value).collect()
 }
 
-/// Rows are chosen by their keys' hashes, so that no pattern in the keys can bias the sample.
+/// Samples the rows by their keys' hashes, so that no pattern in the keys can bias the sample.
 async fn sample(reader: &Reader, slices: &[Arc<Slice>], columns: &[Column]) -> Result<Vec<Values>> {
     let rows: u64 = slices.iter().flat_map(|slice| slice.files()).map(|file| file.rows).sum();
-    let (stride, mut sample) = (rows.div_ceil(SAMPLE_ROWS).max(1), Vec::new());
+    let stride = rows.div_ceil(SAMPLE_ROWS).max(1);
+    let mut sample = Vec::new();
     for slice in slices {
         let mut rows = reader.live(slice);
         while let Some(batch) = rows.try_next().await? {
@@ -131,31 +137,34 @@ async fn sample(reader: &Reader, slices: &[Arc<Slice>], columns: &[Column]) -> R
     Ok(sample)
 }
 
-struct Line {
+/// Maps a row's values to the file group that takes the row.
+struct Curve {
     /// For each column, its values in the sample, in order.
-    ladders: Vec<Vec<Option<Vec<u8>>>>,
+    sorted_values: Vec<Vec<Option<Vec<u8>>>>,
     z_order: bool,
-    /// Where each stretch but the first begins.
+    /// Where each segment but the first begins.
     cuts: Vec<u128>,
 }
 
-impl Line {
-    fn new(sample: &[Values], columns: usize, z_order: bool, stretches: usize) -> Self {
-        let mut ladders: Vec<Vec<_>> =
+impl Curve {
+    fn new(sample: &[Values], columns: usize, z_order: bool, segments: usize) -> Self {
+        let mut sorted_values: Vec<Vec<_>> =
             (0..columns).map(|at| sample.iter().map(|row| row[at].clone()).collect()).collect();
-        ladders.iter_mut().for_each(|ladder| ladder.sort());
-        let line = Self { ladders, z_order, cuts: Vec::new() };
-        let mut places: Vec<u128> = sample.iter().map(|row| line.place_of(row)).collect();
+        for values in &mut sorted_values {
+            values.sort();
+        }
+        let curve = Self { sorted_values, z_order, cuts: Vec::new() };
+        let mut places: Vec<u128> = sample.iter().map(|row| curve.place_of(row)).collect();
         places.sort_unstable();
-        let stretches = stretches.min(places.len());
-        Self { cuts: (1..stretches).map(|cut| places[places.len() * cut / stretches]).collect(), ..line }
+        let segments = segments.min(places.len());
+        Self { cuts: (1..segments).map(|cut| places[places.len() * cut / segments]).collect(), ..curve }
     }
 
     fn place_of(&self, values: &Values) -> u128 {
-        let rank = |(ladder, value): (&Vec<_>, _)| {
-            ((ladder.partition_point(|rung| rung < value) << 16) / ladder.len().max(1)).min(0xffff)
+        let rank = |(sorted, value): (&Vec<_>, _)| {
+            ((sorted.partition_point(|sampled| sampled < value) << 16) / sorted.len().max(1)).min(0xffff)
         };
-        let ranks: Vec<usize> = self.ladders.iter().zip(values).map(rank).collect();
+        let ranks: Vec<usize> = self.sorted_values.iter().zip(values).map(rank).collect();
         if !self.z_order {
             return ranks.iter().fold(0, |place, &rank| place << 16 | rank as u128);
         }
@@ -163,7 +172,7 @@ impl Line {
         bits.fold(0, |place, bit| place << 1 | bit as u128)
     }
 
-    fn stretch_of(&self, values: &Values) -> u32 {
+    fn segment_of(&self, values: &Values) -> u32 {
         let place = self.place_of(values);
         self.cuts.partition_point(|&cut| cut <= place) as u32
     }

@@ -1,18 +1,21 @@
-//! Exporting a snapshot as a table of its own: compacted, with no history, and ready for a daemon to go on from.
+//! Exporting a state of a table as a new table: compacted, with no history, and ready for a daemon to go on from.
 
 use futures::StreamExt;
 use varved_core::config::Settings;
 use varved_core::{Error, Result};
 
-use super::side_files::RowRewriter;
-use crate::ledger::SourceState;
+use super::row_rewriter::RowRewriter;
+use crate::ledger::{OWN_FOLDER, SourceState};
+use crate::recovery::{self, RollBack};
 use crate::storage::Storage;
 use crate::table::Table;
 use crate::table::state::TableState;
 use crate::write::{Writer, new_group_id};
-use crate::{dead_letters, read, recovery};
+use crate::{dead_letters, read};
 
-/// Returns how many rows it wrote. They appear in one commit, and an export that was cut short can be run again.
+/// Exports the table at a savepoint or an instant, or else as it is now, and returns the number of rows.
+///
+/// The rows appear in one commit, and an export that was cut short can be run again.
 pub async fn export(table: &Table, point: Option<&str>, to: Storage) -> Result<u64> {
     let head = table.refresh().await?;
     let state = match point {
@@ -32,22 +35,25 @@ pub async fn export(table: &Table, point: Option<&str>, to: Storage) -> Result<u
     }
 }
 
+/// Creates the copy, or opens the one that an unfinished export has left.
 async fn open_empty(table: &Table, state: &TableState, to: Storage) -> Result<Table> {
     let in_use = Error::input(format!("{} is not empty; export to a new folder", to.location()));
     if to.lies_within(table.storage()) {
         return Err(Error::config(format!("{} lies within the table", to.location())));
     }
-    // It leaves its group's ledger behind.
+    // The copy has a ledger of its own, so it belongs to no group.
     let settings = Settings { group: None, ..Settings::clone(&state.settings) };
     if let Some(copy) = Table::find(&to, table.env()).await? {
         let found = copy.state();
         let is_unfinished =
             *found.settings == settings && found.slices.is_empty() && found.source == SourceState::default();
-        recovery::recover(&copy, if is_unfinished { crate::recovery::RollBack::All } else { return Err(in_use) })
-            .await?;
+        if !is_unfinished {
+            return Err(in_use);
+        }
+        recovery::recover(&copy, RollBack::All).await?;
         return Ok(copy);
     }
-    if to.list("").await?.iter().any(|path| !path.starts_with(crate::ledger::OWN_FOLDER)) {
+    if to.list("").await?.iter().any(|path| !path.starts_with(OWN_FOLDER)) {
         return Err(in_use);
     }
     Table::open_or_create(to, table.env().clone(), &settings).await
@@ -65,8 +71,8 @@ async fn write(table: &Table, head: &TableState, state: &TableState, writer: &mu
     }
     let mut replacement = writer.begin_replacement(&empty, &state.schema).await?;
     let erased: Vec<_> = head.erasures.iter().filter(|erasure| erasure.at > state.last_commit).cloned().collect();
-    let (rewriter, instant) =
-        (RowRewriter::new(table, state, &state.settings, &replacement.reader, &erased)?, replacement.instant());
+    let rewriter = RowRewriter::new(table, state, &state.settings, &replacement.reader, &erased)?;
+    let instant = replacement.instant();
     for slice in state.slices.values() {
         let rows = rewriter
             .carry(rewriter.from.live(slice))
@@ -79,7 +85,10 @@ async fn write(table: &Table, head: &TableState, state: &TableState, writer: &mu
     }
     let rows = replacement.commit.files.iter().map(|written| written.file.rows).sum();
     let commit = &mut replacement.commit;
-    (commit.source, commit.upserts, commit.side_files) = (state.source.clone(), rows, Some(side));
+    commit.source = state.source.clone();
+    commit.upserts = rows;
+    commit.side_files = Some(side);
     commit.erasures = head.erasures.clone();
-    writer.replace(replacement).await.map(|()| rows)
+    writer.replace(replacement).await?;
+    Ok(rows)
 }

@@ -1,4 +1,4 @@
-//! Upkeep of a table. All of it is safe beside a running daemon, and after a crash at any step.
+//! Maintenance of a table. Every operation is safe beside a running daemon, and after a crash at any step.
 
 mod alter;
 pub mod clean;
@@ -6,13 +6,13 @@ mod cluster;
 pub mod compact;
 pub mod erase;
 mod export;
-pub mod merge;
+mod merge;
 pub(crate) mod prune_ledger;
 pub mod redirect;
 mod restore;
+mod row_rewriter;
 pub mod savepoint;
 mod seek;
-mod side_files;
 mod verify;
 
 use varved_core::Result;
@@ -28,7 +28,7 @@ pub use savepoint::SavepointInfo;
 pub use seek::{Seek, seek};
 pub use verify::{Finding, Severity, repair, verify};
 
-/// All that a table needs now and then, apart from compaction.
+/// Does the periodic maintenance apart from compaction: takes in Spark's compactions, merges small groups, and cleans.
 pub async fn upkeep(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     if !options.dry_run {
         compact::adopt_completed(table).await?;

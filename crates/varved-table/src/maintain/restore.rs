@@ -1,12 +1,12 @@
-//! Restoring a table, as one commit forward: pulls see the difference, and the history stays.
+//! Restoring a table to an earlier state, as one new commit: pulls see the difference, and the history stays.
 //!
-//! File groups that are as they were then stay. The others are replaced by the rows of that day. The table keeps
-//! its present columns, and gets back those that `alter` has dropped since.
+//! File groups that have not changed since that state stay. The others are replaced by that state's rows. The table
+//! keeps its present columns, and gets back those that `alter` has dropped since.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use arrow::array::Array;
+use arrow::array::{Array, StringArray};
 use foldhash::HashMap;
 use futures::{StreamExt, TryStreamExt, future, stream};
 use serde::Serialize;
@@ -15,7 +15,7 @@ use varved_core::config::Settings;
 use varved_core::schema::{Schema, meta};
 use varved_core::{Error, Instant, Result};
 
-use super::side_files::{RowRewriter, source_name};
+use super::row_rewriter::{RowRewriter, source_name};
 use crate::ledger::{Erasure, SideFiles, SourceState};
 use crate::read;
 use crate::rows::{KeySet, Keyed, KeyedStream, Reader, next_hand};
@@ -27,7 +27,7 @@ use crate::write::Writer;
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Restored {
-    /// Its commit.
+    /// The restore's own commit.
     pub instant: Instant,
     /// The commit whose rows the table has again.
     pub to: Instant,
@@ -53,6 +53,7 @@ pub struct RestorePlan {
     pub columns: Vec<String>,
 }
 
+/// Restores the table to a savepoint or an instant. With `rewind`, the offsets go back too.
 pub async fn restore(table: &Table, point: &str, rewind: bool) -> Result<Restored> {
     let mut writer = Writer::for_batches(table);
     loop {
@@ -116,19 +117,22 @@ async fn try_restore(writer: &mut Writer, point: &str, rewind: bool) -> Result<R
     Ok(Restored { instant, to: then.last_commit, upserts, deletes, columns: difference.columns })
 }
 
-/// How a table differs from what it was.
+/// How a table differs from the state that it is restored to.
 struct Difference {
+    /// The state that is restored.
     then: Arc<TableState>,
-    /// The slices that only `then` has, and those that only the table has now.
+    /// The slices that only `then` has.
     old: Arc<TableState>,
+    /// The slices that only the present table has.
     new: Arc<TableState>,
-    /// The dropped columns that come back, and the settings without their drops.
+    /// The dropped columns that come back.
     columns: Vec<String>,
+    /// The settings without the drops of those columns.
     settings: Settings,
-    /// It reads the table's rows in the schema that has those columns.
+    /// Reads the table's rows in the schema that has those columns.
     reader: Reader,
     rewriter: RowRewriter,
-    /// Erased keys never come back.
+    /// The erasures since `then`, whose keys must not come back.
     erased: Vec<Arc<Erasure>>,
     /// The rows that have been found to differ so far.
     upserts: Arc<AtomicU64>,
@@ -152,7 +156,7 @@ impl Difference {
         let erased: Vec<_> = head.erasures.iter().filter(|erasure| erasure.at > then.last_commit).cloned().collect();
         // With a column back, even a slice that has stayed as it was has rows to report.
         let unshared = |state: &TableState, other: &TableState| {
-            if columns.is_empty() { apart_from(state, other) } else { state.clone() }
+            if columns.is_empty() { without_shared_slices(state, other) } else { state.clone() }
         };
         Ok(Self {
             old: Arc::new(unshared(&then, head)),
@@ -167,28 +171,28 @@ impl Difference {
         })
     }
 
-    /// An old slice's rows. Those that differ from the table's bear this instant.
+    /// An old slice's rows. Those that differ from the table's present rows get `instant` as their commit time.
     fn rows_of_then(&self, slice: &Slice, instant: Instant, rewind: bool) -> KeyedStream {
         let upserts = self.upserts.clone();
         let has_same_columns = self.columns.is_empty();
-        let restore = move |batch: Keyed, now: &Live| {
-            let (batch, differs) = with_unchanged_as_they_are(batch, now, has_same_columns)?;
+        let restore = move |batch: Keyed, now: &RowsByKey| {
+            let (batch, differs) = keep_unchanged(batch, now, has_same_columns)?;
             upserts.fetch_add(differs.iter().filter(|&&differs| differs).count() as u64, Ordering::Relaxed);
             batch.stamped(instant, |row, (partition, offset)| {
                 differs[row].then_some((if rewind { partition } else { RESTORED }, offset))
             })
         };
-        beside(self.rewriter.carry(self.rewriter.from.live(slice)), &self.reader, &self.new, restore)
+        map_with_rows_of(self.rewriter.carry(self.rewriter.from.live(slice)), &self.reader, &self.new, restore)
     }
 
     /// A new slice's rows whose keys the table did not have then.
     fn added_since(&self, slice: &Slice) -> KeyedStream {
         let erased = self.erased.clone();
-        let is_added = move |batch: Keyed, then: &Live| {
+        let is_added = move |batch: Keyed, then: &RowsByKey| {
             let is_erased = |row| erased.iter().any(|erasure| erasure.holds(batch.text(meta::RECORD_KEY).value(row)));
             batch.filter(|row| !then.contains_key(batch.keys.value(row)) || is_erased(row))
         };
-        beside(self.reader.live(slice), &self.rewriter.from, &self.old, is_added)
+        map_with_rows_of(self.reader.live(slice), &self.rewriter.from, &self.old, is_added)
     }
 }
 
@@ -209,7 +213,9 @@ fn undo_drops(then: &TableState, settings: &mut Settings, schema: &mut Schema) -
         }
         settings.renamed.remove(name);
         settings.renamed.remove(source);
-        settings.renamed.extend((source != name).then(|| (source.into(), Some(name.clone()))));
+        if source != name {
+            settings.renamed.insert(source.into(), Some(name.clone()));
+        }
         schema.columns.insert(place.min(schema.columns.len()), column.clone());
         if let Some(life) = then.schema.lineage.lives.get(name) {
             schema.lineage_mut().lives.insert(name.clone(), life.clone());
@@ -220,7 +226,7 @@ fn undo_drops(then: &TableState, settings: &mut Settings, schema: &mut Schema) -
 }
 
 /// A state with only the slices that the other does not have.
-fn apart_from(state: &TableState, other: &TableState) -> TableState {
+fn without_shared_slices(state: &TableState, other: &TableState) -> TableState {
     let paths = |slice: &Slice| slice.files().map(|file| file.path().to_string()).collect::<Vec<_>>();
     let mut state = state.clone();
     state.slices.retain(|group, slice| other.slices.get(group).is_none_or(|same| paths(same) != paths(slice)));
@@ -228,26 +234,29 @@ fn apart_from(state: &TableState, other: &TableState) -> TableState {
 }
 
 /// Rows by their sort keys.
-type Live<'a> = HashMap<&'a [u8], (&'a Keyed, usize)>;
+type RowsByKey<'a> = HashMap<&'a [u8], (&'a Keyed, usize)>;
 
-/// Maps each batch, given the rows that another state has for its keys.
-fn beside(
+/// Maps each batch together with the rows that another state has for the batch's keys.
+fn map_with_rows_of(
     rows: KeyedStream,
     reader: &Reader,
     other: &Arc<TableState>,
-    map: impl Fn(Keyed, &Live) -> Result<Keyed> + Clone + Send + 'static,
+    map: impl Fn(Keyed, &RowsByKey) -> Result<Keyed> + Clone + Send + 'static,
 ) -> KeyedStream {
-    let (reader, other) = (reader.clone(), other.clone());
+    let reader = reader.clone();
+    let other = other.clone();
     let step = move |mut rows: KeyedStream| {
-        let (reader, other, map) = (reader.clone(), other.clone(), map.clone());
+        let reader = reader.clone();
+        let other = other.clone();
+        let map = map.clone();
         async move {
             let env = reader.table.env();
-            let Some(hand) = next_hand(&mut rows, env.memory.batch_bytes() / 2).await? else { return Ok(None) };
-            let found = reader.find(&other, &Arc::new(KeySet::of(&hand))).await?;
+            let Some(batches) = next_hand(&mut rows, env.memory.batch_bytes() / 2).await? else { return Ok(None) };
+            let found = reader.find(&other, &Arc::new(KeySet::of(&batches))).await?;
             let mapped = env.cpu.run(move || {
                 let rows = found.iter().flat_map(|found| (0..found.rows.len()).map(|row| (&found.rows, row)));
-                let live: Live = rows.map(|(batch, row)| (batch.keys.value(row), (batch, row))).collect();
-                Ok(hand.into_iter().map(|batch| map(batch, &live)).collect::<Vec<_>>())
+                let live: RowsByKey = rows.map(|(batch, row)| (batch.keys.value(row), (batch, row))).collect();
+                Ok(batches.into_iter().map(|batch| map(batch, &live)).collect::<Vec<_>>())
             });
             Ok::<_, Error>(Some((stream::iter(mapped.await?), rows)))
         }
@@ -255,8 +264,9 @@ fn beside(
     stream::try_unfold(rows, step).try_flatten().boxed()
 }
 
-/// A row that the table still has with the same values keeps its present commit time. Says which rows differ.
-fn with_unchanged_as_they_are(batch: Keyed, now: &Live, has_same_columns: bool) -> Result<(Keyed, Vec<bool>)> {
+/// Gives each row that the table still has with the same values its present commit time, sequence number and position.
+/// Also returns, for each row, whether it differs.
+fn keep_unchanged(batch: Keyed, now: &RowsByKey, has_same_columns: bool) -> Result<(Keyed, Vec<bool>)> {
     let same = |row: usize| {
         let &(present, at) = now.get(batch.keys.value(row))?;
         let is_equal = |column: usize| {
@@ -273,7 +283,7 @@ fn with_unchanged_as_they_are(batch: Keyed, now: &Live, has_same_columns: bool) 
             let (from, at) = source.unwrap_or((&batch, row));
             from.text(column).is_valid(at).then(|| from.text(column).value(at))
         });
-        merged = merged.with_column(column, Arc::new(texts.collect::<arrow::array::StringArray>()))?;
+        merged = merged.with_column(column, Arc::new(texts.collect::<StringArray>()))?;
     }
     Ok((merged, sources.iter().map(Option::is_none).collect()))
 }

@@ -13,23 +13,24 @@ use crate::table::state::TableState;
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct SavepointInfo {
-    /// Its name.
+    /// The savepoint's name.
     pub name: String,
     /// The last commit that it holds. Time travel to this instant works for as long as the savepoint exists.
     pub instant: Instant,
-    /// When it was made.
+    /// When the savepoint was made.
     pub created: Instant,
 }
 
+/// The table's savepoints, oldest first.
 pub async fn list(table: &Table) -> Result<Vec<SavepointInfo>> {
     let state = table.refresh().await?;
-    let info = |(name, one): (&String, &Savepoint)| SavepointInfo {
+    let info = |(name, savepoint): (&String, &Savepoint)| SavepointInfo {
         name: name.clone(),
-        instant: one.commit,
-        created: one.created,
+        instant: savepoint.commit,
+        created: savepoint.created,
     };
     let mut all: Vec<SavepointInfo> = state.retention.savepoints.iter().map(info).collect();
-    all.sort_by_key(|one| one.created);
+    all.sort_by_key(|info| info.created);
     Ok(all)
 }
 
@@ -45,21 +46,30 @@ pub async fn create(table: &Table, name: Option<&str>) -> Result<SavepointInfo> 
         return Err(Error::input("the table has no rows yet, so there is nothing to save"));
     }
     let created = table.claim_instant(&head).await?;
-    store(table, &head, &name, &head, (created, created)).await?;
+    store(table, &head, &name, &head, Stamp { claimed: created, created }).await?;
     Ok(SavepointInfo { name, instant: head.last_commit, created })
 }
 
-/// Makes a name stand for a state, unless the name or the floor has moved since `head`. `instant` must be claimed.
+/// The instants of a savepoint's file. They differ once an erasure has rewritten the savepoint.
+pub(super) struct Stamp {
+    /// Names the file. The caller must have claimed it.
+    pub claimed: Instant,
+    /// When the user made the savepoint.
+    pub created: Instant,
+}
+
+/// Stores a state under a name. It fails if, since `head`, the name has changed or the state's files may have been
+/// deleted.
 pub(super) async fn store(
     table: &Table,
     head: &TableState,
     name: &str,
     saved: &TableState,
-    (instant, created): (Instant, Instant),
+    Stamp { claimed, created }: Stamp,
 ) -> Result<()> {
     let TableState { last_commit, settings, schema, source, slices, side, .. } = saved.clone();
-    let essence = TableState { last_commit, settings, schema, source, slices, side, ..TableState::default() };
-    let file = table.storage().put_checked(layout::savepoint(instant), ledger::encode(&essence)?).await?;
+    let stored = TableState { last_commit, settings, schema, source, slices, side, ..TableState::default() };
+    let file = table.storage().put_checked(layout::savepoint(claimed), ledger::encode(&stored)?).await?;
     let savepoint = Savepoint { commit: last_commit, created, file };
     let propose = |state: &TableState| {
         let is_swept = state.retention.start.entry > head.entry || state.erased_before != head.erased_before;
@@ -71,12 +81,14 @@ pub(super) async fn store(
     table.append(propose).await.map(drop)
 }
 
-/// The next clean deletes the files that only it held.
+/// Deletes a savepoint. The next clean deletes the files that only this savepoint held.
 pub async fn delete(table: &Table, name: &str) -> Result<()> {
     table.refresh().await?;
-    let propose = |state: &TableState| match state.retention.savepoints.contains_key(name) {
-        true => Ok(Some(Change::Savepoint { name: name.into(), to: None })),
-        false => Err(Error::input(format!("no savepoint is named `{name}`"))),
+    let propose = |state: &TableState| {
+        if !state.retention.savepoints.contains_key(name) {
+            return Err(Error::input(format!("no savepoint is named `{name}`")));
+        }
+        Ok(Some(Change::Savepoint { name: name.into(), to: None }))
     };
     table.append(propose).await.map(drop)
 }

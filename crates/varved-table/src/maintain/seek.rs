@@ -1,4 +1,5 @@
-//! Moving a table's offsets by hand: the one way past a gap, and a ledger entry like any other.
+//! Moving a table's offsets by hand. A seek is the only way past a gap in the topic, and is a ledger entry like any
+//! other.
 
 use varved_core::{Error, Result};
 
@@ -18,28 +19,26 @@ pub enum Seek {
 
 pub async fn seek(table: &Table, to: &Seek) -> Result<()> {
     table.refresh().await?;
-    let moved = |state: &TableState| {
-        let old = &state.source;
-        let mut source_state = SourceState {
-            seeks: old.seeks + 1,
-            schema_position: old.schema_position.clone(),
-            ..SourceState::default()
-        };
-        if let Seek::To(offsets) = to {
-            if let Some((partition, offset)) =
-                offsets.iter().find(|(partition, offset)| **partition < 0 || **offset < 0)
-            {
-                return Err(Error::config(format!(
-                    "cannot seek partition {partition} to offset {offset}: both count from 0"
-                )));
-            }
-            source_state = SourceState { seeks: source_state.seeks, boundaries: Offsets::new(), ..old.clone() };
-            source_state.marks.retain(|partition, _| !offsets.contains_key(partition));
-            source_state.offsets.extend(offsets);
-            source_state.last_records.retain(|partition, _| !offsets.contains_key(partition));
-            source_state.last_deletes.retain(|partition, _| !offsets.contains_key(partition));
-        }
-        Ok(Some(Change::Seek { at: state.latest.next(table.env().clock.now_ms()), source: source_state }))
+    let propose = |state: &TableState| {
+        let source = source_after(&state.source, to)?;
+        Ok(Some(Change::Seek { at: state.latest.next(table.env().clock.now_ms()), source }))
     };
-    table.append(moved).await.map(drop)
+    table.append(propose).await.map(drop)
+}
+
+/// The source's state after a seek, which forgets what was known of the last records of the partitions that move.
+fn source_after(old: &SourceState, to: &Seek) -> Result<SourceState> {
+    let seeks = old.seeks + 1;
+    let Seek::To(offsets) = to else {
+        return Ok(SourceState { seeks, schema_position: old.schema_position.clone(), ..SourceState::default() });
+    };
+    if let Some((partition, offset)) = offsets.iter().find(|(partition, offset)| **partition < 0 || **offset < 0) {
+        return Err(Error::config(format!("cannot seek partition {partition} to offset {offset}: both count from 0")));
+    }
+    let mut source = SourceState { seeks, boundaries: Offsets::new(), ..old.clone() };
+    source.offsets.extend(offsets);
+    source.marks.retain(|partition, _| !offsets.contains_key(partition));
+    source.last_records.retain(|partition, _| !offsets.contains_key(partition));
+    source.last_deletes.retain(|partition, _| !offsets.contains_key(partition));
+    Ok(source)
 }

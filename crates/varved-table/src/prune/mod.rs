@@ -7,6 +7,7 @@ mod parse;
 mod statistics;
 
 use std::cmp::Ordering;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
@@ -17,8 +18,9 @@ use varved_core::schema::{Column, META_COLUMNS, Schema, meta};
 use crate::ledger::{Bounds, DataFile, SortKey};
 use crate::rows::KeySet;
 use crate::table::state::{Slice, TableState};
-pub use statistics::bounds_of_file;
+pub(crate) use statistics::bounds_of_file;
 
+/// A condition on a row.
 #[derive(Debug, Clone)]
 pub enum Predicate {
     All(Vec<Predicate>),
@@ -26,16 +28,18 @@ pub enum Predicate {
     Is(Column, Test),
 }
 
+/// A condition on one value.
 #[derive(Debug, Clone)]
 pub enum Test {
     Null,
     NotNull,
-    /// How a value may compare with a literal, which is given as sortable bytes and as an array of one.
+    /// The value must compare with a literal in one of these ways. The literal is given twice: as sortable bytes, and
+    /// as an array of one value.
     Compares(&'static [Ordering], Vec<u8>, ArrayRef),
 }
 
 impl Test {
-    /// `operator` is SQL's. `None` for another, and for a null or nested literal.
+    /// A comparison by an operator of SQL. Returns `None` for an unknown operator, and for a null or nested literal.
     pub fn comparing(column: &Column, operator: &str, literal: ArrayRef) -> Option<Self> {
         use Ordering::{Equal, Greater, Less};
         let orders: &[Ordering] = match operator {
@@ -50,6 +54,7 @@ impl Test {
         Some(Self::Compares(orders, Sortable::of(&column.kind, &literal, 0)?.to_bytes(), literal))
     }
 
+    /// Whether a value in this range, both of whose ends are included, may pass.
     fn may_pass_between(&self, least: &[u8], greatest: &[u8]) -> bool {
         match self {
             Self::Null => false,
@@ -65,6 +70,7 @@ impl Test {
         (bounds.has_nulls && matches!(self, Self::Null)) || bounds.range.as_ref().is_some_and(for_values)
     }
 
+    /// Whether a value may pass, given what a partition's path says of it.
     fn may_pass_in(&self, told: &Told) -> bool {
         match (told, self) {
             (Told::Null | Told::Blank, Self::Null) => true,
@@ -80,6 +86,7 @@ impl Test {
 }
 
 impl Predicate {
+    /// Evaluates the predicate, with `passes` to decide each test.
     fn holds(&self, passes: &mut impl FnMut(&Column, &Test) -> bool) -> bool {
         match self {
             Self::All(parts) => parts.iter().all(|part| part.holds(passes)),
@@ -88,6 +95,7 @@ impl Predicate {
         }
     }
 
+    /// Whether each row passes.
     pub fn matches(&self, rows: &RecordBatch) -> Vec<bool> {
         let mut bytes = Vec::new();
         let mut passes = |column: &Column, test: &Test, row| {
@@ -95,7 +103,9 @@ impl Predicate {
                 return matches!(test, Test::Null);
             };
             bytes.clear();
-            Sortable::of(&column.kind, array, row).into_iter().for_each(|value| value.write(&mut bytes));
+            if let Some(value) = Sortable::of(&column.kind, array, row) {
+                value.write(&mut bytes);
+            }
             test.may_pass_between(&bytes, &bytes)
         };
         (0..rows.num_rows()).map(|row| self.holds(&mut |column, test| passes(column, test, row))).collect()
@@ -112,6 +122,7 @@ impl Predicate {
         };
         let in_file = |file: &DataFile, column: &Column, test: &Test| match &file.range {
             _ if file.rows == 0 => false,
+            // A log's rows all have its instant as their commit time. A base file's rows may be of any earlier commit.
             _ if column.name == META_COLUMNS[meta::COMMIT_TIME] && !file.bounds.contains_key(&column.name) => {
                 let instant = file.instant.to_string();
                 test.may_pass_between(if file.is_base() { &[] } else { instant.as_bytes() }, instant.as_bytes())
@@ -128,27 +139,34 @@ impl Predicate {
         slice.files().skip_while(|file| !may_match(file)).cloned().collect()
     }
 
-    /// All the keys that can match, if it names them.
+    /// All the keys that can match, if the predicate gives every column of the key a list of values.
     pub fn keys(&self, schema: &Schema) -> Option<KeySet> {
         const MAX_KEYS: usize = 10_000;
         let mut rows: Vec<Vec<ArrayRef>> =
             vec![schema.columns.iter().map(|column| new_null_array(&column.kind.arrow(), 1)).collect()];
         for name in &schema.key {
-            let (at, values) =
-                (schema.index_of(name)?, self.values_of(name).filter(|values| values.len() * rows.len() <= MAX_KEYS)?);
+            let at = schema.index_of(name)?;
+            let values = self.values_of(name)?;
+            if values.len() * rows.len() > MAX_KEYS {
+                return None;
+            }
             let with = |row: &Vec<ArrayRef>, value: &ArrayRef| {
                 [&row[..at], std::slice::from_ref(value), &row[at + 1..]].concat()
             };
             rows = rows.iter().flat_map(|row| values.iter().map(|value| with(row, value))).collect();
         }
-        let codec = KeyCodec::new(schema).ok().filter(|_| schema.is_defined())?;
+        if !schema.is_defined() {
+            return None;
+        }
+        let codec = KeyCodec::new(schema).ok()?;
         let key = |row: &Vec<ArrayRef>| {
             (codec.sort_keys(row, 1).value(0).to_vec(), key::hash(codec.record_keys(row, 1).value(0)))
         };
-        let keys: std::collections::BTreeMap<Vec<u8>, u64> = rows.iter().map(key).collect();
+        let keys: BTreeMap<Vec<u8>, u64> = rows.iter().map(key).collect();
         Some(KeySet::from_sorted(keys.iter().map(|(key, hash)| (&key[..], *hash))))
     }
 
+    /// The values to which the predicate confines a column, if it does.
     fn values_of(&self, name: &str) -> Option<Vec<ArrayRef>> {
         match self {
             Self::All(parts) => parts.iter().find_map(|part| part.values_of(name)),

@@ -1,4 +1,4 @@
-//! The text of `--where`: `region = 'eu' and (total >= 100 or note is null)`.
+//! Parsing the text of `--where`, such as `region = 'eu' and (total >= 100 or note is null)`.
 
 use std::iter::Peekable;
 use std::sync::LazyLock;
@@ -10,8 +10,10 @@ use varved_core::{Error, Result};
 
 use super::{Predicate, Test};
 
+/// How deep parentheses may nest, so that no input can overflow the stack.
 const MAX_DEPTH: usize = 32;
 
+/// A token is a quoted text, a quoted name, an operator, a word, or any other character.
 static TOKEN: LazyLock<Result<Regex, regex::Error>> =
     LazyLock::new(|| Regex::new(r#"'(?:[^']|'')*'|"[^"]*"|[<>=!]+|[^\s<>=!(),'"]+|\S"#));
 
@@ -26,8 +28,11 @@ impl Predicate {
             TOKEN.as_ref().map_err(Error::internal)?.find_iter(text).map(|token| token.as_str()).collect();
         let schema = Schema::new(schema.stored_columns(), Vec::new());
         let mut parser = Parser { schema, tokens: tokens.into_iter().peekable() };
-        let predicate = parser.any(0)?;
-        if parser.tokens.peek().is_some() { Err(parser.expected("`and` or `or`")) } else { Ok(predicate) }
+        let predicate = parser.disjunction(0)?;
+        if parser.tokens.peek().is_some() {
+            return Err(parser.expected("`and` or `or`"));
+        }
+        Ok(predicate)
     }
 }
 
@@ -47,10 +52,12 @@ impl<'a> Parser<'a> {
         if self.eat(word) { Ok(()) } else { Err(self.expected(&format!("`{word}`"))) }
     }
 
+    /// The next token, which must be no punctuation. `what` names it in the error.
     fn next(&mut self, what: &str) -> Result<&'a str> {
         self.tokens.next_if(|token| !["(", ")", ",", "'", "\""].contains(token)).ok_or_else(|| self.expected(what))
     }
 
+    /// One or more parts, with the word `by` between them.
     fn joined(&mut self, by: &str, mut part: impl FnMut(&mut Self) -> Result<Predicate>) -> Result<Vec<Predicate>> {
         let mut parts = vec![part(self)?];
         while self.eat(by) {
@@ -59,14 +66,15 @@ impl<'a> Parser<'a> {
         Ok(parts)
     }
 
-    fn any(&mut self, depth: usize) -> Result<Predicate> {
-        self.joined("or", |parser| parser.joined("and", |parser| parser.one(depth)).map(Predicate::All))
-            .map(Predicate::Any)
+    fn disjunction(&mut self, depth: usize) -> Result<Predicate> {
+        let conjunction = |parser: &mut Self| parser.joined("and", |parser| parser.term(depth)).map(Predicate::All);
+        self.joined("or", conjunction).map(Predicate::Any)
     }
 
-    fn one(&mut self, depth: usize) -> Result<Predicate> {
+    /// A condition on one column, or a whole predicate in parentheses.
+    fn term(&mut self, depth: usize) -> Result<Predicate> {
         if depth < MAX_DEPTH && self.eat("(") {
-            let inner = self.any(depth + 1)?;
+            let inner = self.disjunction(depth + 1)?;
             return self.require(")").map(|()| inner);
         }
         let name = self.next("a column")?;

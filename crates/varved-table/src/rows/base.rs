@@ -17,22 +17,41 @@ use crate::hudi::base::PAGE_ROWS;
 use crate::ledger::DataFile;
 use crate::storage::FileReader;
 
+/// About how large a decoded batch is.
 const BATCH_BYTES: usize = 1 << 20;
+
+/// Which columns of a base file are decoded.
+#[derive(Clone, Copy)]
+enum Columns {
+    /// All that the reader wants.
+    Wanted,
+    Key,
+}
+
+/// Which of a file's page indexes are read with its footer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PageIndex {
+    Skip,
+    /// Enough to read chosen rows.
+    Offsets,
+    /// Enough to choose pages by a predicate, too.
+    OffsetsAndBounds,
+}
 
 impl Reader {
     /// These ranges of a base file's rows, or else all that may match the reader's predicate.
     pub fn base(&self, file: &DataFile, only: Option<Vec<Range<usize>>>) -> KeyedStream {
-        self.base_columns(file, only, false)
+        self.base_columns(file, only, Columns::Wanted)
     }
 
-    /// The same with only the key's columns read, and the others null.
-    pub fn base_keys(&self, file: &DataFile, only: Vec<Range<usize>>) -> KeyedStream {
-        self.base_columns(file, Some(only), true)
+    /// These ranges of a base file's rows, with only the key's columns read, and the others null.
+    pub(super) fn base_keys(&self, file: &DataFile, only: Vec<Range<usize>>) -> KeyedStream {
+        self.base_columns(file, Some(only), Columns::Key)
     }
 
-    fn base_columns(&self, file: &DataFile, only: Option<Vec<Range<usize>>>, keys_only: bool) -> KeyedStream {
-        let (reader, file) = (self.clone(), self.table.open_file(&file.stored, 0));
-        let scan = stream::once(BaseScan::open(reader, file, only, keys_only));
+    fn base_columns(&self, file: &DataFile, only: Option<Vec<Range<usize>>>, columns: Columns) -> KeyedStream {
+        let file = self.table.open_file(&file.stored, 0);
+        let scan = stream::once(BaseScan::open(self.clone(), file, only, columns));
         scan.map_ok(|scan| stream::try_unfold(scan, BaseScan::next)).try_flatten().boxed()
     }
 }
@@ -53,23 +72,31 @@ impl BaseScan {
         reader: Reader,
         mut file: FileReader,
         only: Option<Vec<Range<usize>>>,
-        keys_only: bool,
+        columns: Columns,
     ) -> Result<Self> {
-        let predicate = reader.predicate.as_ref().filter(|_| only.is_none());
-        let metadata = read_footer(&mut file, only.is_some() || predicate.is_some(), predicate.is_some()).await?;
+        let predicate = reader.predicate.as_ref();
+        let page_index = match (&only, predicate) {
+            (Some(_), _) => PageIndex::Offsets,
+            (None, Some(_)) => PageIndex::OffsetsAndBounds,
+            (None, None) => PageIndex::Skip,
+        };
+        let metadata = read_footer(&mut file, page_index).await?;
         let only = only.or_else(|| Some(predicate?.rows_in(&metadata)));
         let rows = metadata.file_metadata().num_rows() as usize;
         let bytes: i64 = metadata.row_groups().iter().map(|group| group.total_byte_size()).sum();
-        let batch_rows = if keys_only {
-            PAGE_ROWS
-        } else {
-            (BATCH_BYTES / (bytes as usize / rows.max(1)).max(1)).clamp(1, PAGE_ROWS)
+        let row_bytes = (bytes as usize / rows.max(1)).max(1);
+        let batch_rows = match columns {
+            Columns::Key => PAGE_ROWS,
+            Columns::Wanted => (BATCH_BYTES / row_bytes).clamp(1, PAGE_ROWS),
         };
         let mut builder = ParquetPushDecoderBuilder::try_new_decoder(Arc::new(metadata)).map_err(unreadable(&file))?;
         let stored = builder.parquet_schema();
-        let (fields, is_read) =
-            (stored.root_schema().get_fields(), if keys_only { Reader::is_key } else { Reader::reads });
-        let read = (0..fields.len()).filter(|&column| is_read(&reader, fields[column].name()));
+        let fields = stored.root_schema().get_fields();
+        let is_read = |name: &str| match columns {
+            Columns::Key => reader.is_key(name),
+            Columns::Wanted => reader.reads(name),
+        };
+        let read = (0..fields.len()).filter(|&column| is_read(fields[column].name()));
         let projection = ProjectionMask::roots(stored, read);
         builder = builder.with_projection(projection);
         if let Some(ranges) = only {
@@ -88,9 +115,9 @@ impl BaseScan {
                 let reader = self.reader.clone();
                 let decode = move || Ok((row_group.next().map(|rows| reader.keyed(&rows?)).transpose()?, row_group));
                 let decoded = self.reader.table.env().cpu.run(decode).await;
-                if let (Some(keyed), row_group) =
-                    decoded.map_err(|error| self.file.damaged(format!("cannot be read: {error}")))?
-                {
+                let (keyed, row_group) =
+                    decoded.map_err(|error| self.file.damaged(format!("cannot be read: {error}")))?;
+                if let Some(keyed) = keyed {
                     self.row_group = Some(row_group);
                     return Ok(Some((keyed, self)));
                 }
@@ -107,15 +134,12 @@ impl BaseScan {
     }
 }
 
-pub async fn read_footer(
-    file: &mut FileReader,
-    with_page_offsets: bool,
-    with_page_bounds: bool,
-) -> Result<ParquetMetaData> {
+pub(crate) async fn read_footer(file: &mut FileReader, page_index: PageIndex) -> Result<ParquetMetaData> {
     let policy = |is_wanted| if is_wanted { PageIndexPolicy::Optional } else { PageIndexPolicy::Skip };
     let decoder = ParquetMetaDataPushDecoder::try_new(file.size()).map_err(unreadable(file))?;
-    let mut decoder =
-        decoder.with_column_index_policy(policy(with_page_bounds)).with_offset_index_policy(policy(with_page_offsets));
+    let mut decoder = decoder
+        .with_column_index_policy(policy(page_index == PageIndex::OffsetsAndBounds))
+        .with_offset_index_policy(policy(page_index != PageIndex::Skip));
     loop {
         match decoder.try_decode().map_err(unreadable(file))? {
             DecodeResult::NeedsData(ranges) => {

@@ -1,4 +1,7 @@
 //! Sets of keys, and searching and comparing keys.
+//!
+//! A key has three forms: the record key, which is Hudi's text; the sort key, whose bytes compare as the key's columns
+//! do; and the hash of the record key, which the filters hold. A key's *place* is its index in a [`KeySet`].
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -18,8 +21,15 @@ use crate::ledger::SortKey;
 pub struct KeySet {
     pub sort_keys: BinaryArray,
     pub hashes: Vec<u64>,
-    /// The hashes in their own order, and the place of each.
-    by_hash: OnceLock<(Vec<u64>, Vec<u32>)>,
+    /// Built on first use, since most sets are never searched by hash.
+    by_hash: OnceLock<ByHash>,
+}
+
+/// A set's hashes in ascending order, and the place of each one's key.
+#[derive(Debug)]
+struct ByHash {
+    sorted: Vec<u64>,
+    places: Vec<u32>,
 }
 
 impl KeySet {
@@ -27,48 +37,42 @@ impl KeySet {
         Self { sort_keys, hashes, by_hash: OnceLock::new() }
     }
 
-    /// The keys of batches that follow each other.
+    /// The keys of batches that follow each other in key order.
     pub fn of(batches: &[Keyed]) -> Self {
         let keys = batches.iter().flat_map(|batch| batch.keys.iter().flatten().zip(batch.key_set().hashes));
         Self::from_sorted(keys)
     }
 
-    /// From record keys as a user gives them.
+    /// Parses record keys as a user gives them.
     pub fn parse(record_keys: &[String], schema: &Schema) -> Result<Self> {
-        let (codec, mut keys) = (KeyCodec::new(schema)?, BTreeMap::new());
+        let codec = KeyCodec::new(schema)?;
+        let mut keys = BTreeMap::new();
         for text in record_keys {
-            let Some(sort_key) = codec.parse(text).filter(|_| schema.is_defined()) else {
-                let columns = schema.key.iter().filter_map(|name| schema.find(name).ok());
-                let label = |name: &str| {
-                    if schema.key.len() > 1 || schema.labels_key { format!("{name}:") } else { String::new() }
-                };
-                let form: Vec<String> =
-                    columns.map(|column| format!("{}<{}>", label(&column.name), column.kind)).collect();
-                return Err(Error::config(format!(
-                    "`{text}` is no key of this table, whose keys look like {}",
-                    form.join(",")
-                )));
+            let sort_key = match codec.parse(text) {
+                Some(sort_key) if schema.is_defined() => sort_key,
+                _ => return Err(not_a_key(text, schema)),
             };
             keys.insert(sort_key, key::hash(&codec.respelled(text)));
         }
         Ok(Self::from_sorted(keys.iter().map(|(key, hash)| (&key[..], *hash))))
     }
 
-    fn by_hash(&self) -> &(Vec<u64>, Vec<u32>) {
+    fn by_hash(&self) -> &ByHash {
         self.by_hash.get_or_init(|| {
             let mut pairs: Vec<(u64, u32)> = self.hashes.iter().copied().zip(0..).collect();
             pairs.sort_unstable();
-            pairs.into_iter().unzip()
+            let (sorted, places) = pairs.into_iter().unzip();
+            ByHash { sorted, places }
         })
     }
 
     pub fn has_hash(&self, hash: u64) -> bool {
-        index::contains(&self.by_hash().0, hash)
+        index::contains(&self.by_hash().sorted, hash)
     }
 
     /// The places of the keys that have these hashes, in order.
     pub fn places_of<'a>(&self, hashes: impl Iterator<Item = &'a u64>) -> Vec<u32> {
-        let (sorted, places) = self.by_hash();
+        let ByHash { sorted, places } = self.by_hash();
         let equal =
             |&hash: &u64| sorted.partition_point(|&other| other < hash)..sorted.partition_point(|&other| other <= hash);
         let mut found: Vec<u32> = hashes
@@ -81,6 +85,7 @@ impl KeySet {
         found
     }
 
+    /// Collects pairs of a sort key and a hash, which must be distinct and in key order.
     pub fn from_sorted<'a>(keys: impl Iterator<Item = (&'a [u8], u64)>) -> Self {
         let (sort_keys, hashes): (Vec<&[u8]>, Vec<u64>) = keys.unzip();
         Self::new(BinaryArray::from_vec(sort_keys), hashes)
@@ -91,19 +96,29 @@ impl KeySet {
         Self::from_sorted(places.into_iter().map(|at| (self.sort_keys.value(at), self.hashes[at])))
     }
 
-    /// Where the keys from the least to the greatest, both included, lie.
+    /// The places of the keys that lie in a range, both of whose ends are included.
     pub fn within(&self, range: Option<(&SortKey, &SortKey)>) -> Range<usize> {
-        range.map_or(0..0, |(least, greatest)| {
-            count_while(&self.sort_keys, |key| key < &least.0[..])..count_while(&self.sort_keys, |key| {
-                key <= &greatest.0[..]
-            })
-        })
+        let Some((least, greatest)) = range else { return 0..0 };
+        let start = count_while(&self.sort_keys, |key| key < &least.0[..]);
+        let end = count_while(&self.sort_keys, |key| key <= &greatest.0[..]);
+        start..end
     }
 }
 
-/// How many of these sorted keys pass a test that only leading keys pass.
+/// The error for a text that is no key. It shows what the table's keys look like.
+fn not_a_key(text: &str, schema: &Schema) -> Error {
+    let columns = schema.key.iter().filter_map(|name| schema.find(name).ok());
+    let label = |name: &str| {
+        if schema.key.len() > 1 || schema.labels_key { format!("{name}:") } else { String::new() }
+    };
+    let form: Vec<String> = columns.map(|column| format!("{}<{}>", label(&column.name), column.kind)).collect();
+    Error::config(format!("`{text}` is no key of this table, whose keys look like {}", form.join(",")))
+}
+
+/// Counts the leading keys that pass a test, by binary search, as `partition_point` does for a slice.
 pub fn count_while(keys: &BinaryArray, test: impl Fn(&[u8]) -> bool) -> usize {
-    let (mut low, mut high) = (0, keys.len());
+    let mut low = 0;
+    let mut high = keys.len();
     while low < high {
         let middle = low.midpoint(high);
         if test(keys.value(middle)) { low = middle + 1 } else { high = middle }

@@ -1,4 +1,5 @@
-//! Reading a log, a block at a time. Its one delete block comes first, and then its rows in key order.
+//! Reading a log, a block at a time. A log has at most one delete block, which comes first, and then its rows in key
+//! order.
 
 use std::sync::Arc;
 
@@ -11,8 +12,9 @@ use crate::hudi::log::{self, Block, BlockReader};
 use crate::ledger::DataFile;
 use crate::storage::FileReader;
 
+/// A log whose deletes have been read, and whose rows are still to come.
 pub struct OpenLog {
-    /// Record keys.
+    /// The record keys that the log deletes.
     pub deleted: Vec<String>,
     pub deleted_sort_keys: BinaryArray,
     pub rows: KeyedStream,
@@ -23,8 +25,13 @@ impl Reader {
         self.log_of(file, readahead_bytes, None).await
     }
 
-    /// With `only`, rows of other keys are passed over without being decoded, unless their hashes collide.
-    pub async fn log_of(&self, file: &DataFile, readahead_bytes: usize, only: Option<Arc<KeySet>>) -> Result<OpenLog> {
+    /// Opens a log. With `only`, rows of other keys are passed over without being decoded, unless their hashes collide.
+    pub(super) async fn log_of(
+        &self,
+        file: &DataFile,
+        readahead_bytes: usize,
+        only: Option<Arc<KeySet>>,
+    ) -> Result<OpenLog> {
         let reader = self.clone();
         let mut blocks = BlockReader::of(Box::new(move |column| reader.reads(column)));
         if let Some(keys) = only {
@@ -55,6 +62,7 @@ fn rows(reader: &Reader, block: Block) -> Result<Keyed> {
 struct LogScan {
     reader: Reader,
     file: FileReader,
+    /// The offset of the next block.
     at: u64,
     blocks: BlockReader,
 }
@@ -67,13 +75,15 @@ impl LogScan {
         Ok(Some((self.decode_next(rows).await?, self)))
     }
 
+    /// Reads the next block, and then decodes it and runs `finish` on a worker thread.
     async fn decode_next<T: Send + 'static>(&mut self, finish: fn(&Reader, Block) -> Result<T>) -> Result<T> {
         let prefix = self.file.read(self.at..self.at + log::PREFIX_BYTES as u64).await?;
         let length = log::block_length(&prefix).map_err(|error| self.unreadable(error))?;
         let end = self.at.saturating_add(length as u64);
         let block = self.file.read(self.at..end).await?;
         self.at = end;
-        let (reader, mut blocks) = (self.reader.clone(), std::mem::take(&mut self.blocks));
+        let reader = self.reader.clone();
+        let mut blocks = std::mem::take(&mut self.blocks);
         let decoded =
             self.reader.table.env().cpu.run(move || Ok((finish(&reader, blocks.decode(&block)?)?, blocks))).await;
         let (content, blocks) = decoded.map_err(|error| self.unreadable(error))?;

@@ -1,4 +1,7 @@
 //! Finding the stored rows of many keys at once, reading only the logs and pages that the filters point to.
+//!
+//! A slice's files are searched from the newest to the oldest. The first file that writes or deletes a key *settles*
+//! it, and older files' rows of that key are ignored.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,7 +10,7 @@ use arrow::array::{Array, BinaryArray};
 use futures::{StreamExt, TryStreamExt, stream};
 use varved_core::{Error, Result};
 
-use super::{KeySet, Keyed, KeyedStream, Reader, count_while};
+use super::{KeySet, Keyed, KeyedStream, READAHEAD_BYTES, Reader, count_while};
 use crate::hudi::base::PAGE_ROWS;
 use crate::index::{self, Filter};
 use crate::ledger::DataFile;
@@ -15,7 +18,6 @@ use crate::table::state::{Slice, TableState};
 
 const PARALLEL_FILES: usize = 2;
 const BATCHES_PER_JOB: usize = 8;
-const READAHEAD_BYTES: usize = 1 << 20;
 
 /// Live rows, and the slice that they are in.
 pub struct Found {
@@ -26,9 +28,15 @@ pub struct Found {
 /// What one file says of the wanted keys.
 #[derive(Default)]
 struct Mentions {
-    /// Places in the key set.
+    /// The places of the keys that the file deletes.
     deleted: Vec<usize>,
-    rows: Vec<(Keyed, Vec<usize>)>,
+    rows: Vec<Matched>,
+}
+
+/// Rows of wanted keys, and the place of each row's key.
+struct Matched {
+    rows: Keyed,
+    places: Vec<usize>,
 }
 
 impl Reader {
@@ -63,7 +71,7 @@ impl Reader {
 
     /// Every row of these keys in one log, even if a key has several.
     pub async fn all_in_log(&self, file: Arc<DataFile>, keys: &Arc<KeySet>) -> Result<Vec<Keyed>> {
-        Ok(self.in_log(file, keys).await?.rows.into_iter().map(|(rows, _)| rows).collect())
+        Ok(self.in_log(file, keys).await?.rows.into_iter().map(|matched| matched.rows).collect())
     }
 
     async fn in_log(&self, file: Arc<DataFile>, keys: &Arc<KeySet>) -> Result<Mentions> {
@@ -81,10 +89,11 @@ impl Reader {
 
     async fn in_base(&self, file: &Arc<DataFile>, keys: &Arc<KeySet>, settled: &[bool]) -> Result<Mentions> {
         let Some((filter, wanted)) = self.filter_for(file, keys).await? else { return Ok(Mentions::default()) };
-        let (open, asked, rows): (Vec<usize>, _, _) =
-            (wanted.filter(|&at| !settled[at]).collect(), keys.clone(), file.rows as usize);
+        let unsettled: Vec<usize> = wanted.filter(|&at| !settled[at]).collect();
+        let asked = keys.clone();
+        let rows = file.rows as usize;
         let choose_pages = move || {
-            let likely = open.into_iter().filter(|&at| filter.may_hold(asked.hashes[at]));
+            let likely = unsettled.into_iter().filter(|&at| filter.may_hold(asked.hashes[at]));
             let mut pages: Vec<usize> = likely.map(|at| filter.page_of(asked.sort_keys.value(at))).collect();
             let matches = pages.len();
             pages.dedup();
@@ -103,8 +112,8 @@ impl Reader {
         Ok(Mentions { deleted: Vec::new(), rows: self.wanted_rows(self.base(file, Some(exact)), keys).await? })
     }
 
-    /// Where the keys that are not settled lie in these pages. Reading the keys first spares decoding the wide values
-    /// of their neighbours.
+    /// The rows of these pages that hold an unsettled key. Reading the keys first spares decoding the wide values of
+    /// the other rows.
     async fn row_numbers(
         &self,
         file: &DataFile,
@@ -112,7 +121,8 @@ impl Reader {
         keys: &Arc<KeySet>,
         settled: &[bool],
     ) -> Result<Vec<Range<usize>>> {
-        let (mut numbers, mut found) = (pages.clone().into_iter().flatten(), Vec::new());
+        let mut numbers = pages.clone().into_iter().flatten();
+        let mut found = Vec::new();
         let mut batches = self.base_keys(file, pages);
         while let Some(batch) = batches.try_next().await? {
             let keys = keys.clone();
@@ -124,7 +134,7 @@ impl Reader {
         Ok(found)
     }
 
-    /// A file's filter and the keys in its range, unless there are none.
+    /// A file's filter, and the places of the keys in the file's range. `None` if no key is in that range.
     pub async fn filter_for(&self, file: &Arc<DataFile>, keys: &KeySet) -> Result<Option<(Arc<Filter>, Range<usize>)>> {
         let wanted = keys.within(file.range.as_ref().map(|(least, greatest)| (least, greatest)));
         if wanted.is_empty() {
@@ -133,39 +143,50 @@ impl Reader {
         Ok(Some((index::filter_of(self, file).await?, wanted)))
     }
 
-    async fn wanted_rows(&self, rows: KeyedStream, keys: &Arc<KeySet>) -> Result<Vec<(Keyed, Vec<usize>)>> {
-        let (mut wanted, mut sparse) = (Vec::new(), rows.try_chunks(BATCHES_PER_JOB));
+    async fn wanted_rows(&self, rows: KeyedStream, keys: &Arc<KeySet>) -> Result<Vec<Matched>> {
+        let mut wanted = Vec::new();
+        let mut sparse = rows.try_chunks(BATCHES_PER_JOB);
         while let Some(batches) = sparse.try_next().await.map_err(|failed| failed.1)? {
-            let (reader, keys) = (self.clone(), keys.clone());
+            let reader = self.clone();
+            let keys = keys.clone();
             wanted.extend(self.table.env().cpu.run(move || reader.pick(&batches, &keys)).await?);
         }
         Ok(wanted)
     }
 
-    /// Copies the wanted rows into one batch of their own size. A decoder's batch holds far more memory than a few rows need.
-    fn pick(&self, batches: &[Keyed], keys: &KeySet) -> Result<Option<(Keyed, Vec<usize>)>> {
-        let (mut rows, mut places) = (Vec::new(), Vec::new());
+    /// Copies the wanted rows into one batch of their own size. A decoder's batch holds far more memory than a few rows
+    /// need.
+    fn pick(&self, batches: &[Keyed], keys: &KeySet) -> Result<Option<Matched>> {
+        let mut rows = Vec::new();
+        let mut places = Vec::new();
         for (number, batch) in batches.iter().enumerate() {
             for (row, place) in places_in(keys, &batch.keys).into_iter().enumerate() {
-                rows.extend(place.map(|_| (number, row)));
-                places.extend(place);
+                if let Some(place) = place {
+                    rows.push((number, row));
+                    places.push(place);
+                }
             }
         }
         if rows.is_empty() {
             return Ok(None);
         }
-        Ok(Some((self.gather(&batches.iter().map(|batch| &batch.rows).collect::<Vec<_>>(), &rows)?, places)))
+        let batches: Vec<_> = batches.iter().map(|batch| &batch.rows).collect();
+        Ok(Some(Matched { rows: self.gather(&batches, &rows)?, places }))
     }
 }
 
 impl Mentions {
     /// Takes the rows of the keys that no newer file has mentioned.
     fn settle(self, settled: &mut [bool], found: &mut Vec<Keyed>) -> Result<()> {
-        for (rows, places) in self.rows {
+        for Matched { rows, places } in self.rows {
             let newest = rows.filter(|row| !std::mem::replace(&mut settled[places[row]], true))?;
-            found.extend((!newest.is_empty()).then_some(newest));
+            if !newest.is_empty() {
+                found.push(newest);
+            }
         }
-        self.deleted.into_iter().for_each(|place| settled[place] = true);
+        for place in self.deleted {
+            settled[place] = true;
+        }
         Ok(())
     }
 }

@@ -19,7 +19,7 @@ use crate::storage::{CHUNK_BYTES, PARALLEL_REQUESTS};
 use crate::table::state::Slice;
 
 /// What the logs of one merge may read ahead, together.
-const READAHEAD_BYTES: usize = 4 << 20;
+const MERGE_READAHEAD_BYTES: usize = 4 << 20;
 
 /// Keys in order, with their rows, or with none if they are deletes.
 struct Batch {
@@ -27,12 +27,13 @@ struct Batch {
     rows: Option<RecordBatch>,
 }
 
-/// Some rows of a batch. Slicing its every column at every step would show in a profile.
+/// Some rows of a batch. It keeps a range, since slicing every column at every step takes measurable time.
 struct Piece {
     batch: Arc<Batch>,
     range: Range<usize>,
 }
 
+/// A sorted input of a merge.
 struct Run {
     current: Option<Piece>,
     rest: BoxStream<'static, Result<Piece>>,
@@ -47,6 +48,7 @@ impl Run {
         Self { current: Some(Piece::new(keys, None)), rest: stream::empty().boxed() }
     }
 
+    /// Gives the run a piece that has rows, or `None` if the run has ended.
     async fn fill(&mut self) -> Result<()> {
         while self.current.as_ref().is_none_or(|piece| piece.range.is_empty()) {
             self.current = self.rest.try_next().await?;
@@ -70,27 +72,29 @@ impl Reader {
         self.merge_runs(files, Vec::new())
     }
 
+    /// The live rows of a slice.
     pub fn live(&self, slice: &Slice) -> KeyedStream {
         self.merge(slice.files().cloned().collect())
     }
 
     /// The live rows of these files, after these deletes and then these rows, each of which is in key order.
     pub fn merge_over(&self, files: Vec<Arc<DataFile>>, deletes: BinaryArray, rows: Vec<KeyedStream>) -> KeyedStream {
-        self.merge_runs(
-            files,
-            [Run::of_deletes(deletes)].into_iter().chain(rows.into_iter().map(Run::of_rows)).collect(),
-        )
+        let mut newer = vec![Run::of_deletes(deletes)];
+        newer.extend(rows.into_iter().map(Run::of_rows));
+        self.merge_runs(files, newer)
     }
 
     fn merge_runs(&self, files: Vec<Arc<DataFile>>, newer: Vec<Run>) -> KeyedStream {
-        let (reader, opener) = (self.clone(), self.clone());
-        let readahead = (READAHEAD_BYTES / files.len().max(1)).min(READAHEAD_BYTES / 4);
+        let reader = self.clone();
+        let opener = self.clone();
+        let readahead = (MERGE_READAHEAD_BYTES / files.len().max(1)).min(MERGE_READAHEAD_BYTES / 4);
         let runs = stream::iter(files)
             .map(move |file| opener.clone().runs(file, readahead))
             .buffered(PARALLEL_REQUESTS)
             .chain(stream::iter([Ok(newer)]))
             .try_concat();
-        let steps = stream::once(runs).map_ok(move |runs| stream::try_unfold((reader.clone(), runs), step));
+        let steps =
+            stream::once(runs).map_ok(move |runs| stream::try_unfold(Merge { reader: reader.clone(), runs }, step));
         steps.try_flatten().try_filter_map(future::ok).boxed()
     }
 
@@ -104,18 +108,24 @@ impl Reader {
 
     /// About how much memory merging these files into a new base file takes.
     pub fn merge_bytes<'a>(files: impl Iterator<Item = &'a Arc<DataFile>>) -> usize {
-        let (mut total, mut buffers) = (0, 0);
+        let mut total = 0;
+        let mut buffers = 0;
         for file in files {
             total += file.stored.size as usize;
             buffers += (file.stored.size as usize).min(CHUNK_BYTES) * 3 + (file.deletes * 64 + file.rows * 10) as usize;
         }
-        buffers + (total * 4).min(5 * ROW_GROUP_BYTES + READAHEAD_BYTES)
+        buffers + (total * 4).min(5 * ROW_GROUP_BYTES + MERGE_READAHEAD_BYTES)
     }
 }
 
-type Merge = (Reader, Vec<Run>);
+struct Merge {
+    reader: Reader,
+    /// The runs that have not ended, oldest first.
+    runs: Vec<Run>,
+}
 
-async fn step((reader, mut runs): Merge) -> Result<Option<(Option<Keyed>, Merge)>> {
+/// Merges the keys that are ready. It gives no rows if all of them are deleted, and `None` once every run has ended.
+async fn step(Merge { reader, mut runs }: Merge) -> Result<Option<(Option<Keyed>, Merge)>> {
     future::try_join_all(runs.iter_mut().map(Run::fill)).await?;
     runs.retain(|run| run.current.is_some());
     let last_keys = runs.iter().flat_map(|run| &run.current).map(|piece| piece.batch.keys.value(piece.range.end - 1));
@@ -135,11 +145,12 @@ async fn step((reader, mut runs): Merge) -> Result<Option<(Option<Keyed>, Merge)
             rows: rows.slice(range.start, range.len()),
         }),
         _ => {
-            let (cpu, reader) = (reader.table.env().cpu, reader.clone());
+            let cpu = reader.table.env().cpu;
+            let reader = reader.clone();
             cpu.run(move || newest_rows(&reader, &pieces)).await?
         }
     };
-    Ok(Some((merged, (reader, runs))))
+    Ok(Some((merged, Merge { reader, runs })))
 }
 
 /// For each key, the row of the last piece that has it, unless that is a delete.

@@ -1,4 +1,4 @@
-//! Dealing rows out into buckets, each of which comes back in key order, in bounded memory.
+//! Distributing rows into buckets, each of which comes back in key order, in bounded memory.
 //!
 //! Every input is in key order, so its share of a bucket is a sorted run. The runs wait in a temporary file, in small
 //! blocks, and a bucket is the merge of its runs.
@@ -19,9 +19,9 @@ use varved_core::{Error, Result};
 
 use super::{Keyed, KeyedStream, Reader};
 
-/// How many rows are dealt out at once, and how many may stay in memory before there is a file.
-const HAND_BYTES: usize = 8 << 20;
-/// A merge holds one block of every run.
+/// How many bytes of rows are distributed at once, and how many may stay in memory before there is a file.
+const MEMORY_BYTES: usize = 8 << 20;
+/// The size of a block in the file. It is small, because a merge holds one block of every run.
 const BLOCK_BYTES: usize = 128 << 10;
 
 /// A partition, and a number within it.
@@ -29,22 +29,24 @@ pub type Bucket = (String, u32);
 /// Where a run's blocks lie in the file.
 type Run = Vec<Range<u64>>;
 
-type Dealer = Box<dyn Fn(&Keyed) -> Vec<Bucket> + Send + Sync>;
+/// Gives the bucket of each row of a batch.
+type BucketOf = Box<dyn Fn(&Keyed) -> Vec<Bucket> + Send + Sync>;
 
 pub struct Shuffle {
     spill: Arc<Spill>,
     buckets: BTreeMap<Bucket, Vec<Run>>,
 }
 
+/// What the worker threads of a shuffle share.
 struct Spill {
     reader: Reader,
     file: Mutex<SpooledTempFile>,
-    bucket_of: Dealer,
+    bucket_of: BucketOf,
 }
 
 impl Shuffle {
     pub fn new(reader: &Reader, bucket_of: impl Fn(&Keyed) -> Vec<Bucket> + Send + Sync + 'static) -> Self {
-        let file = Mutex::new(SpooledTempFile::new(HAND_BYTES));
+        let file = Mutex::new(SpooledTempFile::new(MEMORY_BYTES));
         Self {
             spill: Arc::new(Spill { reader: reader.clone(), file, bucket_of: Box::new(bucket_of) }),
             buckets: BTreeMap::new(),
@@ -54,16 +56,19 @@ impl Shuffle {
     /// Takes rows in key order, whose keys are in no other input.
     pub async fn add(&mut self, mut rows: KeyedStream) -> Result<()> {
         let mut runs: BTreeMap<Bucket, Run> = BTreeMap::new();
-        while let Some(hand) = next_hand(&mut rows, HAND_BYTES).await? {
+        while let Some(input) = next_hand(&mut rows, MEMORY_BYTES).await? {
             let spill = self.spill.clone();
-            for (bucket, block) in self.spill.reader.table.env().cpu.run(move || spill.deal(&hand)).await? {
+            for (bucket, block) in self.spill.reader.table.env().cpu.run(move || spill.distribute(&input)).await? {
                 runs.entry(bucket).or_default().push(block);
             }
         }
-        runs.into_iter().for_each(|(bucket, run)| self.buckets.entry(bucket).or_default().push(run));
+        for (bucket, run) in runs {
+            self.buckets.entry(bucket).or_default().push(run);
+        }
         Ok(())
     }
 
+    /// Each bucket that has rows, with its rows in key order.
     pub fn finish(self) -> Vec<(Bucket, KeyedStream)> {
         let read = |run: Run| {
             let spill = self.spill.clone();
@@ -82,16 +87,18 @@ impl Shuffle {
 
 /// The next batches of a stream, up to about this size together.
 pub async fn next_hand(rows: &mut KeyedStream, most_bytes: usize) -> Result<Option<Vec<Keyed>>> {
-    let (mut hand, mut bytes) = (Vec::new(), 0);
+    let mut input = Vec::new();
+    let mut bytes = 0;
     while bytes < most_bytes {
         let Some(batch) = rows.try_next().await? else {
+            // A stream that has ended must not be polled again, and the caller will call once more.
             *rows = stream::empty().boxed();
             break;
         };
         bytes += batch_bytes(&batch.rows);
-        hand.push(batch);
+        input.push(batch);
     }
-    Ok((!hand.is_empty()).then_some(hand))
+    Ok((!input.is_empty()).then_some(input))
 }
 
 pub fn temporary_file_failed(error: std::io::Error) -> Error {
@@ -99,19 +106,21 @@ pub fn temporary_file_failed(error: std::io::Error) -> Error {
 }
 
 impl Spill {
-    fn deal(&self, hand: &[Keyed]) -> Result<Vec<(Bucket, Range<u64>)>> {
+    /// Writes each bucket's share of these batches to the file, and returns where the blocks lie.
+    fn distribute(&self, input: &[Keyed]) -> Result<Vec<(Bucket, Range<u64>)>> {
         let mut shares: BTreeMap<Bucket, Vec<(usize, usize)>> = BTreeMap::new();
-        for (number, batch) in hand.iter().enumerate() {
+        for (number, batch) in input.iter().enumerate() {
             for (row, bucket) in (self.bucket_of)(batch).into_iter().enumerate() {
                 shares.entry(bucket).or_default().push((number, row));
             }
         }
-        let batches: Vec<_> = hand.iter().map(|batch| &batch.rows).collect();
-        let (rows, bytes) =
-            hand.iter().fold((0, 1), |sum, batch| (sum.0 + batch.len(), sum.1 + batch_bytes(&batch.rows)));
+        let batches: Vec<_> = input.iter().map(|batch| &batch.rows).collect();
+        let rows: usize = input.iter().map(Keyed::len).sum();
+        let bytes: usize = input.iter().map(|batch| batch_bytes(&batch.rows)).sum();
+        let block_rows = (BLOCK_BYTES * rows / (bytes + 1)).max(1);
         let mut blocks = Vec::new();
         for (bucket, share) in shares {
-            for block in share.chunks((BLOCK_BYTES * rows / bytes).max(1)) {
+            for block in share.chunks(block_rows) {
                 blocks.push((bucket.clone(), self.write(&self.reader.gather(&batches, block)?)?));
             }
         }
@@ -121,17 +130,18 @@ impl Spill {
     fn write(&self, block: &Keyed) -> Result<Range<u64>> {
         let mut writer = StreamWriter::try_new(Vec::new(), block.rows.schema_ref())?;
         writer.write(&block.rows)?;
-        let (bytes, mut file) = (writer.into_inner()?, lock(&self.file));
+        let bytes = writer.into_inner()?;
+        let mut file = lock(&self.file);
         let start = file.seek(SeekFrom::End(0)).map_err(temporary_file_failed)?;
         file.write_all(&bytes).map_err(temporary_file_failed)?;
         Ok(start..start + bytes.len() as u64)
     }
 
     fn read(&self, at: Range<u64>) -> Result<Keyed> {
-        let (mut bytes, mut file) = (vec![0; (at.end - at.start) as usize], lock(&self.file));
-        file.seek(SeekFrom::Start(at.start))
-            .and_then(|_| file.read_exact(&mut bytes))
-            .map_err(temporary_file_failed)?;
+        let mut bytes = vec![0; (at.end - at.start) as usize];
+        let mut file = lock(&self.file);
+        file.seek(SeekFrom::Start(at.start)).map_err(temporary_file_failed)?;
+        file.read_exact(&mut bytes).map_err(temporary_file_failed)?;
         drop(file);
         let rows = StreamReader::try_new(&bytes[..], None)?.next();
         self.reader.keyed(&rows.ok_or_else(|| Error::internal("a spilled block is empty"))??)

@@ -16,20 +16,21 @@ use crate::hudi::avro;
 use crate::hudi::base::{BaseWriter, Pieces, footer};
 use crate::hudi::log::{BlockWriter, MAX_BLOCK_ROWS};
 use crate::index::{Filter, FilterBuilder};
-use crate::ledger::{DataFile, SortKey};
+use crate::ledger::{Bounds, DataFile, SortKey};
 use crate::storage::{CHUNK_BYTES, Upload};
 use crate::table::Table;
 use crate::{layout, prune};
 
+/// Encodes on worker threads, and uploads the bytes as they come.
 pub struct FileWriter {
     table: Table,
     instant: Instant,
     upload: Upload,
-    /// It is away while a worker thread uses it.
+    /// `None` while a worker thread has the encoder, and for good once a step has failed.
     encoder: Option<Box<Encoder>>,
 }
 
-/// A file that is stored, and its filter, which is not yet.
+/// A file that is stored, and its filter, which the caller has yet to store.
 pub struct Written {
     pub file: DataFile,
     pub filter: Arc<Filter>,
@@ -38,14 +39,30 @@ pub struct Written {
 struct Encoder {
     format: Format,
     schema: Schema,
-    /// The file's columns, and the value of `_varved_partition` if that is one of them.
     file_schema: SchemaRef,
+    /// The value of `_varved_partition`, if the file has that column.
     transforms: Option<String>,
     filter: FilterBuilder,
     range: Option<(SortKey, SortKey)>,
     plain_bytes: u64,
-    /// In a file for Spark's writer: its columns, and the record keys so far.
-    for_spark: Option<(SchemaRef, Vec<StringArray>)>,
+    for_spark: Option<ForSpark>,
+}
+
+/// What a base file for Spark's writer needs.
+struct ForSpark {
+    /// The file's columns without those that only varved fills.
+    schema: SchemaRef,
+    /// The record keys so far, for Hudi's bloom filter in the footer.
+    record_keys: Vec<StringArray>,
+}
+
+/// What the encoder knows of a file once all its rows are written.
+struct Summary {
+    rows: u64,
+    deletes: u64,
+    range: Option<(SortKey, SortKey)>,
+    filter: Filter,
+    bounds: BTreeMap<String, Bounds>,
 }
 
 enum Format {
@@ -58,7 +75,7 @@ enum Format {
 }
 
 impl FileWriter {
-    /// It fills in the rows' partition and file name.
+    /// A writer of a base file. It fills in the rows' partition and file name.
     pub fn base(table: &Table, schema: &Schema, instant: Instant, path: String) -> Self {
         let format = Format::Base { path: layout::original(&path).into(), writer: None };
         Self::new(table, schema, instant, path, format)
@@ -74,13 +91,12 @@ impl FileWriter {
     fn new(table: &Table, schema: &Schema, instant: Instant, path: String, format: Format) -> Self {
         let transforms = transforms_in(&path).map(String::from);
         let file_schema = arrow_schema(&schema.file_columns(transforms.is_some()));
-        let (filter, schema) = (FilterBuilder::default(), schema.clone());
         let encoder = Some(Box::new(Encoder {
             format,
-            schema,
+            schema: schema.clone(),
             file_schema,
             transforms,
-            filter,
+            filter: FilterBuilder::default(),
             range: None,
             plain_bytes: 0,
             for_spark: None,
@@ -93,14 +109,14 @@ impl FileWriter {
         if let Some(encoder) = &mut self.encoder {
             let mut columns = encoder.schema.file_columns(encoder.transforms.is_some());
             columns.retain(Column::is_for_spark);
-            encoder.for_spark = Some((arrow_schema(&columns), Vec::new()));
+            encoder.for_spark = Some(ForSpark { schema: arrow_schema(&columns), record_keys: Vec::new() });
         }
         self
     }
 
-    /// Its rows so far, and what their own columns take in memory.
+    /// The number of rows so far, and the bytes that their own columns take in memory.
     pub fn size(&self) -> (u64, u64) {
-        self.encoder.as_ref().map_or((0, 0), |encoder| (encoder.filter.counts().0, encoder.plain_bytes))
+        self.encoder.as_ref().map_or((0, 0), |encoder| (encoder.filter.row_count(), encoder.plain_bytes))
     }
 
     /// Runs a step of the encoder on a worker thread, and uploads the bytes that it gives.
@@ -138,24 +154,10 @@ impl FileWriter {
     }
 
     pub async fn finish(mut self) -> Result<Written> {
-        let (bloom_noise, (_, plain_bytes)) = (self.table.env().bloom_noise, self.size());
-        let ((rows, deletes), range, filter, bounds) = self
-            .encode(move |encoder| {
-                let builder = std::mem::take(&mut encoder.filter);
-                let (counts, range) = (builder.counts(), encoder.range.take());
-                let Format::Base { path, writer } = &mut encoder.format else {
-                    return Ok((Pieces::default(), (counts, range, builder.for_log(), BTreeMap::new())));
-                };
-                let empty = || BaseWriter::new(&RecordBatch::new_empty(encoder.file_schema.clone()), path);
-                let writer = writer.take().map_or_else(empty, |writer| Ok(*writer));
-                let entries = encoder.for_spark.iter().flat_map(|(_, keys)| footer::of_record_keys(keys)).collect();
-                let (bytes, footer) = writer.and_then(|writer| writer.finish(entries)).map_err(Error::internal)?;
-                Ok((
-                    bytes,
-                    (counts, range, builder.for_base(bloom_noise), prune::bounds_of_file(&footer, &encoder.schema)),
-                ))
-            })
-            .await?;
+        let bloom_noise = self.table.env().bloom_noise;
+        let (_, plain_bytes) = self.size();
+        let Summary { rows, deletes, range, filter, bounds } =
+            self.encode(move |encoder| encoder.finish(bloom_noise)).await?;
         let file = DataFile {
             deletes,
             range,
@@ -169,16 +171,18 @@ impl FileWriter {
 
 impl Encoder {
     fn widen_range(&mut self, least: &[u8], greatest: &[u8]) {
-        let (least, greatest) = (SortKey(least.into()), SortKey(greatest.into()));
+        let least = SortKey(least.into());
+        let greatest = SortKey(greatest.into());
         self.range = Some(match self.range.take() {
-            Some(range) => (range.0.min(least), range.1.max(greatest)),
+            Some((old_least, old_greatest)) => (old_least.min(least), old_greatest.max(greatest)),
             None => (least, greatest),
         });
     }
 
     fn deletes(&mut self, partition: &str, keys: &[(Vec<u8>, String)]) -> Result<Pieces> {
-        let (Some(first), Some(last)) = (keys.first(), keys.last()) else { return Ok(Pieces::default()) };
-        self.widen_range(&first.0, &last.0);
+        let Some((least, _)) = keys.first() else { return Ok(Pieces::default()) };
+        let (greatest, _) = &keys[keys.len() - 1];
+        self.widen_range(least, greatest);
         let record_keys = keys.iter().map(|(_, record_key)| record_key.as_str());
         self.filter.add_deletes(record_keys.clone());
         match &self.format {
@@ -193,14 +197,14 @@ impl Encoder {
         }
         self.widen_range(batch.keys.value(0), batch.keys.value(batch.len() - 1));
         self.filter.add_rows(batch);
-        self.plain_bytes +=
-            batch_bytes(&batch.rows.project(&Vec::from_iter(meta::COUNT..batch.rows.num_columns()))?) as u64;
+        let own_columns = Vec::from_iter(meta::COUNT..batch.rows.num_columns());
+        self.plain_bytes += batch_bytes(&batch.rows.project(&own_columns)?) as u64;
         let mut columns = batch.rows.columns().to_vec();
         if let Some(value) = &self.transforms {
             columns.insert(meta::COUNT, constant(value, batch.len()));
         }
         let mut rows = RecordBatch::try_new(self.file_schema.clone(), columns)?;
-        if let Some((schema, record_keys)) = &mut self.for_spark {
+        if let Some(ForSpark { schema, record_keys }) = &mut self.for_spark {
             record_keys.push(batch.text(meta::RECORD_KEY).clone());
             rows = conform(&rows, schema)?;
         }
@@ -220,5 +224,28 @@ impl Encoder {
                 writer.write(&rows).map_err(Error::internal)
             }
         }
+    }
+
+    /// Builds the filter, and gives the last bytes of a base file.
+    fn finish(&mut self, bloom_noise: u64) -> Result<(Pieces, Summary)> {
+        let builder = std::mem::take(&mut self.filter);
+        let rows = builder.row_count();
+        let deletes = builder.delete_count();
+        let range = self.range.take();
+        let Format::Base { path, writer } = &mut self.format else {
+            let summary = Summary { rows, deletes, range, filter: builder.for_log(), bounds: BTreeMap::new() };
+            return Ok((Pieces::default(), summary));
+        };
+        let writer = match writer.take() {
+            Some(writer) => *writer,
+            None => {
+                BaseWriter::new(&RecordBatch::new_empty(self.file_schema.clone()), path).map_err(Error::internal)?
+            }
+        };
+        let entries = self.for_spark.iter().flat_map(|spark| footer::of_record_keys(&spark.record_keys)).collect();
+        let (bytes, footer) = writer.finish(entries).map_err(Error::internal)?;
+        let filter = builder.for_base(bloom_noise);
+        let bounds = prune::bounds_of_file(&footer, &self.schema);
+        Ok((bytes, Summary { rows, deletes, range, filter, bounds }))
     }
 }

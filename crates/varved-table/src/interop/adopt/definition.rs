@@ -12,11 +12,13 @@ use crate::write::check_settings;
 
 /// A row in which this is true is a delete.
 pub const DELETED_COLUMN: &str = "_hoodie_is_deleted";
-/// They keep one whole row, by commit time or by a column.
+/// The payload classes that keep one whole row, chosen by commit time or by a column.
 const PLAIN_PAYLOADS: [&str; 3] =
     ["OverwriteWithLatestAvroPayload", "DefaultHoodieRecordPayload", "EventTimeAvroPayload"];
+/// The key generators whose keys and folders varved can spell.
 const PLAIN_GENERATORS: [&str; 3] = ["simple", "complex", "nonpartition"];
 
+/// A Hudi table's settings and columns, in varved's terms.
 #[derive(Clone)]
 pub struct Definition {
     pub settings: Settings,
@@ -70,9 +72,11 @@ pub fn check(properties: &Properties, refuse: &Refuser) -> Result<()> {
 impl Definition {
     pub fn of(properties: &Properties, avro_schema: &str, refuse: &Refuser) -> Result<Self> {
         let stored = columns_of(avro_schema).map_err(|error| refuse.needs_copy(format!("its schema has {error}")))?;
-        let (mut columns, mut retyped) = (Vec::new(), Vec::new());
+        let mut columns = Vec::new();
+        let mut retyped = Vec::new();
         for field in stored.fields().iter().filter(|field| !META_COLUMNS.contains(&field.name().as_str())) {
-            let (name, held) = (field.name(), field.data_type());
+            let name = field.name();
+            let held = field.data_type();
             if stored_name(name) != *name && name != DELETED_COLUMN {
                 return Err(refuse.needs_copy(format!("it has a column `{name}`, a name that varved keeps for itself")));
             }
@@ -123,9 +127,12 @@ impl Definition {
         Ok(Self { settings, schema, retyped, ordering_factor: if is_in_millis { 1000 } else { 1 } })
     }
 
+    /// Sets whether a key of one column is spelled `column:value`.
     pub fn label_key(&mut self, labels_key: bool) {
         self.schema.labels_key = labels_key;
-        self.settings.adoption.iter_mut().for_each(|adoption| adoption.labels_key = labels_key);
+        if let Some(adoption) = &mut self.settings.adoption {
+            adoption.labels_key = labels_key;
+        }
     }
 }
 
@@ -140,7 +147,8 @@ fn changed_types(path: &str, held: &DataType, stored: &DataType) -> Vec<String> 
                 changed_types(&format!("{path}.{}", held.name()), held.data_type(), stored.data_type())
             })
             .collect(),
-        _ => Vec::from_iter((held != stored).then(|| format!("`{path}` from {held} to {stored}"))),
+        _ if held == stored => Vec::new(),
+        _ => vec![format!("`{path}` from {held} to {stored}")],
     }
 }
 
@@ -167,7 +175,7 @@ mod tests {
     use super::*;
     use varved_core::schema::{Kind, conform_array};
 
-    /// Of a table with the key `id`, and a column `v` of this Avro type.
+    /// The definition of a table with the key `id`, and a column `v` of this Avro type.
     fn definition(of: Value, more_properties: &str) -> Result<Definition> {
         let fields = json!([{"name": "id", "type": "long"}, {"name": "v", "type": of}]);
         let schema = json!({"type": "record", "name": "t", "fields": fields}).to_string();

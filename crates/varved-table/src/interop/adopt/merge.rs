@@ -1,7 +1,8 @@
 //! The live rows of a slice that Hudi wrote, by the rules of Hudi's own reader.
 //!
-//! Its files are in no order, so its logs are held in memory. They are merged among themselves first, and each key's
-//! winner then meets the base file's row. So after a delete, a row can still lose to the one that was deleted.
+//! Hudi's files are in no key order, so a slice's logs are held in memory. They are merged among themselves first, and
+//! each key's winner then meets the base file's row. So after a delete, a row can still lose to the row that was
+//! deleted.
 
 use std::sync::Arc;
 
@@ -15,32 +16,34 @@ use varved_core::key::Sortable;
 use varved_core::schema::{Kind, arrow_schema, conform, meta};
 use varved_core::{Error, Result};
 
-use super::Source;
 use super::definition::{DELETED_COLUMN, Definition};
+use super::source::Source;
 use super::view::{HudiSlice, changed};
 use crate::hudi::foreign::log::{self, Block, DECIMAL_SCALE, OrderingValue};
 use crate::hudi::foreign::parquet_rows;
 
-/// A key's last word in the logs.
+/// The version of a key that wins among the logs.
 struct Version {
-    /// Sortable bytes. Without them, the later version wins.
+    /// The ordering value, as sortable bytes. Without one, the later version wins.
     ordering: Option<Vec<u8>>,
     /// A batch, and a row in it. `None` for a delete.
     row: Option<(usize, usize)>,
 }
 
+/// The merge of one slice.
 struct Merge {
     definition: Arc<Definition>,
     logged: Vec<RecordBatch>,
     versions: HashMap<String, Version>,
 }
 
+/// Whether a newer version loses to an older one, by their ordering values.
 fn loses(newer: Option<&[u8]>, older: Option<&[u8]>) -> bool {
     newer.zip(older).is_some_and(|(newer, older)| newer < older)
 }
 
 impl Source {
-    /// Stored rows, in no order.
+    /// A slice's live rows, with the stored columns, in no order.
     pub fn live_rows(&self, slice: HudiSlice) -> BoxStream<'_, Result<RecordBatch>> {
         let batches = stream::once(self.open(slice)).map_ok(|batches| {
             stream::try_unfold(batches, |mut batches| {
@@ -53,10 +56,14 @@ impl Source {
     async fn open(&self, slice: HudiSlice) -> Result<Box<dyn Iterator<Item = Result<RecordBatch>> + Send>> {
         let mut merge = Merge { definition: self.definition.clone(), logged: Vec::new(), versions: HashMap::default() };
         for path in slice.logs {
-            let (bytes, timeline) = (self.whole(&path).await?, self.timeline.clone());
+            let bytes = self.whole(&path).await?;
+            let timeline = self.timeline.clone();
             let add = move || {
                 let blocks = log::blocks(&bytes, |instant| timeline.completion(instant).is_some())?;
-                blocks.into_iter().try_for_each(|block| merge.add(block)).map(|()| merge)
+                for block in blocks {
+                    merge.add(block)?;
+                }
+                Ok(merge)
             };
             merge = self.env.cpu.run(add).await.map_err(|error| self.refuse.needs_compaction(error.within(path)))?;
         }
@@ -66,14 +73,14 @@ impl Source {
             None => None,
         };
         let mut logged = 0..merge.logged.len();
-        Ok(Box::new(std::iter::from_fn(move || match base.as_mut().and_then(Iterator::next) {
-            Some(rows) => Some(
-                rows.map_err(Error::damaged)
-                    .and_then(|rows| merge.of_base(&rows))
-                    .map_err(|error| error.within(&place)),
-            ),
-            None => logged.next().map(|batch| merge.of_logs(batch)),
-        })))
+        let next_batch = move || {
+            let Some(rows) = base.as_mut().and_then(Iterator::next) else {
+                return logged.next().map(|batch| merge.of_logs(batch));
+            };
+            let kept = rows.map_err(Error::damaged).and_then(|rows| merge.of_base(&rows));
+            Some(kept.map_err(|error| error.within(&place)))
+        };
+        Ok(Box::new(std::iter::from_fn(next_batch)))
     }
 
     async fn whole(&self, path: &str) -> Result<Bytes> {
@@ -97,7 +104,7 @@ impl Merge {
         Sortable::of(kind, rows.column(column), row).map(Sortable::to_bytes)
     }
 
-    /// `None` for a value of another type than the column's.
+    /// A delete's ordering value as sortable bytes, or `None` if its type is not the column's.
     fn ordering_of_delete(&self, value: OrderingValue) -> Option<Vec<u8>> {
         Some(match (value, self.ordering_column()?.1) {
             (OrderingValue::Float(number), Kind::Float | Kind::Double) => Sortable::float(number).to_bytes(),
@@ -129,7 +136,8 @@ impl Merge {
             }
             Block::Rows(batches) => {
                 for rows in batches {
-                    let (rows, number) = (self.stored(&rows)?, self.logged.len());
+                    let rows = self.stored(&rows)?;
+                    let number = self.logged.len();
                     let deleted = rows.column_by_name(DELETED_COLUMN).and_then(|column| column.as_boolean_opt());
                     for row in 0..rows.num_rows() {
                         let is_delete = deleted.is_some_and(|deleted| deleted.is_valid(row) && deleted.value(row));
@@ -152,7 +160,7 @@ impl Merge {
         }
     }
 
-    /// The rows that no log overrides. A logged row that loses to one is forgotten.
+    /// The base file's rows that no log overrides. A logged version that loses to one of them is forgotten.
     fn of_base(&mut self, rows: &RecordBatch) -> Result<RecordBatch> {
         let rows = self.stored(rows)?;
         let stays = |row| {
@@ -166,6 +174,7 @@ impl Merge {
         Ok(filter_record_batch(&rows, &(0..rows.num_rows()).map(stays).collect())?)
     }
 
+    /// The rows of a logged batch that have won. Call it only after the whole base file has been through `of_base`.
     fn of_logs(&self, batch: usize) -> Result<RecordBatch> {
         let rows = &self.logged[batch];
         let has_won = |row| self.versions.get(record_key(rows, row)).is_some_and(|last| last.row == Some((batch, row)));

@@ -1,11 +1,12 @@
-//! Why a table cannot be adopted as it is, each with the Spark SQL that resolves it.
+//! The errors that say why a table cannot be adopted as it is, each with the Spark SQL that removes the obstacle.
 
 use std::fmt::Display;
 
 use varved_core::{Error, Instant};
 
+/// Builds those errors for one table.
 pub struct Refuser {
-    /// As Spark would be given it.
+    /// The table's path, as Spark would be given it.
     pub path: String,
     pub name: String,
 }
@@ -19,11 +20,12 @@ impl Refuser {
         self.because(cause, format!("In Spark SQL, run: {sql}"))
     }
 
-    /// For a procedure that takes a table by its name alone.
+    /// The remedy is a call of a procedure that takes a table by its name alone.
     fn calling(&self, cause: impl Display, procedure: &str, arguments: &str) -> Error {
         self.by_name(cause, format!("CALL {procedure}(table => '{}'{arguments})", self.name))
     }
 
+    /// The remedy needs the table in Spark's catalog, so it registers the table first.
     fn by_name(&self, cause: impl Display, sql: String) -> Error {
         self.in_spark(
             cause,
@@ -38,7 +40,8 @@ impl Refuser {
     }
 
     pub fn pending(&self, instant: Instant, action: &str) -> Error {
-        let (cause, path) = (format!("the {action} {instant} is pending"), &self.path);
+        let cause = format!("the {action} {instant} is pending");
+        let path = &self.path;
         match action {
             "compaction" | "clustering" => {
                 self.in_spark(cause, format!("CALL run_{action}(op => 'execute', path => '{path}')"))
@@ -58,13 +61,13 @@ impl Refuser {
         )
     }
 
-    /// For logs that only Hudi reads.
+    /// The table has logs that only Hudi can read.
     pub fn needs_compaction(&self, cause: impl Display) -> Error {
         let options = "options => 'hoodie.compact.inline.max.delta.commits=1'";
         self.in_spark(cause, format!("CALL run_compaction(op => 'run', path => '{}', {options})", self.path))
     }
 
-    /// For what is fixed when a table is made.
+    /// The obstacle was fixed when the table was made, so only a copy can be without it.
     pub fn needs_copy(&self, cause: impl Display) -> Error {
         let Self { path, name } = self;
         let made = "TBLPROPERTIES (primaryKey = '<columns>', 'hoodie.write.table.version' = '8')";

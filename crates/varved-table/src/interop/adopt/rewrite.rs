@@ -8,23 +8,28 @@ use varved_core::changes::NO_PARTITION;
 use varved_core::schema::meta;
 use varved_core::{Instant, Result};
 
-use super::{AdoptOptions, Source};
+use super::AdoptOptions;
+use super::source::Source;
 use crate::rows::{Keyed, Reader, Shuffle};
 use crate::write::Replacement;
 
-/// A partition is sorted as a whole, so that its groups' key ranges do not overlap, but only up to so many batches. A
-/// merge holds a block of each.
+/// A partition is sorted as a whole, so that its groups' key ranges do not overlap. But a merge holds a block of every
+/// run in memory, so at most this many batches are sorted together.
 const MAX_RUNS: usize = 1024;
 
 impl Source {
+    /// Step 2: adds the new file groups to the first commit, and ends Hudi's.
     pub async fn rewrite(&self, replacement: &mut Replacement, options: &AdoptOptions) -> Result<()> {
-        let (reader, instant, mut done) = (replacement.reader.clone(), replacement.instant(), 0);
+        let reader = replacement.reader.clone();
+        let instant = replacement.instant();
+        let mut done = 0;
         for slices in self.slices.chunk_by(|a, b| a.partition == b.partition) {
             let new_shuffle = || {
                 let bucket = (slices[0].partition.clone(), 0);
                 Shuffle::new(&reader, move |batch| vec![bucket.clone(); batch.len()])
             };
-            let (mut shuffle, mut runs) = (new_shuffle(), 0);
+            let mut shuffle = new_shuffle();
+            let mut runs = 0;
             for slice in slices {
                 let mut batches = self.live_rows(slice.clone());
                 while let Some(rows) = batches.try_next().await? {

@@ -15,28 +15,31 @@ use varved_core::schema::meta;
 use varved_core::{Error, Result};
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::AdoptOptions;
 use super::definition::Definition;
 use super::merge::record_key;
+use super::source::Source;
 use super::view::HudiSlice;
-use super::{AdoptOptions, Source};
 use crate::rows::temporary_file_failed;
 
-/// The keys' hashes wait in this many temporary files, each of which is then sorted in memory.
-const PILES: usize = 128;
-const PILE_MEMORY_BYTES: usize = 256 << 10;
+/// To find a repeated key in bounded memory, the keys' hashes are spread over this many temporary files. Each file is
+/// then sorted on its own.
+const BUCKETS: usize = 128;
+const BUCKET_MEMORY_BYTES: usize = 256 << 10;
 
 impl Source {
     /// The record key of any live row.
     pub async fn sample_key(&self) -> Result<Option<String>> {
-        self.find_key(|_| true).await.map(|found| found.map(|(key, _)| key))
+        let found = self.find_key(|_| true).await?;
+        Ok(found.map(|(key, _)| key))
     }
 
-    /// The first such key, and its partition.
-    async fn find_key(&self, is_it: impl Fn(&str) -> bool) -> Result<Option<(String, &str)>> {
+    /// The first live key that passes a test, and its partition.
+    async fn find_key(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Option<(String, &str)>> {
         for slice in &self.slices {
             let mut batches = self.live_rows(slice.clone());
             while let Some(rows) = batches.try_next().await? {
-                if let Some(key) = (0..rows.num_rows()).map(|row| record_key(&rows, row)).find(|key| is_it(key)) {
+                if let Some(key) = (0..rows.num_rows()).map(|row| record_key(&rows, row)).find(|key| is_wanted(key)) {
                     return Ok(Some((key.into(), &slice.partition)));
                 }
             }
@@ -44,21 +47,27 @@ impl Source {
         Ok(None)
     }
 
-    /// Returns how many rows there are.
+    /// Checks every row's key and folder, and returns how many rows there are.
     pub async fn survey(&self, options: &AdoptOptions) -> Result<u64> {
-        let pile = |_| BufWriter::new(SpooledTempFile::new(PILE_MEMORY_BYTES));
-        let (mut piles, mut rows) = (Vec::from_iter((0..PILES).map(pile)), 0);
+        let bucket = |_| BufWriter::new(SpooledTempFile::new(BUCKET_MEMORY_BYTES));
+        let mut buckets = Vec::from_iter((0..BUCKETS).map(bucket));
+        let mut rows = 0;
         let slices = stream::iter(self.slices.clone()).map(|slice| self.hashes_of(slice));
         let mut slices = slices.buffered(self.env.cpu.cores().min(4)).enumerate();
         while let Some((done, hashes)) = slices.next().await {
             for hash in hashes? {
-                piles[hash as usize % PILES].write_all(&hash.to_le_bytes()).map_err(temporary_file_failed)?;
+                buckets[hash as usize % BUCKETS].write_all(&hash.to_le_bytes()).map_err(temporary_file_failed)?;
                 rows += 1;
             }
             options.report("checking", done + 1, self.slices.len());
         }
         let search = move || {
-            piles.into_iter().find_map(|pile| repeated(pile).transpose()).transpose().map_err(temporary_file_failed)
+            for bucket in buckets {
+                if let Some(hash) = repeated(bucket).map_err(temporary_file_failed)? {
+                    return Ok(Some(hash));
+                }
+            }
+            Ok(None)
         };
         let Some(hash) = self.env.cpu.run(search).await? else { return Ok(rows) };
         let (key, partition) = self.find_key(|key| xxh3_128(key.as_bytes()) == hash).await?.unwrap_or_default();
@@ -71,7 +80,8 @@ impl Source {
     async fn hashes_of(&self, slice: HudiSlice) -> Result<Vec<u128>> {
         let partition: Arc<str> = slice.partition.as_str().into();
         let check = |rows: RecordBatch| {
-            let (definition, partition) = (self.definition.clone(), partition.clone());
+            let definition = self.definition.clone();
+            let partition = partition.clone();
             let checked = self.env.cpu.run(move || checked_hashes(&definition, &partition, &rows));
             async { checked.await.map_err(|error| self.refuse.needs_copy(error)) }
         };
@@ -79,6 +89,7 @@ impl Source {
     }
 }
 
+/// The hashes of the rows' keys. It fails if varved would spell a row's key or folder otherwise.
 fn checked_hashes(definition: &Definition, partition: &str, rows: &RecordBatch) -> Result<Vec<u128>> {
     let Definition { settings, schema, .. } = definition;
     let columns = &rows.columns()[meta::COUNT..];
@@ -86,7 +97,8 @@ fn checked_hashes(definition: &Definition, partition: &str, rows: &RecordBatch) 
     let mut partitioner = Partitioner::new(settings, schema).keeping([partition]);
     let mut path = String::new();
     let hash = |row| {
-        let (key, ours) = (record_key(rows, row), keys.value(row));
+        let key = record_key(rows, row);
+        let ours = keys.value(row);
         if key != ours {
             return Err(Error::input(format!("it has a key spelled {key}, which varved would spell {ours}")));
         }
@@ -101,9 +113,12 @@ fn checked_hashes(definition: &Definition, partition: &str, rows: &RecordBatch) 
     (0..rows.num_rows()).map(hash).collect()
 }
 
-fn repeated(pile: BufWriter<SpooledTempFile>) -> std::io::Result<Option<u128>> {
-    let (mut file, mut bytes) = (pile.into_inner()?, Vec::new());
-    file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
+/// A hash that is in the file twice.
+fn repeated(bucket: BufWriter<SpooledTempFile>) -> std::io::Result<Option<u128>> {
+    let mut file = bucket.into_inner()?;
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.read_to_end(&mut bytes)?;
     let hashes: &mut [[u8; 16]] = bytes.as_chunks_mut().0;
     hashes.sort_unstable();
     Ok(hashes.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| u128::from_le_bytes(pair[0])))

@@ -14,17 +14,26 @@ use crate::storage::{PARALLEL_REQUESTS, Storage};
 /// The active timeline, on which nothing is pending.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Timeline {
-    /// The completion time and the file of each write and compaction.
-    writes: BTreeMap<Instant, (Instant, String)>,
+    /// The writes and compactions, by their instants.
+    writes: BTreeMap<Instant, Write>,
+    /// The latest instant or completion time.
     pub last_time: Instant,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Write {
+    completed: Instant,
+    /// The path of the completed instant's file.
+    path: String,
+}
+
+/// The newest slice of one of Hudi's file groups.
 #[derive(Debug, Clone, Default)]
 pub struct HudiSlice {
     pub partition: String,
     pub group: String,
     pub base: Option<String>,
-    /// Oldest first.
+    /// The paths of the logs, oldest first.
     pub logs: Vec<String>,
 }
 
@@ -32,7 +41,7 @@ pub struct View {
     pub timeline: Timeline,
     pub avro_schema: Option<String>,
     pub checkpoint: Option<String>,
-    /// By partition, and then by group.
+    /// Sorted by partition, and then by group.
     pub slices: Vec<HudiSlice>,
 }
 
@@ -53,17 +62,23 @@ impl Timeline {
                     return Err(refuse.pending(file.instant, action.map_or(word, |known| known.pending_word())));
                 }
                 (Some(_), None | Some(Action::Clean)) => {}
-                (Some(at), _) => _ = timeline.writes.insert(file.instant, (at, path.clone())),
+                (Some(completed), _) => {
+                    timeline.writes.insert(file.instant, Write { completed, path: path.clone() });
+                }
             }
             timeline.last_time = timeline.last_time.max(file.instant).max(file.completed.unwrap_or_default());
         }
         Ok(timeline)
     }
 
-    /// When a write completed, if it has. All that is older than the timeline counts.
+    /// When a write completed, if it has. A write that is older than the timeline is archived, so it counts as
+    /// completed.
     pub fn completion(&self, instant: Instant) -> Option<Instant> {
+        if let Some(write) = self.writes.get(&instant) {
+            return Some(write.completed);
+        }
         let is_archived = self.writes.first_key_value().is_some_and(|(first, _)| instant < *first);
-        self.writes.get(&instant).map(|(completed, _)| *completed).or(is_archived.then_some(instant))
+        is_archived.then_some(instant)
     }
 }
 
@@ -78,10 +93,14 @@ impl View {
             let request = |word| format!("{}/{instant}.{word}.requested", timeline::FOLDER);
             ["compaction", "clustering"].into_iter().any(|word| listed.binary_search(&request(word)).is_ok())
         };
-        let oldest_first = Vec::from_iter(timeline.writes.iter().map(|(instant, (_, path))| (*instant, path.clone())));
+        let oldest_first =
+            Vec::from_iter(timeline.writes.iter().map(|(instant, write)| (*instant, write.path.clone())));
         let mut commits = stream::iter(oldest_first).map(read).buffered(PARALLEL_REQUESTS);
-        let (mut avro_schema, mut checkpoint, mut replaced) = (None, None, BTreeSet::new());
+        let mut avro_schema = None;
+        let mut checkpoint = None;
+        let mut replaced = BTreeSet::new();
         while let Some((instant, mut commit)) = commits.try_next().await? {
+            // A commit that has no schema may store an empty text, or Avro's `"null"`.
             let mut take =
                 |name: &str| commit.extra.remove(name).filter(|text| text.len() > "\"null\"".len() || name != "schema");
             if avro_schema.is_none() || !is_service(instant) {
@@ -96,14 +115,14 @@ impl View {
     }
 }
 
+/// The error for a table that changes while it is adopted.
 pub fn changed(storage: &Storage) -> Error {
     Error::input(format!("another engine is writing to {}; stop it, and run this again", storage.location()))
 }
 
 fn slices(listed: &[String], timeline: &Timeline, replaced: &BTreeSet<(String, String)>) -> Vec<HudiSlice> {
     let is_marker = |path: &&String| paths::file_name(path).starts_with(paths::PARTITION_MARKER);
-    let partitions: BTreeSet<&str> =
-        listed.iter().filter(is_marker).map(|path| path.rsplit_once('/').map_or("", |(folder, _)| folder)).collect();
+    let partitions: BTreeSet<&str> = listed.iter().filter(is_marker).map(|path| paths::folder_of(path)).collect();
     let mut files: Vec<FileName> = listed.iter().filter_map(|path| FileName::parse(path)).collect();
     files.retain(|file| partitions.contains(file.partition.as_str()) && timeline.completion(file.instant).is_some());
     files.sort();

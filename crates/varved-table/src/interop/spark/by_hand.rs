@@ -1,8 +1,8 @@
 //! Plans that somebody has executed with Hudi's own `run_compaction`.
 //!
-//! Spark has then completed the instant on the timeline, and stock readers use its base files. A second file for a group
-//! and instant would break them, so the ledger must come to name Spark's. One that is in key order is taken as it is.
-//! Any other is written again under its name, with the same rows.
+//! Spark has then completed the instant on the timeline, and stock readers use its base files. A second file for a
+//! group and instant would break them, so the ledger must come to name Spark's files. A file that is in key order is
+//! taken as it is. Any other is written again under the same name, with the same rows.
 
 use std::collections::BTreeSet;
 
@@ -15,15 +15,17 @@ use crate::maintain::compact::base_path;
 use crate::table::Table;
 use crate::table::state::{Plan, Slice};
 
-/// How far ahead of ours Spark's clock may be. More is a time zone.
+/// How far Spark's clock may be ahead of ours. A greater lead means that Spark wrote the time of another time zone.
 const CLOCK_SKEW_MS: i64 = 60_000;
 
+/// A compaction that Spark has completed on the timeline.
 pub struct ByHand {
     pub completed: Instant,
     paths: Vec<String>,
 }
 
 impl ByHand {
+    /// The path of the base file that Spark wrote for a slice.
     pub fn base_of(&self, slice: &Slice) -> Option<String> {
         self.paths.iter().find(|path| FileName::parse(path).is_some_and(|name| name.group == slice.group)).cloned()
     }
@@ -44,24 +46,26 @@ fn completion(plan: &Plan, timeline: &[String]) -> Option<Instant> {
 }
 
 /// Returns Spark's result, if there is one to keep, and deletes all else that Spark has left of the plan.
-pub async fn settle(table: &Table, plan: &Plan) -> Result<Option<ByHand>> {
+pub async fn reconcile(table: &Table, plan: &Plan) -> Result<Option<ByHand>> {
     if !is_begun(table, plan).await? {
         return Ok(None);
     }
     // Spark deletes its markers after it has completed, so they are looked for first.
-    let (storage, markers) = (table.storage(), paths::hudi_markers(plan.instant));
+    let storage = table.storage();
+    let markers = paths::hudi_markers(plan.instant);
     let has_markers = !storage.list(&markers).await?.is_empty();
     let timeline = storage.list(timeline::FOLDER).await?;
-    let (mut result, mut doomed) = (None, rollbacks(table, plan, &timeline).await?);
+    let mut leftovers = rollbacks(table, plan, &timeline).await?;
+    let mut result = None;
     if let Some(completed) = completion(plan, &timeline) {
         let path = Action::Compaction.completed(plan.instant, completed);
-        doomed.push(paths::hadoop_checksum(&path));
+        leftovers.push(paths::hadoop_checksum(&path));
         if completed > plan.instant && completed.unix_ms() <= table.env().clock.now_ms() + CLOCK_SKEW_MS {
             let bytes = storage.get(&path).await?.ok_or_else(|| table.outrun())?;
             let paths = Completed::decode(&bytes).map_err(|error| error.within(storage.locate(&path)))?.paths;
             result = Some(ByHand { completed, paths });
         } else {
-            doomed.push(path);
+            leftovers.push(path);
         }
     } else if has_markers {
         return Err(Error::unavailable(format!(
@@ -74,13 +78,14 @@ pub async fn settle(table: &Table, plan: &Plan) -> Result<Option<ByHand>> {
     let kept: BTreeSet<String> = plan.slices.iter().map(|slice| base_path(plan, slice, result.as_ref())).collect();
     for partition in plan.slices.iter().map(|slice| &slice.partition).collect::<BTreeSet<_>>() {
         let is_stray = |path: &String| paths::instant_of_data_file(path) == Some(plan.instant) && !kept.contains(path);
-        doomed.extend(storage.list(partition).await?.into_iter().filter(is_stray));
+        leftovers.extend(storage.list(partition).await?.into_iter().filter(is_stray));
     }
-    // What was taken for Spark's may be what a rival has just published.
+    // If another process has completed the plan meanwhile, the files that look like Spark's may be the ones it
+    // published.
     if !table.refresh().await?.plans.contains_key(&plan.instant) {
         return Ok(None);
     }
-    for path in doomed {
+    for path in leftovers {
         storage.delete(&path).await?;
     }
     Ok(result)
@@ -88,7 +93,8 @@ pub async fn settle(table: &Table, plan: &Plan) -> Result<Option<ByHand>> {
 
 /// The files of the `rollback` instants that Spark adds when it tries a plan again.
 async fn rollbacks(table: &Table, plan: &Plan, timeline: &[String]) -> Result<Vec<String>> {
-    let (instant, mut own) = (plan.instant.to_string(), BTreeSet::new());
+    let instant = plan.instant.to_string();
+    let mut own = BTreeSet::new();
     let all = || timeline.iter().filter(|path| timeline::is_rollback(path));
     let instant_of = |path: &str| TimelineFile::parse(path).map(|file| file.instant);
     for path in all() {

@@ -17,33 +17,35 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::index::{self, FilterBuilder};
 use crate::ledger::{DataFile, GroupFile, SortKey};
 use crate::prune;
-use crate::rows::{Keyed, KeyedStream, Reader, Written, read_footer};
+use crate::rows::{Keyed, KeyedStream, PageIndex, Reader, Written, read_footer};
 use crate::table::Table;
 use crate::table::state::{Plan, Slice};
 
 /// With this in its footer, a file's old dates are in another calendar.
 const LEGACY_DATES: &str = "org.apache.spark.legacyDateTime";
 
+/// What is known of a stream of rows after reading it.
 #[derive(Default)]
 struct Tally {
-    /// Of all rows, and of their order.
+    /// A hash of all the rows, which depends on their order.
     digest: u64,
     range: Option<(SortKey, SortKey)>,
     filter: FilterBuilder,
 }
 
-/// The file at `from`, as the slice's base file at `path`.
+/// Checks the file at `from`, stores its filter, and describes it as the slice's base file at `path`.
 pub async fn checked(table: &Table, plan: &Plan, slice: &Slice, from: &str, path: String) -> Result<GroupFile> {
     let _memory = table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
     let wrong = |what: String| Error::input(format!("{} {what}", table.storage().locate(from))).naming_file(from);
     let mut file = DataFile::new(plan.instant, table.storage().survey(from).await?, 0);
-    let footer = read_footer(&mut table.open_file(&file.stored, 0), false, false).await?;
+    let footer = read_footer(&mut table.open_file(&file.stored, 0), PageIndex::Skip).await?;
     check_columns(&footer, plan, slice).map_err(wrong)?;
 
     let reader = Reader::narrow(table, &plan.schema, |name| META_COLUMNS[..=meta::RECORD_KEY].contains(&name), true)?;
     let wanted = Tally::of(table, reader.live(slice)).await?;
     let found = Tally::of(table, reader.base(&file, None)).await?;
-    let (rows, wanted_rows) = (found.filter.counts().0, wanted.filter.counts().0);
+    let rows = found.filter.row_count();
+    let wanted_rows = wanted.filter.row_count();
     if (found.digest, rows) != (wanted.digest, wanted_rows) {
         return Err(wrong(format!("has {rows} rows, which are not its slice's {wanted_rows} in key order")));
     }

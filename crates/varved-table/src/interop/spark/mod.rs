@@ -1,7 +1,7 @@
 //! Compactions whose base files Spark writes.
 //!
-//! They come from a job that `submit` starts, or from Hudi's own `run_compaction`, which `by_hand` finds on the timeline.
-//! `check` holds either result against the plan.
+//! They come from a job that `submit` starts, or from Hudi's own `run_compaction`, which `by_hand` finds on the
+//! timeline. `check` compares either result with the plan.
 
 pub mod by_hand;
 pub mod check;

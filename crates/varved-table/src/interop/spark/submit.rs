@@ -28,9 +28,11 @@ const JOB: &str = include_str!("job.py");
 /// After so many failures varved compacts by itself, since ingestion would otherwise come to wait.
 const TRIES: u32 = 3;
 
-/// Returns once the plan no longer waits for Spark, or Spark has failed too often.
+/// Submits a plan to Spark. Returns once the plan no longer waits for Spark, or Spark has failed too often.
 pub async fn offer(table: &Table, spark: &Spark, plan: &Plan) -> Result<()> {
-    let (name, instant, mut backoff) = (table.state().settings.name.clone(), plan.instant, Backoff::default());
+    let name = table.state().settings.name.clone();
+    let instant = plan.instant;
+    let mut backoff = Backoff::default();
     let is_waiting = async || {
         let head = table.publish_head().await?;
         Ok::<_, Error>(head.plans.get(&instant).is_some_and(|plan| matches!(plan.runner, Runner::Spark)))
@@ -57,6 +59,7 @@ pub async fn offer(table: &Table, spark: &Spark, plan: &Plan) -> Result<()> {
     Ok(())
 }
 
+/// Runs one job in its own folder, and checks the files that it leaves.
 async fn try_job(table: &Table, spark: &Spark, plan: &Plan, folder: &str) -> Result<Vec<Staged>> {
     let storage = table.storage();
     let mut slices = Vec::new();
@@ -66,7 +69,11 @@ async fn try_job(table: &Table, spark: &Spark, plan: &Plan, folder: &str) -> Res
         stream::iter(0..slice.logs.len()).map(copy).buffered(PARALLEL_REQUESTS).try_collect::<()>().await?;
         slices.push(described(table, plan, slice, folder)?);
     }
-    let parquet = json!({"compression": "snappy", "parquet.block.size": ROW_GROUP_BYTES, "parquet.page.row.count.limit": PAGE_ROWS});
+    let parquet = json!({
+        "compression": "snappy",
+        "parquet.block.size": ROW_GROUP_BYTES,
+        "parquet.page.row.count.limit": PAGE_ROWS,
+    });
     let description = json!({"key": plan.schema.key, "parquet": parquet, "slices": slices});
     storage.put(&format!("{folder}/plan.json"), description.to_string()).await?;
 
@@ -85,6 +92,7 @@ async fn try_job(table: &Table, spark: &Spark, plan: &Plan, folder: &str) -> Res
     in_parallel(table, plan, result_of).await
 }
 
+/// What `job.py` needs to know of one slice.
 fn described(table: &Table, plan: &Plan, slice: &Slice, folder: &str) -> Result<Value> {
     let columns = plan.schema.file_columns(transforms_in(&slice.partition).is_some());
     let own = |name: &str| table.storage().hadoop_path(&format!("{folder}/{}/{name}", slice.group));

@@ -6,7 +6,7 @@ use varved_core::{Error, Result};
 
 use super::Alteration;
 
-/// Other alterations are no answers, and change nothing here.
+/// Records an answer in the schema's lineage. An alteration that is no answer changes nothing.
 pub fn record(schema: &mut Schema, answer: &Alteration) -> Result<()> {
     match answer {
         Alteration::SourceRenamed { from, to } => {

@@ -24,14 +24,17 @@ use crate::table::Table;
 use crate::table::state::{Plan, Slice, TableState};
 use crate::{index, layout, recovery};
 
-/// By default a slice is due when its logs are this many, this old, or this large and larger than its base file.
+/// By default a slice is due for compaction once it has this many logs,
 const DUE_LOGS: usize = 32;
+/// or once its oldest log is this old,
 const DUE_AGE_MS: i64 = 3_600_000;
+/// or once its logs are this large, and as large as its base file.
 const DUE_BYTES: u64 = 16 << 20;
 /// Ingestion waits for compaction once a slice has this many times the logs at which it is due, and at least `MIN_CAP`.
 const CAP_FACTOR: usize = 4;
 const MIN_CAP: usize = 64;
 
+/// Whether a slice should be compacted now.
 pub fn is_due(settings: &Settings, slice: &Slice, now_ms: i64) -> bool {
     let Some(oldest) = slice.logs.first() else { return false };
     let is_older_than = |age_ms| now_ms - oldest.instant.unix_ms() >= age_ms;
@@ -48,7 +51,8 @@ pub fn is_due(settings: &Settings, slice: &Slice, now_ms: i64) -> bool {
 /// Whether compaction has fallen so far behind that ingestion must wait for it.
 pub fn is_over_cap(state: &TableState) -> bool {
     let due_at = state.settings.compact_after_commits.unwrap_or(DUE_LOGS);
-    due_at > 0 && state.slices.values().any(|slice| slice.logs.len() >= MIN_CAP.max(due_at.saturating_mul(CAP_FACTOR)))
+    let cap = MIN_CAP.max(due_at.saturating_mul(CAP_FACTOR));
+    due_at > 0 && state.slices.values().any(|slice| slice.logs.len() >= cap)
 }
 
 /// Plans the compaction of the chosen slices that have logs and are in no plan yet. `None` if there are none, or
@@ -65,9 +69,8 @@ pub async fn plan(table: &Table, choose: impl Fn(&Slice) -> bool) -> Result<Opti
     }
     let instant = table.claim_instant(&based_on).await?;
     let propose = |state: &TableState| {
-        state
-            .admits(&based_on)
-            .map(|()| Some(Change::Plan { instant, groups: groups.clone(), encoder: ENCODER_VERSION }))
+        state.admits(&based_on)?;
+        Ok(Some(Change::Plan { instant, groups: groups.clone(), encoder: ENCODER_VERSION }))
     };
     table.append(propose).await?;
     Ok(Some(instant))
@@ -101,7 +104,9 @@ pub async fn adopt_completed(table: &Table) -> Result<()> {
 
 /// Completes one plan, on Spark if it was made for that and this process has one.
 pub async fn execute_anywhere(table: &Table, plan: &Plan) -> Result<()> {
-    if let (Runner::Spark, Some(spark)) = (&plan.runner, table.env().spark.get()) {
+    if matches!(plan.runner, Runner::Spark)
+        && let Some(spark) = table.env().spark.get()
+    {
         spark::offer(table, spark, plan).await?;
     }
     execute(table, plan).await
@@ -115,7 +120,7 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
     assign(table, plan.instant, Runner::Varved).await?;
     let Some(plan) = table.state().plans.get(&plan.instant).cloned() else { return Ok(()) };
     let is_ours_to_encode = matches!(plan.runner, Runner::Varved);
-    if is_ours_to_encode && plan.encoder != ENCODER_VERSION && by_hand::settle(table, &plan).await?.is_none() {
+    if is_ours_to_encode && plan.encoder != ENCODER_VERSION && by_hand::reconcile(table, &plan).await?.is_none() {
         return plan_again(table, &plan).await;
     }
     let written = write_bases(table, &plan).await;
@@ -124,26 +129,28 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
         if state.aborted.contains(&plan.instant) {
             return recovery::sweep_aborted(table).await;
         }
-        // Another process was faster. If an erasure has followed, this try may have put back files that it deleted.
+        // Another process completed the plan. If an erasure has followed, this try may have put back files that it
+        // deleted.
         if state.erased_before > plan.instant {
             super::clean::sweep(table, &state).await?;
         }
         return Ok(());
     }
-    let (bases, completed) = written?;
+    let Bases { files: bases, completed } = written?;
     let complete = |state: &TableState| {
         let completed = completed.unwrap_or_else(|| state.latest.next(table.env().clock.now_ms()));
-        Ok(state.plans.contains_key(&plan.instant).then(|| Change::Compacted {
-            instant: plan.instant,
-            completed,
-            bases: bases.clone(),
-        }))
+        if !state.plans.contains_key(&plan.instant) {
+            return Ok(None);
+        }
+        Ok(Some(Change::Compacted { instant: plan.instant, completed, bases: bases.clone() }))
     };
     let state = table.append(complete).await?;
     if state.aborted.contains(&plan.instant) {
         return recovery::sweep_aborted(table).await;
     }
-    plan.slices.iter().flat_map(|slice| slice.files()).for_each(|file| index::forget(table, file));
+    for file in plan.slices.iter().flat_map(|slice| slice.files()) {
+        index::forget(table, file);
+    }
     tracing::debug!(table = state.settings.name, file_groups = bases.len(), "compacted as {}", plan.instant);
     if was_for_spark {
         table.storage().delete_folder(&layout::spark_jobs(plan.instant)).await?;
@@ -179,20 +186,31 @@ fn execute_boxed<'a>(table: &'a Table, plan: &'a Plan) -> future::BoxFuture<'a, 
     Box::pin(execute(table, plan))
 }
 
-/// Takes a plan from Spark, if it still waits for a result.
+/// Hands a plan that still waits for Spark to another runner. Any other plan stays as it is.
 pub(crate) async fn assign(table: &Table, instant: Instant, to: Runner) -> Result<()> {
     let waits = |state: &TableState| state.plans.get(&instant).is_some_and(|plan| matches!(plan.runner, Runner::Spark));
     table.append(|state| Ok(waits(state).then(|| Change::Assign { instant, to: to.clone() }))).await.map(drop)
 }
 
-/// Also returns the completion time, if the timeline has one already.
-async fn write_bases(table: &Table, plan: &Plan) -> Result<(Vec<GroupFile>, Option<Instant>)> {
-    let (by_hand, reader) = (by_hand::settle(table, plan).await?, Reader::new(table, &plan.schema)?);
+/// The base files that a plan has produced.
+struct Bases {
+    files: Vec<GroupFile>,
+    /// The completion time, if Spark has already put one on the timeline.
+    completed: Option<Instant>,
+}
+
+/// Puts a plan's base files in place: those that Spark has written if they pass the check, and otherwise our own.
+async fn write_bases(table: &Table, plan: &Plan) -> Result<Bases> {
+    let by_hand = by_hand::reconcile(table, plan).await?;
+    let reader = Reader::new(table, &plan.schema)?;
     table.storage().put(&Action::Compaction.inflight(plan.instant), Vec::new()).await?;
-    if let (None, Runner::Staged(staged)) = (&by_hand, &plan.runner) {
-        return Ok((copy_staged(table, plan, staged).await?, None));
+    if by_hand.is_none()
+        && let Runner::Staged(staged) = &plan.runner
+    {
+        return Ok(Bases { files: copy_staged(table, plan, staged).await?, completed: None });
     }
-    let (by_hand, reader) = (by_hand.as_ref(), &reader);
+    let by_hand = by_hand.as_ref();
+    let reader = &reader;
     let base_of = |slice: Arc<Slice>| async move {
         let path = base_path(plan, &slice, by_hand);
         if by_hand.is_some() {
@@ -204,12 +222,14 @@ async fn write_bases(table: &Table, plan: &Plan) -> Result<(Vec<GroupFile>, Opti
         }
         compact_slice(reader, plan, &slice, path).await
     };
-    Ok((in_parallel(table, plan, base_of).await?, by_hand.map(|result| result.completed)))
+    let files = in_parallel(table, plan, base_of).await?;
+    Ok(Bases { files, completed: by_hand.map(|result| result.completed) })
 }
 
+/// Copies the checked results of a Spark job into the table.
 async fn copy_staged(table: &Table, plan: &Plan, staged: &[Staged]) -> Result<Vec<GroupFile>> {
     for Staged { from, base } in staged {
-        // A redirect leaves these behind. Nobody can copy them then, so the plan may change hands once more.
+        // A redirect does not move the staged files. Nobody can copy them then, so the plan goes back to varved.
         if table.storage().size(from).await?.is_none() {
             let to_merge = Change::Assign { instant: plan.instant, to: Runner::Varved };
             table.append(|state| Ok(state.plans.contains_key(&plan.instant).then(|| to_merge.clone()))).await?;
@@ -224,11 +244,13 @@ async fn copy_staged(table: &Table, plan: &Plan, staged: &[Staged]) -> Result<Ve
     Ok(staged.iter().map(|one| one.base.clone()).collect())
 }
 
+/// The path of a slice's new base file: the one that Spark chose, if it has executed the plan, or else our own.
 pub(crate) fn base_path(plan: &Plan, slice: &Slice, by_hand: Option<&ByHand>) -> String {
     let sparks = by_hand.and_then(|result| result.base_of(slice));
     sparks.unwrap_or_else(|| paths::base_file(&slice.partition, &slice.group, plan.instant))
 }
 
+/// Runs `work` on a plan's slices, a few at a time. The results are in the order of the slices.
 pub(crate) async fn in_parallel<T, F: Future<Output = Result<T>>>(
     table: &Table,
     plan: &Plan,

@@ -12,18 +12,19 @@ use crate::read;
 use crate::table::Table;
 use crate::table::state::TableState;
 
+/// The table's history, cut at each change of schema, and then one era for each savepoint.
 pub struct History {
     pub eras: Vec<Era>,
 }
 
-/// What was written while the table had one schema. A key's bytes depend on its type, so each era is searched on its own.
+/// What was written while the table had one schema. A key's bytes depend on its type, so each era is searched apart.
 #[derive(Default)]
 pub struct Era {
     pub schema: Arc<Schema>,
     pub files: Vec<Arc<DataFile>>,
-    /// Those of the files that hold the halves of key changes.
+    /// The subset of `files` that holds the halves of key changes.
     pub kept_rows: Vec<Arc<DataFile>>,
-    /// The keys that its ledger entries name.
+    /// The keys that the era's ledger entries name as the bounds of key ranges.
     bounds: Vec<SortKey>,
 }
 
@@ -35,7 +36,9 @@ impl Era {
             kept_rows: state.side.kept_rows.clone(),
             bounds: Vec::new(),
         };
-        state.owners.values().for_each(|owners| era.add_owners(owners));
+        for owners in state.owners.values() {
+            era.add_owners(owners);
+        }
         era
     }
 
@@ -46,24 +49,27 @@ impl Era {
 
 impl History {
     pub async fn of(table: &Table, head: &TableState) -> Result<Self> {
-        let floor = table.state_at_history_start(head).await?;
+        let start = table.state_at_history_start(head).await?;
         let mut eras = Vec::new();
-        let mut era = Era::of(&floor);
-        let mut entries = std::pin::pin!(table.entries(floor.entry.max(1)..=head.entry));
+        let mut era = Era::of(&start);
+        let mut entries = std::pin::pin!(table.entries(start.entry.max(1)..=head.entry));
         while let Some(entry) = entries.try_next().await? {
-            // The floor's own entry stays, but some of its files are gone.
-            let has_files = entry.number > floor.entry;
+            // The entry at which the history starts stays in the ledger, but some of its files are gone.
+            let has_files = entry.number > start.entry;
             for change in head.changes_in(&entry) {
                 let written: Vec<Arc<DataFile>> = match change {
                     Change::Commit(commit) => {
-                        if let Some(schema) = commit.schema.clone().filter(|_| has_files) {
+                        if has_files && let Some(schema) = commit.schema.clone() {
                             eras.push(std::mem::replace(&mut era, Era { schema, ..Era::default() }));
                         }
-                        commit.owners.values().for_each(|owners| era.add_owners(owners));
+                        for owners in commit.owners.values() {
+                            era.add_owners(owners);
+                        }
                         let carried = commit.side_files.iter().flat_map(|side| &side.kept_rows);
                         let kept_rows = commit.kept_rows.iter().chain(carried);
-                        era.kept_rows
-                            .extend(kept_rows.filter(|file| has_files && file.instant == commit.instant).cloned());
+                        if has_files {
+                            era.kept_rows.extend(kept_rows.filter(|file| file.instant == commit.instant).cloned());
+                        }
                         commit.data_files().cloned().collect()
                     }
                     Change::Compacted { bases, .. } => bases.iter().map(|base| base.file.clone()).collect(),
@@ -84,7 +90,7 @@ impl History {
         Ok(Self { eras })
     }
 
-    /// Whether any of it may hold the subject.
+    /// Whether any file or key range of any era may hold the subject.
     pub async fn holds(&self, table: &Table, subject: &Subject<'_>) -> Result<bool> {
         for era in &self.eras {
             let search = Search::new(table, &era.schema, subject)?;

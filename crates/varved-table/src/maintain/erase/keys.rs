@@ -1,7 +1,7 @@
 //! The keys under which a row has been stored.
 //!
 //! A key change is a delete and a create at one position of the source, and the kept rows hold both halves. So if a
-//! version of an erased row lies at the position of a kept row, that one's key is a former key of the row:
+//! version of an erased row lies at the position of a kept row, the kept row's key is a former key of the erased row:
 //!
 //! ```text
 //! position 10   create 1
@@ -20,12 +20,14 @@ use varved_core::{Result, position};
 
 use super::history::History;
 use crate::ledger::{Erasure, SourceState};
-use crate::rows::{KeySet, Keyed, Reader};
+use crate::rows::{KeySet, Keyed, READAHEAD_BYTES, Reader};
 use crate::table::Table;
 use crate::table::state::TableState;
 
-const READAHEAD_BYTES: usize = 1 << 20;
+/// What stands for the position of a row that has none.
+const NO_POSITION: &str = "@";
 
+/// The keys that an erasure of rows covers.
 #[derive(Default)]
 pub struct Keys {
     /// The record keys of which nothing may stay.
@@ -38,15 +40,20 @@ pub struct Keys {
     positions: BTreeMap<String, String>,
 }
 
-/// A record key, and the position of a record that it had.
-type Version = (String, String);
+/// One version of a row.
+struct Version {
+    record_key: String,
+    /// The source's position of the record that wrote the version.
+    position: String,
+}
 
 fn versions_in(rows: &Keyed) -> impl Iterator<Item = Version> {
     let keys = rows.text(meta::RECORD_KEY).iter().flatten();
-    keys.zip(rows.text(meta::POSITION)).map(|(key, position)| (key.into(), position.unwrap_or("@").into()))
+    keys.zip(rows.text(meta::POSITION))
+        .map(|(key, position)| Version { record_key: key.into(), position: position.unwrap_or(NO_POSITION).into() })
 }
 
-/// Those of some record keys that a table with this schema can hold.
+/// The record keys as a set, without those that a table with this schema cannot hold.
 pub fn key_set<'a>(record_keys: impl Iterator<Item = &'a String>, schema: &Schema) -> Result<Arc<KeySet>> {
     let codec = KeyCodec::new(schema)?;
     let fitting: Vec<String> =
@@ -55,16 +62,19 @@ pub fn key_set<'a>(record_keys: impl Iterator<Item = &'a String>, schema: &Schem
 }
 
 impl Keys {
+    /// Finds the rows of these keys, and follows their key changes back.
     pub async fn traced(table: &Table, head: &TableState, history: &History, record_keys: &[String]) -> Result<Self> {
         let asked = Arc::new(KeySet::parse(record_keys, &head.schema)?);
         let codec = KeyCodec::new(&head.schema)?;
         let mut keys = Self { erased: record_keys.iter().map(|key| codec.respelled(key)).collect(), ..Self::default() };
         let reader = Reader::new(table, &head.schema)?;
         let deleted = reader.find_in(head.side.remembered_deletes.clone(), &asked).await?;
-        keys.positions.extend(deleted.iter().flat_map(versions_in));
+        for rows in &deleted {
+            keys.note_positions(rows);
+        }
         for found in reader.find(head, &asked).await? {
             keys.live_rows += found.rows.len();
-            keys.positions.extend(versions_in(&found.rows));
+            keys.note_positions(&found.rows);
         }
         if history.eras.iter().any(|era| !era.kept_rows.is_empty()) {
             keys.add_former(table, head, history).await?;
@@ -72,31 +82,37 @@ impl Keys {
         Ok(keys)
     }
 
+    fn note_positions(&mut self, rows: &Keyed) {
+        self.positions.extend(versions_in(rows).map(|version| (version.record_key, version.position)));
+    }
+
+    /// Follows key changes back, one step in each round, until no further key turns up.
     async fn add_former(&mut self, table: &Table, head: &TableState, history: &History) -> Result<()> {
+        // Each former key, with the last position at which an erased row gave it up.
         let mut former: BTreeMap<String, String> = BTreeMap::new();
         let mut has_later_row: BTreeSet<String> = BTreeSet::new();
         let mut unsearched = self.erased.clone();
         while !unsearched.is_empty() {
             let mut positions = BTreeSet::new();
             has_later_row.retain(|key| !unsearched.contains(key));
-            for (key, at) in versions_of(table, history, &unsearched).await? {
+            for Version { record_key: key, position: at } in versions_of(table, history, &unsearched).await? {
                 if former.get(&key).is_some_and(|until| position::precedes(Some(until), Some(&at))) {
                     has_later_row.insert(key);
-                } else if at != "@" {
+                } else if at != NO_POSITION {
                     positions.insert(at);
                 }
             }
             unsearched.clear();
-            for (key, at) in kept_at(table, history, &positions).await? {
-                let is_news = former.get(&key).is_none_or(|known| position::precedes(Some(known), Some(&at)));
-                if is_news && !self.erased.contains(&key) {
+            for Version { record_key: key, position: at } in kept_at(table, history, &positions).await? {
+                let is_later = former.get(&key).is_none_or(|known| position::precedes(Some(known), Some(&at)));
+                if is_later && !self.erased.contains(&key) {
                     unsearched.insert(key.clone());
                     former.insert(key, at);
                 }
             }
         }
         let live = Reader::new(table, &head.schema)?.find(head, &key_set(former.keys(), &head.schema)?).await?;
-        has_later_row.extend(live.iter().flat_map(|found| versions_in(&found.rows)).map(|(key, _)| key));
+        has_later_row.extend(live.iter().flat_map(|found| versions_in(&found.rows)).map(|version| version.record_key));
         for (key, until) in former {
             if has_later_row.contains(&key) {
                 self.reused.insert(key, until);
@@ -108,11 +124,14 @@ impl Keys {
         Ok(())
     }
 
-    /// Completes the record of an erasure, which then blocks these keys in what the table has read up to `source_state`.
+    /// Completes the record of an erasure, which then blocks these keys in what the table has read up to
+    /// `source_state`.
     pub fn blocked_by(&self, erasure: Erasure, source_state: &SourceState) -> Erasure {
         let mut erasure =
             Erasure { offsets: source_state.offsets.clone(), topic_id: source_state.topic_id.clone(), ..erasure };
-        self.erased.iter().for_each(|key| erasure.add(key, self.positions.get(key).cloned()));
+        for key in &self.erased {
+            erasure.add(key, self.positions.get(key).cloned());
+        }
         erasure
     }
 }
@@ -124,9 +143,10 @@ async fn versions_of(table: &Table, history: &History, record_keys: &BTreeSet<St
         let reader = Reader::new(table, &era.schema)?;
         let keys = key_set(record_keys.iter(), &era.schema)?;
         for file in &era.files {
-            let rows = match file.is_base() {
-                true => reader.find_in(vec![file.clone()], &keys).await?,
-                false => reader.all_in_log(file.clone(), &keys).await?,
+            let rows = if file.is_base() {
+                reader.find_in(vec![file.clone()], &keys).await?
+            } else {
+                reader.all_in_log(file.clone(), &keys).await?
             };
             versions.extend(rows.iter().flat_map(versions_in));
         }
@@ -136,8 +156,11 @@ async fn versions_of(table: &Table, history: &History, record_keys: &BTreeSet<St
 
 /// The halves of key changes that lie at these positions.
 async fn kept_at(table: &Table, history: &History, positions: &BTreeSet<String>) -> Result<Vec<Version>> {
+    if positions.is_empty() {
+        return Ok(Vec::new());
+    }
     let mut found = Vec::new();
-    for era in history.eras.iter().filter(|_| !positions.is_empty()) {
+    for era in &history.eras {
         let reader = Reader::new(table, &era.schema)?;
         for file in &era.kept_rows {
             let mut batches = reader.log(file, READAHEAD_BYTES).await?.rows;
@@ -145,7 +168,7 @@ async fn kept_at(table: &Table, history: &History, positions: &BTreeSet<String>)
                 // Rows that are kept for another reason have a lesser mark in place of their Kafka partition.
                 let mark = |row| parse_seqno(batch.text(meta::SEQNO).value(row)).map(|(_, partition, _)| partition);
                 let halves = batch.filter(|row| mark(row) >= Some(RESTORED))?;
-                found.extend(versions_in(&halves).filter(|(_, at)| positions.contains(at)));
+                found.extend(versions_in(&halves).filter(|half| positions.contains(&half.position)));
             }
         }
     }

@@ -3,8 +3,8 @@
 //! What is erased is a `Subject`: some rows, the columns that have become private, or what a derived table may have
 //! copied before its source was erased. Each goes through the one list of `places`:
 //!
-//! 1. One commit rewrites the live places that hold the subject, and ends the history. No file may name an erased key, so
-//!    a pull cannot report its delete: earlier cursors expire instead.
+//! 1. One commit rewrites the live places that hold the subject, and ends the history. No file may name an erased key,
+//!    so a pull cannot report its delete: a pull from an earlier position fails as expired instead.
 //! 2. The past places are cleared: savepoints are rewritten, and older files and ledger entries are deleted.
 //!
 //! Each step looks for what is left to do, so running it again finishes an erasure that was killed.
@@ -37,7 +37,7 @@ use subject::Subject;
 /// How long a compaction that another process has begun gets to finish.
 const COMPACTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest that a put to an object store takes, with its retries.
-const PUT_DEADLINE: Duration = Duration::from_secs(60);
+const PUT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What an erasure found.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -61,11 +61,11 @@ pub type Redact = fn(&Settings, DeadLetter) -> DeadLetter;
 enum Request<'a> {
     Rows(&'a [String], IsAbout<'a>),
     PrivateColumns(Redact),
-    /// With the times at which the sources' erasures ended their histories.
+    /// The copies in a derived table. It holds the instants at which the sources' erasures ended their histories.
     Copies(&'a [Instant]),
 }
 
-/// What the first step did.
+/// What the commit of step 1 did.
 #[derive(Default)]
 struct Outcome<'a> {
     erased: Erased,
@@ -84,7 +84,7 @@ pub async fn erase(table: &Table, record_keys: &[String], is_about: IsAbout<'_>,
     run(table, request).await
 }
 
-/// These keys as the table spells them, and those that their rows had before.
+/// These keys as the table spells them, and the former keys of their rows that no other row has had since.
 pub async fn with_former_keys(table: &Table, record_keys: &[String]) -> Result<Vec<String>> {
     let state = table.refresh().await?;
     let history = History::of(table, &state).await?;
@@ -101,8 +101,11 @@ pub async fn erase_private_columns(table: &Table, redact: Redact) -> Result<()> 
         );
     }
     let note_done = |state: &TableState| {
-        let is_done = state.settings.is_purge_due && state.settings == purged;
-        Ok(is_done.then(|| Change::Configure(Arc::new(Settings { is_purge_due: false, ..Settings::clone(&purged) }))))
+        if !state.settings.is_purge_due || state.settings != purged {
+            return Ok(None);
+        }
+        let settings = Settings { is_purge_due: false, ..Settings::clone(&purged) };
+        Ok(Some(Change::Configure(Arc::new(settings))))
     };
     table.append(note_done).await.map(drop)
 }
@@ -111,22 +114,23 @@ pub async fn erase_private_columns(table: &Table, redact: Redact) -> Result<()> 
 pub async fn redact_dead_letters(table: &Table, redact: Redact) -> Result<()> {
     let mut writer = Writer::for_batches(table);
     loop {
-        let result = async {
-            let state = writer.acquire().await?;
-            let subject = Subject::PrivateColumns { settings: state.settings.clone(), were_stored: false, redact };
-            let eraser = Eraser::new(table, &state, &subject)?;
-            if !eraser.is_in(&state.side.dead_letters).await? {
-                return Ok(());
-            }
-            let mut replacement = writer.begin_replacement(&state, &state.schema).await?;
-            replacement.commit.side_files = Some(eraser.side_files(&mut replacement).await?);
-            writer.replace(replacement).await
-        };
-        let result = result.await;
+        let result = try_redact(&mut writer, table, redact).await;
         if let Some(result) = writer.finish_or_retry(result).await {
             return result;
         }
     }
+}
+
+async fn try_redact(writer: &mut Writer, table: &Table, redact: Redact) -> Result<()> {
+    let state = writer.acquire().await?;
+    let subject = Subject::PrivateColumns { settings: state.settings.clone(), were_stored: false, redact };
+    let eraser = Eraser::new(table, &state, &subject)?;
+    if !eraser.is_in(&state.side.dead_letters).await? {
+        return Ok(());
+    }
+    let mut replacement = writer.begin_replacement(&state, &state.schema).await?;
+    replacement.commit.side_files = Some(eraser.side_files(&mut replacement).await?);
+    writer.replace(replacement).await
 }
 
 /// Whether a derived table may still hold what was erased from one of its sources.
@@ -135,9 +139,10 @@ pub fn has_copies(derived: &TableState, source: &TableState) -> bool {
     is_erased && derived.erasures.iter().all(|erasure| erasure.at != source.erased_before)
 }
 
-/// Leaves a derived table, which has just been brought up to these sources, nothing but its live rows if one was erased.
+/// If one of these sources was erased, leaves a derived table nothing but its live rows.
 ///
-/// Nothing records which rows came from the erased ones, so its whole past goes.
+/// The table must just have been brought up to the sources. Nothing records which of its rows came from the erased
+/// ones, so its whole past goes.
 pub async fn erase_copies(derived: &Table, sources: &[Arc<TableState>]) -> Result<()> {
     let state = derived.state();
     let erased_at: Vec<Instant> =
@@ -153,7 +158,8 @@ pub async fn erase_copies(derived: &Table, sources: &[Arc<TableState>]) -> Resul
     Ok(())
 }
 
-/// A derived table's savepoint cannot be rid of the copies alone, and only the user may give all of it up.
+/// Fails if a derived table has a savepoint. The copies in one cannot be told from its other rows, and only the user
+/// may decide to give all of it up.
 pub fn require_no_savepoint(derived: &Table) -> Result<()> {
     let state = derived.state();
     let Some(name) = state.retention.savepoints.keys().next() else { return Ok(()) };
@@ -164,8 +170,9 @@ pub fn require_no_savepoint(derived: &Table) -> Result<()> {
     )))
 }
 
+/// Runs both steps, and tries each again after a conflict.
 async fn run(table: &Table, request: Request<'_>) -> Result<Erased> {
-    let began = Moment::now();
+    let started_at = Moment::now();
     let mut writer = Writer::reserving(table);
     let mut may_have_rival = false;
     let outcome = loop {
@@ -185,18 +192,18 @@ async fn run(table: &Table, request: Request<'_>) -> Result<Erased> {
         }
     }
     if may_have_rival && !table.storage().is_local() {
-        tracing::info!("waiting {} s for the last puts of another process's compaction", PUT_DEADLINE.as_secs());
-        sleep(PUT_DEADLINE).await;
+        tracing::info!("waiting {} s for the last puts of another process's compaction", PUT_TIMEOUT.as_secs());
+        sleep(PUT_TIMEOUT).await;
     }
     loop {
-        let result = places::clear_past(table, Some(&subject), began).await;
+        let result = places::clear_past(table, Some(&subject), started_at).await;
         if let Some(result) = writer.finish_or_retry(result).await {
             return result.map(|()| outcome.erased);
         }
     }
 }
 
-/// What an erasure would find, and what it is of.
+/// What an erasure would find in this state, and its subject.
 async fn survey<'a>(table: &Table, state: &TableState, request: Request<'a>) -> Result<(Erased, Subject<'a>)> {
     let history = History::of(table, state).await?;
     let mut erased = Erased::default();
@@ -225,7 +232,9 @@ async fn survey<'a>(table: &Table, state: &TableState, request: Request<'a>) -> 
     Ok((erased, subject))
 }
 
-/// Step 1.
+/// Step 1: commits the live places without the subject.
+///
+/// Sets `may_have_rival` if another process may still be writing a compaction's files, even if this try then fails.
 async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &mut bool) -> Result<Outcome<'a>> {
     let table = writer.table().clone();
     // An erasure of rows is recorded even if it finds nothing, since their records may still be on their way.
@@ -233,6 +242,7 @@ async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &
         let state = table.refresh().await?;
         let (erased, subject) = survey(&table, &state, request).await?;
         if !erased.ends_history {
+            // A last erasure without keys was of this kind, and may have been killed before it cleared the past.
             let may_be_unfinished = state.erasures.last().is_some_and(|last| last.keys.is_empty());
             return Ok(Outcome { subject: may_be_unfinished.then_some(subject), ..Outcome::default() });
         }
@@ -264,6 +274,7 @@ async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &
     Ok(Outcome { erased, subject: Some(subject), has_emptied_folders })
 }
 
+/// Ends the history with an empty commit.
 async fn end_history(writer: &mut Writer) -> Result<()> {
     let state = writer.acquire().await?;
     let mut replacement = writer.begin_replacement(&state, &state.schema).await?;
@@ -271,17 +282,20 @@ async fn end_history(writer: &mut Writer) -> Result<()> {
     writer.replace(replacement).await
 }
 
-/// Returns whether another process may still be writing a plan's files.
+/// Completes the pending compactions. Returns whether another process may still be writing one's files.
 async fn finish_plans(table: &Table) -> Result<bool> {
-    let began = Moment::now();
+    let started_at = Moment::now();
     let mut has_rival = false;
     for &instant in table.state().plans.keys() {
-        if table.storage().size(&Action::Compaction.inflight(instant)).await?.is_some() {
-            while table.refresh().await?.plans.contains_key(&instant) && began.elapsed() < COMPACTION_TIMEOUT {
-                sleep(Duration::from_millis(100)).await;
-            }
-            has_rival |= table.state().plans.contains_key(&instant);
+        let is_begun = table.storage().size(&Action::Compaction.inflight(instant)).await?.is_some();
+        if !is_begun {
+            continue;
         }
+        while table.refresh().await?.plans.contains_key(&instant) && started_at.elapsed() < COMPACTION_TIMEOUT {
+            sleep(Duration::from_millis(100)).await;
+        }
+        has_rival |= table.state().plans.contains_key(&instant);
     }
-    compact::run_pending(table).await.map(|_| has_rival)
+    compact::run_pending(table).await?;
+    Ok(has_rival)
 }

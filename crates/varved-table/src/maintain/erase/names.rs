@@ -16,8 +16,9 @@ use crate::ledger::{Archive, Change};
 use crate::table::Table;
 use crate::table::state::TableState;
 
+/// A data file's partition, even if the file is held for a savepoint.
 fn folder_of(path: &str) -> &str {
-    layout::original(path).rsplit_once('/').map_or("", |(folder, _)| folder)
+    paths::folder_of(layout::original(path))
 }
 
 /// Every partition that has a folder, or that the ledger knows.
@@ -44,22 +45,22 @@ pub async fn has_unused_folder(table: &Table, state: &TableState, history: &Hist
     Ok(folders(table, state).await?.iter().any(|folder| !used.contains(folder.as_str())))
 }
 
-/// Blots the names of partitions that no longer exist out of the instants up to the floor.
+/// Masks the names of partitions that no longer exist, in the instants up to the start of the history.
 ///
-/// Those instants cannot simply go: Spark needs them to place old logs, and a stalled writer's files would look committed.
-/// Their files in these partitions are deleted, so no reader misses the names.
+/// Those instants cannot simply go: Spark needs them to place old logs, and a stalled writer's files would look
+/// committed. Their files in these partitions are deleted, so no reader misses the names.
 pub async fn mask_in_timeline(table: &Table) -> Result<()> {
     let head = table.refresh().await?;
     if head.settings.partition_by.is_empty() && head.settings.former_partition_by.is_empty() {
         return Ok(());
     }
-    let floor = table.state_at_history_start(&head).await?;
-    let used: BTreeSet<&str> = floor.files().chain(head.files()).map(|file| folder_of(file.path())).collect();
+    let start = table.state_at_history_start(&head).await?;
+    let used: BTreeSet<&str> = start.files().chain(head.files()).map(|file| folder_of(file.path())).collect();
     let storage = table.storage();
     for path in storage.list(timeline::FOLDER).await? {
         let is_old_write = |file: &TimelineFile| {
             let is_write = file.completed.is_some() && file.action.is_some_and(|action| action != Action::Clean);
-            is_write && file.instant <= head.retention.start.commit && !floor.plans.contains_key(&file.instant)
+            is_write && file.instant <= head.retention.start.commit && !start.plans.contains_key(&file.instant)
         };
         let Some(file) = TimelineFile::parse(&path).filter(is_old_write) else { continue };
         let Some(completed) = storage.get(&path).await? else { continue };
@@ -90,14 +91,17 @@ async fn mask_in_archive(table: &Table, used: &BTreeSet<&str>) -> Result<()> {
         let path = next_level(&archive.file.path).ok_or_else(|| Error::damaged("the archive's name has no level"))?;
         let file = table.storage().put_checked(path, history::encode(&instants)?).await?;
         let next = Archive { version: archive.version + 1, file, ..archive.clone() };
-        let propose = |state: &TableState| match state.retention.archive.as_ref() == Some(&archive) {
-            true => Ok(Some(Change::Archive(next.clone()))),
-            false => Err(table.outrun()),
+        let propose = |state: &TableState| {
+            if state.retention.archive.as_ref() != Some(&archive) {
+                return Err(table.outrun());
+            }
+            Ok(Some(Change::Archive(next.clone())))
         };
         table.append(propose).await?;
         archive = next;
     }
-    // Earlier versions are kept a while for slow readers. A later one may be a running clean's.
+    // A clean keeps earlier versions of the archive for slow readers, but they hold the names. A later version may
+    // belong to a clean that is running, so it stays.
     let last_instant = |path: &str| paths::file_name(path).split('_').nth(1).map(String::from);
     let mut earlier = table.storage().list(history::FOLDER).await?;
     earlier.retain(|path| {
@@ -114,7 +118,8 @@ fn next_level(path: &str) -> Option<String> {
     Some(format!("{instants}_{}.parquet", level.parse::<u32>().ok()? + 1))
 }
 
-/// The texts in a completed instant that name a partition which is not used: each a folder, or the path of a file in one.
+/// The texts in a completed instant that name a partition which is not used: each a folder, or the path of a file in
+/// one.
 fn unused_names(completed: &[u8], used: &BTreeSet<&str>) -> Result<BTreeSet<String>> {
     let Completed { replaced, paths, .. } = Completed::decode(completed)?;
     let is_unused = |folder: &str| !used.contains(folder) && mask(folder) != folder;
@@ -133,7 +138,7 @@ fn mask(name: &str) -> String {
 
 /// An Avro file with these texts masked. Each keeps its length, so the file stays valid.
 fn masked(avro: &[u8], names: &BTreeSet<String>) -> Vec<u8> {
-    // By how Avro spells each text: with its length before it.
+    // Avro stores a text after its length. Matching the length too keeps a name from matching a part of another text.
     let mut replacements: BTreeMap<Vec<u8>, Vec<u8>> = BTreeMap::new();
     for name in names {
         // A file's own name holds no value, and readers parse it.
@@ -175,7 +180,7 @@ fn delete_empty_below(folder: &Path) {
         let is_a_table = entry.file_name() == ".hoodie" || inner.join(".hoodie").exists();
         if !is_a_table && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             delete_empty_below(&inner);
-            // It fails unless the folder is empty.
+            // This fails unless the folder is empty, so nothing else is deleted.
             let _ = std::fs::remove_dir(inner);
         }
     }

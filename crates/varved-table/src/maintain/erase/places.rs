@@ -1,4 +1,4 @@
-//! The one list of the places in a table that can hold a value, and how each is rid of one.
+//! The one list of the places in a table that can hold a value, and how a value is removed from each.
 //!
 //! Whatever stores values anywhere else must be added here. Derived tables are tables of their own, and go through the
 //! same list.
@@ -14,17 +14,16 @@ use super::names;
 use super::subject::{Age, Search, Subject};
 use crate::hudi::paths;
 use crate::ledger::{DataFile, Owners, SideFiles, SourceState};
-use crate::maintain::{clean, prune_ledger, redirect, savepoint};
+use crate::maintain::savepoint::{self, Stamp};
+use crate::maintain::{clean, prune_ledger, redirect};
 use crate::recovery::{self, RollBack};
-use crate::rows::Reader;
+use crate::rows::{READAHEAD_BYTES, Reader};
 use crate::table::Table;
 use crate::table::state::{Slice, TableState};
 use crate::write::Replacement;
 use crate::{layout, read};
 
-const READAHEAD_BYTES: usize = 1 << 20;
-
-/// What the table has now. One commit rewrites them all, in this order.
+/// The places that make up the table now. One commit rewrites them all, in this order.
 #[derive(Clone, Copy)]
 enum Live {
     /// Base files and logs, with their filters and the bounds that the ledger keeps of them.
@@ -41,7 +40,7 @@ enum Live {
 
 const LIVE: [Live; 5] = [Live::Slices, Live::KeyRanges, Live::Folders, Live::SideFiles, Live::SourceState];
 
-/// What the table keeps of its past. They are cleared after that commit, in this order.
+/// The places that hold the table's past. They are cleared after that commit, in this order.
 #[derive(Clone, Copy)]
 enum Past {
     Savepoints,
@@ -84,10 +83,12 @@ impl<'a> Eraser<'a> {
         Ok(Self { table, state, subject, search, schema_after: subject.schema_after(&state.schema) })
     }
 
+    /// Whether any of these files may hold the subject.
     pub async fn is_in(&self, files: &[Arc<DataFile>]) -> Result<bool> {
         self.search.is_in(files).await
     }
 
+    /// Adds every live place that holds the subject to a commit, rewritten without it.
     pub async fn rewrite_live(&self, into: &mut Replacement) -> Result<()> {
         for place in LIVE {
             match place {
@@ -101,7 +102,7 @@ impl<'a> Eraser<'a> {
         Ok(())
     }
 
-    /// A slice without rows holds no value itself, but keeps its folder's name.
+    /// Whether a slice holds the subject, or has no rows: an empty slice keeps its folder, whose name may be a value.
     async fn must_rewrite(&self, slice: &Slice) -> Result<bool> {
         let is_only_a_name = !slice.partition.is_empty() && slice.files().all(|file| file.rows == 0);
         Ok(is_only_a_name || self.is_in(&slice.files().cloned().collect::<Vec<_>>()).await?)
@@ -114,21 +115,24 @@ impl<'a> Eraser<'a> {
         }
         for slice in self.state.slices.values() {
             if self.must_rewrite(slice).await? {
-                let rows = self.subject.taken_from(into.reader.live(slice), Age::Live);
+                let rows = self.subject.removed_from(into.reader.live(slice), Age::Live);
                 into.succeed(std::slice::from_ref(slice), rows).await?;
             }
         }
         Ok(())
     }
 
+    /// Removes the bounds that give an erased key away.
     fn key_ranges(&self, into: &mut Replacement) {
         for partition in self.state.owners.keys() {
             let before = into.owners_of(partition);
-            let mut after = before.clone();
-            match self.subject {
-                Subject::DeadRows => after = self.starting_at_live_keys(&before, into),
-                _ => after.retain(|start, _| !self.search.is_bound(start)),
-            }
+            let after = if matches!(self.subject, Subject::DeadRows) {
+                self.starting_at_live_keys(&before, into)
+            } else {
+                let mut kept = before.clone();
+                kept.retain(|start, _| !self.search.is_bound(start));
+                kept
+            };
             if after != before {
                 into.commit.owners.insert(partition.clone(), after);
             }
@@ -160,14 +164,15 @@ impl<'a> Eraser<'a> {
         Ok(())
     }
 
+    /// The side files without the subject. A file that does not hold the subject is kept as it is.
     pub async fn side_files(&self, into: &mut Replacement) -> Result<SideFiles> {
         let SideFiles { remembered_deletes, kept_rows, dead_letters } = &self.state.side;
         let mut letters_after = Vec::new();
         for file in dead_letters {
-            letters_after.extend(match self.search.letters_after(file).await? {
-                Some(letters) => into.dead_letters(&letters).await?,
-                None => Some(file.clone()),
-            });
+            match self.search.letters_after(file).await? {
+                Some(letters) => letters_after.extend(into.dead_letters(&letters).await?),
+                None => letters_after.push(file.clone()),
+            }
         }
         Ok(SideFiles {
             remembered_deletes: self.side_logs(remembered_deletes, layout::deletes, into).await?,
@@ -176,6 +181,7 @@ impl<'a> Eraser<'a> {
         })
     }
 
+    /// The side logs without the subject. They hold only dead rows, so an erasure of those drops them whole.
     async fn side_logs(
         &self,
         files: &[Arc<DataFile>],
@@ -188,7 +194,7 @@ impl<'a> Eraser<'a> {
                 after.push(file.clone());
             } else if !matches!(self.subject, Subject::DeadRows) {
                 let rows = into.reader.log(file, READAHEAD_BYTES).await?.rows;
-                after.extend(into.own_log(path, self.subject.taken_from(rows, Age::Ended)).await?);
+                after.extend(into.own_log(path, self.subject.removed_from(rows, Age::Ended)).await?);
             }
         }
         Ok(after)
@@ -206,38 +212,42 @@ async fn rewrite_savepoint(table: &Table, head: &TableState, name: &str, subject
     let savepoint = &head.retention.savepoints[name];
     let saved = Arc::new(read::saved_state(table, savepoint).await?);
     let eraser = Eraser::new(table, &saved, subject)?;
-    let mut doomed = Vec::new();
+    let mut to_rewrite = Vec::new();
     for slice in saved.slices.values() {
-        doomed.extend(eraser.must_rewrite(slice).await?.then_some(slice));
+        if eraser.must_rewrite(slice).await? {
+            to_rewrite.push(slice);
+        }
     }
     let mut after =
         TableState { source: eraser.source_state(), schema: eraser.schema_after.clone(), ..TableState::clone(&saved) };
     let side_files: Vec<Arc<DataFile>> = saved.side.all().cloned().collect();
-    if doomed.is_empty() && after.source == saved.source && !eraser.is_in(&side_files).await? {
+    if to_rewrite.is_empty() && after.source == saved.source && !eraser.is_in(&side_files).await? {
         return Ok(());
     }
     let reader = Reader::new(table, &after.schema)?;
     let mut files = Replacement::aside(reader.clone(), Arc::new(after.clone()), table.claim_instant(head).await?);
     after.side = eraser.side_files(&mut files).await?;
-    for slice in doomed {
+    for slice in to_rewrite {
         let path = layout::held(&paths::base_file(&slice.partition, &slice.group, files.instant()));
-        let base = files.base_file(path, &mut subject.taken_from(reader.live(slice), Age::Saved), u64::MAX).await?;
+        let base = files.base_file(path, &mut subject.removed_from(reader.live(slice), Age::Saved), u64::MAX).await?;
         after.slices.remove(&slice.group);
         if let Some(base) = base {
             after.slices.insert(slice.group.clone(), Arc::new(Slice { base, logs: Vec::new(), ..Slice::clone(slice) }));
         }
     }
-    savepoint::store(table, head, name, &after, (files.instant(), savepoint.created)).await
+    savepoint::store(table, head, name, &after, Stamp { claimed: files.instant(), created: savepoint.created }).await
 }
 
-/// Step 2 of an erasure that began at `began`. Savepoints are left alone if no subject is given.
-pub async fn clear_past(table: &Table, subject: Option<&Subject<'_>>, began: Moment) -> Result<()> {
+/// Step 2: clears the past places. Savepoints are left alone if no subject is given.
+pub async fn clear_past(table: &Table, subject: Option<&Subject<'_>>, started_at: Moment) -> Result<()> {
     for place in PAST {
         match place {
             Past::Savepoints => {
                 for name in table.refresh().await?.retention.savepoints.keys() {
                     let head = table.refresh().await?;
-                    if let Some(subject) = subject.filter(|_| head.retention.savepoints.contains_key(name)) {
+                    if let Some(subject) = subject
+                        && head.retention.savepoints.contains_key(name)
+                    {
                         rewrite_savepoint(table, &head, name, subject).await?;
                     }
                 }
@@ -254,7 +264,7 @@ pub async fn clear_past(table: &Table, subject: Option<&Subject<'_>>, began: Mom
             Past::Timeline => names::mask_in_timeline(table).await?,
             Past::FormerPlaces => redirect::empty_former_places(table).await?,
             Past::Leftovers => {
-                recovery::sweep_staging_files(table, began.elapsed()).await?;
+                recovery::sweep_staging_files(table, started_at.elapsed()).await?;
                 names::delete_empty_folders(table).await?;
             }
         }
@@ -266,8 +276,8 @@ pub async fn clear_past(table: &Table, subject: Option<&Subject<'_>>, began: Mom
 async fn raise_history_start(table: &Table) -> Result<()> {
     let head = table.refresh().await?;
     if head.erased_before > head.retention.start.commit {
-        let (floor, _) = clean::next_floor(table, &head, |next| next.last_commit > head.erased_before).await?;
-        clean::raise(table, &head, &floor, head.revision.min(floor.entry) - 1).await?;
+        let (start, _) = clean::next_floor(table, &head, |next| next.last_commit > head.erased_before).await?;
+        clean::raise(table, &head, &start, head.revision.min(start.entry) - 1).await?;
     } else if head.retention.start.entry > head.retention.pruned + 1 {
         clean::raise(table, &head, &table.state_at_history_start(&head).await?, head.retention.start.entry - 1).await?;
     }

@@ -1,4 +1,4 @@
-//! What an erasure is of, and how that is known in a file, a dead letter or a key range.
+//! What an erasure removes, and how that is recognised in a file, a dead letter or a key range.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -15,33 +15,30 @@ use crate::ledger::{DataFile, SortKey};
 use crate::rows::{KeySet, Keyed, KeyedStream, Reader, count_while};
 use crate::table::Table;
 
+/// What an erasure removes.
 pub enum Subject<'a> {
-    Rows {
-        keys: Arc<Keys>,
-        is_about: IsAbout<'a>,
-    },
-    /// `were_stored` says that data files may hold an excluded column. If not, only dead letters can.
-    PrivateColumns {
-        settings: Arc<Settings>,
-        were_stored: bool,
-        redact: Redact,
-    },
+    /// Every version of some rows, and the dead letters about them.
+    Rows { keys: Arc<Keys>, is_about: IsAbout<'a> },
+    /// The columns that the settings exclude. `were_stored` says that data files may hold one. If not, only dead
+    /// letters can.
+    PrivateColumns { settings: Arc<Settings>, were_stored: bool, redact: Redact },
     /// Every version of a row but the live one.
     DeadRows,
 }
 
-/// Which rows a stream has.
+/// Where a stream's rows come from. That decides which rows of a reused key belong to the erased row.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Age {
     /// The table's live rows.
     Live,
-    /// A savepoint's.
+    /// A savepoint's rows.
     Saved,
-    /// A side file's, which bear the position of the record that ended them.
+    /// A side file's rows, which bear the position of the record that ended them.
     Ended,
 }
 
 impl Subject<'_> {
+    /// The schema without the columns that are erased.
     pub fn schema_after(&self, schema: &Arc<Schema>) -> Arc<Schema> {
         let Self::PrivateColumns { settings, were_stored: true, .. } = self else { return schema.clone() };
         let mut after = Schema::clone(schema);
@@ -52,7 +49,7 @@ impl Subject<'_> {
     }
 
     /// The rows that stay.
-    pub fn taken_from(&self, rows: KeyedStream, age: Age) -> KeyedStream {
+    pub fn removed_from(&self, rows: KeyedStream, age: Age) -> KeyedStream {
         let Self::Rows { keys, .. } = self else { return rows };
         let keys = keys.clone();
         let stays = move |batch: &Keyed, row: usize| {
@@ -70,15 +67,15 @@ impl Subject<'_> {
     }
 
     /// What stays of a dead letter.
-    fn taken_from_letter(&self, letter: DeadLetter) -> Result<Option<DeadLetter>> {
+    fn removed_from_letter(&self, letter: DeadLetter) -> Result<Option<DeadLetter>> {
         Ok(match self {
-            Self::Rows { is_about, .. } => (!is_about(&letter)?).then_some(letter),
+            Self::Rows { is_about, .. } if is_about(&letter)? => None,
             Self::PrivateColumns { settings, redact, .. } => {
                 let redacted = redact(settings, letter.clone());
                 let has_lost_values = redacted.has_lost_more_than(&letter);
                 Some(if has_lost_values { redacted } else { letter })
             }
-            Self::DeadRows => Some(letter),
+            Self::Rows { .. } | Self::DeadRows => Some(letter),
         })
     }
 }
@@ -89,7 +86,7 @@ pub struct Search<'a> {
     subject: &'a Subject<'a>,
     /// The keys of which nothing may stay.
     erased: Arc<KeySet>,
-    /// Those, and the former keys that other rows have had since.
+    /// The erased keys, and the former keys that other rows have had since.
     mentioned: Arc<KeySet>,
 }
 
@@ -127,12 +124,12 @@ impl<'a> Search<'a> {
         Ok(self.mentioned.hashes[wanted].iter().any(|&hash| filter.may_hold(hash) || filter.may_delete(hash)))
     }
 
-    /// What stays of a file's dead letters, unless they stay as they are.
+    /// What stays of a file's dead letters, or `None` if the erasure changes none of them.
     pub async fn letters_after(&self, file: &DataFile) -> Result<Option<Vec<DeadLetter>>> {
         let before = dead_letters::read_file(&self.reader.table, file).await?;
         let mut after = Vec::new();
         for letter in &before {
-            after.extend(self.subject.taken_from_letter(letter.clone())?);
+            after.extend(self.subject.removed_from_letter(letter.clone())?);
         }
         Ok((after != before).then_some(after))
     }

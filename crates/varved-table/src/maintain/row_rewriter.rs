@@ -1,4 +1,6 @@
-//! Carrying rows from one state of a table into a new commit: of the same table on another day, or of a copy.
+//! Carrying rows from one state of a table into a new commit, of the same table or of a copy.
+//!
+//! `alter`, `restore` and `export` share it. The rows get the later schema, and erased keys are left out.
 
 use std::sync::Arc;
 
@@ -10,7 +12,7 @@ use varved_core::{Instant, Result};
 use crate::evolution::Carry;
 use crate::layout;
 use crate::ledger::{DataFile, Erasure, SideFiles};
-use crate::rows::{Keyed, KeyedStream, Reader};
+use crate::rows::{Keyed, KeyedStream, READAHEAD_BYTES, Reader};
 use crate::table::Table;
 use crate::table::state::TableState;
 use crate::write::Replacement;
@@ -20,12 +22,12 @@ use crate::write::Replacement;
 pub struct RowRewriter {
     pub from: Reader,
     pub columns: Carry,
-    /// Their keys are left behind.
+    /// The rows of these erasures' keys are left out.
     erasures: Arc<[Arc<Erasure>]>,
 }
 
 impl RowRewriter {
-    /// `settings` and the reader `to` are those of the later day.
+    /// `settings` and the reader `to` belong to the later state.
     pub fn new(
         table: &Table,
         old: &TableState,
@@ -47,20 +49,21 @@ impl RowRewriter {
         Self { columns: Carry::new(&from.schema, to, name_now), from, erasures: erasures.into() }
     }
 
-    pub fn batch(&self, batch: &Keyed) -> Result<Keyed> {
+    fn batch(&self, batch: &Keyed) -> Result<Keyed> {
         let converted = self.columns.rows(batch)?;
         let keys = converted.text(meta::RECORD_KEY);
         converted.filter(|row| !self.erasures.iter().any(|erasure| erasure.holds(keys.value(row))))
     }
 
+    /// Converts rows that `from` has read.
     pub fn carry(&self, rows: KeyedStream) -> KeyedStream {
         let rewriter = self.clone();
         rows.map(move |batch| rewriter.batch(&batch?)).boxed()
     }
 
     /// A log's rows, in which a key may come twice.
-    pub async fn log(&self, file: &DataFile) -> Result<KeyedStream> {
-        Ok(self.carry(self.from.log(file, 1 << 20).await?.rows))
+    async fn log(&self, file: &DataFile) -> Result<KeyedStream> {
+        Ok(self.carry(self.from.log(file, READAHEAD_BYTES).await?.rows))
     }
 
     /// Writes the remembered deletes and kept rows anew, and keeps the dead letters as they are.
@@ -72,6 +75,7 @@ impl RowRewriter {
         })
     }
 
+    /// Writes side logs anew, under the names that `path` gives.
     pub async fn logs(
         &self,
         files: &[Arc<DataFile>],
