@@ -8,26 +8,28 @@ use crate::read::{self, Pull};
 use crate::table::Table;
 use crate::table::state::TableState;
 
-/// A consumer that has nothing to pull still says this often that it is alive.
-const SIGN_OF_LIFE_MS: i64 = 3_600_000;
+/// A consumer that has nothing to pull still writes a ledger entry this often, so that the cleaner goes on waiting for
+/// it.
+const HEARTBEAT_MS: i64 = 3_600_000;
 
 /// A named consumer of a table.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct ConsumerInfo {
-    /// Its name.
+    /// The consumer's name.
     pub name: String,
-    /// The last commit that it has had.
+    /// The last commit that the consumer has pulled.
     pub position: Instant,
-    /// When it last pulled.
+    /// When the consumer last pulled.
     pub seen: Instant,
-    /// Until when the cleaner waits for it.
+    /// Until when the cleaner waits for the consumer.
     pub held_until: Instant,
     /// `current`, `behind`, or `expired` if the history no longer reaches its position.
     pub state: &'static str,
 }
 
-pub fn check_name(name: &str) -> Result<()> {
+/// Checks the name of a consumer or of a savepoint.
+pub(crate) fn check_name(name: &str) -> Result<()> {
     if name.is_empty() || name.len() > 200 || name.contains(char::is_control) {
         return Err(Error::config("a name has 1 to 200 bytes, and no control characters"));
     }
@@ -35,25 +37,27 @@ pub fn check_name(name: &str) -> Result<()> {
 }
 
 impl TableState {
+    /// Whether the history no longer reaches a position. A pull from `earliest` never expires.
     pub fn is_expired(&self, position: Instant) -> bool {
         position != Instant::EARLIEST && position < self.earliest()
     }
 
     /// The earliest position that the cleaner still waits for.
     pub fn slowest_consumer(&self, now_ms: i64) -> Option<Instant> {
-        let is_awaited = |one: &&Consumer| {
-            one.position != Instant::EARLIEST
-                && one.position >= self.earliest()
-                && now_ms - one.seen.unix_ms() < self.settings.wait_for_consumers_ms()
+        let is_awaited = |consumer: &&Consumer| {
+            consumer.position != Instant::EARLIEST
+                && consumer.position >= self.earliest()
+                && now_ms - consumer.seen.unix_ms() < self.settings.wait_for_consumers_ms()
         };
-        self.retention.consumers.values().filter(is_awaited).map(|one| one.position).min()
+        self.retention.consumers.values().filter(is_awaited).map(|consumer| consumer.position).min()
     }
 
     fn position_of(&self, name: &str) -> Instant {
-        self.retention.consumers.get(name).map_or(Instant::EARLIEST, |one| one.position)
+        self.retention.consumers.get(name).map_or(Instant::EARLIEST, |consumer| consumer.position)
     }
 }
 
+/// The table's consumers, by name.
 pub async fn list(table: &Table) -> Result<Vec<ConsumerInfo>> {
     let state = table.refresh().await?;
     let info = |(name, &Consumer { position, seen }): (&String, &Consumer)| ConsumerInfo {
@@ -61,15 +65,18 @@ pub async fn list(table: &Table) -> Result<Vec<ConsumerInfo>> {
         position,
         seen,
         held_until: seen.plus_ms(state.settings.wait_for_consumers_ms()),
-        state: match position {
-            _ if state.is_expired(position) => "expired",
-            _ if position < state.last_commit => "behind",
-            _ => "current",
+        state: if state.is_expired(position) {
+            "expired"
+        } else if position < state.last_commit {
+            "behind"
+        } else {
+            "current"
         },
     };
     Ok(state.retention.consumers.iter().map(info).collect())
 }
 
+/// Reads the changes after a consumer's position. The consumer stays where it is until [`advance`] is called.
 pub async fn pull(table: &Table, name: &str, until: Option<Instant>) -> Result<Pull> {
     check_name(name)?;
     let since = table.refresh().await?.position_of(name);
@@ -79,25 +86,30 @@ pub async fn pull(table: &Table, name: &str, until: Option<Instant>) -> Result<P
     })
 }
 
-/// Moves a consumer from where its pull began to where it ended.
+/// Moves a consumer from where its pull began to where it ended. It is safe to repeat.
 pub async fn advance(table: &Table, name: &str, from: Instant, to: Instant) -> Result<()> {
     let seen = Instant::from_unix_ms(table.env().clock.now_ms());
-    let advance = |state: &TableState| match state.retention.consumers.get(name) {
-        Some(known) if known.position == to && seen < known.seen.plus_ms(SIGN_OF_LIFE_MS) => Ok(None),
-        _ if ![from, to].contains(&state.position_of(name)) => {
-            Err(Error::input(format!("consumer `{name}` was reset, or moved by another process, during this pull")))
+    let propose = |state: &TableState| {
+        let is_up_to_date = |known: &Consumer| known.position == to && seen < known.seen.plus_ms(HEARTBEAT_MS);
+        if state.retention.consumers.get(name).is_some_and(is_up_to_date) {
+            return Ok(None);
         }
-        _ => Ok(Some(Change::Consumer { name: name.into(), to: Some(Consumer { position: to, seen }) })),
+        if ![from, to].contains(&state.position_of(name)) {
+            return Err(Error::input(format!(
+                "consumer `{name}` was reset, or moved by another process, during this pull"
+            )));
+        }
+        Ok(Some(Change::Consumer { name: name.into(), to: Some(Consumer { position: to, seen }) }))
     };
-    table.append(advance).await.map(drop)
+    table.append(propose).await.map(drop)
 }
 
-/// Puts a consumer at a position, or forgets it.
+/// Puts a consumer at a position, or forgets the consumer if none is given.
 pub async fn reset(table: &Table, name: &str, to: Option<Instant>) -> Result<()> {
     check_name(name)?;
     table.refresh().await?;
     let seen = Instant::from_unix_ms(table.env().clock.now_ms());
-    let reset = |state: &TableState| match to {
+    let propose = |state: &TableState| match to {
         Some(position) if state.is_expired(position) => Err(read::expired(state, position)),
         None if !state.retention.consumers.contains_key(name) => {
             Err(Error::input(format!("no consumer is named `{name}`")))
@@ -107,10 +119,11 @@ pub async fn reset(table: &Table, name: &str, to: Option<Instant>) -> Result<()>
             Ok(Some(Change::Consumer { name: name.into(), to }))
         }
     };
-    table.append(reset).await.map(drop)
+    table.append(propose).await.map(drop)
 }
 
-/// Returns once there is a commit later than this instant. It never lists.
+/// Returns once the table has a commit later than this instant. It waits for the next ledger entry, and never lists
+/// files.
 pub async fn wait_for_commit_after(table: &Table, instant: Instant) -> Result<()> {
     while table.refresh().await?.last_commit <= instant {
         if table.has_moved() {

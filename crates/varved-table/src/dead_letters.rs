@@ -1,4 +1,6 @@
-//! A table's files of dead letters. They commit with the rows around them, as JSON Lines.
+//! A table's dead letters: the records that it could not store.
+//!
+//! They are kept in files of JSON Lines, which are committed together with the rows of the records around them.
 
 use std::sync::Arc;
 
@@ -9,7 +11,10 @@ use crate::ledger::DataFile;
 use crate::storage::Upload;
 use crate::table::Table;
 
-/// The dead letters that no replay has settled, oldest first.
+/// How many letters are encoded before they are handed to the upload.
+const LETTERS_PER_WRITE: usize = 64;
+
+/// The table's dead letters, oldest first, without those that a replay has dealt with.
 pub async fn list(table: &Table) -> Result<impl Stream<Item = Result<DeadLetter>> + Send + use<>> {
     let table = table.clone();
     let files = stream::iter(table.refresh().await?.side.dead_letters.clone()).then(move |file| {
@@ -19,8 +24,8 @@ pub async fn list(table: &Table) -> Result<impl Stream<Item = Result<DeadLetter>
     Ok(files.map_ok(|letters| stream::iter(letters).map(Ok)).try_flatten())
 }
 
-/// Stores letters in a file, if there are any.
-pub async fn write_file(
+/// Stores dead letters in a new file. Returns `None`, and writes nothing, if there are no letters.
+pub(crate) async fn write_file(
     table: &Table,
     letters: &[DeadLetter],
     instant: Instant,
@@ -30,12 +35,14 @@ pub async fn write_file(
         return Ok(None);
     }
     let mut upload = Upload::new(table.storage().clone(), path);
-    for some in letters.chunks(64) {
-        upload.write(some.iter().map(DeadLetter::to_line).collect::<Result<Vec<_>>>()?.concat()).await?;
+    for chunk in letters.chunks(LETTERS_PER_WRITE) {
+        let lines = chunk.iter().map(DeadLetter::to_line).collect::<Result<Vec<_>>>()?;
+        upload.write(lines.concat()).await?;
     }
     Ok(Some(Arc::new(DataFile::new(instant, upload.finish().await?, letters.len() as u64))))
 }
 
+/// The dead letters in one file.
 pub async fn read_file(table: &Table, file: &DataFile) -> Result<Vec<DeadLetter>> {
     let mut reader = table.open_file(&file.stored, 0);
     let bytes = reader.whole().await?;

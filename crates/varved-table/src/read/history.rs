@@ -1,4 +1,4 @@
-//! A table's past, read from its ledger.
+//! A table's past, read from its ledger: the timeline, and the state at an instant, an entry or a savepoint.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,37 +16,36 @@ use crate::table::state::{Plan, TableState};
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct TimelineRow {
-    /// When it began. Rows carry this as their commit time, and time travel and pulls take it.
+    /// When the action began. Rows carry this as their commit time, and time travel and pulls take it.
     pub instant: Instant,
-    /// When it completed, if it has.
+    /// When the action completed, if it has.
     pub completed: Option<Instant>,
-    /// The ledger entry that last changed it.
+    /// The ledger entry that last changed this instant.
     pub entry: u64,
     /// Hudi's word: `deltacommit` (`commit` on a Copy-on-Write table), `replacecommit`, `clean`, or `compaction`, which
     /// becomes `commit` when it completes.
     pub action: &'static str,
     /// `requested`, `inflight` or `completed`.
     pub state: &'static str,
-    /// The keys that it wrote.
+    /// How many keys the commit wrote.
     pub upserts: u64,
-    /// The keys that it deleted.
+    /// How many keys the commit deleted.
     pub deletes: u64,
-    /// The records that it refused.
+    /// How many records the commit set aside as dead letters.
     pub dead_letters: u64,
-    /// The Kafka records that it covers.
+    /// The Kafka records that the commit covers.
     pub offsets: Vec<OffsetRange>,
 }
 
 impl TimelineRow {
     fn of_commit(summary: Summary, state: &TableState) -> Self {
         let Summary { instant, completed, entry, is_replace, upserts, deletes, dead_letters, offsets } = summary;
-        let action =
-            if is_replace { Action::ReplaceCommit } else { Action::of_writes(&state.settings) }.completed_word();
+        let action = if is_replace { Action::ReplaceCommit } else { Action::of_writes(&state.settings) };
         Self {
             instant,
             completed: Some(completed),
             entry,
-            action,
+            action: action.completed_word(),
             state: "completed",
             upserts,
             deletes,
@@ -56,17 +55,20 @@ impl TimelineRow {
     }
 
     fn of_upkeep(action: Action, instant: Instant, completed: Option<Instant>, entry: u64) -> Self {
-        let (action, state) =
-            completed.map_or((action.pending_word(), "requested"), |_| (action.completed_word(), "completed"));
+        let state = if completed.is_some() { "completed" } else { "requested" };
+        let action = if completed.is_some() { action.completed_word() } else { action.pending_word() };
         Self { instant, completed, entry, action, state, upserts: 0, deletes: 0, dead_letters: 0, offsets: Vec::new() }
     }
 }
 
+/// The error for an instant before the start of the history. It says what ended the history.
 pub(crate) fn expired(head: &TableState, instant: Instant) -> Error {
-    let cause = match (instant < head.erased_before, head.erasures.is_empty()) {
-        (true, true) => "adoption ended the history",
-        (true, false) => "an erasure ended the history",
-        (false, _) => "a clean ended the history",
+    let cause = if instant >= head.erased_before {
+        "a clean ended the history"
+    } else if head.erasures.is_empty() {
+        "adoption ended the history"
+    } else {
+        "an erasure ended the history"
     };
     Error::new(ErrorKind::Expired, format!("instant {instant} has expired: {cause} before {}", head.earliest()))
 }
@@ -74,11 +76,11 @@ pub(crate) fn expired(head: &TableState, instant: Instant) -> Error {
 /// Every instant that is not archived, oldest first.
 pub async fn timeline(table: &Table) -> Result<Vec<TimelineRow>> {
     let state = table.refresh().await?;
-    // A plan may be older than the oldest entry.
+    // A pending plan may be older than the oldest entry, so plans are taken from the state.
     let pending =
         |plan: &Arc<Plan>| (plan.instant, TimelineRow::of_upkeep(Action::Compaction, plan.instant, None, plan.entry));
     let mut rows: BTreeMap<Instant, TimelineRow> = state.plans.values().map(pending).collect();
-    // So may the commit that the history begins with.
+    // The entry of the commit that the history begins with may be pruned too.
     let first = table.state_at_history_start(&state).await?.last_summary;
     rows.extend(first.map(|summary| (summary.instant, TimelineRow::of_commit(summary, &state))));
     let mut entries = std::pin::pin!(table.entries(state.retention.pruned + 1..=state.entry));
@@ -90,7 +92,7 @@ pub async fn timeline(table: &Table) -> Result<Vec<TimelineRow>> {
             let row = match change {
                 Change::Commit(commit) => TimelineRow::of_commit(commit.summary(entry.number), &state),
                 Change::Compacted { instant, completed, .. } => upkeep(Action::Compaction, instant, Some(*completed)),
-                Change::Clean { instant, start: floor, .. } => upkeep(Action::Clean, instant, Some(floor.set_at)),
+                Change::Clean { instant, start, .. } => upkeep(Action::Clean, instant, Some(start.set_at)),
                 _ => continue,
             };
             rows.insert(row.instant, row);
@@ -104,7 +106,7 @@ pub async fn timeline(table: &Table) -> Result<Vec<TimelineRow>> {
     Ok(rows.into_values().collect())
 }
 
-/// The table with only the instants up to this one. As in Hudi, a compaction counts from its planning.
+/// The table's state with only the instants up to this one. As in Hudi, a compaction counts from its planning.
 pub async fn state_as_of(table: &Table, head: Arc<TableState>, instant: Instant) -> Result<Arc<TableState>> {
     if head.last_instant() <= instant {
         return Ok(head);
@@ -114,11 +116,9 @@ pub async fn state_as_of(table: &Table, head: Arc<TableState>, instant: Instant)
         return saved_state(table, saved.ok_or_else(|| expired(&head, instant))?).await.map(Arc::new);
     }
     let fits = |state: &TableState| state.last_instant() <= instant;
-    let mut state = match table.checkpoint_where(head.retention.start.entry + 1..=head.entry, fits).await? {
-        Some(state) => state,
-        None => table.state_at_history_start(&head).await?,
-    };
+    let mut state = nearest_state(table, &head, head.entry, fits).await?;
     let mut entries = std::pin::pin!(table.entries(state.entry + 1..=head.entry));
+    // Past the instant, entries are read only to learn how the plans that were pending at the instant ended.
     let mut is_past = false;
     while !(is_past && state.plans.is_empty())
         && let Some(entry) = entries.try_next().await?
@@ -129,7 +129,10 @@ pub async fn state_as_of(table: &Table, head: Arc<TableState>, instant: Instant)
                 Change::Plan { instant: planned, .. } => *planned > instant,
                 _ => false,
             };
-            let ends_plan = matches!(change, Change::Compacted { instant, .. } | Change::Abort(instant) if state.plans.contains_key(instant));
+            let ends_plan = match change {
+                Change::Compacted { instant, .. } | Change::Abort(instant) => state.plans.contains_key(instant),
+                _ => false,
+            };
             if !is_past || ends_plan {
                 state.apply_change(change)?;
             }
@@ -139,7 +142,7 @@ pub async fn state_as_of(table: &Table, head: Arc<TableState>, instant: Instant)
     Ok(Arc::new(state))
 }
 
-/// The table as this handle, or another, saw it at an entry.
+/// The table's state just after the ledger entry with this number.
 pub async fn state_at_entry(table: &Table, head: Arc<TableState>, number: u64) -> Result<Arc<TableState>> {
     if number == head.entry {
         return Ok(head);
@@ -147,21 +150,33 @@ pub async fn state_at_entry(table: &Table, head: Arc<TableState>, number: u64) -
     if !(head.retention.start.entry..head.entry).contains(&number) {
         return Err(Error::new(ErrorKind::Expired, format!("ledger entry {number} lies outside the table's history")));
     }
-    let mut state = match table.checkpoint_where(head.retention.start.entry + 1..=number, |_| true).await? {
-        Some(state) => state,
-        None => table.state_at_history_start(&head).await?,
-    };
+    let mut state = nearest_state(table, &head, number, |_| true).await?;
     table.entries(state.entry + 1..=number).try_for_each(|entry| futures::future::ready(state.apply(&entry))).await?;
     state.retention.start = head.retention.start;
     Ok(Arc::new(state))
 }
 
+/// The state from which to replay entries: a checkpoint that fits, up to `last_entry`, or else the start of the
+/// history.
+async fn nearest_state(
+    table: &Table,
+    head: &TableState,
+    last_entry: u64,
+    fits: impl Fn(&TableState) -> bool,
+) -> Result<TableState> {
+    match table.checkpoint_where(head.retention.start.entry + 1..=last_entry, fits).await? {
+        Some(state) => Ok(state),
+        None => table.state_at_history_start(head).await,
+    }
+}
+
+/// The state that a savepoint holds.
 pub async fn saved_state(table: &Table, savepoint: &Savepoint) -> Result<TableState> {
     let mut file = table.open_file(&savepoint.file, 0);
     ledger::decode(&file.whole().await?).map_err(|error| file.damaged(error))
 }
 
-/// The table at a savepoint or an instant.
+/// The table's state at `point`, which is the name of a savepoint or else an instant.
 pub async fn state_at(table: &Table, point: &str) -> Result<Arc<TableState>> {
     let head = table.refresh().await?;
     if let Some(savepoint) = head.retention.savepoints.get(point) {
@@ -172,7 +187,9 @@ pub async fn state_at(table: &Table, point: &str) -> Result<Arc<TableState>> {
     state_as_of(table, head, instant).await
 }
 
-/// The commits later than an instant and the floor, oldest first. It reads back from the head, so the cost follows their number.
+/// The commits that are later than both `since` and the start of the history, oldest first.
+///
+/// The ledger is read backwards from the head, so the cost follows the number of commits.
 pub async fn commits_after(table: &Table, head: &TableState, since: Instant) -> Result<Vec<Arc<Commit>>> {
     let mut commits = Vec::new();
     let mut entries = std::pin::pin!(table.entries((head.retention.start.entry + 1..=head.entry).rev()));

@@ -1,4 +1,4 @@
-//! Where things are: a table's files, and one row in them.
+//! Listing a table's live files, and finding the file that holds one row.
 
 use std::sync::Arc;
 
@@ -24,13 +24,13 @@ pub struct FileSlice {
     pub base_instant: Instant,
     /// The Parquet file.
     pub base_file: String,
-    /// Its rows.
+    /// The number of rows in the base file.
     pub base_rows: u64,
-    /// Its size.
+    /// The size of the base file.
     pub base_bytes: u64,
-    /// The logs written since, oldest first.
+    /// The logs written since the base file, oldest first.
     pub log_files: Vec<String>,
-    /// Their size together.
+    /// The total size of the logs.
     pub log_bytes: u64,
 }
 
@@ -42,23 +42,24 @@ pub struct Location {
     pub key: String,
     /// The base file or log that holds the row, from the table's folder.
     pub file: String,
-    /// The commit that wrote it.
+    /// The commit that wrote the row.
     pub commit: Instant,
-    /// The Kafka topic of its record.
+    /// The Kafka topic of the row's record.
     pub topic: String,
     /// The Kafka partition of its record: -1 if the row came from none, and -2 if `restore` wrote it.
     pub partition: i32,
     /// The Kafka offset of its record.
     pub offset: i64,
-    /// Its position in the source database, if the record gave one.
+    /// The row's position in the source database, if the record gave one.
     pub position: Option<String>,
 }
 
-/// All slices, or those that a read with this filter opens.
+/// The table's file slices, by partition. With a filter, only the slices that a read with that filter opens.
 pub async fn files(table: &Table, filter: Option<&str>) -> Result<Vec<FileSlice>> {
     let state = table.refresh().await?;
     let predicate = filter.map(|text| Predicate::parse(text, &state.schema)).transpose()?;
-    let is_read = |slice: &&Arc<Slice>| predicate.as_ref().is_none_or(|some| !some.files_of(slice, &state).is_empty());
+    let is_read =
+        |slice: &&Arc<Slice>| predicate.as_ref().is_none_or(|predicate| !predicate.files_of(slice, &state).is_empty());
     let slices = state.slices.values().filter(is_read).map(|slice| FileSlice {
         partition: slice.partition.clone(),
         file_id: slice.group.clone(),
@@ -74,6 +75,7 @@ pub async fn files(table: &Table, filter: Option<&str>) -> Result<Vec<FileSlice>
     Ok(slices)
 }
 
+/// Finds the live row of a key, if there is one.
 pub async fn locate(table: &Table, record_key: &str) -> Result<Option<Location>> {
     let state = table.refresh().await?;
     let keys = Arc::new(KeySet::parse(&[record_key.into()], &state.schema)?);

@@ -7,8 +7,8 @@ mod pull;
 mod rows;
 mod scan;
 
-pub(crate) use history::expired;
-pub use history::{TimelineRow, commits_after, saved_state, state_as_of, state_at, state_at_entry, timeline};
+pub use history::{TimelineRow, state_as_of, state_at, state_at_entry, timeline};
+pub(crate) use history::{commits_after, expired, saved_state};
 pub use inspect::{FileSlice, Location, files, locate};
 pub use lease::lease;
 pub use pull::{Pull, pull};

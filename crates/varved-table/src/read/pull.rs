@@ -2,8 +2,7 @@
 
 use varved_core::{Instant, Result};
 
-use super::{Rows, Selection};
-use crate::read;
+use super::{Rows, Selection, scan};
 use crate::table::Table;
 
 /// The changes between two instants.
@@ -18,7 +17,8 @@ pub struct Pull {
     pub until: Instant,
 }
 
+/// Reads the changes after `since`, up to `until` or else to the newest commit.
 pub async fn pull(table: &Table, since: Instant, until: Option<Instant>) -> Result<Pull> {
-    let scan = read::scan(table, table.refresh().await?, Selection::pull(since, until)).await?;
+    let scan = scan(table, table.refresh().await?, Selection::pull(since, until)).await?;
     Ok(Pull { rows: scan.rows(), since, until: scan.until() })
 }

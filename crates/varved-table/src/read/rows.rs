@@ -13,9 +13,8 @@ use serde::{Deserialize, Serialize};
 use varved_core::schema::{Column, arrow_schema};
 use varved_core::{Instant, Result};
 
-use super::Selection;
+use super::{Selection, scan};
 use crate::prune::Predicate;
-use crate::read;
 use crate::table::Table;
 
 /// Which files a read merges.
@@ -92,16 +91,22 @@ impl Stream for Rows {
     }
 }
 
+/// Reads the table's rows.
 pub async fn rows(table: &Table, options: ReadOptions) -> Result<Rows> {
     let selection = Selection { view: options.view, until: options.as_of, ..Selection::default() };
-    let scan = read::scan(table, table.refresh().await?, selection).await?;
+    let scan = scan(table, table.refresh().await?, selection).await?;
     let predicate = options.filter.map(|text| Predicate::parse(&text, &scan.state.schema)).transpose()?.map(Arc::new);
-    let (columns, mut read) = (scan.columns(options.meta), scan.columns(true));
-    read.retain(|column| columns.contains(column) || predicate.as_ref().is_some_and(|some| some.tests(column)));
+    let columns = scan.columns(options.meta);
+    // The filter may test columns that are not shown, so those are read too, and dropped after it.
+    let mut read = scan.columns(true);
+    read.retain(|column| {
+        columns.contains(column) || predicate.as_ref().is_some_and(|predicate| predicate.tests(column))
+    });
     let shown: Vec<usize> = (0..read.len()).filter(|&at| columns.contains(&read[at])).collect();
     let batches = scan.read(scan.parts(predicate.as_deref()), scan.wanting(arrow_schema(&read), predicate.clone()));
     let passed = batches.map(move |batch| {
-        let (batch, Some(predicate)) = (batch.clone()?, &predicate) else { return batch };
+        let batch = batch?;
+        let Some(predicate) = &predicate else { return Ok(batch) };
         Ok(filter_record_batch(&batch.project(&shown)?, &predicate.matches(&batch).into())?)
     });
     Ok(Rows::new(columns, passed.try_filter(|rows| future::ready(rows.num_rows() > 0)).boxed()))

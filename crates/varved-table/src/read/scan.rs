@@ -1,8 +1,9 @@
 //! One reading of a table, fixed at one ledger entry and cut into parts that can be read side by side.
 //!
 //! The upserts of a pull are the rows that are live at the end and were committed after the start. Rows keep their
-//! commit time through compaction, so it never shows as a change, and only files newer than the start can hold such rows.
-//! The deletes are the keys that commits in between recorded as deleted, less those that are live again at the end.
+//! commit time through compaction, so it never shows as a change, and only files newer than the start can hold such
+//! rows. The deletes are the keys that commits in between recorded as deleted, less those that are live again at the
+//! end.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -18,11 +19,9 @@ use varved_core::schema::{
 };
 use varved_core::{Error, Instant, Result};
 
-use super::history::expired;
-use super::{Rows, View};
+use super::{Rows, View, commits_after, expired, state_as_of};
 use crate::ledger::{DataFile, ReadLease};
 use crate::prune::Predicate;
-use crate::read;
 use crate::rows::{KeySet, Keyed, KeyedStream, Reader, constant};
 use crate::table::Table;
 use crate::table::state::{Slice, TableState};
@@ -41,7 +40,7 @@ pub struct Selection {
     pub until: Option<Instant>,
     /// Only the rows that were written after this instant.
     pub since: Option<Instant>,
-    /// Whether it is a pull, which has the deletes too.
+    /// Whether the scan is a pull, which reports deletes too.
     pub is_pull: bool,
 }
 
@@ -51,29 +50,33 @@ impl Selection {
     }
 }
 
-/// What changes that are not committed yet would do.
+/// The effect of changes that are not committed yet, which a scan can lay over the table.
 pub struct Pending {
     pub schema: Arc<Schema>,
-    /// Every key that they write or delete, in order.
+    /// Every key that the changes write or delete, in order.
     pub keys: BinaryArray,
     pub rows: Vec<Keyed>,
 }
 
+/// One reading of a table, fixed at one state.
 #[derive(Clone)]
 pub struct Scan {
     pub table: Table,
     pub state: Arc<TableState>,
     pub selection: Selection,
+    /// In a pull: the files of deleted keys of the commits that it covers.
     deletes: Vec<Arc<DataFile>>,
     pending: Option<Arc<Pending>>,
 }
 
-/// No key is in two parts.
+/// A part of a scan that can be read on its own. No key is in two parts.
 #[derive(Debug, Clone)]
 pub enum Part {
     /// A slice, and those of its files that are merged.
     Slice(Arc<Slice>, Vec<Arc<DataFile>>),
+    /// The keys that a pull reports as deleted.
     Deletes,
+    /// The rows of the changes that are not committed yet.
     Pending,
 }
 
@@ -81,56 +84,64 @@ pub enum Part {
 #[derive(Clone)]
 pub struct Wanted {
     schema: SchemaRef,
-    /// Rows that fail it may still come.
+    /// Used to skip pages. Rows that fail it may still come, so the caller must filter them.
     predicate: Option<Arc<Predicate>>,
+    /// The only keys that can match, if the predicate names them.
     keys: Option<Arc<KeySet>>,
 }
 
 impl Wanted {
-    /// How many keys the index is asked for, if it is.
+    /// How many keys are looked up in the index. `None` if whole files are read.
     pub fn key_count(&self) -> Option<usize> {
         self.keys.as_ref().map(|keys| keys.hashes.len())
     }
 }
 
+/// Plans a scan of the selected rows, given the table's newest state. No data file is read yet.
 pub async fn scan(table: &Table, head: Arc<TableState>, selection: Selection) -> Result<Scan> {
     let Selection { since, until, is_pull, .. } = selection;
-    if let Some((since, until)) = since.zip(until).filter(|(since, until)| until < since) {
+    if let Some(since) = since
+        && let Some(until) = until
+        && until < since
+    {
         return Err(Error::config(format!("the pull ends at {until}, before it starts at {since}")));
     }
-    if let Some(old) = [since, until].into_iter().flatten().find(|&instant| is_pull && head.is_expired(instant)) {
+    if is_pull && let Some(old) = [since, until].into_iter().flatten().find(|&instant| head.is_expired(instant)) {
         let error = expired(&head, old);
         return Err(Error::new(error.kind(), format!("{error}; start again from `earliest`, into an empty target")));
     }
-    let mut state = read::state_as_of(table, head.clone(), until.unwrap_or(head.latest)).await?;
+    let mut state = state_as_of(table, head.clone(), until.unwrap_or(head.latest)).await?;
     if !state.schema.is_defined() {
         // Before its first commit a table has no rows, in the columns that it has now.
         Arc::make_mut(&mut state).schema = head.schema.clone();
     }
     let mut deletes = Vec::new();
-    if let Some(since) = since.filter(|_| is_pull) {
-        let commits = read::commits_after(table, &head, since.max(head.earliest())).await?;
+    if is_pull && let Some(since) = since {
+        let commits = commits_after(table, &head, since.max(head.earliest())).await?;
         let in_range = commits.iter().filter(|commit| commit.instant <= state.last_commit);
         deletes.extend(in_range.flat_map(|commit| commit.deletes.clone()));
     }
     Ok(Scan { table: table.clone(), state, selection, deletes, pending: None })
 }
 
-/// The rows as they will be once some changes are committed.
+/// A scan of the rows as they will be once the pending changes are committed.
 pub fn scan_with(table: &Table, head: &TableState, pending: Pending) -> Scan {
     let state = Arc::new(TableState { schema: pending.schema.clone(), ..head.clone() });
-    let (selection, deletes) = Default::default();
-    Scan { table: table.clone(), state, selection, deletes, pending: Some(Arc::new(pending)) }
+    Scan {
+        table: table.clone(),
+        state,
+        selection: Selection::default(),
+        deletes: Vec::new(),
+        pending: Some(Arc::new(pending)),
+    }
 }
 
 impl Scan {
-    /// With `meta`, all that the files hold.
+    /// The scan's columns: the table's own, or with `meta` all that the files hold.
     pub fn columns(&self, meta: bool) -> Vec<Column> {
         let schema = &self.state.schema;
-        let mut columns = match meta {
-            true => schema.file_columns(self.state.settings.has_partition_column()),
-            false => schema.own_columns(),
-        };
+        let mut columns =
+            if meta { schema.file_columns(self.state.settings.has_partition_column()) } else { schema.own_columns() };
         if self.selection.is_pull {
             let leading = [CHANGE_COLUMN, META_COLUMNS[meta::COMMIT_TIME]];
             columns.retain(|column| column.name != leading[1]);
@@ -139,36 +150,55 @@ impl Scan {
         columns
     }
 
-    /// The last commit that it covers.
+    /// The last commit that the scan covers.
     pub fn until(&self) -> Instant {
         self.state.last_commit.max(self.selection.since.unwrap_or_default())
     }
 
-    /// What keeps its files until a time.
+    /// The lease that would keep the scan's files until a time.
     pub fn lease(&self, until: Instant) -> ReadLease {
-        let since = self.selection.since.filter(|_| !self.deletes.is_empty());
-        ReadLease { entry: self.state.entry, commit: since.unwrap_or(self.state.last_commit), until }
+        let commit = match self.selection.since {
+            // A pull also reads the deleted keys of every commit after its start.
+            Some(since) if !self.deletes.is_empty() => since,
+            _ => self.state.last_commit,
+        };
+        ReadLease { entry: self.state.entry, commit, until }
     }
 
+    /// Describes a read of these columns, and of the rows that may pass a predicate.
     pub fn wanting(&self, schema: SchemaRef, predicate: Option<Arc<Predicate>>) -> Wanted {
-        let keys = predicate.as_ref().filter(|_| self.pending.is_none()).and_then(|some| some.keys(&self.state.schema));
+        let keys = match &predicate {
+            // A look-up by key would find rows that the pending changes replace.
+            Some(predicate) if self.pending.is_none() => predicate.keys(&self.state.schema),
+            _ => None,
+        };
         Wanted { schema, predicate, keys: keys.map(Arc::new) }
     }
 
-    /// The parts that may have such rows.
+    /// The parts that may have rows that pass the predicate.
     pub fn parts(&self, predicate: Option<&Predicate>) -> Vec<Part> {
-        let of_slice = |slice: &Arc<Slice>| {
+        let mut parts = Vec::new();
+        for slice in self.state.slices.values() {
             let files = self.files_of(slice, predicate);
-            (!files.is_empty()).then(|| Part::Slice(slice.clone(), files))
-        };
-        let others =
-            [(!self.deletes.is_empty()).then_some(Part::Deletes), self.pending.as_ref().map(|_| Part::Pending)];
-        self.state.slices.values().map(of_slice).chain(others).flatten().collect()
+            if !files.is_empty() {
+                parts.push(Part::Slice(slice.clone(), files));
+            }
+        }
+        if !self.deletes.is_empty() {
+            parts.push(Part::Deletes);
+        }
+        if self.pending.is_some() {
+            parts.push(Part::Pending);
+        }
+        parts
     }
 
+    /// The files of a slice that the scan must merge, oldest first.
     fn files_of(&self, slice: &Slice, predicate: Option<&Predicate>) -> Vec<Arc<DataFile>> {
-        let all = || slice.files().cloned().collect();
-        let mut files = predicate.map_or_else(all, |some| some.files_of(slice, &self.state));
+        let mut files = match predicate {
+            Some(predicate) => predicate.files_of(slice, &self.state),
+            None => slice.files().cloned().collect(),
+        };
         let is_new = |file: &DataFile| {
             self.selection.since.is_none_or(|since| file.instant > since && self.state.last_commit > since)
         };
@@ -176,14 +206,14 @@ impl Scan {
         files
     }
 
-    /// All of its rows.
+    /// All of the scan's rows, in the table's own columns.
     pub fn rows(&self) -> Rows {
         let columns = self.columns(false);
         let batches = self.read(self.parts(None), self.wanting(arrow_schema(&columns), None));
         Rows::new(columns, batches)
     }
 
-    /// Part after part.
+    /// Reads the parts one after another. The next few are opened meanwhile, as far as their first batch.
     pub fn read(&self, parts: Vec<Part>, wanted: Wanted) -> Batches {
         let scan = self.clone();
         let opened = stream::iter(parts).map(move |part| scan.read_part(part, &wanted).into_future());
@@ -203,10 +233,11 @@ impl Scan {
         };
         let schema = wanted.schema.clone();
         let rows = stream::iter([rows]).try_flatten().try_filter(|rows| future::ready(!rows.is_empty()));
-        rows.and_then(move |rows| future::ready(shown(&rows, &schema, change))).boxed()
+        rows.and_then(move |rows| future::ready(project(&rows, &schema, change))).boxed()
     }
 
     fn live_rows(&self, files: Vec<Arc<DataFile>>, wanted: &Wanted) -> Result<KeyedStream> {
+        // A log that is newer than the start of a pull has only newer rows. A base file may have older ones too.
         let since = self.selection.since.filter(|&since| since > Instant::EARLIEST && files[0].is_base());
         let names: HashSet<&str> = wanted.schema.fields().iter().map(|field| field.name().as_str()).collect();
         let is_wanted = |name: &str| {
@@ -233,11 +264,13 @@ impl Scan {
         Ok(rows.map(move |batch| newer(batch?)).boxed())
     }
 
+    /// The keys that a pull reports as deleted.
     fn deleted_keys(&self) -> Result<KeyedStream> {
         let reader = Reader::new(&self.table, &self.state.schema)?;
         let newer: Arc<[_]> = self.state.slices.values().map(|slice| self.files_of(slice, None)).collect();
         let deleted = reader.merge(self.deletes.clone()).and_then(move |deleted| {
-            let (reader, newer) = (reader.clone(), newer.clone());
+            let reader = reader.clone();
+            let newer = newer.clone();
             async move { reader.keys_only(still_gone(&reader, &newer, deleted).await?) }
         });
         Ok(deleted.boxed())
@@ -265,8 +298,9 @@ async fn still_gone(reader: &Reader, slices: &[Vec<Arc<DataFile>>], deleted: Key
     deleted.filter(|row| !revived.contains(deleted.keys.value(row)))
 }
 
-/// Some of the rows' columns, by name.
-fn shown(batch: &Keyed, schema: &SchemaRef, change: &str) -> Result<RecordBatch> {
+/// Projects rows to the wanted schema. `_change` and `_varved_partition` are not among the rows' columns, so they are
+/// made here.
+fn project(batch: &Keyed, schema: &SchemaRef, change: &str) -> Result<RecordBatch> {
     let paths = || batch.text(meta::PARTITION_PATH).iter();
     let places = Places::of_names(batch.rows.schema_ref().fields().iter().map(|field| field.name().as_str()));
     let columns = schema.fields().iter().map(|field| match places.find(field.name()) {
