@@ -1,45 +1,44 @@
-//! A derived table's life: wait for its sources, follow them, and start again from what is stored after a failure.
+//! The job of a derived table: it waits for its sources, and then runs its query whenever they have changed.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::JoinSet;
-use tokio_util::sync::CancellationToken;
+use async_trait::async_trait;
 use varved_core::env::Backoff;
 use varved_core::{Error, ErrorKind, Result};
-use varved_ingest::{Committer, Compactor, cleaner};
+use varved_ingest::job::{AfterStop, Ending, Job, JobContext, OutageLimit, RetryPolicy, RunMode, Supervision};
+use varved_ingest::runtime::{Backlog, Committer, TableRuntime};
+use varved_ingest::status::{Stop, TableStatus};
 use varved_sql::derive::Derived;
 use varved_sql::query::Engine;
-use varved_table::recovery::{self, RollBack};
 use varved_table::table::Table;
 use varved_table::table::state::TableState;
 use varved_table::write::Writer;
 
-use super::Shared;
-use super::remedy::Stop;
-use super::statuses::TableStatus;
-use super::stopped::StopLog;
+use super::DaemonState;
 
 /// How often a stopped table tries again, since a source's next change may mend it.
 const RETRY_INTERVAL: Duration = Duration::from_secs(30);
-/// After so many waits, a run that is meant to end gives up on an outage.
-const BOUNDED_TRIES: u32 = 12;
+/// After this many waits, a bounded run gives up on an outage.
+const BOUNDED_WAITS: u32 = 12;
 
-/// Refuses a query that is new and cannot be kept. One that has run before may only stop its own table.
-pub(super) async fn check(daemon: &Shared, engine: &Arc<Engine>) -> Result<()> {
+/// Refuses a new query that cannot be maintained. A query that has run before may only stop its own table.
+pub(super) async fn check_new_queries(daemon: &DaemonState, engine: &Arc<Engine>) -> Result<()> {
     let mut changing: Vec<&Derived> = Vec::new();
     for derived in &daemon.derived {
-        // The columns of such a source are not yet those that this query will see.
-        let must_wait = changing.iter().any(|source| derived.reads(source));
+        // The columns of a source that is changing are not yet those that this query will see.
+        if changing.iter().any(|source| derived.reads(source)) {
+            changing.push(derived);
+            continue;
+        }
         let is_new = |stored: Option<Arc<TableState>>| {
             stored.is_none_or(|stored| !stored.schema.is_defined() || stored.settings.sql != derived.settings.sql)
         };
-        if !must_wait && !derived.stored(engine).await.is_ok_and(is_new) {
+        if !derived.stored(engine).await.is_ok_and(is_new) {
             continue;
         }
         changing.push(derived);
-        if !must_wait
-            && let Err(error) = derived.check(engine, &daemon.config).await
+        if let Err(error) = derived.check(engine, &daemon.config).await
             && !error.is_transient()
         {
             return Err(Error::config(error.without_values()).in_table(&derived.settings.name));
@@ -48,110 +47,141 @@ pub(super) async fn check(daemon: &Shared, engine: &Arc<Engine>) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn keep(
-    daemon: Arc<Shared>,
+pub(super) struct DerivedJob {
+    context: Arc<JobContext>,
     engine: Arc<Engine>,
     derived: Derived,
-    is_bounded: bool,
-    stop: CancellationToken,
-) -> Result<()> {
-    let (name, mut backoff) = (&derived.settings.name, Backoff::default());
-    let card = daemon.statuses.enter(name, None, &derived.config);
-    let mut log = StopLog::default();
-    let life = async {
-        loop {
-            let Err(error) = follow(&daemon, &engine, &derived, &card, is_bounded, &mut backoff).await else {
-                return Ok(());
-            };
-            let stop = Stop::at(error, &daemon.warehouse.locate(name));
-            card.fail(&stop, daemon.env.clock.now_ms());
-            let error = stop.error.without_values();
-            if error.is_transient() && (!is_bounded || backoff.tries() < BOUNDED_TRIES) {
-                backoff.after(&error, name, &daemon.env).await;
-                continue;
-            }
-            let error = error.within(format!("table {name} stopped"));
-            if is_bounded {
-                return Err(error);
-            }
-            log.write(&error);
-            tokio::time::sleep(RETRY_INTERVAL).await;
-        }
-    };
-    // A round that is cut short is rolled back at the next start.
-    stop.run_until_cancelled(life).await.unwrap_or(Ok(()))
+    status: Arc<TableStatus>,
 }
 
-async fn follow(
-    daemon: &Shared,
-    engine: &Arc<Engine>,
-    derived: &Derived,
-    card: &TableStatus,
-    is_bounded: bool,
-    backoff: &mut Backoff,
-) -> Result<()> {
-    let (name, interval) = (&derived.settings.name, derived.config.commit_interval());
-    let mut awaited = None;
-    while let Err(source) = derived.sources_if_ready(engine, &daemon.config).await? {
-        if awaited.replace(source) != Some(source) {
-            let cause = format!("waiting for the first row of {source}, which tells its columns");
-            tracing::warn!(table = name, "{cause}");
-            card.run(Some(cause));
+#[async_trait]
+impl Job for DerivedJob {
+    fn kind(&self) -> &'static str {
+        "table"
+    }
+
+    fn name(&self) -> &str {
+        &self.derived.settings.name
+    }
+
+    async fn run(&mut self, supervision: &mut Supervision) -> Result<Ending> {
+        let Supervision { mode, cancel, backoff } = supervision;
+        // There is no buffer to commit. A round that is cut short is rolled back at the next start.
+        match cancel.run_until_cancelled(self.derive(*mode, backoff)).await {
+            Some(derived) => derived.map(|()| Ending::Finished),
+            None => Ok(Ending::Cancelled),
         }
-        if is_bounded {
+    }
+
+    fn retry_policy(&self) -> RetryPolicy {
+        RetryPolicy {
+            // Each round that works resets the backoff.
+            reset_backoff_after: None,
+            outage_limit: OutageLimit::Waits(BOUNDED_WAITS),
+            after_stop: AfterStop::Sleep(RETRY_INTERVAL),
+        }
+    }
+
+    async fn report_failure(&mut self, error: Error, _mode: RunMode) -> Error {
+        let stop = Stop::at(error, &self.context.warehouse.locate(self.name()));
+        self.status.set_failed(&stop, self.context.env.clock.now_ms());
+        stop.error.without_values()
+    }
+
+    fn statuses(&self) -> Vec<Arc<TableStatus>> {
+        vec![self.status.clone()]
+    }
+}
+
+impl DerivedJob {
+    pub fn new(context: Arc<JobContext>, engine: Arc<Engine>, derived: Derived) -> Self {
+        let status = context.statuses.register(&derived.settings.name, None, &derived.config);
+        Self { context, engine, derived, status }
+    }
+
+    /// Only a bounded run returns without an error.
+    async fn derive(&self, mode: RunMode, backoff: &mut Backoff) -> Result<()> {
+        if !self.wait_for_sources(mode).await? {
             return Ok(());
         }
-        tokio::time::sleep(interval).await;
-    }
-    derived.check(engine, &daemon.config).await?;
-    let storage = daemon.warehouse.child(name)?.with_metrics(card.metrics.clone());
-    let table = Table::open_or_create(storage, daemon.env.clone(), &derived.settings).await?;
-    card.status().table = Some(table.clone());
-    // One that has stopped counts as running again only after a round that works.
-    card.run_unless_stopped();
-    recovery::recover(&table, RollBack::All).await?;
-    let _following = daemon.hive.as_ref().map(|hive| hive.follow(&table));
-    tracing::info!(table = name, "deriving {}", table.storage().location());
+        self.derived.check(&self.engine, &self.context.config).await?;
+        let storage = self.context.warehouse.child(self.name())?.with_metrics(self.status.metrics.clone());
+        let on_open = |table: &Table| {
+            self.status.details().table = Some(table.clone());
+            // A stopped table counts as running again only after a round that works.
+            self.status.set_running_unless_stopped();
+        };
+        let mut runtime =
+            TableRuntime::open(storage, self.context.env.clone(), &self.derived.settings, on_open).await?;
+        let table = runtime.table().clone();
+        let _catalog_guard = self.context.sync_to_catalog(&table);
+        tracing::info!(table = self.name(), "deriving {}", table.storage().location());
 
-    let (compactor, mut upkeep) = (Arc::new(Compactor::new(table.clone())), JoinSet::new());
-    let mut committer = Committer::new(Writer::for_batches(&table), compactor.clone());
-    if !is_bounded {
-        upkeep.spawn(cleaner::run(table.clone()));
+        let mut committer = runtime.start_committer(Writer::for_batches(&table));
+        if mode == RunMode::Continuous {
+            runtime.start_cleaner();
+        }
+        tokio::select! {
+            failure = runtime.failure() => return Err(failure),
+            ended = self.run_rounds(&table, &mut committer, mode, backoff) => ended?,
+        }
+        runtime.finish_cleaning().await;
+        Ok(())
     }
-    let rounds = async {
-        let mut seen = None;
+
+    /// Waits until every source has had a row. A bounded run does not wait, and returns false if one has had none.
+    async fn wait_for_sources(&self, mode: RunMode) -> Result<bool> {
+        let mut awaited = None;
+        while let Err(source) = self.derived.sources_if_ready(&self.engine, &self.context.config).await? {
+            if awaited.replace(source) != Some(source) {
+                let cause = format!("waiting for the first row of {source}, which tells its columns");
+                tracing::warn!(table = self.name(), "{cause}");
+                self.status.set_running(Some(cause));
+            }
+            if mode == RunMode::Bounded {
+                return Ok(false);
+            }
+            tokio::time::sleep(self.derived.config.commit_interval()).await;
+        }
+        Ok(true)
+    }
+
+    /// Runs a round whenever a source or the table has a new commit. A bounded run returns after the first that works.
+    async fn run_rounds(
+        &self,
+        table: &Table,
+        committer: &mut Committer,
+        mode: RunMode,
+        backoff: &mut Backoff,
+    ) -> Result<()> {
+        let mut commits_at_last_round = None;
         loop {
             if table.has_moved() {
                 return Err(table.moved());
             }
-            let sources = derived.sources_if_ready(engine, &daemon.config).await?.unwrap_or_default();
-            let commits: Vec<_> =
-                sources.iter().chain([&table.refresh().await?]).map(|state| state.last_commit).collect();
-            if seen.as_ref() != Some(&commits) {
-                let done = derived.round(engine, &mut committer.writer).await;
+            let sources = self.derived.sources_if_ready(&self.engine, &self.context.config).await?.unwrap_or_default();
+            let mut commits: Vec<_> = sources.iter().map(|state| state.last_commit).collect();
+            commits.push(table.refresh().await?.last_commit);
+            if commits_at_last_round.as_ref() != Some(&commits) {
+                let round = self.derived.round(&self.engine, &mut committer.writer).await;
                 committer.writer.release().await?;
-                match done {
-                    // The writer that has lost will have the next turn.
+                match round {
+                    // The writer that has lost a race gets the next write lease.
                     Err(error) if error.kind() == ErrorKind::Conflict => {
-                        backoff.after(&error, name, &daemon.env).await;
+                        backoff.after(&error, self.name(), &self.context.env).await;
                         continue;
                     }
-                    done => done?,
+                    round => round?,
                 }
-                (seen, *backoff) = (Some(commits), Backoff::default());
-                card.run(None);
+                commits_at_last_round = Some(commits);
+                *backoff = Backoff::default();
+                self.status.set_running(None);
             }
-            if is_bounded {
-                committer.finish_compactions().await?;
-                cleaner::round(&table).await;
-                return Ok(());
+            if mode == RunMode::Bounded {
+                return committer.finish_compactions().await;
             }
-            committer.catch_up(false).await?;
-            tokio::time::sleep(interval).await;
+            committer.catch_up(Backlog::Unknown).await?;
+            tokio::time::sleep(self.derived.config.commit_interval()).await;
         }
-    };
-    tokio::select! {
-        failure = compactor.run() => Err(failure),
-        ended = rounds => ended,
     }
 }

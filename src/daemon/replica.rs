@@ -1,43 +1,45 @@
-//! One of several processes that share out the tables: it runs the units whose seats the consumer group deals to it.
+//! One of several processes that share out the tables.
 //!
-//! Seats only keep replicas out of each other's way. When two do write one table, its ledger decides between them.
+//! Each job has an ownership topic, and a replica runs the jobs whose ownership topics the consumer group assigns to it.
+//! That only keeps replicas out of each other's way. When two do write one table, its ledger decides between them.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use varved_core::Result;
 use varved_core::config::KafkaConfig;
-use varved_core::env::Backoff;
-use varved_ingest::source::Topic;
 
-use super::Shared;
+use super::DaemonState;
 use super::jobs::{JobId, Jobs};
-use super::supervisor::Supervisor;
 use crate::kafka::{Kafka, Member, OwnershipTopic, Share, ownership_topic};
 
 pub(super) struct Replica {
     config: KafkaConfig,
     pub member: Member,
-    held: BTreeSet<OwnershipTopic>,
-    /// The group waits for this to be dropped before it deals out the seats that it took.
+    owned: BTreeSet<OwnershipTopic>,
+    /// The consumer group waits for this to be dropped before it reassigns the ownership topics that it has revoked.
     handing_over: Option<Share>,
 }
 
-/// Topics that make one table's name share a seat, so that their owner sees the clash.
-pub(super) fn seat_of(config: &KafkaConfig, job: &JobId) -> OwnershipTopic {
+/// Topics that make one table's name share an ownership topic, so that their owner sees the clash.
+pub(super) fn ownership_topic_of(config: &KafkaConfig, job: &JobId) -> OwnershipTopic {
     ownership_topic(config, job.kind(), job.name())
 }
 
 impl Replica {
     pub fn join(config: &KafkaConfig, kafka: &mut Kafka) -> Result<Self> {
-        Ok(Self { config: config.clone(), member: kafka.join()?, held: BTreeSet::new(), handing_over: None })
+        Ok(Self { config: config.clone(), member: kafka.join()?, owned: BTreeSet::new(), handing_over: None })
     }
 
+    fn owns(&self, job: &JobId) -> bool {
+        self.owned.contains(&ownership_topic_of(&self.config, job))
+    }
+
+    /// Takes a new assignment. If the old one was lost and not handed over, its jobs end with no last commit.
     pub fn accept(&mut self, mut share: Share, jobs: &mut Jobs) {
-        self.held = std::mem::take(&mut share.ownership_topics);
+        self.owned = std::mem::take(&mut share.ownership_topics);
         if share.is_lost {
             for job in jobs.started() {
-                if !self.held.contains(&seat_of(&self.config, &job)) && jobs.abandon(&job) {
+                if !self.owns(&job) && jobs.abandon(&job) {
                     tracing::warn!("dropping {job}, which another replica may have by now");
                 }
             }
@@ -45,37 +47,30 @@ impl Replica {
         self.handing_over = Some(share);
     }
 
-    /// Starts and stops units until those run whose seats it holds.
-    pub fn follow_seats(&mut self, daemon: &Shared, jobs: &mut Jobs) {
+    /// Starts the jobs that this replica owns, and stops the others.
+    pub fn reconcile(&mut self, daemon: &DaemonState, jobs: &mut Jobs) {
         let mut wanted = BTreeSet::new();
-        for job in jobs.wanted() {
-            let ownership_topic = seat_of(&self.config, &job);
-            let is_held = self.held.contains(&ownership_topic);
-            if is_held && jobs.start(&job) {
+        for job in jobs.known() {
+            let ownership_topic = ownership_topic_of(&self.config, &job);
+            let is_owned = self.owned.contains(&ownership_topic);
+            if is_owned && jobs.start(&job) {
                 tracing::info!("taking over {job}");
-            } else if !is_held && jobs.stop(&job) {
+            } else if !is_owned && jobs.stop(&job) {
                 tracing::info!("handing over {job}");
             }
-            job.cards(&daemon.statuses).iter().for_each(|card| card.status().is_elsewhere = !is_held);
-            if let (Some(hot), JobId::Table { .. }) = (&daemon.hot, &job) {
-                jobs.topics_of(&job).iter().for_each(|topic| hot.set_elsewhere(topic, !is_held));
+            for status in job.statuses(&daemon.statuses) {
+                status.details().is_elsewhere = !is_owned;
+            }
+            if let (Some(hot_reads), JobId::Table { .. }) = (&daemon.hot_reads, &job) {
+                for topic in jobs.topics_of(&job) {
+                    hot_reads.set_elsewhere(topic, !is_owned);
+                }
             }
             wanted.insert(ownership_topic);
         }
-        if jobs.started().iter().all(|job| self.held.contains(&seat_of(&self.config, job))) {
+        if jobs.started().iter().all(|job| self.owns(job)) {
             self.handing_over = None;
         }
         self.member.want(wanted);
-    }
-}
-
-/// After a lasting error it says yes, so that the table's owner reports that error and waits for it to be mended.
-pub(super) async fn makes_table(daemon: &Shared, topic: &Arc<dyn Topic>) -> bool {
-    let mut backoff = Backoff::default();
-    loop {
-        match async { Supervisor::new(daemon, topic.clone())?.makes_table().await }.await {
-            Err(error) if error.is_transient() => backoff.after(&error, topic.name(), &daemon.env).await,
-            verdict => return verdict.unwrap_or(true),
-        }
     }
 }

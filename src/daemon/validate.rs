@@ -10,15 +10,15 @@ use varved_cdc::Decoder;
 use varved_core::changes::Op;
 use varved_core::config::is_plain_name;
 use varved_core::{Error, Result};
+use varved_ingest::job::needs_whole_topic;
 use varved_ingest::source::{Message, Source, Topic};
 use varved_table::ledger::{Database, SourceState, without_password};
 use varved_table::table::Table;
 use varved_table::table::state::TableState;
 
 use super::jobs::JobId;
-use super::replica::seat_of;
-use super::supervisor::needs_whole_topic;
-use super::{Daemon, Shared};
+use super::replica::ownership_topic_of;
+use super::{Daemon, DaemonState};
 use crate::kafka::Kafka;
 
 const PARALLEL_TOPICS: usize = 16;
@@ -31,13 +31,8 @@ impl Daemon {
     /// and the topics' next records.
     /// Returns a line for each thing that was checked.
     pub async fn validate(&self) -> Result<Vec<String>> {
-        let daemon = self.shared();
-        let probe = format!(".varved-probe-{}", daemon.env.uuid());
-        let is_safe = match &daemon.config.ledger {
-            Some(_) => daemon.warehouse.put(&probe, "probe").await,
-            None => daemon.warehouse.require_create_only(&probe).await,
-        };
-        is_safe.and(daemon.warehouse.delete(&probe).await)?;
+        let daemon = self.state();
+        check_warehouse(&daemon).await?;
         let mut checked = vec![format!("the warehouse {} can be written", daemon.warehouse.location())];
         if let Some(ledger) = &daemon.config.ledger {
             Database::at(ledger.url.expose(), &daemon.env)?.check().await?;
@@ -62,45 +57,60 @@ impl Daemon {
             checked.push("there is no [kafka], so this config serves `ingest` alone".into());
             return Ok(checked);
         }
-        let mut kafka = Kafka::connect(daemon.config.clone(), &daemon.env, true).await?;
-        let mut failures = kafka.missing();
-        let groups: BTreeSet<&str> = daemon.config.tables.iter().filter_map(|table| table.group.as_deref()).collect();
-        for topic in groups.into_iter().filter_map(|group| daemon.config.transaction_topic(group)) {
-            failures.extend(
-                kafka
-                    .check_topic(&topic, &SourceState::default())
-                    .await
-                    .err()
-                    .map(|error| error.within("a group needs its transaction topic")),
-            );
-        }
-        let mut topics = Vec::new();
-        while let Some(topic) = kafka.next_topic().await? {
-            topics.push(topic);
-        }
-        for some in topics.chunks(PARALLEL_TOPICS) {
-            for outcome in future::join_all(some.iter().map(|topic| check_topic(&daemon, &kafka, &**topic))).await {
-                match outcome {
-                    Ok(line) => checked.push(line),
-                    Err(error) => failures.push(error),
-                }
-            }
-        }
-        if let Some(config) = daemon.config.replicas() {
-            let of_topics = kafka.topics().iter().filter_map(|topic| JobId::reading(&daemon.config, topic));
-            let ownership_topics = of_topics.chain(daemon.derived_jobs()).map(|job| seat_of(config, &job)).collect();
-            match kafka.check_seats(&ownership_topics).await {
-                Ok(()) => checked.push("the topics that replicas share out the tables by exist, or can be made".into()),
-                Err(error) => failures.push(error),
-            }
-        }
-        kafka.close().await;
-        Error::all(failures).map(|()| checked)
+        checked.extend(check_kafka(&daemon).await?);
+        Ok(checked)
     }
 }
 
+/// Writes and deletes a file. Ledgers that live in the warehouse also need it to refuse a second write of one path.
+async fn check_warehouse(daemon: &DaemonState) -> Result<()> {
+    let probe = format!(".varved-probe-{}", daemon.env.uuid());
+    let written = match &daemon.config.ledger {
+        Some(_) => daemon.warehouse.put(&probe, "probe").await,
+        None => daemon.warehouse.require_create_only(&probe).await,
+    };
+    let deleted = daemon.warehouse.delete(&probe).await;
+    written.and(deleted)
+}
+
+/// Checks the tables' topics, the groups' transaction topics and the replicas' ownership topics.
+async fn check_kafka(daemon: &DaemonState) -> Result<Vec<String>> {
+    let mut kafka = Kafka::connect(daemon.config.clone(), &daemon.env, true).await?;
+    let mut checked = Vec::new();
+    let mut failures = kafka.missing();
+    let groups: BTreeSet<&str> = daemon.config.tables.iter().filter_map(|table| table.group.as_deref()).collect();
+    for topic in groups.into_iter().filter_map(|group| daemon.config.transaction_topic(group)) {
+        if let Err(error) = kafka.check_topic(&topic, &SourceState::default()).await {
+            failures.push(error.within("a group needs its transaction topic"));
+        }
+    }
+    let mut topics = Vec::new();
+    while let Some(topic) = kafka.next_topic().await? {
+        topics.push(topic);
+    }
+    for chunk in topics.chunks(PARALLEL_TOPICS) {
+        for outcome in future::join_all(chunk.iter().map(|topic| check_topic(daemon, &kafka, &**topic))).await {
+            match outcome {
+                Ok(line) => checked.push(line),
+                Err(error) => failures.push(error),
+            }
+        }
+    }
+    if let Some(config) = daemon.config.replicas() {
+        let topic_jobs = kafka.topics().iter().filter_map(|topic| JobId::reading(&daemon.config, topic));
+        let ownership_topics =
+            topic_jobs.chain(daemon.derived_jobs()).map(|job| ownership_topic_of(config, &job)).collect();
+        match kafka.check_seats(&ownership_topics).await {
+            Ok(()) => checked.push("the topics that replicas share out the tables by exist, or can be made".into()),
+            Err(error) => failures.push(error),
+        }
+    }
+    kafka.close().await;
+    Error::all(failures).map(|()| checked)
+}
+
 /// Checks the settings against the columns of the tables that exist, which needs no Kafka.
-async fn check_stored_tables(daemon: &Shared) -> Result<Vec<String>> {
+async fn check_stored_tables(daemon: &DaemonState) -> Result<Vec<String>> {
     let config = &daemon.config;
     let mut topics: BTreeSet<String> = config.tables.iter().filter_map(|table| table.topic.clone()).collect();
     let patterns: Vec<_> = config.tables.iter().filter(|table| table.fixed_name().is_none()).collect();
@@ -109,7 +119,9 @@ async fn check_stored_tables(daemon: &Shared) -> Result<Vec<String>> {
             // A table that cannot be opened may be none of this config's. If it is, its topic's check says so.
             if let Ok(Some(table)) = Table::find(&daemon.warehouse.child(&name)?, &daemon.env).await {
                 let topic = table.state().settings.topic.clone();
-                topics.extend(config.table_named(&name, Some(&topic)).map(|_| topic));
+                if config.table_named(&name, Some(&topic)).is_some() {
+                    topics.insert(topic);
+                }
             }
         }
     }
@@ -122,23 +134,26 @@ async fn check_stored_tables(daemon: &Shared) -> Result<Vec<String>> {
             Err(error) => failures.push(error),
         }
     }
-    for pattern in
-        patterns.into_iter().filter(|&pattern| topics.iter().all(|topic| config.table_for(topic) != Some(pattern)))
-    {
-        failures.extend(TableState::default().settings_after(&pattern.settings("")).err());
+    // A pattern that has no table yet is checked against an empty one.
+    for pattern in patterns {
+        if topics.iter().all(|topic| config.table_for(topic) != Some(pattern)) {
+            failures.extend(TableState::default().settings_after(&pattern.settings("")).err());
+        }
     }
     Error::all(failures).map(|()| checked)
 }
 
 /// Checks that a topic can be read from where its table stands, and that its next records fit the settings.
-async fn check_topic(daemon: &Shared, kafka: &Kafka, topic: &dyn Topic) -> Result<String> {
+async fn check_topic(daemon: &DaemonState, kafka: &Kafka, topic: &dyn Topic) -> Result<String> {
     let name = topic.name();
     let stored = daemon.stored_table(name).await?;
     let state = stored.as_ref().map(Table::state).unwrap_or_default();
     kafka.check_topic(name, &state.source).await?;
     // A pattern also matches topics that make no table.
-    let table = daemon.config.table_for(name).filter(|table| table.topic.is_some() || stored.is_some());
-    if table.is_some_and(|table| needs_whole_topic(table, &state.source)) {
+    if let Some(table) = daemon.config.table_for(name)
+        && (table.topic.is_some() || stored.is_some())
+        && needs_whole_topic(table, &state.source)
+    {
         match kafka.check_whole(name).await {
             // Only a run makes the table that the remedy is for, so this must not keep one from starting.
             Err(error) if stored.is_none() => tracing::warn!("a new table will stop: {error}"),
@@ -146,21 +161,22 @@ async fn check_topic(daemon: &Shared, kafka: &Kafka, topic: &dyn Topic) -> Resul
         }
     }
     let sampled = tokio::time::timeout(SAMPLE_TIMEOUT, check_next_records(daemon, topic, &state)).await;
-    Ok(match sampled.unwrap_or(Ok(false))? {
-        true => format!("the topic {name} can be read, and its next records fit the settings"),
-        false => format!("the topic {name} can be read"),
-    })
+    if sampled.unwrap_or(Ok(false))? {
+        Ok(format!("the topic {name} can be read, and its next records fit the settings"))
+    } else {
+        Ok(format!("the topic {name} can be read"))
+    }
 }
 
 /// Returns false if there was no row to check the settings against.
-async fn check_next_records(daemon: &Shared, topic: &dyn Topic, state: &TableState) -> Result<bool> {
+async fn check_next_records(daemon: &DaemonState, topic: &dyn Topic, state: &TableState) -> Result<bool> {
     let Some(config) = daemon.config.table_for(topic.name()) else { return Ok(false) };
     let settings = Arc::new(state.settings_after(&config.settings(topic.name()))?);
     let unfit = |cause: &dyn Display| Error::config(cause).in_table(&settings.name);
     let decoder =
         Decoder::new(settings.clone(), config.hash_key.as_ref(), daemon.registry.clone())?.knowing(&state.schema);
     let mut subscription = topic.peek(&state.source).await?;
-    let mut first_refusal = None;
+    let mut first_bad_record = None;
     let mut seen = 0;
     while seen < SAMPLE_RECORDS
         && let Message::Records(records) = subscription.inbox.next().await
@@ -174,13 +190,16 @@ async fn check_next_records(daemon: &Shared, topic: &dyn Topic, state: &TableSta
         if let Some(rows) = parts.iter().find(|part| part.has_row_shape) {
             return state.check_next_records(&settings, rows).map(|()| true).map_err(|error| unfit(&error));
         }
-        let mut refused = parts.iter().flat_map(|part| &part.events).filter(|event| event.op == Op::Refused);
-        first_refusal =
-            first_refusal.or_else(|| refused.find_map(|event| Some(event.note.as_ref()?.letter.describe())));
+        if first_bad_record.is_none() {
+            let mut bad = parts.iter().flat_map(|part| &part.events).filter(|event| event.op == Op::Refused);
+            first_bad_record = bad.find_map(|event| Some(event.note.as_ref()?.letter.describe()));
+        }
     }
     // A table that has rows has shown that its settings work, and a few bad records are no fault of the config.
-    match first_refusal.filter(|_| !state.schema.is_defined()) {
-        Some(refusal) => Err(unfit(&format!("none of the topic's first records can be stored: {refusal}"))),
-        None => Ok(false),
+    if !state.schema.is_defined()
+        && let Some(bad_record) = first_bad_record
+    {
+        return Err(unfit(&format!("none of the topic's first records can be stored: {bad_record}")));
     }
+    Ok(false)
 }

@@ -2,64 +2,75 @@
 
 use std::collections::VecDeque;
 
-use varved_core::Error;
 use varved_core::changes::{ChangeBatch, Op};
 use varved_core::error::{Cause, Remedy};
+use varved_core::{Error, Result};
 use varved_table::write::Committed;
 
+/// A table stops once `TOO_MANY` of its last `WINDOW` records are bad.
 const WINDOW: u64 = 1000;
 const TOO_MANY: usize = 900;
 
 #[derive(Default)]
-pub struct Health {
+pub(crate) struct HealthCheck {
+    /// How many records have been decoded. Tombstones and skipped messages count only as events.
     records: u64,
     events: usize,
-    /// The bad records in the window. Each has its number among the records, and among all events.
-    bad: VecDeque<(u64, usize)>,
-    /// Since the last judgement of commits: their records, and their dead letters.
-    committed: (usize, usize),
+    bad_in_window: VecDeque<BadRecord>,
+    /// The totals of the commits since the last full window of them.
+    committed_records: usize,
+    committed_dead_letters: usize,
 }
 
-/// Why the table stops, and how many of the newest events to leave in Kafka for its next start.
-pub struct Verdict {
+struct BadRecord {
+    record_number: u64,
+    event_number: usize,
+}
+
+pub(crate) struct TooManyBadRecords {
     pub error: Error,
-    pub events: usize,
+    /// How many of the newest events to leave in Kafka for the table's next start.
+    pub events_to_leave: usize,
 }
 
-impl Health {
-    pub fn judge(&mut self, part: &ChangeBatch) -> Option<Verdict> {
-        let end = self.events + part.len();
+impl HealthCheck {
+    /// Counts the records that could not be decoded.
+    pub fn check_decoded(&mut self, part: &ChangeBatch) -> Result<(), TooManyBadRecords> {
+        let last_event_number = self.events + part.len();
         for event in &part.events {
             self.records += u64::from(!matches!(event.op, Op::Skip | Op::Tombstone));
             self.events += 1;
             let (Op::Refused, Some(note)) = (event.op, &event.note) else { continue };
-            self.bad.push_back((self.records, self.events));
-            while self.bad.pop_front_if(|(number, _)| *number + WINDOW <= self.records).is_some() {}
-            if self.bad.len() >= TOO_MANY {
-                let error = Error::input(format!(
-                    "{TOO_MANY} of its last {WINDOW} records are bad, such as {}",
-                    note.letter.describe()
-                ))
-                .with_cause(Cause::BadRecords);
-                return Some(Verdict { error, events: end + 1 - self.bad[0].1 });
+            self.bad_in_window.push_back(BadRecord { record_number: self.records, event_number: self.events });
+            while self.bad_in_window.pop_front_if(|bad| bad.record_number + WINDOW <= self.records).is_some() {}
+            if self.bad_in_window.len() >= TOO_MANY {
+                let example = note.letter.describe();
+                let error = Error::input(format!("{TOO_MANY} of its last {WINDOW} records are bad, such as {example}"));
+                return Err(TooManyBadRecords {
+                    error: error.with_cause(Cause::BadRecords),
+                    events_to_leave: last_event_number + 1 - self.bad_in_window[0].event_number,
+                });
             }
         }
-        None
+        Ok(())
     }
 
-    /// Some records are found bad only against the stored rows, when they commit. Any dead letter is warned of.
-    pub fn judge_commit(&mut self, table: &str, done: &Committed) -> Option<Error> {
-        done.warn_of_dead_letters(table);
-        self.committed = (self.committed.0 + done.records, self.committed.1 + done.dead_letters);
-        if (self.committed.0 as u64) < WINDOW {
-            return None;
+    /// Counts a commit's dead letters, and warns of them. Some records are found bad only against the stored rows.
+    pub fn check_commit(&mut self, table: &str, committed: &Committed) -> Result<()> {
+        committed.warn_of_dead_letters(table);
+        self.committed_records += committed.records;
+        self.committed_dead_letters += committed.dead_letters;
+        if (self.committed_records as u64) < WINDOW {
+            return Ok(());
         }
-        let (records, dead_letters) = std::mem::take(&mut self.committed);
-        (dead_letters * WINDOW as usize >= records * TOO_MANY).then(|| {
-            let list = Remedy::inquiry("dead-letters list");
-            Error::input(format!("{dead_letters} of its last {records} records are bad; {list} says why"))
-                .with_cause(Cause::BadRecords)
-                .with_remedies([list])
-        })
+        let records = std::mem::take(&mut self.committed_records);
+        let dead_letters = std::mem::take(&mut self.committed_dead_letters);
+        if dead_letters * (WINDOW as usize) < records * TOO_MANY {
+            return Ok(());
+        }
+        let list = Remedy::inquiry("dead-letters list");
+        Err(Error::input(format!("{dead_letters} of its last {records} records are bad; {list} says why"))
+            .with_cause(Cause::BadRecords)
+            .with_remedies([list]))
     }
 }

@@ -8,17 +8,17 @@ use futures::TryStreamExt;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use varved_core::{Error, Instant, Result};
+use varved_ingest::status::TableStatus;
 use varved_table::ledger::Change;
 use varved_table::table::Table;
 use varved_table::table::state::{Slice, TableState};
 
 use super::Server;
 use super::summary::Summary;
-use crate::daemon::statuses::TableStatus;
 
-/// How many of the ledger's entries are shown, and how many slices: those with the most logs.
-const ENTRIES: u64 = 150;
-const SLICES: usize = 60;
+/// The newest ledger entries are shown, and the slices with the most logs.
+const SHOWN_ENTRIES: u64 = 150;
+const SHOWN_SLICES: usize = 60;
 const CACHED_TABLES: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -29,62 +29,70 @@ pub struct Timelines(Mutex<VecDeque<Timeline>>);
 struct Timeline {
     name: String,
     table: Table,
-    /// The last entry read.
-    entry: u64,
-    /// Each with its entry.
-    instants: VecDeque<(u64, Value)>,
+    last_entry_read: u64,
+    instants: VecDeque<ShownInstant>,
 }
 
-pub(super) async fn of(card: &TableStatus, server: &Server) -> Value {
-    let mut detail = json!(Summary::of(card, server));
-    detail["throughput"] = json!(server.throughput.of(&card.name));
-    let read = tokio::time::timeout(TIMEOUT, read(card, server)).await;
+struct ShownInstant {
+    /// The ledger entry that completed the instant.
+    entry: u64,
+    json: Value,
+}
+
+pub(super) async fn of(status: &TableStatus, server: &Server) -> Value {
+    let mut detail = json!(Summary::of(status, server));
+    detail["throughput"] = json!(server.throughput.rates(&status.name));
+    let read = tokio::time::timeout(TIMEOUT, read(status, server)).await;
     match read.unwrap_or_else(|_| Err(Error::unavailable("its ledger takes too long to answer"))) {
-        Ok((timeline, slices)) => (detail["timeline"], detail["slices"]) = (timeline.into(), slices.into()),
+        Ok((timeline, slices)) => {
+            detail["timeline"] = timeline.into();
+            detail["slices"] = slices.into();
+        }
         Err(error) => detail["error"] = server.text_of(&error).into(),
     }
     detail
 }
 
-async fn read(card: &TableStatus, server: &Server) -> Result<(Vec<Value>, Vec<Value>)> {
+/// A table's timeline and its slices, as the page shows them.
+async fn read(status: &TableStatus, server: &Server) -> Result<(Vec<Value>, Vec<Value>)> {
     let mut cached = server.timelines.0.lock().await;
-    let known = cached.iter().position(|timeline| timeline.name == card.name).and_then(|at| cached.remove(at));
+    let known = cached.iter().position(|timeline| timeline.name == status.name).and_then(|at| cached.remove(at));
     let mut timeline = match known {
         Some(known) if known.table.is_still_there().await? => known,
         _ => {
-            let found = Table::find(&server.daemon.warehouse.child(&card.name)?, &server.daemon.env).await?;
+            let found = Table::find(&server.daemon.warehouse.child(&status.name)?, &server.daemon.env).await?;
             let Some(table) = found else { return Ok(Default::default()) };
-            Timeline { name: card.name.clone(), table, entry: 0, instants: VecDeque::new() }
+            Timeline { name: status.name.clone(), table, last_entry_read: 0, instants: VecDeque::new() }
         }
     };
     let state = timeline.table.state();
-    timeline.read_on(&state).await?;
+    timeline.read_new_entries(&state).await?;
     let pending = state
         .plans
         .values()
         .map(|plan| instant(plan.instant, None, "compaction", json!({"file_groups": plan.slices.len()})));
-    let instants = timeline.instants.iter().map(|(_, instant)| instant.clone()).chain(pending).collect();
+    let instants = timeline.instants.iter().map(|instant| instant.json.clone()).chain(pending).collect();
     cached.push_front(timeline);
     cached.truncate(CACHED_TABLES);
     Ok((instants, slices(&state, server)))
 }
 
 impl Timeline {
-    async fn read_on(&mut self, state: &TableState) -> Result<()> {
-        let before_first = state.own_entry.saturating_sub(ENTRIES);
-        self.instants.retain(|(entry, _)| *entry > before_first);
-        let mut entries = std::pin::pin!(
-            self.table.entries(self.entry.max(before_first).max(state.retention.pruned) + 1..=state.own_entry)
-        );
+    async fn read_new_entries(&mut self, state: &TableState) -> Result<()> {
+        let before_first = state.own_entry.saturating_sub(SHOWN_ENTRIES);
+        self.instants.retain(|instant| instant.entry > before_first);
+        let first_unread = self.last_entry_read.max(before_first).max(state.retention.pruned) + 1;
+        let mut entries = std::pin::pin!(self.table.entries(first_unread..=state.own_entry));
         while let Some(entry) = entries.try_next().await? {
             let shown = state.changes_in(&entry).into_iter().filter_map(|change| completed(change, state));
-            self.instants.extend(shown.map(|instant| (entry.number, instant)));
-            self.entry = entry.number;
+            self.instants.extend(shown.map(|json| ShownInstant { entry: entry.number, json }));
+            self.last_entry_read = entry.number;
         }
         Ok(())
     }
 }
 
+/// The instant that a change completes, if the timeline shows it.
 fn completed(change: &Change, state: &TableState) -> Option<Value> {
     Some(match change {
         Change::Commit(commit) => {
@@ -96,7 +104,7 @@ fn completed(change: &Change, state: &TableState) -> Option<Value> {
         Change::Compacted { instant: at, completed, bases } => {
             instant(*at, Some(*completed), "compaction", json!({"file_groups": bases.len()}))
         }
-        Change::Clean { instant: at, start: floor, .. } => instant(*at, Some(floor.set_at), "clean", json!({})),
+        Change::Clean { instant: at, start, .. } => instant(*at, Some(start.set_at), "clean", json!({})),
         _ => return None,
     })
 }
@@ -108,7 +116,7 @@ fn instant(at: Instant, completed: Option<Instant>, action: &str, counts: Value)
 fn slices(state: &TableState, server: &Server) -> Vec<Value> {
     let mut slices: Vec<&Slice> = state.slices.values().map(|slice| &**slice).collect();
     slices.sort_by_key(|slice| Reverse(slice.logs.len()));
-    slices.truncate(SLICES);
+    slices.truncate(SHOWN_SLICES);
     slices.sort_by_key(|slice| (&slice.partition, &slice.group));
     let shown = |slice: &Slice| {
         json!({

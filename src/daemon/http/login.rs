@@ -16,7 +16,7 @@ use super::Server;
 /// Makes a browser ask for the password, and then send it with the page's own requests.
 const CHALLENGE: &str = "Basic realm=\"varved\", charset=\"UTF-8\"";
 
-/// Where the config has a token, lets only those through who give it.
+/// If the config has a token, refuses the requests that do not give it.
 pub(super) async fn require(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
     let given = request.headers().get(header::AUTHORIZATION).and_then(token_in);
     if server.has_login() && !given.is_some_and(|given| is_known(&server.tokens, &given)) {

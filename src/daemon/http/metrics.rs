@@ -9,10 +9,10 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use varved_core::env::{Call, Metrics, lock, resident_bytes};
+use varved_ingest::status::RunState;
 
 use super::Server;
 use super::summary::{Stored, Summary};
-use crate::daemon::statuses::Condition;
 
 /// A name without `varved_`, what it measures, and where its value is.
 type Metric<Of> = (&'static str, &'static str, Of);
@@ -63,19 +63,21 @@ struct Scrape {
 }
 
 pub(super) fn text(server: &Server) -> Result<String, fmt::Error> {
-    let (statuses, memory) = (&server.daemon.statuses, &server.daemon.env.memory);
+    let statuses = &server.daemon.statuses;
+    let memory = &server.daemon.env.memory;
     let mut process = vec![
-        ("ready", "1 while /readyz answers 200", server.unready().is_none().into()),
-        ("config_reload_refused", "1 if the last reload was refused", lock(&statuses.reload_trouble).is_some().into()),
+        ("ready", "1 while /readyz answers 200", server.why_not_ready().is_none().into()),
+        ("config_reload_refused", "1 if the last reload was refused", lock(&statuses.reload_error).is_some().into()),
         ("memory_budget_bytes", "The config's memory", server.daemon.config.memory_bytes() as f64),
         ("memory_filter_cache_bytes", "Memory of the cached filters", memory.cache.bytes() as f64),
     ];
-    process.extend(
-        resident_bytes().map(|bytes| ("memory_resident_bytes", "Resident memory of the process", bytes as f64)),
-    );
-    let (mut registry, mut out) = (Registry::with_prefix("varved"), String::new());
+    if let Some(bytes) = resident_bytes() {
+        process.push(("memory_resident_bytes", "Resident memory of the process", bytes as f64));
+    }
+    let mut registry = Registry::with_prefix("varved");
     let task_restarts = server.daemon.env.restarts.by_task().values().sum();
     registry.register_collector(Box::new(Scrape { process, task_restarts, tables: server.summaries() }));
+    let mut out = String::new();
     text::encode(&mut out, &registry).map(|()| out)
 }
 
@@ -89,9 +91,11 @@ impl Collector for Scrape {
         let restarts = out.encode_descriptor("task_restarts", help, None, MetricType::Counter)?;
         ConstCounter::new(self.task_restarts).encode(restarts)?;
         let mut states = out.encode_descriptor("table_state", "1 for the table's state", None, MetricType::Gauge)?;
-        for (table, state) in self.tables.iter().flat_map(|table| Condition::STATES.map(|state| (table, state))) {
-            let labels = [("table", table.name.as_str()), ("state", state)];
-            ConstGauge::new(i64::from(table.state == state)).encode(states.encode_family(&labels)?)?;
+        for table in &self.tables {
+            for state in RunState::ALL.map(RunState::name) {
+                let labels = [("table", table.name.as_str()), ("state", state)];
+                ConstGauge::new(i64::from(table.state == state)).encode(states.encode_family(&labels)?)?;
+            }
         }
         for (name, help, of) in GAUGES {
             self.family(&mut out, (name, help, MetricType::Gauge), |table| of(table).map(ConstGauge::new))?;
@@ -118,6 +122,7 @@ impl Collector for Scrape {
 }
 
 impl Scrape {
+    /// Encodes a metric with one series for each table that has a value.
     fn family<M: EncodeMetric>(
         &self,
         out: &mut DescriptorEncoder<'_>,

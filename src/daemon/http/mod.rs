@@ -26,25 +26,25 @@ use varved_core::env::lock;
 use varved_core::{Error, Result};
 use varved_sql::listener::{Connection, Listener};
 
-use super::Shared;
+use super::DaemonState;
 use summary::Summary;
 
 /// The page may load nothing but its own three files and JSON.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'self'";
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'self'";
 const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// Longer than any request takes. A scraper that comes less often connects again.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
 struct Server {
-    /// Of this it uses only what no reload changes.
-    daemon: Arc<Shared>,
+    /// The state at the start. The server uses only the parts that no reload changes.
+    daemon: Arc<DaemonState>,
     tokens: Vec<Secret>,
     throughput: throughput::History,
     timelines: detail::Timelines,
 }
 
-/// Returns once it listens. It serves until the tasks are dropped.
-pub(super) async fn serve(daemon: Arc<Shared>, config: &HttpConfig) -> Result<JoinSet<()>> {
+/// Returns once the server listens. It serves until the returned tasks are dropped.
+pub(super) async fn serve(daemon: Arc<DaemonState>, config: &HttpConfig) -> Result<JoinSet<()>> {
     let wanted = config.address()?;
     let failed = |error| Error::input(format!("cannot listen on {wanted} for HTTP: {error}"));
     let listener = Listener::bind(wanted, IDLE_TIMEOUT).map_err(failed)?;
@@ -106,30 +106,34 @@ impl axum::serve::Listener for Port {
 }
 
 fn page(content_type: &'static str, text: &'static str) -> ([(HeaderName, &'static str); 2], &'static str) {
-    ([(header::CONTENT_TYPE, content_type), (header::CONTENT_SECURITY_POLICY, POLICY)], text)
+    ([(header::CONTENT_TYPE, content_type), (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY)], text)
 }
 
 impl Server {
-    /// If so, whoever reaches the status has logged in.
+    /// Whether the config has a token, so that whoever reaches the status has logged in.
     fn has_login(&self) -> bool {
         !self.tokens.is_empty()
     }
 
+    /// An error's message, which quotes a row's value only behind a login.
     fn text_of(&self, error: &Error) -> String {
         if self.has_login() { error.to_string() } else { error.without_values().to_string() }
     }
 
-    fn unready(&self) -> Option<String> {
-        self.daemon.stop.is_cancelled().then(|| "it is stopping".into()).or_else(|| self.daemon.statuses.unready())
+    fn why_not_ready(&self) -> Option<String> {
+        if self.daemon.shutdown.is_cancelled() {
+            return Some("it is stopping".into());
+        }
+        self.daemon.statuses.why_not_ready()
     }
 
     fn summaries(&self) -> Vec<Summary> {
-        self.daemon.statuses.cards().iter().map(|card| Summary::of(card, self)).collect()
+        self.daemon.statuses.all().iter().map(|status| Summary::of(status, self)).collect()
     }
 }
 
 async fn readiness(State(server): State<Arc<Server>>) -> (StatusCode, String) {
-    match server.unready() {
+    match server.why_not_ready() {
         None => (StatusCode::OK, "ready\n".into()),
         Some(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {why}\n")),
     }
@@ -143,18 +147,18 @@ async fn metrics(State(server): State<Arc<Server>>) -> Response {
 }
 
 async fn status(State(server): State<Arc<Server>>) -> Response {
-    let Shared { env, statuses, warehouse, .. } = &*server.daemon;
+    let DaemonState { env, statuses, warehouse, .. } = &*server.daemon;
     Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "warehouse": warehouse.location(),
         "now_ms": env.clock.now_ms(),
-        "not_ready": server.unready(),
-        "reload_refused": lock(&statuses.reload_trouble).as_ref().map(|error| server.text_of(error)),
+        "not_ready": server.why_not_ready(),
+        "reload_refused": lock(&statuses.reload_error).as_ref().map(|error| server.text_of(error)),
         "restarted_tasks": env.restarts.by_task(),
         "resident_bytes": varved_core::env::resident_bytes(),
         "budget_bytes": server.daemon.config.memory_bytes(),
         "sample_seconds": throughput::INTERVAL.as_secs(),
-        "throughput": server.throughput.of_all(),
+        "throughput": server.throughput.total_rates(),
     }))
     .into_response()
 }
@@ -164,8 +168,8 @@ async fn tables(State(server): State<Arc<Server>>) -> Json<Vec<Summary>> {
 }
 
 async fn table(State(server): State<Arc<Server>>, Path(name): Path<String>) -> Response {
-    let Some(card) = server.daemon.statuses.card(&name) else {
+    let Some(status) = server.daemon.statuses.get(&name) else {
         return (StatusCode::NOT_FOUND, Json(json!({"error": "there is no such table"}))).into_response();
     };
-    Json(detail::of(&card, &server).await).into_response()
+    Json(detail::of(&status, &server).await).into_response()
 }

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use varved_core::env::{Metrics, lock};
+use varved_ingest::status::{RunState, TableStatus};
 use varved_table::table::state::TableState;
 
 use super::Server;
-use crate::daemon::statuses::{Phase, TableStatus};
 
 #[derive(Debug, Serialize)]
 pub struct Summary {
     pub name: String,
     pub state: &'static str,
-    /// Why it has stopped, and a command for each way to mend that. `remedy` is the first of them.
+    /// Why the table has stopped, and a command for each way to mend that. `remedy` is the first of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -49,29 +49,31 @@ pub struct Stored {
 }
 
 impl Summary {
-    pub(super) fn of(card: &TableStatus, server: &Server) -> Self {
-        let (lag, location) = (card.lag(server.daemon.env.clock.now_ms()), server.daemon.warehouse.locate(&card.name));
-        let status = card.status();
-        let state = status.state();
-        let stop = match &status.phase {
-            Phase::Stopped(stop) if state == "stopped" => Some(stop),
+    pub(super) fn of(status: &TableStatus, server: &Server) -> Self {
+        let lag = status.lag(server.daemon.env.clock.now_ms());
+        let details = status.details();
+        let state = details.state();
+        let stop = details.shown_stop();
+        let waiting = if state == RunState::Running { lock(&status.metrics.trouble).clone() } else { None };
+        let stored = match &details.table {
+            Some(table) if !details.is_elsewhere => Some(Stored::of(&table.state())),
             _ => None,
         };
         Self {
-            name: card.name.clone(),
-            state,
+            name: status.name.clone(),
+            state: state.name(),
             reason: stop.map(|stop| server.text_of(&stop.error)),
             remedy: stop.and_then(|stop| stop.remedies.first().cloned()),
             remedies: stop.map(|stop| stop.remedies.clone()).unwrap_or_default(),
-            waiting: lock(&card.metrics.trouble).clone().filter(|_| state == "running"),
-            topic: status.topic.clone(),
-            group: status.group.clone(),
-            location,
+            waiting,
+            topic: details.topic.clone(),
+            group: details.group.clone(),
+            location: server.daemon.warehouse.locate(&status.name),
             lag_offsets: lag.map(|lag| lag.offsets),
             lag_seconds: lag.map(|lag| lag.seconds),
-            records_per_second: server.throughput.lately(&card.name),
-            stored: status.table.as_ref().filter(|_| !status.is_elsewhere).map(|table| Stored::of(&table.state())),
-            metrics: card.metrics.clone(),
+            records_per_second: server.throughput.recent_rate(&status.name),
+            stored,
+            metrics: status.metrics.clone(),
         }
     }
 }

@@ -6,94 +6,146 @@ use tokio::time::Instant;
 use varved_core::env::Backoff;
 use varved_core::{Error, ErrorKind, Result};
 
-use super::cutter::Take;
+use super::Group;
+use super::cutter::{Cut, Spill};
 use super::member::Member;
-use super::{Ending, Group};
+use crate::job::Ending;
+use crate::runtime::{TableRuntime, outage_message};
 
-/// After losing this many commits in a row, it reserves its tables.
+/// After this many failed commits in a row, a group reserves its tables, so that other writers wait for it.
 const RETRY_LIMIT: u32 = 3;
 /// Partitions that are far ahead can keep memory short for long, which must not make every record a commit.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(250);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Flush {
+    /// Writes what time, size or memory makes due.
+    Due,
+    /// Commits all that can be committed.
+    All,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum CutSize {
+    /// Up to each table's `commit_records`.
+    Configured,
+    /// One source transaction at a time, to commit all that comes before a record which stops the group.
+    Smallest,
+}
+
 impl Group {
-    pub(super) fn bytes(&self) -> usize {
-        self.members.values().flat_map(|member| &member.waiting).map(|(_, reservation)| reservation.bytes()).sum()
+    fn waiting_bytes(&self) -> usize {
+        self.members.values().map(Member::waiting_bytes).sum()
     }
 
     pub(super) fn is_short_of_memory(&self) -> bool {
-        self.bytes() >= self.env.memory.batch_bytes() / 2
+        self.waiting_bytes() >= self.env.memory.batch_bytes() / 2
     }
 
-    fn take(&self, is_careful: bool) -> Take {
-        self.cutter.take(&|topic| {
-            if is_careful { 1 } else { self.members.get(&topic).map_or(usize::MAX, |member| member.max_records) }
-        })
-    }
-
-    /// Writes whatever is due, or with `is_last` all that can be committed.
-    pub(super) async fn store_due(&mut self, is_last: bool) -> Result<Option<Ending>> {
-        let mut is_careful = false;
-        loop {
-            let is_full = !is_last && self.bytes() >= self.env.memory.batch_bytes();
-            let is_pressed =
-                (self.is_short_of_memory() || self.is_open) && self.stored_at.elapsed() >= SHORTEST_INTERVAL;
-            let is_timely =
-                is_last || is_careful || is_full || is_pressed || self.due_at.is_some_and(|at| at <= Instant::now());
-            let has_enough = |member: &Member| {
-                member.waiting.iter().map(|(part, _)| part.len()).sum::<usize>() >= member.max_records
-            };
-            if !is_timely && !self.members.values().any(has_enough) {
-                return Ok(None);
-            }
-            let mut take = self.take(is_careful);
-            for all in [false, true] {
-                if is_full
-                    && take.records * 4 < self.cutter.records()
-                    && self.cutter.take(&|_| usize::MAX).records * 4 < self.cutter.records()
-                {
-                    self.cutter.open(all);
-                    take = self.take(is_careful);
-                }
-            }
-            let is_worthwhile = match take.is_closed {
-                true => {
-                    self.is_open
-                        || (take.records > 0
-                            && (is_timely || self.members.values().any(|member| take.records >= member.max_records)))
-                }
-                false => is_full && take.records > 0,
-            };
-            if !is_worthwhile {
-                return Ok(None);
-            }
-            match self.store(&take).await {
-                // What comes before the record that stops the group is committed first.
-                Err(error) if error.kind() == ErrorKind::Input && !is_careful && !self.is_open && take.is_closed => {
-                    is_careful = true
-                }
+    /// Writes cuts for as long as one is worth writing. Returns why the pipeline must end, if it must.
+    pub(super) async fn flush(&mut self, flush: Flush) -> Result<Option<Ending>> {
+        let mut size = CutSize::Configured;
+        while let Some(cut) = self.next_cut(flush, size) {
+            match self.store(&cut).await {
                 Ok(None) => {}
+                Err(error)
+                    if error.kind() == ErrorKind::Input
+                        && size == CutSize::Configured
+                        && !self.has_spilled
+                        && cut.can_commit =>
+                {
+                    size = CutSize::Smallest
+                }
                 ended => return ended,
             }
         }
+        Ok(None)
     }
 
-    async fn store(&mut self, take: &Take) -> Result<Option<Ending>> {
-        let (mut backoff, began) = (Backoff::default(), Instant::now());
+    /// The cut that is worth writing now, if there is one.
+    fn next_cut(&mut self, flush: Flush, size: CutSize) -> Option<Cut> {
+        let is_full = flush == Flush::Due && self.waiting_bytes() >= self.env.memory.batch_bytes();
+        let is_urgent =
+            (self.is_short_of_memory() || self.has_spilled) && self.written_at.elapsed() >= SHORTEST_INTERVAL;
+        let is_due = flush == Flush::All
+            || size == CutSize::Smallest
+            || is_full
+            || is_urgent
+            || self.commit_at.is_some_and(|at| at <= Instant::now());
+        if !is_due && !self.members.values().any(Member::has_full_commit) {
+            return None;
+        }
+        let mut cut = self.cut(size);
+        if is_full {
+            // Incomplete transactions hold the memory, so they must be written in parts.
+            for spill in [Spill::Oldest, Spill::All] {
+                if self.frees_little(&cut) && self.frees_little(&self.cutter.cut(&|_| usize::MAX)) {
+                    self.cutter.spill(spill);
+                    cut = self.cut(size);
+                }
+            }
+        }
+        let is_worthwhile = if cut.can_commit {
+            let fills_a_commit = self.members.values().any(|member| cut.records >= member.max_records);
+            self.has_spilled || (cut.records > 0 && (is_due || fills_a_commit))
+        } else {
+            is_full && cut.records > 0
+        };
+        is_worthwhile.then_some(cut)
+    }
+
+    fn cut(&self, size: CutSize) -> Cut {
+        self.cutter.cut(&|topic| match size {
+            CutSize::Configured => self.members.get(&topic).map_or(usize::MAX, |member| member.max_records),
+            CutSize::Smallest => 1,
+        })
+    }
+
+    /// Whether a cut takes less than a quarter of the waiting records.
+    fn frees_little(&self, cut: &Cut) -> bool {
+        cut.records * 4 < self.cutter.waiting_records()
+    }
+
+    /// Writes a cut, commits it if it can be committed, and drops its records from memory.
+    async fn store(&mut self, cut: &Cut) -> Result<Option<Ending>> {
+        let started_at = Instant::now();
+        if let Some(ending) = self.write_with_retries(cut).await? {
+            return Ok(Some(ending));
+        }
+        self.cutter.confirm(cut);
+        self.has_spilled = !cut.can_commit;
+        self.written_at = Instant::now();
+        for (topic, ends) in &cut.ends {
+            if let Some(member) = self.members.get_mut(topic) {
+                member.drop_written(ends)?;
+            }
+        }
+        if cut.can_commit {
+            self.commit_at = (self.waiting_bytes() > 0).then(|| Instant::now() + self.commit_interval);
+            self.boundaries_stored.clone_from(&cut.boundaries);
+            self.report_commit(started_at)?;
+            self.plan_compactions().await?;
+        }
+        self.report_progress();
+        Ok(None)
+    }
+
+    async fn write_with_retries(&mut self, cut: &Cut) -> Result<Option<Ending>> {
+        let mut backoff = Backoff::default();
         loop {
-            for topic_id_check in take.ends.keys().filter_map(|topic| self.members.get(topic)?.topic_id_check.as_ref())
-            {
+            for topic_id_check in cut.ends.keys().filter_map(|topic| self.members.get(topic)?.topic_id_check.as_ref()) {
                 if topic_id_check.is_topic_replaced().await {
                     return Ok(Some(Ending::Restart));
                 }
             }
-            let written = self.write(take, backoff.tries() >= RETRY_LIMIT).await;
+            let written = self.write(cut, backoff.tries()).await;
             for member in self.members.values() {
-                member.table.storage().metrics().wait_for(written.as_ref().err().and_then(crate::outage));
+                member.table.storage().metrics().wait_for(outage_message(&written));
             }
-            let Err(error) = written else { break };
+            let Err(error) = written else { return Ok(None) };
             self.abort().await;
-            // What was written before is no longer in memory.
-            if self.members.values().any(Member::is_overtaken) || (self.is_open && error.is_transient()) {
+            // The abort has lost any spilled records, which are no longer in memory.
+            if self.members.values().any(Member::is_overtaken) || (self.has_spilled && error.is_transient()) {
                 tracing::info!(group = self.name, "reading again from the last commit: {error}");
                 return Ok(Some(Ending::Restart));
             }
@@ -102,36 +154,24 @@ impl Group {
             }
             backoff.after(&error, &self.name, &self.env).await;
         }
-        self.cutter.confirm(take);
-        (self.is_open, self.stored_at) = (!take.is_closed, Instant::now());
-        for (topic, ends) in &take.ends {
-            self.members.get_mut(topic).map(|member| member.forget(ends)).transpose()?;
-        }
-        if take.is_closed {
-            self.due_at = (self.bytes() > 0).then(|| Instant::now() + self.interval);
-            self.boundaries_stored.clone_from(&take.boundaries);
-            self.conclude(began)?;
-            self.plan_compactions().await?;
-        }
-        self.report();
-        Ok(None)
     }
 
-    async fn write(&mut self, take: &Take, is_impatient: bool) -> Result<()> {
-        if is_impatient || !take.is_closed {
-            // In one order everywhere, so that no two transactions wait for each other.
+    async fn write(&mut self, cut: &Cut, failed_tries: u32) -> Result<()> {
+        if failed_tries >= RETRY_LIMIT || !cut.can_commit {
+            // Tables are reserved in one order everywhere, so that no two transactions wait for each other.
             let mut tables: Vec<_> = self.members.values().map(|member| &member.table).collect();
             tables.sort_by_key(|table| table.state().id.clone());
             for table in tables {
                 self.transaction.join(table, true).await?;
             }
         }
+        let boundaries = cut.can_commit.then_some(&cut.boundaries);
         for (topic, member) in &mut self.members {
-            let ends = take.ends.get(topic).cloned().unwrap_or_default();
-            let written = member.write(&mut self.transaction, &ends, take.is_closed.then_some(&take.boundaries)).await;
-            written.map_err(|error| member.blamed(error))?;
+            let ends = cut.ends.get(topic).cloned().unwrap_or_default();
+            let written = member.write(&mut self.transaction, &ends, boundaries).await;
+            written.map_err(|error| member.blame(error))?;
         }
-        if take.is_closed {
+        if cut.can_commit {
             self.transaction.commit().await?;
         }
         Ok(())
@@ -139,31 +179,38 @@ impl Group {
 
     /// Gives up all that is written and not committed.
     pub async fn abort(&mut self) {
-        self.members.values_mut().for_each(|member| member.staging = None);
+        for member in self.members.values_mut() {
+            member.staging = None;
+        }
         if let Err(error) = std::mem::take(&mut self.transaction).abort().await {
             tracing::debug!(group = self.name, "a later writer must clear up: {error}");
         }
     }
 
-    fn conclude(&mut self, began: Instant) -> Result<()> {
+    /// Logs and counts each table's share of a commit. Fails if a table has made too many dead letters.
+    fn report_commit(&mut self, started_at: Instant) -> Result<()> {
         let mut failures = Vec::new();
         for member in self.members.values_mut() {
-            let Some(done) = member.staging.take().map(|staging| staging.done) else { continue };
-            let name = &member.table.state().settings.name;
-            done.report(&member.table, began.elapsed());
-            failures.extend(member.health.judge_commit(name, &done).map(|error| member.blamed(error)));
+            let Some(committed) = member.staging.take().map(|staging| staging.committed) else { continue };
+            committed.report(&member.table, started_at.elapsed());
+            if let Err(error) = member.health.check_commit(&member.table.state().settings.name, &committed) {
+                failures.push(member.blame(error));
+            }
         }
         Error::all(failures)
     }
 
-    /// A plan would void a transaction that is being written.
     pub(super) async fn plan_compactions(&mut self) -> Result<()> {
-        for member in self.members.values_mut().filter(|_| !self.is_open) {
+        // A plan would void the transaction that is being written.
+        if self.has_spilled {
+            return Ok(());
+        }
+        for member in self.members.values_mut() {
             tokio::select! {
-                Some(failure) = self.upkeep.join_next() => return Err(failure.unwrap_or_else(Error::internal)),
-                planned = member.committer.catch_up(member.is_drained) => match planned {
+                failure = TableRuntime::first_failure(&mut self.runtimes) => return Err(failure),
+                planned = member.committer.catch_up(member.backlog) => match planned {
                     Err(error) if error.is_transient() => tracing::debug!(group = self.name, "compaction is put off: {error}"),
-                    planned => planned.map_err(|error| member.blamed(error))?,
+                    planned => planned.map_err(|error| member.blame(error))?,
                 },
             }
         }

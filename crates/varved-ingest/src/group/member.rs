@@ -1,6 +1,6 @@
 //! One table of a group: its waiting records, and its share of the transaction that is being written.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::sync::watch;
@@ -11,50 +11,80 @@ use varved_table::ledger::{Mark, Offsets};
 use varved_table::table::{Table, Transaction};
 use varved_table::write::{Committed, Force, Origin, Writer};
 
-use crate::Committer;
-use crate::health::Health;
+use super::cutter::Ends;
+use crate::health::HealthCheck;
+use crate::pipeline::first_source_ms;
+use crate::runtime::{Backlog, Committer};
 use crate::source::{Progress, TopicIdCheck};
-
-pub type Ends = BTreeMap<i32, (i64, Arc<Mark>)>;
 
 pub struct Member {
     pub table: Table,
     pub origin: Origin,
     pub progress: watch::Sender<Progress>,
+    /// `None` for a source of files.
     pub topic_id_check: Option<Arc<dyn TopicIdCheck>>,
     pub max_records: usize,
-    pub health: Health,
-    /// It commits no records, and only sees to what is due between commits.
+    pub health: HealthCheck,
+    /// The group commits the records, so this only does what is due between commits.
     pub committer: Committer,
-    pub waiting: Vec<(ChangeBatch, Reservation)>,
+    pub waiting: Vec<Waiting>,
     pub staging: Option<Staging>,
-    /// Whether every record that its topic had at the last look is committed.
-    pub is_drained: bool,
+    pub backlog: Backlog,
 }
 
+/// Records that are not written yet.
+pub struct Waiting {
+    part: ChangeBatch,
+    reservation: Reservation,
+}
+
+/// What the table has written into the group's open transaction.
 pub struct Staging {
     writer: Writer,
     /// Records that wait for one in another partition.
     held: Vec<ChangeBatch>,
     marks: BTreeMap<i32, Mark>,
-    pub done: Committed,
+    pub committed: Committed,
 }
 
-fn is_within(ends: &Ends, event: &Event) -> bool {
-    ends.get(&event.partition).is_some_and(|(end, _)| event.offset < *end)
+fn is_before(ends: &Ends, event: &Event) -> bool {
+    ends.get(&event.partition).is_some_and(|end| event.offset < end.offset)
 }
 
 impl Member {
-    pub fn blamed(&self, error: Error) -> Error {
+    /// Names this table as the one at fault.
+    pub fn blame(&self, error: Error) -> Error {
         error.in_table(&self.table.state().settings.name)
     }
 
-    /// Whether its records must be read again, from what is stored now.
+    /// Whether the table's records must be read again, from what is stored now.
     pub fn is_overtaken(&self) -> bool {
         self.origin.is_overtaken(&self.table)
     }
 
-    /// Writes the waiting records up to these ends. `boundaries` is given with the last of a transaction.
+    pub fn push(&mut self, part: ChangeBatch) {
+        let reservation = self.table.env().memory.reserve(part.bytes());
+        self.waiting.push(Waiting { part, reservation });
+        self.backlog = Backlog::Unknown;
+    }
+
+    pub fn waiting_bytes(&self) -> usize {
+        self.waiting.iter().map(|waiting| waiting.reservation.bytes()).sum()
+    }
+
+    pub fn has_full_commit(&self) -> bool {
+        self.waiting.iter().map(|waiting| waiting.part.len()).sum::<usize>() >= self.max_records
+    }
+
+    /// Updates the metrics, and tells the source what is stored and which partitions to pause.
+    pub fn report_progress(&self, held: BTreeSet<i32>) {
+        let oldest_source_ms = first_source_ms(self.waiting.iter().map(|waiting| &waiting.part));
+        self.table.storage().metrics().hold(self.waiting_bytes(), oldest_source_ms);
+        let stored = self.table.state().source.offsets.clone();
+        self.progress.send_replace(Progress { stored, held, wants_drained: true });
+    }
+
+    /// Writes the waiting records up to these ends. `boundaries` is given with the transaction's last write.
     pub async fn write(
         &mut self,
         transaction: &mut Transaction,
@@ -64,36 +94,39 @@ impl Member {
         if self.staging.is_none() && !ends.is_empty() {
             let writer = Writer::new(&transaction.join(&self.table, false).await?, self.origin.clone(), usize::MAX);
             self.staging =
-                Some(Staging { writer, held: Vec::new(), marks: BTreeMap::new(), done: Committed::default() });
+                Some(Staging { writer, held: Vec::new(), marks: BTreeMap::new(), committed: Committed::default() });
         }
-        let Some(Staging { writer, held, marks, done }) = &mut self.staging else { return Ok(()) };
-        for (part, _) in self.waiting.iter().filter(|(part, _)| part.events.iter().any(|event| is_within(ends, event)))
-        {
-            held.push(part.filter(|event| is_within(ends, event))?);
+        let Some(Staging { writer, held, marks, committed }) = &mut self.staging else { return Ok(()) };
+        for Waiting { part, .. } in &self.waiting {
+            if part.events.iter().any(|event| is_before(ends, event)) {
+                held.push(part.filter(|event| is_before(ends, event))?);
+            }
         }
-        marks.extend(ends.iter().map(|(partition, (_, mark))| (*partition, Mark::clone(mark))));
+        marks.extend(ends.iter().map(|(partition, end)| (*partition, Mark::clone(&end.mark))));
         // Both halves of a key change are in one source transaction, so at its end there is nothing to wait for.
-        let written = writer.write(held, if boundaries.is_some() { Force::All } else { Force::No }, done).await;
+        let force = if boundaries.is_some() { Force::All } else { Force::No };
+        let written = writer.write(held, force, committed).await;
         if written.is_err() {
-            // Any later writer clears up what this cannot.
+            // Any later writer clears up what this one cannot.
             let _ = writer.release().await;
         }
         if let Some(boundaries) = boundaries {
-            transaction.amend(&self.table, |cursor| {
-                cursor.marks.extend(marks.clone());
-                cursor.boundaries.clone_from(boundaries);
+            transaction.amend(&self.table, |source_state| {
+                source_state.marks.extend(marks.clone());
+                source_state.boundaries.clone_from(boundaries);
             });
         }
         written
     }
 
-    pub fn forget(&mut self, ends: &Ends) -> Result<()> {
-        self.waiting.retain(|(part, _)| !part.events.iter().all(|event| is_within(ends, event)));
-        for (part, reservation) in
-            self.waiting.iter_mut().filter(|(part, _)| part.events.iter().any(|event| is_within(ends, event)))
-        {
-            *part = part.filter(|event| !is_within(ends, event))?;
-            *reservation = self.table.env().memory.reserve(part.bytes());
+    /// Drops the waiting records up to these ends, which have been written.
+    pub fn drop_written(&mut self, ends: &Ends) -> Result<()> {
+        self.waiting.retain(|waiting| !waiting.part.events.iter().all(|event| is_before(ends, event)));
+        for Waiting { part, reservation } in &mut self.waiting {
+            if part.events.iter().any(|event| is_before(ends, event)) {
+                *part = part.filter(|event| !is_before(ends, event))?;
+                *reservation = self.table.env().memory.reserve(part.bytes());
+            }
         }
         Ok(())
     }

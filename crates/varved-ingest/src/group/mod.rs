@@ -1,21 +1,22 @@
 //! The pipeline of a group: tables that commit in one entry, cut only where the source's transactions are complete.
 //!
-//! `cutter` finds the cuts, from the records' stamps and Debezium's transaction topic, and `store` writes them. A source
-//! transaction that is larger than memory is written in parts, and still committed once.
+//! This file takes the records in. `cutter` finds the cuts, from the records' stamps and Debezium's transaction topic, and
+//! `commit` writes them. A source transaction that is larger than memory is written in parts, and still committed once.
 
+mod commit;
 mod cutter;
-mod lane;
+mod input;
 mod member;
-mod store;
+mod queue;
+mod tally;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use futures::stream::{self, BoxStream, SelectAll};
+use futures::stream::{BoxStream, SelectAll};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use varved_cdc::{Boundary, Decoder, Stamp};
 use varved_core::changes::{ChangeBatch, Op};
@@ -23,132 +24,105 @@ use varved_core::config::{Config, TableConfig};
 use varved_core::env::Env;
 use varved_core::{Error, Result};
 use varved_table::ledger::{Offsets, SourceState};
-use varved_table::table::{Table, Transaction};
+use varved_table::table::Transaction;
 use varved_table::write::Writer;
 
-use crate::source::{Inbox, Message, Progress, Subscription};
-use crate::{Committer, Compactor, Ending, IDLE_INTERVAL, cleaner};
-use cutter::{BOUNDARIES, Cutter};
+use crate::health::HealthCheck;
+use crate::job::Ending;
+use crate::pipeline::IDLE_INTERVAL;
+use crate::runtime::{Backlog, TableRuntime};
+use crate::source::{Progress, Subscription};
+use commit::Flush;
+use cutter::{Cutter, Tick};
+use input::{GroupEvent, Input};
 use member::Member;
+use tally::Need;
 
 const TICK: Duration = Duration::from_secs(1);
-const LONGEST_HOLD: Duration = Duration::from_secs(5);
+/// Only reading on can show that a record is lost, so no partition is paused for longer than this after a write.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// Debezium makes the transaction topic with its first transaction, and we look for new topics every few seconds.
 const TOPIC_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub struct Group {
+/// An index into a group's list of topics.
+type TopicNumber = usize;
+const TRANSACTION_TOPIC: TopicNumber = 0;
+
+pub(crate) struct Group {
     name: String,
     config: Arc<Config>,
     env: Arc<Env>,
     /// The transaction topic, and then the tables' topics as they become known.
     topics: Vec<String>,
-    /// The second name that a topic may have, with its number, while only transactions have told of it.
-    other_names: BTreeMap<String, usize>,
-    members: BTreeMap<usize, Member>,
-    inputs: SelectAll<BoxStream<'static, Event>>,
+    /// The other names that a topic may turn out to have, while only transactions have told of it.
+    alternative_names: BTreeMap<String, TopicNumber>,
+    members: BTreeMap<TopicNumber, Member>,
+    runtimes: Vec<TableRuntime>,
+    inputs: SelectAll<BoxStream<'static, GroupEvent>>,
+    /// `None` until the transaction topic is subscribed to.
     boundaries_progress: Option<watch::Sender<Progress>>,
     boundaries_stored: Offsets,
     /// Since when records have waited for a transaction topic that is not there.
-    lacking_since: Option<Instant>,
+    topic_missing_since: Option<Instant>,
     cutter: Cutter,
     transaction: Transaction,
-    /// Whether that holds records which have left memory.
-    is_open: bool,
-    /// Compactors and janitors.
-    upkeep: JoinSet<Error>,
-    interval: Duration,
-    due_at: Option<Instant>,
-    stored_at: Instant,
+    /// Whether `transaction` holds uncommitted records that have left memory.
+    has_spilled: bool,
+    commit_interval: Duration,
+    commit_at: Option<Instant>,
     tick_at: Instant,
+    written_at: Instant,
     planned_at: Instant,
-}
-
-pub struct Event(usize, Input);
-
-enum Input {
-    Changes(Vec<ChangeBatch>, Vec<Stamp>),
-    Boundaries(Vec<Result<Boundary, String>>),
-    Drained(BTreeSet<i32>),
-    Last(Result<Ending>),
-    Time,
-}
-
-fn decoded(topic: usize, inbox: Inbox, decoder: Decoder, env: Arc<Env>) -> BoxStream<'static, Event> {
-    let (decoder, jobs) = (Arc::new(decoder), env.cpu.cores().min(4));
-    let next = |inbox: Option<Inbox>| async {
-        let mut inbox = inbox?;
-        let message = inbox.next().await;
-        let goes_on = matches!(message, Message::Records(_) | Message::Drained(_));
-        Some((message, goes_on.then_some(inbox)))
-    };
-    let decode = move |message| {
-        let (decoder, env) = (decoder.clone(), env.clone());
-        async move {
-            let records = match message {
-                Message::Records(records) => records,
-                Message::Drained(held) => return Input::Drained(held),
-                last => return Input::Last(super::ending_of(last)),
-            };
-            decoder.fetch_schemas(&env, &records).await;
-            let decoded = env.cpu.run(move || match topic {
-                BOUNDARIES => Ok(Input::Boundaries(decoder.boundaries(&records))),
-                _ => decoder
-                    .decode(&records)
-                    .map(|changes| (decoder.stamps(&records, &changes), changes))
-                    .map(|(stamps, changes)| Input::Changes(changes, stamps)),
-            });
-            decoded.await.unwrap_or_else(|error| Input::Last(Err(error)))
-        }
-    };
-    stream::unfold(Some(inbox), next).map(decode).buffered(jobs).map(move |input| Event(topic, input)).boxed()
 }
 
 impl Group {
     pub fn new(name: &str, transaction_topic: &str, config: Arc<Config>, env: Arc<Env>) -> Self {
-        let intervals =
-            config.tables.iter().filter(|table| table.group.as_deref() == Some(name)).map(TableConfig::commit_interval);
+        let tables = config.tables.iter().filter(|table| table.group.as_deref() == Some(name));
         Self {
             name: name.into(),
-            interval: intervals.min().unwrap_or(TICK),
+            commit_interval: tables.map(TableConfig::commit_interval).min().unwrap_or(TICK),
             config,
             env,
             topics: vec![transaction_topic.into()],
-            other_names: BTreeMap::new(),
+            alternative_names: BTreeMap::new(),
             members: BTreeMap::new(),
+            runtimes: Vec::new(),
             inputs: SelectAll::new(),
             boundaries_progress: None,
             boundaries_stored: Offsets::new(),
-            lacking_since: None,
+            topic_missing_since: None,
             cutter: Cutter::default(),
             transaction: Transaction::default(),
-            is_open: false,
-            upkeep: JoinSet::new(),
-            due_at: None,
-            stored_at: Instant::now(),
+            has_spilled: false,
+            commit_at: None,
             tick_at: Instant::now(),
+            written_at: Instant::now(),
             planned_at: Instant::now(),
         }
     }
 
-    fn number_of(&mut self, topic: &str) -> usize {
-        if let Some(number) = self.other_names.remove(topic) {
+    /// A topic that is new gets the next number.
+    fn number_of(&mut self, topic: &str) -> TopicNumber {
+        if let Some(number) = self.alternative_names.remove(topic) {
             self.topics[number] = topic.into();
         }
-        self.topics.iter().position(|known| known == topic).unwrap_or_else(|| {
-            self.cutter.silence(self.topics.len());
-            self.topics.push(topic.into());
-            self.topics.len() - 1
-        })
+        if let Some(number) = self.topics.iter().position(|known| known == topic) {
+            return number;
+        }
+        let number = self.topics.len();
+        self.topics.push(topic.into());
+        self.cutter.set_inactive(number);
+        number
     }
 
-    /// The number of the topic of a table that a transaction names, if that is in this group.
-    fn number_of_collection(&mut self, collection: &str) -> Option<usize> {
+    /// The topic of a source table that a transaction names, if that table is in this group.
+    fn number_of_collection(&mut self, collection: &str) -> Option<TopicNumber> {
         let mut names = self.config.topics_in_group(&self.name, collection);
         if let Some(known) = names.iter().find_map(|name| self.topics.iter().position(|topic| topic == name)) {
             return Some(known);
         }
         let number = self.number_of(names.first()?);
-        self.other_names.extend(names.drain(1..).map(|name| (name, number)));
+        self.alternative_names.extend(names.drain(1..).map(|name| (name, number)));
         Some(number)
     }
 
@@ -158,89 +132,94 @@ impl Group {
         self.cutter.add_topic(number, &Offsets::new(), &SourceState::default());
     }
 
-    pub fn add_table(&mut self, table: Table, config: &TableConfig, decoder: Decoder, subscription: Subscription) {
-        let (state, Subscription { origin, progress, inbox, topic_id_check }) = (table.state(), subscription);
-        let (topic, compactor) = (self.number_of(&state.settings.topic), Arc::new(Compactor::new(table.clone())));
+    pub fn add_table(
+        &mut self,
+        mut runtime: TableRuntime,
+        config: &TableConfig,
+        decoder: Decoder,
+        subscription: Subscription,
+    ) {
+        let Subscription { origin, progress, inbox, topic_id_check } = subscription;
+        let table = runtime.table().clone();
+        let state = table.state();
+        let topic = self.number_of(&state.settings.topic);
         self.cutter.add_topic(topic, &origin.starts, &state.source);
-        self.inputs.push(decoded(topic, inbox, decoder, self.env.clone()));
-        self.upkeep.spawn(compactor.clone().run());
-        let cleaning = cleaner::run(table.clone());
-        self.upkeep.spawn(async {
-            cleaning.await;
-            Error::internal("a janitor has ended")
-        });
-        let (committer, max_records) =
-            (Committer::new(Writer::for_batches(&table), compactor), config.commit_records.unwrap_or(usize::MAX));
-        let (health, waiting, staging) = Default::default();
-        self.members.insert(
-            topic,
-            Member {
-                table,
-                origin,
-                progress,
-                topic_id_check,
-                max_records,
-                health,
-                committer,
-                waiting,
-                staging,
-                is_drained: false,
-            },
-        );
+        self.inputs.push(input::decode(topic, inbox, decoder, self.env.clone()));
+        let committer = runtime.start_committer(Writer::for_batches(&table));
+        runtime.start_cleaner();
+        self.runtimes.push(runtime);
+        let member = Member {
+            table,
+            origin,
+            progress,
+            topic_id_check,
+            max_records: config.commit_records.unwrap_or(usize::MAX),
+            health: HealthCheck::default(),
+            committer,
+            waiting: Vec::new(),
+            staging: None,
+            backlog: Backlog::Unknown,
+        };
+        self.members.insert(topic, member);
     }
 
-    pub fn add_transaction_topic(
-        &mut self,
-        decoder: Decoder,
-        Subscription { origin, progress, inbox, .. }: Subscription,
-    ) {
-        self.cutter.add_topic(BOUNDARIES, &origin.starts, &SourceState::default());
-        self.inputs.push(decoded(BOUNDARIES, inbox, decoder, self.env.clone()));
+    pub fn add_transaction_topic(&mut self, decoder: Decoder, subscription: Subscription) {
+        let Subscription { origin, progress, inbox, .. } = subscription;
+        self.cutter.add_topic(TRANSACTION_TOPIC, &origin.starts, &SourceState::default());
+        self.inputs.push(input::decode(TRANSACTION_TOPIC, inbox, decoder, self.env.clone()));
         self.boundaries_progress = Some(progress);
     }
 
-    pub fn tables(&self) -> Vec<Table> {
-        self.members.values().map(|member| member.table.clone()).collect()
+    pub fn has_tables(&self) -> bool {
+        !self.members.is_empty()
     }
 
-    /// Whether every topic that it was given has ended.
+    /// Whether a table has no stored place in the transaction topic yet.
+    pub fn has_new_table(&self) -> bool {
+        self.members.values().any(|member| member.table.state().source.boundaries.is_empty())
+    }
+
+    /// Whether every topic that the group was given has ended.
     pub fn has_read_all(&self) -> bool {
         self.inputs.is_empty()
     }
 
-    /// Nothing is lost if it is dropped.
-    pub async fn next_event(&mut self) -> Event {
-        let wake_at = self.due_at.filter(|at| *at > Instant::now()).map_or(self.tick_at, |at| at.min(self.tick_at));
+    /// Nothing is lost if the call is dropped.
+    pub async fn next_event(&mut self) -> GroupEvent {
+        let wake_at = match self.commit_at {
+            Some(commit_at) if commit_at > Instant::now() => commit_at.min(self.tick_at),
+            _ => self.tick_at,
+        };
         tokio::select! {
-            Some(failure) = self.upkeep.join_next() => Event(BOUNDARIES, Input::Last(Err(failure.unwrap_or_else(Error::internal)))),
-            event = self.inputs.next(), if !self.inputs.is_empty() => event.unwrap_or(Event(BOUNDARIES, Input::Time)),
-            () = sleep_until(wake_at) => Event(BOUNDARIES, Input::Time),
+            failure = TableRuntime::first_failure(&mut self.runtimes) => GroupEvent::TaskFailed(failure),
+            event = self.inputs.next(), if !self.inputs.is_empty() => event.unwrap_or(GroupEvent::Wake),
+            () = sleep_until(wake_at) => GroupEvent::Wake,
         }
     }
 
     /// Returns why the pipeline must end, if it must.
-    pub async fn handle(&mut self, Event(topic, input): Event) -> Result<Option<Ending>> {
-        match input {
-            Input::Changes(parts, stamps) => self.accept(topic, parts, &stamps)?,
-            Input::Boundaries(boundaries) => self.accept_boundaries(boundaries)?,
-            Input::Drained(held) => {
-                self.cutter.drained(topic, &held);
-                if let Some(member) = self.members.get_mut(&topic) {
-                    member.is_drained = held.is_empty() && member.waiting.is_empty();
-                }
-            }
-            Input::Last(Ok(Ending::Finished)) => self.cutter.silence(topic),
-            Input::Last(ending) => {
+    pub async fn handle(&mut self, event: GroupEvent) -> Result<Option<Ending>> {
+        match event {
+            GroupEvent::Input(topic, Input::Changes(parts, stamps)) => self.accept_changes(topic, parts, &stamps)?,
+            GroupEvent::Input(_, Input::Boundaries(boundaries)) => self.accept_boundaries(boundaries)?,
+            GroupEvent::Input(topic, Input::Drained(held)) => self.accept_drained(topic, &held),
+            GroupEvent::Input(topic, Input::Last(Ok(Ending::Finished))) => self.cutter.set_inactive(topic),
+            GroupEvent::Input(topic, Input::Last(ending)) => {
                 let ending = ending.map_err(|error| match self.members.get(&topic) {
-                    Some(member) => member.blamed(error),
+                    Some(member) => member.blame(error),
                     None => error,
                 });
-                return self.store_due(true).await.and(ending.map(Some));
+                self.flush(Flush::All).await?;
+                return ending.map(Some);
             }
-            Input::Time => {}
+            GroupEvent::TaskFailed(error) => {
+                self.flush(Flush::All).await?;
+                return Err(error);
+            }
+            GroupEvent::Wake => {}
         }
         if self.tick_at <= Instant::now() {
-            self.tick(false)?;
+            self.tick(Tick::Regular)?;
             if self.planned_at.elapsed() >= IDLE_INTERVAL {
                 self.planned_at = Instant::now();
                 self.plan_compactions().await?;
@@ -249,135 +228,147 @@ impl Group {
                 return Ok(Some(Ending::Restart));
             }
         }
-        self.store_due(false).await
+        self.flush(Flush::Due).await
     }
 
-    fn accept(&mut self, topic: usize, parts: Vec<ChangeBatch>, stamps: &[Stamp]) -> Result<()> {
-        let (mut stamps, name) = (stamps.iter(), self.topics[topic].clone());
+    fn accept_changes(&mut self, topic: TopicNumber, parts: Vec<ChangeBatch>, stamps: &[Stamp]) -> Result<()> {
+        let mut stamps = stamps.iter();
         for part in parts {
             let member = self.members.get_mut(&topic).ok_or_else(|| Error::internal("records have no table"))?;
-            if let Some(verdict) = member.health.judge(&part) {
-                return Err(member.blamed(verdict.error));
+            if let Err(too_many) = member.health.check_decoded(&part) {
+                return Err(member.blame(too_many.error));
             }
-            member.is_drained = false;
-            member.waiting.push((part.clone(), self.env.memory.reserve(part.bytes())));
+            member.push(part.clone());
             for (event, stamp) in part.events.iter().zip(&mut stamps) {
                 let is_flat = event.is_flat && matches!(event.op, Op::Upsert | Op::Delete);
                 if stamp.transaction.is_none() && (stamp.is_change || is_flat) {
                     return Err(Error::input(format!(
-                        "{name} partition {} offset {} names no transaction; a group needs Debezium's envelopes, with \
+                        "{} partition {} offset {} names no transaction; a group needs Debezium's envelopes, with \
                          `provide.transaction.metadata=true`, which also makes the topic {}",
-                        event.partition, event.offset, self.topics[BOUNDARIES]
+                        self.topics[topic], event.partition, event.offset, self.topics[TRANSACTION_TOPIC]
                     )));
                 }
-                let follows = matches!(event.op, Op::Tombstone | Op::Skip);
-                let unlisted = self.cutter.push(topic, (event.partition, event.offset), stamp, follows);
-                self.refuse_unlisted(unlisted)?;
+                if let Some(uncounted) = self.cutter.push(topic, event, stamp) {
+                    return Err(self.uncounted_error(uncounted));
+                }
             }
         }
-        self.due_at.get_or_insert(Instant::now() + self.interval);
+        self.commit_at.get_or_insert(Instant::now() + self.commit_interval);
         Ok(())
     }
 
     fn accept_boundaries(&mut self, boundaries: Vec<Result<Boundary, String>>) -> Result<()> {
         for boundary in boundaries {
-            let Ok(boundary) =
-                boundary.inspect_err(|cause| tracing::warn!("passing over {} {cause}", self.topics[BOUNDARIES]))
-            else {
-                continue;
+            let boundary = match boundary {
+                Ok(boundary) => boundary,
+                Err(cause) => {
+                    tracing::warn!("passing over {} {cause}", self.topics[TRANSACTION_TOPIC]);
+                    continue;
+                }
             };
             let mut needs = Vec::new();
-            for (collection, count) in &boundary.counts {
-                needs.extend(self.number_of_collection(collection).map(|topic| (topic, *count)));
+            for (collection, records) in &boundary.counts {
+                if let Some(topic) = self.number_of_collection(collection) {
+                    needs.push(Need { topic, records: *records });
+                }
             }
-            let unlisted = self.cutter.push_boundary(&boundary, needs);
-            self.refuse_unlisted(unlisted)?;
+            if let Some(uncounted) = self.cutter.push_boundary(&boundary, needs) {
+                return Err(self.uncounted_error(uncounted));
+            }
         }
         Ok(())
     }
 
-    fn refuse_unlisted(&self, topic: Option<usize>) -> Result<()> {
-        topic.map_or(Ok(()), |topic| {
-            Err(Error::input(format!(
-                "{} does not count the records of {}; a group's topics must keep Debezium's names, <prefix>.<schema>.<table>",
-                self.topics[BOUNDARIES], self.topics[topic]
-            )))
-        })
+    fn accept_drained(&mut self, topic: TopicNumber, held: &BTreeSet<i32>) {
+        self.cutter.set_drained(topic, held);
+        if let Some(member) = self.members.get_mut(&topic) {
+            let is_all_committed = held.is_empty() && member.waiting.is_empty();
+            member.backlog = if is_all_committed { Backlog::Empty } else { Backlog::Unknown };
+        }
     }
 
-    fn tick(&mut self, is_last: bool) -> Result<()> {
+    fn uncounted_error(&self, topic: TopicNumber) -> Error {
+        Error::input(format!(
+            "{} does not count the records of {}; a group's topics must keep Debezium's names, <prefix>.<schema>.<table>",
+            self.topics[TRANSACTION_TOPIC], self.topics[topic]
+        ))
+    }
+
+    fn tick(&mut self, tick: Tick) -> Result<()> {
         self.tick_at = Instant::now() + TICK;
-        let is_lacking = self.boundaries_progress.is_none() && self.cutter.waits_for_an_end().is_some();
-        self.lacking_since = is_lacking.then(|| self.lacking_since.unwrap_or_else(Instant::now));
-        // Files may have it at their very end.
-        let is_live = self.members.values().any(|member| member.topic_id_check.is_some());
-        if self.lacking_since.is_some_and(|since| is_last || (is_live && since.elapsed() > TOPIC_TIMEOUT)) {
-            return Err(Error::input(format!(
-                "the transaction topic {} is missing; give the connector `provide.transaction.metadata=true`, or set `transaction_topic`",
-                self.topics[BOUNDARIES]
-            )));
-        }
-        let given_up = self.cutter.tick(is_last);
+        self.require_transaction_topic(tick)?;
+        let given_up = self.cutter.tick(tick);
         if given_up > 0 {
             tracing::warn!(
                 group = self.name,
                 "{given_up} transaction(s) lack records that are no longer in Kafka, and are committed without them"
             );
         }
-        self.report();
+        self.report_progress();
         Ok(())
     }
 
-    fn report(&self) {
-        // Only reading on can show that a record is lost, so no partition is held back for long.
-        let (is_short, wants_drained) = (self.is_short_of_memory() && self.stored_at.elapsed() < LONGEST_HOLD, true);
+    /// Fails once records have waited too long for a transaction topic that is not there.
+    fn require_transaction_topic(&mut self, tick: Tick) -> Result<()> {
+        if self.boundaries_progress.is_some() || self.cutter.oldest_without_end_ms().is_none() {
+            self.topic_missing_since = None;
+            return Ok(());
+        }
+        let missing_since = self.topic_missing_since.get_or_insert_with(Instant::now);
+        // Files may have the topic at their very end, so only Kafka has a timeout.
+        let reads_kafka = self.members.values().any(|member| member.topic_id_check.is_some());
+        if tick == Tick::Last || (reads_kafka && missing_since.elapsed() > TOPIC_TIMEOUT) {
+            return Err(Error::input(format!(
+                "the transaction topic {} is missing; give the connector `provide.transaction.metadata=true`, or set `transaction_topic`",
+                self.topics[TRANSACTION_TOPIC]
+            )));
+        }
+        Ok(())
+    }
+
+    /// Tells the sources what is stored, and which partitions to pause.
+    fn report_progress(&self) {
+        let may_pause = self.is_short_of_memory() && self.written_at.elapsed() < LONGEST_PAUSE;
         for (&topic, member) in &self.members {
-            let bytes = member.waiting.iter().map(|(_, memory)| memory.bytes()).sum();
-            member.table.storage().metrics().hold(bytes, super::source_ms(member.waiting.iter().map(|(part, _)| part)));
-            let stored = member.table.state().source.offsets.clone();
-            member.progress.send_replace(Progress { stored, held: self.cutter.ahead(topic, is_short), wants_drained });
+            member.report_progress(if may_pause { self.cutter.partitions_ahead(topic) } else { BTreeSet::new() });
         }
         if let Some(progress) = &self.boundaries_progress {
-            progress.send_replace(Progress {
-                stored: self.boundaries_stored.clone(),
-                held: self.cutter.ahead(BOUNDARIES, is_short),
-                wants_drained,
-            });
+            let held = self.cutter.boundary_partitions_ahead();
+            progress.send_replace(Progress { stored: self.boundaries_stored.clone(), held, wants_drained: true });
         }
     }
 
-    /// Commits all that is complete. `has_ended` says that the source has no more, and not just that we stop.
-    pub async fn finish(&mut self, has_ended: bool) -> Result<Ending> {
-        if has_ended {
-            self.tick(true)?;
-        }
-        if let Some(ending) = self.store_due(true).await? {
+    /// Commits all that is complete, for a job that is cancelled.
+    pub async fn cancel(&mut self) -> Result<Ending> {
+        Ok(self.flush(Flush::All).await?.unwrap_or(Ending::Cancelled))
+    }
+
+    /// Commits all that is complete, and then compacts and cleans, for a source that has no more records.
+    pub async fn finish(&mut self) -> Result<Ending> {
+        self.tick(Tick::Last)?;
+        if let Some(ending) = self.flush(Flush::All).await? {
             return Ok(ending);
         }
-        if !has_ended {
-            return Ok(Ending::Cancelled);
-        }
-        if self.is_open {
+        if self.has_spilled {
             return Err(Error::input(
                 "the records end inside a transaction that is larger than memory, so nothing since its start is committed",
             ));
         }
-        if self.cutter.records() > 0 {
+        let left = self.cutter.waiting_records();
+        if left > 0 {
             tracing::warn!(
                 group = self.name,
-                "{} record(s) wait for the rest of a transaction, and are left for the next run",
-                self.cutter.records()
+                "{left} record(s) wait for the rest of a transaction, and are left for the next run"
             );
         }
         for member in self.members.values_mut() {
             tokio::select! {
-                Some(failure) = self.upkeep.join_next() => return Err(failure.unwrap_or_else(Error::internal)),
-                finished = member.committer.finish_compactions() => finished.map_err(|error| member.blamed(error))?,
+                failure = TableRuntime::first_failure(&mut self.runtimes) => return Err(failure),
+                finished = member.committer.finish_compactions() => finished.map_err(|error| member.blame(error))?,
             }
         }
-        self.upkeep.shutdown().await;
-        for member in self.members.values() {
-            cleaner::round(&member.table).await;
+        for runtime in &mut self.runtimes {
+            runtime.finish_cleaning().await;
         }
         Ok(Ending::Finished)
     }

@@ -1,83 +1,109 @@
 //! One partition's waiting records, as runs that a commit takes whole or not at all.
+//!
+//! After a restart, the connector sends again what followed its last stored offset. Those records would set rows back until
+//! the newest has come again too, so a commit must not end among them.
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use varved_cdc::Stamp;
+use varved_core::changes::{Event, Op};
 use varved_core::position;
 use varved_table::ledger::Mark;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum RunKind {
     /// A record of no transaction, such as a snapshot's row.
-    Free,
-    Of(u64),
-    /// Records that the connector sent again. Until the newest has come again too, they would set rows back.
-    Again,
+    Standalone,
+    Transaction(u64),
+    /// Records that the connector has sent again.
+    Resent,
 }
 
+/// Consecutive records of one kind.
 pub struct Run {
-    pub kind: Kind,
+    pub kind: RunKind,
     pub records: usize,
-    /// The offset after its last.
+    /// The offset after the last record.
     pub end: i64,
+    /// When the connector sent the first record.
     pub emitted_ms: i64,
-    /// The lane's, after it.
+    /// The partition's mark after the last record.
     pub mark: Arc<Mark>,
-    pub is_behind: bool,
+    /// Whether the run ends among resent records, before the newest has come again.
+    pub ends_mid_resend: bool,
 }
 
 #[derive(Default)]
-pub struct Lane {
+pub struct PartitionQueue {
     pub runs: VecDeque<Run>,
-    /// The furthest that has been read.
+    /// The furthest place in the source's log that has been read.
     pub mark: Arc<Mark>,
-    is_behind: bool,
-    /// Whether what has been taken ends amid records that were sent again.
-    pub was_taken_behind: bool,
+    is_mid_resend: bool,
+    /// Whether what has been written ends among resent records.
+    pub is_written_mid_resend: bool,
     /// All that the connector sent before this time has been read.
     pub passed_ms: i64,
-    /// The last tick at which it had no more.
+    /// The last tick at which the partition had no more records.
     pub drained_tick: u64,
 }
 
-impl Lane {
+impl Run {
+    pub fn transaction(&self) -> Option<u64> {
+        match self.kind {
+            RunKind::Transaction(id) => Some(id),
+            RunKind::Standalone | RunKind::Resent => None,
+        }
+    }
+}
+
+impl PartitionQueue {
     /// How a record stands to the furthest so far. A source that was replaced has low places again, but later times.
     fn order_of(&self, stamp: &Stamp) -> Ordering {
-        let order = position::order(stamp.place.as_deref(), self.mark.place.as_deref());
-        order.filter(|_| stamp.source_ms <= self.mark.source_ms).unwrap_or(Ordering::Greater)
+        if stamp.source_ms > self.mark.source_ms {
+            return Ordering::Greater;
+        }
+        position::order(stamp.place.as_deref(), self.mark.place.as_deref()).unwrap_or(Ordering::Greater)
     }
 
-    /// `follows` is for a tombstone, which goes with the record before it. Returns the kind of a new run.
-    pub fn push(&mut self, offset: i64, stamp: &Stamp, follows: bool) -> Option<Kind> {
-        let last = self.runs.back().map(|run| run.kind);
+    /// Adds a record. If it begins a run, returns that run's kind.
+    pub fn push(&mut self, event: &Event, stamp: &Stamp) -> Option<RunKind> {
+        let goes_with_previous = matches!(event.op, Op::Tombstone | Op::Skip);
+        let last_kind = self.runs.back().map(|run| run.kind);
         let kind = match (stamp.transaction, self.order_of(stamp)) {
-            (None, _) if follows || self.is_behind => last.unwrap_or(Kind::Free),
-            (None, _) => Kind::Free,
+            (None, _) if goes_with_previous || self.is_mid_resend => last_kind.unwrap_or(RunKind::Standalone),
+            (None, _) => RunKind::Standalone,
             (Some(id), Ordering::Greater) => {
                 self.mark =
                     Arc::new(Mark { place: stamp.place.clone(), source_ms: stamp.source_ms.max(self.mark.source_ms) });
-                (self.is_behind, self.passed_ms) = (false, self.passed_ms.max(stamp.emitted_ms));
-                Kind::Of(id)
+                self.is_mid_resend = false;
+                self.passed_ms = self.passed_ms.max(stamp.emitted_ms);
+                RunKind::Transaction(id)
             }
             // Several records can share a place.
-            (Some(id), Ordering::Equal) if last == Some(Kind::Of(id)) => Kind::Of(id),
+            (Some(id), Ordering::Equal) if last_kind == Some(RunKind::Transaction(id)) => RunKind::Transaction(id),
             (Some(_), order) => {
-                self.is_behind = order == Ordering::Less;
-                Kind::Again
+                self.is_mid_resend = order == Ordering::Less;
+                RunKind::Resent
             }
         };
-        let earlier = self.runs.pop_back_if(|run| run.kind == kind && (follows || kind != Kind::Free));
-        let (records, emitted_ms) = earlier.as_ref().map_or((0, stamp.emitted_ms), |run| (run.records, run.emitted_ms));
-        let (mark, is_behind) = (self.mark.clone(), self.is_behind);
-        self.runs.push_back(Run { kind, records: records + 1, end: offset + 1, emitted_ms, mark, is_behind });
-        earlier.is_none().then_some(kind)
+        let continued =
+            self.runs.pop_back_if(|run| run.kind == kind && (goes_with_previous || kind != RunKind::Standalone));
+        self.runs.push_back(Run {
+            kind,
+            records: continued.as_ref().map_or(0, |run| run.records) + 1,
+            end: event.offset + 1,
+            emitted_ms: continued.as_ref().map_or(stamp.emitted_ms, |run| run.emitted_ms),
+            mark: self.mark.clone(),
+            ends_mid_resend: self.is_mid_resend,
+        });
+        continued.is_none().then_some(kind)
     }
 
-    /// Whether its first run is whole, so that reading more of it can free nothing.
+    /// Whether the first run is whole, so that reading more of this partition can free no memory.
     pub fn is_ahead(&self) -> bool {
-        let ends = self.runs.front().zip(self.runs.back());
-        ends.is_some_and(|(first, last)| first.kind != last.kind && last.kind != Kind::Again)
+        let (Some(first), Some(last)) = (self.runs.front(), self.runs.back()) else { return false };
+        first.kind != last.kind && last.kind != RunKind::Resent
     }
 }

@@ -1,233 +1,229 @@
-//! A group's life. Its tables join as their topics are found, and all start again from what is stored whenever one must.
+//! The job of a group. Its tables join as their topics are found, and all start again from what is stored whenever one must.
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use varved_cdc::Decoder;
 use varved_core::config::{Format, Settings};
-use varved_core::env::Backoff;
 use varved_core::{Error, ErrorKind, Result};
-use varved_ingest::source::{Subscription, Topic};
-use varved_ingest::{Ending, Group};
 use varved_table::ledger::{LedgerLocation, SourceState};
 use varved_table::table::Table;
 
-use super::Shared;
-use super::remedy::Stop;
-use super::stopped::{self, Mending, StopLog};
-use super::supervisor::{START_TIMEOUT, Supervisor};
+use super::topic_table::{StartedTable, TopicTable};
+use super::{Ending, Job, JobContext, RetryPolicy, RunMode, Supervision};
+use crate::group::Group;
+use crate::source::Topic;
+use crate::status::{self, Stop, TableStatus};
 
-type Opening<'a> = BoxFuture<'a, (Supervisor<'a>, Result<Option<(Table, Subscription)>>)>;
-
-struct Life<'a> {
-    daemon: &'a Shared,
-    name: &'a str,
-    stop: &'a CancellationToken,
-    transaction_topic: String,
-    /// `None` once no more can come.
-    found: Option<UnboundedReceiver<Arc<dyn Topic>>>,
-    transactions: Option<Arc<dyn Topic>>,
-    /// Whether that is being read from a stored offset, and so too late for a new table.
-    has_skipped: bool,
-    opening: FuturesUnordered<Opening<'a>>,
-    opened: Vec<Supervisor<'a>>,
+pub struct GroupJob {
+    context: Arc<JobContext>,
+    name: String,
+    transaction_topic_name: String,
+    /// The group's topics, as they are found. `None` once no more can come.
+    new_topics: Option<UnboundedReceiver<Arc<dyn Topic>>>,
+    transaction_topic: Option<Arc<dyn Topic>>,
+    /// Whether the transaction topic is being read from a stored offset, which is too late for a new table.
+    has_skipped_transactions: bool,
+    starting: FuturesUnordered<BoxFuture<'static, StartOutcome>>,
+    /// The tables whose start has ended in the present try, well or badly.
+    tables: Vec<TopicTable>,
+    /// The pipeline of the try that has just ended, until it is released.
+    ended_pipeline: Option<Group>,
 }
 
-pub(super) async fn keep(
-    daemon: Arc<Shared>,
-    name: String,
-    found: UnboundedReceiver<Arc<dyn Topic>>,
-    is_bounded: bool,
-    stop: CancellationToken,
-) -> Result<()> {
-    let transaction_topic =
-        daemon.config.transaction_topic(&name).ok_or_else(|| Error::internal("a group has no table"))?;
-    let (transactions, opening, opened) = Default::default();
-    let mut life = Life {
-        daemon: &daemon,
-        name: &name,
-        stop: &stop,
-        transaction_topic,
-        found: Some(found),
-        transactions,
-        has_skipped: false,
-        opening,
-        opened,
-    };
-    let (mut backoff, began) = (Backoff::default(), Instant::now());
-    let mut log = StopLog::default();
-    loop {
-        let (mut group, started) =
-            (Group::new(&name, &life.transaction_topic, daemon.config.clone(), daemon.env.clone()), Instant::now());
+struct StartOutcome {
+    table: TopicTable,
+    started: Result<Option<StartedTable>>,
+}
+
+#[async_trait]
+impl Job for GroupJob {
+    fn kind(&self) -> &'static str {
+        "group"
+    }
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    async fn run(&mut self, supervision: &mut Supervision) -> Result<Ending> {
+        let context = self.context.clone();
+        let name = self.name.clone();
+        let mut group = Group::new(&name, &self.transaction_topic_name, context.config.clone(), context.env.clone());
         let ending = tokio::select! {
             biased;
-            ending = life.run(&mut group) => ending,
-            never = stopped::watch_hurdles(|| daemon.statuses.of_group(&name)) => match never {},
+            ending = self.feed(&mut group, &supervision.cancel) => ending,
+            never = status::resume_once_past_cause(|| context.statuses.of_group(&name)) => match never {},
         };
-        let mending = Mending::of(life.tables_to_watch());
-        let ending = match ending {
-            Ok(ending) => Ok(ending),
-            Err(error) => Err(life.fail(error, is_bounded).await),
-        };
-        group.abort().await;
-        let has_run = !group.tables().is_empty();
-        drop(group);
-        if started.elapsed() > START_TIMEOUT {
-            backoff = Backoff::default();
-        }
-        let is_patient = !is_bounded || has_run || began.elapsed() < START_TIMEOUT;
-        let wait = match ending {
-            Ok(Ending::Finished) => {
-                for card in daemon.statuses.of_group(&name) {
-                    stopped::go_on(&card).await;
-                }
-                return Ok(());
-            }
-            Ok(Ending::Cancelled) => return Ok(()),
-            Ok(Ending::Restart) => backoff.wait(&daemon.env).boxed(),
-            Err(error) if error.is_transient() && is_patient => {
-                async { backoff.after(&{ error }, &name, &daemon.env).await }.boxed()
-            }
-            Err(error) => {
-                let error = error.within(format!("group {name} stopped"));
-                if is_bounded {
-                    return Err(error);
-                }
-                log.write(&error);
-                mending.wait(error.kind()).boxed()
-            }
-        };
-        if stop.run_until_cancelled(wait).await.is_none() {
-            return Ok(());
-        }
+        self.ended_pipeline = Some(group);
+        ending
     }
-}
 
-impl<'a> Life<'a> {
-    /// Shows a failure on the cards of all the tables. Its commands are for the table at fault.
-    async fn fail(&mut self, error: Error, is_bounded: bool) -> Error {
-        let at_fault = match self.opened.iter_mut().find(|supervisor| error.table() == Some(supervisor.table_name())) {
-            Some(supervisor) => Some(supervisor.fail(error.clone(), is_bounded).await),
+    fn retry_policy(&self) -> RetryPolicy {
+        let has_started_reading = self.ended_pipeline.as_ref().is_some_and(Group::has_tables);
+        // If one table could not be opened then none is watched, since its remedy may leave no trace in the others.
+        let opened: Option<Vec<Table>> = self.tables.iter().map(|table| table.opened().cloned()).collect();
+        RetryPolicy::for_topics(has_started_reading, opened.unwrap_or_default())
+    }
+
+    /// Every table of the group shows the failure, with the commands for the table at fault.
+    async fn report_failure(&mut self, error: Error, mode: RunMode) -> Error {
+        let stop_at_fault = match self.tables.iter_mut().find(|table| error.table() == Some(table.name())) {
+            Some(table) => Some(table.report_failure(error.clone(), mode).await),
             None => None,
         };
-        for card in self.daemon.statuses.of_group(self.name) {
-            let stop = match &at_fault {
+        for status in self.statuses() {
+            let stop = match &stop_at_fault {
                 Some(stop) => stop.clone(),
                 // It does no harm to verify or repair a table that is sound.
                 None if error.kind() == ErrorKind::Damaged => {
-                    Stop::at(error.clone(), &self.daemon.warehouse.locate(&card.name))
+                    Stop::at(error.clone(), &self.context.warehouse.locate(&status.name))
                 }
                 None => Stop::anywhere(error.clone()),
             };
-            card.fail(&stop, self.daemon.env.clock.now_ms());
+            status.set_failed(&stop, self.context.env.clock.now_ms());
         }
-        at_fault.map_or(error, |stop| stop.error)
+        stop_at_fault.map_or(error, |stop| stop.error)
     }
 
-    /// None if one of them could not be opened, since its remedy may leave no trace in the others.
-    fn tables_to_watch(&self) -> Vec<Table> {
-        self.opened.iter().map(|supervisor| supervisor.table.clone()).collect::<Option<_>>().unwrap_or_default()
+    async fn release(&mut self) {
+        if let Some(mut group) = self.ended_pipeline.take() {
+            group.abort().await;
+        }
     }
 
-    async fn run(&mut self, group: &mut Group) -> Result<Ending> {
-        for supervisor in std::mem::take(&mut self.opened) {
-            self.open(supervisor, group);
+    fn statuses(&self) -> Vec<Arc<TableStatus>> {
+        self.context.statuses.of_group(&self.name)
+    }
+}
+
+impl GroupJob {
+    /// `topics` brings the tables' topics and the transaction topic, and is closed once no more can come.
+    pub fn new(context: Arc<JobContext>, name: String, topics: UnboundedReceiver<Arc<dyn Topic>>) -> Result<Self> {
+        let transaction_topic_name =
+            context.config.transaction_topic(&name).ok_or_else(|| Error::internal("a group has no table"))?;
+        Ok(Self {
+            context,
+            name,
+            transaction_topic_name,
+            new_topics: Some(topics),
+            transaction_topic: None,
+            has_skipped_transactions: false,
+            starting: FuturesUnordered::new(),
+            tables: Vec::new(),
+            ended_pipeline: None,
+        })
+    }
+
+    /// Drives the pipeline, and gives it each topic as that becomes ready.
+    async fn feed(&mut self, group: &mut Group, cancel: &CancellationToken) -> Result<Ending> {
+        for table in std::mem::take(&mut self.tables) {
+            self.start_table(table, group);
         }
-        self.read_transactions(group).await?;
+        self.read_transaction_topic(group).await?;
         loop {
-            if self.found.is_none() && self.opening.is_empty() && group.has_read_all() {
-                return group.finish(true).await;
+            if self.new_topics.is_none() && self.starting.is_empty() && group.has_read_all() {
+                return group.finish().await;
             }
             tokio::select! {
                 biased;
-                () = self.stop.cancelled() => return group.finish(false).await,
-                topic = async { self.found.as_mut()?.recv().await }, if self.found.is_some() => match topic {
-                    None => self.found = None,
-                    Some(topic) if topic.name() == self.transaction_topic => {
-                        self.transactions = Some(topic);
-                        self.read_transactions(group).await?;
+                () = cancel.cancelled() => return group.cancel().await,
+                topic = async { self.new_topics.as_mut()?.recv().await }, if self.new_topics.is_some() => match topic {
+                    None => self.new_topics = None,
+                    Some(topic) if topic.name() == self.transaction_topic_name => {
+                        self.transaction_topic = Some(topic);
+                        self.read_transaction_topic(group).await?;
                     }
-                    Some(topic) => self.open(Supervisor::new(self.daemon, topic)?, group),
+                    Some(topic) => self.start_table(TopicTable::new(self.context.clone(), topic)?, group),
                 },
-                Some((supervisor, started)) = self.opening.next() => {
-                    let added = started.and_then(|started| {
-                        let Some((table, subscription)) = started else { return Ok(false) };
-                        group.add_table(table.clone(), supervisor.config, supervisor.decoder_for(&table)?, subscription);
-                        Ok(true)
-                    });
-                    let added = added.map_err(|error| error.in_table(supervisor.table_name()));
-                    self.opened.extend((!matches!(added, Ok(false))).then_some(supervisor));
-                    added?;
-                    if self.has_skipped && group.tables().iter().any(|table| table.state().source.boundaries.is_empty()) {
+                Some(outcome) = self.starting.next() => {
+                    self.add_table(outcome, group)?;
+                    if self.has_skipped_transactions && group.has_new_table() {
                         return Ok(Ending::Restart);
                     }
                 }
-                event = group.next_event() => if let Some(ending) = group.handle(event).await? { return Ok(ending) },
+                event = group.next_event() => {
+                    if let Some(ending) = group.handle(event).await? {
+                        return Ok(ending);
+                    }
+                }
             }
         }
     }
 
-    fn open(&mut self, mut supervisor: Supervisor<'a>, group: &mut Group) {
-        group.expect(supervisor.topic_name());
-        self.opening.push(
-            async move {
-                let started = supervisor.start().await;
-                (supervisor, started)
-            }
-            .boxed(),
-        );
+    fn start_table(&mut self, mut table: TopicTable, group: &mut Group) {
+        group.expect(table.topic_name());
+        let start = async move {
+            let started = table.start().await;
+            StartOutcome { table, started }
+        };
+        self.starting.push(start.boxed());
     }
 
-    async fn read_transactions(&mut self, group: &mut Group) -> Result<()> {
-        let Some(topic) = &self.transactions else { return Ok(()) };
-        let source_state = if topic.can_rewind() {
-            stored_source_state(self.daemon, self.name).await?
+    /// A table that has failed to start is kept for the next try. A topic that is no table's is dropped.
+    fn add_table(&mut self, StartOutcome { table, started }: StartOutcome, group: &mut Group) -> Result<()> {
+        let Some(started) = started.transpose() else { return Ok(()) };
+        let added = started.and_then(|StartedTable { runtime, subscription }| {
+            let decoder = table.decoder_for(runtime.table())?;
+            group.add_table(runtime, table.config(), decoder, subscription);
+            Ok(())
+        });
+        let added = added.map_err(|error| error.in_table(table.name()));
+        self.tables.push(table);
+        added
+    }
+
+    async fn read_transaction_topic(&mut self, group: &mut Group) -> Result<()> {
+        let Some(topic) = &self.transaction_topic else { return Ok(()) };
+        let start = if topic.can_rewind() {
+            transaction_topic_start(&self.context, &self.name).await?
         } else {
             SourceState::default()
         };
-        self.has_skipped = !source_state.offsets.is_empty();
-        let subscription = match topic.subscribe(&source_state).await {
-            // Those offsets only spare reading, so it does no harm if they have expired.
-            Err(error) if error.kind() == ErrorKind::Input => topic.subscribe(&SourceState::default()).await,
-            subscribed => subscribed,
-        }?;
-        // With columns, messages need no schema.
+        self.has_skipped_transactions = !start.offsets.is_empty();
+        let subscription = match topic.subscribe(&start).await {
+            // The stored offsets only spare reading, so it does no harm if they have expired.
+            Err(error) if error.kind() == ErrorKind::Input => topic.subscribe(&SourceState::default()).await?,
+            subscribed => subscribed?,
+        };
+        // With `columns`, messages need no schema.
         let settings = Settings {
             topic: topic.name().into(),
             columns: Some("id string".into()),
             format: Some(Format::Rows),
             ..Settings::default()
         };
-        group
-            .add_transaction_topic(Decoder::new(Arc::new(settings), None, self.daemon.registry.clone())?, subscription);
+        let decoder = Decoder::new(Arc::new(settings), None, self.context.registry.clone())?;
+        group.add_transaction_topic(decoder, subscription);
         Ok(())
     }
 }
 
 /// Where the group's last commit stood in the transaction topic, unless a table is new or may have been rewound.
-async fn stored_source_state(daemon: &Shared, group: &str) -> Result<SourceState> {
-    let (mut source_state, mut rewound) = (SourceState::default(), Vec::new());
-    for name in LedgerLocation::of_group(&daemon.warehouse, group).await?.open(&daemon.env, "")?.members().await?.keys()
-    {
-        let Some(state) = Table::find(&daemon.warehouse.child(name)?, &daemon.env).await?.map(|table| table.state())
-        else {
-            continue;
-        };
-        rewound.extend(state.source.boundaries.clone().into_iter().filter(|_| state.source.seeks > 0));
+async fn transaction_topic_start(context: &JobContext, group: &str) -> Result<SourceState> {
+    let ledger = LedgerLocation::of_group(&context.warehouse, group).await?.open(&context.env, "")?;
+    let mut start = SourceState::default();
+    let mut rewound = Vec::new();
+    for name in ledger.members().await?.keys() {
+        let Some(table) = Table::find(&context.warehouse.child(name)?, &context.env).await? else { continue };
+        let state = table.state();
         if state.source.boundaries.is_empty() {
             return Ok(SourceState::default());
         }
+        if state.source.seeks > 0 {
+            rewound.extend(state.source.boundaries.clone());
+        }
         for (&partition, &offset) in &state.source.boundaries {
-            source_state.offsets.entry(partition).and_modify(|next| *next = offset.max(*next)).or_insert(offset);
+            start.offsets.entry(partition).and_modify(|next| *next = offset.max(*next)).or_insert(offset);
         }
     }
     for (partition, offset) in rewound {
-        source_state.offsets.entry(partition).and_modify(|next| *next = offset.min(*next));
+        start.offsets.entry(partition).and_modify(|next| *next = offset.min(*next));
     }
-    Ok(source_state)
+    Ok(start)
 }

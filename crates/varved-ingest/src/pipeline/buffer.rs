@@ -6,28 +6,29 @@ use tokio::time::Instant;
 use varved_core::changes::ChangeBatch;
 use varved_core::env::{Memory, Reservation};
 
-/// Changes, with their hold on the memory budget.
-#[derive(Default)]
-pub struct Batch {
-    pub parts: Vec<ChangeBatch>,
-    pub memory: Vec<Reservation>,
-}
+use crate::runtime::Batch;
 
-pub struct Buffer {
-    parts: VecDeque<(ChangeBatch, Reservation, Instant)>,
+pub(super) struct Buffer {
+    entries: VecDeque<Entry>,
     records: usize,
     bytes: usize,
     max_records: usize,
     max_bytes: usize,
 }
 
+struct Entry {
+    part: ChangeBatch,
+    reservation: Reservation,
+    arrived_at: Instant,
+}
+
 impl Buffer {
     pub fn new(max_records: usize, max_bytes: usize) -> Self {
-        Self { parts: VecDeque::new(), records: 0, bytes: 0, max_records, max_bytes }
+        Self { entries: VecDeque::new(), records: 0, bytes: 0, max_records, max_bytes }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.parts.is_empty()
+        self.entries.is_empty()
     }
 
     pub fn bytes(&self) -> usize {
@@ -38,34 +39,35 @@ impl Buffer {
         self.records >= self.max_records || self.bytes >= self.max_bytes
     }
 
-    /// When its oldest record came.
-    pub fn since(&self) -> Option<Instant> {
-        self.parts.front().map(|(.., arrival)| *arrival)
+    pub fn oldest_arrival(&self) -> Option<Instant> {
+        self.entries.front().map(|entry| entry.arrived_at)
     }
 
     pub fn parts(&self) -> impl Iterator<Item = &ChangeBatch> {
-        self.parts.iter().map(|(part, ..)| part)
+        self.entries.iter().map(|entry| &entry.part)
     }
 
-    /// A part never straddles the end of a commit.
-    pub fn push(&mut self, part: &ChangeBatch, memory: &Memory) {
+    /// Adds changes, split so that no entry straddles the end of a commit.
+    pub fn push(&mut self, changes: &ChangeBatch, memory: &Memory) {
         let mut from = 0;
-        while from < part.len() {
+        while from < changes.len() {
             let room = self.max_records - self.records % self.max_records;
-            let to = part.len().min(from.saturating_add(room));
-            let piece = part.slice(from, to);
-            let reservation = memory.reserve(piece.bytes());
-            (self.records, self.bytes) = (self.records + piece.len(), self.bytes + reservation.bytes());
-            self.parts.push_back((piece, reservation, Instant::now()));
+            let to = changes.len().min(from.saturating_add(room));
+            let part = changes.slice(from, to);
+            let reservation = memory.reserve(part.bytes());
+            self.records += part.len();
+            self.bytes += reservation.bytes();
+            self.entries.push_back(Entry { part, reservation, arrived_at: Instant::now() });
             from = to;
         }
     }
 
     /// Takes the records of one commit.
     pub fn take(&mut self) -> Batch {
-        let (mut batch, mut records) = (Batch::default(), 0);
+        let mut batch = Batch::default();
+        let mut records = 0;
         while records < self.max_records
-            && let Some((part, reservation, _)) = self.parts.pop_front()
+            && let Some(Entry { part, reservation, .. }) = self.entries.pop_front()
         {
             records += part.len();
             self.bytes -= reservation.bytes();
@@ -76,12 +78,12 @@ impl Buffer {
         batch
     }
 
-    /// Drops the newest records.
-    pub fn drop_last(&mut self, mut records: usize, memory: &Memory) {
+    pub fn drop_newest(&mut self, mut records: usize, memory: &Memory) {
         while records > 0
-            && let Some((part, reservation, _)) = self.parts.pop_back()
+            && let Some(Entry { part, reservation, .. }) = self.entries.pop_back()
         {
-            (self.records, self.bytes) = (self.records - part.len(), self.bytes - reservation.bytes());
+            self.records -= part.len();
+            self.bytes -= reservation.bytes();
             self.push(&part.slice(0, part.len().saturating_sub(records)), memory);
             records = records.saturating_sub(part.len());
         }

@@ -8,24 +8,15 @@
 //! store ends up slowing the fetches from Kafka.
 
 mod buffer;
-pub mod cleaner;
-mod committer;
-mod compactor;
-mod group;
-mod health;
 mod hot;
-mod mentions;
-pub mod replay;
-pub mod sheet;
-pub mod source;
-mod upsert;
+mod input;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use futures::stream::{self, BoxStream};
+use futures::stream::BoxStream;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -33,178 +24,136 @@ use tokio_util::sync::CancellationToken;
 use varved_cdc::Decoder;
 use varved_core::changes::ChangeBatch;
 use varved_core::config::TableConfig;
-use varved_core::env::{Env, Reservation};
-use varved_core::{Error, ErrorKind, Result, position};
+use varved_core::{Error, Result, position};
 use varved_table::table::Table;
 use varved_table::write::{Committed, Force, Origin, Writer, awaits_end_of_topic};
 
-use crate::source::{Inbox, Message, Progress, Subscription, TopicIdCheck};
+use crate::health::HealthCheck;
+use crate::job::Ending;
+use crate::runtime::{Committer, TableRuntime};
+use crate::source::{Progress, Subscription, TopicIdCheck};
 use buffer::Buffer;
-pub use committer::Committer;
-pub use compactor::Compactor;
-pub use group::Group;
-use health::Health;
 pub use hot::Pipelines;
-pub use mentions::Mentions;
-pub use replay::{Replayed, replay};
-pub use upsert::{UpsertOptions, UpsertProgress, check_rows, upsert, upsert_to};
+use input::Input;
 
 /// Random updates touch every file group, so commits are spaced out to write no more files than this in a second.
 const FILES_PER_SECOND: u32 = 200;
 /// How often an idle table looks at its ledger, and at the age of its logs.
-const IDLE_INTERVAL: Duration = Duration::from_secs(15);
+pub(crate) const IDLE_INTERVAL: Duration = Duration::from_secs(15);
 /// How long a record waits for one in another partition, such as a key change's delete, once the topic has no more.
 const KEY_CHANGE_WAIT: Duration = Duration::from_secs(10);
 
-/// Why a pipeline ended, if no error ended it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    /// The source has no more.
-    Finished,
-    Cancelled,
-    /// The topic or the table's offsets changed, so it must start again from what is stored.
-    Restart,
-}
-
-/// A source's message, with its records decoded.
-enum Input {
-    Changes(Vec<ChangeBatch>),
-    Drained(BTreeSet<i32>),
-    Last(Result<Ending>),
-}
-
-/// `None` if the topic was replaced, so that the records may be another's.
-type Job = Option<(Committer, Result<Committed>)>;
-
 struct Pipeline {
     table: Table,
-    interval: Duration,
+    commit_interval: Duration,
+    origin: Origin,
     progress: watch::Sender<Progress>,
+    /// `None` for a source of files.
     topic_id_check: Option<Arc<dyn TopicIdCheck>>,
     buffer: Buffer,
-    health: Health,
-    /// It is away while it works on a job.
+    health: HealthCheck,
+    /// `None` during a commit, whose task owns the committer and hands it back.
     committer: Option<Committer>,
-    job: JoinSet<Job>,
-    job_began: Instant,
-    /// Of the records that the committer has: their size, and the source's time of the first.
-    in_job: (usize, Option<i64>),
+    commit_task: JoinSet<CommitOutcome>,
+    commit_started_at: Instant,
+    with_committer: WithCommitter,
     /// The earliest time for a commit that is not full.
     paced_until: Instant,
-    /// When held partitions stop waiting.
+    /// When held partitions stop waiting for a record in another.
     force_at: Option<Instant>,
     /// Set once nothing more is read.
     ending: Option<Result<Ending>>,
-    origin: Origin,
     hot_reads: Option<mpsc::Receiver<hot::Request>>,
-    /// For those reads: the records that the committer has.
-    handed_over: Vec<ChangeBatch>,
+}
+
+/// The records that have left the buffer and are not committed yet.
+#[derive(Default)]
+struct WithCommitter {
+    bytes: usize,
+    oldest_source_ms: Option<i64>,
+    /// Kept only if there are hot reads.
+    parts: Vec<ChangeBatch>,
+}
+
+enum CommitOutcome {
+    Ended {
+        committer: Box<Committer>,
+        committed: Result<Committed>,
+    },
+    /// Nothing was written, since the records may be another topic's.
+    TopicReplaced,
 }
 
 /// Feeds a table from a subscription. However it ends, what has been read and can be committed is.
-pub async fn run(
-    table: &Table,
+pub(crate) async fn run(
+    mut runtime: TableRuntime,
     config: &TableConfig,
-    decoder: Arc<Decoder>,
+    decoder: Decoder,
     subscription: Subscription,
     pipelines: Option<&Pipelines>,
-    stop: &CancellationToken,
+    cancel: &CancellationToken,
 ) -> Result<Ending> {
     let Subscription { origin, progress, inbox, topic_id_check } = subscription;
-    let (env, max_records) = (table.env(), config.commit_records.unwrap_or(usize::MAX));
-    let mut writer = Writer::new(table, origin.clone(), max_records);
+    let table = runtime.table().clone();
+    let max_records = config.commit_records.unwrap_or(usize::MAX);
+    let mut writer = Writer::new(&table, origin.clone(), max_records);
     // A table that has stopped to ask about a snapshot asks again at once.
     writer.review(None, &mut Committed::default()).await?;
-    let compactor = Arc::new(Compactor::new(table.clone()));
-    let mut compacting = JoinSet::new();
-    compacting.spawn(compactor.clone().run());
     let mut pipeline = Pipeline {
         table: table.clone(),
-        interval: config.commit_interval(),
+        commit_interval: config.commit_interval(),
+        origin,
         progress,
         topic_id_check,
-        buffer: Buffer::new(max_records, env.memory.batch_bytes()),
-        health: Health::default(),
-        committer: Some(Committer::new(writer, compactor)),
-        job: JoinSet::new(),
-        job_began: Instant::now(),
-        in_job: (0, None),
+        buffer: Buffer::new(max_records, table.env().memory.batch_bytes()),
+        health: HealthCheck::default(),
+        committer: Some(runtime.start_committer(writer)),
+        commit_task: JoinSet::new(),
+        commit_started_at: Instant::now(),
+        with_committer: WithCommitter::default(),
         paced_until: Instant::now(),
         force_at: None,
         ending: None,
-        origin,
-        hot_reads: pipelines.map(|pipelines| pipelines.join(table)),
-        handed_over: Vec::new(),
+        hot_reads: pipelines.map(|pipelines| pipelines.register(&table)),
     };
-    pipeline.report(BTreeSet::new());
-    let mut cleaning = JoinSet::new();
-    cleaning.spawn(cleaner::run(table.clone()));
+    pipeline.report_progress(BTreeSet::new());
+    runtime.start_cleaner();
     let ending = tokio::select! {
         biased;
-        Some(failure) = compacting.join_next() => Err(failure.unwrap_or_else(Error::internal)),
-        ending = pipeline.run(decoded(inbox, decoder, env.clone()), stop) => ending,
+        failure = runtime.failure() => Err(failure),
+        ending = pipeline.run(input::decode(inbox, decoder, table.env().clone()), cancel) => ending,
     }?;
     if ending == Ending::Finished {
-        cleaning.shutdown().await;
-        stop.run_until_cancelled(cleaner::round(table)).await;
+        cancel.run_until_cancelled(runtime.finish_cleaning()).await;
     }
     Ok(ending)
 }
 
-/// The source's time of the first of some records.
-fn source_ms<'a>(mut parts: impl Iterator<Item = &'a ChangeBatch>) -> Option<i64> {
-    position::time_ms(parts.next()?.positions.iter().next()?)
-}
-
-/// What to show while an error is waited out. A lost race is not worth showing.
-fn outage(error: &Error) -> Option<String> {
-    (error.kind() == ErrorKind::Unavailable).then(|| error.without_values().to_string())
-}
-
-fn ending_of(last: Message) -> Result<Ending> {
-    match last {
-        Message::End => Ok(Ending::Finished),
-        Message::Interrupted => Ok(Ending::Cancelled),
-        Message::Failed(error) => Err(error),
-        Message::Changed | Message::Records(_) | Message::Drained(_) => Ok(Ending::Restart),
-    }
-}
-
-fn decoded(inbox: Inbox, decoder: Arc<Decoder>, env: Arc<Env>) -> BoxStream<'static, Input> {
-    let jobs = env.cpu.cores().min(8) + 1;
-    let messages = stream::unfold(inbox, |mut inbox| async { Some((inbox.next().await, inbox)) });
-    let decode = move |message| {
-        let (decoder, env) = (decoder.clone(), env.clone());
-        async move {
-            match message {
-                Message::Records(records) => {
-                    decoder.decode_on(env, records).await.map_or_else(|error| Input::Last(Err(error)), Input::Changes)
-                }
-                Message::Drained(held) => Input::Drained(held),
-                last => Input::Last(ending_of(last)),
-            }
-        }
-    };
-    messages.map(decode).buffered(jobs).boxed()
+/// When the first of these records was written in the source database.
+pub(crate) fn first_source_ms<'a>(parts: impl IntoIterator<Item = &'a ChangeBatch>) -> Option<i64> {
+    position::time_ms(parts.into_iter().next()?.positions.iter().next()?)
 }
 
 impl Pipeline {
-    async fn run(&mut self, mut inputs: BoxStream<'static, Input>, stop: &CancellationToken) -> Result<Ending> {
+    async fn run(&mut self, mut inputs: BoxStream<'static, Input>, cancel: &CancellationToken) -> Result<Ending> {
         let env = self.table.env().clone();
         loop {
             let is_short_of_memory = env.memory.buffers_are_full();
             if let Some(mut committer) = self.committer.take() {
-                let must_force = matches!(self.ending, Some(Ok(Ending::Finished))) && committer.held_bytes() > 0;
-                if let Some(ending) = self.ending.take_if(|_| self.buffer.is_empty() && !must_force) {
+                let must_commit_held = self.has_read_all() && committer.held().bytes() > 0;
+                if self.buffer.is_empty()
+                    && !must_commit_held
+                    && let Some(ending) = self.ending.take()
+                {
                     if matches!(ending, Ok(Ending::Finished)) {
-                        stop.run_until_cancelled(committer.finish_compactions()).await.transpose()?;
+                        cancel.run_until_cancelled(committer.finish_compactions()).await.transpose()?;
                     }
                     return ending;
                 }
-                let is_pressed =
+                let is_urgent =
                     self.ending.is_some() || self.buffer.is_full() || (is_short_of_memory && !self.buffer.is_empty());
-                if is_pressed || self.next_job_at() <= Instant::now() {
-                    self.start_job(committer);
+                if is_urgent || self.next_commit_at() <= Instant::now() {
+                    self.start_commit(committer);
                 } else {
                     self.committer = Some(committer);
                 }
@@ -212,32 +161,35 @@ impl Pipeline {
             // A table that holds nothing may always take one chunk, so that another's outage cannot starve it.
             let holds_nothing = self.buffer.is_empty() && self.committer.is_some();
             let has_room = !self.buffer.is_full() && (!is_short_of_memory || holds_nothing);
-            let next_job_at = self.next_job_at();
-            let oldest_ms = self.in_job.1.or_else(|| source_ms(self.buffer.parts()));
-            self.table.storage().metrics().hold(self.in_job.0 + self.buffer.bytes(), oldest_ms);
+            let next_commit_at = self.next_commit_at();
+            self.update_metrics();
             tokio::select! {
                 biased;
-                Some(job) = self.job.join_next() => {
-                    if let Some(ending) = self.finish_job(job.map_err(Error::internal)?)? {
+                Some(outcome) = self.commit_task.join_next() => {
+                    if let Some(ending) = self.finish_commit(outcome.map_err(Error::internal)?)? {
                         return Ok(ending);
                     }
                 }
-                () = stop.cancelled(), if self.ending.is_none() => self.ending = Some(Ok(Ending::Cancelled)),
+                () = cancel.cancelled(), if self.ending.is_none() => self.ending = Some(Ok(Ending::Cancelled)),
                 Some(input) = inputs.next(), if has_room && self.ending.is_none() => self.accept(input),
-                () = sleep_until(next_job_at), if self.committer.is_some() => {}
+                () = sleep_until(next_commit_at), if self.committer.is_some() => {}
                 () = env.memory.until_buffers_full_is(!is_short_of_memory), if !holds_nothing => {}
-                Some(request) = async { self.hot_reads.as_mut()?.recv().await } => {
-                    let records = self.handed_over.iter().chain(self.buffer.parts()).cloned().collect();
-                    // The reader may have left.
-                    let _ = request.send((self.origin.clone(), records));
-                }
+                Some(request) = async { self.hot_reads.as_mut()?.recv().await } => self.answer_hot_read(request),
             }
         }
     }
 
-    fn next_job_at(&self) -> Instant {
-        let commit_at = self.buffer.since().map(|since| self.paced_until.max(since + self.interval));
-        self.force_at.into_iter().fold(commit_at.unwrap_or(self.job_began + IDLE_INTERVAL), Instant::min)
+    fn has_read_all(&self) -> bool {
+        matches!(self.ending, Some(Ok(Ending::Finished)))
+    }
+
+    /// When the committer is next due, with a batch or for an idle table's checks.
+    fn next_commit_at(&self) -> Instant {
+        let due_at = match self.buffer.oldest_arrival() {
+            Some(arrived_at) => self.paced_until.max(arrived_at + self.commit_interval),
+            None => self.commit_started_at + IDLE_INTERVAL,
+        };
+        self.force_at.map_or(due_at, |force_at| force_at.min(due_at))
     }
 
     fn accept(&mut self, input: Input) {
@@ -246,9 +198,9 @@ impl Pipeline {
             Input::Changes(parts) => {
                 for part in &parts {
                     self.buffer.push(part, memory);
-                    if let Some(verdict) = self.health.judge(part) {
-                        self.buffer.drop_last(verdict.events, memory);
-                        self.ending = Some(Err(verdict.error));
+                    if let Err(too_many) = self.health.check_decoded(part) {
+                        self.buffer.drop_newest(too_many.events_to_leave, memory);
+                        self.ending = Some(Err(too_many.error));
                         return;
                     }
                 }
@@ -261,58 +213,73 @@ impl Pipeline {
         }
     }
 
-    fn start_job(&mut self, mut committer: Committer) {
+    fn start_commit(&mut self, mut committer: Committer) {
         let batch = self.buffer.take();
-        let bytes: usize = batch.memory.iter().map(Reservation::bytes).sum();
-        self.in_job = (self.in_job.0 + bytes, self.in_job.1.or(source_ms(batch.parts.iter())));
+        self.with_committer.bytes += batch.bytes();
+        self.with_committer.oldest_source_ms = self.with_committer.oldest_source_ms.or(first_source_ms(&batch.parts));
         if self.hot_reads.is_some() {
-            self.handed_over.extend(batch.parts.iter().cloned());
+            self.with_committer.parts.extend(batch.parts.iter().cloned());
         }
-        let is_last = self.buffer.is_empty() && matches!(self.ending, Some(Ok(Ending::Finished)));
-        let has_waited = self.force_at.take_if(|at| self.buffer.is_empty() && *at <= Instant::now()).is_some();
-        // Files cannot leave one partition unread, so theirs pile up.
-        let is_overfull =
-            self.topic_id_check.is_none() && committer.held_bytes() > 2 * self.table.env().memory.batch_bytes();
-        let force = match (is_last || is_overfull, has_waited) {
-            (true, _) => Force::All,
-            (false, true) => Force::Drained,
-            (false, false) => Force::No,
-        };
-        self.job_began = Instant::now();
-        let topic_id_check = self.topic_id_check.clone().filter(|_| !batch.parts.is_empty());
-        self.job.spawn(async move {
-            if let Some(topic_id_check) = topic_id_check
+        let force = self.choose_force(&committer);
+        self.commit_started_at = Instant::now();
+        let topic_id_check = self.topic_id_check.clone();
+        self.commit_task.spawn(async move {
+            if !batch.parts.is_empty()
+                && let Some(topic_id_check) = topic_id_check
                 && topic_id_check.is_topic_replaced().await
             {
-                return None;
+                return CommitOutcome::TopicReplaced;
             }
-            let done = committer.work(batch, force).await;
-            Some((committer, done))
+            let committed = committer.commit(batch, force).await;
+            CommitOutcome::Ended { committer: Box::new(committer), committed }
         });
     }
 
-    fn finish_job(&mut self, job: Job) -> Result<Option<Ending>> {
-        let Some((committer, done)) = job.filter(|(committer, _)| !committer.writer.is_overtaken_by_seek()) else {
+    /// Whether the next commit stops holding records back for one in another partition.
+    fn choose_force(&mut self, committer: &Committer) -> Force {
+        let is_last = self.buffer.is_empty() && self.has_read_all();
+        let has_waited = self.buffer.is_empty() && self.force_at.is_some_and(|at| at <= Instant::now());
+        if has_waited {
+            self.force_at = None;
+        }
+        // A file source cannot pause a partition as Kafka can, so records that wait for a key change's delete pile up.
+        // Stop waiting once they fill two batches.
+        let is_overfull =
+            self.topic_id_check.is_none() && committer.held().bytes() > 2 * self.table.env().memory.batch_bytes();
+        if is_last || is_overfull {
+            Force::All
+        } else if has_waited {
+            Force::Drained
+        } else {
+            Force::No
+        }
+    }
+
+    /// Takes the committer back. Returns why the pipeline must end, if it must.
+    fn finish_commit(&mut self, outcome: CommitOutcome) -> Result<Option<Ending>> {
+        let CommitOutcome::Ended { committer, committed } = outcome else { return Ok(Some(Ending::Restart)) };
+        if committer.writer.is_overtaken_by_seek() {
             return Ok(Some(Ending::Restart));
+        }
+        self.report_progress(committer.held_partitions());
+        let held = committer.held();
+        self.with_committer = WithCommitter {
+            bytes: held.bytes(),
+            oldest_source_ms: first_source_ms(&held.parts),
+            parts: if self.hot_reads.is_some() { held.parts.clone() } else { Vec::new() },
         };
-        self.report(committer.held());
-        self.in_job = (committer.held_bytes(), source_ms(committer.held_parts().iter()));
-        if self.hot_reads.is_some() {
-            self.handed_over = committer.held_parts().to_vec();
-        }
-        let done = done?;
-        let name = &self.table.state().settings.name;
-        done.report(&self.table, self.job_began.elapsed());
-        if let Some(error) = self.health.judge_commit(name, &done) {
-            return Err(error);
-        }
-        self.paced_until = self.job_began + Duration::from_secs(1) * done.files as u32 / FILES_PER_SECOND;
-        self.committer = Some(committer);
+        let committed = committed?;
+        committed.report(&self.table, self.commit_started_at.elapsed());
+        self.health.check_commit(&self.table.state().settings.name, &committed)?;
+        self.paced_until = self.commit_started_at + Duration::from_secs(1) * committed.files as u32 / FILES_PER_SECOND;
+        self.committer = Some(*committer);
         Ok(None)
     }
 
-    fn report(&mut self, held: BTreeSet<i32>) {
-        let (state, before) = (self.table.state(), self.progress.borrow().clone());
+    /// Tells the source what is stored, and which partitions to pause.
+    fn report_progress(&mut self, held: BTreeSet<i32>) {
+        let state = self.table.state();
+        let before = self.progress.borrow().clone();
         let has_moved = |partition| state.source.offsets.get(partition) != before.stored.get(partition);
         if held != before.held || held.iter().any(has_moved) {
             self.force_at = None;
@@ -322,5 +289,16 @@ impl Pipeline {
             tracing::debug!(table = state.settings.name, "partitions {held:?} wait for a record in another");
         }
         self.progress.send_replace(Progress { stored: state.source.offsets.clone(), held, wants_drained });
+    }
+
+    fn update_metrics(&self) {
+        let oldest_source_ms = self.with_committer.oldest_source_ms.or_else(|| first_source_ms(self.buffer.parts()));
+        self.table.storage().metrics().hold(self.with_committer.bytes + self.buffer.bytes(), oldest_source_ms);
+    }
+
+    fn answer_hot_read(&self, request: hot::Request) {
+        let records = self.with_committer.parts.iter().chain(self.buffer.parts()).cloned().collect();
+        // The reader may have left.
+        let _ = request.send(hot::Uncommitted { origin: self.origin.clone(), records });
     }
 }

@@ -1,5 +1,6 @@
 //! Merges, cleans and archives a table, beside its commits.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use varved_core::ErrorKind;
@@ -9,22 +10,23 @@ use varved_table::table::Table;
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(2);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(600);
 
-/// It never returns. The rounds of many tables are spread out by chance.
-pub async fn run(table: Table) {
-    table.env().keep_running("cleaning", || rounds(&table)).await;
+/// Cleans for ever, and starts again after a panic.
+pub(super) async fn run(table: &Table) -> Infallible {
+    table.env().keep_running("cleaning", || rounds(table)).await
 }
 
 async fn rounds(table: &Table) {
     loop {
         let interval = Duration::from_millis(table.state().settings.retain_ms() as u64 / 2);
+        // The jitter spreads out the rounds of many tables.
         let percent = 50 + (table.env().random() % 51) as u32;
         tokio::time::sleep(interval.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL) * percent / 100).await;
         round(table).await;
     }
 }
 
-/// A failure only costs room, so the table goes on, and the next round tries again.
-pub async fn round(table: &Table) {
+/// A failed round only costs storage space, so the table goes on, and the next round tries again.
+pub(super) async fn round(table: &Table) {
     let name = &table.state().settings.name;
     match maintain::upkeep(table, &CleanOptions::default()).await.map_err(|error| error.without_values()) {
         Ok(cleaned) => {

@@ -1,28 +1,48 @@
-//! The writing half of a table's pipeline. It does one job at a time, and waits out outages with the job in hand.
+//! The writing half of a table's pipeline. It commits one batch at a time, keeps that batch through an outage, and plans
+//! compactions between commits.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use varved_core::Result;
 use varved_core::changes::ChangeBatch;
-use varved_core::env::Backoff;
+use varved_core::env::{Backoff, Reservation};
+use varved_core::{ErrorKind, Result};
 use varved_table::maintain::compact;
 use varved_table::table::Table;
 use varved_table::write::{Committed, Force, Writer};
 
-use crate::buffer::Batch;
-use crate::compactor::Compactor;
-use crate::outage;
+use super::compactor::Compactor;
+
+/// Changes, with their reservations in the memory budget.
+#[derive(Default)]
+pub(crate) struct Batch {
+    pub parts: Vec<ChangeBatch>,
+    pub memory: Vec<Reservation>,
+}
+
+impl Batch {
+    pub fn bytes(&self) -> usize {
+        self.memory.iter().map(Reservation::bytes).sum()
+    }
+}
+
+/// What is known of the records that a table has yet to commit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Backlog {
+    /// Every record that the topic had at the last look is committed.
+    Empty,
+    Unknown,
+}
 
 pub struct Committer {
     pub writer: Writer,
     compactor: Arc<Compactor>,
-    /// After a job: the records that wait for one in another partition.
+    /// The records being committed. Between commits, those that are held for a record in another partition.
     pending: Batch,
 }
 
 impl Committer {
-    pub fn new(writer: Writer, compactor: Arc<Compactor>) -> Self {
+    pub(super) fn new(writer: Writer, compactor: Arc<Compactor>) -> Self {
         Self { writer, compactor, pending: Batch::default() }
     }
 
@@ -30,81 +50,93 @@ impl Committer {
         self.writer.table()
     }
 
-    pub fn held_parts(&self) -> &[ChangeBatch] {
-        &self.pending.parts
+    /// The records that wait for a record in another partition.
+    pub(crate) fn held(&self) -> &Batch {
+        &self.pending
     }
 
-    pub fn held(&self) -> BTreeSet<i32> {
+    pub(crate) fn held_partitions(&self) -> BTreeSet<i32> {
         self.pending.parts.iter().flat_map(|part| &part.events).map(|event| event.partition).collect()
     }
 
-    pub fn held_bytes(&self) -> usize {
-        self.pending.memory.iter().map(|reservation| reservation.bytes()).sum()
-    }
-
-    /// Commits a batch, which may be empty, and sees to what is due between commits.
-    pub async fn work(&mut self, batch: Batch, force: Force) -> Result<Committed> {
+    /// Commits a batch, which may be empty, and does what is due between commits.
+    pub(crate) async fn commit(&mut self, batch: Batch, force: Force) -> Result<Committed> {
         self.pending.parts.extend(batch.parts);
         self.pending.memory.extend(batch.memory);
-        let (mut done, mut backoff) = (Committed::default(), Backoff::default());
+        let mut committed = Committed::default();
+        let mut backoff = Backoff::default();
         loop {
-            let result = self.try_work(force, &mut done).await;
-            self.table().storage().metrics().wait_for(result.as_ref().err().and_then(outage));
+            let result = self.try_commit(force, &mut committed).await;
+            self.table().storage().metrics().wait_for(outage_message(&result));
             match result {
                 Err(error) if error.is_transient() && !self.writer.is_overtaken_by_seek() => {
                     backoff.after(&error, &self.table().state().settings.name, self.table().env()).await;
                 }
-                result => return result.map(|()| done),
+                result => return result.map(|()| committed),
             }
         }
     }
 
-    async fn try_work(&mut self, force: Force, done: &mut Committed) -> Result<()> {
+    async fn try_commit(&mut self, force: Force, committed: &mut Committed) -> Result<()> {
         while !self.pending.parts.is_empty() && compact::is_over_cap(&self.table().state()) {
             self.writer.release().await?;
-            self.plan().await?;
+            self.plan_compactions().await?;
             self.compactor.until_idle().await;
         }
         // A table that has asked about a snapshot takes no record until it has the answer.
-        self.writer.review(None, done).await?;
+        self.writer.review(None, committed).await?;
         let seen_before = self.table().state().source.seen();
-        self.writer.write(&mut self.pending.parts, force, done).await?;
+        self.writer.write(&mut self.pending.parts, force, committed).await?;
         let is_drained = force == Force::Drained && self.pending.parts.is_empty();
-        self.writer.review(is_drained.then_some(&seen_before), done).await?;
+        self.writer.review(is_drained.then_some(&seen_before), committed).await?;
         self.pending.memory =
             self.pending.parts.iter().map(|part| self.table().env().memory.reserve(part.bytes())).collect();
-        self.plan().await
+        self.plan_compactions().await
     }
 
-    async fn plan(&self) -> Result<()> {
-        let (settings, now_ms) = (self.table().state().settings.clone(), self.table().env().clock.now_ms());
+    async fn plan_compactions(&self) -> Result<()> {
+        let settings = self.table().state().settings.clone();
+        let now_ms = self.table().env().clock.now_ms();
         compact::plan(self.table(), |slice| compact::is_due(&settings, slice, now_ms)).await?;
         self.compactor.wake();
         Ok(())
     }
 
-    /// For a table whose commits are made without it: plans what is due, and waits while the logs are over their cap.
-    pub async fn catch_up(&mut self, is_drained: bool) -> Result<()> {
+    /// For a table that commits by other means, as groups and derived tables do: plans the compactions that are due, and
+    /// waits while the logs are over their cap.
+    pub async fn catch_up(&mut self, backlog: Backlog) -> Result<()> {
         let state = self.table().refresh().await?;
-        let mut done = Committed::default();
-        self.writer.review(is_drained.then(|| state.source.seen()).as_deref(), &mut done).await?;
-        done.warn_of_dead_letters(&state.settings.name);
-        self.plan().await?;
+        let seen_when_drained = match backlog {
+            Backlog::Empty => Some(state.source.seen()),
+            Backlog::Unknown => None,
+        };
+        let mut committed = Committed::default();
+        self.writer.review(seen_when_drained.as_deref(), &mut committed).await?;
+        committed.warn_of_dead_letters(&state.settings.name);
+        self.plan_compactions().await?;
         if compact::is_over_cap(&self.table().state()) {
             self.compactor.until_idle().await;
         }
         Ok(())
     }
 
-    /// For the end of the records: judges what awaited it, and returns once no compaction is due or pending.
+    /// Decides whatever waited for the end of the records, and returns once no compaction is due or pending.
     pub async fn finish_compactions(&mut self) -> Result<()> {
         loop {
-            let done = self.work(Batch::default(), Force::Drained).await?;
-            done.warn_of_dead_letters(&self.table().state().settings.name);
+            let committed = self.commit(Batch::default(), Force::Drained).await?;
+            committed.warn_of_dead_letters(&self.table().state().settings.name);
             if self.compactor.is_idle() {
                 return Ok(());
             }
             self.compactor.until_idle().await;
         }
+    }
+}
+
+/// What the status shows while a failed write is waited out. A lost race is not worth showing.
+pub(crate) fn outage_message(written: &Result<()>) -> Option<String> {
+    match written {
+        Err(error) if error.kind() == ErrorKind::Unavailable => Some(error.without_values().to_string()),
+        _ => None,
     }
 }

@@ -12,7 +12,7 @@ use varved_table::maintain::compact;
 use varved_table::table::Table;
 use varved_table::table::state::Plan;
 
-pub struct Compactor {
+pub(super) struct Compactor {
     table: Table,
     planned: Notify,
     finished: Notify,
@@ -39,9 +39,10 @@ impl Compactor {
         }
     }
 
-    /// It returns only with what stops the table. Plans have no file group in common, so they run side by side.
+    /// Returns only with an error that stops the table. Plans have no file group in common, so they run side by side.
     pub async fn run(self: Arc<Self>) -> Error {
-        let (mut running, mut begun) = (FuturesUnordered::new(), BTreeSet::new());
+        let mut running = FuturesUnordered::new();
+        let mut started = BTreeSet::new();
         loop {
             if self.is_idle() {
                 self.finished.notify_one();
@@ -54,18 +55,15 @@ impl Compactor {
                     );
                 }
             } else {
-                let state = self.table.state();
-                running.extend(
-                    state
-                        .plans
-                        .values()
-                        .filter(|plan| begun.insert(plan.instant))
-                        .map(|plan| self.execute(plan.clone())),
-                );
+                for plan in self.table.state().plans.values() {
+                    if started.insert(plan.instant) {
+                        running.push(self.execute(plan.clone()));
+                    }
+                }
             }
             tokio::select! {
                 Some(done) = running.next() => match done {
-                    Ok(instant) => _ = begun.remove(&instant),
+                    Ok(instant) => _ = started.remove(&instant),
                     Err(error) => return error.within("compaction"),
                 },
                 () = self.planned.notified() => {}
@@ -80,10 +78,10 @@ impl Compactor {
                 Err(error) if error.is_transient() && !self.table.has_moved() => {
                     backoff.after(&error, &self.table.state().settings.name, self.table.env()).await
                 }
-                done => {
-                    return done
-                        .map(|()| plan.instant)
-                        .inspect(|_| _ = self.table.storage().metrics().compactions.inc());
+                Err(error) => return Err(error),
+                Ok(()) => {
+                    self.table.storage().metrics().compactions.inc();
+                    return Ok(plan.instant);
                 }
             }
         }

@@ -14,6 +14,7 @@ use varved_core::{Error, Result};
 use varved_table::ledger::{Offsets, SourceState};
 use varved_table::write::Origin;
 
+use crate::job::Ending;
 pub use files::Files;
 pub use saved::SavedRecord;
 
@@ -25,7 +26,7 @@ pub trait Source: Send {
     /// Waits for a topic that the config has a table for. `None` once no more can come.
     async fn next_topic(&mut self) -> Result<Option<Arc<dyn Topic>>>;
 
-    /// Lets go of connections, after every subscription has ended.
+    /// Closes the connections, after every subscription has ended.
     async fn close(&mut self) {}
 }
 
@@ -33,7 +34,7 @@ pub trait Source: Send {
 pub trait Topic: Send + Sync {
     fn name(&self) -> &str;
 
-    /// Whether it can be subscribed to more than once.
+    /// Whether the topic can be subscribed to more than once.
     fn can_rewind(&self) -> bool {
         true
     }
@@ -41,17 +42,18 @@ pub trait Topic: Send + Sync {
     /// Starts reading where a table stands, after checking that the topic can go on from there.
     async fn subscribe(&self, source_state: &SourceState) -> Result<Subscription>;
 
-    /// Fails if a table that starts at the topic's oldest records, which are these, would lack earlier ones.
+    /// Fails if a new table would lack records that have expired. `starts` are the topic's oldest offsets.
     async fn require_whole(&self, _starts: &Offsets) -> Result<()> {
         Ok(())
     }
 
-    /// The same as `subscribe` up to the topic's present end, for a reader. It gives way to any other subscription.
-    async fn peek(&self, _cursor: &SourceState) -> Result<Subscription> {
+    /// Subscribes a reader, up to the topic's present end. The subscription gives way to any other.
+    async fn peek(&self, _source_state: &SourceState) -> Result<Subscription> {
         Err(Error::internal("the topic can be read only once"))
     }
 }
 
+/// What a source sends to a table.
 pub enum Message {
     Records(Records),
     /// Every partition has been read to its end, apart from these held ones.
@@ -60,22 +62,34 @@ pub enum Message {
     Changed,
     /// Nothing more will come.
     End,
-    /// The source cannot go on, and says why itself. A later run may bring what is missing.
+    /// The source cannot go on, and reports the reason itself. A later run may bring what is missing.
     Interrupted,
     Failed(Error),
+}
+
+impl Message {
+    /// Why a pipeline ends, if this is the last message that it reads.
+    pub(crate) fn into_ending(self) -> Result<Ending> {
+        match self {
+            Self::End => Ok(Ending::Finished),
+            Self::Interrupted => Ok(Ending::Cancelled),
+            Self::Failed(error) => Err(error),
+            Self::Changed | Self::Records(_) | Self::Drained(_) => Ok(Ending::Restart),
+        }
+    }
 }
 
 /// What a table tells its source.
 #[derive(Debug, Clone, Default)]
 pub struct Progress {
     pub stored: Offsets,
-    /// Partitions that wait for a record in another, so that more of theirs would only fill memory.
+    /// Partitions that wait for a record in another, so that reading more of them would only fill memory.
     pub held: BTreeSet<i32>,
-    /// Asks for [`Message::Drained`] even if none is held.
+    /// Asks for [`Message::Drained`] even if no partition is held.
     pub wants_drained: bool,
 }
 
-/// One reading of a topic. It ends when it is dropped.
+/// The table's end of one reading of a topic. Dropping it ends the reading.
 pub struct Subscription {
     pub origin: Origin,
     pub progress: watch::Sender<Progress>,
@@ -83,22 +97,24 @@ pub struct Subscription {
     pub topic_id_check: Option<Arc<dyn TopicIdCheck>>,
 }
 
-/// A Kafka client reads on by name and offset when a topic is made again, so a commit first asks whether that happened.
+/// A Kafka client reads on by name and offset when a topic is deleted and created again, so a commit first asks whether
+/// that has happened.
 #[async_trait]
 pub trait TopicIdCheck: Send + Sync {
     async fn is_topic_replaced(&self) -> bool;
 }
 
+/// The messages that wait for a table.
 pub struct Inbox {
     /// Messages that were looked at and put back.
-    pub unread: VecDeque<Message>,
-    pub read_to: ReadTo,
+    pub(crate) unread: VecDeque<Message>,
+    pub(crate) read_to: ReadTo,
     messages: mpsc::Receiver<Message>,
 }
 
 /// How far a table has taken records out of its inbox, whether or not it has committed them.
 #[derive(Clone, Default)]
-pub struct ReadTo(Arc<Mutex<Offsets>>);
+pub(crate) struct ReadTo(Arc<Mutex<Offsets>>);
 
 impl ReadTo {
     pub fn offsets(&self) -> Offsets {
@@ -128,11 +144,13 @@ pub struct Outbox {
     pub progress: watch::Receiver<Progress>,
 }
 
+/// Makes both ends of a subscription.
 pub fn subscription(origin: Origin) -> (Outbox, Subscription) {
     let (sender, messages) = mpsc::channel(QUEUED_CHUNKS);
     let (progress, receiver) = watch::channel(Progress::default());
+    let outbox = Outbox { messages: sender, progress: receiver };
     let inbox = Inbox { unread: VecDeque::new(), read_to: ReadTo::default(), messages };
-    (Outbox { messages: sender, progress: receiver }, Subscription { origin, progress, inbox, topic_id_check: None })
+    (outbox, Subscription { origin, progress, inbox, topic_id_check: None })
 }
 
 impl Inbox {
@@ -148,7 +166,7 @@ impl Inbox {
     }
 }
 
-/// How many bytes of records are decoded as one job, when this many tables share the sources' memory.
+/// How many bytes of records are decoded as one chunk, when this many tables share the sources' memory.
 pub fn chunk_bytes(source_bytes: usize, tables: usize) -> usize {
     // Half of the share is librdkafka's. A table has as many chunks being filled or decoded as it has queued.
     (source_bytes / 2 / (2 * QUEUED_CHUNKS) / tables.max(1)).clamp(16 << 10, FULL_CHUNK_BYTES)

@@ -1,4 +1,9 @@
-//! How every table is doing. Those who run the tables write it down here, and the HTTP server reads it.
+//! How every table is doing. The jobs write it down here, and the HTTP server reads it.
+
+mod lag;
+mod resume;
+mod stop;
+mod stored_stop;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,177 +12,220 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use varved_core::Error;
 use varved_core::config::{Config, TableConfig};
 use varved_core::env::{Metrics, lock};
-use varved_ingest::source::ReadTo;
 use varved_table::ledger::Offsets;
 use varved_table::table::Table;
 
-use super::lag::Ends;
-use super::remedy::Stop;
-use super::stopped::Hurdle;
+use crate::source::ReadTo;
+use lag::EndHistory;
+pub use lag::Lag;
+use resume::PendingWork;
+pub(crate) use resume::{resume_all, resume_once_past_cause};
+pub use stop::Stop;
+pub use stored_stop::show_stored_stops;
+pub(crate) use stored_stop::{StoredStop, fingerprint};
 
 #[derive(Default)]
-pub(super) struct StatusRegistry {
-    cards: Mutex<BTreeMap<String, Arc<TableStatus>>>,
-    /// Why the brokers could not be asked the last time, or why the last reload was refused.
-    pub kafka_trouble: Mutex<Option<String>>,
-    pub reload_trouble: Mutex<Option<Error>>,
-    has_started: AtomicBool,
+pub struct StatusRegistry {
+    tables: Mutex<BTreeMap<String, Arc<TableStatus>>>,
+    /// Why the brokers could not be asked the last time.
+    pub kafka_error: Mutex<Option<String>>,
+    /// Why the last reload was refused.
+    pub reload_error: Mutex<Option<Error>>,
+    has_been_ready: AtomicBool,
 }
 
-/// One table. Its counts outlive its restarts.
-pub(super) struct TableStatus {
+/// The status of one table. It outlives the table's restarts, and so do its metrics.
+pub struct TableStatus {
     pub name: String,
     pub metrics: Arc<Metrics>,
-    status: Mutex<Condition>,
+    details: Mutex<StatusDetails>,
 }
 
 #[derive(Default)]
-pub(super) struct Condition {
+pub struct StatusDetails {
     /// `None` for a derived table.
     pub topic: Option<String>,
     pub group: Option<String>,
-    pub is_paused: bool,
+    is_paused: bool,
+    /// Whether another replica runs the table.
     pub is_elsewhere: bool,
-    pub phase: Phase,
-    /// Once it has been opened.
+    phase: Phase,
+    /// `None` until the table has been opened.
     pub table: Option<Table>,
     /// Where reading began, for partitions that have had no commit.
-    pub starts: Offsets,
-    pub ends: Ends,
-    pub attempt: Attempt,
-    pub read_to: ReadTo,
-    /// While it is stopped: what it must get past, and since when it has had records to commit.
-    pub hurdle: Hurdle,
-    pub behind_since_ms: Option<i64>,
+    pub(crate) starts: Offsets,
+    ends: EndHistory,
+    pub(crate) attempt: Attempt,
+    pub(crate) read_to: ReadTo,
+    /// What a stopped table must get past.
+    pending_work: PendingWork,
+    /// Since when a stopped table has had records to commit.
+    behind_since_ms: Option<i64>,
 }
 
 /// How far the present try at a table has come. A stopped table is tried too.
 #[derive(Default, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Attempt {
+pub(crate) enum Attempt {
     #[default]
     None,
     Opening,
     Reading,
 }
 
-#[derive(Default, Clone)]
-pub(super) enum Phase {
+#[derive(Default)]
+enum Phase {
     #[default]
     Starting,
     Running,
     Stopped(Stop),
 }
 
-impl Condition {
-    pub const STATES: [&str; 4] = ["running", "stopped", "paused", "elsewhere"];
+/// A table's state as the status page and the metrics show it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RunState {
+    Running,
+    Stopped,
+    Paused,
+    Elsewhere,
+}
 
+impl RunState {
+    pub const ALL: [Self; 4] = [Self::Running, Self::Stopped, Self::Paused, Self::Elsewhere];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Stopped => "stopped",
+            Self::Paused => "paused",
+            Self::Elsewhere => "elsewhere",
+        }
+    }
+}
+
+impl StatusDetails {
+    /// Whether an error has stopped the table, even if it has since been paused or handed over.
     pub fn is_stopped(&self) -> bool {
         matches!(self.phase, Phase::Stopped(_))
     }
 
-    pub fn state(&self) -> &'static str {
-        let [running, stopped, paused, elsewhere] = Self::STATES;
-        match self.phase {
-            _ if self.is_paused => paused,
-            _ if self.is_elsewhere => elsewhere,
-            Phase::Stopped(_) => stopped,
-            Phase::Starting | Phase::Running => running,
+    pub fn state(&self) -> RunState {
+        if self.is_paused {
+            RunState::Paused
+        } else if self.is_elsewhere {
+            RunState::Elsewhere
+        } else if self.is_stopped() {
+            RunState::Stopped
+        } else {
+            RunState::Running
         }
+    }
+
+    /// Why the table's state is [`RunState::Stopped`], if it is.
+    pub fn shown_stop(&self) -> Option<&Stop> {
+        match &self.phase {
+            Phase::Stopped(stop) if self.state() == RunState::Stopped => Some(stop),
+            _ => None,
+        }
+    }
+
+    fn is_starting(&self) -> bool {
+        self.state() == RunState::Running && matches!(self.phase, Phase::Starting)
     }
 }
 
 impl TableStatus {
-    pub fn status(&self) -> MutexGuard<'_, Condition> {
-        lock(&self.status)
+    /// Locks the details.
+    pub fn details(&self) -> MutexGuard<'_, StatusDetails> {
+        lock(&self.details)
     }
 
-    /// It is as it should be, or is waiting for something that will come by itself.
-    pub fn run(&self, waiting_for: Option<String>) {
+    /// The table works, or waits for something that will come by itself.
+    pub fn set_running(&self, waiting_for: Option<String>) {
         self.metrics.wait_for(waiting_for);
-        let mut status = self.status();
-        status.phase = Phase::Running;
-        status.behind_since_ms = None;
+        let mut details = self.details();
+        details.phase = Phase::Running;
+        details.behind_since_ms = None;
     }
 
-    /// It has begun a try, which is not enough to end a stop.
-    pub fn run_unless_stopped(&self) {
-        if !self.status().is_stopped() {
-            self.run(None);
+    /// A try has begun, which is not enough to end a stop.
+    pub fn set_running_unless_stopped(&self) {
+        if !self.details().is_stopped() {
+            self.set_running(None);
         }
     }
 
-    /// It has let go of its records, and tries again if the error is transient.
-    pub fn fail(&self, stop: &Stop, now_ms: i64) {
+    /// A try has failed and dropped its records. Only an error that is not transient stops the table.
+    pub fn set_failed(&self, stop: &Stop, now_ms: i64) {
         let behind_since_ms = self.behind_since_ms(now_ms);
         let is_transient = stop.error.is_transient();
         self.metrics.hold(0, None);
         self.metrics.wait_for(is_transient.then(|| stop.error.without_values().to_string()));
-        let mut status = self.status();
-        let attempt = std::mem::take(&mut status.attempt);
+        let mut details = self.details();
+        let attempt = std::mem::take(&mut details.attempt);
         if is_transient {
             return;
         }
-        match &status.table {
+        match &details.table {
             Some(table) if attempt == Attempt::Reading => {
-                status.hurdle = Hurdle::new(&table.state(), status.read_to.offsets());
+                details.pending_work = PendingWork::new(&table.state(), details.read_to.offsets());
             }
-            // It has not come as far as the cause of an earlier stop.
-            _ if status.is_stopped() => {}
-            _ => status.hurdle = Hurdle::default(),
+            // This try has not come as far as the cause of the earlier stop.
+            _ if details.is_stopped() => {}
+            _ => details.pending_work = PendingWork::default(),
         }
-        status.phase = Phase::Stopped(stop.clone());
-        status.behind_since_ms = behind_since_ms;
+        details.phase = Phase::Stopped(stop.clone());
+        details.behind_since_ms = behind_since_ms;
     }
 }
 
 impl StatusRegistry {
-    pub fn cards(&self) -> Vec<Arc<TableStatus>> {
-        lock(&self.cards).values().cloned().collect()
+    pub fn all(&self) -> Vec<Arc<TableStatus>> {
+        lock(&self.tables).values().cloned().collect()
     }
 
-    pub fn card(&self, name: &str) -> Option<Arc<TableStatus>> {
-        lock(&self.cards).get(name).cloned()
+    pub fn get(&self, name: &str) -> Option<Arc<TableStatus>> {
+        lock(&self.tables).get(name).cloned()
     }
 
     pub fn of_group(&self, group: &str) -> Vec<Arc<TableStatus>> {
-        self.cards().into_iter().filter(|card| card.status().group.as_deref() == Some(group)).collect()
+        self.all().into_iter().filter(|status| status.details().group.as_deref() == Some(group)).collect()
     }
 
-    /// The table's card, which is made if it has none.
-    pub fn enter(&self, name: &str, topic: Option<&str>, table: &TableConfig) -> Arc<TableStatus> {
+    /// The table's status, which is made if the table has none.
+    pub fn register(&self, name: &str, topic: Option<&str>, table: &TableConfig) -> Arc<TableStatus> {
         let new = || {
-            let status =
-                Condition { topic: topic.map(String::from), group: table.group.clone(), ..Condition::default() };
-            Arc::new(TableStatus { name: name.into(), metrics: Arc::default(), status: Mutex::new(status) })
+            let details =
+                StatusDetails { topic: topic.map(String::from), group: table.group.clone(), ..Default::default() };
+            Arc::new(TableStatus { name: name.into(), metrics: Arc::default(), details: Mutex::new(details) })
         };
-        lock(&self.cards).entry(name.into()).or_insert_with(new).clone()
+        lock(&self.tables).entry(name.into()).or_insert_with(new).clone()
     }
 
-    /// Keeps the cards of this config's tables. One that a pattern matches gets its card when it proves to be a table.
-    pub fn follow(&self, config: &Config) {
-        lock(&self.cards).retain(|name, card| {
-            let mut status = card.status();
-            let table = config.table_named(name, status.topic.as_deref());
-            status.group = table.and_then(|table| table.group.clone());
-            status.is_paused = table.is_some_and(|table| config.is_paused(table));
+    /// Lists this config's tables, and no others. A topic that a pattern matches is registered when it proves to be a table.
+    pub fn apply_config(&self, config: &Config) {
+        lock(&self.tables).retain(|name, status| {
+            let mut details = status.details();
+            let table = config.table_named(name, details.topic.as_deref());
+            details.group = table.and_then(|table| table.group.clone());
+            details.is_paused = table.is_some_and(|table| config.is_paused(table));
             table.is_some()
         });
-        for (table, name) in config.tables.iter().filter_map(|table| Some((table, table.fixed_name()?))) {
-            self.enter(&name, table.topic.as_deref(), table).status().is_paused = config.is_paused(table);
+        for table in &config.tables {
+            if let Some(name) = table.fixed_name() {
+                self.register(&name, table.topic.as_deref(), table).details().is_paused = config.is_paused(table);
+            }
         }
     }
 
     /// Why the daemon is not ready, if it is not. A table that has stopped is no reason: the others, and reads, go on.
-    pub fn unready(&self) -> Option<String> {
-        if !self.has_started.load(Ordering::Relaxed) {
-            let is_starting =
-                |status: &Condition| status.state() == "running" && matches!(status.phase, Phase::Starting);
-            if let Some(card) = self.cards().into_iter().find(|card| is_starting(&card.status())) {
-                return Some(format!("the table {} is starting", card.name));
-            }
+    pub fn why_not_ready(&self) -> Option<String> {
+        if !self.has_been_ready.load(Ordering::Relaxed)
+            && let Some(status) = self.all().into_iter().find(|status| status.details().is_starting())
+        {
+            return Some(format!("the table {} is starting", status.name));
         }
-        let trouble = lock(&self.kafka_trouble).clone();
-        self.has_started.fetch_or(trouble.is_none(), Ordering::Relaxed);
-        trouble
+        let kafka_error = lock(&self.kafka_error).clone();
+        self.has_been_ready.fetch_or(kafka_error.is_none(), Ordering::Relaxed);
+        kafka_error
     }
 }

@@ -3,21 +3,22 @@
 use varved_core::error::Remedy;
 use varved_core::{Error, ErrorKind};
 
+/// An error as the status shows it. Make it once, from the error as it was raised, since this puts the table's location in.
 #[derive(Clone)]
-pub(super) struct Stop {
-    /// The commands in its message can be pasted.
+pub struct Stop {
+    /// The commands in the message are ready to paste.
     pub error: Error,
     /// One command line for each possible answer.
     pub remedies: Vec<String>,
 }
 
 impl Stop {
-    /// Of an error that is no one table's.
+    /// The stop for an error that belongs to no single table.
     pub fn anywhere(error: Error) -> Self {
         Self { error, remedies: vec![reload_command()] }
     }
 
-    /// Of an error of the table at this location.
+    /// The stop for an error of the table at this location.
     pub fn at(error: Error, location: &str) -> Self {
         let mut remedies = Vec::new();
         for remedy in error.remedies().iter().filter(|remedy| !remedy.is_inquiry()) {
@@ -27,11 +28,9 @@ impl Stop {
             }
         }
         if remedies.is_empty() {
-            let is_damaged = error.kind() == ErrorKind::Damaged;
-            remedies.push(if is_damaged {
-                Remedy::new("repair", &[]).command_line(location)
-            } else {
-                reload_command()
+            remedies.push(match error.kind() {
+                ErrorKind::Damaged => Remedy::new("repair", &[]).command_line(location),
+                _ => reload_command(),
             });
         }
         Self { error: error.located(location), remedies }

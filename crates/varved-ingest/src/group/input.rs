@@ -1,0 +1,72 @@
+//! Decodes each of a group's topics on several cores, and delivers its chunks in the order of reading.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+use varved_cdc::{Boundary, Decoder, Records, Stamp};
+use varved_core::changes::ChangeBatch;
+use varved_core::env::Env;
+use varved_core::{Error, Result};
+
+use super::{TRANSACTION_TOPIC, TopicNumber};
+use crate::job::Ending;
+use crate::source::{Inbox, Message};
+
+/// What a group reacts to.
+pub enum GroupEvent {
+    Input(TopicNumber, Input),
+    /// A table's compactor or cleaner has died.
+    TaskFailed(Error),
+    /// A commit or a tick may be due.
+    Wake,
+}
+
+/// A source's message, with its records decoded.
+pub enum Input {
+    /// A table's records, and a stamp for each.
+    Changes(Vec<ChangeBatch>, Vec<Stamp>),
+    /// The transaction topic's records, or why each cannot be read.
+    Boundaries(Vec<Result<Boundary, String>>),
+    /// Every partition has been read to its end, apart from these held ones.
+    Drained(BTreeSet<i32>),
+    Last(Result<Ending>),
+}
+
+/// The stream ends after [`Input::Last`] for the source's last message.
+pub fn decode(topic: TopicNumber, inbox: Inbox, decoder: Decoder, env: Arc<Env>) -> BoxStream<'static, GroupEvent> {
+    let decoder = Arc::new(decoder);
+    let parallel_chunks = env.cpu.cores().min(4);
+    let messages = stream::unfold(Some(inbox), |inbox| async {
+        let mut inbox = inbox?;
+        let message = inbox.next().await;
+        let more_may_come = matches!(message, Message::Records(_) | Message::Drained(_));
+        Some((message, more_may_come.then_some(inbox)))
+    });
+    messages
+        .map(move |message| decode_message(topic, message, decoder.clone(), env.clone()))
+        .buffered(parallel_chunks)
+        .map(move |input| GroupEvent::Input(topic, input))
+        .boxed()
+}
+
+async fn decode_message(topic: TopicNumber, message: Message, decoder: Arc<Decoder>, env: Arc<Env>) -> Input {
+    let records = match message {
+        Message::Records(records) => records,
+        Message::Drained(held) => return Input::Drained(held),
+        last => return Input::Last(last.into_ending()),
+    };
+    decoder.fetch_schemas(&env, &records).await;
+    let decoded = env.cpu.run(move || decode_records(topic, &records, &decoder)).await;
+    decoded.unwrap_or_else(|error| Input::Last(Err(error)))
+}
+
+fn decode_records(topic: TopicNumber, records: &Records, decoder: &Decoder) -> Result<Input> {
+    if topic == TRANSACTION_TOPIC {
+        return Ok(Input::Boundaries(decoder.boundaries(records)));
+    }
+    let parts = decoder.decode(records)?;
+    let stamps = decoder.stamps(records, &parts);
+    Ok(Input::Changes(parts, stamps))
+}

@@ -1,0 +1,94 @@
+//! An open table with the tasks that run beside its commits. Every kind of job runs its tables this way.
+
+mod cleaner;
+mod committer;
+mod compactor;
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tokio::task::JoinSet;
+use varved_core::config::Settings;
+use varved_core::env::Env;
+use varved_core::{Error, Result};
+use varved_table::recovery::{self, RollBack};
+use varved_table::storage::Storage;
+use varved_table::table::Table;
+use varved_table::write::Writer;
+
+pub use committer::{Backlog, Committer};
+pub(crate) use committer::{Batch, outage_message};
+use compactor::Compactor;
+
+/// A recovered table, its compactor and its cleaner. Dropping it aborts both tasks.
+pub struct TableRuntime {
+    table: Table,
+    compactor: Arc<Compactor>,
+    /// Each of the two tasks ends only with an error that stops the table.
+    compacting: JoinSet<Error>,
+    cleaning: JoinSet<Error>,
+}
+
+impl TableRuntime {
+    /// Opens or creates a table, and rolls back whatever earlier writers left unfinished.
+    ///
+    /// `on_open` is called before recovery, so that the caller can show and watch a table whose recovery fails. No task runs
+    /// yet, because the table may still prove to be stopped.
+    pub async fn open(
+        storage: Storage,
+        env: Arc<Env>,
+        settings: &Settings,
+        on_open: impl FnOnce(&Table),
+    ) -> Result<Self> {
+        let table = Table::open_or_create(storage, env, settings).await?;
+        on_open(&table);
+        recovery::recover(&table, RollBack::All).await?;
+        let compactor = Arc::new(Compactor::new(table.clone()));
+        Ok(Self { table, compactor, compacting: JoinSet::new(), cleaning: JoinSet::new() })
+    }
+
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
+    /// Starts the compactor, and returns the committer that plans its work.
+    pub fn start_committer(&mut self, writer: Writer) -> Committer {
+        self.compacting.spawn(self.compactor.clone().run());
+        Committer::new(writer, self.compactor.clone())
+    }
+
+    pub fn start_cleaner(&mut self) {
+        let table = self.table.clone();
+        self.cleaning.spawn(async move { match cleaner::run(&table).await {} });
+    }
+
+    /// Ends the periodic cleaning with one last round, for a table that has read all its records.
+    pub async fn finish_cleaning(&mut self) {
+        self.cleaning.shutdown().await;
+        cleaner::round(&self.table).await;
+    }
+
+    /// Waits until the compactor or the cleaner dies. Nothing is lost if the call is dropped.
+    pub async fn failure(&mut self) -> Error {
+        poll_fn(|context| self.poll_failure(context)).await
+    }
+
+    /// Waits for the first [`Self::failure`] of any of these tables.
+    pub(crate) async fn first_failure(runtimes: &mut [Self]) -> Error {
+        poll_fn(|context| {
+            let mut polls = runtimes.iter_mut().map(|runtime| runtime.poll_failure(context));
+            polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+        })
+        .await
+    }
+
+    fn poll_failure(&mut self, context: &mut Context<'_>) -> Poll<Error> {
+        for task in [&mut self.compacting, &mut self.cleaning] {
+            if let Poll::Ready(Some(ended)) = task.poll_join_next(context) {
+                return Poll::Ready(ended.unwrap_or_else(Error::internal));
+            }
+        }
+        Poll::Pending
+    }
+}
