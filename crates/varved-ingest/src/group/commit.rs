@@ -189,15 +189,24 @@ impl Group {
 
     /// Logs and counts each table's share of a commit. Fails if a table has made too many dead letters.
     fn report_commit(&mut self, started_at: Instant) -> Result<()> {
-        let mut failures = Vec::new();
+        let mut failure: Option<Error> = None;
         for member in self.members.values_mut() {
             let Some(committed) = member.staging.take().map(|staging| staging.committed) else { continue };
             committed.report(&member.table, started_at.elapsed());
-            if let Err(error) = member.health.check_commit(&member.table.state().settings.name, &committed) {
-                failures.push(member.blame(error));
-            }
+            let Err(error) = member.health.check_commit(&member.table.state().settings.name, &committed) else {
+                continue;
+            };
+            let error = member.blame(error);
+            // The first table stays the one at fault, so that its stop is stored. `Error::all` would name none.
+            failure = Some(match failure {
+                None => error,
+                Some(first) => {
+                    let also = error.located(member.table.storage().location()).without_values();
+                    first.reworded(|message| format!("{message}. Also, {also}"))
+                }
+            });
         }
-        Error::all(failures)
+        failure.map_or(Ok(()), Err)
     }
 
     pub(super) async fn plan_compactions(&mut self) -> Result<()> {
