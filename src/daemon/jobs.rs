@@ -168,7 +168,8 @@ impl Jobs {
         }
         let Some(known) = self.known.get_mut(job) else { return false };
         let mut topics = known.clone();
-        // The reader of files waits until a topic is subscribed to or dropped, so no copy of such a topic may stay here.
+        // The reader of files waits until a topic is subscribed to or dropped, so no copy of such a topic may stay
+        // here.
         known.retain(|topic| topic.can_rewind());
 
         let context = self.daemon.job_context();

@@ -77,8 +77,8 @@ impl Daemon {
 
     /// Reads from Kafka, keeps the derived tables, and serves HTTP and Flight, until [`Self::stop`].
     ///
-    /// A table that fails says why, in the log and on the status page, and waits to be mended. With `kafka.replicas`, it
-    /// keeps only its share of the tables, and serves all.
+    /// A table that fails says why, in the log and on the status page, and waits to be mended. With `kafka.replicas`,
+    /// it keeps only its share of the tables, and serves all.
     pub async fn run(&self) -> Result<()> {
         let daemon = self.state();
         *lock(&daemon.statuses.kafka_error) = Some("it is starting".into());
@@ -115,8 +115,8 @@ impl Daemon {
         self.derive_after(self.read_to_end(kafka, missing).await).await
     }
 
-    /// As [`Self::run_until_caught_up`], from files of saved records in the shape of `kcat -J`. They may be gzipped, and `-`
-    /// is the standard input.
+    /// As [`Self::run_until_caught_up`], from files of saved records in the shape of `kcat -J`. They may be gzipped,
+    /// and `-` is the standard input.
     pub async fn ingest(&self, files: impl IntoIterator<Item = impl Into<PathBuf>>) -> Result<()> {
         let daemon = self.state();
         let _http = self.serve_http_if_free().await;

@@ -1,7 +1,8 @@
 //! Changing the tables of a running daemon.
 //!
-//! A reload makes a new [`DaemonState`], and checks it as far as it can be checked before anything is stopped. `service` then
-//! restarts the jobs whose settings differ. The others go on, with the config that they were started with.
+//! A reload makes a new [`DaemonState`], and checks it as far as it can be checked before anything is stopped.
+//! `service` then restarts the jobs whose settings differ. The others go on, with the config that they were started
+//! with.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -16,11 +17,11 @@ use varved_table::table::state::TableState;
 use super::{Daemon, DaemonState, derived};
 
 impl Daemon {
-    /// Makes [`Self::run`] go on with these tables: some may be added, removed, changed, paused or resumed. Stopped tables
-    /// try again.
+    /// Makes [`Self::run`] go on with these tables: some may be added, removed, changed, paused or resumed. Stopped
+    /// tables try again.
     ///
-    /// A config that differs in anything but its tables is refused, and so is one that a stored table could not go on with.
-    /// Nothing has changed then.
+    /// A config that differs in anything but its tables is refused, and so is one that a stored table could not go on
+    /// with. Nothing has changed then.
     pub async fn reload(&self, config: Config) -> Result<()> {
         self.reload_from(Ok(config)).await
     }

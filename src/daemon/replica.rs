@@ -1,7 +1,7 @@
 //! One of several processes that share out the tables.
 //!
-//! Each job has an ownership topic, and a replica runs the jobs whose ownership topics the consumer group assigns to it.
-//! That only keeps replicas out of each other's way. When two do write one table, its ledger decides between them.
+//! Each job has an ownership topic, and a replica runs the jobs whose ownership topics the consumer group assigns to
+//! it. That only keeps replicas out of each other's way. When two do write one table, its ledger decides between them.
 
 use std::collections::BTreeSet;
 

@@ -73,7 +73,8 @@ impl Service {
         }
     }
 
-    /// Connects to Kafka if this config is the first to need it, and runs the config's jobs. Returns at the next reload.
+    /// Connects to Kafka if this config is the first to need it, and runs the config's jobs. Returns at the next
+    /// reload.
     async fn serve_config(&mut self, kafka: &mut Option<Kafka>) -> Result<()> {
         let daemon = self.daemon.clone();
         for job in daemon.derived_jobs() {
@@ -148,7 +149,8 @@ impl Service {
         }
     }
 
-    /// A replica first checks that the topic makes a table, because each ownership topic counts towards its owner's share.
+    /// A replica first checks that the topic makes a table, because each ownership topic counts towards its owner's
+    /// share.
     fn add_topic(&mut self, topic: Arc<dyn Topic>) {
         match JobId::reading(&self.daemon.config, topic.name()) {
             Some(job @ JobId::Table { .. }) if self.replica.is_some() && !self.jobs.knows(&job) => {

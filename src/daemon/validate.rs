@@ -27,9 +27,8 @@ const SAMPLE_RECORDS: usize = 100;
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Daemon {
-    /// Checks that the storage, the brokers, the topics and the registry answer, and that the settings fit the stored tables
-    /// and the topics' next records.
-    /// Returns a line for each thing that was checked.
+    /// Checks that the storage, the brokers, the topics and the registry answer, and that the settings fit the stored
+    /// tables and the topics' next records. Returns a line for each thing that was checked.
     pub async fn validate(&self) -> Result<Vec<String>> {
         let daemon = self.state();
         check_warehouse(&daemon).await?;

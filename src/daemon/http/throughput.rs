@@ -28,8 +28,8 @@ impl History {
     pub(super) async fn record(&self, statuses: &StatusRegistry) {
         loop {
             tokio::time::sleep(INTERVAL).await;
-            // A summary takes this lock while it holds a table's status, and a reload holds the registry while it waits for
-            // that status. So asking the registry under this lock could deadlock.
+            // A summary takes this lock while it holds a table's status, and a reload holds the registry while it waits
+            // for that status. So asking the registry under this lock could deadlock.
             let statuses = statuses.all();
             let mut all = lock(&self.0);
             let mut before = std::mem::take(&mut *all);

@@ -3,9 +3,9 @@
 //! A transaction is complete once its END has come, and as many records as that counts for the group's tables. A cut
 //! takes a prefix of each partition, so an incomplete transaction also holds back those behind it, wherever they reach.
 //!
-//! Records can be gone for good, by retention or log compaction. So a transaction is given up on once every partition that
-//! could bring them has been read past it by [`GRACE_MS`]. That goes by the connector's clock, which stands still while
-//! the connector is down.
+//! Records can be gone for good, by retention or log compaction. So a transaction is given up on once every partition
+//! that could bring them has been read past it by [`GRACE_MS`]. That goes by the connector's clock, which stands still
+//! while the connector is down.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
@@ -169,8 +169,8 @@ impl Cutter {
         }
     }
 
-    /// Forgets the ENDs whose records were stored before or will never come, and gives up on the transactions that cannot
-    /// complete. Returns how many it gave up on.
+    /// Forgets the ENDs whose records were stored before or will never come, and gives up on the transactions that
+    /// cannot complete. Returns how many it gave up on.
     pub fn tick(&mut self, tick: Tick) -> usize {
         self.tick += 1;
         self.newest.settled_ms = match tick {
@@ -274,8 +274,8 @@ impl Cutter {
         }
     }
 
-    /// How many runs of each queue can be written. A blocked run blocks every transaction behind it, which may block runs
-    /// in other queues, so this repeats until no more are blocked.
+    /// How many runs of each queue can be written. A blocked run blocks every transaction behind it, which may block
+    /// runs in other queues, so this repeats until no more are blocked.
     fn writable_runs(&self) -> RunCounts {
         let waits = |tally: &Tally| tally.runs > 0 && !tally.is_open && !tally.is_complete();
         let mut blocked: HashSet<u64> =

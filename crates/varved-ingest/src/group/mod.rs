@@ -1,7 +1,8 @@
 //! The pipeline of a group: tables that commit in one entry, cut only where the source's transactions are complete.
 //!
-//! This file takes the records in. `cutter` finds the cuts, from the records' stamps and Debezium's transaction topic, and
-//! `commit` writes them. A source transaction that is larger than memory is written in parts, and still committed once.
+//! This file takes the records in. `cutter` finds the cuts, from the records' stamps and Debezium's transaction topic,
+//! and `commit` writes them. A source transaction that is larger than memory is written in parts, and still committed
+//! once.
 
 mod commit;
 mod cutter;

@@ -1,7 +1,7 @@
 //! One partition's waiting records, as runs that a commit takes whole or not at all.
 //!
-//! After a restart, the connector sends again what followed its last stored offset. Those records would set rows back until
-//! the newest has come again too, so a commit must not end among them.
+//! After a restart, the connector sends again what followed its last stored offset. Those records would set rows back
+//! until the newest has come again too, so a commit must not end among them.
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;

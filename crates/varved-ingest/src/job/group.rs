@@ -1,4 +1,5 @@
-//! The job of a group. Its tables join as their topics are found, and all start again from what is stored whenever one must.
+//! The job of a group. Its tables join as their topics are found, and all start again from what is stored whenever one
+//! must.
 
 use std::sync::Arc;
 

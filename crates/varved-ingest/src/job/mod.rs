@@ -1,7 +1,7 @@
 //! Jobs, and the loop that supervises them.
 //!
-//! A job is what starts, fails and stops as a whole: a topic's table, a group of tables, or a derived table. Each try at a
-//! job starts from what is stored, so every failure has the same cure, which is to drop the try and begin another.
+//! A job is what starts, fails and stops as a whole: a topic's table, a group of tables, or a derived table. Each try
+//! at a job starts from what is stored, so every failure has the same cure, which is to drop the try and begin another.
 //! [`supervise`] decides when:
 //!
 //! | The try ended with | A continuous run | A bounded run |
@@ -93,7 +93,8 @@ pub async fn supervise(mut job: impl Job, mode: RunMode, env: Arc<Env>, cancel: 
     loop {
         let try_at = Instant::now();
         let outcome = job.run(&mut supervision).await;
-        // The policy notes the tables' states before the stop is shown, so it cannot miss a command that answers at once.
+        // The policy notes the tables' states before the stop is shown, so it cannot miss a command that answers at
+        // once.
         let policy = job.retry_policy();
         let outcome = match outcome {
             Ok(ending) => Ok(ending),

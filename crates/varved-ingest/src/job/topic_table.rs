@@ -17,8 +17,8 @@ use crate::runtime::TableRuntime;
 use crate::source::{Message, Subscription, Topic};
 use crate::status::{Attempt, Stop, StoredStop, TableStatus, fingerprint};
 
-/// How many records are sampled to tell whether a topic holds rows, and how long to wait for each further chunk. A topic
-/// whose sample tells nothing becomes a table, whose dead letters then say what is wrong.
+/// How many records are sampled to tell whether a topic holds rows, and how long to wait for each further chunk. A
+/// topic whose sample tells nothing becomes a table, whose dead letters then say what is wrong.
 const SAMPLE_RECORDS: usize = 100;
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -167,8 +167,8 @@ impl TopicTable {
         Ok(())
     }
 
-    /// Whether the topic is a table's. For a topic that a pattern matched, this may wait for the first record. It writes
-    /// nothing.
+    /// Whether the topic is a table's. For a topic that a pattern matched, this may wait for the first record. It
+    /// writes nothing.
     async fn makes_table(&mut self) -> Result<bool> {
         let storage = self.context.warehouse.child(self.name())?;
         let is_named = self.config.topic.is_some();
@@ -266,8 +266,8 @@ impl TopicTable {
     }
 }
 
-/// Whether a topic is a table's, waiting out any outage. After a lasting error the answer is yes, so that the table's job
-/// reports that error and waits for it to be mended.
+/// Whether a topic is a table's, waiting out any outage. After a lasting error the answer is yes, so that the table's
+/// job reports that error and waits for it to be mended.
 pub async fn makes_table(context: Arc<JobContext>, topic: Arc<dyn Topic>) -> bool {
     let mut backoff = Backoff::default();
     loop {

@@ -1,5 +1,5 @@
-//! The writing half of a table's pipeline. It commits one batch at a time, keeps that batch through an outage, and plans
-//! compactions between commits.
+//! The writing half of a table's pipeline. It commits one batch at a time, keeps that batch through an outage, and
+//! plans compactions between commits.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -102,8 +102,8 @@ impl Committer {
         Ok(())
     }
 
-    /// For a table that commits by other means, as groups and derived tables do: plans the compactions that are due, and
-    /// waits while the logs are over their cap.
+    /// For a table that commits by other means, as groups and derived tables do: plans the compactions that are due,
+    /// and waits while the logs are over their cap.
     pub async fn catch_up(&mut self, backlog: Backlog) -> Result<()> {
         let state = self.table().refresh().await?;
         let seen_when_drained = match backlog {

@@ -33,8 +33,8 @@ pub struct TableRuntime {
 impl TableRuntime {
     /// Opens or creates a table, and rolls back whatever earlier writers left unfinished.
     ///
-    /// `on_open` is called before recovery, so that the caller can show and watch a table whose recovery fails. No task runs
-    /// yet, because the table may still prove to be stopped.
+    /// `on_open` is called before recovery, so that the caller can show and watch a table whose recovery fails. No task
+    /// runs yet, because the table may still prove to be stopped.
     pub async fn open(
         storage: Storage,
         env: Arc<Env>,

@@ -1,8 +1,9 @@
 //! How far a table is behind its topic.
 //!
-//! The lag in offsets runs from the stored offsets to the partitions' ends. The lag in time is the age of the oldest record
-//! that is not committed. A record that has been read tells its own age. An unread record, as in a stopped table, is dated
-//! by when the ends were first seen to be past the stored offsets. A stopped table keeps the age that it had.
+//! The lag in offsets runs from the stored offsets to the partitions' ends. The lag in time is the age of the oldest
+//! record that is not committed. A record that has been read tells its own age. An unread record, as in a stopped
+//! table, is dated by when the ends were first seen to be past the stored offsets. A stopped table keeps the age that
+//! it had.
 
 use std::collections::VecDeque;
 

@@ -201,7 +201,8 @@ impl StatusRegistry {
         lock(&self.tables).entry(name.into()).or_insert_with(new).clone()
     }
 
-    /// Lists this config's tables, and no others. A topic that a pattern matches is registered when it proves to be a table.
+    /// Lists this config's tables, and no others. A topic that a pattern matches is registered when it proves to be a
+    /// table.
     pub fn apply_config(&self, config: &Config) {
         lock(&self.tables).retain(|name, status| {
             let mut details = status.details();

@@ -1,8 +1,8 @@
 //! When a stopped table counts as running again.
 //!
-//! A stopped table is tried again and again. A try that has merely begun proves nothing, since the record at fault may be
-//! read only seconds later, and the status would flap. So a stop remembers the [`PendingWork`] that the table had in hand,
-//! and the table stays stopped until that work is done or an operator has moved it elsewhere.
+//! A stopped table is tried again and again. A try that has merely begun proves nothing, since the record at fault may
+//! be read only seconds later, and the status would flap. So a stop remembers the [`PendingWork`] that the table had in
+//! hand, and the table stays stopped until that work is done or an operator has moved it elsewhere.
 
 use std::convert::Infallible;
 use std::sync::Arc;

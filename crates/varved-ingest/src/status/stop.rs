@@ -3,7 +3,8 @@
 use varved_core::error::Remedy;
 use varved_core::{Error, ErrorKind};
 
-/// An error as the status shows it. Make it once, from the error as it was raised, since this puts the table's location in.
+/// An error as the status shows it. Make it once, from the error as it was raised, since this puts the table's location
+/// in.
 #[derive(Clone)]
 pub struct Stop {
     /// The commands in the message are ready to paste.
