@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use datafusion::catalog::{MemorySchemaProvider, SchemaProvider, TableProvider};
+use datafusion::common::TableReference;
 use datafusion::error::Result as SqlResult;
+use datafusion::execution::SessionState;
 use datafusion::logical_expr::TableType;
 use varved_core::env::lock;
 use varved_core::{Error, Instant, Result};
@@ -74,8 +76,7 @@ impl Catalog {
         if self.own.table_exist(name) {
             return Ok(false);
         }
-        let may_be_file = name.contains(['.', '/']);
-        Ok(!may_be_file || self.sources.find(name).await?.is_some())
+        Ok(!may_be_file(name) || self.sources.find(name).await?.is_some())
     }
 
     pub async fn set(&self, table: &str, setting: Setting) -> Result<()> {
@@ -90,20 +91,32 @@ impl Catalog {
         Ok(())
     }
 
-    /// Makes DataFusion's error for an unknown table name the nearest one.
-    pub async fn explain(&self, error: Error) -> Error {
-        let message = error.to_string();
-        let name = message
-            .strip_prefix(&format!("table '{CATALOG}.{SCHEMA}."))
-            .and_then(|rest| rest.strip_suffix("' not found"));
-        match name {
-            Some(file) if file.contains('/') || file.contains('.') => {
-                Error::input(format!("no table or readable file is named `{file}`"))
+    /// Our own error for the first of these tables that does not exist, which suggests the nearest name.
+    ///
+    /// DataFusion's error tells the name only in its text, so the tables are looked up again. The lookup goes through
+    /// `state`, which also finds plain files.
+    pub async fn unknown_table(&self, state: &SessionState, tables: &[TableReference]) -> Option<Error> {
+        let defaults = &state.config_options().catalog;
+        for table in tables {
+            let resolved = table.clone().resolve(&defaults.default_catalog, &defaults.default_schema);
+            if &*resolved.catalog != CATALOG || &*resolved.schema != SCHEMA {
+                continue;
             }
-            Some(name) => self.sources.engine.no_table(syntax::selection_in(name).0).await,
-            None => error,
+            let name = table.table();
+            if state.schema_for_ref(resolved).ok()?.table(name).await.ok()?.is_some() {
+                continue;
+            }
+            if may_be_file(name) {
+                return Some(Error::input(format!("no table or readable file is named `{name}`")));
+            }
+            return Some(self.sources.engine.no_table(syntax::selection_in(name).0).await);
         }
+        None
     }
+}
+
+fn may_be_file(name: &str) -> bool {
+    name.contains(['.', '/'])
 }
 
 impl Sources {

@@ -20,7 +20,9 @@ mod wildcards;
 use std::sync::Arc;
 
 use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider};
+use datafusion::common::TableReference;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::error::DataFusionError;
 use datafusion::execution::{SendableRecordBatchStream, SessionState};
 use datafusion::logical_expr::{DdlStatement, LogicalPlan};
 use datafusion::physical_plan::coop::CooperativeExec;
@@ -109,11 +111,10 @@ impl Session {
         let unselected = wildcards::hide_from_wildcards(&mut statement, &meta, |name| stored.contains(&name));
         let lists_tables = references.iter().any(|reference| reference.schema() == Some("information_schema"));
         self.catalog.begin(meta, &named, lists_tables).await?;
-        let plan = match state.statement_to_plan(statement).await {
-            Err(error) => return Err(self.catalog.explain(from_datafusion(error)).await),
-            Ok(plan) if is_query => wildcards::hide_from_result(plan, &unselected)?,
-            Ok(plan) => plan,
-        };
+        let mut plan = self.logical_plan(&state, statement, &references).await?;
+        if is_query {
+            plan = wildcards::hide_from_result(plan, &unselected)?;
+        }
         limits::check_types(&plan)?;
         let plan = times::compare_in_microseconds(plan).map_err(from_datafusion)?;
         if self.access != Access::Local {
@@ -131,6 +132,27 @@ impl Session {
             return Err(Error::input(format!("SQL only reads `{name}`; `varved upsert` writes and deletes rows")));
         }
         Ok(Some(plan))
+    }
+
+    /// DataFusion's plan for a statement that names these `tables`, with our own error if one of them is unknown.
+    async fn logical_plan(
+        &self,
+        state: &SessionState,
+        mut statement: Statement,
+        tables: &[TableReference],
+    ) -> Result<LogicalPlan> {
+        let optional = syntax::optional_names(&mut statement)?;
+        let error = match state.statement_to_plan(statement).await {
+            Ok(plan) => return Ok(plan),
+            Err(error) => error,
+        };
+        if matches!(error.find_root(), DataFusionError::Plan(_)) {
+            let required: Vec<_> = tables.iter().filter(|table| !optional.contains(table.table())).cloned().collect();
+            if let Some(unknown) = self.catalog.unknown_table(state, &required).await {
+                return Err(unknown);
+            }
+        }
+        Err(from_datafusion(error))
     }
 
     /// `None` if the statement has no rows to show.

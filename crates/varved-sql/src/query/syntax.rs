@@ -30,6 +30,11 @@ pub fn folded(name: &Ident) -> String {
     if name.quote_style.is_some() { name.value.clone() } else { name.value.to_lowercase() }
 }
 
+/// A table's name without its catalog and schema.
+pub fn last_part(name: &ast::ObjectName) -> String {
+    name.0.last().and_then(|part| part.as_ident()).map(folded).unwrap_or_default()
+}
+
 /// A name, a string or a number.
 fn word(expression: &Expr) -> Option<String> {
     match expression {
@@ -137,6 +142,40 @@ pub fn adapt(statement: &mut Statement) -> Result<BTreeSet<String>> {
         visit(statement, &mut adapter)?;
     }
     Ok(adapter.meta)
+}
+
+/// The names that DataFusion lists among a statement's tables although they need not exist: the table functions that
+/// the statement calls, and the table or view that it creates.
+pub fn optional_names(statement: &mut Statement) -> Result<BTreeSet<String>> {
+    let mut names = OptionalNames::default();
+    if let Statement::CreateExternalTable(create) = statement {
+        names.0.insert(last_part(&create.name));
+    }
+    visit(statement, &mut names)?;
+    Ok(names.0)
+}
+
+#[derive(Default)]
+struct OptionalNames(BTreeSet<String>);
+
+impl VisitorMut for OptionalNames {
+    type Break = Error;
+
+    fn pre_visit_statement(&mut self, statement: &mut ast::Statement) -> ControlFlow<Error> {
+        if let ast::Statement::CreateTable(ast::CreateTable { name, .. })
+        | ast::Statement::CreateView(ast::CreateView { name, .. }) = statement
+        {
+            self.0.insert(last_part(name));
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
+        if let TableFactor::Table { name, args: Some(_), .. } = factor {
+            self.0.insert(last_part(name));
+        }
+        ControlFlow::Continue(())
+    }
 }
 
 /// A number with a point is a double, unless it has more digits than one holds.
