@@ -11,8 +11,8 @@ use varved_core::{Error, Result};
 use super::connection::{Connection, Reply};
 use super::wire::{Struct, Value};
 
-const CALL_LIMIT: Duration = Duration::from_secs(30);
-const PROBE_LIMIT: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_MESSAGE_CHARS: usize = 500;
 /// The type of `TApplicationException` for a method that the server lacks.
 const UNKNOWN_METHOD: Value = Value::I32(1);
@@ -28,25 +28,25 @@ pub struct Client {
 }
 
 /// Why a server that answered did not do as it was asked.
-pub struct Refusal {
+pub struct Rejection {
     cause: Cause,
     error: Error,
 }
 
 #[derive(PartialEq, Eq)]
 enum Cause {
-    /// By its number in the method's `throws`.
+    /// An exception that the method declares, by its number in `throws`.
     Exception(i16),
     UnknownMethod,
     Other,
 }
 
 /// The reply's struct, whose field 0 is the result.
-type Answer = Result<Struct, Refusal>;
+type Answer = Result<Struct, Rejection>;
 
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        refusal.error
+impl From<Rejection> for Error {
+    fn from(rejection: Rejection) -> Self {
+        rejection.error
     }
 }
 
@@ -76,81 +76,88 @@ impl Client {
     /// This is also the probe of whether the metastore works.
     pub async fn has_database(&mut self) -> Result<bool> {
         let arguments = Struct::default().with(1, self.database());
-        Ok(unless(1, self.call_within("get_database", &arguments, PROBE_LIMIT).await?)?.is_some())
+        Ok(allowing_exception(1, self.call_within("get_database", &arguments, PROBE_TIMEOUT).await?)?.is_some())
     }
 
     pub async fn create_database(&mut self) -> Result<()> {
         let database = Struct::default().with(1, self.database()).with(2, "Made by varved");
-        unless(1, self.call("create_database", Struct::default().with(1, database)).await?).map(drop)
+        allowing_exception(1, self.call("create_database", Struct::default().with(1, database)).await?).map(drop)
     }
 
     pub async fn table(&mut self, name: &str) -> Result<Option<Struct>> {
         // Hive 4 has only the first of these calls, and Hive before 2.3 only the second.
-        match self.call("get_table_req", Struct::default().with(1, self.naming(name))).await? {
-            Err(refusal) if refusal.cause == Cause::UnknownMethod => {
-                Ok(unless(2, self.call("get_table", self.naming(name)).await?)?.map(|reply| reply.child(0).clone()))
+        match self.call("get_table_req", Struct::default().with(1, self.request_for(name))).await? {
+            Err(rejection) if rejection.cause == Cause::UnknownMethod => {
+                Ok(allowing_exception(2, self.call("get_table", self.request_for(name)).await?)?
+                    .map(|reply| reply.child(0).clone()))
             }
-            answer => Ok(unless(2, answer)?.map(|reply| reply.child(0).child(1).clone())),
+            answer => Ok(allowing_exception(2, answer)?.map(|reply| reply.child(0).child(1).clone())),
         }
     }
 
     pub async fn create_table(&mut self, table: Struct) -> Result<()> {
         let arguments = Struct::default().with(1, table.with_parameter(9, NO_STATISTICS, "true"));
-        let created = unless(1, self.call("create_table", arguments).await?)?;
+        let created = allowing_exception(1, self.call("create_table", arguments).await?)?;
         created.map(drop).ok_or_else(|| Error::conflict("it has been created meanwhile"))
     }
 
-    pub async fn alter_table(&mut self, name: &str, table: Struct) -> Result<Result<(), Refusal>> {
+    pub async fn alter_table(&mut self, name: &str, table: Struct) -> Result<Result<(), Rejection>> {
         let context = Struct::default().with_parameter(1, NO_STATISTICS, "true");
-        let arguments = self.naming(name).with(3, table).with(4, context);
+        let arguments = self.request_for(name).with(3, table).with(4, context);
         Ok(self.call("alter_table_with_environment_context", arguments).await?.map(drop))
     }
 
     pub async fn drop_table(&mut self, name: &str) -> Result<()> {
         let deletes_data = false;
-        unless(1, self.call("drop_table", self.naming(name).with(3, deletes_data)).await?).map(drop)
+        allowing_exception(1, self.call("drop_table", self.request_for(name).with(3, deletes_data)).await?).map(drop)
     }
 
     pub async fn partition_names(&mut self, table: &str) -> Result<Vec<String>> {
         let all = Value::I16(-1);
-        let reply = self.call("get_partition_names", self.naming(table).with(3, all)).await??;
+        let reply = self.call("get_partition_names", self.request_for(table).with(3, all)).await??;
         Ok(reply.texts(0).map(String::from).collect())
     }
 
     pub async fn partitions(&mut self, table: &str, names: &[String]) -> Result<Vec<Struct>> {
-        let reply = self.call("get_partitions_by_names", self.naming(table).with(3, Value::texts(names))).await??;
+        let reply =
+            self.call("get_partitions_by_names", self.request_for(table).with(3, Value::texts(names))).await??;
         Ok(reply.children(0).cloned().collect())
     }
 
-    pub async fn add_partitions(&mut self, table: &str, partitions: Vec<Struct>) -> Result<Result<(), Refusal>> {
-        let (if_absent, needs_result) = (true, false);
-        let request = self.naming(table).with(3, Value::structs(partitions)).with(4, if_absent).with(5, needs_result);
+    pub async fn add_partitions(&mut self, table: &str, partitions: Vec<Struct>) -> Result<Result<(), Rejection>> {
+        let if_absent = true;
+        let needs_result = false;
+        let request =
+            self.request_for(table).with(3, Value::structs(partitions)).with(4, if_absent).with(5, needs_result);
         Ok(self.call("add_partitions_req", Struct::default().with(1, request)).await?.map(drop))
     }
 
     pub async fn alter_partitions(&mut self, table: &str, partitions: Vec<Struct>) -> Result<()> {
-        self.call("alter_partitions", self.naming(table).with(3, Value::structs(partitions))).await??;
+        self.call("alter_partitions", self.request_for(table).with(3, Value::structs(partitions))).await??;
         Ok(())
     }
 
     pub async fn drop_partitions(&mut self, table: &str, names: &[String]) -> Result<()> {
-        let (deletes_data, if_present, needs_result) = (false, true, false);
+        let deletes_data = false;
+        let if_present = true;
+        let needs_result = false;
         let which = Struct::default().with(1, Value::texts(names));
-        let request = self.naming(table).with(3, which).with(4, deletes_data).with(5, if_present).with(8, needs_result);
+        let request =
+            self.request_for(table).with(3, which).with(4, deletes_data).with(5, if_present).with(8, needs_result);
         self.call("drop_partitions_req", Struct::default().with(1, request)).await??;
         Ok(())
     }
 
-    /// The two fields that most requests begin with.
-    fn naming(&self, table: &str) -> Struct {
+    /// A request with the two fields that most begin with: the database and the table.
+    fn request_for(&self, table: &str) -> Struct {
         Struct::default().with(1, self.database()).with(2, table)
     }
 
     async fn call(&mut self, method: &str, arguments: Struct) -> Result<Answer> {
-        self.call_within(method, &arguments, CALL_LIMIT).await
+        self.call_within(method, &arguments, CALL_TIMEOUT).await
     }
 
-    /// Fails if no server answers, each within the limit.
+    /// Tries each server in turn, and fails if none answers within the limit.
     async fn call_within(&mut self, method: &str, arguments: &Struct, limit: Duration) -> Result<Answer> {
         let mut failures = Vec::new();
         while failures.len() < self.addresses.len() {
@@ -182,7 +189,7 @@ impl Client {
     }
 }
 
-impl Refusal {
+impl Rejection {
     /// Whether `alter_table` raised an `InvalidOperationException`.
     pub fn is_invalid_operation(&self) -> bool {
         self.cause == Cause::Exception(1)
@@ -190,30 +197,30 @@ impl Refusal {
 }
 
 fn answer(method: &str, reply: Reply) -> Answer {
-    let refusal = |cause, exception: &Struct| {
+    let rejection = |cause, exception: &Struct| {
         let reason: String = exception.text(1).chars().take(MAX_MESSAGE_CHARS).collect();
         // A metastore reports a failure of its own database in the same way as a wrong request.
         let mut error = Error::unavailable(format!("the Hive metastore refused `{method}`: {reason}"));
         if method.contains("partition") {
             error = error.quoting_values(format!("the Hive metastore refused `{method}`, and its own log says why"));
         }
-        Err(Refusal { cause, error })
+        Err(Rejection { cause, error })
     };
     match reply {
-        Reply::Failed(failure) if failure.get(2) == Some(&UNKNOWN_METHOD) => refusal(Cause::UnknownMethod, &failure),
-        Reply::Failed(failure) => refusal(Cause::Other, &failure),
+        Reply::Failed(failure) if failure.get(2) == Some(&UNKNOWN_METHOD) => rejection(Cause::UnknownMethod, &failure),
+        Reply::Failed(failure) => rejection(Cause::Other, &failure),
         Reply::Returned(body) => match body.last_id() {
-            None if method.starts_with("get_") => refusal(Cause::Other, &body.with(1, "its reply is empty")),
+            None if method.starts_with("get_") => rejection(Cause::Other, &body.with(1, "its reply is empty")),
             None | Some(0) => Ok(body),
-            Some(id) => refusal(Cause::Exception(id), body.child(id)),
+            Some(id) => rejection(Cause::Exception(id), body.child(id)),
         },
     }
 }
 
-/// `None` for the exception of this number, which says that the object is missing, or is there already.
-fn unless(exception: i16, answer: Answer) -> Result<Option<Struct>> {
+/// Returns `None` for the exception of this number, which says that the object is missing, or is there already.
+fn allowing_exception(exception: i16, answer: Answer) -> Result<Option<Struct>> {
     match answer {
-        Err(refusal) if refusal.cause == Cause::Exception(exception) => Ok(None),
+        Err(rejection) if rejection.cause == Cause::Exception(exception) => Ok(None),
         answer => Ok(Some(answer?)),
     }
 }

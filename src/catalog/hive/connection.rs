@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::wire::{self, Struct};
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Connection {
     socket: Arc<TcpStream>,
@@ -29,8 +29,8 @@ pub enum Reply {
 
 impl Connection {
     pub async fn open(address: &str) -> io::Result<Self> {
-        let connecting = timeout(CONNECT_LIMIT, tokio::net::TcpStream::connect(address));
-        let socket = connecting.await.map_err(|_| silence(CONNECT_LIMIT))??.into_std()?;
+        let connecting = timeout(CONNECT_TIMEOUT, tokio::net::TcpStream::connect(address));
+        let socket = connecting.await.map_err(|_| timed_out(CONNECT_TIMEOUT))??.into_std()?;
         socket.set_nonblocking(false)?;
         socket.set_nodelay(true)?;
         Ok(Self { socket: Arc::new(socket), sequence: 0 })
@@ -45,7 +45,7 @@ impl Connection {
             (&*socket).write_all(&request)?;
             wire::decode(BufReader::new(&*socket)).map_err(unreadable)
         });
-        let (head, body) = timeout(limit, exchange).await.map_err(|_| silence(limit))???;
+        let (head, body) = timeout(limit, exchange).await.map_err(|_| timed_out(limit))???;
         match head.message_type {
             TMessageType::Exception => Ok(Reply::Failed(body)),
             TMessageType::Reply if head.name == method && head.sequence_number == self.sequence => {
@@ -69,7 +69,7 @@ impl Drop for Connection {
     }
 }
 
-fn silence(limit: Duration) -> io::Error {
+fn timed_out(limit: Duration) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {} s", limit.as_secs()))
 }
 

@@ -4,10 +4,11 @@
 
 use varved_core::schema::Column;
 
-use super::place::Place;
-use super::plan::{Plan, Shape, View};
+use super::location::Location;
+use super::shape::{Shape, View};
 use super::types::{hive_type, spark_schema};
 use super::wire::{Struct, Value};
+use crate::catalog::Description;
 
 /// The field numbers of Hive's `Table`.
 mod table {
@@ -21,7 +22,7 @@ mod table {
     pub const ID: i16 = 25;
 }
 
-/// Of `StorageDescriptor`.
+/// The field numbers of `StorageDescriptor`.
 mod storage {
     pub const COLUMNS: i16 = 1;
     pub const LOCATION: i16 = 2;
@@ -30,20 +31,20 @@ mod storage {
     pub const SERDE: i16 = 7;
 }
 
-/// Of `SerDeInfo`.
+/// The field numbers of `SerDeInfo`.
 mod serde {
     pub const LIBRARY: i16 = 2;
     pub const PARAMETERS: i16 = 3;
 }
 
-/// Of `FieldSchema`.
+/// The field numbers of `FieldSchema`.
 mod field {
     pub const NAME: i16 = 1;
     pub const TYPE: i16 = 2;
     pub const COMMENT: i16 = 3;
 }
 
-/// Of `Partition`.
+/// The field numbers of `Partition`.
 mod partition {
     pub const VALUES: i16 = 1;
     pub const DATABASE: i16 = 2;
@@ -92,11 +93,11 @@ impl Entry {
 
     pub fn location(&self) -> &str {
         let own = self.storage().text(storage::LOCATION);
-        // Spark leaves this in a table that it thinks Hive cannot read.
-        self.path().filter(|_| own.ends_with("__PLACEHOLDER__")).unwrap_or(own)
+        // Spark leaves a placeholder in a table that it thinks Hive cannot read.
+        if own.ends_with("__PLACEHOLDER__") { self.path().unwrap_or(own) } else { own }
     }
 
-    /// Where Spark looks.
+    /// The location that Spark reads, which is a parameter of the SerDe.
     fn path(&self) -> Option<&str> {
         self.storage().child(storage::SERDE).parameter(serde::PARAMETERS, "path")
     }
@@ -105,7 +106,7 @@ impl Entry {
     pub fn is_of(&self, shape: &Shape) -> bool {
         let is_hudi = self.storage().text(storage::INPUT_FORMAT).contains("Hoodie")
             || self.parameter(PROVIDER).is_some_and(|provider| provider.to_ascii_lowercase().ends_with("hudi"));
-        is_hudi && shape.places.contains(&Place::new(self.location()))
+        is_hudi && shape.known_locations.contains(&Location::new(self.location()))
     }
 
     /// The metastore cannot alter which partition keys a table has.
@@ -117,8 +118,9 @@ impl Entry {
     /// The same entry, saying what the table is now.
     pub fn describing(&self, shape: &Shape, view: &View) -> Self {
         // A spelling that is there stays, since the readers may know only that one.
-        let [location, path] = [self.location(), self.path().unwrap_or(self.location())]
-            .map(|spelled| if Place::new(spelled) == Place::new(&shape.location) { spelled } else { &shape.location });
+        let [location, path] = [self.location(), self.path().unwrap_or(self.location())].map(|spelled| {
+            if Location::new(spelled) == Location::new(&shape.location) { spelled } else { &shape.location }
+        });
         let serde = (self.storage().child(storage::SERDE).clone())
             .with(serde::LIBRARY, SERDE)
             .with_parameter(serde::PARAMETERS, "path", path)
@@ -140,10 +142,10 @@ impl Entry {
         for (name, value) in &spark {
             entry = entry.with_parameter(name, value);
         }
-        let is_settled = entry.is_settled();
+        let partitions_agree = entry.partitions_agree();
         Self(entry.0.without_parameters(table::PARAMETERS, |name| {
             let is_left_over = name.starts_with(SPARK_SCHEMA) && spark.iter().all(|(kept, _)| kept != name);
-            is_left_over || (name == LAYOUT && !is_settled)
+            is_left_over || (name == LAYOUT && !partitions_agree)
         }))
     }
 
@@ -160,11 +162,13 @@ impl Entry {
         }))
     }
 
+    /// Spark keeps its own schema of the table, as JSON that is cut into parameters.
     fn spark_parameters(&self, shape: &Shape) -> Vec<(String, String)> {
         let comment = |column| self.field(column).map_or("", |field| field.text(field::COMMENT));
         let schema = spark_schema(shape.columns.iter().chain(&shape.keys).map(|column| (column, comment(column))));
         let schema = schema.to_string();
-        let (mut rest, mut parameters) = (schema.as_str(), Vec::new());
+        let mut rest = schema.as_str();
+        let mut parameters = Vec::new();
         while !rest.is_empty() {
             let (part, after) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
             parameters.push((format!("{SPARK_SCHEMA}.part.{}", parameters.len()), part.into()));
@@ -179,7 +183,7 @@ impl Entry {
         parameters
     }
 
-    /// The same, with its columns cut off at the first whose type differs from the other's. `None` if none does.
+    /// The same entry, with its columns cut off at the first whose type differs from the other's. `None` if none does.
     pub fn cut_to_agree_with(&self, other: &Self) -> Option<Self> {
         let columns = || self.storage().children(storage::COLUMNS);
         let mut pairs = columns().zip(other.storage().children(storage::COLUMNS));
@@ -188,11 +192,13 @@ impl Entry {
         Some(Self(self.0.clone().with(table::STORAGE, storage)))
     }
 
-    /// As it is sent to be created, with no partitions yet. Hive 4 refuses a new table that has an id.
+    /// The entry as it is sent to be created, with no partitions yet. Hive 4 refuses a new table that has an id.
     pub fn as_new(&self) -> Self {
-        Self(self.0.clone().without(table::ID).without_parameters(table::PARAMETERS, |name| name == COMMIT)).settled()
+        Self(self.0.clone().without(table::ID).without_parameters(table::PARAMETERS, |name| name == COMMIT))
+            .with_layout()
     }
 
+    /// A hash of what each partition copies from the table. See [`LAYOUT`].
     pub fn layout(&self) -> String {
         let mut text = format!("{}\n{}\n", self.location(), self.storage().text(storage::INPUT_FORMAT));
         for column in self.storage().children(storage::COLUMNS) {
@@ -201,24 +207,24 @@ impl Entry {
         format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
     }
 
-    /// Whether every partition is known to agree with it.
-    pub fn is_settled(&self) -> bool {
+    /// Whether every partition is known to have the table's layout.
+    pub fn partitions_agree(&self) -> bool {
         self.parameter(LAYOUT) == Some(&self.layout())
     }
 
-    fn settled(self) -> Self {
+    fn with_layout(self) -> Self {
         let layout = self.layout();
         self.with_parameter(LAYOUT, &layout)
     }
 
-    /// Says that its partitions are those of this plan.
-    pub fn stamped(self, plan: &Plan) -> Self {
-        let entry = self.settled().with_parameter(COMMIT, &plan.commit.to_string());
-        entry.with_parameter(COMPLETED, &plan.completed.to_string())
+    /// The same entry, recording that its partitions are those of this description.
+    pub fn stamped(self, description: &Description<Shape>) -> Self {
+        let entry = self.with_layout().with_parameter(COMMIT, &description.commit.to_string());
+        entry.with_parameter(COMPLETED, &description.completed.to_string())
     }
 
-    pub fn has_stamp_of(&self, plan: &Plan) -> bool {
-        self.is_settled() && self.parameter(COMMIT) == Some(&plan.commit.to_string())
+    pub fn has_stamp_of(&self, description: &Description<Shape>) -> bool {
+        self.partitions_agree() && self.parameter(COMMIT) == Some(&description.commit.to_string())
     }
 
     pub fn new_partition(&self, values: &[String], folder: &str) -> Partition {
@@ -255,7 +261,7 @@ impl Partition {
         self.0.texts(partition::VALUES).map(String::from).collect()
     }
 
-    pub fn place(&self) -> Place {
-        Place::new(self.0.child(partition::STORAGE).text(storage::LOCATION))
+    pub fn location(&self) -> Location {
+        Location::new(self.0.child(partition::STORAGE).text(storage::LOCATION))
     }
 }

@@ -5,7 +5,7 @@
 use percent_encoding::percent_decode_str;
 use varved_core::folders::NULL_PARTITION;
 
-/// One for each key, from `region=north/year=2024` or `north/2024`. `None` if the path does not tell them.
+/// One value for each key, from `region=north/year=2024` or `north/2024`. `None` if the path does not tell them.
 pub fn of_folder(folder: &str, keys: &[&str], is_escaped: bool) -> Option<Vec<String>> {
     let raw: Vec<String> = match named_values(folder, keys) {
         Some(values) => values.into_iter().map(String::from).collect(),
@@ -13,18 +13,22 @@ pub fn of_folder(folder: &str, keys: &[&str], is_escaped: bool) -> Option<Vec<St
         None if keys.len() == 1 => vec![folder.replace('/', "-")],
         None => folder.split('/').map(String::from).collect(),
     };
+    if raw.len() != keys.len() {
+        return None;
+    }
     let value = |raw: String| match raw.as_str() {
         "" => NULL_PARTITION.into(),
         _ if is_escaped => unescape(&raw),
         _ => raw,
     };
-    (raw.len() == keys.len()).then(|| raw.into_iter().map(value).collect())
+    Some(raw.into_iter().map(value).collect())
 }
 
 /// A value that is not escaped may hold slashes, so it ends where the next key begins.
 fn named_values<'a>(folder: &'a str, keys: &[&str]) -> Option<Vec<&'a str>> {
     let (first, others) = keys.split_first()?;
-    let (mut rest, mut values) = (folder.strip_prefix(first)?.strip_prefix('=')?, Vec::new());
+    let mut rest = folder.strip_prefix(first)?.strip_prefix('=')?;
+    let mut values = Vec::new();
     for key in others {
         let (value, after) = rest.split_once(&format!("/{key}="))?;
         values.push(value);
@@ -34,7 +38,7 @@ fn named_values<'a>(folder: &'a str, keys: &[&str]) -> Option<Vec<&'a str>> {
     Some(values)
 }
 
-/// The metastore's names are always Hive-style, and escaped.
+/// The values in a partition's name. The metastore's names are always Hive-style, and escaped.
 pub fn of_name(name: &str) -> Vec<String> {
     name.split('/').map(|level| unescape(level.split_once('=').map_or(level, |(_, value)| value))).collect()
 }

@@ -26,7 +26,7 @@ pub enum Value {
     I16(i16),
     I32(i32),
     I64(i64),
-    /// Its bits.
+    /// The number's bits, which unlike an `f64` are `Eq`.
     Double(u64),
     /// Text or binary, which the wire does not tell apart.
     Bytes(Vec<u8>),
@@ -148,9 +148,9 @@ impl Struct {
         self.with(id, Value::Map(TType::String, TType::String, pairs))
     }
 
-    pub fn without_parameters(mut self, id: i16, goes: impl Fn(&str) -> bool) -> Self {
+    pub fn without_parameters(mut self, id: i16, is_removed: impl Fn(&str) -> bool) -> Self {
         let mut pairs = self.take_pairs(id);
-        pairs.retain(|(key, _)| !key.text().is_some_and(&goes));
+        pairs.retain(|(key, _)| !key.text().is_some_and(&is_removed));
         self.with(id, Value::Map(TType::String, TType::String, pairs))
     }
 
@@ -219,7 +219,8 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn spend(&mut self, bytes: usize) -> thrift::Result<()> {
+    /// Counts memory against the reply's limit.
+    fn charge(&mut self, bytes: usize) -> thrift::Result<()> {
         self.bytes_left = self.bytes_left.checked_sub(bytes).ok_or_else(|| {
             new_protocol_error(ProtocolErrorKind::SizeLimit, format!("it takes over {} MiB", MAX_REPLY_BYTES >> 20))
         })?;
@@ -229,12 +230,12 @@ impl Reader<'_> {
     /// An empty vector for this many items, which are paid for before they are allocated.
     fn room_for<T>(&mut self, count: i32) -> thrift::Result<Vec<T>> {
         let count = usize::try_from(count).unwrap_or(usize::MAX);
-        self.spend(count.saturating_mul(size_of::<T>()))?;
+        self.charge(count.saturating_mul(size_of::<T>()))?;
         Ok(Vec::with_capacity(count))
     }
 
     fn fields(&mut self, depth: usize) -> thrift::Result<Struct> {
-        self.spend(STRUCT_BYTES)?;
+        self.charge(STRUCT_BYTES)?;
         let mut fields = BTreeMap::new();
         loop {
             let field = self.input.read_field_begin()?;
@@ -242,7 +243,7 @@ impl Reader<'_> {
                 return Ok(Struct(fields));
             }
             // The tree's nodes may be half empty.
-            self.spend(2 * size_of::<Value>())?;
+            self.charge(2 * size_of::<Value>())?;
             fields.insert(field.id.unwrap_or_default(), self.value(field.field_type, depth + 1)?);
         }
     }
@@ -268,22 +269,22 @@ impl Reader<'_> {
             TType::Double => Value::Double(self.input.read_double()?.to_bits()),
             TType::String => {
                 let bytes = self.input.read_bytes()?;
-                self.spend(bytes.len())?;
+                self.charge(bytes.len())?;
                 Value::Bytes(bytes)
             }
             TType::Struct => Value::Struct(self.fields(depth)?),
             TType::List => {
                 let list = self.input.read_list_begin()?;
-                Value::List(stored(list.element_type)?, self.items(list.element_type, list.size, depth)?)
+                Value::List(writable(list.element_type)?, self.items(list.element_type, list.size, depth)?)
             }
             TType::Set => {
                 let set = self.input.read_set_begin()?;
-                Value::Set(stored(set.element_type)?, self.items(set.element_type, set.size, depth)?)
+                Value::Set(writable(set.element_type)?, self.items(set.element_type, set.size, depth)?)
             }
             TType::Map => {
                 let map = self.input.read_map_begin()?;
-                let keys = stored(map.key_type.unwrap_or(TType::Stop))?;
-                let values = stored(map.value_type.unwrap_or(TType::Stop))?;
+                let keys = writable(map.key_type.unwrap_or(TType::Stop))?;
+                let values = writable(map.value_type.unwrap_or(TType::Stop))?;
                 let mut pairs = self.room_for(map.size)?;
                 for _ in 0..map.size {
                     pairs.push((self.value(keys, depth + 1)?, self.value(values, depth + 1)?));
@@ -296,7 +297,7 @@ impl Reader<'_> {
 }
 
 /// Even an empty container must be of a type that can be written back.
-fn stored(kind: TType) -> thrift::Result<TType> {
+fn writable(kind: TType) -> thrift::Result<TType> {
     if matches!(kind, TType::Stop | TType::Void | TType::Utf7) { Err(unknown(kind)) } else { Ok(kind) }
 }
 

@@ -4,14 +4,14 @@ use percent_encoding::percent_decode_str;
 
 /// A folder, whichever of its spellings named it.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Place {
+pub struct Location {
     store: String,
     /// The bucket or host, and the path, with no slash at the end.
     path: String,
 }
 
-impl Place {
-    /// From a location in the metastore. Hadoop escapes nothing in one.
+impl Location {
+    /// Reads a location as the metastore holds it. Hadoop escapes nothing in a location.
     pub fn new(location: &str) -> Self {
         let (scheme, rest) = match location.split_once(':') {
             Some((scheme, rest)) if !scheme.contains('/') => (scheme.to_ascii_lowercase(), rest),
@@ -25,13 +25,13 @@ impl Place {
         Self { store, path: rest.strip_prefix("//").unwrap_or(rest).trim_end_matches('/').into() }
     }
 
-    pub fn holds(&self, inner: &Self) -> bool {
+    pub fn contains(&self, inner: &Self) -> bool {
         self.store == inner.store && inner.path.strip_prefix(&self.path).is_some_and(|rest| rest.starts_with('/'))
     }
 }
 
-/// The location of a folder that has this URL. Stock Hadoop knows S3 only as `s3a`.
-pub fn location(url: &str) -> String {
+/// Spells a folder's URL as Hadoop does. Stock Hadoop knows S3 only as `s3a`.
+pub fn for_hadoop(url: &str) -> String {
     let url = percent_decode_str(url.trim_end_matches('/')).decode_utf8_lossy();
     match url.split_once("://") {
         Some(("s3", rest)) => format!("s3a://{rest}"),
@@ -46,20 +46,20 @@ mod tests {
 
     #[test]
     fn urls_are_spelled_for_hadoop() {
-        assert_eq!(location("s3://lake/a%20b/t/"), "s3a://lake/a b/t");
-        assert_eq!(location("file:///lake/50%25"), "file:/lake/50%");
-        assert_eq!(location("gs://lake/t"), "gs://lake/t");
+        assert_eq!(for_hadoop("s3://lake/a%20b/t/"), "s3a://lake/a b/t");
+        assert_eq!(for_hadoop("file:///lake/50%25"), "file:/lake/50%");
+        assert_eq!(for_hadoop("gs://lake/t"), "gs://lake/t");
     }
 
     #[test]
-    fn spellings_of_one_folder_are_one_place() {
-        assert_eq!(Place::new("s3://lake/t/"), Place::new("s3a://lake/t"));
-        assert_eq!(Place::new("file:///lake/a:b"), Place::new("/lake/a:b"));
-        assert_eq!(Place::new("file:///lake/t"), Place::new("file:/lake/t"));
+    fn spellings_of_one_folder_are_one_location() {
+        assert_eq!(Location::new("s3://lake/t/"), Location::new("s3a://lake/t"));
+        assert_eq!(Location::new("file:///lake/a:b"), Location::new("/lake/a:b"));
+        assert_eq!(Location::new("file:///lake/t"), Location::new("file:/lake/t"));
         for other in ["s3://pond/t", "gs://lake/t", "s3://lake/T", "hdfs://lake/t"] {
-            assert_ne!(Place::new("s3://lake/t"), Place::new(other));
+            assert_ne!(Location::new("s3://lake/t"), Location::new(other));
         }
-        assert!(Place::new("s3://lake/t").holds(&Place::new("s3a://lake/t/p=1")));
-        assert!(!Place::new("s3://lake/t").holds(&Place::new("s3://lake/t2/p=1")));
+        assert!(Location::new("s3://lake/t").contains(&Location::new("s3a://lake/t/p=1")));
+        assert!(!Location::new("s3://lake/t").contains(&Location::new("s3://lake/t2/p=1")));
     }
 }
