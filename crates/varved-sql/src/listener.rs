@@ -33,7 +33,7 @@ pub struct Listener {
     socket: TcpListener,
     idle_timeout: Duration,
     cap: usize,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     connections: Vec<Weak<Activity>>,
     timeout_checks: Interval,
 }
@@ -42,13 +42,13 @@ pub struct Listener {
 pub struct Connection {
     stream: TcpStream,
     activity: Arc<Activity>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 struct Activity {
-    /// When it was accepted, or a byte last went either way.
+    /// When the connection was accepted, or a byte last went either way.
     last_at: Mutex<Instant>,
-    has_spoken: AtomicBool,
+    has_sent: AtomicBool,
     is_closed: AtomicBool,
     reader: AtomicWaker,
     writer: AtomicWaker,
@@ -67,7 +67,7 @@ impl Listener {
             socket: socket.listen(BACKLOG)?,
             idle_timeout,
             cap,
-            places: Arc::new(Semaphore::new(cap)),
+            permits: Arc::new(Semaphore::new(cap)),
             connections: Vec::new(),
             timeout_checks,
         })
@@ -80,19 +80,19 @@ impl Listener {
     /// Waits for the next client. Timeouts take effect during this call, so a server keeps calling it.
     pub async fn accept(&mut self) -> Connection {
         let stream = self.next_stream().await;
-        // It fails only on a connection that is already broken, which its first read will show.
+        // This fails only on a connection that is already broken, which its first read will show.
         let _ = stream.set_nodelay(true);
-        let place = self.make_room().await;
+        let permit = self.make_room().await;
         let activity = Arc::new(Activity {
             last_at: Mutex::new(Instant::now()),
-            has_spoken: AtomicBool::new(false),
+            has_sent: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             reader: AtomicWaker::new(),
             writer: AtomicWaker::new(),
         });
         self.connections.retain(|connection| connection.strong_count() > 0);
         self.connections.push(Arc::downgrade(&activity));
-        Connection { stream, activity, _place: place }
+        Connection { stream, activity, _permit: permit }
     }
 
     async fn next_stream(&mut self) -> TcpStream {
@@ -117,7 +117,7 @@ impl Listener {
 
     fn close_timed_out(&self) {
         for connection in self.open_connections() {
-            let timeout = if connection.has_spoken() { self.idle_timeout } else { FIRST_BYTE_TIMEOUT };
+            let timeout = if connection.has_sent() { self.idle_timeout } else { FIRST_BYTE_TIMEOUT };
             if connection.last_at().elapsed() > timeout {
                 connection.close();
             }
@@ -126,11 +126,11 @@ impl Listener {
 
     async fn make_room(&self) -> OwnedSemaphorePermit {
         loop {
-            if self.places.available_permits() == 0 {
+            if self.permits.available_permits() == 0 {
                 self.close_most_idle();
             }
-            if let Ok(Ok(place)) = tokio::time::timeout(RETRY_PAUSE, self.places.clone().acquire_owned()).await {
-                return place;
+            if let Ok(Ok(permit)) = tokio::time::timeout(RETRY_PAUSE, self.permits.clone().acquire_owned()).await {
+                return permit;
             }
         }
     }
@@ -139,9 +139,9 @@ impl Listener {
     /// Where few are silent, those may just be new.
     fn close_most_idle(&self) {
         let mut candidates = self.open_connections();
-        let silent = candidates.iter().filter(|connection| !connection.has_spoken()).count();
+        let silent = candidates.iter().filter(|connection| !connection.has_sent()).count();
         if silent > self.cap / 4 {
-            candidates.retain(|connection| !connection.has_spoken());
+            candidates.retain(|connection| !connection.has_sent());
         }
         if let Some(most_idle) = candidates.iter().min_by_key(|connection| connection.last_at()) {
             most_idle.close();
@@ -164,8 +164,8 @@ impl Activity {
         *lock(&self.last_at)
     }
 
-    fn has_spoken(&self) -> bool {
-        self.has_spoken.load(Ordering::Relaxed)
+    fn has_sent(&self) -> bool {
+        self.has_sent.load(Ordering::Relaxed)
     }
 
     fn touch(&self) {
@@ -195,7 +195,7 @@ impl AsyncRead for Connection {
         let filled_before = buffer.filled().len();
         let read = Pin::new(&mut self.stream).poll_read(context, buffer);
         if buffer.filled().len() > filled_before {
-            self.activity.has_spoken.store(true, Ordering::Relaxed);
+            self.activity.has_sent.store(true, Ordering::Relaxed);
             self.activity.touch();
         }
         read

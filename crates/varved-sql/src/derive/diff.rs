@@ -20,11 +20,19 @@ use varved_ingest::check_rows;
 use varved_table::read::Batches;
 
 use super::plan::column_named;
-use crate::query::{Session, failure_on_a_row, from_datafusion, stored_batch};
+use crate::query::{Session, failure_on_a_row, from_datafusion, project, stored_batch};
 
 const IS_STORED: &str = "_varved_is_stored";
 
+/// The two plans that a diff compares. Both have the table's columns.
+pub struct Sides {
+    /// The query's rows.
+    pub wanted: LogicalPlan,
+    pub stored: LogicalPlan,
+}
+
 pub struct Diff {
+    /// The rows of both sides by key. Within a key, the query's row comes before the stored one.
     sorted: Batches,
     /// The rows of the last key so far, which the next batch may have more of.
     carried: Option<RecordBatch>,
@@ -41,26 +49,14 @@ pub struct Portion {
 }
 
 impl Diff {
-    /// Both plans have the table's columns.
-    pub async fn start(
-        session: &Session,
-        [wanted, stored]: [LogicalPlan; 2],
-        schema: Arc<Schema>,
-        settings: Arc<Settings>,
-    ) -> Result<Self> {
+    pub async fn start(session: &Session, sides: Sides, schema: Arc<Schema>, settings: Arc<Settings>) -> Result<Self> {
         let tagged = |plan: LogicalPlan, is_stored: bool| {
             let columns = schema.columns.iter().map(|column| column_named(&column.name).alias(&column.name));
-            LogicalPlanBuilder::from(plan).project(columns.chain([lit(is_stored).alias(IS_STORED)]))
+            project(plan, columns.chain([lit(is_stored).alias(IS_STORED)]))
         };
         let order: Vec<Expr> = schema.key.iter().map(String::as_str).chain([IS_STORED]).map(column_named).collect();
-        let both = tagged(wanted, false)
-            .map_err(from_datafusion)?
-            .union(tagged(stored, true).map_err(from_datafusion)?.build().map_err(from_datafusion)?)
-            .map_err(from_datafusion)?
-            .sort_by(order)
-            .map_err(from_datafusion)?
-            .build()
-            .map_err(from_datafusion)?;
+        let both = LogicalPlanBuilder::from(tagged(sides.wanted, false)?).union(tagged(sides.stored, true)?);
+        let both = both.and_then(|both| both.sort_by(order)?.build()).map_err(from_datafusion)?;
         Ok(Self { sorted: session.batches(both).await?, carried: None, schema, settings })
     }
 
@@ -78,7 +74,7 @@ impl Diff {
         Ok(portion)
     }
 
-    /// They may be none, though more follow.
+    /// The changes in the next batch of sorted rows. They may be empty although more follow.
     async fn next(&mut self) -> Result<Option<ChangeBatch>> {
         let next = self.sorted.try_next().await?;
         let parts: Vec<RecordBatch> = self.carried.take().into_iter().chain(next.clone()).collect();
@@ -89,10 +85,15 @@ impl Diff {
         let key: Vec<usize> = self.schema.key.iter().filter_map(|name| self.schema.index_of(name)).collect();
         let same_key = |a: &usize, b: &usize| key.iter().all(|&at| columns[at](*a, *b) == Ordering::Equal);
 
-        let places: Vec<usize> = (0..rows.num_rows()).collect();
-        let mut keys: Vec<Range<usize>> = places.chunk_by(same_key).map(|run| run[0]..run[0] + run.len()).collect();
-        self.carried =
-            keys.pop_if(|last| next.is_some() && last.len() <= 2).map(|last| rows.slice(last.start, last.len()));
+        let row_numbers: Vec<usize> = (0..rows.num_rows()).collect();
+        let mut keys: Vec<Range<usize>> =
+            row_numbers.chunk_by(same_key).map(|run| run[0]..run[0] + run.len()).collect();
+        // A key with over two rows is an error below, so it need not be carried.
+        if next.is_some()
+            && let Some(last) = keys.pop_if(|last| last.len() <= 2)
+        {
+            self.carried = Some(rows.slice(last.start, last.len()));
+        }
         let is_stored = rows.column(columns.len()).as_boolean();
         let mut changed = Vec::new();
         for Range { start, end } in keys {
@@ -113,9 +114,9 @@ impl Diff {
     }
 
     fn changes(&self, rows: &RecordBatch, changed: &[(usize, Op)]) -> Result<ChangeBatch> {
-        let places = UInt32Array::from_iter_values(changed.iter().map(|&(row, _)| row as u32));
+        let row_numbers = UInt32Array::from_iter_values(changed.iter().map(|&(row, _)| row as u32));
         // The library's error would quote the value.
-        let rows = stored_batch(&take_record_batch(rows, &places)?, &self.schema.columns)
+        let rows = stored_batch(&take_record_batch(rows, &row_numbers)?, &self.schema.columns)
             .map_err(|_| failure_on_a_row("a value does not fit its column's type"))?;
         for (column, values) in self.schema.columns.iter().zip(rows.columns()) {
             if column.kind == Kind::Bytes && values.null_count() > 0 && self.schema.key.contains(&column.name) {

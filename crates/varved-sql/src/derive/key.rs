@@ -1,4 +1,8 @@
 //! Proves from a plan that some of its columns tell its rows apart, by following the sources' keys up through it.
+//!
+//! The proof takes two rows of a node that agree in some given columns, and asks what else must be true of them. Two
+//! rows of a table that agree in its key are one row. Two rows of a join that agree in one side's join column agree in
+//! the other side's too, which may be that side's key. The columns are a key if the two rows must be the same row.
 
 use std::collections::BTreeSet;
 
@@ -8,14 +12,14 @@ use datafusion::logical_expr::{BinaryExpr, Expr, Join, LogicalPlan, Operator, Un
 
 use super::plan::provider_of;
 
-/// Columns, by their places.
+/// Columns, by their positions.
 pub type Columns = BTreeSet<usize>;
 
 /// What follows for two rows that agree in some columns.
 struct Known {
-    /// They agree in these too.
+    /// The rows agree in these columns.
     columns: Columns,
-    /// They are the same row.
+    /// The rows are the same row.
     is_one_row: bool,
 }
 
@@ -34,6 +38,7 @@ pub fn least_key(plan: &LogicalPlan, mut key: Columns) -> Option<Columns> {
     (!key.is_empty() && is_key(plan, &key)).then_some(key)
 }
 
+/// What is known of two rows of this node that agree in the `given` columns.
 fn follow(plan: &LogicalPlan, given: Columns) -> Known {
     let known = match plan {
         LogicalPlan::TableScan(scan) => {
@@ -41,10 +46,10 @@ fn follow(plan: &LogicalPlan, given: Columns) -> Known {
             let is_one_row = provider_of(scan).is_some_and(|table| table.scan.state.schema.key.iter().all(is_given));
             Known { columns: given, is_one_row }
         }
-        LogicalPlan::Projection(projection) => through(&projection.input, &projection.expr, given),
+        LogicalPlan::Projection(projection) => through_expressions(&projection.input, &projection.expr, given),
         LogicalPlan::Aggregate(aggregate) => {
             let groups = aggregate.group_expr.len();
-            let columns = through(&aggregate.input, &aggregate.group_expr, given).columns;
+            let columns = through_expressions(&aggregate.input, &aggregate.group_expr, given).columns;
             Known { is_one_row: (0..groups).all(|at| columns.contains(&at)), columns }
         }
         LogicalPlan::Filter(filter) => {
@@ -58,7 +63,7 @@ fn follow(plan: &LogicalPlan, given: Columns) -> Known {
         }
         LogicalPlan::SubqueryAlias(alias) => follow(&alias.input, given),
         LogicalPlan::Sort(sort) => follow(&sort.input, given),
-        LogicalPlan::Join(join) => across(join, given),
+        LogicalPlan::Join(join) => across_join(join, given),
         LogicalPlan::Union(union) => Known { is_one_row: is_one_branch(union, &given), columns: given },
         _ => Known { columns: given, is_one_row: plan.max_rows().is_some_and(|rows| rows <= 1) },
     };
@@ -84,17 +89,18 @@ fn follows_from(expression: &Expr, schema: &DFSchema, columns: &Columns) -> bool
     expression.column_refs().into_iter().all(is_known)
 }
 
-/// For columns that are expressions over an input.
-fn through(input: &LogicalPlan, expressions: &[Expr], mut columns: Columns) -> Known {
+/// Follows the columns of a node that computes them as expressions over its input.
+fn through_expressions(input: &LogicalPlan, expressions: &[Expr], mut columns: Columns) -> Known {
     let below =
         follow(input, columns.iter().filter_map(|&at| column_in(expressions.get(at)?, input.schema())).collect());
     columns.extend((0..expressions.len()).filter(|&at| follows_from(&expressions[at], input.schema(), &below.columns)));
     Known { columns, is_one_row: below.is_one_row }
 }
 
-fn across(join: &Join, given: Columns) -> Known {
+/// Follows each side, and passes what is learnt to the other side through the join's equalities. Side 0 is the left.
+fn across_join(join: &Join, given: Columns) -> Known {
     let only = |side: &LogicalPlan| follow(side, given.range(..side.schema().fields().len()).copied().collect());
-    // Whether a row of that side is never made up of nulls.
+    // For each side, whether its rows are always real, and never the nulls that an outer join fills in.
     let is_real = match join.join_type {
         JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => return only(&join.left),
         JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark => return only(&join.right),
@@ -103,29 +109,33 @@ fn across(join: &Join, given: Columns) -> Known {
         JoinType::Right => [false, true],
         JoinType::Full => [false, false],
     };
-    let (inputs, width) = ([&join.left, &join.right], join.left.schema().fields().len());
-    let mut sides = [only(&join.left), follow(&join.right, given.range(width..).map(|at| at - width).collect())];
+    let inputs = [&join.left, &join.right];
+    let left_width = join.left.schema().fields().len();
+    let mut sides =
+        [only(&join.left), follow(&join.right, given.range(left_width..).map(|at| at - left_width).collect())];
     let pairs = || join.on.iter().map(|(left, right)| [left, right]);
-    let is_settled = |sides: &[Known; 2], from: usize, pair: &[&Expr; 2]| {
+    let is_known_on = |sides: &[Known; 2], from: usize, pair: &[&Expr; 2]| {
         follows_from(pair[from], inputs[from].schema(), &sides[from].columns)
     };
     // In an outer join, one of the two rows may otherwise have found no match.
     let match_alike = |sides: &[Known; 2], from: usize| {
-        sides[from].is_one_row || (join.filter.is_none() && pairs().all(|pair| is_settled(sides, from, &pair)))
+        sides[from].is_one_row || (join.filter.is_none() && pairs().all(|pair| is_known_on(sides, from, &pair)))
     };
     // Each round that learns anything settles at least one pair of the condition.
     for (from, to) in [(0, 1), (1, 0)].repeat(join.on.len()).into_iter().filter(|&(from, _)| is_real[from]) {
         if is_real[to] || match_alike(&sides, from) {
             let learnt = pairs()
-                .filter(|pair| is_settled(&sides, from, pair))
+                .filter(|pair| is_known_on(&sides, from, pair))
                 .filter_map(|pair| column_in(pair[to], inputs[to].schema()));
             sides[to] = follow(inputs[to], learnt.chain(sides[to].columns.iter().copied()).collect());
         }
     }
     // What is known of a side's rows says nothing of one that was made up of nulls.
     let holds = |side: &usize| is_real[*side] || (is_real[1 - side] && match_alike(&sides, 1 - side));
-    let learnt =
-        [0, 1].into_iter().filter(holds).flat_map(|side| sides[side].columns.iter().map(move |at| at + side * width));
+    let learnt = [0, 1]
+        .into_iter()
+        .filter(holds)
+        .flat_map(|side| sides[side].columns.iter().map(move |at| at + side * left_width));
     Known { columns: learnt.chain(given).collect(), is_one_row: sides.iter().all(|side| side.is_one_row) }
 }
 

@@ -8,26 +8,29 @@ use datafusion::common::Column as SqlColumn;
 use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::SessionStateBuilder;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableScan};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, TableScan};
 use varved_core::config::Settings;
+use varved_core::key::KeyCodec;
 use varved_core::schema::{Column, Kind, Schema, stored_name};
 use varved_core::{Error, Result};
 use varved_table::ledger::Derivation;
 use varved_table::read::{Scan, Selection};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::check::refusal;
+use super::check::unsupported;
 use super::key::{self, Columns};
-use crate::query::{Access, Engine, Provider, Session, Statement, columns_of, from_datafusion, in_sql, to_datafusion};
+use crate::query::{
+    Access, Engine, Provider, Session, Statement, columns_of, from_datafusion, in_sql, project, to_datafusion,
+};
 
-/// By their tables' names.
+/// Scans by the names of their tables.
 pub type Scans = BTreeMap<String, Scan>;
 
 pub struct Plan {
     pub session: Session,
     query: LogicalPlan,
     pub sources: Scans,
-    /// Of the query's rows.
+    /// The columns and the key of the query's rows.
     pub schema: Arc<Schema>,
     pub derivation: Derivation,
 }
@@ -36,13 +39,14 @@ pub fn provider_of(scan: &TableScan) -> Option<Provider> {
     source_as_provider(&scan.source).ok()?.downcast_ref::<Provider>().cloned()
 }
 
-/// The same plan on these scans.
-pub fn reading(plan: LogicalPlan, scans: &Scans) -> Result<LogicalPlan> {
+/// The same plan, reading these scans in place of its own.
+pub fn with_scans(plan: LogicalPlan, scans: &Scans) -> Result<LogicalPlan> {
     let fix = |node: LogicalPlan| {
         let LogicalPlan::TableScan(mut scan) = node else { return Ok(Transformed::no(node)) };
-        if let Some(fixed) = provider_of(&scan).and_then(|table| Some(table.fixed_at(scans.get(&table.name)?.clone())))
+        if let Some(table) = provider_of(&scan)
+            && let Some(fixed) = scans.get(&table.name)
         {
-            scan.source = provider_as_source(Arc::new(fixed));
+            scan.source = provider_as_source(Arc::new(table.fixed_at(fixed.clone())));
         }
         Ok(Transformed::yes(LogicalPlan::TableScan(scan)))
     };
@@ -68,70 +72,39 @@ impl Plan {
             fingerprint: xxh3_64(serde_json::json!([settings.sql, shapes]).to_string().as_bytes()),
             sources: sources.iter().map(|(name, scan)| (name.clone(), scan.state.last_commit)).collect(),
         };
-        let mut plan = Self { session, query: reading(query, &sources)?, sources, schema: Arc::default(), derivation };
-        plan.schema = Arc::new(plan.keyed(&settings.key, stored_key)?);
+        let mut plan =
+            Self { session, query: with_scans(query, &sources)?, sources, schema: Arc::default(), derivation };
+        let mut schema = plan.result_columns()?;
+        schema.key = choose_key(&plan.optimized(&plan.query)?, &schema, &settings.key, stored_key)?;
+        // Fails if a record key cannot be made of those columns.
+        KeyCodec::new(&schema)?;
+        plan.schema = Arc::new(schema);
         Ok(plan)
     }
 
-    fn keyed(&self, key: &[String], stored_key: &[String]) -> Result<Schema> {
+    /// The columns of the query's result, as yet without a key.
+    fn result_columns(&self) -> Result<Schema> {
+        let result = self.query.schema();
         let mut schema = Schema::default();
-        for (column, field) in columns_of(self.query.schema().as_arrow())?.into_iter().zip(self.query.schema().fields())
-        {
+        for (column, field) in columns_of(result.as_arrow())?.into_iter().zip(result.fields()) {
             let name = stored_name(field.name());
             if matches!(field.data_type(), DataType::Duration(_) | DataType::Interval(_)) {
-                return Err(refusal(format!(
+                return Err(unsupported(format!(
                     "a table cannot hold the span `{name}`; select extract(epoch FROM …) of it"
                 )));
             }
             if schema.find(&name).is_ok() {
-                return Err(refusal(format!("it has two columns named `{name}`; rename one with AS")));
+                return Err(unsupported(format!("it has two columns named `{name}`; rename one with AS")));
             }
             schema.columns.push(Column::new(name, column.kind));
         }
-        // Neither has a spelling for a null key.
-        let may_be_key = |at: &usize| !schema.columns[*at].kind.is_nested() && schema.columns[*at].kind != Kind::Bytes;
-        let names = |places: Columns| places.into_iter().map(|at| schema.columns[at].name.clone()).collect::<Vec<_>>();
-        let optimized = self.optimized(&self.query)?;
-        let least = key::least_key(&optimized, (0..schema.columns.len()).filter(may_be_key).collect())
-            .or_else(|| key::least_key(&optimized, (0..schema.columns.len()).collect()))
-            .map(names);
-        let advice = least
-            .as_ref()
-            .map_or("select the key of each table that it reads, or set `key` if you are sure of one".into(), |key| {
-                format!("set `key = {key:?}`")
-            });
-
-        let places = |key: &[String]| {
-            key.iter().map(|name| schema.index_of(&schema.find(name).ok()?.name)).collect::<Option<Columns>>()
-        };
-        // Where no key can be proved, the user's word is taken. Each round checks it.
-        let serves =
-            |key: &[String]| places(key).is_some_and(|places| least.is_none() || key::is_key(&optimized, &places));
-        let is_same = |key: &[String]| key.is_empty() || places(key) == places(stored_key);
-        let stays = stored_key.is_empty() || (serves(stored_key) && is_same(key));
-        if !stays {
-            return Err(refusal(format!(
-                "it needs another key than the table's ({}); give the table a new `name`",
-                stored_key.join(", ")
-            )));
-        }
-        let key: Vec<String> = match if stored_key.is_empty() { key } else { stored_key } {
-            [] => {
-                least.clone().ok_or_else(|| refusal(format!("no columns are sure to tell its rows apart; {advice}")))?
-            }
-            key => key.iter().map(|name| Ok(schema.find(name)?.name.clone())).collect::<Result<_>>()?,
-        };
-        if !serves(&key) {
-            return Err(refusal(format!("two of its rows may have the same key ({}); {advice}", key.join(", "))));
-        }
-        let schema = Schema { key, ..schema };
-        varved_core::key::KeyCodec::new(&schema).map(|_| schema)
+        Ok(schema)
     }
 
-    /// With joins in place of subqueries, and equalities drawn out of their conditions.
+    /// The optimized plan, which has joins in place of subqueries, and equalities drawn out of the joins' conditions.
     pub fn optimized(&self, plan: &LogicalPlan) -> Result<LogicalPlan> {
         let state = self.session.state();
-        // It is optimized again when it runs, and the names that this rule makes up would then clash.
+        // The plan is optimized again when it runs, and the names that this rule makes up would then clash.
         let rules = state
             .optimizers()
             .iter()
@@ -157,7 +130,7 @@ impl Plan {
         });
         match table.key.iter().find(|name| kept.index_of(name).is_none()) {
             Some(name) => {
-                Err(refusal(format!("it changes the type of the key's `{name}`; give the table a new `name`")))
+                Err(unsupported(format!("it changes the type of the key's `{name}`; give the table a new `name`")))
             }
             None => Ok(kept),
         }
@@ -165,41 +138,76 @@ impl Plan {
 
     /// The query's rows in a table's columns.
     pub fn shaped(&self, table: &Schema) -> Result<LogicalPlan> {
-        let (schema, selected) = (self.query.schema(), self.query.schema().columns());
-        let value = |column: &Column| {
-            let at = self
-                .schema
-                .index_of(&column.name)
-                .ok_or_else(|| Error::conflict("the table's columns were changed"))?;
-            Ok(Expr::Column(selected[at].clone())
-                .cast_to(&in_sql(&column.kind), schema)
-                .map_err(from_datafusion)?
-                .alias(&column.name))
-        };
-        let values: Vec<Expr> = table.columns.iter().map(value).collect::<Result<_>>()?;
-        LogicalPlanBuilder::from(self.query.clone())
-            .project(values)
-            .map_err(from_datafusion)?
-            .build()
-            .map_err(from_datafusion)
+        let schema = self.query.schema();
+        let selected = schema.columns();
+        let mut values = Vec::new();
+        for column in &table.columns {
+            let Some(at) = self.schema.index_of(&column.name) else {
+                return Err(Error::conflict("the table's columns were changed"));
+            };
+            let value = Expr::Column(selected[at].clone()).cast_to(&in_sql(&column.kind), schema);
+            values.push(value.map_err(from_datafusion)?.alias(&column.name));
+        }
+        project(self.query.clone(), values)
     }
 }
 
+/// The key of a derived table: the one that it has stored, or else the configured one, or else the least that can be
+/// proved. An empty key is one that is not set.
+fn choose_key(query: &LogicalPlan, schema: &Schema, configured: &[String], stored: &[String]) -> Result<Vec<String>> {
+    let proved = proved_key(query, schema);
+    let advice = match &proved {
+        Some(key) => format!("set `key = {key:?}`"),
+        None => "select the key of each table that it reads, or set `key` if you are sure of one".into(),
+    };
+    let positions = |key: &[String]| -> Option<Columns> {
+        key.iter().map(|name| schema.index_of(&schema.find(name).ok()?.name)).collect()
+    };
+    // Where no key can be proved, the user's word is taken. Each round checks it.
+    let is_valid = |key: &[String]| positions(key).is_some_and(|key| proved.is_none() || key::is_key(query, &key));
+
+    let is_reconfigured = !configured.is_empty() && positions(configured) != positions(stored);
+    if !stored.is_empty() && (!is_valid(stored) || is_reconfigured) {
+        let stored = stored.join(", ");
+        return Err(unsupported(format!(
+            "it needs another key than the table's ({stored}); give the table a new `name`"
+        )));
+    }
+    let given = if stored.is_empty() { configured } else { stored };
+    let key: Vec<String> = if given.is_empty() {
+        proved.clone().ok_or_else(|| unsupported(format!("no columns are sure to tell its rows apart; {advice}")))?
+    } else {
+        given.iter().map(|name| Ok(schema.find(name)?.name.clone())).collect::<Result<_>>()?
+    };
+    if !is_valid(&key) {
+        return Err(unsupported(format!("two of its rows may have the same key ({}); {advice}", key.join(", "))));
+    }
+    Ok(key)
+}
+
+/// The least key that can be proved. Nested columns and bytes are a last resort, since a record key has no spelling
+/// for a null in them.
+fn proved_key(query: &LogicalPlan, schema: &Schema) -> Option<Vec<String>> {
+    let all = 0..schema.columns.len();
+    let is_preferred = |at: &usize| !schema.columns[*at].kind.is_nested() && schema.columns[*at].kind != Kind::Bytes;
+    let key = key::least_key(query, all.clone().filter(is_preferred).collect())
+        .or_else(|| key::least_key(query, all.collect()))?;
+    Some(key.into_iter().map(|at| schema.columns[at].name.clone()).collect())
+}
+
+/// The scans that a query reads. Each must be the plain snapshot of one of our tables.
 pub fn sources_of(query: &LogicalPlan) -> Result<Scans> {
     let mut sources = Scans::new();
-    query
-        .apply_with_subqueries(|node| {
-            if let LogicalPlan::TableScan(scan) = node {
-                let Some(table) = provider_of(scan).filter(|table| table.scan.selection == Selection::default()) else {
-                    return Err(to_datafusion(refusal(format!(
-                        "`{}` is no table whose changes can be followed",
-                        scan.table_name
-                    ))));
-                };
-                sources.insert(table.name, table.scan);
-            }
-            Ok(TreeNodeRecursion::Continue)
-        })
-        .map_err(from_datafusion)?;
+    let note_source = |node: &LogicalPlan| {
+        if let LogicalPlan::TableScan(scan) = node {
+            let Some(table) = provider_of(scan).filter(|table| table.scan.selection == Selection::default()) else {
+                let reason = format!("`{}` is no table whose changes can be followed", scan.table_name);
+                return Err(to_datafusion(unsupported(reason)));
+            };
+            sources.insert(table.name, table.scan);
+        }
+        Ok(TreeNodeRecursion::Continue)
+    };
+    query.apply_with_subqueries(note_source).map_err(from_datafusion)?;
     Ok(sources)
 }

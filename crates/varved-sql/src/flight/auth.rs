@@ -1,4 +1,5 @@
-//! Who may call. A token comes as a bearer token, or as the password of any user, which is all that some tools can send.
+//! Who may call. A token comes as a bearer token, or as the password of any user, which is all that some tools can
+//! send.
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use base64::Engine;
@@ -22,11 +23,13 @@ pub fn token_in(headers: &MetadataMap) -> Option<String> {
 }
 
 pub fn admit(tokens: &[Secret], request: Request<()>) -> Result<Request<()>, Status> {
+    if tokens.is_empty() {
+        return Ok(request);
+    }
     let is_known = |given: &str| {
         tokens.iter().any(|token| verify_slices_are_equal(token.expose().as_bytes(), given.as_bytes()).is_ok())
     };
     match token_in(request.metadata()) {
-        _ if tokens.is_empty() => Ok(request),
         Some(given) if is_known(&given) => Ok(request),
         Some(_) => Err(Status::unauthenticated("the token is wrong")),
         None => Err(Status::unauthenticated("send the header `authorization: Bearer <token>`")),

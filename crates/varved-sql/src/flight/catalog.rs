@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int32Array, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema};
 use arrow_flight::sql::metadata::{XdbcTypeInfo, XdbcTypeInfoDataBuilder};
-use arrow_flight::sql::{Command, Nullable, Searchable, XdbcDataType};
+use arrow_flight::sql::{Command, CommandGetTables, Nullable, Searchable, XdbcDataType};
 use varved_core::{Error, Result};
 use varved_table::rows::constant;
 
@@ -15,54 +15,55 @@ use crate::query::{CATALOG, Engine, SCHEMA, sql_schema};
 const TABLE_TYPE: &str = "TABLE";
 
 pub async fn answer(engine: &Engine, command: Command) -> Result<RecordBatch> {
-    Ok(match command {
+    let rows = match command {
         Command::CommandGetCatalogs(asked) => {
             let mut rows = asked.into_builder();
             rows.append(CATALOG);
-            rows.build().map_err(Error::input)?
+            rows.build()
         }
         Command::CommandGetDbSchemas(asked) => {
             let mut rows = asked.into_builder();
             rows.append(CATALOG, SCHEMA);
-            rows.build().map_err(Error::input)?
+            rows.build()
         }
         Command::CommandGetTableTypes(asked) => {
             let mut rows = asked.into_builder();
             rows.append(TABLE_TYPE);
-            rows.build().map_err(Error::input)?
+            rows.build()
         }
-        Command::CommandGetTables(asked) => {
-            let (pattern, mut rows) = (asked.table_name_filter_pattern.clone(), asked.into_builder());
-            for name in engine.table_names().await? {
-                let is_wanted = rows.include_schema() && pattern.as_ref().is_none_or(|pattern| is_like(&name, pattern));
-                let columns = match is_wanted.then(|| engine.table(&name)) {
-                    None => Vec::new(),
-                    Some(opening) => match opening.await {
-                        Err(error) if !error.is_transient() => {
-                            tracing::warn!("Flight SQL does not list {name}: {error}");
-                            continue;
-                        }
-                        opened => opened?.1.state().schema.own_columns(),
-                    },
-                };
-                rows.append(CATALOG, SCHEMA, name, TABLE_TYPE, &sql_schema(&columns)).map_err(Error::input)?;
-            }
-            rows.build().map_err(Error::input)?
-        }
-        Command::CommandGetPrimaryKeys(asked) => primary_keys(engine, &asked.table).await?,
+        Command::CommandGetSqlInfo(asked) => sql_info::all().build().and_then(|all| asked.into_builder(&all).build()),
+        Command::CommandGetXdbcTypeInfo(asked) => types().build().and_then(|all| asked.into_builder(&all).build()),
+        Command::CommandGetTables(asked) => return tables(engine, asked).await,
+        Command::CommandGetPrimaryKeys(asked) => return primary_keys(engine, &asked.table).await,
         Command::CommandGetImportedKeys(_)
         | Command::CommandGetExportedKeys(_)
-        | Command::CommandGetCrossReference(_) => no_foreign_keys(),
-        Command::CommandGetSqlInfo(asked) => {
-            asked.into_builder(&sql_info::all().build().map_err(Error::input)?).build().map_err(Error::input)?
-        }
-        Command::CommandGetXdbcTypeInfo(asked) => {
-            asked.into_builder(&types().build().map_err(Error::input)?).build().map_err(Error::input)?
-        }
+        | Command::CommandGetCrossReference(_) => Ok(no_foreign_keys()),
         other => {
             return Err(Error::input(format!("this server is read-only, and does not answer {}", other.type_url())));
         }
-    })
+    };
+    rows.map_err(Error::input)
+}
+
+/// Lists the tables, and opens only those whose schemas are asked for. A damaged table must not hide the others.
+async fn tables(engine: &Engine, asked: CommandGetTables) -> Result<RecordBatch> {
+    let pattern = asked.table_name_filter_pattern.clone();
+    let mut rows = asked.into_builder();
+    for name in engine.table_names().await? {
+        let mut columns = Vec::new();
+        if rows.include_schema() && pattern.as_ref().is_none_or(|pattern| is_like(&name, pattern)) {
+            match engine.table(&name).await {
+                Ok((_, table)) => columns = table.state().schema.own_columns(),
+                Err(error) if error.is_transient() => return Err(error),
+                Err(error) => {
+                    tracing::warn!("Flight SQL does not list {name}: {error}");
+                    continue;
+                }
+            }
+        }
+        rows.append(CATALOG, SCHEMA, name, TABLE_TYPE, &sql_schema(&columns)).map_err(Error::input)?;
+    }
+    rows.build().map_err(Error::input)
 }
 
 fn is_like(name: &str, pattern: &str) -> bool {
@@ -84,9 +85,9 @@ async fn primary_keys(engine: &Engine, table: &str) -> Result<RecordBatch> {
 }
 
 fn no_foreign_keys() -> RecordBatch {
-    let place = [("catalog_name", true), ("db_schema_name", true), ("table_name", false), ("column_name", false)];
+    let columns = [("catalog_name", true), ("db_schema_name", true), ("table_name", false), ("column_name", false)];
     let side = |side: &'static str| {
-        place.map(|(name, may_be_null)| Field::new(format!("{side}_{name}"), DataType::Utf8, may_be_null))
+        columns.map(|(name, may_be_null)| Field::new(format!("{side}_{name}"), DataType::Utf8, may_be_null))
     };
     let rest = [
         Field::new("key_sequence", DataType::Int32, false),

@@ -1,7 +1,7 @@
 //! Arrow Flight and Flight SQL, on one port. The server only reads, and all of it runs on the query engine's threads.
 //!
-//! `service` deals the calls out: descriptors that are paths to `tables`, and commands to `sql` and `catalog`. They hand
-//! out a `ticket` for each endpoint, with `locations` where storage can serve it, and `streams` sends the rows.
+//! `service` dispatches the calls: descriptors that are paths to `tables`, and commands to `sql` and `catalog`. They
+//! hand out a `ticket` for each endpoint, with `locations` where storage can serve it, and `streams` sends the rows.
 
 mod auth;
 mod catalog;
@@ -40,7 +40,7 @@ const KEEPALIVE: Duration = Duration::from_secs(10);
 /// The pings keep a live client from being this silent, even while it waits for a query.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A server with the config's certificate, if that can be used.
+/// A server with the config's certificate, if it names one. Fails if the certificate cannot be used.
 pub fn builder(flight: &FlightConfig) -> Result<Server> {
     let server = Server::builder().http2_keepalive_interval(Some(KEEPALIVE));
     let Some((cert, key)) = flight.tls_cert.as_ref().zip(flight.tls_key.as_ref()) else { return Ok(server) };
@@ -55,7 +55,7 @@ pub fn builder(flight: &FlightConfig) -> Result<Server> {
     })
 }
 
-/// Returns once it listens. It serves until `stop`.
+/// Starts the server, and returns once it listens. It serves until `stop` is cancelled.
 pub fn serve(
     config: &Config,
     flight: &FlightConfig,
@@ -63,7 +63,7 @@ pub fn serve(
     unstored: Arc<dyn Unstored>,
     stop: CancellationToken,
 ) -> Result<()> {
-    let _on_its_threads = engine.threads.enter();
+    let _runtime_guard = engine.threads.enter();
     let wanted = flight.address()?;
     let failed = |error| Error::input(format!("cannot listen on {wanted} for Flight: {error}"));
     let listener = Listener::bind(wanted, IDLE_TIMEOUT).map_err(failed)?;
@@ -74,7 +74,8 @@ pub fn serve(
     if !address.ip().is_loopback() && !flight.tokens.is_empty() && flight.tls_cert.is_none() {
         tracing::warn!("Flight has no `tls_cert`, so its token crosses the network in the clear");
     }
-    let locations = Locations::new(config, flight, (!address.ip().is_unspecified()).then_some(&url));
+    let own_url = if address.ip().is_unspecified() { None } else { Some(&url) };
+    let locations = Locations::new(config, flight, own_url);
     let service = Service {
         engine: engine.clone(),
         tables: Arc::new(Tables::new(engine.clone(), unstored, locations)),
@@ -86,7 +87,9 @@ pub fn serve(
     let serving = builder(flight)?.serve_with_incoming_shutdown(service, incoming, stop.cancelled_owned());
     tracing::info!("serving Flight at {url}");
     engine.threads.spawn(async {
-        serving.await.unwrap_or_else(|error| tracing::error!("Flight has stopped: {}", with_causes(&error)))
+        if let Err(error) = serving.await {
+            tracing::error!("Flight has stopped: {}", with_causes(&error));
+        }
     });
     Ok(())
 }

@@ -1,8 +1,9 @@
-//! Flight's calls.
+//! Flight's gRPC calls. The work is done in our own error type, which each call converts to a status at its end.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::ipc::writer::IpcWriteOptions;
 use arrow_flight::decode::FlightRecordBatchStream;
@@ -64,6 +65,27 @@ fn ipc(schema: &Schema) -> Result<Bytes> {
     Ok(IpcMessage::try_from(SchemaAsIpc::new(schema, &IpcWriteOptions::default()))?.0)
 }
 
+async fn read_parameters(first: FlightData, rest: Streaming<FlightData>) -> Result<Vec<RecordBatch>> {
+    let mut bytes = 0;
+    let limited = stream::iter([Ok(first)]).chain(rest).map(move |message| {
+        bytes += message.as_ref().map_or(0, Message::encoded_len);
+        if bytes > MAX_PARAMETER_BYTES {
+            return Err(Status::invalid_argument("the parameters are larger than 1 MiB"));
+        }
+        message
+    });
+    let messages = limited.try_filter(|message| future::ready(!message.data_header.is_empty()));
+    let batches = FlightRecordBatchStream::new_from_flight_data(messages.map_err(FlightError::from));
+    batches.try_collect().await.map_err(Error::input)
+}
+
+/// Gives the client a new handle for its prepared statement, which holds these parameters.
+fn bind(handle: &[u8], parameters: &[RecordBatch]) -> Result<PutResult> {
+    let handle = Query::from_handle(handle)?.bound(parameters)?.handle()?;
+    let bound = DoPutPreparedStatementResult { prepared_statement_handle: Some(handle.into()) };
+    Ok(PutResult { app_metadata: bound.encode_to_vec().into() })
+}
+
 impl Service {
     /// The schema of a command's answer, and the ticket for it.
     async fn plan(&self, bytes: &Bytes) -> Result<(SchemaRef, arrow_flight::Ticket)> {
@@ -72,13 +94,37 @@ impl Service {
             Command::CommandStatementQuery(asked) => Query::new(asked.query),
             Command::CommandPreparedStatementQuery(asked) => Query::from_handle(&asked.prepared_statement_handle)?,
             other => {
-                return Ok((
-                    catalog::answer(&self.engine, other).await?.schema(),
-                    arrow_flight::Ticket::new(bytes.clone()),
-                ));
+                let schema = catalog::answer(&self.engine, other).await?.schema();
+                return Ok((schema, arrow_flight::Ticket::new(bytes.clone())));
             }
         };
         Ok((query.plan(&self.engine).await?.schema, Ticket::Sql(query).encode()?))
+    }
+
+    async fn list(&self) -> Result<Vec<FlightInfo>> {
+        let mut infos = Vec::new();
+        for name in self.engine.table_names().await? {
+            match self.tables.listed(name.clone()).await {
+                Err(error) if !error.is_transient() => tracing::warn!("Flight does not list {name}: {error}"),
+                listed => infos.push(listed?),
+            }
+        }
+        Ok(infos)
+    }
+
+    async fn info(&self, descriptor: FlightDescriptor) -> Result<FlightInfo> {
+        if descriptor.cmd.is_empty() {
+            return self.tables.info(descriptor.path).await;
+        }
+        let (schema, ticket) = self.plan(&descriptor.cmd).await?;
+        let info = FlightInfo { schema: ipc(&schema)?, ..FlightInfo::new() }.with_descriptor(descriptor);
+        Ok(info.with_endpoint(FlightEndpoint::new().with_ticket(ticket)))
+    }
+
+    async fn schema(&self, descriptor: FlightDescriptor) -> Result<SchemaResult> {
+        let FlightDescriptor { cmd, path, .. } = descriptor;
+        let schema = if cmd.is_empty() { self.tables.schema(&path).await? } else { self.plan(&cmd).await?.0 };
+        Ok(SchemaResult { schema: ipc(&schema)? })
     }
 
     async fn answer(&self, ticket: &[u8]) -> Result<Answer> {
@@ -129,25 +175,11 @@ impl FlightService for Service {
     }
 
     async fn list_flights(&self, _request: Request<Criteria>) -> Reply<Self::ListFlightsStream> {
-        let mut infos = Vec::new();
-        for name in self.engine.table_names().await.map_err(to_status)? {
-            match self.tables.listed(name.clone()).await {
-                Err(error) if !error.is_transient() => tracing::warn!("Flight does not list {name}: {error}"),
-                listed => infos.push(listed.map_err(to_status)?),
-            }
-        }
-        Ok(items(infos))
+        self.list().await.map(items).map_err(to_status)
     }
 
     async fn get_flight_info(&self, request: Request<FlightDescriptor>) -> Reply<FlightInfo> {
-        let descriptor = request.into_inner();
-        if descriptor.cmd.is_empty() {
-            return Ok(self.tables.info(descriptor.path).await.map_err(to_status)?.into());
-        }
-        let (schema, ticket) = self.plan(&descriptor.cmd).await.map_err(to_status)?;
-        let info =
-            FlightInfo { schema: ipc(&schema).map_err(to_status)?, ..FlightInfo::new() }.with_descriptor(descriptor);
-        Ok(info.with_endpoint(FlightEndpoint::new().with_ticket(ticket)).into())
+        self.info(request.into_inner()).await.map(Response::new).map_err(to_status)
     }
 
     async fn poll_flight_info(&self, request: Request<FlightDescriptor>) -> Reply<PollInfo> {
@@ -155,49 +187,23 @@ impl FlightService for Service {
     }
 
     async fn get_schema(&self, request: Request<FlightDescriptor>) -> Reply<SchemaResult> {
-        let FlightDescriptor { cmd, path, .. } = request.into_inner();
-        let schema = if cmd.is_empty() {
-            self.tables.schema(&path).await.map_err(to_status)?
-        } else {
-            self.plan(&cmd).await.map_err(to_status)?.0
-        };
-        Ok(SchemaResult { schema: ipc(&schema).map_err(to_status)? }.into())
+        self.schema(request.into_inner()).await.map(Response::new).map_err(to_status)
     }
 
     async fn do_get(&self, request: Request<arrow_flight::Ticket>) -> Reply<Self::DoGetStream> {
-        Ok(self.streams.clone().send(self.answer(&request.get_ref().ticket).await.map_err(to_status)?).into())
+        let answer = self.answer(&request.get_ref().ticket).await.map_err(to_status)?;
+        Ok(self.streams.clone().send(answer).into())
     }
 
-    /// It takes only the parameters of a prepared statement.
+    /// A client may put only the parameters of a prepared statement.
     async fn do_put(&self, request: Request<Streaming<FlightData>>) -> Reply<Self::DoPutStream> {
         let mut rest = request.into_inner();
         let first = rest.message().await?.ok_or_else(read_only)?;
         let command = first.flight_descriptor.as_ref().and_then(|descriptor| command_in(&descriptor.cmd));
         let Some(Command::CommandPreparedStatementQuery(asked)) = command else { return Err(read_only()) };
-        let mut bytes = 0;
-        let limited = stream::iter([Ok(first)]).chain(rest).map(move |message| {
-            bytes += message.as_ref().map_or(0, Message::encoded_len);
-            if bytes > MAX_PARAMETER_BYTES {
-                Err(Status::invalid_argument("the parameters are larger than 1 MiB"))
-            } else {
-                message
-            }
-        });
-        let messages =
-            limited.try_filter(|message| future::ready(!message.data_header.is_empty())).map_err(FlightError::from);
-        let rows: Vec<_> = FlightRecordBatchStream::new_from_flight_data(messages)
-            .try_collect()
-            .await
-            .map_err(Error::input)
-            .map_err(to_status)?;
-        let handle = Query::from_handle(&asked.prepared_statement_handle)
-            .map_err(to_status)?
-            .bound(&rows)
-            .map_err(to_status)?
-            .handle()
-            .map_err(to_status)?;
-        let bound = DoPutPreparedStatementResult { prepared_statement_handle: Some(handle.into()) };
-        Ok(items(vec![PutResult { app_metadata: bound.encode_to_vec().into() }]))
+        let rows = read_parameters(first, rest).await.map_err(to_status)?;
+        let bound = bind(&asked.prepared_statement_handle, &rows).map_err(to_status)?;
+        Ok(items(vec![bound]))
     }
 
     async fn do_exchange(&self, _request: Request<Streaming<FlightData>>) -> Reply<Self::DoExchangeStream> {
@@ -206,14 +212,19 @@ impl FlightService for Service {
 
     async fn do_action(&self, request: Request<Action>) -> Reply<Self::DoActionStream> {
         let Action { r#type, body } = request.into_inner();
-        match r#type.as_str() {
-            PREPARE => Ok(items(vec![arrow_flight::Result::new(self.prepare(&body).await.map_err(to_status)?)])),
-            CLOSE => Ok(items(Vec::new())),
-            SET_OPTIONS => Ok(items(vec![arrow_flight::Result::new(session::set_options(&body).map_err(to_status)?)])),
-            GET_OPTIONS => Ok(items(vec![arrow_flight::Result::new(session::options())])),
-            CLOSE_SESSION => Ok(items(vec![arrow_flight::Result::new(session::close())])),
-            _ => Err(Status::unimplemented("this server has no such action; ListActions names those that it has")),
-        }
+        let result = match r#type.as_str() {
+            PREPARE => self.prepare(&body).await.map_err(to_status)?,
+            CLOSE => return Ok(items(Vec::new())),
+            SET_OPTIONS => session::set_options(&body).map_err(to_status)?,
+            GET_OPTIONS => session::options(),
+            CLOSE_SESSION => session::close(),
+            _ => {
+                return Err(Status::unimplemented(
+                    "this server has no such action; ListActions names those that it has",
+                ));
+            }
+        };
+        Ok(items(vec![arrow_flight::Result::new(result)]))
     }
 
     async fn list_actions(&self, _request: Request<Empty>) -> Reply<Self::ListActionsStream> {

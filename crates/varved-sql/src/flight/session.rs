@@ -33,7 +33,7 @@ struct OptionValue {
 
 /// `SetSessionOptionsResult`.
 #[derive(Clone, PartialEq, Message)]
-struct Refusals {
+struct OptionErrors {
     #[prost(btree_map = "string, message", tag = "1")]
     by_name: BTreeMap<String, Code>,
 }
@@ -47,7 +47,7 @@ struct Code {
 
 pub fn set_options(body: &[u8]) -> Result<Vec<u8>> {
     let asked = Options::decode(body).map_err(|_| Error::input("the action holds no options"))?;
-    let mut refusals = Refusals::default();
+    let mut errors = OptionErrors::default();
     for (name, value) in asked.by_name {
         let code = match OPTIONS.iter().find(|(known, _)| *known == name) {
             None => INVALID_NAME,
@@ -55,9 +55,9 @@ pub fn set_options(body: &[u8]) -> Result<Vec<u8>> {
             Some((_, only)) if value.text.is_none_or(|text| text.is_empty() || text == *only) => continue,
             Some(_) => INVALID_VALUE,
         };
-        refusals.by_name.insert(name, Code { value: code });
+        errors.by_name.insert(name, Code { value: code });
     }
-    Ok(refusals.encode_to_vec())
+    Ok(errors.encode_to_vec())
 }
 
 pub fn options() -> Vec<u8> {

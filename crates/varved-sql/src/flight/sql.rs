@@ -12,6 +12,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::Transformed;
+use datafusion::error::Result as SqlResult;
 use datafusion::logical_expr::LogicalPlan;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -39,24 +40,23 @@ pub struct Planned {
     pub schema: SchemaRef,
 }
 
+/// The plan with one row of parameters in place of its placeholders.
 fn with_values(plan: &LogicalPlan, parameters: Vec<ScalarValue>) -> Result<LogicalPlan> {
     if parameters.is_empty() {
         return Ok(plan.clone());
     }
-    let parameters: Vec<ScalarValue> = parameters.into_iter().map(in_microseconds).collect::<Result<_>>()?;
-    let retyped = |node: LogicalPlan| node.recompute_schema().map(Transformed::yes);
-    Ok(plan
-        .clone()
-        .with_param_values(parameters)
-        .map_err(from_datafusion)?
-        .transform_up_with_subqueries(retyped)
-        .map_err(from_datafusion)?
-        .data)
+    substitute(plan.clone(), parameters).map_err(from_datafusion)
 }
 
-/// JDBC's driver writes milliseconds into a parameter, whatever unit that has.
-fn as_offered(of: DataType) -> DataType {
-    match of {
+fn substitute(plan: LogicalPlan, parameters: Vec<ScalarValue>) -> SqlResult<LogicalPlan> {
+    let parameters: Vec<ScalarValue> = parameters.into_iter().map(in_microseconds).collect::<SqlResult<_>>()?;
+    let retyped = |node: LogicalPlan| node.recompute_schema().map(Transformed::yes);
+    Ok(plan.with_param_values(parameters)?.transform_up_with_subqueries(retyped)?.data)
+}
+
+/// The type that a client is told to send. JDBC's driver writes milliseconds into a parameter, whatever unit that has.
+fn as_offered(data_type: DataType) -> DataType {
+    match data_type {
         DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Millisecond, zone),
         DataType::Time32(_) | DataType::Time64(_) => DataType::Time32(TimeUnit::Millisecond),
         other => other,
@@ -64,29 +64,31 @@ fn as_offered(of: DataType) -> DataType {
 }
 
 /// Compared with a coarser parameter, a column's values would be rounded.
-fn in_microseconds(parameter: ScalarValue) -> Result<ScalarValue> {
-    Ok(match parameter.data_type() {
+fn in_microseconds(parameter: ScalarValue) -> SqlResult<ScalarValue> {
+    match parameter.data_type() {
         DataType::Timestamp(TimeUnit::Second | TimeUnit::Millisecond, zone) => {
-            parameter.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, zone)).map_err(from_datafusion)?
+            parameter.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, zone))
         }
-        DataType::Time32(_) => parameter.cast_to(&DataType::Time64(TimeUnit::Microsecond)).map_err(from_datafusion)?,
-        _ => parameter,
-    })
+        DataType::Time32(_) => parameter.cast_to(&DataType::Time64(TimeUnit::Microsecond)),
+        _ => Ok(parameter),
+    }
 }
 
 /// Ends the query once its reader has waited this long for it, in all.
-fn within(limit: Duration, batches: Batches) -> Batches {
+fn with_time_limit(limit: Duration, batches: Batches) -> Batches {
     let next = move |(mut batches, time_left): (Batches, Duration)| async move {
         let asked_at = Instant::now();
-        // A timeout lets a ready batch pass, even with no time left.
-        let in_time = timeout(time_left, batches.try_next()).await.ok().filter(|_| !time_left.is_zero());
-        let Some(batch) = in_time else {
-            let limit = humantime::format_duration(limit);
-            return Err(Error::input(format!(
-                "the query has run for {limit}, the limit that `flight.query_timeout` sets"
-            )));
+        let batch = match timeout(time_left, batches.try_next()).await {
+            // A timeout lets a ready batch pass, even with no time left.
+            Ok(batch) if !time_left.is_zero() => batch?,
+            _ => {
+                let limit = humantime::format_duration(limit);
+                return Err(Error::input(format!(
+                    "the query has run for {limit}, the limit that `flight.query_timeout` sets"
+                )));
+            }
         };
-        Ok(batch?.map(|batch| (batch, (batches, time_left.saturating_sub(asked_at.elapsed())))))
+        Ok(batch.map(|batch| (batch, (batches, time_left.saturating_sub(asked_at.elapsed())))))
     };
     stream::try_unfold((batches, limit), next).boxed()
 }
@@ -113,7 +115,8 @@ impl Query {
 
     fn parameter_rows(&self) -> Result<Vec<Vec<ScalarValue>>> {
         let Some(text) = &self.parameters else { return Ok(vec![Vec::new()]) };
-        let (bytes, mut rows) = (BASE64.decode(text).map_err(Error::input)?, Vec::new());
+        let bytes = BASE64.decode(text).map_err(Error::input)?;
+        let mut rows = Vec::new();
         for batch in StreamReader::try_new(&bytes[..], None).map_err(Error::input)? {
             let batch = batch.map_err(Error::input)?;
             // A batch of nulls, or of no columns, can claim any length.
@@ -121,14 +124,8 @@ impl Query {
                 return Err(Error::input("the parameters have too many rows"));
             }
             for row in 0..batch.num_rows() {
-                rows.push(
-                    batch
-                        .columns()
-                        .iter()
-                        .map(|array| ScalarValue::try_from_array(array, row))
-                        .collect::<Result<_, _>>()
-                        .map_err(from_datafusion)?,
-                );
+                let values = batch.columns().iter().map(|array| ScalarValue::try_from_array(array, row));
+                rows.push(values.collect::<SqlResult<_>>().map_err(from_datafusion)?);
             }
         }
         Ok(rows)
@@ -138,7 +135,8 @@ impl Query {
         if self.text.len() > MAX_TEXT_BYTES {
             return Err(Error::input(format!("the text is longer than {} MiB", MAX_TEXT_BYTES >> 20)));
         }
-        let (mut session, mut plans) = (Session::new(engine, Access::Remote)?, Vec::new());
+        let mut session = Session::new(engine, Access::Remote)?;
+        let mut plans = Vec::new();
         for statement in query::parse(&self.text)? {
             plans.extend(session.plan(statement).await?);
         }
@@ -158,21 +156,18 @@ impl Query {
             async move { planned.session.rows(with_values(&planned.plan, parameters)?).await }
         };
         let batches = stream::iter(self.parameter_rows()?).then(run).try_flatten().boxed();
-        Ok(Answer::of(schema, within(time_limit, batches)))
+        Ok(Answer::of(schema, with_time_limit(time_limit, batches)))
     }
 }
 
 impl Planned {
     /// A parameter whose type cannot be told is offered as text.
     pub fn parameter_schema(&self) -> Result<Schema> {
-        let field = |(name, of): (String, Option<DataType>)| {
-            (
-                name.trim_start_matches('$').parse::<usize>().ok(),
-                Field::new(name, of.map_or(DataType::Utf8, as_offered), true),
-            )
-        };
-        let fields: BTreeMap<_, _> =
-            self.plan.get_parameter_types().map_err(from_datafusion)?.into_iter().map(field).collect();
+        let mut fields = BTreeMap::new();
+        for (name, data_type) in self.plan.get_parameter_types().map_err(from_datafusion)? {
+            let number = name.trim_start_matches('$').parse::<usize>().ok();
+            fields.insert(number, Field::new(name, data_type.map_or(DataType::Utf8, as_offered), true));
+        }
         Ok(Schema::new(fields.into_values().collect::<Vec<_>>()))
     }
 }

@@ -80,9 +80,15 @@ const UNLIMITED: [SqlInfo; 17] = [
 
 pub fn all() -> SqlInfoDataBuilder {
     let mut info = SqlInfoDataBuilder::new();
-    SUPPORTED.into_iter().for_each(|name| info.append(name, true));
-    UNSUPPORTED.into_iter().for_each(|name| info.append(name, false));
-    UNLIMITED.into_iter().for_each(|name| info.append(name, 0_i64));
+    for name in SUPPORTED {
+        info.append(name, true);
+    }
+    for name in UNSUPPORTED {
+        info.append(name, false);
+    }
+    for name in UNLIMITED {
+        info.append(name, 0_i64);
+    }
     info.append(SqlInfo::SqlMaxColumnsInTable, MAX_COLUMNS as i64);
     info.append(SqlInfo::SqlMaxStatementLength, MAX_TEXT_BYTES as i64);
     info.append(SqlInfo::SqlMaxTablesInSelect, MAX_JOINED_TABLES as i64);

@@ -1,6 +1,7 @@
 //! Sending rows, within the memory budget and whatever the clients do.
 //!
-//! Only so many streams are read at once. One whose client takes nothing gives up its place.
+//! A stream needs one of a fixed number of permits while it reads. A stream whose client takes nothing is ended, so
+//! that it gives its permit up.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -28,20 +29,21 @@ use super::to_status;
 const STREAM_BYTES: usize = 4 << 20;
 /// Many clients refuse a message past 4 MiB.
 const MESSAGE_BYTES: usize = 2 << 20;
-/// How long a client may take nothing: while others wait, and at all.
+/// How long a client may take nothing while other streams wait for a permit.
 const SHORT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a client may take nothing at all.
 const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// A stream's rows come in runs, between which it holds no place.
+/// A stream's rows come in runs, between which it holds no permit.
 pub struct Answer {
     pub schema: SchemaRef,
     pub runs: BoxStream<'static, Result<Run>>,
 }
 
 pub struct Run {
-    /// Their columns go by place. Nothing is read before they are polled.
+    /// The rows, whose columns match the schema's by position. Nothing is read before they are polled.
     pub batches: Batches,
-    /// Sent after them, as the metadata of a batch without rows.
+    /// Sent after the rows, as the metadata of a batch without rows.
     pub mark: Option<String>,
 }
 
@@ -52,16 +54,17 @@ impl Answer {
 }
 
 pub struct Streams {
-    places: Semaphore,
-    /// How many runs have a place or want one.
+    permits: Semaphore,
+    /// How many runs hold a permit or wait for one.
     runs: AtomicUsize,
     capacity: usize,
     stop: CancellationToken,
 }
 
-struct Counted<'a>(&'a AtomicUsize);
+/// Takes a run off the count when it ends.
+struct RunGuard<'a>(&'a AtomicUsize);
 
-impl Drop for Counted<'_> {
+impl Drop for RunGuard<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }
@@ -70,12 +73,13 @@ impl Drop for Counted<'_> {
 impl Streams {
     pub fn new(memory_bytes: usize, stop: CancellationToken) -> Self {
         let capacity = (memory_bytes / STREAM_BYTES).clamp(4, 64);
-        Self { places: Semaphore::new(capacity), runs: AtomicUsize::new(0), capacity, stop }
+        Self { permits: Semaphore::new(capacity), runs: AtomicUsize::new(0), capacity, stop }
     }
 
-    /// Dropping it ends the work.
+    /// Sends an answer from a task of its own. Dropping the returned stream ends that task.
     pub fn send(self: Arc<Self>, answer: Answer) -> BoxStream<'static, Result<FlightData, Status>> {
-        let ((sender, receiver), mut task) = (mpsc::channel(1), JoinSet::new());
+        let (sender, receiver) = mpsc::channel(1);
+        let mut task = JoinSet::new();
         task.spawn(async move {
             let sent = self.stop.run_until_cancelled(self.send_all(answer, &sender)).await;
             sent.unwrap_or_else(|| Err(Error::unavailable("the server is stopping")))
@@ -91,42 +95,46 @@ impl Streams {
     }
 
     async fn send_all(&self, Answer { schema, mut runs }: Answer, to: &mpsc::Sender<FlightData>) -> Result<()> {
-        self.hand_over(SchemaAsIpc::new(&schema, &IpcWriteOptions::default()).into(), to).await?;
+        self.send_message(SchemaAsIpc::new(&schema, &IpcWriteOptions::default()).into(), to).await?;
         while let Some(Run { mut batches, mark }) = runs.try_next().await? {
             self.runs.fetch_add(1, Ordering::Relaxed);
-            let _counted = Counted(&self.runs);
-            let _place = self.places.acquire().await.map_err(Error::internal)?;
+            let _guard = RunGuard(&self.runs);
+            let _permit = self.permits.acquire().await.map_err(Error::internal)?;
             while let Some(batch) = batches.try_next().await? {
-                let columns = batch
-                    .columns()
-                    .iter()
-                    .zip(schema.fields())
-                    .map(|(array, field)| conform_array(array, field.data_type()));
-                let mut left = vec![RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?];
-                while let Some(rows) = left.pop() {
-                    let half = rows.num_rows() / 2;
-                    if half > 0 && batch_bytes(&rows) > MESSAGE_BYTES {
-                        left.extend([rows.slice(half, rows.num_rows() - half), rows.slice(0, half)]);
-                    } else {
-                        self.hand_over(encoded(&rows)?, to).await?;
-                    }
-                }
+                self.send_batch(&batch, &schema, to).await?;
             }
             if let Some(mark) = mark {
-                self.hand_over(encoded(&RecordBatch::new_empty(schema.clone()))?.with_app_metadata(mark), to).await?;
+                self.send_message(encoded(&RecordBatch::new_empty(schema.clone()))?.with_app_metadata(mark), to)
+                    .await?;
             }
         }
         Ok(())
     }
 
-    async fn hand_over(&self, message: FlightData, to: &mpsc::Sender<FlightData>) -> Result<()> {
-        let began = Instant::now();
+    /// Sends a batch in the schema's types, halving it until each piece fits a message.
+    async fn send_batch(&self, batch: &RecordBatch, schema: &SchemaRef, to: &mpsc::Sender<FlightData>) -> Result<()> {
+        let columns =
+            batch.columns().iter().zip(schema.fields()).map(|(array, field)| conform_array(array, field.data_type()));
+        let mut pending = vec![RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?];
+        while let Some(rows) = pending.pop() {
+            let half = rows.num_rows() / 2;
+            if half > 0 && batch_bytes(&rows) > MESSAGE_BYTES {
+                pending.extend([rows.slice(half, rows.num_rows() - half), rows.slice(0, half)]);
+            } else {
+                self.send_message(encoded(&rows)?, to).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn send_message(&self, message: FlightData, to: &mpsc::Sender<FlightData>) -> Result<()> {
+        let started_at = Instant::now();
         loop {
             if let Ok(room) = timeout(SHORT_TIMEOUT, to.reserve()).await {
                 room.map_err(|_| Error::unavailable("the client has left"))?.send(message);
                 return Ok(());
             }
-            if self.runs.load(Ordering::Relaxed) > self.capacity || began.elapsed() > LONG_TIMEOUT {
+            if self.runs.load(Ordering::Relaxed) > self.capacity || started_at.elapsed() > LONG_TIMEOUT {
                 return Err(Error::unavailable("the client took no rows for too long, so its stream was ended"));
             }
         }
@@ -135,6 +143,7 @@ impl Streams {
 
 /// No type that we send has a dictionary.
 fn encoded(rows: &RecordBatch) -> Result<FlightData> {
-    let (mut dictionaries, options) = (DictionaryTracker::new(false), IpcWriteOptions::default());
+    let mut dictionaries = DictionaryTracker::new(false);
+    let options = IpcWriteOptions::default();
     Ok(IpcDataGenerator::default().encode(rows, &mut dictionaries, &options, &mut Default::default())?.1.into())
 }

@@ -20,14 +20,14 @@ use varved_table::table::Table;
 
 use super::locations::Locations;
 use super::streams::{Answer, Run};
-use super::ticket::{Asked, Pin, Ticket, asked_by};
+use super::ticket::{PathRequest, Pin, Ticket, parse_path};
 use crate::query::Engine;
 
-const REMEMBERED_SCANS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
+const CACHED_SCANS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 /// How often an idle subscription makes sure that its table is still the same.
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Whoever can get at the records that are not committed yet.
+/// Gives access to the records that are not committed yet. The daemon implements it.
 #[async_trait]
 pub trait Unstored: Send + Sync {
     /// The table as its next commit would leave it.
@@ -38,8 +38,14 @@ pub struct Tables {
     engine: Arc<Engine>,
     unstored: Arc<dyn Unstored>,
     locations: Locations,
-    /// So that the endpoints of one flight do not each replay the ledger.
+    /// Recent scans, so that the endpoints of one flight do not each replay the ledger.
     scans: Mutex<LruCache<(Pin, Selection), Scan>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Endpoints {
+    PerPart,
+    WholeTable,
 }
 
 /// The types that a client would get from the table's Parquet files.
@@ -71,50 +77,55 @@ fn endpoint(ticket: &Ticket) -> Result<FlightEndpoint> {
 
 impl Tables {
     pub fn new(engine: Arc<Engine>, unstored: Arc<dyn Unstored>, locations: Locations) -> Self {
-        Self { engine, unstored, locations, scans: Mutex::new(LruCache::new(REMEMBERED_SCANS)) }
+        Self { engine, unstored, locations, scans: Mutex::new(LruCache::new(CACHED_SCANS)) }
     }
 
-    /// It takes no lease, and its one ticket reads the rows of the moment when it is used.
+    /// A table's entry in `ListFlights`. It takes no lease, and its one ticket reads the rows of the moment when it is
+    /// used.
     pub async fn listed(&self, table: String) -> Result<FlightInfo> {
-        let scan = self.scan(&table, Asked::Slices(Selection::default())).await?;
+        let scan = self.scan(&table, PathRequest::Slices(Selection::default())).await?;
         let ticket = Ticket::Rows { table: table.clone(), selection: scan.selection, at: None, part: None };
         Ok(described(&scan, vec![table])?.with_endpoint(endpoint(&ticket)?))
     }
 
     pub async fn schema(&self, path: &[String]) -> Result<SchemaRef> {
-        let (table, asked) = asked_by(path)?;
-        Ok(schema_of(&self.scan(table, asked).await?))
+        let (table, request) = parse_path(path)?;
+        Ok(schema_of(&self.scan(table, request).await?))
     }
 
-    async fn scan(&self, name: &str, asked: Asked) -> Result<Scan> {
+    async fn scan(&self, name: &str, request: PathRequest) -> Result<Scan> {
         let (_, table) = self.engine.table(name).await?;
         let head = table.state();
-        let selection = match asked {
-            Asked::Hot => return self.unstored.scan(&table).await,
-            Asked::Slices(selection) | Asked::Hudi(selection) => selection,
-            Asked::Subscribe(since) => Selection::pull(since.unwrap_or(head.last_commit), None),
+        let selection = match request {
+            PathRequest::Hot => return self.unstored.scan(&table).await,
+            PathRequest::Slices(selection) | PathRequest::Hudi(selection) => selection,
+            PathRequest::Subscribe(since) => Selection::pull(since.unwrap_or(head.last_commit), None),
         };
         read::scan(&table, head, selection).await
     }
 
     pub async fn info(&self, path: Vec<String>) -> Result<FlightInfo> {
-        let (name, asked) = asked_by(&path)?;
-        let (table, scan) = (name.to_string(), self.scan(name, asked).await?);
-        let endpoints = match asked {
-            Asked::Hot => vec![endpoint(&Ticket::Hot { table })?],
-            Asked::Subscribe(_) => {
+        let (name, request) = parse_path(&path)?;
+        let table = name.to_string();
+        let scan = self.scan(name, request).await?;
+        let endpoints = match request {
+            PathRequest::Hot => vec![endpoint(&Ticket::Hot { table })?],
+            PathRequest::Subscribe(_) => {
                 vec![endpoint(&Ticket::Subscribe { table, since: scan.selection.since.unwrap_or_default() })?]
             }
-            Asked::Slices(_) | Asked::Hudi(_) => self.leased(table, &scan, matches!(asked, Asked::Hudi(_))).await?,
+            PathRequest::Slices(_) => self.leased(table, &scan, Endpoints::PerPart).await?,
+            PathRequest::Hudi(_) => self.leased(table, &scan, Endpoints::WholeTable).await?,
         };
         Ok(described(&scan, path)?.with_endpoints(endpoints))
     }
 
-    async fn leased(&self, table: String, scan: &Scan, is_whole: bool) -> Result<Vec<FlightEndpoint>> {
+    /// Takes a lease on the scan's files, so that the cleaner leaves them, and returns endpoints that expire with it.
+    async fn leased(&self, table: String, scan: &Scan, wanted: Endpoints) -> Result<Vec<FlightEndpoint>> {
         let head = scan.table.state();
         let expiry =
             Instant::from_unix_ms(self.engine.env.clock.now_ms()).plus_ms(self.locations.lease.as_millis() as i64);
-        // A savepoint keeps such files itself, and may have moved them.
+        // A state from before the history's start is a savepoint's. That keeps its files itself, and may have moved
+        // them.
         let is_saved = scan.state.entry < head.retention.start.entry;
         if !is_saved {
             read::lease(&scan.table, scan.lease(expiry)).await?;
@@ -128,9 +139,12 @@ impl Tables {
             let ticket = Ticket::Rows { table: table.clone(), selection: scan.selection, at: Some(pin.clone()), part };
             let mut endpoint = endpoint(&ticket)?;
             endpoint.expiration_time.get_or_insert_default().seconds = expiry.unix_ms() / 1000;
-            Ok::<_, Error>(locations.into_iter().filter(|_| !is_saved).fold(endpoint, FlightEndpoint::with_location))
+            if !is_saved {
+                endpoint = locations.into_iter().fold(endpoint, FlightEndpoint::with_location);
+            }
+            Ok::<_, Error>(endpoint)
         };
-        if is_whole {
+        if wanted == Endpoints::WholeTable {
             return Ok(vec![located(None, self.locations.of_table(scan)?)?]);
         }
         let mut endpoints = Vec::new();
@@ -143,7 +157,7 @@ impl Tables {
     pub async fn rows(&self, name: &str, selection: Selection, at: Option<Pin>, part: Option<usize>) -> Result<Answer> {
         let scan = match at {
             Some(pin) => self.pinned(self.engine.table(name).await?.1, pin, selection).await?,
-            None => self.scan(name, Asked::Slices(selection)).await?,
+            None => self.scan(name, PathRequest::Slices(selection)).await?,
         };
         let mut parts = scan.parts(None);
         if let Some(number) = part {
@@ -152,6 +166,7 @@ impl Tables {
         Ok(answer(&scan, parts))
     }
 
+    /// The scan that a ticket names, from the cache or else from the ledger.
     async fn pinned(&self, table: Table, pin: Pin, selection: Selection) -> Result<Scan> {
         let head = table.state();
         if pin.id != head.id || pin.entry > head.entry {
@@ -173,29 +188,20 @@ impl Tables {
     }
 
     pub async fn hot(&self, name: &str) -> Result<Answer> {
-        let scan = self.scan(name, Asked::Hot).await?;
+        let scan = self.scan(name, PathRequest::Hot).await?;
         Ok(answer(&scan, scan.parts(None)))
     }
 
     /// A run for each new commit, or one for all that came while the client was busy.
     pub async fn subscription(&self, name: &str, since: Instant) -> Result<Answer> {
-        let first = self.scan(name, Asked::Subscribe(Some(since))).await?;
-        let (schema, columns) = (schema_of(&first), first.columns(false));
+        let first = self.scan(name, PathRequest::Subscribe(Some(since))).await?;
+        let schema = schema_of(&first);
+        let columns = first.columns(false);
         let next = move |since: Instant| {
-            let (table, columns) = (first.table.clone(), columns.clone());
+            let table = first.table.clone();
+            let columns = columns.clone();
             async move {
-                while timeout(CHECK_INTERVAL, consumers::wait_for_commit_after(&table, since))
-                    .await
-                    .ok()
-                    .transpose()?
-                    .is_none()
-                {
-                    if !table.is_still_there().await? {
-                        return Err(Error::input(format!(
-                            "the table has been deleted or moved; subscribe again from {since}"
-                        )));
-                    }
-                }
+                wait_for_commit(&table, since).await?;
                 let scan = read::scan(&table, table.state(), Selection::pull(since, None)).await?;
                 if scan.columns(false) != columns {
                     return Err(Error::conflict(format!(
@@ -206,6 +212,18 @@ impl Tables {
             }
         };
         Ok(Answer { schema, runs: stream::try_unfold(since, next).boxed() })
+    }
+}
+
+/// Waits for a commit after `since`, and fails if the table goes away meanwhile.
+async fn wait_for_commit(table: &Table, since: Instant) -> Result<()> {
+    loop {
+        if let Ok(waited) = timeout(CHECK_INTERVAL, consumers::wait_for_commit_after(table, since)).await {
+            return waited.map(drop);
+        }
+        if !table.is_still_there().await? {
+            return Err(Error::input(format!("the table has been deleted or moved; subscribe again from {since}")));
+        }
     }
 }
 

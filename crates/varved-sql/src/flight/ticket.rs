@@ -1,7 +1,7 @@
 //! What a descriptor asks for, and what a ticket says.
 //!
-//! A ticket names a table and a place in its ledger, never a file. So a forged one can read only what a descriptor could
-//! ask for, and any server of the warehouse can answer it, also after a restart.
+//! A ticket names a table and a place in its ledger, never a file. So a forged one can read only what a descriptor
+//! could ask for, and any server of the warehouse can answer it, also after a restart.
 
 use serde::{Deserialize, Serialize};
 use varved_core::{Error, Instant, Result};
@@ -40,33 +40,35 @@ impl Ticket {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Asked {
+pub enum PathRequest {
+    /// One endpoint for each file slice.
     Slices(Selection),
     /// One location for the whole table.
     Hudi(Selection),
+    /// The table with the records that are not committed yet.
     Hot,
-    /// From now on, if no instant is given.
+    /// The changes after an instant as they are committed, or those from now on.
     Subscribe(Option<Instant>),
 }
 
-/// The table's name, and what is asked of it.
-pub fn asked_by(path: &[String]) -> Result<(&str, Asked)> {
+/// The table's name, and what the path asks of it.
+pub fn parse_path(path: &[String]) -> Result<(&str, PathRequest)> {
     let words: Vec<&str> = path.iter().map(String::as_str).collect();
     let as_of =
         |until: &str| Ok::<_, Error>(Selection { until: Some(Instant::or_earliest(until)?), ..Selection::default() });
-    let asked = match words[..] {
-        [_] => Asked::Slices(Selection::default()),
-        [_, "read-optimized"] => Asked::Slices(Selection { view: View::ReadOptimized, ..Selection::default() }),
-        [_, "as-of", until] => Asked::Slices(as_of(until)?),
-        [_, "changes", since] => Asked::Slices(Selection::pull(Instant::or_earliest(since)?, None)),
+    let request = match words[..] {
+        [_] => PathRequest::Slices(Selection::default()),
+        [_, "read-optimized"] => PathRequest::Slices(Selection { view: View::ReadOptimized, ..Selection::default() }),
+        [_, "as-of", until] => PathRequest::Slices(as_of(until)?),
+        [_, "changes", since] => PathRequest::Slices(Selection::pull(Instant::or_earliest(since)?, None)),
         [_, "changes", since, until] => {
-            Asked::Slices(Selection::pull(Instant::or_earliest(since)?, as_of(until)?.until))
+            PathRequest::Slices(Selection::pull(Instant::or_earliest(since)?, as_of(until)?.until))
         }
-        [_, "hudi"] => Asked::Hudi(Selection::default()),
-        [_, "hudi", until] => Asked::Hudi(as_of(until)?),
-        [_, "hot"] => Asked::Hot,
-        [_, "subscribe"] => Asked::Subscribe(None),
-        [_, "subscribe", since] => Asked::Subscribe(Some(Instant::or_earliest(since)?)),
+        [_, "hudi"] => PathRequest::Hudi(Selection::default()),
+        [_, "hudi", until] => PathRequest::Hudi(as_of(until)?),
+        [_, "hot"] => PathRequest::Hot,
+        [_, "subscribe"] => PathRequest::Subscribe(None),
+        [_, "subscribe", since] => PathRequest::Subscribe(Some(Instant::or_earliest(since)?)),
         _ => {
             return Err(Error::input(
                 "a path is a table's name, alone or followed by `changes` and an instant, `as-of` and an instant, \
@@ -74,5 +76,5 @@ pub fn asked_by(path: &[String]) -> Result<(&str, Asked)> {
             ));
         }
     };
-    Ok((words[0], asked))
+    Ok((words[0], request))
 }

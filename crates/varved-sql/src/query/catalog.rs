@@ -1,4 +1,4 @@
-//! From the names in a statement to scans. Within one statement, all tables of a group are read at one ledger entry.
+//! Turns the names in a statement into scans. Within one statement, all tables of a group are read at one ledger entry.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -23,51 +23,65 @@ use super::{Engine, to_datafusion};
 pub const CATALOG: &str = "varved";
 pub const SCHEMA: &str = "public";
 
-pub struct Catalog {
+/// The tables that one session can name: its own, and the warehouse's.
+pub struct SessionCatalog {
     sources: Arc<Sources>,
     /// The session's views and plain tables.
     own: MemorySchemaProvider,
 }
 
+/// Opens scans of the warehouse's tables.
+///
 /// Providers hold this, so that a view made earlier reads the commit and the settings of the statement that uses it.
 pub struct Sources {
     engine: Arc<Engine>,
-    modes: Mutex<BTreeMap<String, Mode>>,
-    statement: Mutex<Pinned>,
+    modes: Mutex<BTreeMap<String, ReadMode>>,
+    statement: Mutex<CurrentStatement>,
 }
 
 #[derive(Default)]
-struct Pinned {
-    heads: BTreeMap<String, (Table, Arc<TableState>)>,
+struct CurrentStatement {
+    /// The state at which the statement reads each table, fixed at its first use.
+    heads: BTreeMap<String, PinnedTable>,
     /// The meta columns that the statement names.
     meta: BTreeSet<String>,
+    /// All the warehouse's tables, if the statement reads `information_schema`.
     listed: Vec<String>,
     /// The tables that the statement names.
     named: Vec<String>,
 }
 
+#[derive(Clone)]
+struct PinnedTable {
+    table: Table,
+    state: Arc<TableState>,
+}
+
+/// What `SET hoodie.<table>.consume.…` has set for one table.
 #[derive(Debug, Clone, Copy, Default)]
-struct Mode {
+struct ReadMode {
     is_incremental: bool,
     start: Option<Instant>,
     end: Option<Instant>,
 }
 
-impl Catalog {
+impl SessionCatalog {
     pub fn new(engine: Arc<Engine>) -> Self {
         let sources = Arc::new(Sources { engine, modes: Mutex::default(), statement: Mutex::default() });
         Self { sources, own: MemorySchemaProvider::new() }
     }
 
+    /// Starts a new statement, which will read each table at its newest commit.
     pub async fn begin(&self, meta: BTreeSet<String>, named: &[&str], lists_tables: bool) -> Result<()> {
         let listed = if lists_tables { self.sources.engine.table_names().await? } else { Vec::new() };
         let named = named.iter().map(|name| name.to_string()).collect();
-        *lock(&self.sources.statement) = Pinned { heads: BTreeMap::new(), meta, listed, named };
+        *lock(&self.sources.statement) = CurrentStatement { heads: BTreeMap::new(), meta, listed, named };
         Ok(())
     }
 
     fn is_only_listed(&self, name: &str) -> bool {
-        let (statement, name) = (lock(&self.sources.statement), name.to_string());
+        let statement = lock(&self.sources.statement);
+        let name = name.to_string();
         statement.listed.contains(&name) && !statement.named.contains(&name)
     }
 
@@ -84,7 +98,7 @@ impl Catalog {
         let mut modes = lock(&self.sources.modes);
         let mode = modes.entry(name).or_default();
         match setting {
-            Setting::Incremental(is_so) => mode.is_incremental = is_so,
+            Setting::Incremental(is_incremental) => mode.is_incremental = is_incremental,
             Setting::Start(instant) => mode.start = Some(instant),
             Setting::End(instant) => mode.end = instant,
         }
@@ -124,13 +138,17 @@ impl Sources {
     async fn find(&self, name: &str) -> Result<Option<(String, Table, Selection)>> {
         let (name, mut selection) = syntax::selection_in(name);
         let mut found = self.engine.find(name).await?;
-        if let Some((name, view)) = syntax::view_in(name).filter(|_| found.is_none() && !selection.is_pull) {
-            (found, selection.view) = (self.engine.find(name).await?, view);
+        if found.is_none()
+            && !selection.is_pull
+            && let Some((name, view)) = syntax::view_in(name)
+        {
+            found = self.engine.find(name).await?;
+            selection.view = view;
         }
         Ok(found.map(|(name, table)| (name, table, selection)))
     }
 
-    /// With the table's name as it is stored.
+    /// The table's name as it is stored, and the scan that the name stands for in the current statement.
     pub async fn scan(&self, name: &str) -> Result<Option<(String, Scan)>> {
         let Some((name, table, mut selection)) = self.find(name).await? else { return Ok(None) };
         let mode = lock(&self.modes).get(&name).copied().unwrap_or_default();
@@ -140,23 +158,31 @@ impl Sources {
             };
             selection = Selection { since: Some(mode.start.ok_or_else(unset)?), until: mode.end, ..selection };
         }
-        let mut head = table.state();
-        let of_group = lock(&self.statement)
+        let pinned = self.pin(&name, table).await?;
+        Ok(Some((name, read::scan(&pinned.table, pinned.state, selection).await?)))
+    }
+
+    /// Fixes the state at which the current statement reads a table. The first table of a group sets the ledger entry
+    /// for the others.
+    async fn pin(&self, name: &str, table: Table) -> Result<PinnedTable> {
+        let mut state = table.state();
+        let group_entry = lock(&self.statement)
             .heads
             .values()
-            .find(|(other, _)| other.shares_ledger_with(&table))
-            .map(|(_, state)| state.entry);
+            .find(|other| other.table.shares_ledger_with(&table))
+            .map(|other| other.state.entry);
         // A table that joined its group since has no state at that entry.
-        if let Some(entry) = of_group.filter(|entry| (head.retention.start.entry..head.entry).contains(entry)) {
-            head = read::state_at_entry(&table, head, entry).await?;
+        if let Some(entry) = group_entry
+            && (state.retention.start.entry..state.entry).contains(&entry)
+        {
+            state = read::state_at_entry(&table, state, entry).await?;
         }
-        let (table, head) = lock(&self.statement).heads.entry(name.clone()).or_insert((table, head)).clone();
-        Ok(Some((name, read::scan(&table, head, selection).await?)))
+        Ok(lock(&self.statement).heads.entry(name.into()).or_insert(PinnedTable { table, state }).clone())
     }
 }
 
 #[async_trait]
-impl SchemaProvider for Catalog {
+impl SchemaProvider for SessionCatalog {
     fn table_names(&self) -> Vec<String> {
         [lock(&self.sources.statement).listed.clone(), self.own.table_names()].concat()
     }
@@ -178,7 +204,7 @@ impl SchemaProvider for Catalog {
         Ok(Some(Arc::new(Provider::new(stored_name, scan, &meta).following(self.sources.clone(), name))))
     }
 
-    /// Without opening the table, so that a damaged one does not hide the others.
+    /// Answers without opening the table, so that a damaged one does not hide the others.
     async fn table_type(&self, name: &str) -> SqlResult<Option<TableType>> {
         Ok(self.own.table_type(name).await?.or(Some(TableType::Base)))
     }
@@ -196,8 +222,8 @@ impl SchemaProvider for Catalog {
     }
 }
 
-impl fmt::Debug for Catalog {
+impl fmt::Debug for SessionCatalog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Catalog")
+        f.write_str("SessionCatalog")
     }
 }

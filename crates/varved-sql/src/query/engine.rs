@@ -27,29 +27,35 @@ use super::pool::Pool;
 use super::{Access, from_datafusion, to_datafusion};
 
 pub struct Engine {
-    pub warehouse: Storage,
-    pub env: Arc<Env>,
+    pub(crate) warehouse: Storage,
+    pub(crate) env: Arc<Env>,
     /// What joins, sorts and aggregates may hold together, before they spill to disk.
-    pub memory_bytes: usize,
+    pub(crate) memory_bytes: usize,
     pool: Arc<dyn MemoryPool>,
     tables: Mutex<BTreeMap<String, Table>>,
+    /// `None` only while the engine is dropped.
     runtime: Option<Runtime>,
-    pub threads: Handle,
+    pub(crate) threads: Handle,
 }
 
 impl Engine {
-    /// With `yields`, its threads have the lowest priority.
-    pub fn new(warehouse: Storage, env: Arc<Env>, memory_bytes: usize, yields: bool) -> Result<Arc<Self>> {
+    /// With `has_low_priority`, the engine's threads run only when the process's other threads leave them room.
+    pub fn new(warehouse: Storage, env: Arc<Env>, memory_bytes: usize, has_low_priority: bool) -> Result<Arc<Self>> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .thread_name("varved-query")
             .max_blocking_threads(16)
             // Planning recurses over the query.
             .thread_stack_size(STACK_BYTES)
-            .on_thread_start(move || yields.then(lower_priority).unwrap_or_default())
+            .on_thread_start(move || {
+                if has_low_priority {
+                    lower_priority();
+                }
+            })
             .enable_all()
             .build()
             .map_err(Error::internal)?;
-        let (pool, threads) = (Arc::new(Pool::new(memory_bytes)), runtime.handle().clone());
+        let pool = Arc::new(Pool::new(memory_bytes));
+        let threads = runtime.handle().clone();
         Ok(Arc::new(Self {
             warehouse,
             env,
@@ -71,7 +77,7 @@ impl Engine {
     }
 
     /// The names of the warehouse's tables, sorted.
-    pub async fn table_names(&self) -> Result<Vec<String>> {
+    pub(crate) async fn table_names(&self) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for name in self.warehouse.folders().await? {
             if can_name_table(&name) && Table::exists(&self.warehouse.child(&name)?, &self.env).await? {
@@ -83,7 +89,7 @@ impl Engine {
 
     /// A table at its newest entry, and its name as it is stored, which may differ in case. Nothing outside the
     /// warehouse has a name.
-    pub async fn find(&self, name: &str) -> Result<Option<(String, Table)>> {
+    pub(crate) async fn find(&self, name: &str) -> Result<Option<(String, Table)>> {
         if !can_name_table(name) {
             return Ok(None);
         }
@@ -102,14 +108,16 @@ impl Engine {
         Ok(self.open(&name).await?.map(|table| (name, table)))
     }
 
-    pub async fn table(&self, name: &str) -> Result<(String, Table)> {
+    /// Like [`Self::find`], but a missing table is an error.
+    pub(crate) async fn table(&self, name: &str) -> Result<(String, Table)> {
         match self.find(name).await? {
             Some(found) => Ok(found),
             None => Err(self.no_table(name).await),
         }
     }
 
-    pub async fn no_table(&self, name: &str) -> Error {
+    /// The error for a missing table, which suggests the nearest name.
+    pub(crate) async fn no_table(&self, name: &str) -> Error {
         let nearest =
             self.table_names().await.unwrap_or_default().into_iter().max_by_key(|known| likeness(name, known));
         let hint = nearest.map_or("it has none at all".into(), |known| format!("the nearest name is `{known}`"));
@@ -129,27 +137,35 @@ impl Engine {
     }
 
     /// Does some work on the engine's threads. Dropping the future ends it.
-    pub async fn run<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
         let mut task = JoinSet::new();
         task.spawn_on(work, &self.threads);
         task.join_next().await.ok_or_else(|| Error::internal("a task is lost"))?.map_err(Error::internal)?
     }
 
-    /// The same for a stream, which runs one item ahead of its reader.
-    pub fn stream<T: Send + 'static>(
+    /// Runs a stream on the engine's threads, one item ahead of its reader. Dropping the result ends it.
+    pub(crate) fn stream<T: Send + 'static>(
         self: &Arc<Self>,
         mut items: BoxStream<'static, Result<T>>,
     ) -> BoxStream<'static, Result<T>> {
-        let ((sender, receiver), mut task) = (mpsc::channel(1), JoinSet::new());
+        let (sender, receiver) = mpsc::channel(1);
+        let mut task = JoinSet::new();
         let send = async move {
-            while let Some(item) = items.next().await
-                && sender.send(item).await.is_ok()
-            {}
+            while let Some(item) = items.next().await {
+                if sender.send(item).await.is_err() {
+                    break;
+                }
+            }
         };
         task.spawn_on(send, &self.threads);
+        // The stream holds the engine, so that its threads outlive the work.
         let receive = |(mut receiver, mut task, engine): (mpsc::Receiver<_>, JoinSet<()>, Arc<Self>)| async move {
             let item = match receiver.recv().await {
                 Some(item) => item,
+                // The task has ended. The stream ends too, unless the task panicked.
                 None => Err(Error::internal(task.join_next().await?.err()?)),
             };
             Some((item, (receiver, task, engine)))
@@ -158,11 +174,13 @@ impl Engine {
     }
 }
 
-/// Whether it is the name of a folder right in the warehouse, and no hidden one.
+/// Whether a name can be that of a folder directly in the warehouse that is not hidden.
 fn can_name_table(name: &str) -> bool {
     !name.is_empty() && !name.starts_with('.') && !name.contains(|letter: char| letter == '/' || letter.is_control())
 }
 
+/// Scores how well a `known` table's name matches what the user wrote.
+///
 /// A table is named after its whole topic, such as `shop_public_orders`, and a user tends to write only the last part.
 /// So the best match of any run of its words counts first, and then that of its end.
 fn likeness(written: &str, known: &str) -> [u32; 3] {
@@ -179,7 +197,9 @@ fn likeness(written: &str, known: &str) -> [u32; 3] {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Between DataFusion's errors and ours.
+//! Converts between DataFusion's errors and ours.
 
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
@@ -18,7 +18,7 @@ pub fn from_datafusion(error: DataFusionError) -> Error {
     }
 }
 
-/// [`from_datafusion`] gives the same error back.
+/// Wraps our error for a trip through DataFusion. [`from_datafusion`] gives the same error back.
 pub fn to_datafusion(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(error))
 }
@@ -44,7 +44,7 @@ pub fn without_values(error: DataFusionError) -> Error {
     failure_on_a_row(cause)
 }
 
-/// A derived table's error that tells no value, but how to see it.
+/// The error of a derived table whose query fails on a value. It says how to see the value, and does not quote it.
 pub fn failure_on_a_row(cause: &str) -> Error {
     Error::input(format!("its query fails, since {cause}; run the query with `varved sql` to see the value"))
 }

@@ -3,8 +3,9 @@
 //! The parser limits its own recursion, but builds a chain such as `a + b + c` in a loop, to any depth. So there are
 //! three checks, each of which makes the next step safe:
 //!
-//! 1. [`Tokens`] counts what could deepen the syntax tree. That gives a stack on which any such tree can be parsed.
-//! 2. [`Tree`] measures the tree on that stack, and the plan that it would become.
+//! 1. [`TokenCounts`] counts what could deepen the syntax tree. That gives a stack on which any such tree can be
+//!    parsed.
+//! 2. [`TreeSize`] measures the tree on that stack, and the plan that it would become.
 //! 3. [`check_types`] measures the types in the plan.
 
 use std::collections::HashMap;
@@ -25,10 +26,10 @@ use super::{from_datafusion, to_datafusion};
 
 /// The stack on which any statement within these limits can be planned and run. Only what is used takes memory.
 pub const STACK_BYTES: usize = 64 << 20;
-const STACK_BYTES_PER_SIGN: usize = 4 << 10;
+const STACK_BYTES_PER_OPERATOR: usize = 4 << 10;
 
 /// Operators and keywords. The values of a list do not count.
-const MAX_SIGNS: usize = 100_000;
+const MAX_OPERATORS: usize = 100_000;
 const MAX_SET_OPERATIONS: usize = 500;
 /// For brackets within brackets, for `[][]`, and for `EXPLAIN EXPLAIN`.
 const MAX_NESTING: usize = 256;
@@ -36,7 +37,7 @@ const MAX_EXPRESSION_DEPTH: usize = 1500;
 /// The planner takes `AND`s apart and makes one chain of them, however they were grouped.
 const MAX_CONDITIONS: usize = 3000;
 pub const MAX_JOINED_TABLES: usize = 64;
-/// See [`Tree::steps`].
+/// See [`TreeSize::steps`].
 const MAX_STEPS: usize = 5000;
 const STEPS_PER_TABLE: usize = 5;
 const MAX_TYPE_DEPTH: usize = 64;
@@ -49,12 +50,13 @@ fn too_deep_a_type() -> Error {
     Error::input(format!("the statement has a type that is nested deeper than {MAX_TYPE_DEPTH} levels"))
 }
 
+/// Parses statements that `;` separates, and rejects any that is too deep.
 pub fn parse(text: &str) -> Result<Vec<Statement>> {
-    let stack_bytes = STACK_BYTES + most_signs(text)? * STACK_BYTES_PER_SIGN;
+    let stack_bytes = STACK_BYTES + most_operators(text)? * STACK_BYTES_PER_OPERATOR;
     let parse_and_measure = || {
         let mut statements = Vec::from(DFParser::parse_sql(text).map_err(from_datafusion)?);
         for statement in &mut statements {
-            visit(statement, &mut Tree::default())?;
+            visit(statement, &mut TreeSize::default())?;
         }
         Ok(statements)
     };
@@ -64,10 +66,10 @@ pub fn parse(text: &str) -> Result<Vec<Statement>> {
     })
 }
 
-/// The counts of one statement. Nothing within it starts them again, since any keyword may also be a column's name.
+/// The counts for one statement. Only its end resets them, since any keyword may also be a column's name.
 #[derive(Default)]
-struct Tokens {
-    signs: usize,
+struct TokenCounts {
+    operators: usize,
     set_operations: usize,
     explains: usize,
     open_brackets: usize,
@@ -75,23 +77,23 @@ struct Tokens {
     dimensions: usize,
 }
 
-/// The signs of the statement that has most.
-fn most_signs(text: &str) -> Result<usize> {
-    // The parser has the better words for a text that has no tokens.
+/// Checks the tokens of each statement in the text, and returns the greatest number of operators in one of them.
+fn most_operators(text: &str) -> Result<usize> {
+    // A text that cannot be tokenized is left to the parser, whose error is better.
     let tokens = Tokenizer::new(&GenericDialect, text).tokenize().unwrap_or_default();
-    let mut counts = Tokens::default();
-    let mut most_signs = 0;
+    let mut counts = TokenCounts::default();
+    let mut most_operators = 0;
     let mut previous = &Token::EOF;
     for token in tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_))) {
         counts.add(token, previous);
         counts.check()?;
-        most_signs = most_signs.max(counts.signs);
+        most_operators = most_operators.max(counts.operators);
         previous = token;
     }
-    Ok(most_signs)
+    Ok(most_operators)
 }
 
-impl Tokens {
+impl TokenCounts {
     fn add(&mut self, token: &Token, previous: &Token) {
         match token {
             Token::SemiColon if self.open_brackets == 0 => *self = Self::default(),
@@ -109,14 +111,14 @@ impl Tokens {
                 Keyword::NoKeyword | Keyword::NULL | Keyword::TRUE | Keyword::FALSE => {}
                 Keyword::UNION | Keyword::EXCEPT | Keyword::INTERSECT | Keyword::MINUS => self.set_operations += 1,
                 Keyword::EXPLAIN => self.explains += 1,
-                _ => self.signs += 1,
+                _ => self.operators += 1,
             },
-            _ => self.signs += 1,
+            _ => self.operators += 1,
         }
     }
 
     fn check(&self) -> Result<()> {
-        if self.signs > MAX_SIGNS || self.set_operations > MAX_SET_OPERATIONS {
+        if self.operators > MAX_OPERATORS || self.set_operations > MAX_SET_OPERATIONS {
             return Err(too_long_a_run());
         }
         if self.open_brackets.max(self.dimensions).max(self.explains) > MAX_NESTING {
@@ -126,8 +128,9 @@ impl Tokens {
     }
 }
 
+/// Measures a syntax tree, and stops at the first limit that it passes.
 #[derive(Default)]
-struct Tree {
+struct TreeSize {
     depth: usize,
     /// The greatest depth that `steps` does not count yet.
     deepest: usize,
@@ -136,14 +139,14 @@ struct Tree {
     /// that of the next. A `WITH` query counts at each mention, since the planner copies it there.
     steps: usize,
     steps_by_name: HashMap<String, usize>,
-    /// The names of the `WITH` queries that are yet to end, by their places in memory.
+    /// The names of the `WITH` queries that are yet to end, by their addresses.
     names: HashMap<*const Query, String>,
     /// The steps before each query that is yet to end.
     steps_before: Vec<usize>,
 }
 
-fn refuse_if(is_so: bool, error: impl FnOnce() -> Error) -> ControlFlow<Error> {
-    if is_so { ControlFlow::Break(error()) } else { ControlFlow::Continue(()) }
+fn reject_if(condition: bool, error: impl FnOnce() -> Error) -> ControlFlow<Error> {
+    if condition { ControlFlow::Break(error()) } else { ControlFlow::Continue(()) }
 }
 
 /// `a.b[1].c` is flat in the syntax tree, and nested in the plan.
@@ -180,16 +183,16 @@ fn brackets_depth(text: &str) -> usize {
     deepest
 }
 
-impl Tree {
+impl TreeSize {
     fn add_steps(&mut self, steps: usize) -> ControlFlow<Error> {
         self.steps += steps;
-        refuse_if(self.steps > MAX_STEPS, || {
+        reject_if(self.steps > MAX_STEPS, || {
             Error::input("the statement has too many subqueries, counting a WITH query at each mention; split it")
         })
     }
 }
 
-impl VisitorMut for Tree {
+impl VisitorMut for TreeSize {
     type Break = Error;
 
     fn pre_visit_expr(&mut self, expression: &mut Expr) -> ControlFlow<Error> {
@@ -197,18 +200,18 @@ impl VisitorMut for Tree {
         self.deepest = self.deepest.max(self.depth);
         self.conditions +=
             usize::from(matches!(expression, Expr::BinaryOp { op: BinaryOperator::And | BinaryOperator::Or, .. }));
-        refuse_if(self.depth > MAX_EXPRESSION_DEPTH || self.conditions > MAX_CONDITIONS, too_long_a_run)
+        reject_if(self.depth > MAX_EXPRESSION_DEPTH || self.conditions > MAX_CONDITIONS, too_long_a_run)
     }
 
     fn post_visit_expr(&mut self, expression: &mut Expr) -> ControlFlow<Error> {
         self.depth -= levels_of(expression);
-        refuse_if(names_too_deep_a_type(expression), too_deep_a_type)
+        reject_if(names_too_deep_a_type(expression), too_deep_a_type)
     }
 
     fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
         // DataFusion would refuse it too, but only after printing its pattern, which can have any depth.
         let has_pattern = matches!(factor, TableFactor::MatchRecognize { .. });
-        refuse_if(has_pattern, || Error::input("MATCH_RECOGNIZE is not supported"))?;
+        reject_if(has_pattern, || Error::input("MATCH_RECOGNIZE is not supported"))?;
         self.add_steps(STEPS_PER_TABLE)
     }
 
@@ -220,7 +223,7 @@ impl VisitorMut for Tree {
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         let tables: usize = select.from.iter().map(|from| 1 + from.joins.len()).sum();
-        refuse_if(tables > MAX_JOINED_TABLES, || {
+        reject_if(tables > MAX_JOINED_TABLES, || {
             Error::input(format!("a SELECT may join at most {MAX_JOINED_TABLES} tables"))
         })
     }

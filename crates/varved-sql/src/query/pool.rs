@@ -1,7 +1,7 @@
 //! The memory that queries share.
 //!
 //! In DataFusion's fair pool, sorts grow until it is full, and then fail for want of the little that spilling takes. So
-//! a part is held back for those who have nothing to spill.
+//! half of the memory is held back for the operators that have nothing to spill.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! A scan as a table and as a plan of DataFusion's.
+//! Presents a scan to DataFusion: as a table while a query is planned, and as a node of the physical plan to run it.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -9,12 +9,13 @@ use arrow::compute::take_record_batch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::Statistics;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Statistics, TableReference};
+use datafusion::datasource::provider_as_source;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableType};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -27,20 +28,28 @@ use varved_core::schema::{META_COLUMNS, arrow_schema, conform};
 use varved_table::read::{Part, Scan, Wanted};
 
 use super::catalog::Sources;
-use super::{pushdown, results, to_datafusion};
+use super::{from_datafusion, pushdown, results, to_datafusion};
 
 #[derive(Clone)]
 pub struct Provider {
-    /// The table's, as it is stored.
+    /// The table's name as it is stored.
     pub name: String,
     pub scan: Scan,
     schema: SchemaRef,
-    /// Where it asks for a newer scan, and by which name.
-    follows: Option<(Arc<Sources>, String)>,
+    /// `None` if the provider always reads `scan`.
+    follows: Option<Lookup>,
+}
+
+/// Where a provider asks for the current statement's scan, and by which name. A view keeps its providers from one
+/// statement to the next.
+#[derive(Clone)]
+struct Lookup {
+    sources: Arc<Sources>,
+    name: String,
 }
 
 impl Provider {
-    /// The table's own columns are followed by those meta columns.
+    /// The provider has the table's own columns, followed by the meta columns that `meta` names.
     pub fn new(name: String, scan: Scan, meta: &BTreeSet<String>) -> Self {
         let mut columns = scan.columns(false);
         let mut others = scan.columns(true);
@@ -52,12 +61,24 @@ impl Provider {
     }
 
     pub(super) fn following(self, sources: Arc<Sources>, name: &str) -> Self {
-        Self { follows: Some((sources, name.into())), ..self }
+        Self { follows: Some(Lookup { sources, name: name.into() }), ..self }
     }
 
-    /// The same columns from another scan.
+    /// A provider with the same columns that always reads this scan.
     pub fn fixed_at(&self, scan: Scan) -> Self {
         Self { scan, follows: None, ..self.clone() }
+    }
+
+    /// A plan that reads all the rows, under this table name.
+    pub fn into_plan(self, name: impl Into<TableReference>) -> Result<LogicalPlan, Error> {
+        let source = provider_as_source(Arc::new(self));
+        LogicalPlanBuilder::scan(name, source, None).and_then(LogicalPlanBuilder::build).map_err(from_datafusion)
+    }
+
+    async fn current_scan(&self) -> Result<Scan, Error> {
+        let Some(Lookup { sources, name }) = &self.follows else { return Ok(self.scan.clone()) };
+        let (_, scan) = sources.scan(name).await?.ok_or_else(|| Error::input(format!("the table `{name}` is gone")))?;
+        Ok(scan)
     }
 }
 
@@ -82,34 +103,16 @@ impl TableProvider for Provider {
         filters: &[Expr],
         _limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let scan = match &self.follows {
-            Some((sources, name)) => {
-                sources
-                    .scan(name)
-                    .await
-                    .map_err(to_datafusion)?
-                    .ok_or_else(|| Error::input(format!("the table `{name}` is gone")))
-                    .map_err(to_datafusion)?
-                    .1
-            }
-            None => self.scan.clone(),
+        let scan = self.current_scan().await.map_err(to_datafusion)?;
+        let schema = match projection {
+            Some(columns) => Arc::new(self.schema.project(columns)?),
+            None => self.schema.clone(),
         };
-        let schema =
-            projection.map_or(Ok(self.schema.clone()), |columns| self.schema.project(columns).map(Arc::new))?;
         let mut columns = scan.columns(true);
         let predicate = pushdown::predicate(filters, &columns).map(Arc::new);
         columns.retain(|column| schema.column_with_name(&column.name).is_some());
 
-        // The largest part first, each to the partition that has least.
-        let mut parts = scan.parts(predicate.as_deref());
-        parts.sort_by_key(|part| std::cmp::Reverse(size(part).0));
-        let mut partitions = vec![(0, Vec::new()); parts.len().clamp(1, session.config().target_partitions())];
-        for part in parts {
-            if let Some((rows, parts)) = partitions.iter_mut().min_by_key(|(rows, parts)| (*rows, parts.len())) {
-                *rows += size(&part).0;
-                parts.push(part);
-            }
-        }
+        let partitions = distribute(scan.parts(predicate.as_deref()), session.config().target_partitions());
         let properties = PlanProperties::new(
             EquivalenceProperties::new(schema),
             Partitioning::UnknownPartitioning(partitions.len()),
@@ -119,29 +122,49 @@ impl TableProvider for Provider {
         Ok(Arc::new(ScanExec {
             name: self.name.clone(),
             wanted: scan.wanting(arrow_schema(&columns), predicate),
-            partitions: partitions.into_iter().map(|(_, parts)| parts).collect(),
+            partitions,
             properties: Arc::new(properties),
             scan,
         }))
     }
 }
 
-/// A part's rows at most, and its files.
-fn size(part: &Part) -> (usize, usize) {
+/// Spreads a scan's parts over partitions: the largest part first, each to the partition that has the fewest rows.
+fn distribute(mut parts: Vec<Part>, max_partitions: usize) -> Vec<Vec<Part>> {
+    parts.sort_by_key(|part| std::cmp::Reverse(max_rows(part)));
+    let mut partitions = vec![(0, Vec::new()); parts.len().clamp(1, max_partitions)];
+    for part in parts {
+        if let Some((rows, parts)) = partitions.iter_mut().min_by_key(|(rows, parts)| (*rows, parts.len())) {
+            *rows += max_rows(&part);
+            parts.push(part);
+        }
+    }
+    partitions.into_iter().map(|(_, parts)| parts).collect()
+}
+
+/// The rows in a part's files. Merging the files may leave fewer.
+fn max_rows(part: &Part) -> usize {
     match part {
-        Part::Slice(_, files) => (files.iter().map(|file| file.rows as usize).sum(), files.len()),
-        Part::Deletes | Part::Pending => (0, 0),
+        Part::Slice(_, files) => files.iter().map(|file| file.rows as usize).sum(),
+        Part::Deletes | Part::Pending => 0,
     }
 }
 
-/// They are copies, since DataFusion charges a slice with the memory of its whole batch.
-fn pieces(batch: RecordBatch, most_rows: usize) -> impl Iterator<Item = Result<RecordBatch, Error>> {
+fn file_count(part: &Part) -> usize {
+    match part {
+        Part::Slice(_, files) => files.len(),
+        Part::Deletes | Part::Pending => 0,
+    }
+}
+
+/// Splits a batch. The pieces are copies, since DataFusion charges a slice with the memory of its whole batch.
+fn pieces(batch: RecordBatch, batch_rows: usize) -> impl Iterator<Item = Result<RecordBatch, Error>> {
     let rows = batch.num_rows();
-    (0..rows).step_by(most_rows).map(move |from| {
-        if rows <= most_rows || batch.num_columns() == 0 {
-            return Ok(batch.slice(from, most_rows.min(rows - from)));
+    (0..rows).step_by(batch_rows).map(move |from| {
+        if rows <= batch_rows || batch.num_columns() == 0 {
+            return Ok(batch.slice(from, batch_rows.min(rows - from)));
         }
-        Ok(take_record_batch(&batch, &UInt32Array::from_iter_values(from as u32..rows.min(from + most_rows) as u32))?)
+        Ok(take_record_batch(&batch, &UInt32Array::from_iter_values(from as u32..rows.min(from + batch_rows) as u32))?)
     })
 }
 
@@ -178,16 +201,17 @@ impl ExecutionPlan for ScanExec {
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let (parts, schema) = (self.partitions.get(partition).cloned().unwrap_or_default(), self.schema());
+        let parts = self.partitions.get(partition).cloned().unwrap_or_default();
+        let schema = self.schema();
         let batches = self.scan.read(parts, self.wanted.clone()).map(move |batch| conform(&batch?, &schema));
-        let most = context.session_config().batch_size();
-        let batches = batches.map_ok(move |batch| stream::iter(pieces(batch, most))).try_flatten();
+        let batch_rows = context.session_config().batch_size();
+        let batches = batches.map_ok(move |batch| stream::iter(pieces(batch, batch_rows))).try_flatten();
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches.map_err(to_datafusion))))
     }
 
     fn statistics_from_inputs(&self, _inputs: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Arc<Statistics>> {
         let asked = self.partitions.iter().enumerate().filter(|(at, _)| args.partition().is_none_or(|one| one == *at));
-        let stored: usize = asked.flat_map(|(_, parts)| parts).map(|part| size(part).0).sum();
+        let stored: usize = asked.flat_map(|(_, parts)| parts).map(max_rows).sum();
         let rows = self.wanted.key_count().map_or(stored, |keys| keys.min(stored));
         Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Inexact(rows))))
     }
@@ -196,12 +220,15 @@ impl ExecutionPlan for ScanExec {
 /// What `EXPLAIN` shows.
 impl DisplayAs for ScanExec {
     fn fmt_as(&self, _format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let files: usize = self.partitions.iter().flatten().map(|part| size(part).1).sum();
+        let files: usize = self.partitions.iter().flatten().map(file_count).sum();
         let all: usize = self.scan.state.slices.values().map(|slice| slice.files().count()).sum();
         let schema = self.schema();
         let columns: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
         write!(f, "VarvedScan: table={}, files={files}/{all}, columns=[{}]", self.name, columns.join(", "))?;
-        self.wanted.key_count().map_or(Ok(()), |keys| write!(f, ", keys by index={keys}"))
+        if let Some(keys) = self.wanted.key_count() {
+            write!(f, ", keys by index={keys}")?;
+        }
+        Ok(())
     }
 }
 

@@ -1,4 +1,7 @@
-//! From DataFusion's filters to a predicate that every wanted row passes. DataFusion still applies the filters.
+//! Turns DataFusion's filters into a predicate by which a scan can skip files and rows.
+//!
+//! Every wanted row passes the predicate, and other rows may pass too, so DataFusion still applies the filters.
+//! Throughout this file, `None` is a predicate that all rows pass.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -26,6 +29,8 @@ pub fn predicate(filters: &[Expr], columns: &[Column]) -> Option<Predicate> {
     all(filters.iter().map(|filter| implied(filter, columns)))
 }
 
+/// Wraps each long `IN` list in `IS TRUE`, to keep planning fast.
+///
 /// DataFusion estimates a filter's rows by comparing every value of an `IN` with every other. It does not look into
 /// `… IS TRUE`, which passes the same rows. The scans of an optimized plan have their own copies of the filters.
 pub fn hide_long_lists(optimized: LogicalPlan) -> Result<LogicalPlan> {
@@ -55,7 +60,7 @@ fn any(parts: impl IntoIterator<Item = Option<Predicate>>) -> Option<Predicate> 
     parts.into_iter().collect::<Option<_>>().map(Predicate::Any)
 }
 
-/// `None` if nothing follows from the filter.
+/// A predicate that holds wherever the filter does.
 fn implied(filter: &Expr, columns: &[Column]) -> Option<Predicate> {
     let column = |expression: &Expr| {
         columns.iter().find(|known| expression.try_as_col().is_some_and(|named| named.name == known.name))
@@ -83,13 +88,9 @@ fn implied(filter: &Expr, columns: &[Column]) -> Option<Predicate> {
         Expr::Not(inner) => compare(inner, Operator::Eq, &Expr::Literal(false.into(), None)),
         Expr::Like(Like { negated: false, expr, pattern, escape_char: None, case_insensitive: false }) => {
             let prefix = pattern.as_literal()?.try_as_str()??.split(['%', '_', '\\']).next()?;
-            let past = prefix
-                .char_indices()
-                .next_back()
-                .and_then(|(at, last)| Some(format!("{}{}", &prefix[..at], char::from_u32(u32::from(last) + 1)?)));
             let bound =
                 |operator, text: String| compare(expr, operator, &Expr::Literal(ScalarValue::Utf8(Some(text)), None));
-            all([bound(Operator::GtEq, prefix.into()), past.and_then(|past| bound(Operator::Lt, past))])
+            all([bound(Operator::GtEq, prefix.into()), past_prefix(prefix).and_then(|past| bound(Operator::Lt, past))])
         }
         Expr::ScalarFunction(call) => {
             let among = call.func.inner().downcast_ref::<Among>()?;
@@ -97,6 +98,13 @@ fn implied(filter: &Expr, columns: &[Column]) -> Option<Predicate> {
         }
         _ => None,
     }
+}
+
+/// A text that sorts after every text with this prefix.
+fn past_prefix(prefix: &str) -> Option<String> {
+    let (at, last) = prefix.char_indices().next_back()?;
+    let next = char::from_u32(u32::from(last) + 1)?;
+    Some(format!("{}{next}", &prefix[..at]))
 }
 
 fn comparison(column: &Column, operator: &str, literal: &ArrayRef) -> Option<Predicate> {
@@ -125,12 +133,14 @@ fn one_of(column: &Column, values: &ArrayRef) -> Option<Predicate> {
         [least, .., greatest] if valid.len() > MAX_LISTED => all([compare(">=", least), compare("<=", greatest)]),
         _ => any(valid.iter().map(|&at| compare("=", at))),
     };
-    let null = (values.null_count() > 0).then(|| Some(Predicate::Is(column.clone(), Test::Null)));
-    any([listed].into_iter().chain(null))
+    if values.null_count() > 0 {
+        return any([listed, Some(Predicate::Is(column.clone(), Test::Null))]);
+    }
+    any([listed])
 }
 
-/// A filter that passes the rows whose values are among some, nulls included. Unlike `IN`, it is cheap to plan however
-/// many they are.
+/// A filter that passes the rows whose values are in a given set, which may hold nulls. Unlike `IN`, it is cheap to
+/// plan however large the set is.
 #[derive(Debug)]
 pub struct Among {
     signature: Signature,

@@ -1,4 +1,6 @@
-//! Between a table's types and SQL's. Only in SQL has a wall-clock time no zone, and a time of day a type of its own.
+//! Converts between a table's types and SQL's.
+//!
+//! They differ in two ways: in SQL a wall-clock time has no zone, and a time of day has a type of its own.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,6 +12,7 @@ use varved_core::schema::foreign::adopt;
 use varved_core::schema::{Column, Kind, arrow_schema, conform_array};
 use varved_core::{Error, Result};
 
+/// The type that SQL gives to a column of this kind.
 pub fn in_sql(kind: &Kind) -> DataType {
     match kind {
         Kind::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
@@ -27,9 +30,9 @@ pub fn sql_schema(columns: &[Column]) -> Schema {
 }
 
 /// The nearest type that a table can hold.
-fn nearest(of: &DataType) -> DataType {
-    let field = |field: &Field| Arc::new(field.clone().with_data_type(nearest(field.data_type())));
-    match of {
+fn nearest_storable(data_type: &DataType) -> DataType {
+    let field = |field: &Field| Arc::new(field.clone().with_data_type(nearest_storable(field.data_type())));
+    match data_type {
         DataType::UInt64 => DataType::Int64,
         DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Microsecond, zone.clone()),
         DataType::Time64(_) => DataType::Time64(TimeUnit::Microsecond),
@@ -40,17 +43,17 @@ fn nearest(of: &DataType) -> DataType {
     }
 }
 
-fn adopted(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {
+fn to_storable(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {
     let strictly = CastOptions { safe: false, ..Default::default() };
-    adopt(&cast_with_options(array, &nearest(array.data_type()), &strictly).map_err(Error::input)?)
+    adopt(&cast_with_options(array, &nearest_storable(array.data_type()), &strictly).map_err(Error::input)?)
 }
 
-/// A name that comes again gets a number.
+/// The columns of a query's result. A repeated name gets a number, as in `id_2`.
 pub fn columns_of(schema: &Schema) -> Result<Vec<Column>> {
     let mut columns: Vec<Column> = Vec::new();
     let mut taken = HashSet::new();
     for field in schema.fields() {
-        let (kind, _) = adopted(&new_empty_array(field.data_type()))
+        let (kind, _) = to_storable(&new_empty_array(field.data_type()))
             .map_err(|error| error.within(format!("column `{}`", field.name())))?;
         let mut names =
             [field.name().clone()].into_iter().chain((2..).map(|number| format!("{}_{number}", field.name())));
@@ -60,8 +63,9 @@ pub fn columns_of(schema: &Schema) -> Result<Vec<Column>> {
     Ok(columns)
 }
 
+/// Converts values from SQL's type to the one that a table stores for this kind.
 pub fn stored(array: &ArrayRef, kind: &Kind) -> Result<ArrayRef> {
-    conform_array(&adopted(array)?.1, &kind.arrow())
+    conform_array(&to_storable(array)?.1, &kind.arrow())
 }
 
 pub fn stored_batch(batch: &RecordBatch, columns: &[Column]) -> Result<RecordBatch> {

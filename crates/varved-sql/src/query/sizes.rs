@@ -35,11 +35,11 @@ pub struct SizeLimit {
 /// How a function's result can outgrow its arguments.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Growth {
-    /// It holds all its arguments, so many times at most.
+    /// The result holds all the arguments, at most this many times.
     Sum(usize),
-    /// It holds the first argument as often as the second says.
+    /// The result holds the first argument as often as the second says.
     Repeats,
-    /// It has as many items as an argument says.
+    /// The result has as many items as an argument says.
     Fills,
     /// Each item of the first argument may become the other arguments.
     Replaces,
@@ -61,7 +61,8 @@ impl Growth {
         })
     }
 
-    fn most_bytes(self, arguments: &[ColumnarValue], rows: usize) -> usize {
+    /// An upper bound on the size of the result for these arguments.
+    fn max_result_bytes(self, arguments: &[ColumnarValue], rows: usize) -> usize {
         let in_all_rows = |value: &ColumnarValue| match value {
             ColumnarValue::Array(_) => bytes_of(value),
             ColumnarValue::Scalar(_) => bytes_of(value) * rows,
@@ -96,10 +97,12 @@ fn bytes_of(value: &ColumnarValue) -> usize {
     }
 }
 
-/// Without its sign. Zero for what is no count, such as text.
+/// The greatest absolute value. It is zero for a type that cannot be a count, such as text.
 fn greatest_number(value: &ColumnarValue) -> usize {
+    if !value.data_type().is_integer() && !value.data_type().is_temporal() {
+        return 0;
+    }
     let array = match value {
-        _ if !value.data_type().is_integer() && !value.data_type().is_temporal() => return 0,
         ColumnarValue::Array(array) => Some(array.clone()),
         ColumnarValue::Scalar(scalar) => scalar.to_array().ok(),
     };
@@ -118,7 +121,8 @@ impl SizeLimit {
         Self { bytes: (query_memory_bytes / 2).max(MIN_LIMIT_BYTES) }
     }
 
-    /// The planner already calls functions, for the arguments of a table function.
+    /// Limits the session's functions themselves, since the planner already calls them for the arguments of a table
+    /// function.
     pub fn apply_to_functions(self, context: &SessionContext) {
         for function in context.state().scalar_functions().values() {
             if let Some(limited) = self.limited(function) {
@@ -127,7 +131,7 @@ impl SizeLimit {
         }
     }
 
-    /// For what has no function's name in SQL: `||`, `[a, b]`, long constants and parameters.
+    /// Limits what SQL does not write as a function call: `||`, `[a, b]`, long constants and parameters.
     pub fn apply_to_plan(self, plan: LogicalPlan) -> Result<LogicalPlan> {
         let in_node = |node: LogicalPlan| {
             let names = NamePreserver::new(&node);
@@ -158,16 +162,20 @@ impl SizeLimit {
         Transformed::yes(ScalarUDF::new_from_impl(measured).call(vec![expression]))
     }
 
+    /// The function with this limit, or `None` if it needs none or has one already.
     fn limited(self, function: &Arc<ScalarUDF>) -> Option<ScalarUDF> {
-        let growth = Growth::of(function.name()).filter(|_| !function.inner().is::<Limited>())?;
+        if function.inner().is::<Limited>() {
+            return None;
+        }
+        let growth = Growth::of(function.name())?;
         Some(ScalarUDF::new_from_impl(Limited { function: function.clone(), growth, limit: self }))
     }
 
     fn check(self, bytes: usize) -> Result<()> {
-        if bytes <= self.bytes { Ok(()) } else { Err(self.passed()) }
+        if bytes <= self.bytes { Ok(()) } else { Err(self.exceeded()) }
     }
 
-    fn passed(self) -> DataFusionError {
+    fn exceeded(self) -> DataFusionError {
         let limit_mib = self.bytes >> 20;
         to_datafusion(out_of_memory(&format!("an expression may build at most {limit_mib} MiB at once")))
     }
@@ -185,16 +193,16 @@ impl Limited {
     /// The worst case is rare, so a batch that might pass the limit is tried in halves.
     fn invoke_in_parts(&self, call: &ScalarFunctionArgs) -> Result<ArrayRef> {
         let all_rows = 0..call.number_rows;
-        let mut left = vec![all_rows];
+        let mut pending = vec![all_rows];
         let mut results = Vec::new();
         let mut bytes = 0;
-        while let Some(rows) = left.pop() {
+        while let Some(rows) = pending.pop() {
             let slice = |value: &ColumnarValue| match value {
                 ColumnarValue::Array(array) => ColumnarValue::Array(array.slice(rows.start, rows.len())),
                 scalar => scalar.clone(),
             };
             let args: Vec<ColumnarValue> = call.args.iter().map(slice).collect();
-            if self.growth.most_bytes(&args, rows.len()) <= self.limit.bytes {
+            if self.growth.max_result_bytes(&args, rows.len()) <= self.limit.bytes {
                 let part = ScalarFunctionArgs { args, number_rows: rows.len(), ..call.clone() };
                 let result = self.function.invoke_with_args(part)?.into_array(rows.len())?;
                 bytes += array_bytes(&result);
@@ -202,9 +210,9 @@ impl Limited {
                 results.push(result);
             } else if rows.len() > 1 {
                 let middle = rows.start.midpoint(rows.end);
-                left.extend([middle..rows.end, rows.start..middle]);
+                pending.extend([middle..rows.end, rows.start..middle]);
             } else {
-                return Err(self.limit.passed());
+                return Err(self.limit.exceeded());
             }
         }
         Ok(concat(&results.iter().map(|result| result.as_ref()).collect::<Vec<&dyn Array>>())?)
@@ -242,9 +250,9 @@ impl ScalarUDFImpl for Limited {
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let copies = copies_of(&call);
-        if self.growth.most_bytes(&call.args, call.number_rows.max(1)) > self.limit.bytes {
+        if self.growth.max_result_bytes(&call.args, call.number_rows.max(1)) > self.limit.bytes {
             return if copies > 1 {
-                Err(self.limit.passed())
+                Err(self.limit.exceeded())
             } else {
                 self.invoke_in_parts(&call).map(ColumnarValue::Array)
             };
@@ -254,7 +262,8 @@ impl ScalarUDFImpl for Limited {
             ColumnarValue::Array(array) => array_bytes(array) / array.len().max(1),
             ColumnarValue::Scalar(scalar) => scalar_bytes(scalar),
         };
-        self.limit.check(row_bytes * copies).map(|()| result)
+        self.limit.check(row_bytes * copies)?;
+        Ok(result)
     }
 
     fn documentation(&self) -> Option<&Documentation> {

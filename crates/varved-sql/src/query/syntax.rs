@@ -16,6 +16,7 @@ use varved_table::read::{Selection, View};
 
 use super::limits::parse;
 
+/// The value of a `SET hoodie.<table>.consume.…`.
 pub enum Setting {
     Incremental(bool),
     Start(Instant),
@@ -26,6 +27,7 @@ pub fn is_query(statement: &Statement) -> bool {
     matches!(statement, Statement::Statement(inner) if matches!(**inner, ast::Statement::Query(_)))
 }
 
+/// A name as SQL reads it: in lower case, unless it is quoted.
 pub fn folded(name: &Ident) -> String {
     if name.quote_style.is_some() { name.value.clone() } else { name.value.to_lowercase() }
 }
@@ -35,7 +37,7 @@ pub fn last_part(name: &ast::ObjectName) -> String {
     name.0.last().and_then(|part| part.as_ident()).map(folded).unwrap_or_default()
 }
 
-/// A name, a string or a number.
+/// The text of a name, a string or a number.
 fn word(expression: &Expr) -> Option<String> {
     match expression {
         Expr::Identifier(name) => Some(folded(name)),
@@ -88,7 +90,7 @@ fn name_for(function: &str, arguments: &[String]) -> Result<String> {
     })
 }
 
-/// The reverse.
+/// The reverse of [`name_for`]: the table that a name stands for, and which of its rows.
 pub fn selection_in(name: &str) -> (&str, Selection) {
     let at = Instant::from_digits;
     let selected = || {
@@ -113,6 +115,7 @@ pub fn view_in(name: &str) -> Option<(&str, View)> {
     views.into_iter().find_map(|(suffix, view)| Some((name.strip_suffix(suffix)?, view)))
 }
 
+/// Walks the syntax tree, also through DataFusion's own `EXPLAIN` and `COPY`.
 pub fn visit(statement: &mut Statement, visitor: &mut impl VisitorMut<Break = Error>) -> Result<()> {
     let flow = match statement {
         Statement::Statement(inner) => inner.visit(visitor),
@@ -128,7 +131,7 @@ pub fn visit(statement: &mut Statement, visitor: &mut impl VisitorMut<Break = Er
 
 /// Rewrites table functions and `?`, and returns the meta columns that the statement names.
 pub fn adapt(statement: &mut Statement) -> Result<BTreeSet<String>> {
-    // DataFusion's own would list its system tables too.
+    // DataFusion's own `SHOW TABLES` would list its system tables too.
     if matches!(statement, Statement::Statement(inner) if inner.to_string() == "SHOW TABLES") {
         let own =
             "SELECT table_name, table_type FROM information_schema.tables WHERE table_schema = 'public' ORDER BY 1";
@@ -136,9 +139,9 @@ pub fn adapt(statement: &mut Statement) -> Result<BTreeSet<String>> {
     }
     let mut adapter = Adapter::default();
     visit(statement, &mut adapter)?;
-    if !adapter.marks.is_empty() {
-        // The tree is not walked in the order of the text.
-        adapter.numbers_marks = true;
+    if !adapter.placeholders.is_empty() {
+        // The tree is not walked in the order of the text, so a `?` can be numbered only once all are known.
+        adapter.is_second_pass = true;
         visit(statement, &mut adapter)?;
     }
     Ok(adapter.meta)
@@ -178,32 +181,35 @@ impl VisitorMut for OptionalNames {
     }
 }
 
-/// A number with a point is a double, unless it has more digits than one holds.
+/// SQL reads a number with a point as a double. This makes a decimal of one that has more digits than a double holds.
 fn as_decimal(text: &str) -> Option<Expr> {
-    let (whole, fraction) = text.split_once('.').filter(|_| !text.contains(['e', 'E']))?;
+    let (whole, fraction) = text.split_once('.')?;
     let precision = whole.len() + fraction.len();
+    let fits_double = text.trim_matches(['0', '.']).replace('.', "").len() <= f64::DIGITS as usize;
+    if text.contains(['e', 'E']) || fits_double || precision > MAX_PRECISION.into() {
+        return None;
+    }
     let data_type = DataType::Decimal(ExactNumberInfo::PrecisionAndScale(precision as u64, fraction.len() as i64));
     let value = Value::SingleQuotedString(text.into()).into();
-    let is_long = text.trim_matches(['0', '.']).replace('.', "").len() > f64::DIGITS as usize;
-    (is_long && precision <= MAX_PRECISION.into()).then_some(Expr::TypedString(TypedString {
-        data_type,
-        value,
-        uses_odbc_syntax: false,
-    }))
+    Some(Expr::TypedString(TypedString { data_type, value, uses_odbc_syntax: false }))
 }
 
 #[derive(Default)]
 struct Adapter {
     meta: BTreeSet<String>,
-    marks: BTreeSet<Location>,
-    numbers_marks: bool,
+    /// Where each `?` is in the text.
+    placeholders: BTreeSet<Location>,
+    is_second_pass: bool,
 }
 
 impl VisitorMut for Adapter {
     type Break = Error;
 
     fn pre_visit_ident(&mut self, name: &mut Ident) -> ControlFlow<Error> {
-        self.meta.extend(Some(folded(name)).filter(|name| META_COLUMNS.contains(&name.as_str())));
+        let name = folded(name);
+        if META_COLUMNS.contains(&name.as_str()) {
+            self.meta.insert(name);
+        }
         ControlFlow::Continue(())
     }
 
@@ -211,6 +217,7 @@ impl VisitorMut for Adapter {
         match expression {
             Expr::Cast { data_type, .. } | Expr::TypedString(TypedString { data_type, .. }) => {
                 if let DataType::Timestamp(precision, _) = data_type {
+                    // The default is nanoseconds, which end in the year 2262.
                     precision.get_or_insert(6);
                 }
             }
@@ -224,7 +231,8 @@ impl VisitorMut for Adapter {
         ControlFlow::Continue(())
     }
 
-    /// In such a join DataFusion takes the shared column from the left, where it may be null.
+    /// Rejects a RIGHT or FULL JOIN whose shared column is used. DataFusion would take that column from the left side,
+    /// where it may be null.
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         let is_named = |name: &str| {
             ast::visit_expressions(&*select, |part| match part {
@@ -235,16 +243,17 @@ impl VisitorMut for Adapter {
         };
         let has_wildcard = select.projection.iter().any(|item| matches!(item, SelectItem::Wildcard(_)));
         for join in select.from.iter().flat_map(|from| &from.joins) {
-            let (JoinOperator::Right(how) | JoinOperator::RightOuter(how) | JoinOperator::FullOuter(how)) =
-                &join.join_operator
+            let (JoinOperator::Right(constraint)
+            | JoinOperator::RightOuter(constraint)
+            | JoinOperator::FullOuter(constraint)) = &join.join_operator
             else {
                 continue;
             };
-            let is_wrong = match how {
+            let is_wrong = match constraint {
                 JoinConstraint::Using(names) => {
                     has_wildcard || names.iter().any(|name| is_named(name.to_string().trim_matches('"')))
                 }
-                how => *how == JoinConstraint::Natural,
+                constraint => *constraint == JoinConstraint::Natural,
             };
             if is_wrong {
                 return ControlFlow::Break(Error::input(
@@ -256,12 +265,12 @@ impl VisitorMut for Adapter {
     }
 
     fn pre_visit_value(&mut self, value: &mut ValueWithSpan) -> ControlFlow<Error> {
-        if let Value::Placeholder(mark) = &mut value.value
-            && mark == "?"
+        if let Value::Placeholder(placeholder) = &mut value.value
+            && placeholder == "?"
         {
-            self.marks.insert(value.span.start);
-            if self.numbers_marks {
-                *mark = format!("${}", self.marks.range(..=value.span.start).count());
+            self.placeholders.insert(value.span.start);
+            if self.is_second_pass {
+                *placeholder = format!("${}", self.placeholders.range(..=value.span.start).count());
             }
         }
         ControlFlow::Continue(())

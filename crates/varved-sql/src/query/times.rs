@@ -10,16 +10,17 @@ use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
 
 pub fn compare_in_microseconds(plan: LogicalPlan) -> Result<LogicalPlan> {
     let in_node = |node: LogicalPlan| {
-        let (schema, names) = (merge_schema(&node.inputs()), NamePreserver::new(&node));
+        let schema = merge_schema(&node.inputs());
+        let names = NamePreserver::new(&node);
         node.map_expressions(|expression| {
             let name = names.save(&expression);
-            Ok(expression.transform_up(|part| in_comparison(part, &schema))?.update_data(|whole| name.restore(whole)))
+            Ok(expression.transform_up(|part| cast_operands(part, &schema))?.update_data(|whole| name.restore(whole)))
         })
     };
     Ok(plan.transform_up_with_subqueries(in_node)?.data)
 }
 
-fn in_comparison(mut expression: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+fn cast_operands(mut expression: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
     let operands: Vec<&mut Expr> = match &mut expression {
         Expr::BinaryExpr(binary)
@@ -33,15 +34,15 @@ fn in_comparison(mut expression: Expr, schema: &DFSchema) -> Result<Transformed<
     };
     let types: Vec<DataType> =
         operands.iter().map(|operand| operand.get_type(schema).unwrap_or(DataType::Null)).collect();
-    // A column's zone, so that the column needs no cast.
-    let timestamps = operands.iter().zip(&types).filter_map(|(operand, of)| match of {
+    // Columns sort first here. Taking a column's zone spares that column a cast.
+    let timestamps = operands.iter().zip(&types).filter_map(|(operand, data_type)| match data_type {
         DataType::Timestamp(_, zone) => Some((operand.try_as_col().is_none(), zone.clone())),
         _ => None,
     });
     let Some((_, zone)) = timestamps.min() else { return Ok(Transformed::no(expression)) };
     let common = DataType::Timestamp(TimeUnit::Microsecond, zone);
-    for (operand, of) in operands.into_iter().zip(types) {
-        if of.is_string() || matches!(of, DataType::Date32 | DataType::Timestamp(..)) {
+    for (operand, data_type) in operands.into_iter().zip(types) {
+        if data_type.is_string() || matches!(data_type, DataType::Date32 | DataType::Timestamp(..)) {
             *operand = operand.clone().cast_to(&common, schema)?;
         }
     }
