@@ -1,5 +1,6 @@
 //! `varved sql`
 
+use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
@@ -8,6 +9,7 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use varved_core::config::Size;
 use varved_core::env::MIN_MEMORY_BYTES;
+use varved_ingest::sheet::utf8_reader;
 use varved_sql::query::{is_query, parse};
 
 use super::log::note;
@@ -39,13 +41,13 @@ impl Sql {
         std::thread::spawn(move || keep_within(budget_bytes, trim));
         let mut session = crate::Sql::open_with(&self.warehouse, [], budget_bytes)?;
         let text = match (&self.query, &self.file) {
-            (Some(query), _) => Ok(query.clone()),
-            (_, Some(file)) => std::fs::read_to_string(file),
+            (Some(query), _) => io::read_to_string(utf8_reader(query.as_bytes())),
+            (_, Some(path)) => File::open(path).map(utf8_reader).and_then(io::read_to_string),
             _ if io::stdin().is_terminal() => return self.prompt(&mut session).await,
-            _ => io::read_to_string(io::stdin()),
+            _ => io::read_to_string(utf8_reader(io::stdin())),
         };
         let text = text.map_err(|error| Error::input(format!("cannot read the statements: {error}")))?;
-        self.answer(&mut session, text.trim_start_matches('\u{feff}')).await
+        self.answer(&mut session, &text).await
     }
 
     async fn answer(&self, session: &mut crate::Sql, text: &str) -> Result<()> {

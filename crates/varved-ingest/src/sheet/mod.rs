@@ -67,6 +67,12 @@ pub struct Reading {
     pub may_be_continental: bool,
 }
 
+/// Reads a text file as UTF-8, without its byte order mark. A file that the mark shows to be UTF-16 is converted.
+/// In any other file all bytes pass through unchanged, even invalid ones, so that the caller can say where they are.
+pub fn utf8_reader(bytes: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+}
+
 fn unreadable(error: io::Error) -> Error {
     Error::input(format!("cannot read it: {error}"))
 }
@@ -119,7 +125,7 @@ impl RowFile {
             [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(self.rewound()?)),
             _ => Box::new(self.rewound()?),
         };
-        let mut decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+        let mut decoded = utf8_reader(bytes);
         let mut start = Vec::new();
         decoded.by_ref().take(START_BYTES).read_to_end(&mut start).map_err(unreadable)?;
         let text: Text = Box::new(BufReader::new(io::Cursor::new(start.clone()).chain(decoded)));

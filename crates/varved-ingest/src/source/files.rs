@@ -18,6 +18,7 @@ use varved_table::ledger::{Offsets, SourceState};
 use varved_table::write::Origin;
 
 use super::{Message, Outbox, SavedRecord, Source, Subscription, Topic, chunk_bytes, subscription};
+use crate::sheet::utf8_reader;
 
 /// Room for the largest record with its quotes escaped, and for one that is too large to become a dead letter.
 const MAX_LINE_BYTES: usize = 4 * MAX_RECORD_BYTES;
@@ -138,13 +139,11 @@ impl Reader {
     }
 
     fn read_line(&mut self, line: &[u8]) -> Result<()> {
-        let text = match line {
-            _ if line.len() == MAX_LINE_BYTES => {
-                return Err(Error::input(format!("it is longer than {} MiB", MAX_LINE_BYTES >> 20)));
-            }
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Err(Error::input("it is UTF-16; save the file as UTF-8")),
-            [0xef, 0xbb, 0xbf, text @ ..] | text => text.trim_ascii(),
-        };
+        if line.len() == MAX_LINE_BYTES {
+            return Err(Error::input(format!("it is longer than {} MiB", MAX_LINE_BYTES >> 20)));
+        }
+        // Files that were joined with `cat` have byte order marks in the middle, which `utf8_reader` leaves.
+        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
         if text.is_empty() {
             return Ok(());
         }
@@ -210,10 +209,12 @@ fn is_stdin(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 
-/// gzip is known by its first bytes, so that it works through a pipe too.
-fn open(path: &Path) -> io::Result<BufReader<Box<dyn Read>>> {
+/// Recognises gzip by its first bytes and not by the file's name, so that it works through a pipe too.
+fn open(path: &Path) -> io::Result<BufReader<impl Read>> {
+    const BUFFER_BYTES: usize = 1 << 20;
     let raw: Box<dyn Read> = if is_stdin(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-    let mut input = BufReader::with_capacity(1 << 20, raw);
-    let is_gzip = input.fill_buf()?.starts_with(&[0x1f, 0x8b]);
-    Ok(if is_gzip { BufReader::with_capacity(1 << 20, Box::new(MultiGzDecoder::new(input))) } else { input })
+    let mut raw = BufReader::with_capacity(BUFFER_BYTES, raw);
+    let is_gzip = raw.fill_buf()?.starts_with(&[0x1f, 0x8b]);
+    let bytes: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(raw)) } else { Box::new(raw) };
+    Ok(BufReader::with_capacity(BUFFER_BYTES, utf8_reader(bytes)))
 }
