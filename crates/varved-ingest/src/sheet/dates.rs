@@ -2,23 +2,9 @@
 
 use std::sync::LazyLock;
 
+use chrono::Month;
 use regex::Regex;
 use varved_core::schema::calendar;
-
-const MONTHS: [&str; 12] = [
-    "january",
-    "february",
-    "march",
-    "april",
-    "may",
-    "june",
-    "july",
-    "august",
-    "september",
-    "october",
-    "november",
-    "december",
-];
 
 static DATE: LazyLock<Option<Regex>> = LazyLock::new(|| {
     let weekday = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+)?";
@@ -41,21 +27,25 @@ pub fn readings(text: &str) -> [Option<String>; 2] {
 fn read(text: &str, is_day_first: bool) -> Option<String> {
     let found = DATE.as_ref()?.captures(text)?;
     let (first, second, third) = (&found[1], &found[3], &found[4]);
-    let named =
-        |part: &str| MONTHS.iter().position(|month| part.len() >= 3 && month.starts_with(part)).map(|at| at as u32 + 1);
     let (year, month, day) = match () {
         _ if first.len() == 4 && first.parse::<u32>().is_ok() => (first, second, third),
-        _ if named(first).is_some() => (third, first, second),
+        _ if month_named(first).is_some() => (third, first, second),
         // No country writes the month first with dots.
-        _ if is_day_first || named(second).is_some() || found[2].starts_with('.') => (third, second, first),
+        _ if is_day_first || month_named(second).is_some() || found[2].starts_with('.') => (third, second, first),
         _ => (third, first, second),
     };
-    let (month, day): (u32, u32) = (named(month).or(month.parse().ok())?, day.parse().ok()?);
+    let (month, day): (u32, u32) = (month_named(month).or(month.parse().ok())?, day.parse().ok()?);
     let time = match found.get(5) {
         Some(spelled) => format!("T{}", time(spelled.as_str())?),
         None => String::new(),
     };
     Some(format!("{year}-{month:02}-{day:02}{time}")).filter(|iso| calendar::parse_timestamp_ns(iso).is_some())
+}
+
+/// The number of the month whose English name starts with these three or more lower-case letters, such as `sept`.
+fn month_named(letters: &str) -> Option<u32> {
+    let month: Month = letters.get(..3)?.parse().ok()?;
+    month.name().to_ascii_lowercase().starts_with(letters).then_some(month.number_from_month())
 }
 
 /// A time of day in ISO 8601.
@@ -80,6 +70,8 @@ mod tests {
             ("05.01.2024 9:30", "2024-01-05T09:30", "2024-01-05T09:30"),
             ("Fri, January 5th, 2024 12:30:01 AM UTC", "2024-01-05T00:30:01Z", "2024-01-05T00:30:01Z"),
             ("5-Jan-2024", "2024-01-05", "2024-01-05"),
+            ("5 Sept 2024", "2024-09-05", "2024-09-05"),
+            ("5 Septic 2024", "", ""),
             ("05/01/2024", "2024-01-05", "2024-05-01"),
             ("13/01/2024", "2024-01-13", ""),
             ("05/01/24", "", ""),
