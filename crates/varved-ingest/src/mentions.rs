@@ -1,4 +1,4 @@
-//! Telling which dead letters are records of the keys that are being erased.
+//! Tells which dead letters are records of the keys that are being erased.
 
 use std::collections::BTreeSet;
 
@@ -8,16 +8,17 @@ use varved_core::{DeadLetter, Error, Result};
 use varved_table::dead_letters;
 use varved_table::table::Table;
 
+/// The keys that are being erased, and the means to find them in a dead letter.
 pub struct Mentions {
     decoder: Option<Decoder>,
     record_keys: BTreeSet<String>,
-    /// Of each key, its columns' values as text.
+    /// For each key, the values of its columns as text.
     values: Vec<Vec<String>>,
 }
 
 fn records(letter: &DeadLetter) -> Records {
     let mut records = Records::default();
-    // The whole record, and its key alone.
+    // The key is also tried alone, since it may decode where the payload does not.
     for payload in [letter.payload.as_deref(), None] {
         let key = letter.key.as_deref();
         records.push(Record {
@@ -51,11 +52,12 @@ impl Mentions {
         Ok(Self { decoder, record_keys, values })
     }
 
-    /// Where a letter's key cannot be decoded, any letter that holds the key's values counts.
+    /// Whether the letter is a record of one of the keys. A letter whose key cannot be decoded counts if it holds a
+    /// key's values.
     pub fn is_about(&self, letter: &DeadLetter) -> Result<bool> {
         let holds_key =
             |bytes: &[u8]| self.values.iter().any(|values| values.iter().all(|value| has_word(bytes, value)));
-        // The other half of a key change names this one's key.
+        // When a row's key changes, the delete and the insert each name the other's key in a header.
         if letter.headers.iter().any(|(_, header)| holds_key(header)) {
             return Ok(true);
         }
@@ -72,7 +74,7 @@ impl Mentions {
     }
 }
 
-/// Whether the value is there, plain or as JSON spells it, and is not part of a longer word.
+/// Whether the bytes hold the value, plain or as JSON spells it, and not as part of a longer word.
 fn has_word(bytes: &[u8], value: &str) -> bool {
     let json = serde_json::Value::from(value).to_string();
     [value, &json[1..json.len() - 1]].into_iter().filter(|word| !word.is_empty()).any(|word| {

@@ -1,4 +1,4 @@
-//! Giving dead letters another try, after the config or the registry has been mended.
+//! Gives dead letters another try, after the config or the registry has been mended.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -22,33 +22,27 @@ const REDACTED: &str = "redaction took values from the letter, so only a `varved
 pub struct Replayed {
     /// The record's topic.
     pub topic: String,
-    /// Its partition.
+    /// The record's Kafka partition.
     pub partition: i32,
-    /// Its offset.
+    /// The record's Kafka offset.
     pub offset: i64,
     /// `stored`; `skipped`, if its key has changed since; or `refused`, if it is still a dead letter.
     pub outcome: &'static str,
-    /// Why it was not stored.
+    /// Why the record was not stored.
     pub reason: Option<String>,
 }
 
+/// Decodes the table's dead letters again, and makes one commit for each file of them that has a good record.
 pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
     let mut writer = Writer::for_batches(table);
     let mut report = Vec::new();
     for file in table.refresh().await?.side.dead_letters.clone() {
         let letters = dead_letters::read_file(table, &file).await?;
         let records = decode(table, decoder, &letters).await?;
-        let is_hopeless = records.iter().flat_map(|part| &part.events).all(|event| event.op == Op::Refused);
-        let (skipped, refused) = if is_hopeless {
-            (
-                Vec::new(),
-                records
-                    .iter()
-                    .flat_map(|part| &part.events)
-                    .flat_map(|event| &event.note)
-                    .map(|note| note.letter.clone())
-                    .collect(),
-            )
+        let events = || records.iter().flat_map(|part| &part.events);
+        let (skipped, refused) = if events().all(|event| event.op == Op::Refused) {
+            let letters = events().flat_map(|event| &event.note).map(|note| note.letter.clone());
+            (Vec::new(), letters.collect())
         } else {
             let done = commit(&mut writer, &records, &file).await?;
             (done.superseded, done.refused_again)
@@ -71,10 +65,10 @@ pub async fn replay(table: &Table, decoder: &Decoder) -> Result<Vec<Replayed>> {
     Ok(report)
 }
 
-/// Erases what the table still holds of columns that its settings have made private, if there are such.
+/// Erases what the table still holds of columns that its settings have newly excluded or hashed.
 ///
-/// Excluding a column is often what mends a dead letter. So if redaction would leave one that can never be replayed, the
-/// letters get their try first.
+/// Excluding a column is often what mends a dead letter. So if redaction would make a letter impossible to replay, the
+/// letters are replayed first.
 pub async fn apply_privacy(table: &Table, decoder: &Decoder) -> Result<()> {
     let state = table.state();
     if state.settings.generated_hash_key.is_some() {
@@ -99,6 +93,7 @@ pub async fn apply_privacy(table: &Table, decoder: &Decoder) -> Result<()> {
     erase_private_columns(table, redact).await
 }
 
+/// Decodes the letters in order. Those that redaction has made impossible to replay are refused without a try.
 async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Result<Vec<ChangeBatch>> {
     let mut parts = Vec::new();
     let settings = table.state().settings.clone();
@@ -125,7 +120,10 @@ async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Res
             if event.op == Op::Truncate {
                 let reason = "it is a truncate, which cannot be replayed over later rows".into();
                 event.refuse(DeadLetter { reason, ..letter.clone() });
-            } else if let Some(again) = event.note.as_mut().filter(|_| letter.redacted).map(Arc::make_mut) {
+            } else if letter.redacted
+                && let Some(note) = &mut event.note
+            {
+                let again = Arc::make_mut(note);
                 // The decoder cannot tell the nulls that redaction left from the source's own.
                 again.letter = redact(&settings, DeadLetter { reason: again.letter.reason.clone(), ..letter.clone() });
             }

@@ -1,4 +1,7 @@
-//! CSV as people save it: any usual delimiter, a title above the header, blank rows, and any line ending.
+//! Reads CSV as people save it: any usual delimiter, a title above the header, blank rows, and any line ending.
+//!
+//! Nothing in such a file marks its header or its delimiter. The table's key settles both: the header is the first row
+//! that names every key column, under the delimiter that splits that row into the most fields.
 
 use std::io::BufRead;
 
@@ -8,7 +11,7 @@ use varved_core::schema::stored_name;
 use varved_core::{Error, Result};
 
 use super::{
-    CELL_BYTES, Cells, MAX_FILE_COLUMNS, Reading, SHEET_BYTES, Sheet, Text, not_utf8, sheets_of, too_long, too_wide,
+    CELL_BYTES, Cells, FilePass, MAX_FILE_COLUMNS, SHEET_BYTES, Sheet, Text, not_utf8, sheets_of, too_long, too_wide,
     unreadable,
 };
 
@@ -27,10 +30,12 @@ struct Row {
     fields: Vec<Field>,
 }
 
+/// Wraps `csv_core` to add what it does not report: each row's line, and whether a field was quoted.
 struct Rows<R> {
     input: R,
     parser: csv_core::Reader,
     line: u64,
+    /// The last byte read, so that `\r\n` counts as one line break.
     previous_byte: u8,
 }
 
@@ -39,11 +44,16 @@ impl<R: BufRead> Rows<R> {
         Self { input, parser: ReaderBuilder::new().delimiter(delimiter).build(), line: 1, previous_byte: 0 }
     }
 
-    /// The next row that is not blank.
+    /// Returns the next row that is not blank.
     fn next(&mut self) -> Result<Option<Row>> {
-        let (mut fields, mut first_line) = (Vec::new(), None);
-        let (mut bytes, mut quotes, mut is_quoted, mut out) = (Vec::new(), 0, None, [0; 512]);
+        let mut fields = Vec::new();
+        let mut first_line = None;
         let mut row_bytes = 0;
+        // These describe the current field, which the parser may deliver in several pieces.
+        let mut bytes = Vec::new();
+        let mut quotes = 0;
+        let mut is_quoted = None;
+        let mut out = [0; 512];
         loop {
             let input = self.input.fill_buf().map_err(unreadable)?;
             let (result, read, written) = self.parser.read_field(input, &mut out);
@@ -60,7 +70,9 @@ impl<R: BufRead> Rows<R> {
             bytes.extend_from_slice(&out[..written]);
             let line = first_line.unwrap_or(self.line);
             let is_whole = matches!(result, ReadFieldResult::Field { .. });
-            row_bytes += if first_line.is_some() { read } else { 0 };
+            if first_line.is_some() {
+                row_bytes += read;
+            }
             let is_in_quotes = is_quoted == Some(true) && quotes % 2 == 1;
             if row_bytes > MAX_RECORD_BYTES && is_in_quotes {
                 return Err(Error::input(format!("{}, or a quote is not closed", too_long(line))));
@@ -98,18 +110,25 @@ impl<R: BufRead> Rows<R> {
 }
 
 impl Field {
-    /// Without the spaces around it, and the quotes that those hid from the parser.
+    /// The text without the spaces around it. A leading space hides quotes from the parser, so they are removed here.
     fn unpadded(&self) -> String {
-        let text = if self.is_quoted { return self.text.clone() } else { self.text.trim() };
-        let quoted = text.strip_prefix('"').and_then(|text| text.strip_suffix('"'));
-        quoted.map_or(text.into(), |text| text.replace("\"\"", "\""))
+        if self.is_quoted {
+            return self.text.clone();
+        }
+        let text = self.text.trim();
+        match text.strip_prefix('"').and_then(|text| text.strip_suffix('"')) {
+            Some(quoted) => quoted.replace("\"\"", "\""),
+            None => text.into(),
+        }
     }
 
+    /// The field as a column's name. Where files were joined, a repeated header may start with a byte order mark.
     fn name(&self) -> String {
         self.unpadded().trim_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}').into()
     }
 }
 
+/// Finds the delimiter and the header in the start of a file.
 fn find_header(start: &[u8], key: &[String]) -> Result<(u8, Row)> {
     let names_key = |row: &Row| {
         key.iter().all(|name| row.fields.iter().any(|field| stored_name(&field.name()).eq_ignore_ascii_case(name)))
@@ -119,7 +138,7 @@ fn find_header(start: &[u8], key: &[String]) -> Result<(u8, Row)> {
         let row = std::iter::from_fn(|| rows.next().ok()?).take(ROWS_BEFORE_HEADER).find(names_key)?;
         Some((delimiter, row))
     };
-    // The last of equals wins.
+    // Of delimiters that give equally many fields the last wins, so the most usual is listed last.
     let found = [b'|', b'\t', b';', b','].into_iter().filter_map(header).max_by_key(|(_, row)| row.fields.len());
     found.ok_or_else(|| match Rows::new(start, b',').next() {
         Err(error) => error,
@@ -130,26 +149,30 @@ fn find_header(start: &[u8], key: &[String]) -> Result<(u8, Row)> {
     })
 }
 
-pub fn read(text: Text, start: &[u8], key: &[String], most_rows: usize) -> Result<Reading> {
+/// `start` is a copy of the first bytes of `text`.
+pub fn read(text: Text, start: &[u8], key: &[String], max_rows: usize) -> Result<FilePass> {
     let (delimiter, header) = find_header(start, key)?;
     if header.fields.iter().filter(|field| !field.name().is_empty()).count() > MAX_FILE_COLUMNS {
         return Err(too_wide());
     }
     let mut rows = Rows::new(text, delimiter);
+    // Skip to the end of the header.
     while rows.next()?.is_some_and(|row| row.line < header.line) {}
-    let sheets = sheets_of(move || next_sheet(&mut rows, &header, most_rows));
-    Ok(Reading { sheets, unit: "line", may_be_continental: delimiter != b',' })
+    let sheets = sheets_of(move || next_sheet(&mut rows, &header, max_rows));
+    Ok(FilePass { sheets, row_noun: "line", may_be_continental: delimiter != b',' })
 }
 
-fn next_sheet(rows: &mut Rows<Text>, header: &Row, most_rows: usize) -> Result<Sheet> {
+fn next_sheet(rows: &mut Rows<Text>, header: &Row, max_rows: usize) -> Result<Sheet> {
     let names: Vec<String> = header.fields.iter().map(Field::name).collect();
     let width = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
     let is_padded =
         width > 1 && header.fields[1..width].iter().all(|field| !field.is_quoted && field.text.starts_with(' '));
-    // As in PostgreSQL, `""` is an empty text and nothing is a null, unless the file quotes everything.
+    // As in PostgreSQL, `""` is empty text and an empty field is null, unless the file quotes everything.
     let quotes_all = header.fields[..width].iter().all(|field| field.is_quoted);
-    let (mut lines, mut columns, mut bytes) = (Vec::new(), vec![Vec::new(); width], 0);
-    while lines.len() < most_rows
+    let mut lines = Vec::new();
+    let mut columns = vec![Vec::new(); width];
+    let mut bytes = 0;
+    while lines.len() < max_rows
         && bytes < SHEET_BYTES
         && let Some(Row { line, fields }) = rows.next()?
     {
@@ -177,5 +200,5 @@ fn next_sheet(rows: &mut Rows<Text>, header: &Row, most_rows: usize) -> Result<S
         lines.push(line);
     }
     let columns = names.into_iter().zip(columns).filter(|(name, _)| !name.is_empty());
-    Ok(Sheet { lines, columns: columns.map(|(name, cells)| (name, Cells::Typed(cells))).collect(), ..Sheet::default() })
+    Ok(Sheet { lines, columns: columns.map(|(name, cells)| (name, Cells::Csv(cells))).collect(), ..Sheet::default() })
 }

@@ -1,9 +1,12 @@
-//! Files of plain rows, for batch writes: CSV, JSON Lines and Parquet.
+//! Reads the files of a batch write: CSV, JSON Lines and Parquet.
+//!
+//! A file is read in `Sheet`s, which are batches of rows small enough to hold in memory. Text stays text here, since
+//! only the table's columns and the file's other values tell what it means.
 
 mod csv;
-pub mod dates;
+pub(crate) mod dates;
 mod json;
-pub mod numbers;
+pub(crate) mod numbers;
 mod parquet;
 mod totals;
 
@@ -18,52 +21,58 @@ use varved_cdc::MAX_RECORD_BYTES;
 use varved_core::schema::{Kind, MAX_COLUMNS, META_COLUMNS};
 use varved_core::{Error, Result};
 
-pub use totals::Totals;
+pub(crate) use totals::Totals;
 
 const SHEET_ROWS: usize = 8192;
-pub const SHEET_BYTES: usize = 4 << 20;
-/// What a cell takes in memory, even an empty one.
-pub const CELL_BYTES: usize = size_of::<Option<String>>();
+pub(crate) const SHEET_BYTES: usize = 4 << 20;
+/// The memory that a cell takes, even an empty one.
+pub(crate) const CELL_BYTES: usize = size_of::<Option<String>>();
 /// A file may also have the columns that `read --meta` and `pull` add.
-pub const MAX_FILE_COLUMNS: usize = MAX_COLUMNS + META_COLUMNS.len() + 1;
-/// The start of a file, in which its format and its header are looked for.
+pub(crate) const MAX_FILE_COLUMNS: usize = MAX_COLUMNS + META_COLUMNS.len() + 1;
+/// How much of a file's start is searched for its format and its header.
 const START_BYTES: u64 = 1 << 20;
 
-/// Some rows of a file.
+/// A batch of consecutive rows of a file.
 #[derive(Default)]
-pub struct Sheet {
+pub(crate) struct Sheet {
     /// The line of each row, or in Parquet its number.
     pub lines: Vec<u64>,
+    /// Each column's name in the file, and its cells.
     pub columns: Vec<(String, Cells)>,
-    /// In JSON: for each row, the places in `columns` of the members that its line has.
+    /// Only in JSON: for each row, the indexes in `columns` of the members that its line has.
     pub members: Option<Vec<Vec<usize>>>,
     /// The rows that [`Totals::Skip`] has left out.
     pub lines_of_totals: Vec<u64>,
 }
 
-pub enum Cells {
-    /// As someone typed them, or a spreadsheet saved them.
-    Typed(Vec<Option<String>>),
-    /// JSON's values as text, and whether any was a string, a list or an object.
-    Json(Vec<Option<String>>, bool),
-    Values(Kind, ArrayRef),
+/// The values of one column of a sheet.
+pub(crate) enum Cells {
+    /// Text as someone typed it, or as a spreadsheet saved it.
+    Csv(Vec<Option<String>>),
+    Json {
+        texts: Vec<Option<String>>,
+        /// Whether any value was a string, a list or an object.
+        has_text: bool,
+    },
+    /// Values that come with their type.
+    Parquet(Kind, ArrayRef),
 }
 
-pub type Sheets = Box<dyn Iterator<Item = Result<Sheet>> + Send>;
+pub(crate) type Sheets = Box<dyn Iterator<Item = Result<Sheet>> + Send>;
 type Text = Box<dyn BufRead + Send>;
 
 /// A file that can be read more than once.
-pub struct RowFile {
+pub(crate) struct RowFile {
     pub name: String,
     file: File,
 }
 
-/// One reading of a file.
-pub struct Reading {
+/// One pass over a file.
+pub(crate) struct FilePass {
     pub sheets: Sheets,
-    /// `line` or `row`.
-    pub unit: &'static str,
-    /// Whether it is CSV with semicolons or tabs, as saved where a comma may mark the decimals.
+    /// What errors call a row of this file: `line` or `row`.
+    pub row_noun: &'static str,
+    /// Whether the file is CSV with another delimiter than a comma, as is usual where a comma marks the decimals.
     pub may_be_continental: bool,
 }
 
@@ -81,7 +90,7 @@ fn too_long(line: u64) -> Error {
     Error::input(format!("line {line}: it is longer than {} MiB, the limit for a row", MAX_RECORD_BYTES >> 20))
 }
 
-pub fn too_wide() -> Error {
+pub(crate) fn too_wide() -> Error {
     Error::input(format!("it has more than {MAX_COLUMNS} columns, the limit for a table"))
 }
 
@@ -90,7 +99,7 @@ fn not_utf8(line: u64) -> Error {
 }
 
 impl RowFile {
-    /// `-` is the standard input. That, like any pipe, is copied to a temporary file.
+    /// Opens a file, or the standard input for `-`. A pipe can be read only once, so it is copied to a temporary file.
     pub fn open(path: &Path) -> Result<Self> {
         let spool = |from: &mut dyn Read| {
             let mut copy = tempfile::tempfile()?;
@@ -105,17 +114,17 @@ impl RowFile {
         Ok(Self { file: file.map_err(|error| unreadable(error).within(&name))?, name })
     }
 
-    /// The content tells the format. In CSV, the header is the first row that names all of `key`.
-    /// No sheet has more than `most_rows`.
-    pub fn read(&self, key: &[String], totals: Totals, most_rows: usize) -> Result<Reading> {
-        let most_rows = most_rows.clamp(1, SHEET_ROWS);
+    /// Reads the file from its start, in sheets of at most `max_rows`. The content tells the format.
+    /// In CSV, the header is the first row that names all of `key`.
+    pub fn read(&self, key: &[String], totals: Totals, max_rows: usize) -> Result<FilePass> {
+        let max_rows = max_rows.clamp(1, SHEET_ROWS);
         let mut magic = Vec::new();
         self.rewound()?.take(4).read_to_end(&mut magic).map_err(unreadable)?;
         let bytes: Box<dyn Read + Send> = match magic.as_slice() {
             b"PAR1" => {
-                return Ok(Reading {
-                    sheets: parquet::sheets(self.rewound()?, most_rows)?,
-                    unit: "row",
+                return Ok(FilePass {
+                    sheets: parquet::sheets(self.rewound()?, max_rows)?,
+                    row_noun: "row",
                     may_be_continental: false,
                 });
             }
@@ -131,14 +140,14 @@ impl RowFile {
         let text: Text = Box::new(BufReader::new(io::Cursor::new(start.clone()).chain(decoded)));
         match start.trim_ascii_start() {
             [] | [b'{', ..] => {
-                Ok(Reading { sheets: json::sheets(text, most_rows), unit: "line", may_be_continental: false })
+                Ok(FilePass { sheets: json::sheets(text, max_rows), row_noun: "line", may_be_continental: false })
             }
             [b'[', rest @ ..] if rest.trim_ascii_start().starts_with(b"{") => {
                 Err(Error::input("line 1: it is one JSON array; write one object a line, as `jq -c '.[]'` does"))
             }
             _ => {
-                let reading = csv::read(text, &start, key, most_rows)?;
-                Ok(Reading { sheets: totals::judged(reading.sheets, key, totals), ..reading })
+                let pass = csv::read(text, &start, key, max_rows)?;
+                Ok(FilePass { sheets: totals::apply(pass.sheets, key, totals), ..pass })
             }
         }
     }
@@ -150,5 +159,8 @@ impl RowFile {
 
 /// Calls `next` until it gives an empty sheet.
 fn sheets_of(mut next: impl FnMut() -> Result<Sheet> + Send + 'static) -> Sheets {
-    Box::new(std::iter::from_fn(move || next().map(|sheet| (!sheet.lines.is_empty()).then_some(sheet)).transpose()))
+    Box::new(std::iter::from_fn(move || match next() {
+        Ok(sheet) if sheet.lines.is_empty() => None,
+        result => Some(result),
+    }))
 }

@@ -1,6 +1,10 @@
-//! Numbers as people spell them: `1,234.50`, `1.234,50`, `1 234,5`.
+//! Reads numbers as people spell them: `1,234.50`, `1.234,50`, `1 234,5`.
 
-/// The number in plain spelling, if the text is one with a decimal point, and if it is one with a decimal comma.
+/// The index in [`readings`] of the reading with a decimal point.
+pub const DECIMAL_POINT: usize = 0;
+
+/// The number in plain spelling, read with a decimal point and then with a decimal comma. An impossible reading is
+/// `None`.
 pub fn readings(text: &str) -> [Option<String>; 2] {
     [read(text, '.', ','), read(text, ',', '.')]
 }
@@ -21,6 +25,7 @@ fn read(text: &str, mark: char, other_mark: char) -> Option<String> {
     if is_digits(whole) {
         return Some([sign, whole, point, fraction, exponent].concat());
     }
+    // The whole part is not plain digits, so it must be digits in groups.
     let separator =
         [other_mark, ' ', '\u{a0}', '\u{202f}', '\'', '\u{2019}'].into_iter().find(|&one| whole.contains(one))?;
     let groups: Vec<&str> = whole.split(separator).collect();
@@ -30,8 +35,10 @@ fn read(text: &str, mark: char, other_mark: char) -> Option<String> {
         _ => group.len() == 3 || (group.len() == 2 && separator == ',' && at + 1 < groups.len()),
     };
     let digits = groups.concat();
-    (is_digits(&digits) && groups.iter().enumerate().all(fits))
-        .then(|| [sign, &digits, point, fraction, exponent].concat())
+    if !is_digits(&digits) || !groups.iter().enumerate().all(fits) {
+        return None;
+    }
+    Some([sign, &digits, point, fraction, exponent].concat())
 }
 
 #[cfg(test)]

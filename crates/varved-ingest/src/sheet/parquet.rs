@@ -1,4 +1,4 @@
-//! Parquet files that others wrote.
+//! Reads Parquet files that other programs wrote, and which may be damaged.
 
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,7 +20,8 @@ fn damaged(error: impl std::fmt::Display) -> Error {
     Error::input(format!("it cannot be read as Parquet: {error}"))
 }
 
-/// The Parquet library recurses over nested types without a limit, so ours is checked on a thread with a large stack.
+/// Loads the footer and checks varved's limits. The Parquet library recurses over nested types without a limit, so this
+/// runs on a thread with a large stack.
 fn checked_footer(file: &File) -> Result<ArrowReaderMetadata> {
     let load = || {
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
@@ -43,48 +44,58 @@ fn checked_footer(file: &File) -> Result<ArrowReaderMetadata> {
     })
 }
 
-pub fn sheets(file: File, most_rows: usize) -> Result<Sheets> {
-    let mut metadata = checked_footer(&file)?;
-    let stored = metadata.parquet_schema().root_schema().get_fields().to_vec();
-    // Spark's old timestamps would be read as nanoseconds, which overflow after the year 2262.
+/// Spark's old INT96 timestamps would be read as nanoseconds, which overflow after the year 2262.
+fn with_int96_as_micros(metadata: ArrowReaderMetadata) -> Result<ArrowReaderMetadata> {
+    let stored = metadata.parquet_schema().root_schema().get_fields();
     let is_int96 = |at: usize| stored[at].is_primitive() && stored[at].get_physical_type() == Type::INT96;
-    if (0..stored.len()).any(is_int96) {
-        let in_micros = |(at, field): (usize, &Arc<Field>)| match is_int96(at) {
-            true => Field::clone(field).with_data_type(DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))),
-            false => Field::clone(field),
-        };
-        let schema = Schema::new(metadata.schema().fields().iter().enumerate().map(in_micros).collect::<Vec<_>>());
-        let options = ArrowReaderOptions::new().with_schema(Arc::new(schema));
-        metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).map_err(damaged)?;
+    if !(0..stored.len()).any(is_int96) {
+        return Ok(metadata);
     }
+    let mut fields: Vec<Field> = metadata.schema().fields().iter().map(|field| Field::clone(field)).collect();
+    for (at, field) in fields.iter_mut().enumerate() {
+        if is_int96(at) {
+            field.set_data_type(DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())));
+        }
+    }
+    let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+    ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).map_err(damaged)
+}
+
+pub fn sheets(file: File, max_rows: usize) -> Result<Sheets> {
+    let metadata = with_int96_as_micros(checked_footer(&file)?)?;
+    let stored = metadata.parquet_schema().root_schema().get_fields();
+    let are_uuids: Vec<bool> =
+        stored.iter().map(|field| field.get_basic_info().logical_type_ref() == Some(&LogicalType::Uuid)).collect();
     let groups = metadata.metadata().row_groups().iter();
     let row_bytes = groups.map(|group| group.total_byte_size() / group.num_rows().max(1)).max().unwrap_or(0).max(1);
-    let rows = (SHEET_BYTES / row_bytes as usize).clamp(1, most_rows);
+    let rows = (SHEET_BYTES / row_bytes as usize).clamp(1, max_rows);
     let mut reader = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata)
         .with_batch_size(rows)
         .build()
         .map_err(damaged)?;
-    let are_uuids: Vec<bool> =
-        stored.iter().map(|field| field.get_basic_info().logical_type_ref() == Some(&LogicalType::Uuid)).collect();
-    let mut done = 0;
+    let mut rows_read = 0;
     Ok(sheets_of(move || {
         let batch = catch_unwind(AssertUnwindSafe(|| reader.next())).map_err(|_| damaged("a page is damaged"))?;
         let Some(batch) = batch.transpose().map_err(damaged)? else { return Ok(Sheet::default()) };
-        let lines: Vec<u64> = (done + 1..=done + batch.num_rows() as u64).collect();
-        done += batch.num_rows() as u64;
+        let lines: Vec<u64> = (rows_read + 1..=rows_read + batch.num_rows() as u64).collect();
+        rows_read += batch.num_rows() as u64;
         Ok(Sheet { lines, columns: columns(&batch, &are_uuids)?, ..Sheet::default() })
     }))
 }
 
 fn columns(batch: &RecordBatch, are_uuids: &[bool]) -> Result<Vec<(String, Cells)>> {
-    let column = |((field, array), &is_uuid): ((&Arc<Field>, &ArrayRef), &bool)| {
-        let spelled = array.as_fixed_size_binary_opt().filter(|_| is_uuid).map(|uuids| {
-            let texts = uuids.iter().map(|bytes| Some(uuid::Uuid::from_slice(bytes?).ok()?.to_string()));
-            Arc::new(texts.collect::<StringArray>()) as ArrayRef
-        });
-        let (kind, array) = foreign::adopt(spelled.as_ref().unwrap_or(array))
-            .map_err(|error| error.within(format!("column `{}`", field.name())))?;
-        Ok((field.name().clone(), Cells::Values(kind, array)))
-    };
-    batch.schema_ref().fields().iter().zip(batch.columns()).zip(are_uuids).map(column).collect()
+    let mut columns = Vec::new();
+    for ((field, array), &is_uuid) in batch.schema_ref().fields().iter().zip(batch.columns()).zip(are_uuids) {
+        let array: ArrayRef = match array.as_fixed_size_binary_opt() {
+            Some(uuids) if is_uuid => {
+                let texts = uuids.iter().map(|bytes| Some(uuid::Uuid::from_slice(bytes?).ok()?.to_string()));
+                Arc::new(texts.collect::<StringArray>())
+            }
+            _ => array.clone(),
+        };
+        let (kind, array) =
+            foreign::adopt(&array).map_err(|error| error.within(format!("column `{}`", field.name())))?;
+        columns.push((field.name().clone(), Cells::Parquet(kind, array)));
+    }
+    Ok(columns)
 }

@@ -1,4 +1,4 @@
-//! Rows of totals, such as `Total,,300`, which a spreadsheet has below its data.
+//! Finds rows of totals, such as `Total,,300`, which a spreadsheet has below its data.
 //!
 //! Nothing in a CSV file marks such a row, and a real key may be "Total" too. So a row that looks like one is never
 //! stored or left out on a guess: the user says which.
@@ -16,7 +16,7 @@ const WORDS: &str = "total totals subtotal subtotals grandtotal tot ttl sum sums
     summe gesamt gesamtsumme gesamtergebnis ergebnis zwischensumme insgesamt totaux somme totale totali totales totais \
     suma soma somma totaal eindtotaal subtotaal totalt summa totalsumma yhteensä razem ogółem celkem součet spolu \
     összesen végösszeg toplam jumlah ukupno tổng итого итог всего сумма разом всього σύνολο σ ∑ المجموع الإجمالي סה\"כ कुल รวม";
-/// The same in scripts that put no space between words.
+/// Such words in scripts that put no space between words. A label ends with one of them.
 const ENDINGS: [&str; 11] = ["合计", "总计", "小计", "汇总", "合計", "総計", "總計", "小計", "集計", "합계", "총계"];
 
 /// What becomes of a row that looks like the totals of others.
@@ -28,9 +28,9 @@ pub enum Totals {
     Keep,
 }
 
-/// What one column holds in the rows of data so far.
+/// A summary of one column over the data rows above the current row.
 #[derive(Default, Clone)]
-struct Above {
+struct ColumnSummary {
     sum: f64,
     numbers: u64,
     has_text: bool,
@@ -40,11 +40,11 @@ struct Above {
 struct Finder {
     totals: Totals,
     key: Vec<String>,
-    above: Vec<Above>,
+    above: Vec<ColumnSummary>,
 }
 
-/// The same sheets of a CSV file, with `totals` applied.
-pub fn judged(sheets: Sheets, key: &[String], totals: Totals) -> Sheets {
+/// Passes the sheets of a CSV file on, and treats each row of totals as `totals` says.
+pub fn apply(sheets: Sheets, key: &[String], totals: Totals) -> Sheets {
     if totals == Totals::Keep {
         return sheets;
     }
@@ -53,19 +53,19 @@ pub fn judged(sheets: Sheets, key: &[String], totals: Totals) -> Sheets {
     Box::new(std::iter::from_fn(move || {
         let sheet = sheets.next()?;
         let ends_file = sheets.peek().is_none();
-        Some(sheet.and_then(|sheet| finder.judge(sheet, ends_file)))
+        Some(sheet.and_then(|sheet| finder.apply_to(sheet, ends_file)))
     }))
 }
 
 impl Finder {
-    fn judge(&mut self, mut sheet: Sheet, ends_file: bool) -> Result<Sheet> {
-        // A pull's output comes from no spreadsheet.
+    fn apply_to(&mut self, mut sheet: Sheet, ends_file: bool) -> Result<Sheet> {
+        // A file with `_change` is a pull's output, which has no totals.
         if sheet.columns.iter().any(|(name, _)| name.eq_ignore_ascii_case(CHANGE_COLUMN)) {
             return Ok(sheet);
         }
         let is_key = |name: &str| self.key.iter().any(|key| key.eq_ignore_ascii_case(&stored_name(name)));
         let in_key: Vec<bool> = sheet.columns.iter().map(|(name, _)| is_key(name)).collect();
-        self.above.resize(in_key.len(), Above::default());
+        self.above.resize(in_key.len(), ColumnSummary::default());
 
         let mut is_data = Vec::new();
         for (row, line) in sheet.lines.iter().enumerate() {
@@ -80,14 +80,16 @@ impl Finder {
             if is_totals {
                 sheet.lines_of_totals.push(*line);
             } else {
-                self.above.iter_mut().zip(cells).for_each(|(above, cell)| above.add(cell));
+                for (above, cell) in self.above.iter_mut().zip(cells) {
+                    above.add(cell);
+                }
             }
             is_data.push(!is_totals);
         }
         if !sheet.lines_of_totals.is_empty() {
             keep_where(&mut sheet.lines, &is_data);
             for (_, cells) in &mut sheet.columns {
-                if let Cells::Typed(texts) = cells {
+                if let Cells::Csv(texts) = cells {
                     keep_where(texts, &is_data);
                 }
             }
@@ -108,12 +110,12 @@ impl Finder {
         if is_labelled {
             return adds_up || (has_only_figures && (is_last || has_gap));
         }
-        // The last row has a label that `WORDS` lacks, such as "All regions".
+        // The last row may have a label that `WORDS` lacks, such as "All regions", so it needs every other sign.
         labels().any(|at| cells[at].len() > 2 && is_words(cells[at])) && adds_up && has_only_figures && has_gap
     }
 }
 
-impl Above {
+impl ColumnSummary {
     fn add(&mut self, cell: &str) {
         if cell.is_empty() {
             self.has_blank = true;
@@ -129,7 +131,7 @@ impl Above {
     }
 
     fn adds_up_to(&self, cell: &str) -> bool {
-        // A sheet rounds what it shows.
+        // A spreadsheet rounds the values that it shows.
         const TOLERANCE: f64 = 1e-4;
         let is_sum = |value: f64| (value - self.sum).abs() < self.sum.abs() * TOLERANCE;
         !self.has_text && self.numbers > 1 && number(cell).is_some_and(is_sum)
@@ -138,7 +140,7 @@ impl Above {
 
 fn text_at(cells: &Cells, row: usize) -> &str {
     match cells {
-        Cells::Typed(texts) => texts[row].as_deref().unwrap_or_default().trim(),
+        Cells::Csv(texts) => texts[row].as_deref().unwrap_or_default().trim(),
         _ => "",
     }
 }
@@ -147,7 +149,7 @@ fn number(cell: &str) -> Option<f64> {
     cell.parse().ok().or_else(|| numbers::readings(cell).into_iter().flatten().next()?.parse().ok())
 }
 
-/// Such as `300`, `$300.00`, `3 items` or `=SUM(C2:C9)`.
+/// Whether the cell has a digit, as in `300`, `$300.00`, `3 items` or `=SUM(C2:C9)`.
 fn is_figure(cell: &str) -> bool {
     cell.contains(|letter: char| letter.is_ascii_digit())
 }
@@ -163,9 +165,10 @@ fn names_totals(label: &str) -> bool {
     }
     let label = label.to_lowercase();
     let label = label.trim_matches(|letter: char| letter.is_ascii_punctuation() || letter == '：');
-    let words = || label.split([' ', '\u{a0}', ':', '(']).filter(|word| !word.is_empty());
+    let mut words = label.split([' ', '\u{a0}', ':', '(']).filter(|word| !word.is_empty());
     let is_known = |word: &str| KNOWN.contains(word) || word.ends_with("-total");
-    words().next().into_iter().chain(words().next_back()).any(is_known)
+    words.next().is_some_and(is_known)
+        || words.next_back().is_some_and(is_known)
         || ENDINGS.iter().any(|ending| label.ends_with(ending))
 }
 

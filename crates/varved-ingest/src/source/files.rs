@@ -1,4 +1,7 @@
-//! Reads files of saved records, in order, on a thread of its own.
+//! The source behind `varved ingest`, which reads files of saved records in order, on a thread of its own.
+//!
+//! The files may mix topics. At a topic's first record, the thread offers that topic to the daemon and waits for its
+//! table to subscribe. From then on it sends the topic's records to that table in chunks.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -28,14 +31,14 @@ pub struct Files {
 }
 
 impl Files {
-    /// `-` is the standard input.
+    /// Starts reading the files. `-` is the standard input.
     pub fn open(config: Arc<Config>, env: &Env, paths: Vec<PathBuf>) -> Result<Self> {
         for path in paths.iter().filter(|path| !is_stdin(path)) {
             std::fs::metadata(path)
                 .map_err(|error| Error::input(format!("cannot read {}: {error}", path.display())))?;
         }
-        let (found, topics) = mpsc::channel(1);
-        let reader = Reader { config, source_bytes: env.memory.source_bytes(), found, feeds: BTreeMap::new() };
+        let (new_topics, topics) = mpsc::channel(1);
+        let reader = Reader { config, source_bytes: env.memory.source_bytes(), new_topics, feeds: BTreeMap::new() };
         std::thread::Builder::new()
             .name("varved-files".into())
             .spawn(move || reader.run(&paths))
@@ -53,7 +56,8 @@ impl Source for Files {
 
 struct SavedTopic {
     name: String,
-    reader: Mutex<Option<oneshot::Sender<(Outbox, Offsets)>>>,
+    /// Sends the reading thread the feed to the table. The first subscription takes it, since files are read only once.
+    subscriber: Mutex<Option<oneshot::Sender<TopicFeed>>>,
 }
 
 #[async_trait]
@@ -67,13 +71,13 @@ impl Topic for SavedTopic {
     }
 
     async fn subscribe(&self, source_state: &SourceState) -> Result<Subscription> {
-        let reader = lock(&self.reader)
+        let subscriber = lock(&self.subscriber)
             .take()
             .ok_or_else(|| Error::input("its offsets were moved meanwhile; run `ingest` again"))?;
         let (outbox, subscription) = subscription(Origin { seeks: source_state.seeks, ..Origin::default() });
-        reader
-            .send((outbox, source_state.offsets.clone()))
-            .map_err(|_| Error::internal("the reader of the files has ended"))?;
+        let next_offsets = source_state.offsets.clone();
+        let feed = TopicFeed { outbox, chunk: Records::default(), next_offsets, gaps: BTreeMap::new() };
+        subscriber.send(feed).map_err(|_| Error::internal("the reader of the files has ended"))?;
         Ok(subscription)
     }
 }
@@ -81,36 +85,38 @@ impl Topic for SavedTopic {
 struct Reader {
     config: Arc<Config>,
     source_bytes: usize,
-    found: mpsc::Sender<Result<Arc<dyn Topic>>>,
+    new_topics: mpsc::Sender<Result<Arc<dyn Topic>>>,
     /// `None` for a topic that no table reads.
-    feeds: BTreeMap<String, Option<Feed>>,
+    feeds: BTreeMap<String, Option<TopicFeed>>,
 }
 
-struct Feed {
+/// The records of one topic on their way to its table.
+struct TopicFeed {
     outbox: Outbox,
-    filling: Records,
-    next: Offsets,
-    /// By partition, the offsets that the files have passed over.
+    /// The records that have not been sent yet.
+    chunk: Records,
+    next_offsets: Offsets,
+    /// By partition, the ranges of offsets that the files have skipped, in order.
     gaps: BTreeMap<i32, Vec<Range<i64>>>,
 }
 
 impl Reader {
-    /// What lies before a bad line is committed, so that the same command goes on from there once it is mended.
+    /// The records before a bad line are committed, so the same command continues from there once the line is mended.
     fn run(mut self, paths: &[PathBuf]) {
         let result = paths.iter().try_for_each(|path| self.read_file(path));
-        for topic in
-            self.config.tables.iter().flat_map(|table| &table.topic).filter(|topic| !self.feeds.contains_key(*topic))
-        {
-            tracing::warn!("no record of the topic {topic} was read");
+        for topic in self.config.tables.iter().flat_map(|table| &table.topic) {
+            if !self.feeds.contains_key(topic) {
+                tracing::warn!("no record of the topic {topic} was read");
+            }
         }
         for mut feed in self.feeds.into_values().flatten() {
             feed.flush();
-            // A table that has stopped has said why.
-            let _ =
-                feed.outbox.messages.blocking_send(if result.is_ok() { Message::End } else { Message::Interrupted });
+            let last = if result.is_ok() { Message::End } else { Message::Interrupted };
+            // Sending fails only if the table has stopped, and then the table has reported why.
+            let _ = feed.outbox.messages.blocking_send(last);
         }
         if let Err(error) = result {
-            let _ = self.found.blocking_send(Err(error));
+            let _ = self.new_topics.blocking_send(Err(error));
         }
     }
 
@@ -126,13 +132,13 @@ impl Reader {
                 .take(MAX_LINE_BYTES as u64)
                 .read_until(b'\n', &mut line)
                 .map_err(|error| at_line(Error::input(error)))?;
-            if length == 0 || self.found.is_closed() {
+            if length == 0 || self.new_topics.is_closed() {
                 break;
             }
             self.read_line(&line).map_err(at_line)?;
-            // A pipe's next line may be long in coming.
+            // The next read of a pipe may block for long, so the records so far must not wait for it.
             if input.buffer().is_empty() {
-                self.feeds.values_mut().flatten().for_each(Feed::flush);
+                self.feeds.values_mut().flatten().for_each(TopicFeed::flush);
             }
         }
         Ok(())
@@ -160,27 +166,27 @@ impl Reader {
     }
 
     /// Offers a topic to the daemon, and waits until its table is open.
-    fn start(&self, topic: &str) -> Option<Feed> {
+    fn start(&self, topic: &str) -> Option<TopicFeed> {
         if !self.config.reads(topic) {
             tracing::info!("passing over the topic {topic}, which no table reads");
             return None;
         }
-        let (reader, subscribed) = oneshot::channel();
-        self.found
-            .blocking_send(Ok(Arc::new(SavedTopic { name: topic.into(), reader: Mutex::new(Some(reader)) })))
-            .ok()?;
-        let (outbox, next) = subscribed.blocking_recv().ok()?;
-        Some(Feed { outbox, filling: Records::default(), next, gaps: BTreeMap::new() })
+        let (subscriber, subscribed) = oneshot::channel();
+        let topic = SavedTopic { name: topic.into(), subscriber: Mutex::new(Some(subscriber)) };
+        self.new_topics.blocking_send(Ok(Arc::new(topic))).ok()?;
+        subscribed.blocking_recv().ok()
     }
 }
 
-impl Feed {
+impl TopicFeed {
     fn push(&mut self, record: SavedRecord, chunk_bytes: usize) -> Result<()> {
         let SavedRecord { ref topic, partition, offset, .. } = record;
-        let (next, gaps) = (self.next.entry(partition).or_default(), self.gaps.entry(partition).or_default());
+        let next = self.next_offsets.entry(partition).or_default();
+        let gaps = self.gaps.entry(partition).or_default();
         if offset < *next {
-            // A repeat does no harm. A record that was passed over can no longer be put in its place.
-            if gaps.get(gaps.partition_point(|gap| gap.end <= offset)).is_some_and(|gap| gap.contains(&offset)) {
+            // A repeated record is harmless. A record from a gap is new, but comes too late to be applied in order.
+            let nearest_gap = gaps.get(gaps.partition_point(|gap| gap.end <= offset));
+            if nearest_gap.is_some_and(|gap| gap.contains(&offset)) {
                 let place = format!("offset {offset} of {topic} partition {partition}");
                 return Err(Error::input(format!(
                     "{place} comes after offset {}; put the records in order, and `varved seek` back to it",
@@ -189,18 +195,20 @@ impl Feed {
             }
             return Ok(());
         }
-        gaps.extend((offset > *next).then_some(*next..offset));
+        if offset > *next {
+            gaps.push(*next..offset);
+        }
         *next = offset + 1;
-        self.filling.push(record.as_record());
-        if self.filling.bytes() >= chunk_bytes {
+        self.chunk.push(record.as_record());
+        if self.chunk.bytes() >= chunk_bytes {
             self.flush();
         }
         Ok(())
     }
 
     fn flush(&mut self) {
-        if !self.filling.is_empty() {
-            let _ = self.outbox.messages.blocking_send(Message::Records(std::mem::take(&mut self.filling)));
+        if !self.chunk.is_empty() {
+            let _ = self.outbox.messages.blocking_send(Message::Records(std::mem::take(&mut self.chunk)));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One saved Kafka record: a line of `kcat -J`, with `key_base64` and `payload_base64` for bytes that are no text.
+//! Parses one saved Kafka record: a line of `kcat -J`, with `key_base64` and `payload_base64` for binary data.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -36,7 +36,7 @@ struct Line {
     headers: Value,
 }
 
-/// A tombstone says `null`. A line that says nothing must not delete a row.
+/// A key or a payload. A null payload is a tombstone, so it differs from an absent one, which must not delete a row.
 #[derive(Default)]
 enum Body {
     #[default]
@@ -92,7 +92,7 @@ impl SavedRecord {
     }
 }
 
-/// serde's own message can quote a value, and counts lines from this one.
+/// Rewords serde's error, which may quote a private value and always says "line 1".
 fn explain(error: serde_json::Error) -> Error {
     let message = error.to_string();
     let cause = message.split(" at line ").next().unwrap_or_default();
@@ -103,7 +103,8 @@ fn explain(error: serde_json::Error) -> Error {
     Error::input(format!("it is no record in the shape of `kcat -J`: {cause} at column {}", error.column()))
 }
 
-/// kcat writes a list of name, value, name, value. Its older versions write an object.
+/// Reads the headers that varved uses. kcat writes a list of name, value, name, value. Its older versions write an
+/// object.
 fn headers(saved: &Value) -> Option<Headers> {
     let pairs: Vec<(&str, &Value)> = match saved {
         Value::Null => Vec::new(),
@@ -113,12 +114,14 @@ fn headers(saved: &Value) -> Option<Headers> {
         Value::Object(members) => members.iter().map(|(name, value)| (name.as_str(), value)).collect(),
         _ => return None,
     };
-    let wanted = pairs.into_iter().filter(|(name, value)| is_wanted_header(name.as_bytes()) && !value.is_null());
-    Some(
-        wanted
-            .map(|(name, value)| (name.into(), value.as_str().map_or_else(|| value.to_string(), String::from).into()))
-            .collect(),
-    )
+    let mut headers = Headers::default();
+    for (name, value) in pairs {
+        if is_wanted_header(name.as_bytes()) && !value.is_null() {
+            let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+            headers.push((name.into(), text.into()));
+        }
+    }
+    Some(headers)
 }
 
 impl<'a> Deserialize<'a> for Body {

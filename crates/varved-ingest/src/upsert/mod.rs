@@ -1,4 +1,4 @@
-//! Batch writes from files, beside the stream.
+//! Batch writes: loads files into a table, which a daemon may be writing too.
 //!
 //! The files are read up to three times: to learn their columns and spellings, to check every row, and to write. So a
 //! fault in the last line leaves the table untouched, and memory holds only one commit's rows. Files that need
@@ -7,7 +7,7 @@
 mod names;
 mod options;
 mod plan;
-mod survey;
+mod profile;
 mod values;
 
 use std::path::PathBuf;
@@ -28,40 +28,42 @@ use crate::sheet::{CELL_BYTES, RowFile, SHEET_BYTES};
 use names::Names;
 pub use options::{UpsertOptions, UpsertProgress};
 pub use plan::check as check_rows;
-use plan::{Plan, lacking_more};
-use survey::Survey;
+use plan::{Plan, lacking_added_columns};
+use profile::{FileProfile, ProfiledFile};
 
 /// How often a load of several commits starts over, after another writer has voided its transaction.
 const TRANSACTION_TRIES: u32 = 3;
 
+/// Files whose rows have all been checked, and which are ready to be written.
 struct Load {
     plan: Plan,
-    files: Vec<(RowFile, Survey)>,
+    files: Vec<ProfiledFile>,
     commit_bytes: usize,
     /// The memory that reading one stored row takes, for a row that lacks columns.
     lookup_bytes: usize,
     rows: u64,
-    /// It has the columns in the types that the table stores.
+    /// A table without columns takes them, with their types, from this row when a transaction begins.
     first_row: Vec<ChangeBatch>,
     /// All the rows, if one commit holds them.
     only_commit: Option<Vec<ChangeBatch>>,
 }
 
+/// Writes the files' rows to the table in `storage`, which is made if there is none and the options give a key.
 /// Returns how many rows the files held.
 pub async fn upsert(storage: Storage, env: Arc<Env>, paths: Vec<PathBuf>, options: UpsertOptions) -> Result<u64> {
-    let table = match Table::find(&storage, &env).await? {
-        None if options.key.is_empty() => {
-            Some(Table::open_in(storage.clone(), env.clone()).await.map_err(|error| match error.kind() {
-                ErrorKind::Input => Error::input(format!("{error}, or make it with --key")),
-                _ => error,
-            })?)
-        }
-        found => found,
-    };
+    let mut table = Table::find(&storage, &env).await?;
+    if table.is_none() && options.key.is_empty() {
+        // Opening gives the error that says why there is no table.
+        let opened = Table::open_in(storage.clone(), env.clone()).await.map_err(|error| match error.kind() {
+            ErrorKind::Input => Error::input(format!("{error}, or make it with --key")),
+            _ => error,
+        })?;
+        table = Some(opened);
+    }
     upsert_to(table, storage, env, paths, options).await
 }
 
-/// The same with the table open, if there is one.
+/// Does the work of [`upsert`], for a caller that has already looked for the table.
 pub async fn upsert_to(
     table: Option<Table>,
     storage: Storage,
@@ -111,7 +113,7 @@ async fn write_in_transaction(load: Arc<Load>, table: &Table) -> Result<()> {
     }
 }
 
-/// Reads the next commit's rows while it writes the last.
+/// Writes the load in several commits, and reads each commit's rows while the one before is written.
 async fn write_commits(load: Arc<Load>, writer: &mut Writer) -> Result<()> {
     let (sender, mut commits) = mpsc::channel(1);
     let send = move |parts| sender.blocking_send(parts).map_err(|_| Error::internal("the writer has ended"));
@@ -132,7 +134,8 @@ async fn commit(writer: &mut Writer, parts: &[ChangeBatch]) -> Result<()> {
     loop {
         let load = async {
             let state = writer.acquire().await?;
-            let parts: Vec<ChangeBatch> = parts.iter().map(|part| lacking_more(part.clone(), &state.schema)).collect();
+            let parts: Vec<ChangeBatch> =
+                parts.iter().map(|part| lacking_added_columns(part.clone(), &state.schema)).collect();
             writer.load(&parts).await
         };
         let result = load.await;
@@ -143,6 +146,7 @@ async fn commit(writer: &mut Writer, parts: &[ChangeBatch]) -> Result<()> {
 }
 
 impl Load {
+    /// Makes the first two passes over the files. `is_new` says that the table has no columns yet.
     fn check(
         mut plan: Plan,
         paths: &[PathBuf],
@@ -150,7 +154,8 @@ impl Load {
         commit_bytes: usize,
         lookup_bytes: usize,
     ) -> Result<Self> {
-        let (mut files, mut seen) = (Vec::new(), 0);
+        let mut files = Vec::new();
+        let mut seen = 0;
         let known = Names::of(&plan.schema);
         for path in paths {
             let file = RowFile::open(path)?;
@@ -158,21 +163,22 @@ impl Load {
                 seen += rows as u64;
                 plan.options.report(UpsertProgress::Read { rows: seen });
             };
-            let reading = file.read(&plan.schema.key, plan.options.totals, usize::MAX);
-            let survey = reading.and_then(|reading| Survey::of(reading, &known, on_rows));
-            let survey = survey.map_err(|error| error.within(&file.name))?;
-            for line in &survey.lines_of_totals {
+            let pass = file.read(&plan.schema.key, plan.options.totals, usize::MAX);
+            let profile = pass.and_then(|pass| FileProfile::of(pass, &known, on_rows));
+            let profile = profile.map_err(|error| error.within(&file.name))?;
+            for line in &profile.lines_of_totals {
                 tracing::info!("{}: line {line} is left out, as a row of totals", file.name);
             }
-            files.push((file, survey));
+            files.push(ProfiledFile { file, profile });
         }
-        plan.grow(&files.iter().map(|(file, survey)| (file.name.as_str(), survey)).collect::<Vec<_>>(), is_new)?;
-        if is_new && files.iter().any(|(_, survey)| !survey.columns.is_empty()) {
+        plan.add_new_columns(&files, is_new)?;
+        if is_new && files.iter().any(|file| !file.profile.columns.is_empty()) {
             plan.settings = Arc::new(spelled_as_in(&plan.settings, &plan.schema)?);
         }
         let mut load =
             Self { plan, files, commit_bytes, lookup_bytes, rows: 0, first_row: Vec::new(), only_commit: None };
-        let (mut rows, mut only_commit) = (0, None);
+        let mut rows = 0;
+        let mut only_commit = None;
         let mut first_row = Vec::new();
         load.each_commit(|parts| {
             let is_first = rows == 0;
@@ -181,24 +187,27 @@ impl Load {
             }
             rows += parts.iter().map(|part| part.len() as u64).sum::<u64>();
             load.plan.options.report(UpsertProgress::Checked { rows });
-            only_commit = is_first.then_some(parts);
+            only_commit = if is_first { Some(parts) } else { None };
             Ok(())
         })?;
-        (load.rows, load.only_commit) = (rows, only_commit);
+        load.rows = rows;
+        load.only_commit = only_commit;
         load.first_row = first_row;
         Ok(load)
     }
 
+    /// Reads the files, and calls `take` with the rows of each commit.
     fn each_commit(&self, mut take: impl FnMut(Vec<ChangeBatch>) -> Result<()>) -> Result<()> {
-        let (mut parts, mut bytes) = (Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut bytes = 0;
         // A row takes a cell in each of the table's columns, however few the file has.
         let row_bytes = self.plan.schema.columns.len() * CELL_BYTES;
         let sheet_rows = (SHEET_BYTES / row_bytes.max(1)).min(self.commit_bytes / self.lookup_bytes.max(1));
-        for (file, survey) in &self.files {
-            let reading = file.read(&self.plan.schema.key, self.plan.options.totals, sheet_rows);
-            let reading = reading.map_err(|error| error.within(&file.name))?;
-            for sheet in reading.sheets {
-                let changes = sheet.and_then(|sheet| self.plan.changes(&sheet, survey, reading.unit));
+        for ProfiledFile { file, profile } in &self.files {
+            let pass = file.read(&self.plan.schema.key, self.plan.options.totals, sheet_rows);
+            let pass = pass.map_err(|error| error.within(&file.name))?;
+            for sheet in pass.sheets {
+                let changes = sheet.and_then(|sheet| self.plan.changes(&sheet, profile, pass.row_noun));
                 let changes = changes.map_err(|error| error.within(&file.name))?;
                 if changes.is_empty() {
                     continue;
@@ -207,6 +216,7 @@ impl Load {
                     bytes = 0;
                     take(std::mem::take(&mut parts))?;
                 }
+                // A row that lacks columns also needs memory for the stored values that it keeps.
                 let notes = changes.events.iter().flat_map(|event| &event.note);
                 let kept_bytes: usize = notes.map(|note| self.lookup_bytes + note.unavailable.len() * CELL_BYTES).sum();
                 bytes += changes.bytes() + kept_bytes;
@@ -217,7 +227,7 @@ impl Load {
     }
 }
 
-/// A new table's settings, checked against its columns.
+/// Checks a new table's settings against its columns, and spells the names in them as the columns do.
 fn spelled_as_in(settings: &Settings, schema: &Schema) -> Result<Settings> {
     let mut fields = settings.partition_fields();
     for field in &mut fields {
@@ -228,5 +238,6 @@ fn spelled_as_in(settings: &Settings, schema: &Schema) -> Result<Settings> {
     let settings =
         Settings { partition_by: fields.iter().map(ToString::to_string).collect(), ordering_field, ..settings.clone() };
     settings.check(None)?;
-    check_settings(&settings, &Schema::default(), schema, &settings.exclude).map(|()| settings)
+    check_settings(&settings, &Schema::default(), schema, &settings.exclude)?;
+    Ok(settings)
 }

@@ -1,4 +1,4 @@
-//! Finding a table's columns by name, in a time that does not grow with their number.
+//! Finds a table's columns by name, in a time that does not grow with their number.
 
 use varved_core::schema::{Column, Places, Schema, stored_name};
 
@@ -12,7 +12,7 @@ impl<'a> Names<'a> {
         Self { columns: &schema.columns, places: Places::of(&schema.columns) }
     }
 
-    /// The place of the column that a user means by a name, whatever its case.
+    /// The index of the column that a user means by a name, whatever its case.
     pub fn place(&self, name: &str) -> Option<usize> {
         self.places.find(&stored_name(name.trim()))
     }

@@ -1,8 +1,8 @@
-//! What a batch write can be told.
+//! The options of a batch write, and how they combine with the settings of an existing table.
 
 use std::sync::Arc;
 
-use varved_core::config::{Config, Secret, Settings, TableType};
+use varved_core::config::{Config, Secret, Settings, TableType, is_plain_name};
 use varved_core::schema::partition::Field;
 use varved_core::schema::{Schema, sql, stored_name};
 use varved_core::{Error, Result};
@@ -10,7 +10,7 @@ use varved_table::table::state::TableState;
 
 use crate::sheet::Totals;
 
-/// How [`Table::upsert`](varved::Table::upsert) reads its files, and what table it makes if there is none.
+/// Says how `Table::upsert` reads its files, and what table it makes if there is none.
 #[derive(Clone, Default)]
 pub struct UpsertOptions {
     pub(super) key: Vec<String>,
@@ -31,21 +31,21 @@ pub struct UpsertOptions {
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum UpsertProgress {
-    /// It is learning the files' columns and spellings.
+    /// The first pass is learning the files' columns, and how they spell dates and numbers.
     Read {
-        /// The rows so far.
+        /// The rows read so far.
         rows: u64,
     },
-    /// It is checking the rows, and has written none.
+    /// The second pass is checking the rows. None has been written yet.
     Checked {
-        /// The rows so far.
+        /// The rows checked so far.
         rows: u64,
     },
-    /// It has written some of the rows. Readers see none until all are written.
+    /// The last pass is writing the rows. Readers see none until all are written.
     Written {
-        /// The rows so far.
+        /// The rows written so far.
         rows: u64,
-        /// All the rows.
+        /// The number of rows in all the files.
         of: u64,
     },
 }
@@ -55,17 +55,18 @@ fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
 }
 
 impl UpsertOptions {
-    /// Makes the table with this key, unless it exists.
+    /// Names the key columns, so that the table is made if it does not exist. An existing table must have this key.
     pub fn key(self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { key: strings(columns).iter().map(|name| stored_name(name.trim())).collect(), ..self }
     }
 
-    /// Deletes the files' keys.
+    /// Deletes the rows whose keys the files list, instead of writing the files' rows.
     pub fn delete(self, delete: bool) -> Self {
         Self { delete, ..self }
     }
 
-    /// Gives new columns these types, as in `"zip string, total decimal(10,2)"`. Others take theirs from the files.
+    /// Declares the types of new columns, as in `"zip string, total decimal(10,2)"`. Other types are inferred from the
+    /// files.
     pub fn columns(self, columns: impl Into<String>) -> Self {
         Self { columns: Some(columns.into()), ..self }
     }
@@ -75,55 +76,59 @@ impl UpsertOptions {
         Self { partition_by: Some(strings(fields)), ..self }
     }
 
-    /// In a new table, lets the greatest value of this column win.
+    /// Gives a new table an ordering field: of two rows with one key, the row with the greater value in this column
+    /// wins.
     pub fn ordering_field(self, column: impl Into<String>) -> Self {
         Self { ordering_field: Some(stored_name(&column.into())), ..self }
     }
 
-    /// Makes a new table in this group of its warehouse, whose tables can be written in one [`Transaction`](varved::Transaction).
+    /// Puts a new table in this group of its warehouse. One `Transaction` can write several tables of a group.
     pub fn group(self, name: impl Into<String>) -> Self {
         Self { group: Some(name.into()), ..self }
     }
 
-    /// Chooses a new table's type.
+    /// Makes a new table Copy-on-Write if true. The default is Merge-on-Read.
     pub fn copy_on_write(self, copy_on_write: bool) -> Self {
         Self { table_type: Some(if copy_on_write { TableType::CopyOnWrite } else { TableType::MergeOnRead }), ..self }
     }
 
-    /// Says whether `01/02/2024` is in January, for files whose other dates do not.
+    /// Says whether `01/02/2024` is in January. By default, the file's other dates decide.
     pub fn month_first(self, month_first: bool) -> Self {
         Self { month_first: Some(month_first), ..self }
     }
 
-    /// Says whether `1,234` is a little over one, for files whose other numbers do not.
+    /// Says whether the comma in `1,234` marks the decimals. By default, the file's other numbers decide.
     pub fn decimal_comma(self, decimal_comma: bool) -> Self {
         Self { decimal_comma: Some(decimal_comma), ..self }
     }
 
-    /// Says whether CSV rows that look like totals, such as `Total,,300`, are left out or stored. Unless told, it refuses them.
+    /// Says whether CSV rows that look like totals, such as `Total,,300`, are left out or stored. By default they are
+    /// an error.
     pub fn skip_totals(self, skip_totals: bool) -> Self {
         Self { totals: if skip_totals { Totals::Skip } else { Totals::Keep }, ..self }
     }
 
-    /// Brings the table's `hash_key`.
+    /// Supplies the config with the table's `hash_key`, for a table that hashes columns.
     pub fn config(self, config: Config) -> Self {
         Self { config: Some(Arc::new(config)), ..self }
     }
 
-    /// Calls this as the work goes on.
+    /// Sets a function that is called with the write's progress.
     pub fn on_progress(self, report: impl Fn(UpsertProgress) + Send + Sync + 'static) -> Self {
         Self { on_progress: Some(Arc::new(report)), ..self }
     }
 
     pub(super) fn report(&self, progress: UpsertProgress) {
-        self.on_progress.iter().for_each(|report| report(progress));
+        if let Some(on_progress) = &self.on_progress {
+            on_progress(progress);
+        }
     }
 
     pub(super) fn hash_key(&self, settings: &Settings) -> Option<&Secret> {
         self.config.as_ref()?.table_for(&settings.topic)?.hash_key.as_ref()
     }
 
-    /// The table's settings, and the columns whose types are known before any file is read.
+    /// Returns the table's settings, and the columns whose types are known before any file is read.
     pub(super) fn applied_to(&self, stored: Option<&TableState>, location: &str) -> Result<(Settings, Schema)> {
         let spell = |fields: &Vec<String>| {
             fields.iter().map(|text| Ok(text.parse::<Field>()?.to_string())).collect::<Result<Vec<_>>>()
@@ -143,10 +148,8 @@ impl UpsertOptions {
                 (settings, Schema::default())
             }
         };
-        if let Some(group) = self
-            .group
-            .as_ref()
-            .filter(|group| settings.group.as_ref() != Some(group) || !varved_core::config::is_plain_name(group))
+        if let Some(group) = &self.group
+            && (settings.group.as_ref() != Some(group) || !is_plain_name(group))
         {
             return Err(Error::config(format!("`{group}` is no group's name, or {location} was not made in it")));
         }
@@ -169,15 +172,22 @@ impl UpsertOptions {
             ("--ordering-field", self.ordering_field.clone(), settings.ordering_field.clone().unwrap_or_default()),
             ("--type", self.table_type.map(|given| format!("{given:?}")), format!("{:?}", settings.table_type)),
         ];
-        if let Some((flag, _, own)) =
-            given.iter().find(|(_, given, own)| given.as_ref().is_some_and(|given| !given.eq_ignore_ascii_case(own)))
-        {
-            return Err(Error::config(format!("{flag} differs from the table's, which is `{own}`")));
+        for (flag, given, own) in given {
+            if given.is_some_and(|given| !given.eq_ignore_ascii_case(&own)) {
+                return Err(Error::config(format!("{flag} differs from the table's, which is `{own}`")));
+            }
         }
-        for declared in self.columns.as_deref().map(sql::parse_columns).transpose()?.unwrap_or_default() {
+        self.add_declared_columns(&mut schema)?;
+        Ok((settings, schema))
+    }
+
+    fn add_declared_columns(&self, schema: &mut Schema) -> Result<()> {
+        let Some(columns) = &self.columns else { return Ok(()) };
+        for declared in sql::parse_columns(columns)? {
             let mut column = declared.column();
-            column.name =
-                schema.key.iter().find(|key| key.eq_ignore_ascii_case(&column.name)).cloned().unwrap_or(column.name);
+            if let Some(key) = schema.key.iter().find(|key| key.eq_ignore_ascii_case(&column.name)) {
+                column.name = key.clone();
+            }
             match schema.find(&column.name) {
                 Ok(own) if own.kind == column.kind => {}
                 Ok(own) => {
@@ -189,6 +199,6 @@ impl UpsertOptions {
                 Err(_) => schema.columns.push(column),
             }
         }
-        Ok((settings, schema))
+        Ok(())
     }
 }

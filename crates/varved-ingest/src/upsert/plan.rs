@@ -1,4 +1,4 @@
-//! Matching the files' columns to the table's, and turning their rows into changes.
+//! Matches the files' columns to the table's, and turns their rows into changes.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -17,10 +17,11 @@ use varved_core::{Error, Result};
 
 use super::UpsertOptions;
 use super::names::Names;
-use super::survey::Survey;
-use super::values::{self, Refusal};
+use super::profile::{FileProfile, ProfiledFile};
+use super::values::{self, RowError};
 use crate::sheet::{Cells, Sheet};
 
+/// What the files' rows are written as: the table's settings and columns, and the caller's options.
 pub struct Plan {
     pub options: UpsertOptions,
     pub settings: Arc<Settings>,
@@ -30,49 +31,56 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The table's name for a file's column. `None` if it is not stored.
+    /// The table's name for a file's column, or `None` if that column is not stored.
     fn name_of(&self, known: &Names, header: &str) -> Option<String> {
-        let (name, lower) = (stored_name(header), header.to_ascii_lowercase());
+        let name = stored_name(header);
+        let lower = header.to_ascii_lowercase();
         let is_meta = lower.starts_with("_hoodie_") || lower.starts_with("_varved_") || lower == CHANGE_COLUMN;
-        let is_it = |other: &&String| other.eq_ignore_ascii_case(&name);
         if is_meta || self.settings.excludes(&name) {
             return None;
         }
-        let name = match (known.find(&name), self.settings.renamed.iter().find(|(source, _)| is_it(source))) {
-            (Some(column), _) => column.name.clone(),
-            (_, Some((_, now))) => now.clone()?,
-            _ => self.schema.key.iter().chain(&self.settings.hash).find(is_it).cloned().unwrap_or(name),
+        let is_same = |other: &&String| other.eq_ignore_ascii_case(&name);
+        let name = if let Some(column) = known.find(&name) {
+            column.name.clone()
+        } else if let Some((_, new_name)) = self.settings.renamed.iter().find(|(source, _)| is_same(source)) {
+            new_name.clone()?
+        } else {
+            self.schema.key.iter().chain(&self.settings.hash).find(is_same).cloned().unwrap_or(name)
         };
-        let is_needed = self.schema.key.contains(&name) || self.settings.ordering_field.as_ref() == Some(&name);
-        (is_needed || !self.options.delete).then_some(name)
+        let is_needed_to_delete =
+            self.schema.key.contains(&name) || self.settings.ordering_field.as_ref() == Some(&name);
+        if self.options.delete && !is_needed_to_delete {
+            return None;
+        }
+        Some(name)
     }
 
     /// Adds the columns that only the files have.
-    pub fn grow(&mut self, files: &[(&str, &Survey)], is_new_table: bool) -> Result<()> {
+    pub fn add_new_columns(&mut self, files: &[ProfiledFile], is_new_table: bool) -> Result<()> {
         let known = Names::of(&self.schema);
         let mut new: Vec<(String, Option<Kind>)> = Vec::new();
         let mut new_places = HashMap::new();
-        for (file, survey) in files.iter().filter(|(_, survey)| !survey.columns.is_empty()) {
+        for ProfiledFile { file, profile } in files.iter().filter(|file| !file.profile.columns.is_empty()) {
             let names: Vec<String> =
-                survey.columns.iter().filter_map(|tally| self.name_of(&known, &tally.name)).collect();
-            self.check_names(&known, &names, is_new_table).map_err(|error| error.within(file))?;
-            // `--key id` for a header `ID` says that the capitals are only the file's.
+                profile.columns.iter().filter_map(|column| self.name_of(&known, &column.name)).collect();
+            self.check_names(&known, &names, is_new_table).map_err(|error| error.within(&file.name))?;
+            // With `--key id` for a header `ID`, the user shows that the table's names should be in lower case.
             let is_lower = |name: &String| !name.contains(char::is_uppercase);
             let is_recased =
-                |key: &String| is_lower(key) && survey.columns.iter().all(|tally| stored_name(&tally.name) != *key);
+                |key: &String| is_lower(key) && profile.columns.iter().all(|column| stored_name(&column.name) != *key);
             let drops_capitals = self.schema.key.iter().any(is_recased);
-            for tally in &survey.columns {
-                let Some(mut name) = self.name_of(&known, &tally.name).filter(|name| known.place(name).is_none())
-                else {
+            for column in &profile.columns {
+                let Some(mut name) = self.name_of(&known, &column.name) else { continue };
+                if known.place(&name).is_some() {
                     continue;
-                };
+                }
                 if drops_capitals && !self.schema.key.contains(&name) {
                     name.make_ascii_lowercase();
                 }
                 let kind = if self.settings.hashes(&name) {
                     Some(Kind::String)
                 } else {
-                    tally.kind(survey.spelling(&tally.name, &self.options))
+                    column.kind(profile.spelling(&column.name, &self.options))
                 };
                 let at = *new_places.entry(name.to_ascii_lowercase()).or_insert(new.len());
                 match new.get_mut(at) {
@@ -84,10 +92,10 @@ impl Plan {
         let schema = Arc::make_mut(&mut self.schema);
         schema.columns.extend(new.into_iter().map(|(name, kind)| Column::new(name, kind.unwrap_or(Kind::String))));
         if is_new_table {
-            // Declared columns take their places among the file's.
+            // A new table has its columns in the files' order, including those that `--columns` declared.
             let mut places = HashMap::new();
-            for (at, tally) in files.iter().flat_map(|(_, survey)| &survey.columns).enumerate() {
-                places.entry(stored_name(&tally.name).to_ascii_lowercase()).or_insert(at);
+            for (at, column) in files.iter().flat_map(|file| &file.profile.columns).enumerate() {
+                places.entry(stored_name(&column.name).to_ascii_lowercase()).or_insert(at);
             }
             let place = |column: &Column| places.get(&column.name.to_ascii_lowercase()).copied().unwrap_or(usize::MAX);
             schema.columns.sort_by_cached_key(place);
@@ -95,6 +103,7 @@ impl Plan {
         check_limits(&schema.columns)
     }
 
+    /// Requires the key. A file with both an unknown column and a missing one is refused, as a likely misspelling.
     fn check_names(&self, known: &Names, names: &[String], is_new_table: bool) -> Result<()> {
         if let Some(key) = self.schema.key.iter().find(|key| !names.contains(key)) {
             return Err(Error::input(format!("it lacks the key column `{key}`")));
@@ -114,7 +123,7 @@ impl Plan {
         Ok(())
     }
 
-    /// What makes a row keep the stored values of all columns but those at these places. `None` if it has them all.
+    /// The note that makes a row keep the stored values of the columns that it lacks, or `None` if it lacks none.
     fn note_of_lacking(&self, present: impl Iterator<Item = usize>) -> Option<Arc<Note>> {
         let present: HashSet<usize> = present.collect();
         // A rollup skips a null by itself, and would count a kept value twice.
@@ -123,10 +132,13 @@ impl Plan {
         };
         let absent = self.schema.columns.iter().enumerate().filter(|(at, _)| !present.contains(at));
         let lacking: Vec<String> = absent.map(|(_, column)| &column.name).filter(is_kept).cloned().collect();
-        (!lacking.is_empty()).then(|| Arc::new(Note::lacking(lacking)))
+        if lacking.is_empty() {
+            return None;
+        }
+        Some(Arc::new(Note::lacking(lacking)))
     }
 
-    /// `places` has the table's place for each column of the sheet.
+    /// Makes an event for each row. `places` has the index in the table of each column of the sheet.
     fn events(&self, sheet: &Sheet, ops: Vec<Op>, places: &[Option<usize>]) -> Vec<Event> {
         let all_columns: Vec<usize> = (0..places.len()).collect();
         let mut notes: HashMap<&[usize], Option<Arc<Note>>> = HashMap::new();
@@ -144,35 +156,34 @@ impl Plan {
         events
     }
 
-    /// `unit` is what the sheet's lines are called.
-    pub fn changes(&self, sheet: &Sheet, survey: &Survey, unit: &str) -> Result<ChangeBatch> {
-        let at_line = |(row, cause): Refusal| Error::input(format!("{unit} {}: {cause}", sheet.lines[row]));
+    /// Converts and checks a sheet's rows. Errors call a row a `row_noun`.
+    pub fn changes(&self, sheet: &Sheet, profile: &FileProfile, row_noun: &str) -> Result<ChangeBatch> {
+        let at_line = |(row, cause): RowError| Error::input(format!("{row_noun} {}: {cause}", sheet.lines[row]));
         let mut arrays: Vec<Option<ArrayRef>> = vec![None; self.schema.columns.len()];
         let mut ops = vec![if self.options.delete { Op::Delete } else { Op::Upsert }; sheet.lines.len()];
         let known = Names::of(&self.schema);
         let place = |header: &str| known.place(&self.name_of(&known, header)?);
         let places: Vec<Option<usize>> = sheet.columns.iter().map(|(header, _)| place(header)).collect();
         for ((header, cells), &place) in sheet.columns.iter().zip(&places) {
-            let spelling = survey.spelling(header, &self.options);
+            let spelling = profile.spelling(header, &self.options);
             let read = |kind: &Kind| {
                 values::column(cells, kind, spelling)
                     .map_err(|(row, cause)| at_line((row, format!("column `{header}`: {cause}"))))
             };
             if header.eq_ignore_ascii_case(CHANGE_COLUMN) && !self.options.delete {
-                ops = read(&Kind::String)?
-                    .as_string::<i32>()
-                    .iter()
-                    .enumerate()
-                    .map(op)
-                    .collect::<Result<_, _>>()
-                    .map_err(at_line)?;
+                let words = read(&Kind::String)?;
+                for (row, word) in words.as_string::<i32>().iter().enumerate() {
+                    ops[row] = parse_op(word).map_err(|cause| at_line((row, cause)))?;
+                }
             }
             let Some(at) = place else { continue };
             let column = &self.schema.columns[at];
-            let array = match (self.hash_key.as_ref().filter(|_| self.settings.hashes(&column.name)), cells) {
-                (Some(key), Cells::Values(kind, array)) => keyed_hashes(key, kind, array),
-                (Some(key), _) => keyed_hashes(key, &Kind::String, &read(&Kind::String)?),
-                (None, _) => read(&column.kind)?,
+            let array = match &self.hash_key {
+                Some(key) if self.settings.hashes(&column.name) => match cells {
+                    Cells::Parquet(kind, array) => keyed_hashes(key, kind, array),
+                    _ => keyed_hashes(key, &Kind::String, &read(&Kind::String)?),
+                },
+                _ => read(&column.kind)?,
             };
             if arrays[at].replace(array).is_some() {
                 return Err(Error::input(format!("its header names the column `{}` twice", column.name)));
@@ -190,8 +201,9 @@ impl Plan {
     }
 }
 
-/// The same rows for a table that has gained columns since they were read. They keep those columns' values too.
-pub fn lacking_more(mut changes: ChangeBatch, table: &Schema) -> ChangeBatch {
+/// Marks the rows as lacking the columns that the table has gained since they were read, so that those keep their
+/// values.
+pub fn lacking_added_columns(mut changes: ChangeBatch, table: &Schema) -> ChangeBatch {
     let known = Names::of(&changes.schema);
     let names = table.columns.iter().map(|column| &column.name);
     let added: Vec<String> =
@@ -206,14 +218,15 @@ pub fn lacking_more(mut changes: ChangeBatch, table: &Schema) -> ChangeBatch {
     changes
 }
 
-fn op((row, change): (usize, Option<&str>)) -> Result<Op, Refusal> {
+fn parse_op(change: Option<&str>) -> Result<Op, String> {
     match change.map(|word| word.trim().to_ascii_lowercase()).as_deref() {
         None | Some("upsert") => Ok(Op::Upsert),
         Some("delete") => Ok(Op::Delete),
-        Some(_) => Err((row, format!("`{CHANGE_COLUMN}` must be `upsert` or `delete`"))),
+        Some(_) => Err(format!("`{CHANGE_COLUMN}` must be `upsert` or `delete`")),
     }
 }
 
+/// The type that holds the values of both types, which at worst is text.
 fn wider(one: Kind, other: Kind) -> Kind {
     let alone = |kind: &Kind| Schema::new(vec![Column::new("c", kind.clone())], Vec::new());
     match (&one, &other) {
@@ -222,9 +235,10 @@ fn wider(one: Kind, other: Kind) -> Kind {
     }
 }
 
-/// What the decoder checks of a record.
-pub fn check(changes: &ChangeBatch, settings: &Settings) -> Result<(), Refusal> {
-    let (mut partitioner, mut path) = (Partitioner::new(settings, &changes.schema), String::new());
+/// Checks each row's key, ordering field and partition, as the decoder does for a Kafka record.
+pub fn check(changes: &ChangeBatch, settings: &Settings) -> Result<(), RowError> {
+    let mut partitioner = Partitioner::new(settings, &changes.schema);
+    let mut path = String::new();
     let ordering = settings.ordering_field.as_ref().and_then(|name| Some((name, changes.rows.column_by_name(name)?)));
     for (row, event) in changes.events.iter().enumerate() {
         if changes.record_keys.is_null(row) {
@@ -236,7 +250,9 @@ pub fn check(changes: &ChangeBatch, settings: &Settings) -> Result<(), Refusal> 
         if event.op != Op::Upsert {
             continue;
         }
-        if let Some((name, _)) = ordering.filter(|(_, values)| values.is_null(row)) {
+        if let Some((name, values)) = ordering
+            && values.is_null(row)
+        {
             return Err((row, format!("its ordering field `{name}` is empty")));
         }
         path.clear();

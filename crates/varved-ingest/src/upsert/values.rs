@@ -1,49 +1,54 @@
-//! A file's cells as a column's values. Each is exact, or refused with the reason.
+//! Converts a file's cells to a column's type. A value that cannot be converted exactly is an error.
 
 use arrow::array::{Array, ArrayRef};
 use varved_core::schema::text::write_text;
 use varved_core::schema::{Kind, calendar, parse};
 
-use super::survey::{Spelling, is_null};
+use super::profile::{Spelling, is_null};
+use crate::sheet::numbers::DECIMAL_POINT;
 use crate::sheet::{Cells, dates, numbers};
 
-/// A row of the sheet, and what is wrong with it.
-pub type Refusal = (usize, String);
+/// The index of a row in its batch, and what is wrong with that row.
+pub type RowError = (usize, String);
 
-pub fn column(cells: &Cells, kind: &Kind, spelling: Spelling) -> Result<ArrayRef, Refusal> {
+pub fn column(cells: &Cells, kind: &Kind, spelling: Spelling) -> Result<ArrayRef, RowError> {
     let spelled: Vec<Option<String>>;
     let (texts, spelling) = match cells {
-        Cells::Values(own, array) if own == kind || (own.arrow() == kind.arrow() && kind.is_moment()) => {
+        Cells::Parquet(own, array) if own == kind || (own.arrow() == kind.arrow() && kind.is_moment()) => {
             return Ok(array.clone());
         }
-        Cells::Values(own, array) => {
+        Cells::Parquet(own, array) => {
             spelled = (0..array.len()).map(|row| as_text(own, array, row)).collect::<Result<_, _>>()?;
-            (&spelled, Spelling { mark: Some(0), ..spelling })
+            (&spelled, Spelling { mark: Some(DECIMAL_POINT), ..spelling })
         }
-        Cells::Json(texts, _) => (texts, Spelling { mark: spelling.mark.or(Some(0)), ..spelling }),
-        Cells::Typed(texts) => (texts, spelling),
+        Cells::Json { texts, .. } => (texts, Spelling { mark: spelling.mark.or(Some(DECIMAL_POINT)), ..spelling }),
+        Cells::Csv(texts) => (texts, spelling),
     };
-    let refusal = |row: usize, cause: String| {
+    let row_error = |row: usize, cause: String| {
         let text = texts[row].as_deref().unwrap_or_default();
         let shown: String = text.chars().take(40).flat_map(char::escape_debug).collect();
         (row, format!("`{shown}` {cause}"))
     };
-    let misfit = |row| refusal(row, format!("is no exact {kind}"));
+    let inexact = |row| row_error(row, format!("is no exact {kind}"));
     if *kind == Kind::String {
-        return parse::column(kind, texts).map_err(misfit);
+        return parse::column(kind, texts).map_err(inexact);
     }
-    let is_typed = matches!(cells, Cells::Typed(_));
-    let respell = |(row, text): (usize, &Option<String>)| {
-        let text = text
-            .as_deref()
-            .map(str::trim)
-            .filter(|text| !is_null(text) || (*kind == Kind::Bytes && (text.is_empty() || !is_typed)));
-        text.map(|text| plain(text, kind, spelling, is_typed).map_err(|cause| refusal(row, cause))).transpose()
-    };
-    parse::column(kind, &texts.iter().enumerate().map(respell).collect::<Result<Vec<_>, _>>()?).map_err(misfit)
+    let is_csv = matches!(cells, Cells::Csv(_));
+    // Base64 may be empty, and a program's base64 may happen to spell a word such as `null`.
+    let is_base64 = |text: &str| *kind == Kind::Bytes && (text.is_empty() || !is_csv);
+    let mut plain_texts = Vec::with_capacity(texts.len());
+    for (row, text) in texts.iter().enumerate() {
+        plain_texts.push(match text.as_deref().map(str::trim) {
+            Some(text) if !is_null(text) || is_base64(text) => {
+                Some(plain(text, kind, spelling, is_csv).map_err(|cause| row_error(row, cause))?)
+            }
+            _ => None,
+        });
+    }
+    parse::column(kind, &plain_texts).map_err(inexact)
 }
 
-fn as_text(kind: &Kind, array: &ArrayRef, row: usize) -> Result<Option<String>, Refusal> {
+fn as_text(kind: &Kind, array: &ArrayRef, row: usize) -> Result<Option<String>, RowError> {
     if array.is_null(row) {
         return Ok(None);
     }
@@ -55,21 +60,26 @@ fn as_text(kind: &Kind, array: &ArrayRef, row: usize) -> Result<Option<String>, 
     Ok(Some(text))
 }
 
-/// The text as `parse` takes it. One that cannot be mended is left for that to refuse.
-fn plain(text: &str, kind: &Kind, spelling: Spelling, is_typed: bool) -> Result<String, String> {
+/// Rewrites a value in the spelling that `parse` takes. Text that has no reading is left for `parse` to refuse.
+fn plain(text: &str, kind: &Kind, spelling: Spelling, is_csv: bool) -> Result<String, String> {
     let (readings, choice, advice) = match kind {
         Kind::Time if calendar::parse_time_ns(text).is_none() => return Ok(dates::time(text).unwrap_or(text.into())),
-        Kind::Int | Kind::Long if is_typed && text.contains("E+") => {
+        Kind::Int | Kind::Long if is_csv && text.contains("E+") => {
             return Err("may have lost digits in a spreadsheet; save the column as text".into());
         }
         _ if kind.is_number() => {
             let is_point = !spelling.may_be_continental && !text.contains(',');
-            (numbers::readings(text), spelling.mark.or(is_point.then_some(0)), "--decimal point or --decimal comma")
+            let mark = if is_point { spelling.mark.or(Some(DECIMAL_POINT)) } else { spelling.mark };
+            (numbers::readings(text), mark, "--decimal point or --decimal comma")
         }
         _ if kind.is_moment() => {
             let is_compact = text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_digit());
-            let dashed = is_compact.then(|| format!("{}-{}-{}", &text[..4], &text[4..6], &text[6..]));
-            (dates::readings(dashed.as_deref().unwrap_or(text)), spelling.order, "--date-order dmy or --date-order mdy")
+            let readings = if is_compact {
+                dates::readings(&format!("{}-{}-{}", &text[..4], &text[4..6], &text[6..]))
+            } else {
+                dates::readings(text)
+            };
+            (readings, spelling.order, "--date-order dmy or --date-order mdy")
         }
         _ => return Ok(text.into()),
     };
