@@ -1,7 +1,8 @@
 //! varved turns Debezium change streams in Kafka into Apache Hudi tables.
 //!
-//! A [`Daemon`] writes the tables of a [`Config`]. A [`Table`] reads one: whole, as of an instant, or as the changes
-//! since the last pull. Rows are [Arrow](arrow) batches, and every call needs a tokio runtime.
+//! A [`Daemon`] writes the tables that a [`Config`] lists. A [`Table`] reads one of them: as it is now, as it was at an
+//! earlier [`Instant`], or as the changes since the last pull. [`Sql`] queries several tables, and a [`Transaction`]
+//! writes several at once. Rows are [Arrow](arrow) batches, and every call needs a tokio runtime.
 //!
 //! ```no_run
 //! use futures::TryStreamExt;

@@ -1,4 +1,4 @@
-//! Answering what a table asks when its messages cannot show what the source holds.
+//! Answers the questions at which a table stops, when its messages cannot show what the source holds.
 
 use varved_table::write::{Answer, Writer};
 
@@ -6,13 +6,14 @@ use super::Table;
 use crate::{LargeNulls, Result, Snapshots};
 
 impl Table {
-    /// Says whether the snapshot at which the table stopped holds every row. Returns how many stored rows it lacks,
-    /// which are deleted if it does.
+    /// Tells a stopped table whether the Debezium snapshot at which it stopped holds every row of the source. Returns
+    /// how many stored rows the snapshot lacks. They are deleted if the snapshot is whole.
     pub async fn answer_snapshot(&self, answer: Snapshots) -> Result<u64> {
         self.answer(Answer::Snapshot(answer)).await
     }
 
-    /// Says what a null over a large value means from now on, unless the config's `large_nulls` does.
+    /// Tells the table what it means, from now on, when an update has null in a column that holds a large value. The
+    /// config's `large_nulls` overrides this.
     pub async fn answer_large_nulls(&self, answer: LargeNulls) -> Result<()> {
         self.answer(Answer::LargeNulls(answer)).await.map(drop)
     }

@@ -6,17 +6,21 @@ use super::Table;
 use crate::{ConsumerInfo, Instant, Pull, Result};
 
 impl Table {
-    /// What changed since a consumer's position. A new name gets every row. The position stays until [`Self::acknowledge`].
+    /// Returns what changed since the stored position of a named consumer. A new name gets every row.
+    ///
+    /// The position does not move until [`Self::acknowledge`] is called, so a job that crashes gets the changes again.
     pub async fn pull_as(&self, consumer: &str, until: Option<Instant>) -> Result<Pull> {
         consumers::pull(&self.live().await?, consumer, until).await
     }
 
-    /// Moves a consumer past a pull, given that pull's `since` and `until`. It fails if another has moved it meanwhile.
+    /// Advances a consumer past a pull, given that pull's `since` and `until`. Fails if another caller has moved the
+    /// consumer meanwhile.
     pub async fn acknowledge(&self, consumer: &str, since: Instant, until: Instant) -> Result<()> {
         consumers::advance(&self.live().await?, consumer, since, until).await
     }
 
-    /// Returns once there is a commit later than this instant. It lists nothing: PostgreSQL tells it, and a store is asked ten times a second.
+    /// Waits until the table has a commit later than this instant. This lists no files: a ledger in PostgreSQL sends a
+    /// notification, and one in the table's storage is polled ten times a second.
     pub async fn wait_for_commit_after(&self, instant: Instant) -> Result<()> {
         loop {
             let table = self.live().await?;
@@ -27,7 +31,7 @@ impl Table {
         }
     }
 
-    /// The named consumers.
+    /// Lists the named consumers and their positions.
     pub async fn consumers(&self) -> Result<Vec<ConsumerInfo>> {
         consumers::list(&self.live().await?).await
     }
@@ -37,7 +41,7 @@ impl Table {
         consumers::reset(&self.live().await?, consumer, Some(to)).await
     }
 
-    /// Forgets a consumer, so that the cleaner no longer waits for it.
+    /// Deletes a consumer, so that cleaning no longer keeps history for it.
     pub async fn delete_consumer(&self, consumer: &str) -> Result<()> {
         consumers::reset(&self.live().await?, consumer, None).await
     }

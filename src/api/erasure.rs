@@ -1,4 +1,4 @@
-//! Erasing rows from a table, and from the derived tables beside it.
+//! Erases rows from a table, and from the derived tables in its warehouse, which may have copied them.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, StringArray};
 use aws_lc_rs::hmac;
 use varved_cdc::redact::redact;
-use varved_cdc::{Decoder, Registry, keyed_hashes};
+use varved_cdc::{Decoder, keyed_hashes};
 use varved_core::config::{Secret, is_plain_name};
 use varved_core::key::KeyCodec;
 use varved_core::schema::{Column, Kind, Schema};
@@ -20,41 +20,47 @@ use varved_table::table;
 use varved_table::table::state::TableState;
 use varved_table::write::Writer;
 
-use super::Table;
+use super::{Table, checked_registry};
 use crate::{Config, Erased, Error, Result};
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Erase,
+    DryRun,
+}
+
 impl Table {
-    /// Removes these keys' rows from every file of the table, and of the derived tables in its warehouse. Keys are spelled
-    /// as for [`Self::locate`], and a hashed column may be given as the source has it.
+    /// Removes these keys' rows from every file of the table, and of the derived tables in its warehouse. Keys are
+    /// spelled as for [`Self::locate`], and a hashed column may be given as the source has it.
     ///
-    /// If any file mentioned one, the history ends here: earlier instants and cursors expire. A config brings the
-    /// `hash_key`, and the registry with which dead letters are read.
+    /// If any file mentions one of the keys, the table's history ends here: time travel and pulls from earlier instants
+    /// fail as expired. The config supplies the `hash_key`, and the schema registry with which dead letters are read.
     pub async fn erase(&self, keys: &[String], config: Option<&Config>) -> Result<Erased> {
-        self.erase_or_survey(keys, config, false).await
+        self.erase_keys(keys, config, Mode::Erase).await
     }
 
-    /// What [`Self::erase`] would find. It changes nothing.
+    /// Reports what [`Self::erase`] would find, and changes nothing.
     pub async fn plan_erasure(&self, keys: &[String], config: Option<&Config>) -> Result<Erased> {
-        self.erase_or_survey(keys, config, true).await
+        self.erase_keys(keys, config, Mode::DryRun).await
     }
 
-    async fn erase_or_survey(&self, keys: &[String], config: Option<&Config>, dry_run: bool) -> Result<Erased> {
+    async fn erase_keys(&self, keys: &[String], config: Option<&Config>, mode: Mode) -> Result<Erased> {
+        let dry_run = mode == Mode::DryRun;
         let table = self.live().await?;
         let state = table.state();
         let hash_key = config.and_then(|config| config.table_for(&state.settings.topic)?.hash_key.as_ref());
         let keys = stored_keys(keys, &state, hash_key)?;
-        let registry = config.and_then(|config| config.registry.as_ref()).map(Registry::new).transpose()?;
-        if let Some(registry) = &registry {
-            registry.check().await?;
-        }
+        let registry = checked_registry(config).await?;
         let dependents = Dependents::of(&self.opened_at, &table).await?;
-        dependents.tables.iter().try_for_each(|(_, derived)| erase::require_no_savepoint(derived))?;
+        for dependent in &dependents.tables {
+            erase::require_no_savepoint(&dependent.table)?;
+        }
 
         // Without the `hash_key` nothing can be decoded, and the letters are searched as text.
         let decoder = Decoder::new(state.settings.clone(), hash_key, registry.map(Into::into)).ok();
         let decoder = decoder.map(|decoder| decoder.knowing(&state.schema));
         let mentions = Mentions::new(&table, decoder, &erase::with_former_keys(&table, &keys).await?).await?;
-        // A letter does not show a hashed key, so it must not keep the rest of its row either.
+        // A dead letter does not show its key if the key is hashed. It cannot be found then, so it must be redacted.
         if !dry_run && state.schema.key.iter().any(|name| state.settings.hashes(name)) {
             erase::erase_private_columns(&table, redact).await?;
         }
@@ -63,19 +69,21 @@ impl Table {
             erased.derived_tables = dependents.erase_copies(&table).await?;
         } else if erased.ends_history {
             erased.derived_tables =
-                dependents.tables.iter().map(|(derived, _)| derived.settings.name.clone()).collect();
+                dependents.tables.iter().map(|dependent| dependent.derived.settings.name.clone()).collect();
         }
         Ok(erased)
     }
 }
 
-/// The keys as the table stores them. A value that looks like a hash may be one, or may be a value to hash.
+/// Spells the keys as the table stores them. A value that looks like a hash may be one, or may be the source's own
+/// value, so both forms are returned.
 fn stored_keys(keys: &[String], state: &TableState, configured: Option<&Secret>) -> Result<Vec<String>> {
     let schema = &state.schema;
     let is_hashed: Vec<bool> = schema.key.iter().map(|name| state.settings.hashes(name)).collect();
     if !is_hashed.contains(&true) {
         return Ok(keys.to_vec());
     }
+    // Parsing refuses a malformed key.
     KeySet::parse(keys, schema)?;
     let codec = KeyCodec::new(schema)?;
     let hash_key = match configured {
@@ -89,7 +97,9 @@ fn stored_keys(keys: &[String], state: &TableState, configured: Option<&Secret>)
             codec.values(key).unwrap_or_default().into_iter().map(|value| value.map(String::from)).collect();
         let is_stored_form =
             values.iter().zip(&is_hashed).all(|(value, &is_hashed)| !is_hashed || value.as_deref().is_none_or(is_hash));
-        stored.extend(is_stored_form.then(|| key.clone()));
+        if is_stored_form {
+            stored.push(key.clone());
+        }
         match &hash_key {
             Some(hash_key) => stored.push(hashed_key(&values, &is_hashed, schema, hash_key)?),
             None if is_stored_form => {}
@@ -103,7 +113,7 @@ fn stored_keys(keys: &[String], state: &TableState, configured: Option<&Secret>)
     Ok(stored)
 }
 
-/// The record key of these values, some of which are hashed first.
+/// Makes the record key of these values, after hashing those of the hashed columns.
 fn hashed_key(values: &[Option<String>], is_hashed: &[bool], schema: &Schema, hash_key: &hmac::Key) -> Result<String> {
     let columns = schema.key.iter().map(|name| Column::new(name, Kind::String)).collect();
     let as_texts = Schema { columns, ..schema.clone() };
@@ -115,13 +125,18 @@ fn hashed_key(values: &[Option<String>], is_hashed: &[bool], schema: &Schema, ha
     Ok(KeyCodec::new(&as_texts)?.record_keys(&arrays, 1).value(0).into())
 }
 
-/// The derived tables in a table's warehouse that read it, or that read one which does.
+/// The derived tables in a table's warehouse that read it, directly or through other derived tables.
 #[derive(Default)]
 struct Dependents {
     warehouse: Option<Storage>,
-    /// The table's folder, by which queries name it.
+    /// The name of the table's folder, by which queries refer to it.
     source_name: String,
-    tables: Vec<(Derived, table::Table)>,
+    tables: Vec<Dependent>,
+}
+
+struct Dependent {
+    derived: Derived,
+    table: table::Table,
 }
 
 impl Dependents {
@@ -139,7 +154,9 @@ impl Dependents {
         for name in folders.into_iter().filter(|name| is_plain_name(name) && name != folder.name()) {
             match table::Table::find(&warehouse.child(&name)?, table.env()).await {
                 Ok(Some(other)) => {
-                    others.extend(Derived::from_stored(&other.state().settings)?.map(|derived| (derived, other)))
+                    if let Some(derived) = Derived::from_stored(&other.state().settings)? {
+                        others.push(Dependent { derived, table: other });
+                    }
                 }
                 Ok(None) => {}
                 Err(error) if error.is_transient() => return Err(error),
@@ -149,36 +166,44 @@ impl Dependents {
         let mut tables = Vec::new();
         let mut sources = vec![folder.name().to_string()];
         while let Some(source) = sources.pop() {
-            for (derived, other) in others.extract_if(.., |(derived, _)| derived.reads_table(&source)) {
-                sources.push(derived.settings.name.clone());
-                tables.push((derived, other));
+            for dependent in others.extract_if(.., |other| other.derived.reads_table(&source)) {
+                sources.push(dependent.derived.settings.name.clone());
+                tables.push(dependent);
             }
         }
         Ok(Self { warehouse: Some(warehouse), source_name: folder.name().into(), tables })
     }
 
-    /// Brings each up to date, after which its round erases its past. Returns the names of those that had to be.
+    /// Brings each derived table up to date, which also erases its history. Returns the names of those that had copies.
     async fn erase_copies(&self, source: &table::Table) -> Result<Vec<String>> {
-        let Some(warehouse) = self.warehouse.clone().filter(|_| !self.tables.is_empty()) else { return Ok(Vec::new()) };
+        let warehouse = match &self.warehouse {
+            Some(warehouse) if !self.tables.is_empty() => warehouse.clone(),
+            _ => return Ok(Vec::new()),
+        };
         let env = source.env();
         let engine = Engine::new(warehouse, env.for_queries(), env.memory.query_bytes(), false)?;
         let mut erased = BTreeSet::new();
         let mut visited = BTreeSet::new();
         let mut sources = VecDeque::from([(self.source_name.as_str(), source)]);
         while let Some((source_name, source)) = sources.pop_front() {
-            for (derived, table) in self.tables.iter().filter(|(derived, _)| derived.reads_table(source_name)) {
+            for Dependent { derived, table } in
+                self.tables.iter().filter(|other| other.derived.reads_table(source_name))
+            {
                 let name = derived.settings.name.as_str();
                 let state = table.refresh().await?;
                 let has_copies = state.schema.is_defined() && erase::has_copies(&state, &source.state());
-                let done = match has_copies {
-                    true => round(derived, &engine, table).await,
-                    false => erase::erase_copies(table, &[]).await,
+                let done = if has_copies {
+                    bring_up_to_date(derived, &engine, table).await
+                } else {
+                    erase::erase_copies(table, &[]).await
                 };
                 done.map_err(|error| {
                     error.within(format!("the rows are erased, but not yet from the derived table {name}"))
                 })?;
-                erased.extend(has_copies.then(|| name.to_string()));
-                // A table that reads two of them is due again after the second.
+                if has_copies {
+                    erased.insert(name.to_string());
+                }
+                // A table with two sources may be erased twice, and its own dependents must follow each time.
                 if visited.insert(name) || has_copies {
                     sources.push_back((name, table));
                 }
@@ -188,7 +213,7 @@ impl Dependents {
     }
 }
 
-async fn round(derived: &Derived, engine: &Arc<Engine>, table: &table::Table) -> Result<()> {
+async fn bring_up_to_date(derived: &Derived, engine: &Arc<Engine>, table: &table::Table) -> Result<()> {
     let mut writer = Writer::for_batches(table);
     loop {
         let result = derived.round(engine, &mut writer).await;

@@ -1,9 +1,9 @@
-//! The library's handle on a table.
+//! The public API: [`Table`], [`Transaction`] and [`Sql`]. Each method is a thin call into one of the other crates.
 
+mod adoption;
 mod answers;
 mod consumers;
 mod erasure;
-mod estate;
 mod moves;
 mod sql;
 mod transaction;
@@ -27,22 +27,25 @@ use varved_table::{dead_letters, table};
 pub use sql::Sql;
 pub use transaction::Transaction;
 
-/// A table that varved wrote. Every call sees the newest commit, and is safe beside a running daemon.
+/// A handle for reading and maintaining a table that varved wrote.
 ///
-/// Clones are cheap. Reading needs no right to write.
+/// Every call sees the newest commit, and is safe while a daemon writes the table. Clones are cheap. Reading needs no
+/// permission to write.
 #[derive(Clone)]
 pub struct Table {
+    /// The location that the caller gave, which a redirect may since have moved the table away from.
     opened_at: Storage,
     handle: Arc<Mutex<table::Table>>,
 }
 
 impl Table {
-    /// Opens a table by its folder, or by an `s3://`, `gs://` or `az://` URL with `object_store`'s environment variables.
+    /// Opens a table by its folder, or by an `s3://`, `gs://` or `az://` URL. Credentials come from `object_store`'s
+    /// environment variables.
     pub async fn open(location: &str) -> Result<Self> {
         Self::open_with(location, []).await
     }
 
-    /// The same with `object_store` options, such as `endpoint`, which override the environment.
+    /// Opens a table with `object_store` options, such as `endpoint`, which override the environment.
     pub async fn open_with<'a>(location: &str, options: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let options = options.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
         let opened_at = Storage::open(location, &options)?;
@@ -50,63 +53,66 @@ impl Table {
         Ok(Self { opened_at, handle: Arc::new(Mutex::new(handle)) })
     }
 
-    pub fn inner(&self) -> table::Table {
+    /// The storage engine's handle, as of the last call.
+    pub(crate) fn inner(&self) -> table::Table {
         lock(&self.handle).clone()
     }
 
-    /// The table where it is now.
+    /// Returns the storage engine's handle on the table's present location, after following any redirect.
     async fn live(&self) -> Result<table::Table> {
         let table = self.inner().followed().await?;
         *lock(&self.handle) = table.clone();
         Ok(table)
     }
 
-    /// The rows.
+    /// Streams the table's rows. The options can choose an earlier instant, a view or a filter.
     pub async fn read(&self, options: ReadOptions) -> Result<Rows> {
         read::rows(&self.live().await?, options).await
     }
 
-    /// What changed after `since`, up to and including `until` or else the newest commit.
+    /// Returns one row for each key that changed after `since`, up to and including `until` or else the newest commit.
     pub async fn pull(&self, since: Instant, until: Option<Instant>) -> Result<Pull> {
         read::pull(&self.live().await?, since, until).await
     }
 
-    /// Every instant that is not archived, oldest first.
+    /// Lists the table's commits, compactions and cleans that are not archived, oldest first.
     pub async fn timeline(&self) -> Result<Vec<TimelineRow>> {
         read::timeline(&self.live().await?).await
     }
 
-    /// The live file slices.
+    /// Lists the file slices that hold the table's current rows.
     pub async fn files(&self) -> Result<Vec<FileSlice>> {
         read::files(&self.live().await?, None).await
     }
 
-    /// The slices that a read with this [filter](ReadOptions::filter) opens.
+    /// Lists the file slices that a read with this [filter](ReadOptions::filter) opens.
     pub async fn files_where(&self, condition: &str) -> Result<Vec<FileSlice>> {
         read::files(&self.live().await?, Some(condition)).await
     }
 
-    /// Where a row is. The key is spelled as in `_hoodie_record_key`: `7`, or `order_id:7,line:2`.
+    /// Finds the file, commit and Kafka offset of a row. Spell the key as in `_hoodie_record_key`: `7`, or
+    /// `order_id:7,line:2`.
     pub async fn locate(&self, key: &str) -> Result<Option<Location>> {
         read::locate(&self.live().await?, key).await
     }
 
-    /// The next Kafka offset to read, by partition.
+    /// Returns the next Kafka offset to read in each partition.
     pub async fn offsets(&self) -> Result<BTreeMap<i32, i64>> {
         Ok(self.live().await?.state().source.offsets.clone())
     }
 
-    /// Moves the offsets, and records that in the ledger. A running daemon follows.
+    /// Moves the table's Kafka offsets, to skip records or to read them again. A running daemon continues from there.
     pub async fn seek(&self, to: &Seek) -> Result<()> {
         maintain::seek(&self.live().await?, to).await
     }
 
-    /// Plans the compaction of every slice that has logs and is in no plan, and returns the plan's instant.
+    /// Schedules a compaction of every file slice that has log files and is not scheduled yet. Returns the plan's
+    /// instant, or `None` if there is no such slice.
     pub async fn plan_compaction(&self) -> Result<Option<Instant>> {
         compact::plan_all(&self.live().await?).await
     }
 
-    /// Compacts every slice that has logs, and returns the instants of the compactions that this took.
+    /// Merges all log files into Parquet base files, and returns the instants of the compactions that it ran.
     pub async fn compact(&self) -> Result<Vec<Instant>> {
         let table = self.live().await?;
         let mut instants = compact::run_pending(&table).await?;
@@ -115,46 +121,49 @@ impl Table {
         Ok(instants)
     }
 
-    /// Reads every file and every row, and returns what is wrong.
+    /// Reads every file and every row, and returns the problems that it finds.
     pub async fn verify(&self) -> Result<Vec<Finding>> {
         maintain::verify(&self.live().await?).await
     }
 
-    /// Verifies, and mends what the ledger has enough to mend.
+    /// Checks the table as [`Self::verify`] does, and repairs each fault for which the ledger holds enough.
     pub async fn repair(&self) -> Result<Vec<Finding>> {
         maintain::repair(&self.live().await?).await
     }
 
-    /// The refused records that no replay has settled, oldest first.
+    /// Streams the records that the table could not store and that no replay has settled, oldest first.
     pub async fn dead_letters(&self) -> Result<BoxStream<'static, Result<DeadLetter>>> {
         Ok(dead_letters::list(&self.live().await?).await?.boxed())
     }
 
     /// Decodes the dead letters again, and commits those that are now good.
     ///
-    /// A config brings the registry, the `hash_key`, and the table's settings, which the table then keeps. Without one,
-    /// the stored settings serve.
+    /// The config supplies the schema registry, the `hash_key`, and settings that the table keeps from then on. Without
+    /// a config, the stored settings are used.
     pub async fn replay_dead_letters(&self, config: Option<&Config>) -> Result<Vec<Replayed>> {
         let table = self.live().await?;
         let topic = table.state().settings.topic.clone();
         let Some(config) = config else {
-            return varved_ingest::replay(
-                &table,
-                &Decoder::new(table.state().settings.clone(), None, None)?.knowing(&table.state().schema),
-            )
-            .await;
+            let decoder = Decoder::new(table.state().settings.clone(), None, None)?.knowing(&table.state().schema);
+            return varved_ingest::replay(&table, &decoder).await;
         };
         let own = config
             .table_for(&topic)
             .ok_or_else(|| Error::config(format!("the config has no table for the topic {topic}")))?;
-        let registry = config.registry.as_ref().map(Registry::new).transpose()?;
-        if let Some(registry) = &registry {
-            registry.check().await?;
-        }
+        let registry = checked_registry(Some(config)).await?;
         let settings = table.configure(&own.settings(&topic)).await?.settings.clone();
         let decoder =
             Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?.knowing(&table.state().schema);
         let report = varved_ingest::replay(&table, &decoder).await?;
-        varved_ingest::replay::apply_privacy(&table, &decoder).await.map(|()| report)
+        varved_ingest::replay::apply_privacy(&table, &decoder).await?;
+        Ok(report)
     }
+}
+
+/// Connects to the config's schema registry, if it has one, and checks that it answers.
+async fn checked_registry(config: Option<&Config>) -> Result<Option<Registry>> {
+    let Some(settings) = config.and_then(|config| config.registry.as_ref()) else { return Ok(None) };
+    let registry = Registry::new(settings)?;
+    registry.check().await?;
+    Ok(Some(registry))
 }

@@ -26,22 +26,24 @@ impl Sql {
         Self::open_with(warehouse, [], DEFAULT_MEMORY_BYTES)
     }
 
-    /// The same with `object_store` options, and a memory budget past which sorts, joins and aggregates spill to disk.
+    /// Opens a warehouse with `object_store` options and a memory budget. Sorts, joins and aggregates that need more
+    /// memory spill to disk.
     pub fn open_with<'a>(
         warehouse: &str,
         options: impl IntoIterator<Item = (&'a str, &'a str)>,
         memory_bytes: usize,
     ) -> Result<Self> {
         let options: BTreeMap<_, _> = options.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
-        let (storage, env) = (Storage::open(warehouse, &options)?, Env::system(memory_bytes));
+        let storage = Storage::open(warehouse, &options)?;
+        let env = Env::system(memory_bytes);
         if storage.url("")?.to_file_path().is_ok_and(|folder| !folder.is_dir()) {
             return Err(Error::input(format!("there is no folder `{warehouse}`")));
         }
-        let share = env.memory.query_bytes() * 4;
-        Session::new(&Engine::new(storage, env, share, false)?, Access::Local).map(Self)
+        let query_bytes = env.memory.query_bytes() * 4;
+        Session::new(&Engine::new(storage, env, query_bytes, false)?, Access::Local).map(Self)
     }
 
-    /// Runs statements that `;` separates, and returns the rows of the last, if it has any to show.
+    /// Runs statements that are separated by `;`. Returns the rows of the last, or `None` if it has no result to show.
     pub async fn run(&mut self, statements: &str) -> Result<Option<Rows>> {
         let mut last: Option<Rows> = None;
         for statement in query::parse(statements)? {
@@ -53,7 +55,8 @@ impl Sql {
         Ok(last)
     }
 
-    pub async fn execute(&mut self, statement: Statement) -> Result<Option<Rows>> {
+    /// Runs one parsed statement.
+    pub(crate) async fn execute(&mut self, statement: Statement) -> Result<Option<Rows>> {
         self.0.execute(statement).await
     }
 }

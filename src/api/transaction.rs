@@ -9,16 +9,17 @@ use varved_table::table;
 use super::Table;
 use crate::{Error, Result, UpsertOptions};
 
-/// Writes to tables of one group, which readers see all at once or not at all.
+/// A set of writes to tables of one group, which readers see all at once or not at all.
 ///
-/// A group's tables are made by a config's `group`, or by [`UpsertOptions::group`]. Rows go to storage as they are written,
-/// so a transaction may be larger than memory. Until it ends, other writers of its tables wait. One that is dropped
-/// commits nothing, and leaves files for the next clean.
+/// A table joins a group when it is made, through a config's `group` or [`UpsertOptions::group`]. Rows go to storage as
+/// they are written, so a transaction may be larger than memory. Other writers of its tables wait until it ends. A
+/// transaction that is dropped commits nothing, and the next clean deletes its files.
 ///
 /// ```no_run
 /// # use varved::{Table, Transaction, arrow::array::RecordBatch};
 /// # async fn example(order: RecordBatch, its_items: RecordBatch) -> varved::Result<()> {
-/// let (orders, items) = (Table::open("lake/orders").await?, Table::open("lake/items").await?);
+/// let orders = Table::open("lake/orders").await?;
+/// let items = Table::open("lake/items").await?;
 /// let mut transaction = Transaction::begin([&orders, &items]).await?;
 /// transaction.upsert(&orders, &order).await?;
 /// transaction.upsert(&items, &its_items).await?;
@@ -28,15 +29,15 @@ use crate::{Error, Result, UpsertOptions};
 /// ```
 pub struct Transaction {
     inner: table::Transaction,
-    /// A write that failed may have done a part of its work.
+    /// A failed write may have done part of its work, so the transaction must not commit after one.
     has_failed: bool,
 }
 
 impl Transaction {
-    /// Waits for its turn at each of the tables.
+    /// Begins a transaction on these tables, and waits until it may write each of them.
     pub async fn begin(tables: impl IntoIterator<Item = &Table>) -> Result<Self> {
         let mut tables = futures::future::try_join_all(tables.into_iter().map(Table::live)).await?;
-        // In one order everywhere, so that no two transactions wait for each other.
+        // Every transaction locks its tables in the same order, so that no two can deadlock.
         tables.sort_by_key(|table| table.state().id.clone());
         let mut inner = table::Transaction::default();
         for table in &tables {
@@ -47,7 +48,7 @@ impl Transaction {
         Ok(Self { inner, has_failed: false })
     }
 
-    /// Writes rows, each in place of its key's. Columns go by name.
+    /// Inserts these rows, or replaces the stored rows with the same keys. Columns are matched by name.
     pub async fn upsert(&mut self, table: &Table, rows: &RecordBatch) -> Result<()> {
         self.write_batch(table, rows, UpsertOptions::default()).await
     }
@@ -57,7 +58,7 @@ impl Transaction {
         self.write_batch(table, keys, UpsertOptions::default().delete(true)).await
     }
 
-    /// As [`Table::upsert`] does.
+    /// Writes the rows of files as [`Table::upsert`] does, and returns how many there were.
     pub async fn upsert_files(
         &mut self,
         table: &Table,
@@ -69,20 +70,16 @@ impl Transaction {
             .inner
             .staged(&table.inner())
             .ok_or_else(|| Error::input("the transaction was not begun on this table"))?;
+        // The flag is set first, so that it stays set if the write fails or its future is dropped.
         let had_failed = std::mem::replace(&mut self.has_failed, true);
-        let rows = varved_ingest::upsert_to(
-            Some(staged.clone()),
-            staged.storage().clone(),
-            staged.env().clone(),
-            files,
-            options,
-        )
-        .await?;
+        let storage = staged.storage().clone();
+        let env = staged.env().clone();
+        let rows = varved_ingest::upsert_to(Some(staged.clone()), storage, env, files, options).await?;
         self.has_failed = had_failed;
         Ok(rows)
     }
 
-    /// By way of a file, so that a batch meets the same checks and conversions as any other rows.
+    /// Writes a batch through a temporary Parquet file, so that it meets the same checks and conversions as any file.
     async fn write_batch(&mut self, table: &Table, rows: &RecordBatch, options: UpsertOptions) -> Result<()> {
         let rows = rows.clone();
         let write = move || {
@@ -99,15 +96,16 @@ impl Transaction {
         self.upsert_files(table, [file.path()], options).await.map(drop)
     }
 
-    /// Makes all its writes visible, in one ledger entry. After an error none is, unless the error says that this is unknown.
+    /// Makes all the writes visible at once. After an error none is visible, unless the error says that this is
+    /// unknown.
     pub async fn commit(mut self) -> Result<()> {
-        let error = match self.has_failed {
-            true => Error::input("a write of this transaction has failed, so it is aborted"),
-            false => match self.inner.commit().await {
-                Ok(_) => return Ok(()),
-                Err(error) => error,
-            },
+        let error = if self.has_failed {
+            Error::input("a write of this transaction has failed, so it is aborted")
+        } else {
+            let Err(error) = self.inner.commit().await else { return Ok(()) };
+            error
         };
+        // A commit that seemed to fail may have landed. Then the abort returns false.
         match self.inner.abort().await {
             Ok(true) => Err(error),
             Ok(false) => Ok(()),
@@ -116,7 +114,7 @@ impl Transaction {
         }
     }
 
-    /// Deletes what it wrote.
+    /// Ends the transaction without committing, and deletes the files that it wrote.
     pub async fn abort(mut self) -> Result<()> {
         self.inner.abort().await.map(drop)
     }

@@ -1,4 +1,4 @@
-//! Changing a table by hand: batch writes, cleaning, layout and backup.
+//! Changes a table on demand: batch writes, cleaning, layout and backup.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -26,35 +26,30 @@ impl Table {
         varved_ingest::upsert(table.storage().clone(), table.env().clone(), files, options).await
     }
 
-    /// The same for a table that may not exist yet, which [`UpsertOptions::key`] then makes.
+    /// Writes files as [`Self::upsert`] does, to a table that need not exist. [`UpsertOptions::key`] then makes it.
     pub async fn upsert_into(
         location: &str,
         files: impl IntoIterator<Item = impl Into<PathBuf>>,
         options: UpsertOptions,
     ) -> Result<u64> {
         let files = files.into_iter().map(Into::into).collect();
-        varved_ingest::upsert(
-            Storage::open(location, &BTreeMap::new())?,
-            Env::system(DEFAULT_MEMORY_BYTES),
-            files,
-            options,
-        )
-        .await
+        let storage = Storage::open(location, &BTreeMap::new())?;
+        varved_ingest::upsert(storage, Env::system(DEFAULT_MEMORY_BYTES), files, options).await
     }
 
-    /// Does what a daemon does now and then: merges small file groups, deletes what the history no longer needs, and
-    /// archives old instants.
+    /// Merges small file groups, deletes the files that the history no longer needs, and archives old instants. A
+    /// daemon does the same by itself.
     pub async fn clean(&self, options: &CleanOptions) -> Result<Cleaned> {
         let table = self.live().await?;
         table.retrying(|| maintain::upkeep(&table, options)).await
     }
 
-    /// Deals the rows into new file groups by some columns, so that filters on those skip files. Returns how many groups.
+    /// Regroups the rows by some columns, so that filters on them skip files. Returns how many file groups it wrote.
     pub async fn cluster(&self, options: &ClusterOptions) -> Result<usize> {
         maintain::cluster(&self.live().await?, options).await
     }
 
-    /// Makes these changes in one commit, and returns its instant unless the table was already so.
+    /// Changes the columns or the partitioning in one commit. Returns its instant, or `None` if nothing had to change.
     pub async fn alter(&self, alterations: &[Alteration]) -> Result<Option<Instant>> {
         let table = self.live().await?;
         let instant = maintain::alter(&table, alterations).await?;
@@ -64,13 +59,14 @@ impl Table {
         Ok(instant)
     }
 
-    /// Keeps the table as it is now, until the savepoint is deleted. Without a name, its instant is the name.
+    /// Keeps the table's present state until the savepoint is deleted. The name defaults to the newest commit's
+    /// instant.
     pub async fn create_savepoint(&self, name: Option<&str>) -> Result<SavepointInfo> {
         let table = self.live().await?;
         table.retrying(|| savepoint::create(&table, name)).await
     }
 
-    /// The savepoints, oldest first.
+    /// Lists the savepoints, oldest first.
     pub async fn savepoints(&self) -> Result<Vec<SavepointInfo>> {
         savepoint::list(&self.live().await?).await
     }
@@ -85,12 +81,13 @@ impl Table {
         maintain::restore(&self.live().await?, to, rewind).await
     }
 
-    /// What [`Self::restore`] would do. It changes nothing.
+    /// Reports what [`Self::restore`] would do, and changes nothing.
     pub async fn plan_restore(&self, to: &str) -> Result<maintain::RestorePlan> {
         maintain::plan_restore(&self.live().await?, to).await
     }
 
-    /// Copies the newest snapshot, or that of a savepoint or an instant, into a new table. Returns how many rows it has.
+    /// Copies the newest snapshot, or that of a savepoint or an instant, into a new table. Returns how many rows it
+    /// has.
     pub async fn export(&self, destination: &str, as_of: Option<&str>) -> Result<u64> {
         maintain::export(&self.live().await?, as_of, Storage::open(destination, &BTreeMap::new())?).await
     }
