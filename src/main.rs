@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-/// It serves librdkafka too, so that one allocator holds all freed memory.
+/// mimalloc serves librdkafka too, so that one allocator holds all freed memory.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -12,8 +12,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
 static BEFORE_RUNTIME: extern "C" fn() = keep_closed_stdout_unwritable;
 
-/// Rust's runtime puts `/dev/null` in the place of a closed stdout, and a consumer would then move past rows that nobody
-/// got. A folder in that place refuses every write.
+/// Rust's runtime replaces a closed stdout with `/dev/null`, and `pull` would then advance its consumer past rows that
+/// nobody got. This opens a folder as stdout instead, which refuses every write.
 extern "C" fn keep_closed_stdout_unwritable() {
     // SAFETY: the only pointer is a string constant, and no other thread runs yet.
     unsafe {
@@ -32,16 +32,18 @@ fn main() -> ExitCode {
     varved::cli::main(trim)
 }
 
+/// Makes mimalloc return freed memory to the kernel at once, or after its usual second.
 fn trim(at_once: bool) {
     /// `mi_option_purge_delay`, which the bindings do not name.
     const PURGE_DELAY_MS: libmimalloc_sys::mi_option_t = 15;
     // With huge pages, the next touch of any byte that was given back would take 2 MiB again.
     #[cfg(target_os = "linux")]
-    // SAFETY: it takes no pointer.
+    // SAFETY: this call takes no pointer.
     unsafe {
         libc::prctl(libc::PR_SET_THP_DISABLE, 1usize, 0usize, 0usize, 0usize);
     }
-    // SAFETY: both may be called from any thread. Others read the delay as one word, and either value is valid.
+    // SAFETY: both functions may be called from any thread. Other threads read the delay as one word, and either value
+    // is valid.
     unsafe {
         libmimalloc_sys::mi_collect(true);
         libmimalloc_sys::mi_option_set(PURGE_DELAY_MS, if at_once { 0 } else { 1000 });

@@ -1,4 +1,4 @@
-//! `varved adopt`
+//! `varved adopt` takes over a table that Hudi's own writers made.
 
 use clap::Args;
 
@@ -9,7 +9,7 @@ use crate::{AdoptOptions, Result, Table};
 
 #[derive(Args)]
 pub struct Adopt {
-    /// The folder or URL of a Hudi table, whose writers have stopped
+    /// The folder or URL of the Hudi table. Its writers must have stopped
     table: String,
     /// Make every check and say what would change, but change nothing
     #[arg(long)]
@@ -22,6 +22,7 @@ impl Adopt {
         let options =
             AdoptOptions::default().dry_run(self.dry_run).on_progress(move |stage, done, of| bar.show(stage, done, of));
         let adopted = Table::adopt(&self.table, &options).await?;
+        // The options own the bar, which must leave the screen before anything is printed.
         drop(options);
         adopted.changes.iter().try_for_each(print_line)?;
         let Some(instant) = adopted.instant else {

@@ -1,11 +1,11 @@
-//! `varved alter`
+//! `varved alter` changes a table's columns or partitioning, or explains a change in the source to a stopped table.
 
 use clap::{ArgGroup, Args};
 use varved_core::schema::partition::split_list;
 
 use super::TableArgument;
 use super::log::note;
-use super::progress::during;
+use super::progress::with_spinner;
 use crate::{Alteration, Result};
 
 #[derive(Args)]
@@ -16,37 +16,38 @@ pub struct Alter {
     /// Stop storing and showing these columns. This rewrites the table
     #[arg(long, group = "change", value_name = "COLUMNS", value_delimiter = ',')]
     drop: Vec<String>,
-    /// Rename a column. The source may go on sending the old name. This rewrites the table
+    /// Rename a column. The source may keep sending the old name. This rewrites the table
     #[arg(long, group = "change", value_name = "OLD=NEW", value_delimiter = ',', value_parser = rename)]
     rename: Vec<Alteration>,
-    /// Put these columns first, in this order, by their new names. This rewrites the table
+    /// Put these columns first, in this order. Name a renamed column by its new name. This rewrites the table
     #[arg(long, group = "change", value_name = "COLUMNS", value_delimiter = ',')]
     reorder: Vec<String>,
-    /// Such as "region,day(created_at)", or "" for none. This rewrites the table, unless only transforms change
+    /// Partition by these fields, such as "region,day(created_at)", or "" for none. This rewrites the table, unless
+    /// only transforms change
     #[arg(long, group = "change", value_name = "FIELDS")]
     partition_by: Option<String>,
     /// Store these columns as text, whatever their types in the source. This rewrites the table
     #[arg(long, group = "change", value_name = "COLUMNS", value_delimiter = ',')]
     as_text: Vec<String>,
-    /// The source renamed this column, so its values follow the name
+    /// The source renamed this column, so keep its values under the new name
     #[arg(long, group = "change", help_heading = ANSWERS, value_name = "OLD=NEW", value_delimiter = ',', value_parser = source_renamed)]
     source_renamed: Vec<Alteration>,
-    /// These columns are new in the source, and not those that had their places or their names
+    /// These columns are new in the source, although an older column had the same position or name
     #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMNS", value_delimiter = ',')]
     source_added: Vec<String>,
-    /// These columns stay the same, though some records lack them
+    /// The source still has these columns, although some records lack them
     #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMNS", value_delimiter = ',')]
     source_kept: Vec<String>,
-    /// Older rows hold this value in a column that the source has added. Repeat it for others
+    /// Give older rows this value in a column that the source has added. Repeat the flag for other columns
     #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMN=VALUE", value_parser = fill)]
     fill: Vec<Alteration>,
-    /// Older rows stay null in these columns that the source has added
+    /// Leave older rows null in these columns, which the source has added
     #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMNS", value_delimiter = ',')]
     fill_null: Vec<String>,
-    /// The source's key has these columns now
+    /// The source's primary key now consists of these columns
     #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMNS", value_delimiter = ',')]
     source_key: Vec<String>,
-    /// Give up the stored rows at the change of key, for a snapshot to bring them again
+    /// Delete the stored rows when the key changes, so that a new Debezium snapshot can load them again
     #[arg(long, help_heading = ANSWERS, requires = "source_key")]
     empty: bool,
 }
@@ -76,8 +77,12 @@ fn fill(text: &str) -> Result<Alteration, &'static str> {
 impl Alter {
     pub async fn run(self) -> Result<()> {
         let mut alterations: Vec<Alteration> = self.drop.into_iter().map(Alteration::Drop).chain(self.rename).collect();
-        alterations.extend((!self.reorder.is_empty()).then_some(Alteration::Reorder(self.reorder)));
-        alterations.extend(self.partition_by.map(|fields| Alteration::PartitionBy(split_list(&fields))));
+        if !self.reorder.is_empty() {
+            alterations.push(Alteration::Reorder(self.reorder));
+        }
+        if let Some(fields) = self.partition_by {
+            alterations.push(Alteration::PartitionBy(split_list(&fields)));
+        }
         alterations.extend(self.as_text.into_iter().map(Alteration::AsText));
 
         let mut answers = self.source_renamed;
@@ -92,7 +97,7 @@ impl Alter {
         alterations.extend(answers);
 
         let table = self.table.open().await?;
-        match during("altering", table.alter(&alterations)).await? {
+        match with_spinner("altering", table.alter(&alterations)).await? {
             Some(instant) => note!("altered in the commit {instant}"),
             None => note!("the table is already so"),
         }

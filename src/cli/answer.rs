@@ -1,4 +1,4 @@
-//! `varved answer`
+//! `varved answer` tells a stopped table a fact about the source that its messages cannot show.
 
 use clap::{ArgGroup, Args, ValueEnum};
 
@@ -11,25 +11,25 @@ use crate::{LargeNulls, Result, Snapshots};
 pub struct Answer {
     #[command(flatten)]
     table: TableArgument,
-    /// Whether the snapshot at which the table stopped holds every row of the source table
+    /// Say whether the Debezium snapshot at which the table stopped holds every row of the source table
     #[arg(long, group = "question", ignore_case = true)]
     snapshot: Option<SnapshotAnswer>,
-    /// What a null over a large value means, from now on
+    /// Say what it means, from now on, when an update has null in a column that holds a large value
     #[arg(long, group = "question", ignore_case = true, value_name = "MEANING")]
     large_nulls: Option<NullAnswer>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum SnapshotAnswer {
-    /// It does, so the rows that it lacks are deleted
+    /// The snapshot holds every row, so delete the stored rows that it lacks
     Whole,
-    /// It was filtered, so the rows that it lacks stay
+    /// The snapshot was filtered, so keep the stored rows that it lacks
     Partial,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum NullAnswer {
-    /// The update left the value alone, so the stored value stays
+    /// The update did not touch the column, so keep the stored value
     Unchanged,
     /// The update set the column to null
     Null,

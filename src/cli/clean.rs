@@ -1,4 +1,4 @@
-//! `varved clean`
+//! `varved clean` deletes the files that a table's history no longer needs.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use varved_core::config::Span;
 use super::TableArgument;
 use super::log::note;
 use super::output::Output;
-use super::progress::during;
+use super::progress::with_spinner;
 use crate::{CleanOptions, Instant, Result};
 
 #[derive(Args)]
@@ -19,7 +19,8 @@ pub struct Clean {
     /// Keep this much history, such as 6h or 0s [default: the table's `retain`]
     #[arg(long, value_name = "SPAN", value_parser = span)]
     retain: Option<Duration>,
-    /// Archive instants this long after their clean. Less is safe only while nothing writes [default: 15m]
+    /// Archive an instant this long after it was cleaned. A shorter time is safe only while nothing writes [default:
+    /// 15m]
     #[arg(long, value_name = "SPAN", value_parser = span)]
     archive_after: Option<Duration>,
     /// List the files that would be deleted, and change nothing
@@ -35,10 +36,15 @@ fn span(text: &str) -> Result<Duration, String> {
 
 impl Clean {
     pub async fn run(self) -> Result<()> {
-        let options = self.retain.into_iter().fold(CleanOptions::default().dry_run(self.dry_run), CleanOptions::retain);
-        let options = self.archive_after.into_iter().fold(options, CleanOptions::archive_after);
+        let mut options = CleanOptions::default().dry_run(self.dry_run);
+        if let Some(retain) = self.retain {
+            options = options.retain(retain);
+        }
+        if let Some(delay) = self.archive_after {
+            options = options.archive_after(delay);
+        }
         let table = self.table.open().await?;
-        let cleaned = during("cleaning", table.clean(&options)).await?;
+        let cleaned = with_spinner("cleaning", table.clean(&options)).await?;
         if self.dry_run || self.output.is_for_programs() {
             self.output.list("path string", cleaned.deleted.iter().map(|path| json!({"path": path})).collect()).await?;
         }
@@ -46,13 +52,11 @@ impl Clean {
             Instant::EARLIEST => "the history is whole".into(),
             earliest => format!("the history starts at {earliest}"),
         };
-        match self.dry_run {
-            true => note!("would delete {} file(s), so that {history}", cleaned.deleted.len()),
-            false => note!(
-                "deleted {} file(s) and archived {} instant(s); {history}",
-                cleaned.deleted.len(),
-                cleaned.archived
-            ),
+        let files = cleaned.deleted.len();
+        if self.dry_run {
+            note!("would delete {files} file(s), so that {history}");
+        } else {
+            note!("deleted {files} file(s) and archived {} instant(s); {history}", cleaned.archived);
         }
         Ok(())
     }

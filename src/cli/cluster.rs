@@ -1,33 +1,36 @@
-//! `varved cluster`
+//! `varved cluster` regroups a table's rows, so that filters can skip files.
 
 use clap::Args;
 
 use super::TableArgument;
 use super::log::note;
-use super::progress::during;
+use super::progress::with_spinner;
 use crate::{ClusterOptions, Result};
 
 #[derive(Args)]
 pub struct Cluster {
     #[command(flatten)]
     table: TableArgument,
-    /// The columns that filters name most
+    /// Group the rows by these columns. Choose those that queries filter on most
     #[arg(long, required = true, value_name = "COLUMNS", value_delimiter = ',')]
     by: Vec<String>,
-    /// Serve all the columns alike, and not the first above the rest
+    /// Give all the columns equal weight, instead of sorting by the first and then the next
     #[arg(long)]
     z_order: bool,
-    /// File groups to make in each partition [default: as many as now, or as the rows need]
+    /// Make this many file groups in each partition [default: as many as now, or as the rows need]
     #[arg(long, value_name = "COUNT")]
     files: Option<usize>,
 }
 
 impl Cluster {
     pub async fn run(self) -> Result<()> {
-        let options =
-            self.files.into_iter().fold(ClusterOptions::by(self.by).z_order(self.z_order), ClusterOptions::files);
+        let mut options = ClusterOptions::by(self.by).z_order(self.z_order);
+        if let Some(files) = self.files {
+            options = options.files(files);
+        }
         let table = self.table.open().await?;
-        note!("wrote {} file group(s)", during("clustering", table.cluster(&options)).await?);
+        let file_groups = with_spinner("clustering", table.cluster(&options)).await?;
+        note!("wrote {file_groups} file group(s)");
         Ok(())
     }
 }

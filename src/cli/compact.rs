@@ -1,17 +1,17 @@
-//! `varved compact`
+//! `varved compact` merges a table's log files into Parquet base files.
 
 use clap::Args;
 
 use super::TableArgument;
 use super::log::note;
-use super::progress::during;
+use super::progress::with_spinner;
 use crate::Result;
 
 #[derive(Args)]
 pub struct Compact {
     #[command(flatten)]
     table: TableArgument,
-    /// Only put the plan on the timeline, for the daemon or a later `compact` to run
+    /// Only schedule the compaction. The daemon or a later `compact` runs it
     #[arg(long)]
     plan_only: bool,
 }
@@ -22,9 +22,11 @@ impl Compact {
         let (verb, instants) = if self.plan_only {
             ("planned", Vec::from_iter(table.plan_compaction().await?))
         } else {
-            ("completed", during("compacting", table.compact()).await?)
+            ("completed", with_spinner("compacting", table.compact()).await?)
         };
-        instants.iter().for_each(|instant| note!("{verb} the compaction {instant}"));
+        for instant in &instants {
+            note!("{verb} the compaction {instant}");
+        }
         if instants.is_empty() {
             note!("there is nothing more to compact");
         }

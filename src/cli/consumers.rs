@@ -1,4 +1,4 @@
-//! `varved consumers`
+//! `varved consumers` manages the named readers of a table's pulls.
 
 use clap::Subcommand;
 
@@ -11,28 +11,28 @@ const COLUMNS: &str = "name string, position string, state string, seen string, 
 
 #[derive(Subcommand)]
 pub enum Consumers {
-    /// List the consumers, where each stands, and how long the cleaner waits for it
+    /// List the consumers, with the position of each and how long history is kept for it
     List {
         #[command(flatten)]
         table: TableArgument,
         #[command(flatten)]
         output: Output,
     },
-    /// Move a consumer
+    /// Move a consumer's position, to repeat or skip changes
     Reset {
         #[command(flatten)]
         table: TableArgument,
-        /// The consumer
+        /// The consumer's name
         name: String,
-        /// Its next pull starts after this instant; also `earliest` or `latest`
+        /// Start its next pull after this instant, or at `earliest` or `latest`
         #[arg(long, value_name = "INSTANT", default_value = "earliest", value_parser = position)]
         to: Instant,
     },
-    /// Forget a consumer, so that the cleaner no longer waits for it
+    /// Delete a consumer, so that history is no longer kept for it
     Delete {
         #[command(flatten)]
         table: TableArgument,
-        /// The consumer
+        /// The consumer's name
         name: String,
     },
 }

@@ -1,4 +1,4 @@
-//! `varved dead-letters`
+//! `varved dead-letters` lists or replays the records that a table could not store.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use serde_json::json;
 use super::TableArgument;
 use super::log::note;
 use super::output::Output;
-use super::progress::during;
+use super::progress::with_spinner;
 use crate::{Config, DeadLetter, Error, Result};
 
 const LETTER_COLUMNS: &str = "topic string, partition int, offset bigint, reason string, redacted boolean, key string, payload string, key_base64 string, payload_base64 string";
@@ -17,9 +17,9 @@ const REPLAY_COLUMNS: &str = "topic string, partition int, offset bigint, outcom
 
 #[derive(Subcommand)]
 pub enum DeadLetters {
-    /// Print each refused record, with its reason and its bytes
+    /// Print each dead letter, with its bytes and the reason why it was not stored
     List(List),
-    /// Decode them again, and store those that are now good and whose keys have not changed since
+    /// Try the dead letters again, and store those that now decode and whose rows have not changed since
     Replay(Replay),
 }
 
@@ -35,7 +35,8 @@ pub struct List {
 pub struct Replay {
     #[command(flatten)]
     table: TableArgument,
-    /// A config with the registry, or with mended settings [default: the settings that the table last ran with]
+    /// Take the schema registry and corrected settings from this config [default: the settings that the table last ran
+    /// with]
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -52,9 +53,11 @@ impl DeadLetters {
             Self::Replay(Replay { table, config, output }) => {
                 let config = config.map(Config::load).transpose()?;
                 let table = table.open().await?;
-                let report = during("replaying", table.replay_dead_letters(config.as_ref())).await?;
-                let [stored, skipped, refused] = ["stored", "skipped", "refused"]
-                    .map(|outcome| report.iter().filter(|one| one.outcome == outcome).count());
+                let report = with_spinner("replaying", table.replay_dead_letters(config.as_ref())).await?;
+                let count = |outcome: &str| report.iter().filter(|letter| letter.outcome == outcome).count();
+                let stored = count("stored");
+                let skipped = count("skipped");
+                let refused = count("refused");
                 output.list(REPLAY_COLUMNS, report).await?;
                 note!("{stored} stored, {skipped} skipped, {refused} refused again");
                 Ok(())
@@ -63,7 +66,7 @@ impl DeadLetters {
     }
 }
 
-/// Base64 always has the bytes. Where they are text, that is shown too.
+/// A letter as JSON. Its key and payload are always there in base64, and also as text if they are UTF-8.
 fn with_text(letter: &DeadLetter) -> Result<serde_json::Value> {
     let mut shown = serde_json::to_value(letter).map_err(Error::internal)?;
     for (name, bytes) in [("key", &letter.key), ("payload", &letter.payload)] {

@@ -1,4 +1,4 @@
-//! `varved erase`
+//! `varved erase` removes rows from every file of a table, history included.
 
 use std::path::PathBuf;
 
@@ -6,17 +6,17 @@ use clap::Args;
 
 use super::TableArgument;
 use super::log::note;
-use super::progress::during;
+use super::progress::with_spinner;
 use crate::{Config, Result};
 
 #[derive(Args)]
 pub struct Erase {
     #[command(flatten)]
     table: TableArgument,
-    /// The keys, as in _hoodie_record_key: `7`, or `order_id:7,line:2`
+    /// The keys of the rows to erase, spelled as in _hoodie_record_key: `7`, or `order_id:7,line:2`
     #[arg(long, required = true, num_args = 1.., allow_negative_numbers = true)]
     key: Vec<String>,
-    /// A config with the `hash_key`, if the key is hashed, and the registry, if dead letters are in Avro
+    /// Take the `hash_key` and the schema registry from this config. A hashed key and Avro dead letters need them
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Say what would be erased, and change nothing
@@ -26,14 +26,18 @@ pub struct Erase {
 
 impl Erase {
     pub async fn run(self) -> Result<()> {
-        let (table, config) = (self.table.open().await?, self.config.map(Config::load).transpose()?);
-        let (erased, verb) = match self.dry_run {
-            true => (during("searching", table.plan_erasure(&self.key, config.as_ref())).await?, "would erase"),
-            false => (during("erasing", table.erase(&self.key, config.as_ref())).await?, "erased"),
+        let table = self.table.open().await?;
+        let config = self.config.map(Config::load).transpose()?;
+        let erased = if self.dry_run {
+            with_spinner("searching", table.plan_erasure(&self.key, config.as_ref())).await?
+        } else {
+            with_spinner("erasing", table.erase(&self.key, config.as_ref())).await?
         };
-        let history = match erased.ends_history {
-            true => "that ends the history, so earlier pulls must start again from `earliest`",
-            false => "no file mentions the key(s), so the history stays",
+        let verb = if self.dry_run { "would erase" } else { "erased" };
+        let history = if erased.ends_history {
+            "that ends the history, so earlier pulls must start again from `earliest`"
+        } else {
+            "no file mentions the key(s), so the history stays"
         };
         note!("{verb} {} live row(s); {history}", erased.rows);
         for name in &erased.derived_tables {

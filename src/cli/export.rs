@@ -1,10 +1,10 @@
-//! `varved export`
+//! `varved export` copies one state of a table into a new table.
 
 use clap::Args;
 
 use super::TableArgument;
 use super::log::note;
-use super::progress::during;
+use super::progress::with_spinner;
 use crate::Result;
 
 #[derive(Args)]
@@ -14,7 +14,7 @@ pub struct Export {
     /// The folder or URL of the new table
     #[arg(value_name = "DEST")]
     destination: String,
-    /// A savepoint's name, or an instant [default: the newest commit]
+    /// Copy the table as of this savepoint or instant [default: the newest commit]
     #[arg(long, value_name = "NAME|INSTANT")]
     as_of: Option<String>,
 }
@@ -22,7 +22,7 @@ pub struct Export {
 impl Export {
     pub async fn run(self) -> Result<()> {
         let table = self.table.open().await?;
-        let rows = during("exporting", table.export(&self.destination, self.as_of.as_deref())).await?;
+        let rows = with_spinner("exporting", table.export(&self.destination, self.as_of.as_deref())).await?;
         note!("wrote {rows} row(s) to {}", self.destination);
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! `varved files`
+//! `varved files` lists a table's live file slices.
 
 use clap::Args;
 
@@ -13,7 +13,7 @@ const COLUMNS: &str = "partition string, file_id string, base_instant string, ba
 pub struct Files {
     #[command(flatten)]
     table: TableArgument,
-    /// Only the slices that `read --where` opens for this condition
+    /// List only the file slices that `read --where` opens for this condition
     #[arg(long = "where", value_name = "CONDITION")]
     filter: Option<String>,
     #[command(flatten)]

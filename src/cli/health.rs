@@ -1,4 +1,4 @@
-//! `varved health`, for images that have no curl.
+//! `varved health` probes a running daemon, for container images that have no curl.
 
 use std::time::Duration;
 
@@ -9,13 +9,13 @@ use varved_core::error::with_causes;
 use super::output::print_line;
 use crate::{Error, Result};
 
-/// Less than the image's health check allows, so that Docker records the reason.
+/// Shorter than the image's health check allows, so that Docker records the reason for a failure.
 const TIMEOUT: Duration = Duration::from_secs(4);
 const SHOWN_LETTERS: usize = 200;
 
 #[derive(Args)]
 pub struct Health {
-    /// The daemon's `[http] listen` address, or a URL. Without a path, /healthz is asked
+    /// The daemon's `[http] listen` address, or a URL. The path defaults to /healthz
     #[arg(env = "VARVED_HTTP__LISTEN", default_value = "127.0.0.1:8480", value_parser = probe_url)]
     url: Url,
 }

@@ -1,26 +1,26 @@
-//! `varved ingest`
+//! `varved ingest` runs the daemon's pipelines on files of saved records, without Kafka.
 
 use std::path::PathBuf;
 
 use clap::Args;
 
-use super::progress::during;
+use super::progress::with_spinner;
 use super::run::daemon;
 use super::trim::Trim;
 use crate::Result;
 
 #[derive(Args)]
 pub struct Ingest {
-    /// The config file, which needs no [kafka]
+    /// The config file, which needs no [kafka] section
     #[arg(long, short, value_name = "FILE")]
     config: PathBuf,
-    /// One record a line, gzipped or not; `-` is stdin. Offsets that are stored already are skipped
+    /// Files with one record a line, gzipped or not; `-` is stdin. Records that are already stored are skipped
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 }
 
 impl Ingest {
     pub async fn run(self, trim: Trim) -> Result<()> {
-        during("ingesting", daemon(&self.config, trim)?.ingest(self.files)).await
+        with_spinner("ingesting", daemon(&self.config, trim)?.ingest(self.files)).await
     }
 }

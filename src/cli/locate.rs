@@ -1,4 +1,4 @@
-//! `varved locate`
+//! `varved locate` traces one row to its file, its commit and its Kafka record.
 
 use clap::Args;
 
@@ -13,7 +13,7 @@ const COLUMNS: &str =
 pub struct Locate {
     #[command(flatten)]
     table: TableArgument,
-    /// The key, as in _hoodie_record_key: `7`, or `order_id:7,line:2`
+    /// The row's key, spelled as in _hoodie_record_key: `7`, or `order_id:7,line:2`
     #[arg(allow_negative_numbers = true)]
     key: String,
     #[command(flatten)]
@@ -23,8 +23,8 @@ pub struct Locate {
 impl Locate {
     pub async fn run(self) -> Result<()> {
         let found = self.table.open().await?.locate(&self.key).await?;
-        let location =
-            found.ok_or_else(|| Error::input(format!("{} has no row with the key {}", self.table.table, self.key)))?;
+        let location = found
+            .ok_or_else(|| Error::input(format!("{} has no row with the key {}", self.table.location, self.key)))?;
         self.output.list(COLUMNS, vec![location]).await
     }
 }

@@ -9,7 +9,8 @@ use tracing_subscriber::EnvFilter;
 use super::progress::suspended;
 use crate::Error;
 
-/// Like `eprintln!`, which would panic on a closed pipe, write into a progress bar, and break a JSON log.
+/// Tells the user something on stderr. `eprintln!` would panic on a closed pipe, write into a progress bar, and break a
+/// JSON log.
 macro_rules! note {
     ($($text:tt)*) => {
         $crate::cli::log::write_note(&format!($($text)*))
@@ -26,12 +27,13 @@ pub enum LogFormat {
 }
 
 impl LogFormat {
-    /// `level` holds unless `VARVED_LOG` is set.
-    pub fn start(self, level: &str) {
+    /// Starts logging. `default_level` applies unless `VARVED_LOG` has a valid filter.
+    pub fn start(self, default_level: &str) {
         FORMAT.get_or_init(|| self);
-        let wanted = std::env::var("VARVED_LOG").ok();
-        let wanted = wanted.filter(|wanted| !wanted.is_empty() && EnvFilter::try_new(wanted).is_ok());
-        let wanted = wanted.unwrap_or_else(|| format!("off,varved={level}"));
+        let wanted = match std::env::var("VARVED_LOG") {
+            Ok(wanted) if !wanted.is_empty() && EnvFilter::try_new(&wanted).is_ok() => wanted,
+            _ => format!("off,varved={default_level}"),
+        };
         // No filter may hide a note, or why the process ended.
         let filter = EnvFilter::new(format!("{wanted},{}=info", module_path!()));
         let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| Stderr).with_target(false);
@@ -57,7 +59,7 @@ pub fn write_note(text: &str) {
     }
 }
 
-/// A failure is ignored, since there is nowhere left to report it.
+/// Writes to stderr, and ignores a failure since there is nowhere left to report it.
 fn write(bytes: &[u8]) {
     suspended(|| _ = io::stderr().write_all(bytes));
 }

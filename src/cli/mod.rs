@@ -1,6 +1,7 @@
 //! The command line. Each command is a thin file over the library.
 //!
-//! Data goes to stdout, and everything else to stderr. Exit 0 is success, 1 a failure, 2 a wrong command line or config.
+//! Data goes to stdout, and everything else to stderr. Exit 0 is success, 1 a failure, 2 a wrong command line or
+//! config.
 
 mod adopt;
 mod alter;
@@ -46,7 +47,7 @@ use crate::{Error, ErrorKind, Result, Table};
 use log::LogFormat;
 use trim::Trim;
 
-/// The threads that wait for a disk or for Kafka's answers, however many tables there are.
+/// The most threads that wait for a disk or for Kafka's answers, however many tables there are.
 const BLOCKING_THREADS: usize = 24;
 
 /// Turns Debezium change streams in Kafka into Apache Hudi tables.
@@ -55,7 +56,7 @@ const BLOCKING_THREADS: usize = 24;
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// How to write the log on stderr. VARVED_LOG=varved=debug adds a line for each commit
+    /// The format of the log on stderr. Set VARVED_LOG=varved=debug to log each commit
     #[arg(long, global = true, env = "VARVED_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     #[arg(ignore_case = true, display_order = 100)]
     log_format: LogFormat,
@@ -63,69 +64,69 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show it all working on an embedded broker, with nothing else installed
+    /// Watch varved work on a made-up shop, with an embedded Kafka broker
     Demo(demo::Demo),
-    /// Run the daemon
+    /// Run the daemon, which keeps tables up to date with their Kafka topics
     Run(run::Run),
-    /// Feed the tables from files of saved records, in the shape of `kcat -J`
+    /// Load Kafka records from files that `kcat -J` saved, without a broker
     Ingest(ingest::Ingest),
-    /// Check a config, and that its brokers, topics and storage answer
+    /// Check a config file, and that its brokers, topics and storage answer
     Validate(validate::Validate),
-    /// Ask a running daemon whether it is alive, and exit 0 if so
+    /// Ask a running daemon whether it is alive, and exit 0 if it is
     Health(health::Health),
-    /// Write the rows of Parquet, CSV or JSON Lines files, also while the daemon runs
+    /// Load Parquet, CSV or JSON Lines files into a table, even while the daemon runs
     Upsert(upsert::Upsert),
-    /// Print a table's rows
+    /// Print a table's rows, as they are now or were at an earlier time
     Read(read::Read),
-    /// Print what changed between two instants, as one row for each key
+    /// Print the rows that changed since an earlier commit, one for each key
     Pull(pull::Pull),
-    /// Query the tables of a warehouse, and plain files, in SQL
+    /// Query a warehouse's tables, and plain files, in SQL
     Sql(sql::Sql),
-    /// List, reset or delete the named consumers of a table's pulls
+    /// Manage consumers, the named readers whose `pull` position a table stores
     #[command(subcommand)]
     Consumers(consumers::Consumers),
     /// List a table's commits, compactions and cleans
     Timeline(timeline::Timeline),
-    /// List a table's live file slices
+    /// List the base files and log files that hold a table's current rows
     Files(files::Files),
-    /// Find the file, commit and Kafka offset of one row
+    /// Find the file, commit and Kafka offset that a row came from
     Locate(locate::Locate),
-    /// Fold every slice's logs into Parquet
+    /// Merge a table's log files into Parquet now, without waiting for the daemon
     Compact(compact::Compact),
-    /// Delete the files that the history no longer needs, as the daemon does by itself
+    /// Delete old history and orphan files now, without waiting for the daemon
     Clean(clean::Clean),
-    /// Lay the rows out by some columns, so that filters on those skip files
+    /// Regroup a table's rows by some columns, so that filters on them skip files
     Cluster(cluster::Cluster),
-    /// Rename, reorder or drop columns, or change the partitioning
+    /// Change a table's columns or partitioning, or explain a source's schema change
     Alter(alter::Alter),
-    /// Keep a state of a table, list those kept, or delete one
+    /// Manage savepoints, the named states of a table that cleaning keeps
     #[command(subcommand)]
     Savepoint(savepoint::Savepoint),
-    /// Bring back the rows of a savepoint or an instant, as a new commit
+    /// Return a table to the rows of a savepoint or an earlier time, as a new commit
     Restore(restore::Restore),
-    /// Copy a snapshot into a table of its own
+    /// Copy a table's current or earlier rows into a new table, such as a backup
     Export(export::Export),
-    /// Move a live table to other storage, or bring it back
+    /// Move a table to other storage while it is being written, or bring it back
     #[command(subcommand)]
     Redirect(redirect::Redirect),
-    /// Show where a table's ledger is, or move it between its store and PostgreSQL
+    /// Show or move a table's ledger, the log that records its commits
     #[command(subcommand)]
     Ledger(ledger::Ledger),
-    /// Take over a table that Hudi wrote
+    /// Take over a table that Hudi's own writers made, so that varved can write it
     Adopt(adopt::Adopt),
-    /// Leave a table ready for Spark's writer
+    /// Stop writing a table with varved, and leave it ready for Spark's Hudi writer
     HandBack(hand_back::HandBack),
-    /// Remove rows and their keys from every file, history included
+    /// Remove rows for good from every file of a table, history included
     Erase(erase::Erase),
-    /// Check every file and row of a table
+    /// Check every file and row of a table for damage
     Verify(verify::Verify),
-    /// Mend what `verify` finds, as far as the ledger allows
+    /// Repair the faults that `verify` finds, where the ledger holds enough to do so
     Repair(verify::Repair),
-    /// Skip or rewind a table's Kafka offsets
+    /// Move a table's Kafka offsets, to skip records or to read them again
     Seek(seek::Seek),
-    /// Answer what a stopped table asks, where its messages cannot show what the source holds
+    /// Let a stopped table continue, by answering its question about the source
     Answer(answer::Answer),
-    /// List or replay the records that a table refused
+    /// List or retry the records that a table could not store
     #[command(subcommand)]
     DeadLetters(dead_letters::DeadLetters),
     /// Print the script that lets a shell complete commands and flags
@@ -135,16 +136,17 @@ enum Command {
 #[derive(Args)]
 struct TableArgument {
     /// The table's folder or URL: `<warehouse>/<name>`
-    table: String,
+    #[arg(value_name = "TABLE")]
+    location: String,
 }
 
 impl TableArgument {
     async fn open(&self) -> Result<Table> {
-        Table::open(&self.table).await
+        Table::open(&self.location).await
     }
 }
 
-/// Every command and flag, with its help.
+/// The definition of every command and flag, with its help.
 fn command() -> clap::Command {
     examples::add_to(Cli::command())
 }
@@ -155,7 +157,7 @@ pub fn main(trim: Trim) -> ExitCode {
         Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
     log_format.start(if matches!(command, Command::Demo(_)) { "warn" } else { "info" });
 
-    // These threads only wait and pass things on. The cores' work is done by `Cpu`'s.
+    // Tokio's threads only wait and pass messages on, so a few are enough. Heavy work runs on `Cpu`'s threads.
     let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(4));
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)

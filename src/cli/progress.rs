@@ -1,4 +1,4 @@
-//! Showing long work on stderr. Bars and spinners are drawn only at a terminal, and leave nothing behind.
+//! Shows the progress of long work on stderr. Bars and spinners are drawn only at a terminal, and leave nothing behind.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -13,14 +13,14 @@ const TICK: Duration = Duration::from_millis(100);
 /// The bar that is on the screen.
 static SHOWN: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 
-/// It is cleared when it is dropped.
+/// A progress bar or a spinner, which is cleared from the screen when it is dropped.
 pub struct Bar {
     bar: ProgressBar,
     unit: &'static str,
 }
 
 impl Bar {
-    /// For work whose size will be known.
+    /// Makes a bar for work whose size will be known, counted in `unit`.
     pub fn new(unit: &'static str) -> Self {
         Self::drawn(&format!("{{spinner}} {{msg:8}} {{wide_bar}} {{human_pos}}/{{human_len}} {unit}"), unit)
     }
@@ -44,7 +44,7 @@ impl Bar {
         self.bar.is_hidden()
     }
 
-    /// Away from a terminal, it prints a line for each thousand and for the end of each stage.
+    /// Moves the bar. Without a terminal, prints a line at each thousand and at the end of each stage instead.
     pub fn show(&self, stage: &'static str, done: usize, of: usize) {
         if self.is_hidden() && (done == of || done.is_multiple_of(1000)) {
             note!("{stage}: {done} of {of} {}", self.unit);
@@ -62,7 +62,7 @@ impl Bar {
         self.bar.length().unwrap_or(0)
     }
 
-    /// Counts more rows beside a spinner.
+    /// Adds to the count of rows that a spinner shows.
     pub fn add_rows(&self, rows: usize) {
         self.bar.inc(rows as u64);
         self.bar.set_message(format!("({} rows)", indicatif::HumanCount(self.bar.position())));
@@ -76,7 +76,7 @@ impl Drop for Bar {
 }
 
 /// Shows a spinner until the work is done.
-pub async fn during<T>(doing: &str, work: impl Future<Output = T>) -> T {
+pub async fn with_spinner<T>(doing: &str, work: impl Future<Output = T>) -> T {
     let _spinner = Bar::spinner(doing);
     work.await
 }

@@ -1,4 +1,4 @@
-//! `varved pull`
+//! `varved pull` prints the rows that changed since an earlier commit.
 
 use std::time::Duration;
 
@@ -18,16 +18,16 @@ const QUIET_INTERVAL: Duration = Duration::from_secs(600);
 pub struct Pull {
     #[command(flatten)]
     table: TableArgument,
-    /// Print the changes after this instant, or `earliest` for all
+    /// Print the changes after this instant, or every row with `earliest`
     #[arg(long, group = "start", value_name = "INSTANT", value_parser = instant_or_earliest)]
     since: Option<Instant>,
-    /// Go on from where this consumer left off, and move it once the output is written
+    /// Continue from this consumer's stored position, and advance it once the output is written
     #[arg(long, group = "start", value_name = "NAME")]
     consumer: Option<String>,
-    /// End with this instant's changes [default: the newest commit]
+    /// Print the changes up to and including this instant [default: the newest commit]
     #[arg(long, value_name = "INSTANT")]
     until: Option<Instant>,
-    /// Keep printing each new commit's changes. A file is appended to
+    /// Keep running, and print each new commit's changes. This appends to an output file
     #[arg(long, conflicts_with = "until")]
     follow: bool,
     #[command(flatten)]
@@ -38,7 +38,9 @@ fn instant_or_earliest(text: &str) -> Result<Instant> {
     if text.eq_ignore_ascii_case("earliest") { Ok(Instant::EARLIEST) } else { text.parse() }
 }
 
+/// Reads a consumer's position: an instant, `earliest` or `latest`.
 pub fn position(text: &str) -> Result<Instant> {
+    // A reset to a time after the newest commit stops at that commit.
     instant_or_earliest(if text.eq_ignore_ascii_case("latest") { "9999-12-31" } else { text })
 }
 
@@ -50,12 +52,12 @@ impl Pull {
         }
         let pull = self.pull(&table, self.since).await?;
         match (self.output.deliver(pull.rows).await?, &self.consumer) {
-            (Delivery::Whole, Some(name)) => table.acknowledge(name, pull.since, pull.until).await?,
-            (Delivery::Whole, None) => note!("the next pull starts with --since {}", pull.until),
-            (Delivery::Cut, Some(name)) => {
+            (Delivery::Complete, Some(name)) => table.acknowledge(name, pull.since, pull.until).await?,
+            (Delivery::Complete, None) => note!("the next pull starts with --since {}", pull.until),
+            (Delivery::ClosedEarly, Some(name)) => {
                 return Err(Error::input(format!("the output was closed early, so `{name}` has not moved")));
             }
-            (Delivery::Cut, None) => {}
+            (Delivery::ClosedEarly, None) => {}
         }
         Ok(())
     }
@@ -68,27 +70,30 @@ impl Pull {
     }
 
     async fn keep_pulling(&self, table: &Table) -> Result<()> {
-        let (mut feed, mut since, mut backoff) = (self.output.feed()?, self.since, Backoff::default());
+        let mut feed = self.output.feed()?;
+        let mut since = self.since;
+        let mut backoff = Backoff::default();
         loop {
             let round = async {
                 let pull = self.pull(table, since).await?;
-                if feed.append(pull.rows).await? == Delivery::Cut {
-                    return Ok(Delivery::Cut);
+                if feed.append(pull.rows).await? == Delivery::ClosedEarly {
+                    return Ok(Delivery::ClosedEarly);
                 }
                 since = Some(pull.until);
                 if let Some(name) = &self.consumer {
                     table.acknowledge(name, pull.since, pull.until).await?;
                 }
-                tokio::time::timeout(QUIET_INTERVAL, table.wait_for_commit_after(pull.until))
-                    .await
-                    .unwrap_or(Ok(()))?;
-                Ok::<_, Error>(Delivery::Whole)
+                let next_commit = table.wait_for_commit_after(pull.until);
+                if let Ok(waited) = tokio::time::timeout(QUIET_INTERVAL, next_commit).await {
+                    waited?;
+                }
+                Ok::<_, Error>(Delivery::Complete)
             };
             match round.await {
-                Ok(Delivery::Cut) => return Ok(()),
-                Ok(Delivery::Whole) => backoff = Backoff::default(),
+                Ok(Delivery::ClosedEarly) => return Ok(()),
+                Ok(Delivery::Complete) => backoff = Backoff::default(),
                 Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict) => {
-                    backoff.after(&error, &self.table.table, table.inner().env()).await;
+                    backoff.after(&error, &self.table.location, table.inner().env()).await;
                 }
                 Err(error) => return Err(error),
             }

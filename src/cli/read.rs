@@ -1,4 +1,4 @@
-//! `varved read`
+//! `varved read` prints a table's rows.
 
 use clap::{Args, ValueEnum};
 
@@ -10,16 +10,16 @@ use crate::{Instant, ReadOptions, Result, View};
 pub struct Read {
     #[command(flatten)]
     table: TableArgument,
-    /// Which files to read
+    /// Which view of the table to read
     #[arg(long, value_enum, default_value = "snapshot")]
     view: ViewName,
-    /// Read the table as it was then: Hudi's 17 or 14 digits, or a date and time
+    /// Read the table as it was at this time: a Hudi instant of 17 or 14 digits, or a date and time
     #[arg(long, value_name = "INSTANT")]
     as_of: Option<Instant>,
     /// Add the _hoodie_* and _varved_* columns
     #[arg(long)]
     meta: bool,
-    /// Only the rows that pass this, such as "region = 'eu' and total >= 100"
+    /// Print only the rows that match this condition, such as "region = 'eu' and total >= 100"
     #[arg(long = "where", value_name = "CONDITION")]
     filter: Option<String>,
     #[command(flatten)]
@@ -28,9 +28,9 @@ pub struct Read {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum ViewName {
-    /// Every committed change
+    /// The rows with every committed change applied
     Snapshot,
-    /// Parquet files alone, without the changes since the last compaction
+    /// The Parquet base files alone, without the changes since the last compaction
     ReadOptimized,
 }
 
@@ -40,9 +40,13 @@ impl Read {
             ViewName::Snapshot => View::Snapshot,
             ViewName::ReadOptimized => View::ReadOptimized,
         };
-        let options =
-            self.as_of.into_iter().fold(ReadOptions::default().view(view).meta(self.meta), ReadOptions::as_of);
-        let options = self.filter.into_iter().fold(options, ReadOptions::filter);
+        let mut options = ReadOptions::default().view(view).meta(self.meta);
+        if let Some(instant) = self.as_of {
+            options = options.as_of(instant);
+        }
+        if let Some(condition) = self.filter {
+            options = options.filter(condition);
+        }
         self.output.rows(self.table.open().await?.read(options).await?).await
     }
 }

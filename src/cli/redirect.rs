@@ -1,21 +1,23 @@
-//! `varved redirect`
+//! `varved redirect` moves a live table to other storage.
 
 use clap::{Args, Subcommand};
 
 use super::TableArgument;
-use super::ledger::back_end;
+use super::ledger::ledger_url;
 use super::log::note;
 use super::output::Output;
-use super::progress::{Bar, during};
+use super::progress::{Bar, with_spinner};
 use crate::{Error, RedirectOptions, RedirectProgress, Result};
+
+const STATUS_COLUMNS: &str = "state string, location string, destination string, writer_only boolean, problem string";
 
 #[derive(Subcommand)]
 pub enum Redirect {
-    /// Move a table while it is written, or go on with a move that was cut short
+    /// Move a table while it is being written, or resume a move that was interrupted
     Start {
         #[command(flatten)]
         table: TableArgument,
-        /// An empty folder or URL
+        /// The table's new folder or URL, which must be empty
         #[arg(value_name = "DEST")]
         destination: String,
         #[command(flatten)]
@@ -31,12 +33,12 @@ pub enum Redirect {
         #[command(flatten)]
         output: Output,
     },
-    /// Give up a move that is not active yet, and delete its copy
+    /// Abandon a move that has not taken effect yet, and delete its copy
     Cancel {
         #[command(flatten)]
         table: TableArgument,
     },
-    /// Bring a table back to the folder that it has left
+    /// Undo a move, and bring the table back to the folder that it left
     Drop {
         #[command(flatten)]
         table: TableArgument,
@@ -47,7 +49,8 @@ pub enum Redirect {
 
 #[derive(Args)]
 pub struct Source {
-    /// Let other Hudi clients go on reading the last state of the folder that the table leaves
+    /// Redirect only writers, so that other Hudi clients can still read the table's last state in the folder that it
+    /// leaves
     #[arg(long)]
     writer_only: bool,
 }
@@ -65,32 +68,33 @@ impl Redirect {
     pub async fn run(self) -> Result<()> {
         match self {
             Self::Start { table, destination, source, ledger } => {
-                let options = ledger.iter().map(|text| back_end(text)).fold(source.options(), RedirectOptions::ledger);
+                let mut options = source.options();
+                if let Some(ledger) = &ledger {
+                    options = options.ledger(ledger_url(ledger));
+                }
                 table.open().await?.redirect(&destination, &options).await?;
-                note!("the table is at {destination}, and {} leads there", table.table);
+                note!("the table is at {destination}, and {} leads there", table.location);
             }
             Self::Drop { table, source } => {
                 table.open().await?.drop_redirect(&source.options()).await?;
-                note!("the table is at {}", table.table);
+                note!("the table is at {}", table.location);
             }
-            Self::Cancel { table } => match during("cancelling", table.open().await?.cancel_redirect()).await? {
-                true => note!("cancelled the redirect, and deleted its copy"),
-                false => {
+            Self::Cancel { table } => {
+                let was_under_way = with_spinner("cancelling", table.open().await?.cancel_redirect()).await?;
+                if !was_under_way {
                     return Err(Error::input(
                         "no redirect is under way; `varved redirect drop` undoes one that is active",
                     ));
                 }
-            },
+                note!("cancelled the redirect, and deleted its copy");
+            }
             Self::Status { table, output } => {
                 let status = table.open().await?.redirect_status().await?;
                 let problem = status.problem.clone();
-                output
-                    .list(
-                        "state string, location string, destination string, writer_only boolean, problem string",
-                        vec![status],
-                    )
-                    .await?;
-                return problem.map_or(Ok(()), |problem| Err(Error::input(problem)));
+                output.list(STATUS_COLUMNS, vec![status]).await?;
+                if let Some(problem) = problem {
+                    return Err(Error::input(problem));
+                }
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! `varved run`
+//! `varved run` starts the daemon, and connects it to the process's signals.
 
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ pub struct Run {
     /// The config file, TOML or YAML
     #[arg(long, short, value_name = "FILE")]
     config: PathBuf,
-    /// Commit all that the topics hold now, finish the compactions that are due, and exit
+    /// Commit the records that the topics hold now, finish the compactions that are due, and exit
     #[arg(long)]
     until_caught_up: bool,
 }
@@ -26,7 +26,8 @@ impl Run {
         if self.until_caught_up {
             return daemon.run_until_caught_up().await;
         }
-        let (mut hangup, reloader) = (signal(SignalKind::hangup()).map_err(Error::internal)?, daemon.clone());
+        let mut hangup = signal(SignalKind::hangup()).map_err(Error::internal)?;
+        let reloader = daemon.clone();
         tokio::spawn(async move {
             while hangup.recv().await.is_some() {
                 // A panic must not leave later signals unanswered.
@@ -41,10 +42,10 @@ impl Run {
     }
 }
 
-/// A daemon that SIGTERM or Ctrl-C stops after a last commit. A second Ctrl-C does not wait for that.
+/// Makes a daemon that SIGTERM or Ctrl-C stops after a last commit. A second Ctrl-C exits without waiting for it.
 pub fn daemon(config: &Path, trim: Trim) -> Result<Daemon> {
-    let listen = |kind| signal(kind).map_err(Error::internal);
-    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate()).map_err(Error::internal)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::internal)?;
     let config = Config::load(config)?;
     let budget_bytes = config.memory_bytes();
     std::thread::spawn(move || keep_within(budget_bytes, trim));

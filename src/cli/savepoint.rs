@@ -1,4 +1,4 @@
-//! `varved savepoint`
+//! `varved savepoint` manages the named states of a table that cleaning keeps.
 
 use clap::Subcommand;
 
@@ -7,13 +7,15 @@ use super::log::note;
 use super::output::{Output, print_line};
 use crate::Result;
 
+const COLUMNS: &str = "name string, instant string, created string";
+
 #[derive(Subcommand)]
 pub enum Savepoint {
-    /// Keep the table as it is now, whatever is cleaned later, and print the savepoint's name
+    /// Keep the table's present state until the savepoint is deleted, and print the savepoint's name
     Create {
         #[command(flatten)]
         table: TableArgument,
-        /// Its name [default: the newest commit's instant]
+        /// The savepoint's name [default: the newest commit's instant]
         name: Option<String>,
     },
     /// List the savepoints
@@ -27,7 +29,7 @@ pub enum Savepoint {
     Delete {
         #[command(flatten)]
         table: TableArgument,
-        /// Its name
+        /// The savepoint's name
         name: String,
     },
 }
@@ -40,11 +42,7 @@ impl Savepoint {
                 note!("saved the commit {}", saved.instant);
                 print_line(saved.name)
             }
-            Self::List { table, output } => {
-                output
-                    .list("name string, instant string, created string", table.open().await?.savepoints().await?)
-                    .await
-            }
+            Self::List { table, output } => output.list(COLUMNS, table.open().await?.savepoints().await?).await,
             Self::Delete { table, name } => table.open().await?.delete_savepoint(&name).await,
         }
     }

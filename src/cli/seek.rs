@@ -1,4 +1,4 @@
-//! `varved seek`
+//! `varved seek` moves a table's stored Kafka offsets.
 
 use clap::{ArgGroup, Args};
 
@@ -11,7 +11,7 @@ use crate::Result;
 pub struct Seek {
     #[command(flatten)]
     table: TableArgument,
-    /// The next offset to read in a partition, such as 0:1500. Repeat it for others
+    /// The next offset to read in a partition, such as 0:1500. Repeat the flag for other partitions
     #[arg(long, group = "target", value_name = "PARTITION:OFFSET", value_delimiter = ',', value_parser = partition_and_offset)]
     to: Vec<(i32, i64)>,
     /// Read again from the oldest record that the topic has, even if it is a new topic under the old name

@@ -1,4 +1,4 @@
-//! `varved sql`
+//! `varved sql` runs statements from an argument, a file, stdin or a prompt.
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
@@ -14,7 +14,7 @@ use varved_sql::query::{is_query, parse};
 
 use super::log::note;
 use super::output::Output;
-use super::progress::during;
+use super::progress::with_spinner;
 use super::trim::{Trim, keep_within};
 use crate::{Error, Result};
 
@@ -23,12 +23,12 @@ pub struct Sql {
     /// The folder or URL that holds the tables
     #[arg(long, short, env = "VARVED_WAREHOUSE")]
     warehouse: String,
-    /// Statements, separated by `;` [default: those on stdin, or a prompt]
+    /// The statements to run, separated by `;` [default: those on stdin, or a prompt]
     query: Option<String>,
-    /// Take the statements from this file
+    /// Read the statements from this file
     #[arg(long, value_name = "FILE", conflicts_with = "query")]
     file: Option<PathBuf>,
-    /// Past this budget, sorts, joins and aggregates spill to disk
+    /// The memory budget. Sorts, joins and aggregates that need more spill to disk
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = |text: &str| Size::try_from(text.to_string()))]
     memory: Size,
     #[command(flatten)]
@@ -56,7 +56,7 @@ impl Sql {
             return Err(Error::config("a file, Parquet and Arrow hold the rows of one query; run the others apart"));
         }
         for statement in statements {
-            if let Some(rows) = during("querying", session.execute(statement)).await? {
+            if let Some(rows) = with_spinner("querying", session.execute(statement)).await? {
                 self.output.rows(rows).await?;
             }
         }
@@ -64,7 +64,8 @@ impl Sql {
     }
 
     async fn prompt(&self, session: &mut crate::Sql) -> Result<()> {
-        let (mut editor, mut text) = (DefaultEditor::new().map_err(Error::input)?, String::new());
+        let mut editor = DefaultEditor::new().map_err(Error::input)?;
+        let mut text = String::new();
         note!("End a statement with `;`. Try SHOW TABLES; and leave with Ctrl-D.");
         loop {
             match editor.readline(if text.is_empty() { "varved> " } else { "     -> " }) {

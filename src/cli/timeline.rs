@@ -1,4 +1,4 @@
-//! `varved timeline`
+//! `varved timeline` lists a table's commits, compactions and cleans.
 
 use clap::Args;
 

@@ -11,21 +11,25 @@ use varved_core::env::resident_bytes;
 /// Tells the allocator whether to give memory back to the kernel at once.
 pub type Trim = fn(bool);
 
-/// In percent of the budget.
-const TRIM_FROM: usize = 75;
-const TRIM_DOWN_TO: usize = 50;
-const WHEN_NEAR: Duration = Duration::from_millis(10);
-const WHEN_FAR: Duration = Duration::from_millis(100);
+/// Trimming starts and stops at different shares of the budget, so that it does not flap.
+const START_PERCENT: usize = 75;
+const STOP_PERCENT: usize = 50;
+/// From this share of the budget on, memory is measured at the short interval.
+const WATCH_PERCENT: usize = 40;
+const SHORT_INTERVAL: Duration = Duration::from_millis(10);
+const LONG_INTERVAL: Duration = Duration::from_millis(100);
 
-/// It returns only where the size of a process cannot be read.
-pub fn keep_within(budget_bytes: usize, trim: Trim) -> Option<()> {
+/// Watches the process's memory for as long as it runs. Returns only if the resident size cannot be read.
+pub fn keep_within(budget_bytes: usize, trim: Trim) {
     let mut is_trimming = false;
-    loop {
-        let percent = resident_bytes()? / (budget_bytes / 100);
-        if is_trimming != (percent >= if is_trimming { TRIM_DOWN_TO } else { TRIM_FROM }) {
-            is_trimming = !is_trimming;
+    while let Some(bytes) = resident_bytes() {
+        let percent = bytes / (budget_bytes / 100);
+        let threshold = if is_trimming { STOP_PERCENT } else { START_PERCENT };
+        let should_trim = percent >= threshold;
+        if should_trim != is_trimming {
+            is_trimming = should_trim;
             trim(is_trimming);
         }
-        std::thread::sleep(if percent >= 40 { WHEN_NEAR } else { WHEN_FAR });
+        std::thread::sleep(if percent >= WATCH_PERCENT { SHORT_INTERVAL } else { LONG_INTERVAL });
     }
 }

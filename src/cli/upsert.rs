@@ -1,4 +1,4 @@
-//! `varved upsert`
+//! `varved upsert` loads files into a table.
 
 use std::path::PathBuf;
 
@@ -14,40 +14,40 @@ use crate::{Config, Result, Table, UpsertOptions, UpsertProgress};
 pub struct Upsert {
     #[command(flatten)]
     table: TableArgument,
-    /// Parquet, CSV or JSON Lines, gzipped or not; `-` is stdin
+    /// Parquet, CSV or JSON Lines files, gzipped or not; `-` is stdin
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Make the table with this key, unless it exists
+    /// Make the table with these key columns, if it does not exist
     #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
     key: Vec<String>,
-    /// Delete the files' keys
+    /// Delete the rows whose keys the files list, instead of writing rows
     #[arg(long)]
     delete: bool,
-    /// Types for new columns, such as "zip string, total decimal(10,2)" [default: from the files]
+    /// Declare the types of new columns, such as "zip string, total decimal(10,2)" [default: inferred from the files]
     #[arg(long, value_name = "LIST")]
     columns: Option<String>,
-    /// For a new table, such as "region,day(created_at)"
+    /// Partition a new table by these fields, such as "region,day(created_at)"
     #[arg(long, value_name = "FIELDS")]
     partition_by: Option<String>,
-    /// For a new table: the column whose greatest value wins
+    /// In a new table, let the row with the greatest value in this column win for its key
     #[arg(long, value_name = "COLUMN")]
     ordering_field: Option<String>,
-    /// For a new table: the group whose ledger it shares
+    /// Put a new table in this group, whose tables share a ledger and commit together
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
-    /// For a new table [default: merge-on-read]
+    /// The type of a new table [default: merge-on-read]
     #[arg(long = "type", value_enum, value_name = "TYPE")]
     table_type: Option<TableType>,
-    /// How to read 01/02/2024 [default: as the file's other dates show]
+    /// Whether 01/02/2024 has the day or the month first [default: as the file's other dates show]
     #[arg(long, value_enum, value_name = "ORDER")]
     date_order: Option<DateOrder>,
-    /// What marks the decimals in 1,234 [default: as the file's other numbers show]
+    /// Which mark separates the decimals, for numbers such as 1,234 [default: as the file's other numbers show]
     #[arg(long, value_enum, value_name = "MARK")]
     decimal: Option<Mark>,
-    /// What becomes of CSV rows that look like totals, such as "Total,,300" [default: an error]
+    /// What to do with CSV rows that look like totals, such as "Total,,300" [default: fail]
     #[arg(long, value_enum, value_name = "ACTION")]
     totals: Option<Totals>,
-    /// A config with the table's `hash_key`, if it has one
+    /// Take the table's `hash_key` from this config, if the table hashes columns
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -78,27 +78,49 @@ enum Totals {
 
 impl Upsert {
     pub async fn run(self) -> Result<()> {
-        let mut options = UpsertOptions::default().key(self.key).delete(self.delete);
-        options = self.columns.into_iter().fold(options, UpsertOptions::columns);
-        options = self.partition_by.iter().map(|fields| split_list(fields)).fold(options, UpsertOptions::partition_by);
-        options = self.group.into_iter().fold(options, UpsertOptions::group);
-        options = self.ordering_field.into_iter().fold(options, UpsertOptions::ordering_field);
-        options =
-            self.table_type.iter().map(|&it| it == TableType::CopyOnWrite).fold(options, UpsertOptions::copy_on_write);
-        options = self.date_order.iter().map(|&it| it == DateOrder::Mdy).fold(options, UpsertOptions::month_first);
-        options = self.decimal.iter().map(|&it| it == Mark::Comma).fold(options, UpsertOptions::decimal_comma);
-        options = self.totals.iter().map(|&it| it == Totals::Skip).fold(options, UpsertOptions::skip_totals);
-        options = self.config.map(Config::load).transpose()?.into_iter().fold(options, UpsertOptions::config);
-
+        let options = self.options()?;
         let bar = Bar::new("rows");
-        let rows =
-            Table::upsert_into(&self.table.table, self.files, options.on_progress(move |now| show(&bar, now))).await?;
-        note!("{} {} row(s)", if self.delete { "deleted the keys of" } else { "wrote" }, rows);
+        let options = options.on_progress(move |progress| show(&bar, progress));
+        let rows = Table::upsert_into(&self.table.location, self.files, options).await?;
+        let verb = if self.delete { "deleted the keys of" } else { "wrote" };
+        note!("{verb} {rows} row(s)");
         Ok(())
+    }
+
+    fn options(&self) -> Result<UpsertOptions> {
+        let mut options = UpsertOptions::default().key(&self.key).delete(self.delete);
+        if let Some(columns) = &self.columns {
+            options = options.columns(columns);
+        }
+        if let Some(fields) = &self.partition_by {
+            options = options.partition_by(split_list(fields));
+        }
+        if let Some(name) = &self.group {
+            options = options.group(name);
+        }
+        if let Some(column) = &self.ordering_field {
+            options = options.ordering_field(column);
+        }
+        if let Some(table_type) = self.table_type {
+            options = options.copy_on_write(table_type == TableType::CopyOnWrite);
+        }
+        if let Some(order) = self.date_order {
+            options = options.month_first(order == DateOrder::Mdy);
+        }
+        if let Some(mark) = self.decimal {
+            options = options.decimal_comma(mark == Mark::Comma);
+        }
+        if let Some(totals) = self.totals {
+            options = options.skip_totals(totals == Totals::Skip);
+        }
+        if let Some(path) = &self.config {
+            options = options.config(Config::load(path)?);
+        }
+        Ok(options)
     }
 }
 
-/// A bar at a terminal, and elsewhere a line for each part that is written.
+/// Moves the bar. Without a terminal, prints a line for each part that is written instead.
 fn show(bar: &Bar, progress: UpsertProgress) {
     let (verb, rows, of) = match progress {
         UpsertProgress::Read { rows } => ("reading", 0, rows),
@@ -106,7 +128,7 @@ fn show(bar: &Bar, progress: UpsertProgress) {
         UpsertProgress::Written { rows, of } => ("writing", rows, of),
         _ => return,
     };
-    if bar.is_hidden() && verb == "writing" && rows < of {
+    if bar.is_hidden() && matches!(progress, UpsertProgress::Written { .. }) && rows < of {
         note!("wrote {rows} of {of} rows, which commit together at the end");
     }
     bar.set(verb, rows, of);

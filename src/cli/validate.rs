@@ -1,11 +1,11 @@
-//! `varved validate`
+//! `varved validate` checks a config before the daemon runs it.
 
 use std::path::PathBuf;
 
 use clap::Args;
 
 use super::log::note;
-use super::progress::during;
+use super::progress::with_spinner;
 use crate::{Config, Daemon, Result};
 
 #[derive(Args)]
@@ -13,7 +13,7 @@ pub struct Validate {
     /// The config file, TOML or YAML
     #[arg(long, short, value_name = "FILE")]
     config: PathBuf,
-    /// Check the file alone, and contact nothing
+    /// Check only the file, and contact no server
     #[arg(long)]
     offline: bool,
 }
@@ -21,8 +21,11 @@ pub struct Validate {
 impl Validate {
     pub async fn run(self) -> Result<()> {
         let daemon = Daemon::new(Config::load(&self.config)?)?;
-        let checked = if self.offline { Vec::new() } else { during("checking", daemon.validate()).await? };
-        checked.iter().for_each(|line| note!("{line}"));
+        if !self.offline {
+            for line in with_spinner("checking", daemon.validate()).await? {
+                note!("{line}");
+            }
+        }
         note!("{} is valid", self.config.display());
         Ok(())
     }

@@ -1,11 +1,11 @@
-//! `varved verify` and `varved repair`
+//! `varved verify` looks for damage in a table, and `varved repair` also mends it.
 
 use clap::Args;
 
 use super::TableArgument;
 use super::log::note;
 use super::output::Output;
-use super::progress::during;
+use super::progress::with_spinner;
 use crate::{Error, Finding, Result, Severity};
 
 const COLUMNS: &str = "severity string, path string, problem string";
@@ -22,7 +22,7 @@ pub struct Verify {
 pub struct Repair {
     #[command(flatten)]
     verify: Verify,
-    /// Say what would be mended, and change nothing
+    /// Say what would be repaired, and change nothing
     #[arg(long)]
     dry_run: bool,
 }
@@ -30,7 +30,7 @@ pub struct Repair {
 impl Verify {
     pub async fn run(self) -> Result<()> {
         let table = self.table.open().await?;
-        self.report(during("verifying", table.verify()).await?).await
+        self.report(with_spinner("verifying", table.verify()).await?).await
     }
 
     async fn report(&self, findings: Vec<Finding>) -> Result<()> {
@@ -39,12 +39,15 @@ impl Verify {
         }
         let faults: Vec<&Finding> = findings.iter().filter(|found| found.severity == Severity::Fault).collect();
         let Some(first) = faults.first() else {
-            note!("{} is sound", self.table.table);
+            note!("{} is sound", self.table.location);
             return Ok(());
         };
         let mendable = faults.iter().filter(|found| found.is_mendable()).count();
-        let count =
-            format!("{} has {} fault(s), of which `varved repair` can mend {mendable}", self.table.table, faults.len());
+        let count = format!(
+            "{} has {} fault(s), of which `varved repair` can mend {mendable}",
+            self.table.location,
+            faults.len()
+        );
         Err(Error::damaged(format!("{count}; the first: {} {}", first.path, first.problem)))
     }
 }
@@ -53,12 +56,12 @@ impl Repair {
     pub async fn run(self) -> Result<()> {
         let table = self.verify.table.open().await?;
         if !self.dry_run {
-            return self.verify.report(during("repairing", table.repair()).await?).await;
+            return self.verify.report(with_spinner("repairing", table.repair()).await?).await;
         }
-        let mut findings = during("verifying", table.verify()).await?;
-        findings.iter_mut().for_each(|found| {
-            found.problem += if found.is_mendable() { " (would be mended)" } else { " (cannot be mended)" }
-        });
+        let mut findings = with_spinner("verifying", table.verify()).await?;
+        for found in &mut findings {
+            found.problem += if found.is_mendable() { " (would be mended)" } else { " (cannot be mended)" };
+        }
         self.verify.output.list(COLUMNS, findings).await
     }
 }

@@ -19,13 +19,16 @@ use crate::{Config, Daemon, Error, Instant, ReadOptions, Result, Rows, Table};
 use shop::{Message, Shop};
 
 const TOPIC: &str = "shop.public.orders";
-/// The embedded broker drops what a partition holds beyond 5 MiB. Each gets about a fifth of that.
+/// The embedded broker drops what a partition holds beyond 5 MiB. With four partitions, each gets about a fifth of
+/// that.
 const PARTITIONS: i32 = 4;
 const ORDERS: usize = 1000;
 const ROUNDS: usize = 4;
 const CHANGES_PER_ROUND: usize = 400;
 const SHOWN_ROWS: usize = 5;
 const TIMEOUT: Duration = Duration::from_secs(45);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const TIMELINE_COLUMNS: &str = "instant string, action string, state string, upserts bigint, deletes bigint";
 
 #[derive(Args)]
 pub struct Demo {
@@ -39,7 +42,7 @@ impl Demo {
         let temporary = tempfile::tempdir()
             .map_err(|error| Error::input(format!("cannot make a temporary folder: {error}; give --dir")))?;
         let warehouse = self.dir.as_deref().unwrap_or(temporary.path());
-        // An earlier demo's table has the offsets of another broker.
+        // An earlier demo's table has the offsets of another broker, so each demo needs a new table.
         let mut names = std::iter::once("shop_public_orders".into())
             .chain((2..).map(|number| format!("shop_public_orders_{number}")));
         let name: String = names.find(|name| !warehouse.join(name).exists()).unwrap_or_default();
@@ -47,7 +50,9 @@ impl Demo {
 
         let broker = MockCluster::new(1).map_err(Error::internal)?;
         broker.create_topic(TOPIC, PARTITIONS, 1).map_err(Error::internal)?;
-        let (brokers, warehouse) = (broker.bootstrap_servers(), Value::from(warehouse.display().to_string()));
+        let brokers = broker.bootstrap_servers();
+        // A JSON string is a TOML string too, with the path's quotes and backslashes escaped.
+        let warehouse = Value::from(warehouse.display().to_string());
         let config = format!(
             "warehouse = {warehouse}\n[kafka]\nbrokers = \"{brokers}\"\n[[table]]\ntopic = \"{TOPIC}\"\nname = \"{name}\"\n\
              partition_by = [\"region\"]\ncommit_interval = \"250ms\"\ncompact_after_commits = 3\n"
@@ -76,6 +81,7 @@ impl Demo {
     }
 }
 
+/// Plays the shop and a downstream job, and tells the user what happens.
 struct Tour {
     producer: BaseProducer,
     shop: Shop,
@@ -91,14 +97,15 @@ impl Tour {
         ))?;
         show(table.read(ReadOptions::default()).await?).await?;
         let first = table.pull(Instant::EARLIEST, None).await?;
-        let (mut copy, mut cursor) = (rows_by_id(first.rows).await?, first.until);
+        let mut copy = rows_by_id(first.rows).await?;
+        let mut since = first.until;
 
         print_line(
             "\nNow orders are placed, updated, moved between regions and deleted. A downstream job pulls after each round.\n",
         )?;
         for round in 1..=ROUNDS {
             self.send(CHANGES_PER_ROUND, Shop::change).await?;
-            let pull = table.pull(cursor, None).await?;
+            let pull = table.pull(since, None).await?;
             let changed = rows_by_id(pull.rows).await?;
             let deletes = changed.values().filter(|row| row["_change"] == "delete").count();
             let logs: usize = table.files().await?.iter().map(|slice| slice.log_files.len()).sum();
@@ -109,24 +116,20 @@ impl Tour {
             copy.extend(changed);
             if round == ROUNDS {
                 print_line("\nThe last pull began:\n")?;
-                show(table.pull(cursor, None).await?.rows).await?;
+                show(table.pull(since, None).await?.rows).await?;
             }
-            cursor = pull.until;
+            since = pull.until;
         }
 
         while !table.timeline().await?.iter().any(|instant| instant.action == "commit") {
-            tokio::time::sleep(Duration::from_millis(50)).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         print_line(
             "\nMeanwhile a compaction folded logs into Parquet. It is the `commit` on the timeline, and no pull saw it as a change:\n",
         )?;
-        Output::default()
-            .list(
-                "instant string, action string, state string, upserts bigint, deletes bigint",
-                table.timeline().await?,
-            )
-            .await?;
-        self.check(rows_by_id(table.read(ReadOptions::default()).await?).await?, copy)
+        Output::default().list(TIMELINE_COLUMNS, table.timeline().await?).await?;
+        let stored = rows_by_id(table.read(ReadOptions::default()).await?).await?;
+        self.check(stored, copy)
     }
 
     /// Sends some changes, and waits until the table has them.
@@ -145,10 +148,11 @@ impl Tour {
             {
                 return Ok(table);
             }
-            tokio::time::sleep(Duration::from_millis(50)).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
+    /// Checks that the table, and the copy that the job built from its pulls, both equal the shop's orders.
     fn check(&self, table: BTreeMap<i64, Value>, mut copy: BTreeMap<i64, Value>) -> Result<()> {
         copy.retain(|_, row| row["_change"] == "upsert");
         for row in copy.values_mut().filter_map(Value::as_object_mut) {

@@ -42,19 +42,21 @@ impl Shop {
 
     pub fn insert(&mut self) -> Vec<Message> {
         let id = self.changes + 1;
-        let (region, cents) =
-            (REGIONS[self.random.random_range(0..REGIONS.len())], self.random.random_range(500..50_000));
+        let region = REGIONS[self.random.random_range(0..REGIONS.len())];
+        let cents = self.random.random_range(500..50_000);
         self.orders.insert(id, Order { region, status: STATUSES[0], cents, placed_us: OPENING_US + id * 61_000_000 });
         vec![self.message(id, "c")]
     }
 
-    /// An insert, an update, a move to another region, or a delete.
+    /// Makes a random change: an insert, an update, a move to another region, or a delete.
     pub fn change(&mut self) -> Vec<Message> {
-        let (roll, from) = (self.random.random_range(0..10), self.random.random_range(0..=self.changes));
-        let Some((&id, order)) = self.orders.range_mut(from..).next().filter(|_| roll > 1) else {
+        let roll = self.random.random_range(0..10);
+        let from = self.random.random_range(0..=self.changes);
+        let Some((&id, order)) = self.orders.range_mut(from..).next() else {
             return self.insert();
         };
         match roll {
+            0 | 1 => return self.insert(),
             2 => {
                 self.orders.remove(&id);
                 let delete = self.message(id, "d");

@@ -1,4 +1,4 @@
-//! Parquet and Arrow IPC.
+//! Prints rows as Parquet or Arrow IPC.
 
 use std::mem::take;
 
@@ -20,13 +20,12 @@ pub fn parquet(columns: &[Column]) -> Result<Box<dyn Printer>> {
     Ok(Box::new(ArrowWriter::try_new(Vec::new(), arrow_schema(columns), Some(properties)).map_err(Error::internal)?))
 }
 
-pub fn arrow(columns: &[Column], is_file: bool) -> Result<Box<dyn Printer>> {
-    let schema = arrow_schema(columns);
-    Ok(if is_file {
-        Box::new(FileWriter::try_new(Vec::new(), &schema)?)
-    } else {
-        Box::new(StreamWriter::try_new(Vec::new(), &schema)?)
-    })
+pub fn arrow_file(columns: &[Column]) -> Result<Box<dyn Printer>> {
+    Ok(Box::new(FileWriter::try_new(Vec::new(), &arrow_schema(columns))?))
+}
+
+pub fn arrow_stream(columns: &[Column]) -> Result<Box<dyn Printer>> {
+    Ok(Box::new(StreamWriter::try_new(Vec::new(), &arrow_schema(columns))?))
 }
 
 impl Printer for ArrowWriter<Vec<u8>> {
@@ -43,20 +42,24 @@ impl Printer for ArrowWriter<Vec<u8>> {
 
 impl Printer for FileWriter<Vec<u8>> {
     fn batch(&mut self, batch: &RecordBatch) -> Result<Vec<u8>> {
-        Ok(self.write(batch).map(|()| take(self.get_mut()))?)
+        self.write(batch)?;
+        Ok(take(self.get_mut()))
     }
 
     fn finish(&mut self) -> Result<Vec<u8>> {
-        Ok(FileWriter::finish(self).map(|()| take(self.get_mut()))?)
+        FileWriter::finish(self)?;
+        Ok(take(self.get_mut()))
     }
 }
 
 impl Printer for StreamWriter<Vec<u8>> {
     fn batch(&mut self, batch: &RecordBatch) -> Result<Vec<u8>> {
-        Ok(self.write(batch).map(|()| take(self.get_mut()))?)
+        self.write(batch)?;
+        Ok(take(self.get_mut()))
     }
 
     fn finish(&mut self) -> Result<Vec<u8>> {
-        Ok(StreamWriter::finish(self).map(|()| take(self.get_mut()))?)
+        StreamWriter::finish(self)?;
+        Ok(take(self.get_mut()))
     }
 }

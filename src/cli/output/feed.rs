@@ -1,7 +1,7 @@
-//! Output that goes on, for a follower.
+//! The output of `pull --follow`, which appends one pull after another.
 //!
-//! A file only ever grows by whole rows. A write that fails is taken back, and the half row that a killed follower has
-//! left is cut off at the next start. Its consumer had not moved, so those rows come again.
+//! A file only ever grows by whole rows. A failed write is truncated away, and so is, at the next start, the half row
+//! that a killed follower has left. In both cases the consumer has not advanced, so those rows are pulled again.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -15,9 +15,9 @@ use crate::{Error, Result, Rows};
 pub struct Feed<'a> {
     output: &'a Output,
     file: File,
-    /// Whether it is a plain file named by `--output`, and no pipe or device.
-    is_stored: bool,
-    /// The last header of CSV.
+    /// Whether `--output` names a regular file. Stdout, a pipe or a device is neither locked nor truncated.
+    is_regular_file: bool,
+    /// The CSV header that was printed last.
     header: Option<String>,
 }
 
@@ -38,11 +38,11 @@ impl Output {
 
     fn open_feed(&self) -> io::Result<Feed<'_>> {
         let Some(path) = self.path() else {
-            return Ok(Feed { output: self, file: stdout()?, is_stored: false, header: None });
+            return Ok(Feed { output: self, file: stdout()?, is_regular_file: false, header: None });
         };
         let file = File::options().append(true).create(true).open(path)?;
         if !file.metadata()?.is_file() {
-            return Ok(Feed { output: self, file, is_stored: false, header: None });
+            return Ok(Feed { output: self, file, is_regular_file: false, header: None });
         }
         file.lock()?;
         let whole = whole_rows(path, self.format())?;
@@ -51,11 +51,11 @@ impl Output {
             file.set_len(whole.bytes)?;
         }
         file.unlock()?;
-        Ok(Feed { output: self, file, is_stored: true, header: whole.last_header })
+        Ok(Feed { output: self, file, is_regular_file: true, header: whole.last_header })
     }
 }
 
-/// It reads from the start, since only there is it certain which line breaks of CSV lie within quotes.
+/// Scans the file from its start, since only then is it certain which line breaks of CSV lie within quotes.
 fn whole_rows(path: &Path, format: Format) -> io::Result<WholeRows> {
     let mut reader = BufReader::new(File::open(path)?);
     let mut whole = WholeRows::default();
@@ -79,7 +79,7 @@ fn whole_rows(path: &Path, format: Format) -> io::Result<WholeRows> {
         }
         line.clear();
     }
-    // A consumer may have moved past such rows, so they would not come again.
+    // The consumer may have advanced past rows that follow a stray quote, so cutting them off would lose them.
     if quotes_hold_a_row {
         let cause =
             format!("the row at byte {} has a quote that is not closed; mend it, or name a new file", whole.bytes);
@@ -89,18 +89,18 @@ fn whole_rows(path: &Path, format: Format) -> io::Result<WholeRows> {
 }
 
 impl Feed<'_> {
-    /// A header is printed at the start, and whenever the columns change. A file is on disk when this returns, or else
-    /// as it was before.
+    /// Prints one pull. A CSV header is printed at the start, and whenever the columns change. When this returns, a
+    /// file either has the rows on disk or is as it was before.
     pub async fn append(&mut self, rows: Rows) -> Result<Delivery> {
         let header = text::Csv::header(rows.columns());
-        let delivery = if self.is_stored { self.store(rows).await? } else { self.print(rows).await? };
+        let delivery = if self.is_regular_file { self.store(rows).await? } else { self.print(rows).await? };
         self.header = Some(header);
         Ok(delivery)
     }
 
     async fn store(&self, rows: Rows) -> Result<Delivery> {
         let failed = |error| self.output.failed(error);
-        // Without the lock, taking a write back could cut off another follower's rows.
+        // Without the lock, truncating a failed write could cut off another follower's rows.
         self.file.lock().map_err(failed)?;
         let bytes_before = self.file.metadata().map_err(failed)?.len();
         let printed = self.print(rows).await;

@@ -1,4 +1,4 @@
-//! Printing rows, in any of the five formats, to stdout or to a file.
+//! Prints rows, in any of the five formats, to stdout or to a file.
 
 mod binary;
 mod feed;
@@ -22,10 +22,10 @@ use crate::{Column, Error, Result, Rows};
 
 #[derive(Args, Default)]
 pub struct Output {
-    /// How to print [default: by the extension of --output, or else table]
+    /// The output format [default: from the extension of --output, or else table]
     #[arg(long, short, value_enum)]
     format: Option<Format>,
-    /// Write to this file, which appears only once it is whole
+    /// Write to this file instead of stdout. The file appears only once it is complete
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 }
@@ -43,12 +43,12 @@ enum Format {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Delivery {
-    Whole,
-    /// A reader such as `head` has all that it wants.
-    Cut,
+    Complete,
+    /// The reader closed the pipe before the end, as `head` does.
+    ClosedEarly,
 }
 
-/// How long a spinner may show. It must not mix with rows on the screen, where a pipe may lead too.
+/// How long a spinner may show. It must not mix with rows on the screen, and a pipe may lead to the screen too.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Spinner {
     Never,
@@ -84,21 +84,20 @@ impl Output {
         self.format.or_else(by_name).unwrap_or(Format::Table)
     }
 
+    /// Whether the output goes to a file or is in a format for programs, which expect it even if it has no rows.
     pub fn is_for_programs(&self) -> bool {
         self.format() != Format::Table || self.output.is_some()
     }
 
+    /// Whether a second result would overwrite or corrupt the first.
     pub fn holds_one_result(&self) -> bool {
         self.path().is_some() || matches!(self.format(), Format::Parquet | Format::Arrow)
     }
 
     /// Prints items as rows. `columns` names their fields, in the style of the `columns` setting.
     pub async fn list(&self, columns: &str, items: Vec<impl Serialize + Send + 'static>) -> Result<()> {
-        self.stream(
-            columns,
-            stream::iter(items).map(|item| serde_json::to_value(item).map_err(Error::internal)).boxed(),
-        )
-        .await
+        let values = stream::iter(items).map(|item| serde_json::to_value(item).map_err(Error::internal));
+        self.stream(columns, values.boxed()).await
     }
 
     pub async fn stream(&self, columns: &str, items: BoxStream<'static, Result<serde_json::Value>>) -> Result<()> {
@@ -109,17 +108,17 @@ impl Output {
         self.deliver(rows).await.map(drop)
     }
 
-    /// A file is on disk when this returns.
+    /// Prints the rows, and says whether the reader took them all. A file is on disk when this returns.
     pub async fn deliver(&self, rows: Rows) -> Result<Delivery> {
-        let (printer, failed) = (self.printer(rows.columns().to_vec())?, |error| self.failed(error));
+        let printer = self.printer(rows.columns().to_vec())?;
+        let failed = |error| self.failed(error);
         let Some(path) = self.path() else {
             return print(rows, printer, stdout().map_err(failed)?, Spinner::beside_stdout()).await?.map_err(failed);
         };
         // A device or a pipe must be written to, not replaced.
         if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-            return print(rows, printer, File::create(path).map_err(failed)?, Spinner::UntilOutput)
-                .await?
-                .map_err(failed);
+            let device = File::create(path).map_err(failed)?;
+            return print(rows, printer, device, Spinner::UntilOutput).await?.map_err(failed);
         }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let draft = tempfile::Builder::new()
@@ -129,7 +128,8 @@ impl Output {
         let delivery = print(rows, printer, draft.as_file(), Spinner::Throughout).await?.map_err(failed)?;
         draft.as_file().sync_data().map_err(failed)?;
         draft.persist(path).map_err(|error| failed(error.error))?;
-        File::open(folder).and_then(|folder| folder.sync_all()).map_err(failed).map(|()| delivery)
+        File::open(folder).and_then(|folder| folder.sync_all()).map_err(failed)?;
+        Ok(delivery)
     }
 
     fn path(&self) -> Option<&Path> {
@@ -149,12 +149,13 @@ impl Output {
                 return Err(Error::config("this format is no text; give --output FILE"));
             }
             Format::Parquet => binary::parquet(&columns)?,
-            Format::Arrow => binary::arrow(&columns, self.output.is_some())?,
+            Format::Arrow if self.output.is_some() => binary::arrow_file(&columns)?,
+            Format::Arrow => binary::arrow_stream(&columns)?,
         })
     }
 }
 
-/// Prints plain text to stdout. Its reader may have left.
+/// Prints a line of plain text to stdout. A closed pipe is no error.
 pub fn print_line(line: impl Display) -> Result<()> {
     match writeln!(io::stdout(), "{line}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Output::default().failed(error)),
@@ -162,7 +163,7 @@ pub fn print_line(line: impl Display) -> Result<()> {
     }
 }
 
-/// The inner error is the output's.
+/// Writes all rows to `out`. The outer error comes from reading or formatting them, and the inner one from `out`.
 async fn print(
     mut rows: Rows,
     mut printer: Box<dyn Printer>,
@@ -171,19 +172,23 @@ async fn print(
 ) -> Result<io::Result<Delivery>> {
     let mut out = BufWriter::new(out);
     let mut written = Ok(());
-    let mut bar = (spinner != Spinner::Never).then(|| Bar::spinner("reading"));
+    let mut bar = if spinner == Spinner::Never { None } else { Some(Bar::spinner("reading")) };
     while written.is_ok()
         && let Some(batch) = rows.try_next().await?
     {
         let bytes = printer.batch(&batch)?;
-        bar.take_if(|_| spinner == Spinner::UntilOutput && !bytes.is_empty());
-        bar.iter().for_each(|bar| bar.add_rows(batch.num_rows()));
+        if spinner == Spinner::UntilOutput && !bytes.is_empty() {
+            bar = None;
+        }
+        if let Some(bar) = &bar {
+            bar.add_rows(batch.num_rows());
+        }
         written = out.write_all(&bytes);
     }
     drop(bar);
     let last = printer.finish()?;
     Ok(match written.and_then(|()| out.write_all(&last)).and_then(|()| out.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Delivery::Cut),
-        written => written.map(|()| Delivery::Whole),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Delivery::ClosedEarly),
+        written => written.map(|()| Delivery::Complete),
     })
 }

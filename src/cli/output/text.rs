@@ -1,8 +1,9 @@
-//! JSON Lines, CSV, and aligned columns for people.
+//! Prints rows as JSON Lines, as CSV, or in aligned columns for people.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
-use arrow::array::{Array, RecordBatch};
+use arrow::array::{Array, ArrayRef, RecordBatch};
 use varved_core::schema::text::{write_json_object, write_text};
 
 use super::Printer;
@@ -10,7 +11,7 @@ use crate::{Column, Result};
 
 /// How many rows settle the widths of the columns.
 const MEASURED_ROWS: usize = 1000;
-/// A longer value is printed whole, and pushes the rest of its own row along.
+/// The widest that a column is padded. A longer value is printed whole, and shifts the rest of its own row.
 const MAX_WIDTH: usize = 100;
 
 pub struct JsonLines(pub Vec<Column>);
@@ -30,7 +31,7 @@ impl Printer for JsonLines {
     }
 }
 
-/// As PostgreSQL writes it: a null is nothing, and an empty string is `""`.
+/// CSV as PostgreSQL writes it: a null is an empty field, and an empty string is `""`.
 pub struct Csv {
     columns: Vec<Column>,
     out: String,
@@ -42,8 +43,7 @@ impl Csv {
     }
 
     pub fn header(columns: &[Column]) -> String {
-        let names: Vec<String> =
-            columns.iter().map(|column| quoted(&column.name).unwrap_or_else(|| column.name.clone())).collect();
+        let names: Vec<Cow<str>> = columns.iter().map(|column| csv_field(&column.name)).collect();
         names.join(",") + "\n"
     }
 
@@ -52,9 +52,12 @@ impl Csv {
     }
 }
 
-/// `None` if it needs no quotes.
-fn quoted(text: &str) -> Option<String> {
-    (text.is_empty() || text.contains([',', '"', '\n', '\r'])).then(|| format!("\"{}\"", text.replace('"', "\"\"")))
+/// The text as a CSV field, in quotes only if it needs them.
+fn csv_field(text: &str) -> Cow<'_, str> {
+    if text.is_empty() || text.contains([',', '"', '\n', '\r']) {
+        return format!("\"{}\"", text.replace('"', "\"\"")).into();
+    }
+    text.into()
 }
 
 impl Printer for Csv {
@@ -62,9 +65,11 @@ impl Printer for Csv {
         let mut value = String::new();
         for row in 0..batch.num_rows() {
             for (at, (column, array)) in self.columns.iter().zip(batch.columns()).enumerate() {
-                value.clear();
-                write_text(&mut value, &column.kind, array, row);
-                self.out += array.is_valid(row).then(|| quoted(&value)).flatten().as_ref().unwrap_or(&value);
+                if array.is_valid(row) {
+                    value.clear();
+                    write_text(&mut value, &column.kind, array, row);
+                    self.out += &csv_field(&value);
+                }
                 self.out.push(if at + 1 == self.columns.len() { '\n' } else { ',' });
             }
         }
@@ -76,8 +81,10 @@ impl Printer for Csv {
     }
 }
 
+/// Aligned columns. The first rows are held back until they have settled the widths.
 pub struct Aligned {
     columns: Vec<Column>,
+    /// The rows that are not printed yet, which at first include the header.
     waiting: Vec<Vec<String>>,
     widths: Option<Vec<usize>>,
 }
@@ -88,19 +95,29 @@ impl Aligned {
     }
 }
 
+/// A value for the screen. Control characters are escaped, so that data cannot send commands to the terminal.
+fn screen_text(column: &Column, array: &ArrayRef, row: usize) -> String {
+    if array.is_null(row) {
+        return "null".into();
+    }
+    let mut value = String::new();
+    write_text(&mut value, &column.kind, array, row);
+    let mut shown = String::with_capacity(value.len());
+    for letter in value.chars() {
+        if letter.is_control() {
+            shown.extend(letter.escape_default());
+        } else {
+            shown.push(letter);
+        }
+    }
+    shown
+}
+
 impl Printer for Aligned {
     fn batch(&mut self, batch: &RecordBatch) -> Result<Vec<u8>> {
         for row in 0..batch.num_rows() {
-            let cell = |(column, array): (&Column, &arrow::array::ArrayRef)| {
-                let mut value = String::from(if array.is_null(row) { "null" } else { "" });
-                write_text(&mut value, &column.kind, array, row);
-                // A value must not steer the terminal.
-                value
-                    .chars()
-                    .map(|letter| if letter.is_control() { letter.escape_default().to_string() } else { letter.into() })
-                    .collect()
-            };
-            self.waiting.push(self.columns.iter().zip(batch.columns()).map(cell).collect());
+            let cells = self.columns.iter().zip(batch.columns()).map(|(column, array)| screen_text(column, array, row));
+            self.waiting.push(cells.collect());
         }
         if self.widths.is_none() && self.waiting.len() < MEASURED_ROWS { Ok(Vec::new()) } else { self.finish() }
     }
