@@ -15,7 +15,7 @@ use varved_table::maintain::compact;
 use varved_table::read;
 use varved_table::storage::Storage;
 use varved_table::table::Table;
-use varved_table::write::{Committed, Force, Origin, Writer};
+use varved_table::write::{Committed, Force, TopicInfo, Writer};
 
 const ROWS: i64 = 50_000;
 const CHUNK_ROWS: i64 = 1000;
@@ -65,7 +65,7 @@ fn decode(chunks: &[Records]) -> Vec<ChangeBatch> {
 }
 
 async fn commit(table: &Table, mut changes: Vec<ChangeBatch>) {
-    Writer::new(table, Origin::default(), usize::MAX)
+    Writer::new(table, TopicInfo::default(), usize::MAX)
         .write(&mut changes, Force::No, &mut Committed::default())
         .await
         .unwrap();

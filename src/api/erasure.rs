@@ -10,7 +10,7 @@ use varved_cdc::{Decoder, keyed_hashes};
 use varved_core::config::{Secret, is_plain_name};
 use varved_core::key::KeyCodec;
 use varved_core::schema::{Column, Kind, Schema};
-use varved_ingest::Mentions;
+use varved_ingest::DeadLetterSearch;
 use varved_sql::derive::Derived;
 use varved_sql::query::Engine;
 use varved_table::maintain::erase;
@@ -58,8 +58,8 @@ impl Table {
 
         // Without the `hash_key` nothing can be decoded, and the letters are searched as text.
         let decoder = Decoder::new(state.settings.clone(), hash_key, registry.map(Into::into)).ok();
-        let decoder = decoder.map(|decoder| decoder.knowing(&state.schema));
-        let mentions = Mentions::new(&table, decoder, &erase::with_former_keys(&table, &keys).await?).await?;
+        let decoder = decoder.map(|decoder| decoder.with_table_schema(&state.schema));
+        let mentions = DeadLetterSearch::new(&table, decoder, &erase::with_former_keys(&table, &keys).await?).await?;
         // A dead letter does not show its key if the key is hashed. It cannot be found then, so it must be redacted.
         if !dry_run && state.schema.key.iter().any(|name| state.settings.hashes(name)) {
             erase::erase_private_columns(&table, redact).await?;

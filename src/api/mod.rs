@@ -144,7 +144,8 @@ impl Table {
         let table = self.live().await?;
         let topic = table.state().settings.topic.clone();
         let Some(config) = config else {
-            let decoder = Decoder::new(table.state().settings.clone(), None, None)?.knowing(&table.state().schema);
+            let decoder =
+                Decoder::new(table.state().settings.clone(), None, None)?.with_table_schema(&table.state().schema);
             return varved_ingest::replay(&table, &decoder).await;
         };
         let own = config
@@ -152,8 +153,8 @@ impl Table {
             .ok_or_else(|| Error::config(format!("the config has no table for the topic {topic}")))?;
         let registry = checked_registry(Some(config)).await?;
         let settings = table.configure(&own.settings(&topic)).await?.settings.clone();
-        let decoder =
-            Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?.knowing(&table.state().schema);
+        let decoder = Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?
+            .with_table_schema(&table.state().schema);
         let report = varved_ingest::replay(&table, &decoder).await?;
         varved_ingest::replay::apply_privacy(&table, &decoder).await?;
         Ok(report)

@@ -35,7 +35,7 @@ impl Table {
 
     /// Returns the URL of the PostgreSQL database that holds the table's ledger, or `None` if its own storage does.
     pub async fn ledger_url(&self) -> Result<Option<String>> {
-        Ok(self.live().await?.site().url().map(String::from))
+        Ok(self.live().await?.ledger_location().url().map(String::from))
     }
 
     /// Moves the ledger of a table, or of its whole group, to a PostgreSQL database, or with `None` to the table's own
@@ -49,7 +49,8 @@ impl Table {
             let _ = env.ledger_url.set(url.to_string());
         }
         let pointer = ledger::TablePointer::of(&storage).await?;
-        let is_fenced = pointer.site(&storage).await?.open(&env, pointer.key())?.gc_boundary().await? >= ledger::FENCED;
+        let is_fenced =
+            pointer.ledger_location(&storage).await?.open(&env, pointer.key())?.gc_boundary().await? >= ledger::FENCED;
         // An interrupted move leaves the ledger fenced, and the table cannot be opened until that move is finished.
         if !is_fenced || pointer.forward.is_some() {
             let table = table::Table::open_in(storage, env.clone()).await?;

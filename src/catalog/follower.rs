@@ -32,9 +32,9 @@ struct Shared<C: Catalog> {
 }
 
 /// A table is kept in step for as long as this guard lives.
-pub struct Following(Arc<FollowedTable>);
+pub struct FollowGuard(Arc<FollowedTable>);
 
-impl Drop for Following {
+impl Drop for FollowGuard {
     fn drop(&mut self) {
         self.0.release();
     }
@@ -47,8 +47,8 @@ impl<C: Catalog> Follower<C> {
     }
 
     /// Returns at once. Following a name again replaces the earlier table of that name.
-    pub fn follow(&self, table: &Table) -> Following {
-        let following = Following(self.shared.tables.insert(table));
+    pub fn follow(&self, table: &Table) -> FollowGuard {
+        let following = FollowGuard(self.shared.tables.insert(table));
         let mut task = lock(&self.task);
         // The task ends with the runtime that it was started on, and must then be started again.
         while task.try_join_next().is_some() {}

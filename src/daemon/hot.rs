@@ -13,10 +13,10 @@ use varved_core::env::lock;
 use varved_core::{Error, Result};
 use varved_ingest::Pipelines;
 use varved_ingest::source::{Message, Topic};
-use varved_sql::flight::Unstored;
+use varved_sql::flight::UncommittedRows;
 use varved_table::read::Scan;
 use varved_table::table::Table;
-use varved_table::write::{self, Origin};
+use varved_table::write::{self, TopicInfo};
 
 /// After this long, a read goes on with the records that it has, as it would on an owner that lags.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,7 +34,7 @@ pub(super) struct HotReads {
 /// The records that follow a table's last commit, as far as they have been read.
 #[derive(Default)]
 struct Tail {
-    origin: Origin,
+    origin: TopicInfo,
     records: Vec<ChangeBatch>,
 }
 
@@ -75,8 +75,9 @@ impl HotReads {
         let env = table.env();
         let config = lock(&self.config).clone();
         let hash_key = config.table_for(topic.name()).and_then(|config| config.hash_key.as_ref());
-        let decoder =
-            Arc::new(Decoder::new(state.settings.clone(), hash_key, self.registry.clone())?.knowing(&state.schema));
+        let decoder = Arc::new(
+            Decoder::new(state.settings.clone(), hash_key, self.registry.clone())?.with_table_schema(&state.schema),
+        );
         let mut subscription = topic.peek(&state.source).await?;
         tail.origin = subscription.origin.clone();
         let mut bytes = 0;
@@ -96,7 +97,7 @@ impl HotReads {
 }
 
 #[async_trait]
-impl Unstored for HotReads {
+impl UncommittedRows for HotReads {
     async fn scan(&self, table: &Table) -> Result<Scan> {
         let settings = table.state().settings.clone();
         let Some(topic) = self.topic_elsewhere(&settings) else { return self.pipelines.scan(table).await };

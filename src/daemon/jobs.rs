@@ -16,7 +16,7 @@ use varved_ingest::status::{StatusRegistry, Stop, TableStatus};
 
 use super::DaemonState;
 use super::derived::DerivedJob;
-use crate::kafka::HAND_OVER;
+use crate::kafka::HANDOVER_TIMEOUT;
 
 /// How long the last commits may take after the daemon's stop. Whatever they do not store is read again.
 const LAST_COMMITS_TIMEOUT: Duration = Duration::from_secs(25);
@@ -285,7 +285,7 @@ async fn within_deadline(
 ) -> Result<()> {
     let too_late = async {
         cancel.cancelled().await;
-        tokio::time::sleep(if shutdown.is_cancelled() { LAST_COMMITS_TIMEOUT } else { HAND_OVER }).await;
+        tokio::time::sleep(if shutdown.is_cancelled() { LAST_COMMITS_TIMEOUT } else { HANDOVER_TIMEOUT }).await;
     };
     tokio::select! {
         biased;

@@ -10,14 +10,14 @@ use varved_core::config::KafkaConfig;
 
 use super::DaemonState;
 use super::jobs::{JobId, Jobs};
-use crate::kafka::{Kafka, Member, OwnershipTopic, Share, ownership_topic};
+use crate::kafka::{Assignment, Kafka, Member, OwnershipTopic, ownership_topic};
 
 pub(super) struct Replica {
     config: KafkaConfig,
     pub member: Member,
     owned: BTreeSet<OwnershipTopic>,
     /// The consumer group waits for this to be dropped before it reassigns the ownership topics that it has revoked.
-    handing_over: Option<Share>,
+    handing_over: Option<Assignment>,
 }
 
 /// Topics that make one table's name share an ownership topic, so that their owner sees the clash.
@@ -35,7 +35,7 @@ impl Replica {
     }
 
     /// Takes a new assignment. If the old one was lost and not handed over, its jobs end with no last commit.
-    pub fn accept(&mut self, mut share: Share, jobs: &mut Jobs) {
+    pub fn accept(&mut self, mut share: Assignment, jobs: &mut Jobs) {
         self.owned = std::mem::take(&mut share.ownership_topics);
         if share.is_lost {
             for job in jobs.started() {

@@ -13,7 +13,7 @@ use varved_ingest::source::{Source, Topic};
 use super::DaemonState;
 use super::jobs::{JobId, Jobs};
 use super::replica::Replica;
-use crate::kafka::{Kafka, Sighting};
+use crate::kafka::{Kafka, TopicEnds};
 
 struct Service {
     daemon: Arc<DaemonState>,
@@ -189,7 +189,7 @@ fn show_missing_topics(daemon: &DaemonState, kafka: &Kafka) {
 }
 
 /// Passes each report of where the topics end on to the tables' statuses, which measure their lag against it.
-async fn record_ends(daemon: &DaemonState, mut topic_ends: watch::Receiver<Sighting>) {
+async fn record_ends(daemon: &DaemonState, mut topic_ends: watch::Receiver<TopicEnds>) {
     while topic_ends.changed().await.is_ok() {
         let report = topic_ends.borrow_and_update().clone();
         let now_ms = daemon.env.clock.now_ms();

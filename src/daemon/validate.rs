@@ -99,7 +99,7 @@ async fn check_kafka(daemon: &DaemonState) -> Result<Vec<String>> {
         let topic_jobs = kafka.topics().iter().filter_map(|topic| JobId::reading(&daemon.config, topic));
         let ownership_topics =
             topic_jobs.chain(daemon.derived_jobs()).map(|job| ownership_topic_of(config, &job)).collect();
-        match kafka.check_seats(&ownership_topics).await {
+        match kafka.check_ownership_topics(&ownership_topics).await {
             Ok(()) => checked.push("the topics that replicas share out the tables by exist, or can be made".into()),
             Err(error) => failures.push(error),
         }
@@ -172,8 +172,8 @@ async fn check_next_records(daemon: &DaemonState, topic: &dyn Topic, state: &Tab
     let Some(config) = daemon.config.table_for(topic.name()) else { return Ok(false) };
     let settings = Arc::new(state.settings_after(&config.settings(topic.name()))?);
     let unfit = |cause: &dyn Display| Error::config(cause).in_table(&settings.name);
-    let decoder =
-        Decoder::new(settings.clone(), config.hash_key.as_ref(), daemon.registry.clone())?.knowing(&state.schema);
+    let decoder = Decoder::new(settings.clone(), config.hash_key.as_ref(), daemon.registry.clone())?
+        .with_table_schema(&state.schema);
     let mut subscription = topic.peek(&state.source).await?;
     let mut first_bad_record = None;
     let mut seen = 0;

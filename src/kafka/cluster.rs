@@ -10,7 +10,7 @@ use varved_core::env::lock;
 use varved_core::error::Remedy;
 use varved_core::{Error, Result};
 use varved_table::ledger::{Offsets, SourceState};
-use varved_table::write::Origin;
+use varved_table::write::TopicInfo;
 
 use super::native::{self, Content, CreateMode, Creation, Description, Descriptions, Queue};
 
@@ -20,7 +20,7 @@ const PARALLEL_REQUESTS: usize = 4;
 
 /// What is known of a topic when a table begins to read it.
 pub struct Start {
-    pub origin: Origin,
+    pub origin: TopicInfo,
     pub description: Description,
     /// The oldest offset of each partition.
     pub firsts: Offsets,
@@ -138,8 +138,12 @@ impl Cluster {
             Ok((watermarks, client.client().fetch_cluster_id(Duration::ZERO)))
         };
         let (watermarks, cluster_id) = self.ask(request).await?;
-        let mut origin =
-            Origin { topic_id: description.id.clone(), cluster_id, seeks: source_state.seeks, ..Origin::default() };
+        let mut origin = TopicInfo {
+            topic_id: description.id.clone(),
+            cluster_id,
+            seeks: source_state.seeks,
+            ..TopicInfo::default()
+        };
         check_identity(topic, source_state, &origin)?;
         let lacking = source_state.offsets.keys().find(|&&partition| partition >= partitions);
         // If the topic has the stored id, a partition that it lacks can only come from a mistaken seek.
@@ -212,7 +216,7 @@ fn must_start_over(cause: String) -> Error {
     Error::input(format!("{cause}; {seek} goes on from the oldest record that it has")).with_remedies([seek])
 }
 
-fn check_identity(topic: &str, stored: &SourceState, found: &Origin) -> Result<()> {
+fn check_identity(topic: &str, stored: &SourceState, found: &TopicInfo) -> Result<()> {
     let changes = [
         ("is in another Kafka cluster", &stored.cluster_id, &found.cluster_id),
         ("was deleted and re-created", &stored.topic_id, &found.topic_id),

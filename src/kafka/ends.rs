@@ -15,10 +15,10 @@ use super::native::Descriptions;
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The ends of each topic's partitions, or why the brokers could not be asked.
-pub type Sighting = Result<Arc<BTreeMap<String, Offsets>>>;
+pub type TopicEnds = Result<Arc<BTreeMap<String, Offsets>>>;
 
 /// Blocks until the brokers answer. A topic is left out unless all its partitions answer.
-pub fn fetch(client: &BaseConsumer, topics: &Descriptions) -> Sighting {
+pub fn fetch(client: &BaseConsumer, topics: &Descriptions) -> TopicEnds {
     let partition_counts: Vec<(&str, i32)> =
         topics.iter().filter_map(|(topic, found)| Some((topic.as_str(), found.as_ref().ok()?.partitions))).collect();
     let answer = request(client, &partition_counts)

@@ -209,7 +209,7 @@ impl Feed {
 
     fn queue_chunk(&mut self) {
         if !self.filling.is_empty() {
-            let next = self.filling.emptied();
+            let next = self.filling.empty_like();
             self.overflow.push_back(Message::Records(std::mem::replace(&mut self.filling, next)));
         }
     }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use varved_core::{Error, Result};
 
 use super::ownership_topics::{self, OwnershipTopic};
-use super::session::{Session, Share};
+use super::session::{Assignment, Session};
 use super::{CLOSING, Shared};
 
 /// Every change of the subscription starts a rebalance, so changes are gathered until there is a pause this long.
@@ -26,7 +26,7 @@ pub struct Member {
     wanted: watch::Sender<BTreeSet<OwnershipTopic>>,
     /// This needs no bound: the group rebalances at most once a heartbeat, and a revocation waits until its share is
     /// dropped.
-    shares: mpsc::UnboundedReceiver<Result<Share>>,
+    shares: mpsc::UnboundedReceiver<Result<Assignment>>,
     /// The session lasts as long as this task.
     subscriber: JoinSet<Error>,
     /// Resolves when the client has left the group.
@@ -62,7 +62,7 @@ impl Member {
 
     /// Waits for the next share. An error means that the replica can take no part in the group. Nothing is lost if the
     /// call is dropped.
-    pub async fn next_share(&mut self) -> Result<Share> {
+    pub async fn next_share(&mut self) -> Result<Assignment> {
         tokio::select! {
             biased;
             Some(failure) = self.subscriber.join_next() => Err(failure.unwrap_or_else(Error::internal)),

@@ -39,12 +39,12 @@ use varved_table::ledger::SourceState;
 
 use cluster::Cluster;
 use dispatcher::{Command, Dispatcher};
-pub use ends::Sighting;
+pub use ends::TopicEnds;
 pub use member::Member;
 use oauth::Login;
 pub use ownership_topics::{OwnershipTopic, ownership_topic};
 use session::Session;
-pub use session::{HAND_OVER, Share};
+pub use session::{Assignment, HANDOVER_TIMEOUT};
 use topic::KafkaTopic;
 
 /// How often the brokers are asked for new topics and partitions.
@@ -64,7 +64,7 @@ pub struct Kafka {
     token_renewal: JoinSet<()>,
     /// Set in a replica, until it joins its group.
     membership: Option<Membership>,
-    ends: watch::Sender<Sighting>,
+    ends: watch::Sender<TopicEnds>,
 }
 
 /// What a replica needs to join its group.
@@ -178,7 +178,7 @@ impl Kafka {
     }
 
     /// Subscribes to the topics' end offsets. While anyone listens, they are fetched at every look for new topics.
-    pub fn watch_ends(&self) -> watch::Receiver<Sighting> {
+    pub fn watch_ends(&self) -> watch::Receiver<TopicEnds> {
         self.ends.subscribe()
     }
 
@@ -194,7 +194,7 @@ impl Kafka {
     }
 
     /// Checks that replicas could use these ownership topics.
-    pub async fn check_seats(&self, ownership_topics: &BTreeSet<OwnershipTopic>) -> Result<()> {
+    pub async fn check_ownership_topics(&self, ownership_topics: &BTreeSet<OwnershipTopic>) -> Result<()> {
         ownership_topics::check(&self.shared.cluster, ownership_topics).await
     }
 

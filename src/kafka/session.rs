@@ -23,14 +23,14 @@ use super::native::{Content, Queue};
 use super::ownership_topics::OwnershipTopic;
 
 /// How long a replica may take to give up an ownership topic. The whole group waits for it.
-pub const HAND_OVER: Duration = Duration::from_secs(10);
+pub const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(100);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// All the ownership topics that a replica holds from now on. The topics that it has lost go to other replicas once
 /// this is dropped.
 #[derive(Default)]
-pub struct Share {
+pub struct Assignment {
     pub ownership_topics: BTreeSet<OwnershipTopic>,
     /// Whether others may already hold the topics that this replica has lost.
     pub is_lost: bool,
@@ -65,7 +65,7 @@ struct GroupStatistics {
 
 impl Session {
     pub fn new(group: String, timeout: Duration) -> Self {
-        let longest_rebalance = 2 * timeout + HAND_OVER;
+        let longest_rebalance = 2 * timeout + HANDOVER_TIMEOUT;
         Self {
             group,
             longest_rebalance,
@@ -82,7 +82,7 @@ impl Session {
         mut self,
         client: &BaseConsumer,
         mut subscriptions: watch::Receiver<BTreeSet<OwnershipTopic>>,
-        shares: &mpsc::UnboundedSender<Result<Share>>,
+        shares: &mpsc::UnboundedSender<Result<Assignment>>,
     ) -> Result<()> {
         let queue = Queue::of(client);
         loop {
@@ -120,21 +120,21 @@ impl Session {
     }
 
     /// Handles one event, and returns the replica's new share if the event changes it.
-    fn handle(&mut self, client: &BaseConsumer, content: Content<'_>) -> Result<Option<Share>> {
+    fn handle(&mut self, client: &BaseConsumer, content: Content<'_>) -> Result<Option<Assignment>> {
         match content {
             Content::Assigned(ownership_topics) => {
                 client.incremental_assign(&TopicPartitionList::new()).map_err(|error| self.failed(&error))?;
                 self.held.extend(ownership_topics);
                 self.confirmed_at = Some(Instant::now());
                 self.has_joined = true;
-                return Ok(Some(Share { ownership_topics: self.held.clone(), ..Share::default() }));
+                return Ok(Some(Assignment { ownership_topics: self.held.clone(), ..Assignment::default() }));
             }
             Content::Revoked(ownership_topics) => {
                 self.held.retain(|topic| !ownership_topics.contains(topic));
                 let (sender, receipt) = oneshot::channel();
                 self.receipt = Some(receipt);
                 let is_lost = client.assignment_lost();
-                return Ok(Some(Share { ownership_topics: self.held.clone(), is_lost, _receipt: Some(sender) }));
+                return Ok(Some(Assignment { ownership_topics: self.held.clone(), is_lost, _receipt: Some(sender) }));
             }
             Content::Statistics(json) => {
                 let is_steady =
@@ -152,9 +152,9 @@ impl Session {
 
     /// Gives up every topic if a rebalance lasts too long. librdkafka times a session out only between rebalances, so
     /// in the middle of one it would keep its topics for ever.
-    fn give_up_if_cut_off(&mut self) -> Option<Share> {
+    fn give_up_if_cut_off(&mut self) -> Option<Assignment> {
         self.confirmed_at.take_if(|at| at.elapsed() > self.longest_rebalance)?;
-        Some(Share { is_lost: true, ..Share::default() })
+        Some(Assignment { is_lost: true, ..Assignment::default() })
     }
 
     fn handle_error(&mut self, code: Code, message: &str, is_fatal: bool) -> Result<()> {

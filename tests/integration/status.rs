@@ -246,7 +246,7 @@ struct BrokenClock(AtomicBool);
 
 impl Clock for BrokenClock {
     fn now_ms(&self) -> i64 {
-        let is_cleaning = || std::backtrace::Backtrace::force_capture().to_string().contains("janitor");
+        let is_cleaning = || std::backtrace::Backtrace::force_capture().to_string().contains("cleaner");
         if self.0.load(Ordering::Relaxed) && is_cleaning() {
             panic!("the clock is broken");
         }

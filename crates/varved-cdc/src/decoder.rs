@@ -9,7 +9,7 @@ use varved_core::env::Env;
 use varved_core::schema::Schema;
 
 use crate::format::debezium::Debezium;
-use crate::format::{Boundary, MessageFormat, Stamp};
+use crate::format::{Boundary, MessageFormat, TransactionStamp};
 use crate::records::Records;
 use crate::registry::Registry;
 
@@ -27,7 +27,7 @@ impl Decoder {
     }
 
     /// Tells the decoder which columns and key the table already has.
-    pub fn knowing(mut self, schema: &Schema) -> Self {
+    pub fn with_table_schema(mut self, schema: &Schema) -> Self {
         self.format.set_table_schema(schema);
         self
     }
@@ -61,7 +61,7 @@ impl Decoder {
     }
 
     /// Gives each record's place in its source transaction. `changes` are the same records, decoded.
-    pub fn stamps(&self, records: &Records, changes: &[ChangeBatch]) -> Vec<Stamp> {
+    pub fn stamps(&self, records: &Records, changes: &[ChangeBatch]) -> Vec<TransactionStamp> {
         self.format.stamps(records, changes)
     }
 

@@ -72,7 +72,7 @@ impl<'a> Record<'a> {
 
 impl Records {
     /// An empty chunk, with room for about as many records as this one has.
-    pub fn emptied(&self) -> Self {
+    pub fn empty_like(&self) -> Self {
         let is_full = self.bytes() >= FULL_CHUNK_BYTES;
         let length = if is_full { FULL_CHUNK_BYTES } else { self.bytes.len() };
         let spare = if is_full { lock(&SPARE_BUFFERS).pop() } else { None };

@@ -166,7 +166,7 @@ pub fn parse<'a>(path: &'a str, settings: &Settings) -> Vec<(Field, &'a str)> {
 }
 
 /// What a path says of one column's values, which are given as sortable bytes.
-pub enum Told {
+pub enum PartitionBounds {
     Null,
     /// Null, or the empty string.
     Blank,
@@ -177,9 +177,9 @@ pub enum Told {
     },
 }
 
-impl Told {
+impl PartitionBounds {
     /// What a folder's value says of its column. `None` if nothing can be concluded from it.
-    pub fn by(transform: Transform, value: &str, kind: &Kind, folders: Folders) -> Option<Self> {
+    pub fn from_folder(transform: Transform, value: &str, kind: &Kind, folders: Folders) -> Option<Self> {
         Some(match (transform, value) {
             // In a table that does not escape values, a `%` may or may not start an escape.
             _ if folders.is_unescaped && value.contains('%') => return None,

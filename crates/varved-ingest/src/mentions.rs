@@ -9,7 +9,7 @@ use varved_table::dead_letters;
 use varved_table::table::Table;
 
 /// The keys that are being erased, and the means to find them in a dead letter.
-pub struct Mentions {
+pub struct DeadLetterSearch {
     decoder: Option<Decoder>,
     record_keys: BTreeSet<String>,
     /// For each key, the values of its columns as text.
@@ -32,7 +32,7 @@ fn records(letter: &DeadLetter) -> Records {
     records
 }
 
-impl Mentions {
+impl DeadLetterSearch {
     pub async fn new(table: &Table, decoder: Option<Decoder>, record_keys: &[String]) -> Result<Self> {
         let state = table.refresh().await?;
         if let Some(decoder) = &decoder {

@@ -23,8 +23,8 @@ use varved_core::env::Env;
 use varved_table::table::Table;
 use varved_table::table::state::TableState;
 
+pub use super::follower::FollowGuard;
 use super::follower::Follower;
-pub use super::follower::Following;
 use super::{Catalog, Description, Notes};
 use client::Client;
 use register::DroppedEntries;
@@ -44,7 +44,7 @@ impl Hive {
     }
 
     /// See [`Follower::follow`].
-    pub fn follow(&self, table: &Table) -> Following {
+    pub fn follow(&self, table: &Table) -> FollowGuard {
         self.follower.follow(table)
     }
 

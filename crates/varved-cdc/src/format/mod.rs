@@ -36,7 +36,7 @@ pub(crate) trait MessageFormat: Send + Sync {
     fn is_side_topic(&self, records: &Records) -> Option<bool>;
 
     /// Gives one stamp for each record of a table. `changes` are the same records, decoded.
-    fn stamps(&self, records: &Records, changes: &[ChangeBatch]) -> Vec<Stamp>;
+    fn stamps(&self, records: &Records, changes: &[ChangeBatch]) -> Vec<TransactionStamp>;
 
     /// Gives one boundary, or what is wrong, for each record of a transaction topic.
     fn boundaries(&self, records: &Records) -> Vec<Result<Boundary, String>>;
@@ -44,7 +44,7 @@ pub(crate) trait MessageFormat: Send + Sync {
 
 /// Where one record of a table stands among the source's transactions.
 #[derive(Debug, Clone, Default)]
-pub struct Stamp {
+pub struct TransactionStamp {
     /// A hash of the transaction's id.
     pub transaction: Option<u64>,
     /// The record's number among its table's records in that transaction.

@@ -9,7 +9,7 @@ use super::ChangeBatch;
 use crate::config::{Rollup, Settings};
 use crate::error::Remedy;
 use crate::schema::decimal::MAX_PRECISION;
-use crate::schema::{Column, Kind, Places, ROLLUP_COLUMN, Schema, arrow_schema, conform};
+use crate::schema::{Column, ColumnIndex, Kind, ROLLUP_COLUMN, Schema, arrow_schema, conform};
 use crate::{Error, Result};
 
 /// For each column whose name changes, its new name, or none if it is left out.
@@ -79,7 +79,7 @@ impl ChangeBatch {
 
 /// The names that `alter` has given these columns. Fails if two of them would get the same name.
 fn altered_names(settings: &Settings, incoming: &Schema) -> Result<NewNames> {
-    let places = Places::of(&incoming.columns);
+    let places = ColumnIndex::of(&incoming.columns);
     let mut names = NewNames::new();
     for (source, now) in &settings.renamed {
         let Some(place) = places.find(source) else { continue };

@@ -224,7 +224,7 @@ impl Settings {
     }
 
     /// These settings as the successor of the stored ones. Once a table has columns, some can no longer change.
-    pub fn succeeding(mut self, stored: Option<&Self>, schema: &Schema) -> Result<Self> {
+    pub fn reconciled_with(mut self, stored: Option<&Self>, schema: &Schema) -> Result<Self> {
         if let Some(stored) = stored
             && stored.adoption.is_some()
         {

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 
 use super::calendar::{DAY_US, INFINITE_DAYS, INFINITE_US};
 use super::text::write_text;
-use super::{Column, Kind, Places};
+use super::{Column, ColumnIndex, Kind};
 use crate::{Error, Result};
 
 /// Matches columns by name, in any case. A column that the rows lack is null, and a value that does not fit is an
@@ -26,7 +26,7 @@ pub fn conform(rows: &RecordBatch, to: &SchemaRef) -> Result<RecordBatch> {
 }
 
 fn conform_fields(from: &Fields, arrays: &[ArrayRef], to: &Fields, rows: usize) -> Result<Vec<ArrayRef>> {
-    let places = LazyCell::new(|| Places::of_names(from.iter().map(|field| field.name().as_str())));
+    let places = LazyCell::new(|| ColumnIndex::of_names(from.iter().map(|field| field.name().as_str())));
     // Absent columns of one type share an array, so that a narrow row in a wide table stays small.
     let mut nulls: HashMap<&DataType, ArrayRef> = HashMap::default();
     let mut conformed = Vec::with_capacity(to.len());
@@ -44,7 +44,7 @@ fn conform_fields(from: &Fields, arrays: &[ArrayRef], to: &Fields, rows: usize) 
 
 /// The values of one column as those of a wider one. As text, they are spelled as every command prints them.
 pub fn convert(array: &ArrayRef, from: &Kind, to: &Column) -> Result<ArrayRef> {
-    let is_fitted_moment = to.is_fitted && from.is_moment();
+    let is_fitted_moment = to.is_fitted && from.is_date_or_timestamp();
     if to.kind == Kind::String && *from != Kind::String && !is_fitted_moment {
         return Ok(as_text(array, from));
     }

@@ -4,7 +4,7 @@
 //! connector's crash, so a column that stops coming stays, and a narrower type fits into the wider one.
 
 use super::decimal::{MAX_PRECISION, size_in_bytes};
-use super::{Column, Kind, Places, Schema, check_limits};
+use super::{Column, ColumnIndex, Kind, Schema, check_limits};
 use crate::{Error, Result};
 
 /// A decimal of up to this many digits comes back from a double as it was.
@@ -68,7 +68,7 @@ impl Schema {
 /// Names match in any case, since neither MySQL nor Spark tells `phone` from `Phone`. The stored spelling stays.
 fn grow_columns(stored: &[Column], incoming: &[Column], rules: Rules) -> Result<Vec<Column>> {
     let mut columns = stored.to_vec();
-    let places = Places::of(stored);
+    let places = ColumnIndex::of(stored);
     for new in incoming {
         let Some(place) = places.find(&new.name) else {
             columns.push(new.clone());

@@ -19,15 +19,15 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fill, Schema, Sent};
+use super::{Fill, Schema, SourceShape};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Lineage {
     /// The source's newest shape. It is empty until a record with a schema has arrived.
-    pub newest: Sent,
+    pub newest: SourceShape,
     /// The history of each column, by the table's name for it.
-    pub lives: BTreeMap<String, Life>,
+    pub lives: BTreeMap<String, ColumnHistory>,
     /// The renames, oldest first. None is ever removed, so a later schema's list starts with an earlier one's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub aliases: Vec<Alias>,
@@ -40,15 +40,15 @@ pub struct Lineage {
 /// The history of one column.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Life {
+pub struct ColumnHistory {
     /// The earliest record that is known to have it.
-    pub seen: Sighting,
+    pub seen: StreamPosition,
     /// The position of a record before `seen` that lacks the column. A value from before it belongs to another column.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub absent: Option<String>,
     /// A later record that lacks it, if the source has dropped it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub dropped: Option<Sighting>,
+    pub dropped: Option<StreamPosition>,
     #[serde(skip_serializing_if = "Fill::is_null")]
     pub fill: Fill,
     /// How many other columns have had this name.
@@ -62,7 +62,7 @@ pub struct Life {
 /// A place in the stream. It is empty for a column that only other writers have brought.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Sighting {
+pub struct StreamPosition {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<String>,
     /// The offset in each partition, for records that have no positions.
@@ -117,7 +117,7 @@ pub struct NewKey {
     pub empties: bool,
 }
 
-impl Sighting {
+impl StreamPosition {
     pub fn is_empty(&self) -> bool {
         self.position.is_none() && self.offsets.is_empty()
     }

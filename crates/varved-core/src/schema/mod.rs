@@ -28,7 +28,7 @@ pub use conform::{conform, conform_array, convert};
 pub use evolve::Growth;
 pub use limits::{MAX_COLUMNS, MAX_NESTING, check_limits};
 use lineage::Lineage;
-pub use sent::{Fill, Sent, SentColumn};
+pub use sent::{Fill, SourceColumn, SourceShape};
 
 /// The zone of every timestamp in Arrow. Unlike `UTC`, it needs no zone database.
 const ZONE: &str = "+00:00";
@@ -138,7 +138,7 @@ impl Kind {
         matches!(self, Self::Int | Self::Long | Self::Float | Self::Double | Self::Decimal(..))
     }
 
-    pub fn is_moment(&self) -> bool {
+    pub fn is_date_or_timestamp(&self) -> bool {
         matches!(self, Self::Date | Self::Timestamp | Self::TimestampTz)
     }
 
@@ -202,9 +202,9 @@ pub fn arrow_schema(columns: &[Column]) -> SchemaRef {
 }
 
 /// Finds columns by name, in any case, at a cost that does not grow with their number.
-pub struct Places(HashMap<String, usize>);
+pub struct ColumnIndex(HashMap<String, usize>);
 
-impl Places {
+impl ColumnIndex {
     pub fn of(columns: &[Column]) -> Self {
         Self::of_names(columns.iter().map(|column| column.name.as_str()))
     }
@@ -238,7 +238,7 @@ pub struct Schema {
     pub lineage: Arc<Lineage>,
     /// In the schema of decoded records: what they say of the source's columns.
     #[serde(skip)]
-    pub sent: Option<Arc<Sent>>,
+    pub sent: Option<Arc<SourceShape>>,
 }
 
 impl Schema {

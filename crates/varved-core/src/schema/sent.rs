@@ -12,15 +12,15 @@ use crate::{Error, Result};
 /// The source's columns, as one message's schema lists them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Sent {
+pub struct SourceShape {
     /// The columns in the source's order, including those that the table does not store.
-    pub columns: Vec<SentColumn>,
+    pub columns: Vec<SourceColumn>,
     /// Whether the source can add a column only at the end of a table, as PostgreSQL does.
     pub only_appends: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SentColumn {
+pub struct SourceColumn {
     /// The source's name for it.
     pub name: String,
     /// The table's name for it. `None` if it is excluded or dropped.
@@ -29,16 +29,16 @@ pub struct SentColumn {
     pub fill: Fill,
 }
 
-impl SentColumn {
+impl SourceColumn {
     /// The name by which the column is recognised from one shape to the next.
     pub fn label(&self) -> &str {
         self.stored_as.as_deref().unwrap_or(&self.name)
     }
 }
 
-impl Sent {
+impl SourceShape {
     /// The stored columns, by the table's names for them.
-    pub fn stored(&self) -> BTreeMap<&str, &SentColumn> {
+    pub fn stored(&self) -> BTreeMap<&str, &SourceColumn> {
         self.columns.iter().filter_map(|column| Some((column.stored_as.as_deref()?, column))).collect()
     }
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use lru::LruCache;
-use varved_cdc::{Boundary, Stamp};
+use varved_cdc::{Boundary, TransactionStamp};
 use varved_core::changes::Event;
 use varved_table::ledger::{Mark, Offsets, SourceState};
 
@@ -126,7 +126,7 @@ impl Cutter {
     }
 
     /// Adds a table's record. Returns a topic that has records of its transaction which the END does not count.
-    pub fn push(&mut self, topic: TopicNumber, event: &Event, stamp: &Stamp) -> Option<TopicNumber> {
+    pub fn push(&mut self, topic: TopicNumber, event: &Event, stamp: &TransactionStamp) -> Option<TopicNumber> {
         let queue = self.queues.entry((topic, event.partition)).or_default();
         let new_run = queue.push(event, stamp);
         self.newest.now_ms = self.newest.now_ms.max(queue.passed_ms);

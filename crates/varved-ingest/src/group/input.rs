@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use varved_cdc::{Boundary, Decoder, Records, Stamp};
+use varved_cdc::{Boundary, Decoder, Records, TransactionStamp};
 use varved_core::changes::ChangeBatch;
 use varved_core::env::Env;
 use varved_core::{Error, Result};
@@ -26,7 +26,7 @@ pub enum GroupEvent {
 /// A source's message, with its records decoded.
 pub enum Input {
     /// A table's records, and a stamp for each.
-    Changes(Vec<ChangeBatch>, Vec<Stamp>),
+    Changes(Vec<ChangeBatch>, Vec<TransactionStamp>),
     /// The transaction topic's records, or why each cannot be read.
     Boundaries(Vec<Result<Boundary, String>>),
     /// Every partition has been read to its end, apart from these held ones.

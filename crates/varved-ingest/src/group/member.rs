@@ -9,7 +9,7 @@ use varved_core::env::Reservation;
 use varved_core::{Error, Result};
 use varved_table::ledger::{Mark, Offsets};
 use varved_table::table::{Table, Transaction};
-use varved_table::write::{Committed, Force, Origin, Writer};
+use varved_table::write::{Committed, Force, TopicInfo, Writer};
 
 use super::cutter::Ends;
 use crate::health::HealthCheck;
@@ -19,7 +19,7 @@ use crate::source::{Progress, TopicIdCheck};
 
 pub struct Member {
     pub table: Table,
-    pub origin: Origin,
+    pub origin: TopicInfo,
     pub progress: watch::Sender<Progress>,
     /// `None` for a source of files.
     pub topic_id_check: Option<Arc<dyn TopicIdCheck>>,

@@ -19,7 +19,7 @@ use futures::StreamExt;
 use futures::stream::{BoxStream, SelectAll};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
-use varved_cdc::{Boundary, Decoder, Stamp};
+use varved_cdc::{Boundary, Decoder, TransactionStamp};
 use varved_core::changes::{ChangeBatch, Op};
 use varved_core::config::{Config, TableConfig};
 use varved_core::env::Env;
@@ -232,7 +232,12 @@ impl Group {
         self.flush(Flush::Due).await
     }
 
-    fn accept_changes(&mut self, topic: TopicNumber, parts: Vec<ChangeBatch>, stamps: &[Stamp]) -> Result<()> {
+    fn accept_changes(
+        &mut self,
+        topic: TopicNumber,
+        parts: Vec<ChangeBatch>,
+        stamps: &[TransactionStamp],
+    ) -> Result<()> {
         let mut stamps = stamps.iter();
         for part in parts {
             let member = self.members.get_mut(&topic).ok_or_else(|| Error::internal("records have no table"))?;

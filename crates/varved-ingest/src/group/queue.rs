@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use varved_cdc::Stamp;
+use varved_cdc::TransactionStamp;
 use varved_core::changes::{Event, Op};
 use varved_core::position;
 use varved_table::ledger::Mark;
@@ -60,7 +60,7 @@ impl Run {
 
 impl PartitionQueue {
     /// How a record stands to the furthest so far. A source that was replaced has low places again, but later times.
-    fn order_of(&self, stamp: &Stamp) -> Ordering {
+    fn order_of(&self, stamp: &TransactionStamp) -> Ordering {
         if stamp.source_ms > self.mark.source_ms {
             return Ordering::Greater;
         }
@@ -68,7 +68,7 @@ impl PartitionQueue {
     }
 
     /// Adds a record. If it begins a run, returns that run's kind.
-    pub fn push(&mut self, event: &Event, stamp: &Stamp) -> Option<RunKind> {
+    pub fn push(&mut self, event: &Event, stamp: &TransactionStamp) -> Option<RunKind> {
         let goes_with_previous = matches!(event.op, Op::Tombstone | Op::Skip);
         let last_kind = self.runs.back().map(|run| run.kind);
         let kind = match (stamp.transaction, self.order_of(stamp)) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use varved_cdc::Stamp;
+use varved_cdc::TransactionStamp;
 use varved_table::ledger::Offsets;
 
 use super::{TRANSACTION_TOPIC, TopicNumber};
@@ -59,7 +59,7 @@ impl Tally {
         Self { is_given_up: true, ..Self::default() }
     }
 
-    pub fn count(&mut self, topic: TopicNumber, stamp: &Stamp, tick: u64) {
+    pub fn count(&mut self, topic: TopicNumber, stamp: &TransactionStamp, tick: u64) {
         let word = self.seen.entry((topic, stamp.order / 64)).or_default();
         let bit = 1 << (stamp.order % 64);
         *self.counts.entry(topic).or_default() += u64::from(*word & bit == 0);

@@ -90,7 +90,7 @@ impl TopicTable {
     }
 
     pub fn decoder_for(&self, table: &Table) -> Result<Decoder> {
-        Ok(self.decoder(table.state().settings.clone())?.knowing(&table.state().schema))
+        Ok(self.decoder(table.state().settings.clone())?.with_table_schema(&table.state().schema))
     }
 
     fn decoder(&self, settings: Arc<Settings>) -> Result<Decoder> {
@@ -150,7 +150,7 @@ impl TopicTable {
             self.dead_letters_at_open = status.metrics.dead_letters.get();
             self.table = Some(table.clone());
             status.details().table = Some(table.clone());
-            if self.context.config.ledger.is_some() && table.site().url().is_none() {
+            if self.context.config.ledger.is_some() && table.ledger_location().url().is_none() {
                 tracing::warn!(table = self.settings.name, "its ledger stays in its store until `varved ledger move`");
             }
         };

@@ -9,13 +9,13 @@ use varved_core::changes::ChangeBatch;
 use varved_core::env::lock;
 use varved_table::read::{self, Scan, Selection};
 use varved_table::table::Table;
-use varved_table::write::{self, Origin};
+use varved_table::write::{self, TopicInfo};
 
 /// A hot read's request, which the pipeline answers on this channel.
 pub(super) type Request = oneshot::Sender<Uncommitted>;
 
 pub(super) struct Uncommitted {
-    pub origin: Origin,
+    pub origin: TopicInfo,
     /// In the order of reading.
     pub records: Vec<ChangeBatch>,
 }

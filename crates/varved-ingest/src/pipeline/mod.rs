@@ -26,7 +26,7 @@ use varved_core::changes::ChangeBatch;
 use varved_core::config::TableConfig;
 use varved_core::{Error, Result, position};
 use varved_table::table::Table;
-use varved_table::write::{Committed, Force, Origin, Writer, awaits_end_of_topic};
+use varved_table::write::{Committed, Force, TopicInfo, Writer, awaits_end_of_topic};
 
 use crate::health::HealthCheck;
 use crate::job::Ending;
@@ -46,7 +46,7 @@ const KEY_CHANGE_WAIT: Duration = Duration::from_secs(10);
 struct Pipeline {
     table: Table,
     commit_interval: Duration,
-    origin: Origin,
+    origin: TopicInfo,
     progress: watch::Sender<Progress>,
     /// `None` for a source of files.
     topic_id_check: Option<Arc<dyn TopicIdCheck>>,

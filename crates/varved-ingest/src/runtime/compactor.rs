@@ -47,7 +47,7 @@ impl Compactor {
             if self.is_idle() {
                 self.finished.notify_one();
                 // Where compaction is off, it may be Spark that executes the plans.
-                if let Err(error) = compact::adopt_completed(&self.table).await {
+                if let Err(error) = compact::accept_spark_results(&self.table).await {
                     tracing::warn!(
                         table = self.table.state().settings.name,
                         "cannot take Spark's compaction yet: {}",

@@ -18,7 +18,7 @@ use varved_core::config::Config;
 use varved_core::env::{Env, lock};
 use varved_core::{Error, Result};
 use varved_table::ledger::{Offsets, SourceState};
-use varved_table::write::Origin;
+use varved_table::write::TopicInfo;
 
 use super::{Message, Outbox, SavedRecord, Source, Subscription, Topic, chunk_bytes, subscription};
 use crate::sheet::utf8_reader;
@@ -74,7 +74,7 @@ impl Topic for SavedTopic {
         let subscriber = lock(&self.subscriber)
             .take()
             .ok_or_else(|| Error::input("its offsets were moved meanwhile; run `ingest` again"))?;
-        let (outbox, subscription) = subscription(Origin { seeks: source_state.seeks, ..Origin::default() });
+        let (outbox, subscription) = subscription(TopicInfo { seeks: source_state.seeks, ..TopicInfo::default() });
         let next_offsets = source_state.offsets.clone();
         let feed = TopicFeed { outbox, chunk: Records::default(), next_offsets, gaps: BTreeMap::new() };
         subscriber.send(feed).map_err(|_| Error::internal("the reader of the files has ended"))?;

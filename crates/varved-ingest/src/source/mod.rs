@@ -12,7 +12,7 @@ use varved_cdc::{FULL_CHUNK_BYTES, Records};
 use varved_core::env::lock;
 use varved_core::{Error, Result};
 use varved_table::ledger::{Offsets, SourceState};
-use varved_table::write::Origin;
+use varved_table::write::TopicInfo;
 
 use crate::job::Ending;
 pub use files::Files;
@@ -91,7 +91,7 @@ pub struct Progress {
 
 /// The table's end of one reading of a topic. Dropping it ends the reading.
 pub struct Subscription {
-    pub origin: Origin,
+    pub origin: TopicInfo,
     pub progress: watch::Sender<Progress>,
     pub inbox: Inbox,
     pub topic_id_check: Option<Arc<dyn TopicIdCheck>>,
@@ -145,7 +145,7 @@ pub struct Outbox {
 }
 
 /// Makes both ends of a subscription.
-pub fn subscription(origin: Origin) -> (Outbox, Subscription) {
+pub fn subscription(origin: TopicInfo) -> (Outbox, Subscription) {
     let (sender, messages) = mpsc::channel(QUEUED_CHUNKS);
     let (progress, receiver) = watch::channel(Progress::default());
     let outbox = Outbox { messages: sender, progress: receiver };

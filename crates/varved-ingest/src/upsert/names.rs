@@ -1,15 +1,15 @@
 //! Finds a table's columns by name, in a time that does not grow with their number.
 
-use varved_core::schema::{Column, Places, Schema, stored_name};
+use varved_core::schema::{Column, ColumnIndex, Schema, stored_name};
 
 pub struct Names<'a> {
     columns: &'a [Column],
-    places: Places,
+    places: ColumnIndex,
 }
 
 impl<'a> Names<'a> {
     pub fn of(schema: &'a Schema) -> Self {
-        Self { columns: &schema.columns, places: Places::of(&schema.columns) }
+        Self { columns: &schema.columns, places: ColumnIndex::of(&schema.columns) }
     }
 
     /// The index of the column that a user means by a name, whatever its case.

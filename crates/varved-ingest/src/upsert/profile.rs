@@ -146,7 +146,7 @@ impl ColumnProfile {
             }
             self.is_code |= matches!(text.as_bytes(), [b'+', ..] | [b'0', b'0'..=b'9', ..]);
         }
-        if wanted.map_or(!self.order.is_refuted, Kind::is_moment) {
+        if wanted.map_or(!self.order.is_refuted, Kind::is_date_or_timestamp) {
             let readings = dates::readings(text);
             self.order.note(&readings);
             if let Some((_, time)) = readings.iter().flatten().next().and_then(|iso| iso.split_once(['T', ' '])) {
@@ -166,7 +166,7 @@ impl ColumnProfile {
             Cells::Json { texts, has_text } if *has_text || wanted.is_some_and(Kind::is_number) => {
                 self.kind = Some(Kind::String);
                 // JSON spells numbers in one way, so only the order of its dates is left to learn.
-                if !wanted.is_some_and(Kind::is_moment) {
+                if !wanted.is_some_and(Kind::is_date_or_timestamp) {
                     return;
                 }
                 texts

@@ -14,7 +14,7 @@ pub type RowError = (usize, String);
 pub fn column(cells: &Cells, kind: &Kind, spelling: Spelling) -> Result<ArrayRef, RowError> {
     let spelled: Vec<Option<String>>;
     let (texts, spelling) = match cells {
-        Cells::Parquet(own, array) if own == kind || (own.arrow() == kind.arrow() && kind.is_moment()) => {
+        Cells::Parquet(own, array) if own == kind || (own.arrow() == kind.arrow() && kind.is_date_or_timestamp()) => {
             return Ok(array.clone());
         }
         Cells::Parquet(own, array) => {
@@ -72,7 +72,7 @@ fn plain(text: &str, kind: &Kind, spelling: Spelling, is_csv: bool) -> Result<St
             let mark = if is_point { spelling.mark.or(Some(DECIMAL_POINT)) } else { spelling.mark };
             (numbers::readings(text), mark, "--decimal point or --decimal comma")
         }
-        _ if kind.is_moment() => {
+        _ if kind.is_date_or_timestamp() => {
             let is_compact = text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_digit());
             let readings = if is_compact {
                 dates::readings(&format!("{}-{}-{}", &text[..4], &text[4..6], &text[6..]))
@@ -84,7 +84,7 @@ fn plain(text: &str, kind: &Kind, spelling: Spelling, is_csv: bool) -> Result<St
         _ => return Ok(text.into()),
     };
     let reading = match (readings, choice) {
-        ([None, None], _) if kind.is_moment() => {
+        ([None, None], _) if kind.is_date_or_timestamp() => {
             return Err("is no date with a year of four digits, such as 2024-01-31".into());
         }
         ([None, None], _) => return Ok(text.into()),

@@ -17,7 +17,7 @@ use varved_ingest::source::SavedRecord;
 use varved_table::maintain::{CleanOptions, compact, upkeep};
 use varved_table::storage::Storage;
 use varved_table::table::Table;
-use varved_table::write::{Committed, Force, Origin, Writer};
+use varved_table::write::{Committed, Force, TopicInfo, Writer};
 
 use super::store::{Fate, FaultyStore};
 use crate::topic::Topic;
@@ -62,7 +62,7 @@ async fn twenty_thousand_commits_leave_a_table_no_larger_and_no_slower() {
     let table = Table::open_or_create(storage.clone(), env.clone(), &settings).await.unwrap();
     let decoder = Decoder::new(table.state().settings.clone(), None, None).unwrap();
     let (mut writer, mut topic, mut random) =
-        (Writer::new(&table, Origin::default(), 100), Topic::new("id:int64 v:int64"), StdRng::seed_from_u64(2));
+        (Writer::new(&table, TopicInfo::default(), 100), Topic::new("id:int64 v:int64"), StdRng::seed_from_u64(2));
 
     let mut windows = vec![([0; MEASURES.len()], 0); COMMITS / WINDOW];
     let mut commit_calls = 0;

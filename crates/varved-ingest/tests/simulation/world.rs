@@ -18,7 +18,7 @@ use varved_table::maintain::compact;
 use varved_table::recovery::{self, RollBack};
 use varved_table::storage::Storage;
 use varved_table::table::Table;
-use varved_table::write::{Committed, Force, Origin, Writer};
+use varved_table::write::{Committed, Force, TopicInfo, Writer};
 
 use super::judge::{self, Judge, Pulled};
 use super::model::{Model, Offsets, PARTITIONS};
@@ -254,7 +254,7 @@ impl World {
         let starts: Offsets = (0..PARTITIONS).map(|partition| (partition, 0)).collect();
         let mut writer = Writer::new(
             &table,
-            Origin { starts, seeks: table.state().source.seeks, ..Origin::default() },
+            TopicInfo { starts, seeks: table.state().source.seeks, ..TopicInfo::default() },
             self.shape.commit_records,
         );
         let (mut read_to, mut pending) = (table.state().source.offsets.clone(), Vec::new());

@@ -33,7 +33,7 @@ use locations::Locations;
 use service::Service;
 use streams::Streams;
 use tables::Tables;
-pub use tables::Unstored;
+pub use tables::UncommittedRows;
 
 /// Frees the streams of a client that has vanished.
 const KEEPALIVE: Duration = Duration::from_secs(10);
@@ -60,7 +60,7 @@ pub fn serve(
     config: &Config,
     flight: &FlightConfig,
     engine: &Arc<Engine>,
-    unstored: Arc<dyn Unstored>,
+    unstored: Arc<dyn UncommittedRows>,
     stop: CancellationToken,
 ) -> Result<()> {
     let _runtime_guard = engine.threads.enter();

@@ -29,14 +29,14 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Gives access to the records that are not committed yet. The daemon implements it.
 #[async_trait]
-pub trait Unstored: Send + Sync {
+pub trait UncommittedRows: Send + Sync {
     /// The table as its next commit would leave it.
     async fn scan(&self, table: &Table) -> Result<Scan>;
 }
 
 pub struct Tables {
     engine: Arc<Engine>,
-    unstored: Arc<dyn Unstored>,
+    unstored: Arc<dyn UncommittedRows>,
     locations: Locations,
     /// Recent scans, so that the endpoints of one flight do not each replay the ledger.
     scans: Mutex<LruCache<(Pin, Selection), Scan>>,
@@ -76,7 +76,7 @@ fn endpoint(ticket: &Ticket) -> Result<FlightEndpoint> {
 }
 
 impl Tables {
-    pub fn new(engine: Arc<Engine>, unstored: Arc<dyn Unstored>, locations: Locations) -> Self {
+    pub fn new(engine: Arc<Engine>, unstored: Arc<dyn UncommittedRows>, locations: Locations) -> Self {
         Self { engine, unstored, locations, scans: Mutex::new(LruCache::new(CACHED_SCANS)) }
     }
 

@@ -6,7 +6,7 @@ use arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::kernels::zip::zip;
 use arrow::datatypes::SchemaRef;
 use varved_core::changes::{ChangeBatch, NewNames, Op};
-use varved_core::schema::{Column, Places, Schema, arrow_schema, conform, convert};
+use varved_core::schema::{Column, ColumnIndex, Schema, arrow_schema, conform, convert};
 use varved_core::{Result, position};
 
 use super::names::under_table_names;
@@ -55,7 +55,7 @@ impl<'a> Adapter<'a> {
                 event.op = Op::Skip;
             }
         }
-        let places = Places::of(if is_given_up { &[] } else { &named.schema.columns });
+        let places = ColumnIndex::of(if is_given_up { &[] } else { &named.schema.columns });
         let mut columns = Vec::new();
         let mut arrays = Vec::new();
         for column in &self.schema.columns {

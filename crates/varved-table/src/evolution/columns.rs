@@ -1,12 +1,12 @@
 //! Noting the columns that the source has added, dropped, or dropped and added again.
 //!
-//! The lineage holds a [`Life`] for each column: where the stream first had it, last lacked it before that, and dropped
+//! The lineage holds a [`ColumnHistory`] for each column: where the stream first had it, last lacked it before that, and dropped
 //! it. Comparing a run's [`Span`](super::Span) with these tells a new change from a record that is merely late.
 
 use varved_core::changes::{ChangeBatch, NewNames, Op};
 use varved_core::schema::assume::{OnReturningColumn, OnUnknownDefault};
-use varved_core::schema::lineage::{Life, Sighting};
-use varved_core::schema::{Column, Fill, Places, ROLLUP_COLUMN, Schema, Sent, SentColumn};
+use varved_core::schema::lineage::{ColumnHistory, StreamPosition};
+use varved_core::schema::{Column, ColumnIndex, Fill, ROLLUP_COLUMN, Schema, SourceColumn, SourceShape};
 use varved_core::{Result, position};
 
 use super::{SchemaEvolver, questions};
@@ -14,14 +14,14 @@ use super::{SchemaEvolver, questions};
 impl SchemaEvolver<'_> {
     /// Takes the columns of a table that has no lineage yet, such as an adopted one, for the source's newest shape.
     pub(super) fn start_lineage(&mut self, incoming: &Schema) {
-        let sent = incoming.sent.as_deref().map(Sent::stored).unwrap_or_default();
-        let seen = Sighting { position: self.furthest.map(String::from), ..Sighting::default() };
+        let sent = incoming.sent.as_deref().map(SourceShape::stored).unwrap_or_default();
+        let seen = StreamPosition { position: self.furthest.map(String::from), ..StreamPosition::default() };
         for column in self.schema.own_columns() {
             let fill = sent.get(column.name.as_str()).map(|sent| sent.fill.clone()).unwrap_or_default();
             let lineage = self.schema.lineage_mut();
-            let life = Life { seen: seen.clone(), fill: fill.clone(), ..Life::default() };
+            let life = ColumnHistory { seen: seen.clone(), fill: fill.clone(), ..ColumnHistory::default() };
             lineage.lives.entry(column.name.clone()).or_insert(life);
-            lineage.newest.columns.push(SentColumn { name: column.name.clone(), stored_as: Some(column.name), fill });
+            lineage.newest.columns.push(SourceColumn { name: column.name.clone(), stored_as: Some(column.name), fill });
         }
     }
 
@@ -29,7 +29,7 @@ impl SchemaEvolver<'_> {
     pub(super) fn follow_presence(&mut self, part: ChangeBatch) -> Result<ChangeBatch> {
         let outdated = self.outdated_columns(&part.schema);
         let Some(sent) = part.schema.sent.clone() else { return part.with_names(&outdated) };
-        let stored = Places::of(&self.schema.columns);
+        let stored = ColumnIndex::of(&self.schema.columns);
         let declared = sent.stored();
         let mut is_newest = !self.is_older();
         for (place, column) in part.schema.columns.iter().enumerate() {
@@ -43,7 +43,7 @@ impl SchemaEvolver<'_> {
                 self.note_presence(&column.name);
             }
         }
-        let incoming = Places::of(&part.schema.columns);
+        let incoming = ColumnIndex::of(&part.schema.columns);
         let is_missing = |name: &&String| !incoming.has(name) && stored.has(name) && !sent.withholds(name);
         let streamed = self.schema.lineage.lives.iter().filter(|(_, life)| !life.seen.is_empty());
         let missing: Vec<String> = streamed.map(|(name, _)| name).filter(is_missing).cloned().collect();
@@ -53,7 +53,7 @@ impl SchemaEvolver<'_> {
             is_newest &= self.schema.lineage.is_dropped(name);
         }
         if is_newest && self.schema.lineage.newest != *sent {
-            self.schema.lineage_mut().newest = Sent::clone(&sent);
+            self.schema.lineage_mut().newest = SourceShape::clone(&sent);
         }
         part.with_names(&outdated)
     }
@@ -68,19 +68,19 @@ impl SchemaEvolver<'_> {
         names.filter(is_outdated).map(|name| (name.clone(), None)).collect()
     }
 
-    fn life(&mut self, name: &str) -> &mut Life {
+    fn life(&mut self, name: &str) -> &mut ColumnHistory {
         self.schema.lineage_mut().lives.entry(name.into()).or_default()
     }
 
     /// The records have a column that the table lacks. If they are late, the source has dropped it since.
-    fn add(&mut self, column: &Column, declared: &SentColumn, fill: Fill) -> Result<()> {
+    fn add(&mut self, column: &Column, declared: &SourceColumn, fill: Fill) -> Result<()> {
         let furthest = self.furthest.map(String::from);
         // The rows that were stored while a column was excluded had values of their own, and not its default.
         let was_withheld = self.schema.lineage.newest.withholds(&declared.name);
-        let mut life = Life { seen: self.span.start(), ..Life::default() };
+        let mut life = ColumnHistory { seen: self.span.start(), ..ColumnHistory::default() };
         if !was_withheld {
             if self.is_older() {
-                life.dropped = Some(Sighting { position: furthest, ..Sighting::default() });
+                life.dropped = Some(StreamPosition { position: furthest, ..StreamPosition::default() });
             } else {
                 life.fill = fill;
                 life.absent = furthest.filter(|furthest| self.span.passes(Some(furthest)));
@@ -148,7 +148,7 @@ impl SchemaEvolver<'_> {
             seen.position = self.span.latest.map(String::from);
         }
         let life = self.life(&column.name);
-        *life = Life { seen, absent, fill, generation: life.generation + 1, ..Life::default() };
+        *life = ColumnHistory { seen, absent, fill, generation: life.generation + 1, ..ColumnHistory::default() };
         self.schema.lineage_mut().answers.added.remove(&column.name);
         if let Some(place) = self.schema.index_of(&column.name) {
             self.schema.columns[place] = column.clone();
@@ -174,15 +174,15 @@ impl SchemaEvolver<'_> {
         if self.is_older() && life.dropped.is_none() && !lineage.answers.kept.contains(name) {
             // Newer records have the column, so it was dropped and added again, and these came late.
             let fill = lineage.newest.stored().get(name).map(|sent| sent.fill.clone()).unwrap_or_default();
-            let seen = Sighting { position: latest.clone(), ..Sighting::default() };
+            let seen = StreamPosition { position: latest.clone(), ..StreamPosition::default() };
             let generation = life.generation + 1;
             *self.life(name) =
-                Life { seen, absent: latest.clone(), dropped: None, fill, generation, stored_after: latest };
+                ColumnHistory { seen, absent: latest.clone(), dropped: None, fill, generation, stored_after: latest };
             return self.require_fill(name);
         }
         let mut dropped = life.dropped.clone().unwrap_or_default();
         if latest.is_some() {
-            dropped = Sighting { position: latest, ..Sighting::default() };
+            dropped = StreamPosition { position: latest, ..StreamPosition::default() };
         } else {
             for (partition, offset) in self.span.offsets_after(&life.seen) {
                 dropped.offsets.entry(partition).or_insert(offset);

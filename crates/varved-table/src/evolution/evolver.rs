@@ -6,7 +6,7 @@ use std::sync::Arc;
 use varved_core::Result;
 use varved_core::changes::ChangeBatch;
 use varved_core::config::Settings;
-use varved_core::schema::{Column, Fill, Kind, Places, Schema};
+use varved_core::schema::{Column, ColumnIndex, Fill, Kind, Schema};
 
 use super::names::under_table_names;
 use super::{Span, keys, questions};
@@ -74,7 +74,7 @@ impl<'a> SchemaEvolver<'a> {
 
     /// Widens the table's types for the records that [`Self::follow_columns`] gave. Returns the new schema.
     pub fn follow_types(mut self, incoming: &Schema) -> Result<Schema> {
-        let places = Places::of(&self.schema.columns);
+        let places = ColumnIndex::of(&self.schema.columns);
         for new in &incoming.columns {
             if let Some(place) = places.find(&new.name)
                 && self.schema.columns[place].kind != new.kind

@@ -7,13 +7,13 @@ use arrow::array::AsArray;
 use foldhash::HashMap;
 use varved_core::changes::{ChangeBatch, Op};
 use varved_core::key::Sortable;
-use varved_core::schema::{Fill, SentColumn};
+use varved_core::schema::{Fill, SourceColumn};
 
 use super::SchemaEvolver;
 
 impl SchemaEvolver<'_> {
     /// What older rows hold in a new column, which these records have at `place`.
-    pub(super) fn fill_in(&self, part: &ChangeBatch, place: usize, declared: &SentColumn) -> Fill {
+    pub(super) fn fill_in(&self, part: &ChangeBatch, place: usize, declared: &SourceColumn) -> Fill {
         let is_generated = match &declared.fill {
             Fill::Value(default) if default.is_empty() => starts_with_uuid(part, place),
             Fill::Value(default) if default == "0" => self.may_be_serial(part, place),

@@ -12,20 +12,20 @@
 //! | `generated` | Whether a new column's default comes from a function |
 //! | `questions` | What the table says when the records leave a change open |
 //! | `adapt` | Records of any shape as rows of that schema |
-//! | `carry` | Stored rows as rows of that schema |
+//! | `migration` | Stored rows as rows of that schema |
 
 mod adapt;
-mod carry;
 mod columns;
 mod evolver;
 mod generated;
 mod keys;
+mod migration;
 mod names;
 pub(crate) mod questions;
 mod renames;
 mod span;
 
 pub(crate) use adapt::Adapter;
-pub use carry::Carry;
 pub(crate) use evolver::SchemaEvolver;
+pub use migration::RowMigration;
 pub(crate) use span::Span;

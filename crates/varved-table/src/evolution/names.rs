@@ -4,7 +4,7 @@
 //! the table's lineage, and apply when records are committed.
 
 use varved_core::changes::{ChangeBatch, NewNames, Op};
-use varved_core::schema::{Places, Schema};
+use varved_core::schema::{ColumnIndex, Schema};
 
 use super::Span;
 
@@ -14,7 +14,7 @@ use super::Span;
 pub fn under_table_names(table: &Schema, part: &ChangeBatch, span: &Span) -> NewNames {
     let incoming = &part.schema;
     let mut names = NewNames::new();
-    let stored = Places::of(&table.columns);
+    let stored = ColumnIndex::of(&table.columns);
     for column in &incoming.columns {
         let name = stored.find(&column.name).map(|place| &table.columns[place].name);
         if let Some(name) = name.filter(|name| **name != column.name) {
@@ -22,7 +22,7 @@ pub fn under_table_names(table: &Schema, part: &ChangeBatch, span: &Span) -> New
         }
     }
     if !table.lineage.aliases.is_empty() {
-        let places = Places::of(&incoming.columns);
+        let places = ColumnIndex::of(&incoming.columns);
         for alias in table.lineage.aliases.iter().rev().filter(|alias| !span.passes(alias.until.as_deref())) {
             let is_taken = places.has(&alias.column) || names.values().flatten().any(|name| *name == alias.column);
             if !is_taken && let Some(place) = places.find(&alias.name) {

@@ -10,16 +10,16 @@
 use varved_core::Result;
 use varved_core::schema::assume::OnReplacedColumn;
 use varved_core::schema::lineage::Alias;
-use varved_core::schema::{Column, Kind, Places, Schema, Sent, SentColumn};
+use varved_core::schema::{Column, ColumnIndex, Kind, Schema, SourceColumn, SourceShape};
 
 use super::{SchemaEvolver, questions};
 
 /// A stretch between two columns that both shapes have, or after the last, in which the shapes differ.
 struct Gap<'a> {
     /// What the source's newest known shape has there.
-    known: &'a [SentColumn],
+    known: &'a [SourceColumn],
     /// What the records have there, and that shape lacks.
-    incoming: Vec<&'a SentColumn>,
+    incoming: Vec<&'a SourceColumn>,
     /// Whether nothing but renames can have made the gap.
     is_settled: bool,
 }
@@ -36,11 +36,11 @@ struct Candidate {
 }
 
 /// The gaps in which the known shape and the records each have columns of their own.
-fn gaps<'a>(known: &'a Sent, incoming: &'a Sent) -> Vec<Gap<'a>> {
-    let known_places = Places::of_names(known.columns.iter().map(SentColumn::label));
-    let incoming_places = Places::of_names(incoming.columns.iter().map(SentColumn::label));
+fn gaps<'a>(known: &'a SourceShape, incoming: &'a SourceShape) -> Vec<Gap<'a>> {
+    let known_places = ColumnIndex::of_names(known.columns.iter().map(SourceColumn::label));
+    let incoming_places = ColumnIndex::of_names(incoming.columns.iter().map(SourceColumn::label));
     let mut gaps = Vec::new();
-    let mut unknown: Vec<&SentColumn> = Vec::new();
+    let mut unknown: Vec<&SourceColumn> = Vec::new();
     let mut next = 0;
     for column in &incoming.columns {
         let Some(place) = known_places.find(column.label()) else {
@@ -150,9 +150,9 @@ impl SchemaEvolver<'_> {
 
     /// The known columns of a gap that a name in the records could stand for.
     fn candidates_in(&self, gap: &Gap<'_>) -> Vec<Candidate> {
-        let stored = Places::of(&self.schema.columns);
+        let stored = ColumnIndex::of(&self.schema.columns);
         let is_answered = !gap.is_settled && self.settings.on_replaced_column == Some(OnReplacedColumn::Add);
-        let candidate = |(place, known): (usize, &SentColumn)| {
+        let candidate = |(place, known): (usize, &SourceColumn)| {
             let column = known.stored_as.as_deref().and_then(|name| stored.find(name));
             let column = column.map(|place| self.schema.columns[place].clone());
             Candidate { name: known.label().into(), place, column, is_private: self.is_private(known) }
@@ -160,7 +160,7 @@ impl SchemaEvolver<'_> {
         gap.known.iter().enumerate().map(candidate).filter(|known| known.is_private || !is_answered).collect()
     }
 
-    fn is_private(&self, column: &SentColumn) -> bool {
+    fn is_private(&self, column: &SourceColumn) -> bool {
         let is_dropped = column.stored_as.is_none() && self.settings.column_for(&column.name).is_none();
         is_dropped || self.settings.excludes(&column.name) || self.settings.hashes(&column.name)
     }

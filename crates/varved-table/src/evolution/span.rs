@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use varved_core::changes::{ChangeBatch, Event, Op};
 use varved_core::position::{self, Position};
 use varved_core::schema::SHARD_COLUMN;
-use varved_core::schema::lineage::Sighting;
+use varved_core::schema::lineage::StreamPosition;
 
 /// The span of a run's upserts and deletes, which are the records that carry its shape.
 pub struct Span<'a> {
@@ -70,7 +70,7 @@ impl<'a> Span<'a> {
     }
 
     /// Whether any of its records is known to be newer than a sighting.
-    pub fn follows(&self, sighting: &Sighting) -> bool {
+    pub fn follows(&self, sighting: &StreamPosition) -> bool {
         if self.is_routed {
             return false;
         }
@@ -81,17 +81,17 @@ impl<'a> Span<'a> {
     }
 
     /// Its last offset in each partition in which it follows a sighting that has no position.
-    pub fn offsets_after(&self, sighting: &Sighting) -> impl Iterator<Item = (i32, i64)> {
+    pub fn offsets_after(&self, sighting: &StreamPosition) -> impl Iterator<Item = (i32, i64)> {
         let lasts = self.offsets.iter().map(|(&partition, offsets)| (partition, *offsets.end()));
         lasts.filter(|(partition, last)| sighting.offsets.get(partition).is_some_and(|seen| seen < last))
     }
 
     /// Where it begins: at a position if it has one, and otherwise at an offset in each partition.
-    pub fn start(&self) -> Sighting {
+    pub fn start(&self) -> StreamPosition {
         if let Some(position) = self.earliest {
-            return Sighting { position: Some(position.into()), ..Sighting::default() };
+            return StreamPosition { position: Some(position.into()), ..StreamPosition::default() };
         }
         let offsets = self.offsets.iter().map(|(&partition, offsets)| (partition, *offsets.start())).collect();
-        Sighting { position: None, offsets }
+        StreamPosition { position: None, offsets }
     }
 }

@@ -12,7 +12,7 @@ use varved_core::schema::meta;
 
 use super::bloom::Bloom;
 use crate::hudi::base::PAGE_ROWS;
-use crate::rows::Keyed;
+use crate::rows::SortedBatch;
 
 const VERSION: u8 = 1;
 const BASE: u8 = 0;
@@ -180,7 +180,7 @@ pub struct FilterBuilder {
 }
 
 impl FilterBuilder {
-    pub fn add_rows(&mut self, batch: &Keyed) {
+    pub fn add_rows(&mut self, batch: &SortedBatch) {
         let first_page_start = self.rows.len().next_multiple_of(PAGE_ROWS) - self.rows.len();
         self.page_starts
             .extend((first_page_start..batch.len()).step_by(PAGE_ROWS).map(|row| batch.keys.value(row).to_vec()));

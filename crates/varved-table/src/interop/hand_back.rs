@@ -94,7 +94,7 @@ async fn rewrite(writer: &mut Writer) -> Result<()> {
         // Spark's writer looks for a key in the folder that it would make itself, where a last dot is not escaped.
         let unescaped = if keeps_escapes { None } else { unescape_last_dots(&slice.partition) };
         let Some(partition) = unescaped else {
-            replacement.succeed(std::slice::from_ref(slice), rows).await?;
+            replacement.replace_groups(std::slice::from_ref(slice), rows).await?;
             continue;
         };
         let env = writer.table().env();

@@ -98,7 +98,7 @@ impl TablePointer {
     }
 
     /// Finds the ledger of the table in this folder.
-    pub async fn site(&self, table: &Storage) -> Result<LedgerLocation> {
+    pub async fn ledger_location(&self, table: &Storage) -> Result<LedgerLocation> {
         match &self.member {
             // A copy would commit under the original's id.
             Some(Membership { name, group, .. }) if name != table.name() => Err(Error::input(format!(

@@ -49,11 +49,11 @@ pub async fn clear(ledger: &dyn Ledger) -> Result<()> {
 /// Returns false if the ledger was there already.
 pub async fn move_ledger(table: &Storage, env: &Env, url: Option<&str>) -> Result<bool> {
     let pointer = TablePointer::of(table).await?;
-    pointer.site(table).await?.exclusively(env, move_locked(table, &pointer, env, url)).await
+    pointer.ledger_location(table).await?.exclusively(env, move_locked(table, &pointer, env, url)).await
 }
 
 async fn move_locked(table: &Storage, pointer: &TablePointer, env: &Env, url: Option<&str>) -> Result<bool> {
-    let old = pointer.site(table).await?;
+    let old = pointer.ledger_location(table).await?;
     let new = old.on(url, env.uuid())?;
     let shared = old.open(env, "")?;
     let head = shared.head(0).await?;
@@ -96,8 +96,8 @@ async fn move_locked(table: &Storage, pointer: &TablePointer, env: &Env, url: Op
         targets[0].set_member(name, member).await?;
     }
     // A table may have joined the group. On a store without conditional puts, the lock may have let in a second move.
-    let is_unchanged =
-        shared.members().await?.keys().eq(members.keys()) && pointer.site(table).await?.postgres == old.postgres;
+    let is_unchanged = shared.members().await?.keys().eq(members.keys())
+        && pointer.ledger_location(table).await?.postgres == old.postgres;
     if !is_unchanged || targets[0].head(0).await? < head {
         return Err(Error::conflict("the ledger changed while it was being moved; run this again"));
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use varved_core::config::Settings;
 use varved_core::schema::partition::Field;
-use varved_core::schema::{Growth, Kind, Places, Schema, stored_name};
+use varved_core::schema::{ColumnIndex, Growth, Kind, Schema, stored_name};
 use varved_core::{Error, Instant, Result};
 
 use super::row_rewriter::RowRewriter;
@@ -127,7 +127,7 @@ async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Alt
     } else if moves_rows {
         let mut shuffle = replacement.by_partition();
         for slice in state.slices.values() {
-            shuffle.add(rewriter.carry(rewriter.from.live(slice))).await?;
+            shuffle.add(rewriter.migration(rewriter.from.live(slice))).await?;
         }
         replacement.remove_all();
         replacement.add_shuffled(shuffle).await?;
@@ -140,7 +140,9 @@ async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Alt
         replacement.commit.void_partitions = marked.filter(is_void).map(String::from).collect();
     } else if moves_columns {
         for slice in state.slices.values() {
-            replacement.succeed(std::slice::from_ref(slice), rewriter.carry(rewriter.from.live(slice))).await?;
+            replacement
+                .replace_groups(std::slice::from_ref(slice), rewriter.migration(rewriter.from.live(slice)))
+                .await?;
         }
     }
     if moves_columns && keeps_keys {
@@ -270,7 +272,7 @@ impl Altered {
     fn reorder(&mut self, names: &[String]) -> Result<()> {
         let first: Vec<String> =
             names.iter().map(|name| Ok(self.schema.find(name)?.name.clone())).collect::<Result<_>>()?;
-        let first = Places::of_names(first.iter().map(String::as_str));
+        let first = ColumnIndex::of_names(first.iter().map(String::as_str));
         self.schema.columns.sort_by_cached_key(|column| first.find(&column.name).unwrap_or(usize::MAX));
         Ok(())
     }

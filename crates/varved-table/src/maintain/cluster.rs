@@ -12,7 +12,7 @@ use varved_core::key::Sortable;
 use varved_core::schema::{Column, Schema};
 use varved_core::{Error, Result};
 
-use crate::rows::{Keyed, Reader, Shuffle};
+use crate::rows::{Reader, Shuffle, SortedBatch};
 use crate::table::Table;
 use crate::table::state::Slice;
 use crate::write::Writer;
@@ -112,7 +112,7 @@ async fn cluster_partition(writer: &mut Writer, partition: &str, options: &Clust
 /// One row's values in the clustering columns, each as a prefix of its sortable bytes.
 type Values = Vec<Option<Vec<u8>>>;
 
-fn values(batch: &Keyed, columns: &[Column], row: usize) -> Values {
+fn values(batch: &SortedBatch, columns: &[Column], row: usize) -> Values {
     const MAX_BYTES: usize = 128;
     let value = |column: &Column| {
         let mut bytes = Sortable::of(&column.kind, &batch.rows[column.name.as_str()], row)?.to_bytes();

@@ -92,7 +92,7 @@ async fn try_merge(writer: &mut Writer, retain_ms: i64) -> Result<()> {
             Some((_, rows)) => rows,
             None => Box::pin(futures::stream::empty()),
         };
-        replacement.succeed(&slices, rows).await?;
+        replacement.replace_groups(&slices, rows).await?;
     }
     writer.replace(replacement).await
 }

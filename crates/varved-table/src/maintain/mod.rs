@@ -31,7 +31,7 @@ pub use verify::{Finding, Severity, repair, verify};
 /// Does the periodic maintenance apart from compaction: takes in Spark's compactions, merges small groups, and cleans.
 pub async fn upkeep(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     if !options.dry_run {
-        compact::adopt_completed(table).await?;
+        compact::accept_spark_results(table).await?;
         merge::merge_small_groups(table, options.retain_ms(&table.state())).await?;
     }
     clean::clean(table, options).await

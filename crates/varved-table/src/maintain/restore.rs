@@ -18,7 +18,7 @@ use varved_core::{Error, Instant, Result};
 use super::row_rewriter::{RowRewriter, source_name};
 use crate::ledger::{Erasure, SideFiles, SourceState};
 use crate::read;
-use crate::rows::{KeySet, Keyed, KeyedStream, Reader, next_hand};
+use crate::rows::{KeySet, Reader, SortedBatch, SortedStream, next_batches};
 use crate::table::Table;
 use crate::table::state::{Slice, TableState};
 use crate::write::Writer;
@@ -172,10 +172,10 @@ impl Difference {
     }
 
     /// An old slice's rows. Those that differ from the table's present rows get `instant` as their commit time.
-    fn rows_of_then(&self, slice: &Slice, instant: Instant, rewind: bool) -> KeyedStream {
+    fn rows_of_then(&self, slice: &Slice, instant: Instant, rewind: bool) -> SortedStream {
         let upserts = self.upserts.clone();
         let has_same_columns = self.columns.is_empty();
-        let restore = move |batch: Keyed, now: &RowsByKey| {
+        let restore = move |batch: SortedBatch, now: &RowsByKey| {
             let (batch, differs) = keep_unchanged(batch, now, has_same_columns)?;
             upserts.fetch_add(differs.iter().filter(|&&differs| differs).count() as u64, Ordering::Relaxed);
             batch.stamped(instant, |row, (partition, offset)| {
@@ -186,9 +186,9 @@ impl Difference {
     }
 
     /// A new slice's rows whose keys the table did not have then.
-    fn added_since(&self, slice: &Slice) -> KeyedStream {
+    fn added_since(&self, slice: &Slice) -> SortedStream {
         let erased = self.erased.clone();
-        let is_added = move |batch: Keyed, then: &RowsByKey| {
+        let is_added = move |batch: SortedBatch, then: &RowsByKey| {
             let is_erased = |row| erased.iter().any(|erasure| erasure.holds(batch.text(meta::RECORD_KEY).value(row)));
             batch.filter(|row| !then.contains_key(batch.keys.value(row)) || is_erased(row))
         };
@@ -234,24 +234,24 @@ fn without_shared_slices(state: &TableState, other: &TableState) -> TableState {
 }
 
 /// Rows by their sort keys.
-type RowsByKey<'a> = HashMap<&'a [u8], (&'a Keyed, usize)>;
+type RowsByKey<'a> = HashMap<&'a [u8], (&'a SortedBatch, usize)>;
 
 /// Maps each batch together with the rows that another state has for the batch's keys.
 fn map_with_rows_of(
-    rows: KeyedStream,
+    rows: SortedStream,
     reader: &Reader,
     other: &Arc<TableState>,
-    map: impl Fn(Keyed, &RowsByKey) -> Result<Keyed> + Clone + Send + 'static,
-) -> KeyedStream {
+    map: impl Fn(SortedBatch, &RowsByKey) -> Result<SortedBatch> + Clone + Send + 'static,
+) -> SortedStream {
     let reader = reader.clone();
     let other = other.clone();
-    let step = move |mut rows: KeyedStream| {
+    let step = move |mut rows: SortedStream| {
         let reader = reader.clone();
         let other = other.clone();
         let map = map.clone();
         async move {
             let env = reader.table.env();
-            let Some(batches) = next_hand(&mut rows, env.memory.batch_bytes() / 2).await? else { return Ok(None) };
+            let Some(batches) = next_batches(&mut rows, env.memory.batch_bytes() / 2).await? else { return Ok(None) };
             let found = reader.find(&other, &Arc::new(KeySet::of(&batches))).await?;
             let mapped = env.cpu.run(move || {
                 let rows = found.iter().flat_map(|found| (0..found.rows.len()).map(|row| (&found.rows, row)));
@@ -266,7 +266,7 @@ fn map_with_rows_of(
 
 /// Gives each row that the table still has with the same values its present commit time, sequence number and position.
 /// Also returns, for each row, whether it differs.
-fn keep_unchanged(batch: Keyed, now: &RowsByKey, has_same_columns: bool) -> Result<(Keyed, Vec<bool>)> {
+fn keep_unchanged(batch: SortedBatch, now: &RowsByKey, has_same_columns: bool) -> Result<(SortedBatch, Vec<bool>)> {
     let same = |row: usize| {
         let &(present, at) = now.get(batch.keys.value(row))?;
         let is_equal = |column: usize| {
@@ -276,7 +276,7 @@ fn keep_unchanged(batch: Keyed, now: &RowsByKey, has_same_columns: bool) -> Resu
             has_same_columns && batch.text(meta::SEQNO).value(row) == present.text(meta::SEQNO).value(at);
         (is_untouched || (meta::COUNT..batch.rows.num_columns()).all(is_equal)).then_some((present, at))
     };
-    let sources: Vec<Option<(&Keyed, usize)>> = (0..batch.len()).map(same).collect();
+    let sources: Vec<Option<(&SortedBatch, usize)>> = (0..batch.len()).map(same).collect();
     let mut merged = batch.clone();
     for column in [meta::COMMIT_TIME, meta::SEQNO, meta::POSITION] {
         let texts = sources.iter().enumerate().map(|(row, source)| {

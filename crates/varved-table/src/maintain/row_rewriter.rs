@@ -9,10 +9,10 @@ use varved_core::config::Settings;
 use varved_core::schema::meta;
 use varved_core::{Instant, Result};
 
-use crate::evolution::Carry;
+use crate::evolution::RowMigration;
 use crate::layout;
 use crate::ledger::{DataFile, Erasure, SideFiles};
-use crate::rows::{Keyed, KeyedStream, READAHEAD_BYTES, Reader};
+use crate::rows::{READAHEAD_BYTES, Reader, SortedBatch, SortedStream};
 use crate::table::Table;
 use crate::table::state::TableState;
 use crate::write::Replacement;
@@ -21,7 +21,7 @@ use crate::write::Replacement;
 #[derive(Clone)]
 pub struct RowRewriter {
     pub from: Reader,
-    pub columns: Carry,
+    pub columns: RowMigration,
     /// The rows of these erasures' keys are left out.
     erasures: Arc<[Arc<Erasure>]>,
 }
@@ -46,23 +46,23 @@ impl RowRewriter {
         erasures: &[Arc<Erasure>],
         name_now: impl Fn(&str) -> Option<String>,
     ) -> Self {
-        Self { columns: Carry::new(&from.schema, to, name_now), from, erasures: erasures.into() }
+        Self { columns: RowMigration::new(&from.schema, to, name_now), from, erasures: erasures.into() }
     }
 
-    fn batch(&self, batch: &Keyed) -> Result<Keyed> {
+    fn batch(&self, batch: &SortedBatch) -> Result<SortedBatch> {
         let converted = self.columns.rows(batch)?;
         let keys = converted.text(meta::RECORD_KEY);
         converted.filter(|row| !self.erasures.iter().any(|erasure| erasure.holds(keys.value(row))))
     }
 
     /// Converts rows that `from` has read.
-    pub fn carry(&self, rows: KeyedStream) -> KeyedStream {
+    pub fn carry(&self, rows: SortedStream) -> SortedStream {
         let rewriter = self.clone();
         rows.map(move |batch| rewriter.batch(&batch?)).boxed()
     }
 
     /// A log's rows, in which a key may come twice.
-    async fn log(&self, file: &DataFile) -> Result<KeyedStream> {
+    async fn log(&self, file: &DataFile) -> Result<SortedStream> {
         Ok(self.carry(self.from.log(file, READAHEAD_BYTES).await?.rows))
     }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
 use varved_core::key::{self, KeyCodec, Sortable};
-use varved_core::partition::{self, Told};
+use varved_core::partition::{self, PartitionBounds};
 use varved_core::schema::{Column, META_COLUMNS, Schema, meta};
 
 use crate::ledger::{Bounds, DataFile, SortKey};
@@ -71,16 +71,16 @@ impl Test {
     }
 
     /// Whether a value may pass, given what a partition's path says of it.
-    fn may_pass_in(&self, told: &Told) -> bool {
+    fn may_pass_in(&self, told: &PartitionBounds) -> bool {
         match (told, self) {
-            (Told::Null | Told::Blank, Self::Null) => true,
-            (Told::Null, _) | (Told::InBucket { .. }, Self::Null) => false,
-            (Told::Blank, _) => self.may_pass_between(&[], &[]),
-            (Told::Between(least, greatest), _) => self.may_pass_between(least, greatest),
-            (Told::InBucket { bucket, of }, Self::Compares([Ordering::Equal], literal, _)) => {
+            (PartitionBounds::Null | PartitionBounds::Blank, Self::Null) => true,
+            (PartitionBounds::Null, _) | (PartitionBounds::InBucket { .. }, Self::Null) => false,
+            (PartitionBounds::Blank, _) => self.may_pass_between(&[], &[]),
+            (PartitionBounds::Between(least, greatest), _) => self.may_pass_between(least, greatest),
+            (PartitionBounds::InBucket { bucket, of }, Self::Compares([Ordering::Equal], literal, _)) => {
                 partition::bucket(literal, *of) == *bucket
             }
-            (Told::InBucket { .. }, _) => true,
+            (PartitionBounds::InBucket { .. }, _) => true,
         }
     }
 }
@@ -117,7 +117,9 @@ impl Predicate {
         let in_partition = |column: &Column, test: &Test| {
             let of_column = fields.iter().filter(|(field, _)| field.column == column.name);
             of_column
-                .filter_map(|(field, value)| Told::by(field.transform, value, &column.kind, settings.folders))
+                .filter_map(|(field, value)| {
+                    PartitionBounds::from_folder(field.transform, value, &column.kind, settings.folders)
+                })
                 .all(|told| test.may_pass_in(&told))
         };
         let in_file = |file: &DataFile, column: &Column, test: &Test| match &file.range {

@@ -29,7 +29,7 @@ pub async fn lease(table: &Table, wanted: ReadLease) -> Result<()> {
     }
     let propose = |state: &TableState| {
         if state.retention.start.entry > wanted.entry {
-            return Err(table.outrun());
+            return Err(table.overtaken());
         }
         if state.retention.leases.iter().any(covers) {
             return Ok(None);

@@ -15,14 +15,14 @@ use futures::{StreamExt, TryStreamExt, future};
 use serde::{Deserialize, Serialize};
 use varved_core::partition::transforms_in;
 use varved_core::schema::{
-    CHANGE_COLUMN, Column, Kind, META_COLUMNS, PARTITION_COLUMN, Places, Schema, arrow_schema, meta,
+    CHANGE_COLUMN, Column, ColumnIndex, Kind, META_COLUMNS, PARTITION_COLUMN, Schema, arrow_schema, meta,
 };
 use varved_core::{Error, Instant, Result};
 
 use super::{Rows, View, commits_after, expired, state_as_of};
 use crate::ledger::{DataFile, ReadLease};
 use crate::prune::Predicate;
-use crate::rows::{KeySet, Keyed, KeyedStream, Reader, constant};
+use crate::rows::{KeySet, Reader, SortedBatch, SortedStream, constant};
 use crate::table::Table;
 use crate::table::state::{Slice, TableState};
 
@@ -55,7 +55,7 @@ pub struct Pending {
     pub schema: Arc<Schema>,
     /// Every key that the changes write or delete, in order.
     pub keys: BinaryArray,
-    pub rows: Vec<Keyed>,
+    pub rows: Vec<SortedBatch>,
 }
 
 /// One reading of a table, fixed at one state.
@@ -236,7 +236,7 @@ impl Scan {
         rows.and_then(move |rows| future::ready(project(&rows, &schema, change))).boxed()
     }
 
-    fn live_rows(&self, files: Vec<Arc<DataFile>>, wanted: &Wanted) -> Result<KeyedStream> {
+    fn live_rows(&self, files: Vec<Arc<DataFile>>, wanted: &Wanted) -> Result<SortedStream> {
         // A log that is newer than the start of a pull has only newer rows. A base file may have older ones too.
         let since = self.selection.since.filter(|&since| since > Instant::EARLIEST && files[0].is_base());
         let names: HashSet<&str> = wanted.schema.fields().iter().map(|field| field.name().as_str()).collect();
@@ -260,12 +260,13 @@ impl Scan {
             _ => narrow(true)?.merge(files),
         };
         let Some(since) = since.map(|since| since.to_string()) else { return Ok(rows) };
-        let newer = move |batch: Keyed| batch.filter(|row| batch.text(meta::COMMIT_TIME).value(row) > since.as_str());
+        let newer =
+            move |batch: SortedBatch| batch.filter(|row| batch.text(meta::COMMIT_TIME).value(row) > since.as_str());
         Ok(rows.map(move |batch| newer(batch?)).boxed())
     }
 
     /// The keys that a pull reports as deleted.
-    fn deleted_keys(&self) -> Result<KeyedStream> {
+    fn deleted_keys(&self) -> Result<SortedStream> {
         let reader = Reader::new(&self.table, &self.state.schema)?;
         let newer: Arc<[_]> = self.state.slices.values().map(|slice| self.files_of(slice, None)).collect();
         let deleted = reader.merge(self.deletes.clone()).and_then(move |deleted| {
@@ -279,7 +280,7 @@ impl Scan {
 
 /// Leaves out the keys that were written again. Only a file newer than a delete can have done that, so the filters of
 /// those files clear nearly all keys without a read.
-async fn still_gone(reader: &Reader, slices: &[Vec<Arc<DataFile>>], deleted: Keyed) -> Result<Keyed> {
+async fn still_gone(reader: &Reader, slices: &[Vec<Arc<DataFile>>], deleted: SortedBatch) -> Result<SortedBatch> {
     let keys = deleted.key_set();
     let mut revived = HashSet::new();
     for files in slices {
@@ -300,9 +301,9 @@ async fn still_gone(reader: &Reader, slices: &[Vec<Arc<DataFile>>], deleted: Key
 
 /// Projects rows to the wanted schema. `_change` and `_varved_partition` are not among the rows' columns, so they are
 /// made here.
-fn project(batch: &Keyed, schema: &SchemaRef, change: &str) -> Result<RecordBatch> {
+fn project(batch: &SortedBatch, schema: &SchemaRef, change: &str) -> Result<RecordBatch> {
     let paths = || batch.text(meta::PARTITION_PATH).iter();
-    let places = Places::of_names(batch.rows.schema_ref().fields().iter().map(|field| field.name().as_str()));
+    let places = ColumnIndex::of_names(batch.rows.schema_ref().fields().iter().map(|field| field.name().as_str()));
     let columns = schema.fields().iter().map(|field| match places.find(field.name()) {
         Some(place) => batch.rows.column(place).clone(),
         None if field.name() == CHANGE_COLUMN => constant(change, batch.len()),

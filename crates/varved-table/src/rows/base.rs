@@ -12,7 +12,7 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder};
 use varved_core::{Error, Result};
 
-use super::{Keyed, KeyedStream, Reader};
+use super::{Reader, SortedBatch, SortedStream};
 use crate::hudi::base::PAGE_ROWS;
 use crate::ledger::DataFile;
 use crate::storage::FileReader;
@@ -40,16 +40,16 @@ pub(crate) enum PageIndex {
 
 impl Reader {
     /// These ranges of a base file's rows, or else all that may match the reader's predicate.
-    pub fn base(&self, file: &DataFile, only: Option<Vec<Range<usize>>>) -> KeyedStream {
+    pub fn base(&self, file: &DataFile, only: Option<Vec<Range<usize>>>) -> SortedStream {
         self.base_columns(file, only, Columns::Wanted)
     }
 
     /// These ranges of a base file's rows, with only the key's columns read, and the others null.
-    pub(super) fn base_keys(&self, file: &DataFile, only: Vec<Range<usize>>) -> KeyedStream {
+    pub(super) fn base_keys(&self, file: &DataFile, only: Vec<Range<usize>>) -> SortedStream {
         self.base_columns(file, Some(only), Columns::Key)
     }
 
-    fn base_columns(&self, file: &DataFile, only: Option<Vec<Range<usize>>>, columns: Columns) -> KeyedStream {
+    fn base_columns(&self, file: &DataFile, only: Option<Vec<Range<usize>>>, columns: Columns) -> SortedStream {
         let file = self.table.open_file(&file.stored, 0);
         let scan = stream::once(BaseScan::open(self.clone(), file, only, columns));
         scan.map_ok(|scan| stream::try_unfold(scan, BaseScan::next)).try_flatten().boxed()
@@ -109,7 +109,7 @@ impl BaseScan {
         Ok(Self { reader, file, decoder, row_group: None })
     }
 
-    async fn next(mut self) -> Result<Option<(Keyed, Self)>> {
+    async fn next(mut self) -> Result<Option<(SortedBatch, Self)>> {
         loop {
             if let Some(mut row_group) = self.row_group.take() {
                 let reader = self.reader.clone();

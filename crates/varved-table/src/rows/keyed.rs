@@ -15,14 +15,14 @@ use super::KeySet;
 
 /// Stored rows in key order, with their sort keys.
 #[derive(Debug, Clone)]
-pub struct Keyed {
+pub struct SortedBatch {
     pub keys: BinaryArray,
     pub rows: RecordBatch,
 }
 
-pub type KeyedStream = BoxStream<'static, Result<Keyed>>;
+pub type SortedStream = BoxStream<'static, Result<SortedBatch>>;
 
-impl Keyed {
+impl SortedBatch {
     pub fn len(&self) -> usize {
         self.keys.len()
     }

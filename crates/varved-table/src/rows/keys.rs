@@ -12,7 +12,7 @@ use varved_core::key::{self, KeyCodec};
 use varved_core::schema::Schema;
 use varved_core::{Error, Result};
 
-use super::Keyed;
+use super::SortedBatch;
 use crate::index;
 use crate::ledger::SortKey;
 
@@ -38,7 +38,7 @@ impl KeySet {
     }
 
     /// The keys of batches that follow each other in key order.
-    pub fn of(batches: &[Keyed]) -> Self {
+    pub fn of(batches: &[SortedBatch]) -> Self {
         let keys = batches.iter().flat_map(|batch| batch.keys.iter().flatten().zip(batch.key_set().hashes));
         Self::from_sorted(keys)
     }

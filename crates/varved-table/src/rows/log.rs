@@ -7,7 +7,7 @@ use arrow::array::BinaryArray;
 use futures::{StreamExt, stream};
 use varved_core::{Error, Result, key};
 
-use super::{KeySet, Keyed, KeyedStream, Reader};
+use super::{KeySet, Reader, SortedBatch, SortedStream};
 use crate::hudi::log::{self, Block, BlockReader};
 use crate::ledger::DataFile;
 use crate::storage::FileReader;
@@ -17,7 +17,7 @@ pub struct OpenLog {
     /// The record keys that the log deletes.
     pub deleted: Vec<String>,
     pub deleted_sort_keys: BinaryArray,
-    pub rows: KeyedStream,
+    pub rows: SortedStream,
 }
 
 impl Reader {
@@ -54,7 +54,7 @@ fn deletes(reader: &Reader, block: Block) -> Result<(Vec<String>, BinaryArray)> 
     Ok((deleted, BinaryArray::from_iter_values(sort_keys)))
 }
 
-fn rows(reader: &Reader, block: Block) -> Result<Keyed> {
+fn rows(reader: &Reader, block: Block) -> Result<SortedBatch> {
     let Block::Rows(rows) = block else { return Err(Error::damaged("it has deletes among its rows")) };
     reader.keyed(&rows)
 }
@@ -68,7 +68,7 @@ struct LogScan {
 }
 
 impl LogScan {
-    async fn next(mut self) -> Result<Option<(Keyed, Self)>> {
+    async fn next(mut self) -> Result<Option<(SortedBatch, Self)>> {
         if self.at == self.file.size() {
             return Ok(None);
         }

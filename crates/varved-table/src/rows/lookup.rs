@@ -10,7 +10,7 @@ use arrow::array::{Array, BinaryArray};
 use futures::{StreamExt, TryStreamExt, stream};
 use varved_core::{Error, Result};
 
-use super::{KeySet, Keyed, KeyedStream, READAHEAD_BYTES, Reader, count_while};
+use super::{KeySet, READAHEAD_BYTES, Reader, SortedBatch, SortedStream, count_while};
 use crate::hudi::base::PAGE_ROWS;
 use crate::index::{self, Filter};
 use crate::ledger::DataFile;
@@ -22,7 +22,7 @@ const BATCHES_PER_JOB: usize = 8;
 /// Live rows, and the slice that they are in.
 pub struct Found {
     pub slice: Arc<Slice>,
-    pub rows: Keyed,
+    pub rows: SortedBatch,
 }
 
 /// What one file says of the wanted keys.
@@ -35,7 +35,7 @@ struct Mentions {
 
 /// Rows of wanted keys, and the place of each row's key.
 struct Matched {
-    rows: Keyed,
+    rows: SortedBatch,
     places: Vec<usize>,
 }
 
@@ -54,7 +54,7 @@ impl Reader {
     }
 
     /// The live rows of these keys in some files, which are given oldest first.
-    pub async fn find_in(&self, files: Vec<Arc<DataFile>>, keys: &Arc<KeySet>) -> Result<Vec<Keyed>> {
+    pub async fn find_in(&self, files: Vec<Arc<DataFile>>, keys: &Arc<KeySet>) -> Result<Vec<SortedBatch>> {
         let mut settled = vec![false; keys.hashes.len()];
         let mut found = Vec::new();
         let (bases, logs): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| file.is_base());
@@ -70,7 +70,7 @@ impl Reader {
     }
 
     /// Every row of these keys in one log, even if a key has several.
-    pub async fn all_in_log(&self, file: Arc<DataFile>, keys: &Arc<KeySet>) -> Result<Vec<Keyed>> {
+    pub async fn all_in_log(&self, file: Arc<DataFile>, keys: &Arc<KeySet>) -> Result<Vec<SortedBatch>> {
         Ok(self.in_log(file, keys).await?.rows.into_iter().map(|matched| matched.rows).collect())
     }
 
@@ -143,7 +143,7 @@ impl Reader {
         Ok(Some((index::filter_of(self, file).await?, wanted)))
     }
 
-    async fn wanted_rows(&self, rows: KeyedStream, keys: &Arc<KeySet>) -> Result<Vec<Matched>> {
+    async fn wanted_rows(&self, rows: SortedStream, keys: &Arc<KeySet>) -> Result<Vec<Matched>> {
         let mut wanted = Vec::new();
         let mut sparse = rows.try_chunks(BATCHES_PER_JOB);
         while let Some(batches) = sparse.try_next().await.map_err(|failed| failed.1)? {
@@ -156,7 +156,7 @@ impl Reader {
 
     /// Copies the wanted rows into one batch of their own size. A decoder's batch holds far more memory than a few rows
     /// need.
-    fn pick(&self, batches: &[Keyed], keys: &KeySet) -> Result<Option<Matched>> {
+    fn pick(&self, batches: &[SortedBatch], keys: &KeySet) -> Result<Option<Matched>> {
         let mut rows = Vec::new();
         let mut places = Vec::new();
         for (number, batch) in batches.iter().enumerate() {
@@ -177,7 +177,7 @@ impl Reader {
 
 impl Mentions {
     /// Takes the rows of the keys that no newer file has mentioned.
-    fn settle(self, settled: &mut [bool], found: &mut Vec<Keyed>) -> Result<()> {
+    fn settle(self, settled: &mut [bool], found: &mut Vec<SortedBatch>) -> Result<()> {
         for Matched { rows, places } in self.rows {
             let newest = rows.filter(|row| !std::mem::replace(&mut settled[places[row]], true))?;
             if !newest.is_empty() {

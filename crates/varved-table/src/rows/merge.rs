@@ -12,7 +12,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt, future};
 use varved_core::Result;
 
-use super::{FastKey, Keyed, KeyedStream, Reader, count_while};
+use super::{FastKey, Reader, SortedBatch, SortedStream, count_while};
 use crate::hudi::base::ROW_GROUP_BYTES;
 use crate::ledger::DataFile;
 use crate::storage::{CHUNK_BYTES, PARALLEL_REQUESTS};
@@ -40,7 +40,7 @@ struct Run {
 }
 
 impl Run {
-    fn of_rows(rows: KeyedStream) -> Self {
+    fn of_rows(rows: SortedStream) -> Self {
         Self { current: None, rest: rows.map_ok(|keyed| Piece::new(keyed.keys, Some(keyed.rows))).fuse().boxed() }
     }
 
@@ -68,23 +68,23 @@ impl Piece {
 
 impl Reader {
     /// The live rows of these files, which are given oldest first.
-    pub fn merge(&self, files: Vec<Arc<DataFile>>) -> KeyedStream {
+    pub fn merge(&self, files: Vec<Arc<DataFile>>) -> SortedStream {
         self.merge_runs(files, Vec::new())
     }
 
     /// The live rows of a slice.
-    pub fn live(&self, slice: &Slice) -> KeyedStream {
+    pub fn live(&self, slice: &Slice) -> SortedStream {
         self.merge(slice.files().cloned().collect())
     }
 
     /// The live rows of these files, after these deletes and then these rows, each of which is in key order.
-    pub fn merge_over(&self, files: Vec<Arc<DataFile>>, deletes: BinaryArray, rows: Vec<KeyedStream>) -> KeyedStream {
+    pub fn merge_over(&self, files: Vec<Arc<DataFile>>, deletes: BinaryArray, rows: Vec<SortedStream>) -> SortedStream {
         let mut newer = vec![Run::of_deletes(deletes)];
         newer.extend(rows.into_iter().map(Run::of_rows));
         self.merge_runs(files, newer)
     }
 
-    fn merge_runs(&self, files: Vec<Arc<DataFile>>, newer: Vec<Run>) -> KeyedStream {
+    fn merge_runs(&self, files: Vec<Arc<DataFile>>, newer: Vec<Run>) -> SortedStream {
         let reader = self.clone();
         let opener = self.clone();
         let readahead = (MERGE_READAHEAD_BYTES / files.len().max(1)).min(MERGE_READAHEAD_BYTES / 4);
@@ -125,7 +125,7 @@ struct Merge {
 }
 
 /// Merges the keys that are ready. It gives no rows if all of them are deleted, and `None` once every run has ended.
-async fn step(Merge { reader, mut runs }: Merge) -> Result<Option<(Option<Keyed>, Merge)>> {
+async fn step(Merge { reader, mut runs }: Merge) -> Result<Option<(Option<SortedBatch>, Merge)>> {
     future::try_join_all(runs.iter_mut().map(Run::fill)).await?;
     runs.retain(|run| run.current.is_some());
     let last_keys = runs.iter().flat_map(|run| &run.current).map(|piece| piece.batch.keys.value(piece.range.end - 1));
@@ -140,7 +140,7 @@ async fn step(Merge { reader, mut runs }: Merge) -> Result<Option<(Option<Keyed>
         }
     }
     let merged = match pieces.as_slice() {
-        [Piece { batch, range }] => batch.rows.as_ref().map(|rows| Keyed {
+        [Piece { batch, range }] => batch.rows.as_ref().map(|rows| SortedBatch {
             keys: batch.keys.slice(range.start, range.len()),
             rows: rows.slice(range.start, range.len()),
         }),
@@ -154,7 +154,7 @@ async fn step(Merge { reader, mut runs }: Merge) -> Result<Option<(Option<Keyed>
 }
 
 /// For each key, the row of the last piece that has it, unless that is a delete.
-fn newest_rows(reader: &Reader, pieces: &[Piece]) -> Result<Option<Keyed>> {
+fn newest_rows(reader: &Reader, pieces: &[Piece]) -> Result<Option<SortedBatch>> {
     const DELETED: u32 = u32::MAX;
     let mut batches = Vec::new();
     let mut versions = Vec::with_capacity(pieces.iter().map(|piece| piece.range.len()).sum());

@@ -1,7 +1,7 @@
 //! Stored rows, as streams of Arrow batches in key order: reading files, merging them, finding rows, writing files.
 //!
 //! Every data file is in key order, so a merge needs only one batch of each file, and a look-up only one page for each
-//! key. [`Keyed`] is a batch of such rows. [`Reader`] reads them, and `base`, `log`, `merge` and `lookup` each add a
+//! key. [`SortedBatch`] is a batch of such rows. [`Reader`] reads them, and `base`, `log`, `merge` and `lookup` each add a
 //! way of reading to it.
 
 mod base;
@@ -20,16 +20,16 @@ use arrow::compute::interleave;
 use arrow::datatypes::{FieldRef, SchemaRef};
 use varved_core::Result;
 use varved_core::key::KeyCodec;
-use varved_core::schema::{META_COLUMNS, Places, Schema, arrow_schema, conform, meta};
+use varved_core::schema::{ColumnIndex, META_COLUMNS, Schema, arrow_schema, conform, meta};
 
 use crate::prune::Predicate;
 use crate::table::Table;
 pub(crate) use base::{PageIndex, read_footer};
-pub use keyed::{Keyed, KeyedStream, constant};
+pub use keyed::{SortedBatch, SortedStream, constant};
 pub use keys::KeySet;
 pub(crate) use keys::{FastKey, count_while};
 pub use shuffle::Shuffle;
-pub(crate) use shuffle::{next_hand, temporary_file_failed};
+pub(crate) use shuffle::{next_batches, temporary_file_failed};
 pub use writer::{FileWriter, Written};
 
 /// How far ahead a log is read when it is read on its own.
@@ -46,7 +46,7 @@ pub struct Reader {
     pub stored_schema: SchemaRef,
     codec: Arc<KeyCodec>,
     /// Where each column of `stored_schema` lies.
-    places: Arc<Places>,
+    places: Arc<ColumnIndex>,
     /// The meta columns that are left null, or made from the key.
     unread: Arc<[usize]>,
     makes_record_keys: bool,
@@ -65,7 +65,7 @@ impl Reader {
         } else {
             [meta::PARTITION_PATH, meta::FILE_NAME].into()
         };
-        let places = Arc::new(Places::of_names(stored_schema.fields().iter().map(|field| field.name().as_str())));
+        let places = Arc::new(ColumnIndex::of_names(stored_schema.fields().iter().map(|field| field.name().as_str())));
         let schema = Arc::new(schema.clone());
         Ok(Self {
             table: table.clone(),
@@ -108,23 +108,23 @@ impl Reader {
     }
 
     /// Converts rows of any schema to the reader's, and gives them their sort keys. They stay in their order.
-    pub fn keyed(&self, rows: &RecordBatch) -> Result<Keyed> {
+    pub fn keyed(&self, rows: &RecordBatch) -> Result<SortedBatch> {
         self.with_keys(conform(rows, &self.stored_schema)?.into_parts().1)
     }
 
-    fn with_keys(&self, mut columns: Vec<ArrayRef>) -> Result<Keyed> {
+    fn with_keys(&self, mut columns: Vec<ArrayRef>) -> Result<SortedBatch> {
         let rows = columns[meta::COMMIT_TIME].len();
         if self.makes_record_keys {
             columns[meta::RECORD_KEY] = Arc::new(self.codec.record_keys(&columns[meta::COUNT..], rows));
         }
-        Ok(Keyed {
+        Ok(SortedBatch {
             keys: self.codec.sort_keys(&columns[meta::COUNT..], rows),
             rows: RecordBatch::try_new(self.stored_schema.clone(), columns)?,
         })
     }
 
     /// Copies rows into one batch. Each is given as the index of its batch and its index in that batch.
-    pub fn gather(&self, batches: &[&RecordBatch], rows: &[(usize, usize)]) -> Result<Keyed> {
+    pub fn gather(&self, batches: &[&RecordBatch], rows: &[(usize, usize)]) -> Result<SortedBatch> {
         let column = |(at, field): (usize, &FieldRef)| {
             if self.unread.contains(&at) {
                 return Ok(new_null_array(field.data_type(), rows.len()));
@@ -135,9 +135,9 @@ impl Reader {
     }
 
     /// The rows' keys alone: every other column of the table's own is null.
-    pub fn keys_only(&self, keyed: Keyed) -> Result<Keyed> {
+    pub fn keys_only(&self, keyed: SortedBatch) -> Result<SortedBatch> {
         let kept: Vec<usize> =
             (0..meta::COUNT).chain(self.codec.columns().map(|column| column + meta::COUNT)).collect();
-        Ok(Keyed { rows: conform(&keyed.rows.project(&kept)?, &self.stored_schema)?, keys: keyed.keys })
+        Ok(SortedBatch { rows: conform(&keyed.rows.project(&kept)?, &self.stored_schema)?, keys: keyed.keys })
     }
 }

@@ -17,7 +17,7 @@ use varved_core::changes::batch_bytes;
 use varved_core::env::lock;
 use varved_core::{Error, Result};
 
-use super::{Keyed, KeyedStream, Reader};
+use super::{Reader, SortedBatch, SortedStream};
 
 /// How many bytes of rows are distributed at once, and how many may stay in memory before there is a file.
 const MEMORY_BYTES: usize = 8 << 20;
@@ -30,7 +30,7 @@ pub type Bucket = (String, u32);
 type Run = Vec<Range<u64>>;
 
 /// Gives the bucket of each row of a batch.
-type BucketOf = Box<dyn Fn(&Keyed) -> Vec<Bucket> + Send + Sync>;
+type BucketOf = Box<dyn Fn(&SortedBatch) -> Vec<Bucket> + Send + Sync>;
 
 pub struct Shuffle {
     spill: Arc<Spill>,
@@ -45,7 +45,7 @@ struct Spill {
 }
 
 impl Shuffle {
-    pub fn new(reader: &Reader, bucket_of: impl Fn(&Keyed) -> Vec<Bucket> + Send + Sync + 'static) -> Self {
+    pub fn new(reader: &Reader, bucket_of: impl Fn(&SortedBatch) -> Vec<Bucket> + Send + Sync + 'static) -> Self {
         let file = Mutex::new(SpooledTempFile::new(MEMORY_BYTES));
         Self {
             spill: Arc::new(Spill { reader: reader.clone(), file, bucket_of: Box::new(bucket_of) }),
@@ -54,9 +54,9 @@ impl Shuffle {
     }
 
     /// Takes rows in key order, whose keys are in no other input.
-    pub async fn add(&mut self, mut rows: KeyedStream) -> Result<()> {
+    pub async fn add(&mut self, mut rows: SortedStream) -> Result<()> {
         let mut runs: BTreeMap<Bucket, Run> = BTreeMap::new();
-        while let Some(input) = next_hand(&mut rows, MEMORY_BYTES).await? {
+        while let Some(input) = next_batches(&mut rows, MEMORY_BYTES).await? {
             let spill = self.spill.clone();
             for (bucket, block) in self.spill.reader.table.env().cpu.run(move || spill.distribute(&input)).await? {
                 runs.entry(bucket).or_default().push(block);
@@ -69,7 +69,7 @@ impl Shuffle {
     }
 
     /// Each bucket that has rows, with its rows in key order.
-    pub fn finish(self) -> Vec<(Bucket, KeyedStream)> {
+    pub fn finish(self) -> Vec<(Bucket, SortedStream)> {
         let read = |run: Run| {
             let spill = self.spill.clone();
             let block = move |at| {
@@ -86,7 +86,7 @@ impl Shuffle {
 }
 
 /// The next batches of a stream, up to about this size together.
-pub async fn next_hand(rows: &mut KeyedStream, most_bytes: usize) -> Result<Option<Vec<Keyed>>> {
+pub async fn next_batches(rows: &mut SortedStream, most_bytes: usize) -> Result<Option<Vec<SortedBatch>>> {
     let mut input = Vec::new();
     let mut bytes = 0;
     while bytes < most_bytes {
@@ -107,7 +107,7 @@ pub fn temporary_file_failed(error: std::io::Error) -> Error {
 
 impl Spill {
     /// Writes each bucket's share of these batches to the file, and returns where the blocks lie.
-    fn distribute(&self, input: &[Keyed]) -> Result<Vec<(Bucket, Range<u64>)>> {
+    fn distribute(&self, input: &[SortedBatch]) -> Result<Vec<(Bucket, Range<u64>)>> {
         let mut shares: BTreeMap<Bucket, Vec<(usize, usize)>> = BTreeMap::new();
         for (number, batch) in input.iter().enumerate() {
             for (row, bucket) in (self.bucket_of)(batch).into_iter().enumerate() {
@@ -115,7 +115,7 @@ impl Spill {
             }
         }
         let batches: Vec<_> = input.iter().map(|batch| &batch.rows).collect();
-        let rows: usize = input.iter().map(Keyed::len).sum();
+        let rows: usize = input.iter().map(SortedBatch::len).sum();
         let bytes: usize = input.iter().map(|batch| batch_bytes(&batch.rows)).sum();
         let block_rows = (BLOCK_BYTES * rows / (bytes + 1)).max(1);
         let mut blocks = Vec::new();
@@ -127,7 +127,7 @@ impl Spill {
         Ok(blocks)
     }
 
-    fn write(&self, block: &Keyed) -> Result<Range<u64>> {
+    fn write(&self, block: &SortedBatch) -> Result<Range<u64>> {
         let mut writer = StreamWriter::try_new(Vec::new(), block.rows.schema_ref())?;
         writer.write(&block.rows)?;
         let bytes = writer.into_inner()?;
@@ -137,7 +137,7 @@ impl Spill {
         Ok(start..start + bytes.len() as u64)
     }
 
-    fn read(&self, at: Range<u64>) -> Result<Keyed> {
+    fn read(&self, at: Range<u64>) -> Result<SortedBatch> {
         let mut bytes = vec![0; (at.end - at.start) as usize];
         let mut file = lock(&self.file);
         file.seek(SeekFrom::Start(at.start)).map_err(temporary_file_failed)?;

@@ -11,7 +11,7 @@ use varved_core::partition::transforms_in;
 use varved_core::schema::{Column, Schema, arrow_schema, conform, meta};
 use varved_core::{Error, Instant, Result};
 
-use super::{Keyed, KeyedStream, constant};
+use super::{SortedBatch, SortedStream, constant};
 use crate::hudi::avro;
 use crate::hudi::base::{BaseWriter, Pieces, footer};
 use crate::hudi::log::{BlockWriter, MAX_BLOCK_ROWS};
@@ -140,12 +140,12 @@ impl FileWriter {
     }
 
     /// Writes the rows that `make` gives, which runs on the same worker thread.
-    pub async fn write(&mut self, make: impl FnOnce() -> Result<Keyed> + Send + 'static) -> Result<()> {
+    pub async fn write(&mut self, make: impl FnOnce() -> Result<SortedBatch> + Send + 'static) -> Result<()> {
         self.encode(move |encoder| Ok((encoder.rows(&make()?)?, ()))).await
     }
 
     /// Writes a whole stream, reading each batch while the one before is encoded.
-    pub async fn write_all(&mut self, mut rows: KeyedStream) -> Result<()> {
+    pub async fn write_all(&mut self, mut rows: SortedStream) -> Result<()> {
         let mut next = rows.try_next().await?;
         while let Some(batch) = next {
             (next, ()) = future::try_join(rows.try_next(), self.write(move || Ok(batch))).await?;
@@ -191,7 +191,7 @@ impl Encoder {
         }
     }
 
-    fn rows(&mut self, batch: &Keyed) -> Result<Pieces> {
+    fn rows(&mut self, batch: &SortedBatch) -> Result<Pieces> {
         if batch.is_empty() {
             return Ok(Pieces::default());
         }

@@ -123,7 +123,7 @@ async fn published_state(table: &Table, published: &mut u64) -> Result<Arc<Table
         }
         return Ok(state);
     }
-    Err(table.outrun())
+    Err(table.overtaken())
 }
 
 /// A sealed table takes only its redirect's entries. Fails if the table has moved, or has stayed sealed for too long.
@@ -159,7 +159,7 @@ async fn try_append(
         Appended::Lost => Ok(None),
         Appended::Overtaken => {
             tables[0].reload().await?;
-            Err(tables[0].outrun())
+            Err(tables[0].overtaken())
         }
     }
 }

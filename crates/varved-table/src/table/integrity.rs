@@ -39,7 +39,7 @@ async fn find_loss(table: &Table, state: &TableState, entry: &Entry) -> Result<O
     }
     // A group's ledger, or one in PostgreSQL, outlives the table's folder, so the newest data file is looked for too.
     // A replacing commit skips this check, since it may be what mends the table.
-    let is_ledger_apart = table.group_member().is_some() || table.site().postgres.is_some();
+    let is_ledger_apart = table.group_member().is_some() || table.ledger_location().postgres.is_some();
     let adds_rows = |change: &&Change| matches!(change, Change::Commit(commit) if !commit.kind.is_replace());
     if is_ledger_apart
         && state.changes_in(entry).iter().any(adds_rows)

@@ -152,7 +152,7 @@ impl TableLog {
                 return Err(self.lost_checkpoint(boundary));
             }
         }
-        Err(self.outrun())
+        Err(self.overtaken())
     }
 
     /// Reads the entries that others have added. It asks for the next one, and never lists.
@@ -228,7 +228,7 @@ impl TableLog {
         }
         match self.checkpoint_where(number..=number, |_| true).await? {
             Some(state) => Ok(state),
-            None if self.gc_boundary().await? > number => Err(self.outrun()),
+            None if self.gc_boundary().await? > number => Err(self.overtaken()),
             None => Err(self.lost_checkpoint(number)),
         }
     }
@@ -270,7 +270,7 @@ impl TableLog {
     pub(super) async fn entry(&self, number: u64) -> Result<Entry> {
         match self.entry_if_any(number).await? {
             Some(entry) => Ok(entry),
-            None if self.gc_boundary().await? >= number => Err(self.outrun()),
+            None if self.gc_boundary().await? >= number => Err(self.overtaken()),
             None => Err(Error::damaged(format!("{} is missing; restore it from a backup", self.ledger.locate(number)))),
         }
     }
@@ -297,7 +297,7 @@ impl TableLog {
             instant = instant.next(self.env.clock.now_ms().max(instant.unix_ms() + (tries * tries) as i64));
             if self.ledger.claim(instant, self.env.uuid()).await? == Created::Won {
                 // Old claims are forgotten, so a process that slept for long could win one that a commit has used.
-                return if self.gc_boundary().await? > state.entry { Err(self.outrun()) } else { Ok(instant) };
+                return if self.gc_boundary().await? > state.entry { Err(self.overtaken()) } else { Ok(instant) };
             }
         }
         Err(Error::conflict("other writers took every instant that was tried"))
@@ -335,7 +335,7 @@ impl TableLog {
         Error::conflict(format!("{} has moved; try again", self.table_location))
     }
 
-    pub(super) fn outrun(&self) -> Error {
+    pub(super) fn overtaken(&self) -> Error {
         Error::conflict(format!("a clean of {} has overtaken this work; try again", self.table_location))
     }
 

@@ -83,7 +83,7 @@ impl Table {
     }
 
     /// Where the table's ledger is.
-    pub fn site(&self) -> &LedgerLocation {
+    pub fn ledger_location(&self) -> &LedgerLocation {
         &self.log().location
     }
 
@@ -94,8 +94,8 @@ impl Table {
 
     /// Whether two handles can commit together.
     pub fn shares_ledger_with(&self, other: &Self) -> bool {
-        self.site().folder.url("").ok() == other.site().folder.url("").ok()
-            && self.site().postgres == other.site().postgres
+        self.ledger_location().folder.url("").ok() == other.ledger_location().folder.url("").ok()
+            && self.ledger_location().postgres == other.ledger_location().postgres
     }
 
     /// Whether this handle's commits belong to a [`Transaction`].
@@ -169,8 +169,8 @@ impl Table {
     }
 
     /// The error for work that a clean has overtaken.
-    pub fn outrun(&self) -> Error {
-        self.log().outrun()
+    pub fn overtaken(&self) -> Error {
+        self.log().overtaken()
     }
 }
 

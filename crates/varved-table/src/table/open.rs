@@ -69,7 +69,7 @@ impl Table {
                 "the table was made {made}, and its ledger with it; put `group` back, or choose a new `name`"
             )));
         }
-        table.site().check(&env).await?;
+        table.ledger_location().check(&env).await?;
         table.configure(settings).await?;
         Ok(table)
     }
@@ -77,7 +77,7 @@ impl Table {
     /// Whether a table has been made in a folder, or is being made. The table is not opened.
     pub async fn exists(storage: &Storage, env: &Env) -> Result<bool> {
         let pointer = TablePointer::of(storage).await?;
-        let location = pointer.site(storage).await?;
+        let location = pointer.ledger_location(storage).await?;
         Ok(pointer != TablePointer::default()
             || location.postgres.is_some()
             || location.open(env, "")?.head(0).await? > 0)
@@ -98,7 +98,7 @@ impl Table {
         if is_replaced || state.changes_in(&entry).is_empty() {
             return Ok(false);
         }
-        Ok(self.0.pointer.site(self.storage()).await?.postgres == self.site().postgres)
+        Ok(self.0.pointer.ledger_location(self.storage()).await?.postgres == self.ledger_location().postgres)
     }
 
     /// Returns this handle, or a new one if the table has moved.
@@ -167,7 +167,7 @@ impl Table {
             && self.storage().size(properties::PATH).await?.is_some()
             && !self.refresh().await.is_ok_and(|state| state.own_entry > 0)
         {
-            let ledger = self.site().folder.location();
+            let ledger = self.ledger_location().folder.location();
             return Err(Error::damaged(format!("{location} has lost its group's ledger, {ledger}")));
         }
         if self.state().is_handed_back {
@@ -196,7 +196,7 @@ impl Table {
 
     /// Returns a handle that has read no entry yet.
     async fn unread(storage: Storage, env: &Arc<Env>, pointer: TablePointer) -> Result<Self> {
-        let ledger_location = pointer.site(&storage).await?;
+        let ledger_location = pointer.ledger_location(&storage).await?;
         let log = TableLog::open(env, ledger_location, &pointer, storage.location().to_string())?;
         Ok(Self::new(log, storage, pointer))
     }
@@ -227,7 +227,7 @@ async fn follow(here: Storage, forward: &Forward, env: &Arc<Env>) -> Result<Stor
 /// redirect.
 async fn record_arrival(source: &Table, destination: &Storage, env: &Env) -> Result<()> {
     let state = source.publish_head().await?;
-    let ledger = TablePointer::default().site(destination).await?.open(env, "")?;
+    let ledger = TablePointer::default().ledger_location(destination).await?.open(env, "")?;
     ledger::copy_entries(source.ledger(), &*ledger, state.entry - 1, state.entry).await?;
     let changes = vec![TableChange { table: state.id.clone(), change: Change::Redirect(None) }];
     // Anyone who opens the table may write this entry. It names no writer, so it does not matter who wins.

@@ -15,7 +15,7 @@ use varved_core::position::Position;
 use varved_core::schema::{Schema, arrow_schema, conform, meta};
 use varved_core::{Instant, Result};
 
-use crate::rows::{KeySet, Keyed, constant};
+use crate::rows::{KeySet, SortedBatch, constant};
 
 /// Where a row is in its [`Batch`]. The ids of records sort in the order of reading.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -224,7 +224,13 @@ impl Batch {
     }
 
     /// Copies rows into the stored layout: Hudi's meta columns, and then the table's own.
-    pub fn gather(&self, rows: &[OutputRow], instant: Instant, partition: &str, file_name: &str) -> Result<Keyed> {
+    pub fn gather(
+        &self,
+        rows: &[OutputRow],
+        instant: Instant,
+        partition: &str,
+        file_name: &str,
+    ) -> Result<SortedBatch> {
         let pair = |id: RowId| (id.part as usize, id.row as usize);
         let take = |of: &dyn Fn(&ChangeBatch) -> &dyn Array, places: &[(usize, usize)]| {
             interleave(&self.parts.iter().map(of).collect::<Vec<_>>(), places)
@@ -256,7 +262,7 @@ impl Batch {
         debug_assert!(columns.len() == meta::COUNT && columns[meta::RECORD_KEY].as_string::<i32>().null_count() == 0);
         let keys = codec.sort_keys(&own, rows.len());
         columns.extend(own);
-        Ok(Keyed { keys, rows: RecordBatch::try_new(arrow_schema(&self.schema.stored_columns()), columns)? })
+        Ok(SortedBatch { keys, rows: RecordBatch::try_new(arrow_schema(&self.schema.stored_columns()), columns)? })
     }
 
     fn seqnos(&self, rows: &[OutputRow], instant: &str) -> Result<ArrayRef> {

@@ -20,7 +20,7 @@ impl TableState {
     /// What the table stores for a config's settings, if it can go on with them.
     pub fn settings_after(&self, configured: &Settings) -> Result<Settings> {
         let stored = (self.own_entry > 0).then_some(&*self.settings);
-        let next = configured.clone().succeeding(stored, &self.schema)?;
+        let next = configured.clone().reconciled_with(stored, &self.schema)?;
         // A derived table's columns follow its query, and are checked with that.
         if self.schema.is_defined() && next.sql.is_none() {
             self.check_against_columns(&next).map_err(Error::config)?;

@@ -9,7 +9,7 @@ use varved_core::position::{Chronology, Position};
 use super::batch::{Batch, RowId};
 use super::mode::WriteMode;
 use super::remove::StoredAt;
-use super::{Origin, observe, toast, truncate};
+use super::{TopicInfo, observe, toast, truncate};
 use crate::ledger::{Seen, SourceState};
 use crate::table::ErasedKeys;
 use crate::table::state::TableState;
@@ -39,7 +39,7 @@ pub struct CommitContext {
 }
 
 impl CommitContext {
-    pub fn new(state: Arc<TableState>, origin: &Origin, batch: &Batch, mode: &WriteMode) -> Self {
+    pub fn new(state: Arc<TableState>, origin: &TopicInfo, batch: &Batch, mode: &WriteMode) -> Self {
         let source_state = origin.source_state_before(&state);
         let mut seen_before = Arc::unwrap_or_clone(observe::seen_by(&state));
         if state.settings.sql.is_none() {

@@ -22,7 +22,7 @@ use super::recent_keys::{LatenessCheck, RecentKeys};
 use super::rollup::Overflow;
 use super::row_merger::{KeptRow, Merged, RowMerger};
 use super::stored_rows::{LookedUp, look_up};
-use super::{Origin, former_keys, observe, rollup};
+use super::{TopicInfo, former_keys, observe, rollup};
 use crate::ledger::{Offsets, Seen};
 use crate::rows::{KeySet, Reader};
 use crate::table::state::TableState;
@@ -121,7 +121,7 @@ struct Planned {
 pub async fn deduplicate(
     reader: &Reader,
     state: &Arc<TableState>,
-    origin: &Origin,
+    origin: &TopicInfo,
     batch: Batch,
     mode: &WriteMode,
 ) -> Result<Deduplicated> {
@@ -134,7 +134,7 @@ pub async fn deduplicate(
 async fn plan_lookups(
     reader: &Reader,
     state: &Arc<TableState>,
-    origin: &Origin,
+    origin: &TopicInfo,
     mut batch: Batch,
     mode: &WriteMode,
 ) -> Result<Planned> {

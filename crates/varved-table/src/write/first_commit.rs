@@ -30,7 +30,7 @@ impl Replacement {
         Ok(first)
     }
 
-    pub async fn decide_first(mut self) -> Result<()> {
+    pub async fn commit_first(mut self) -> Result<()> {
         self.commit.upserts = self.commit.files.iter().map(|written| written.file.rows).sum();
         let table = self.reader.table.clone();
         let attempt = self.attempt.clone();

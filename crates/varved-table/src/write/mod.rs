@@ -65,7 +65,7 @@ pub use epochs::Epochs;
 pub use load::lookup_bytes;
 pub use mode::Force;
 pub use preview::preview;
-pub use progress::Origin;
+pub use progress::TopicInfo;
 pub(crate) use replace::Replacement;
 pub(crate) use route::new_group_id;
 pub use writer::Writer;

@@ -8,7 +8,7 @@ use super::batch::{Batch, OutputRow};
 use super::deduplicate::deduplicate;
 use super::input::CommitInput;
 use super::mode::{NextPositions, WriteMode};
-use super::{Force, Origin, progress};
+use super::{Force, TopicInfo, progress};
 use crate::read::{self, Pending, Scan, Selection};
 use crate::rows::Reader;
 use crate::table::Table;
@@ -16,7 +16,7 @@ use crate::table::Table;
 const BATCH_ROWS: usize = 4096;
 
 /// The table as its next commit of these records would leave it. Some of them may be stored already.
-pub async fn preview(table: &Table, origin: &Origin, mut records: Vec<ChangeBatch>) -> Result<Scan> {
+pub async fn preview(table: &Table, origin: &TopicInfo, mut records: Vec<ChangeBatch>) -> Result<Scan> {
     let state = table.refresh().await?;
     progress::drop_stored(&mut records, &state.source.offsets)?;
     let input = CommitInput::of(&state, &records, usize::MAX, table.env().memory.batch_bytes());

@@ -14,7 +14,7 @@ use crate::table::state::TableState;
 
 /// What the reader of a topic knows of it. For records that are read from files, all of it is empty.
 #[derive(Debug, Clone, Default)]
-pub struct Origin {
+pub struct TopicInfo {
     pub topic_id: Option<String>,
     pub cluster_id: Option<String>,
     /// Where reading began, in every partition.
@@ -26,7 +26,7 @@ pub struct Origin {
     pub epochs: Epochs,
 }
 
-impl Origin {
+impl TopicInfo {
     /// Whether an operator has moved the offsets, or the table itself, since reading began.
     pub fn is_overtaken(&self, table: &Table) -> bool {
         table.has_moved() || table.state().source.seeks != self.seeks

@@ -8,7 +8,7 @@ use varved_core::changes::{NO_PARTITION, parse_seqno};
 use varved_core::schema::meta;
 
 use super::Replacement;
-use crate::rows::{Keyed, KeyedStream};
+use crate::rows::{SortedBatch, SortedStream};
 use crate::table::state::Slice;
 
 /// Where a stored row came from.
@@ -21,7 +21,7 @@ pub struct StoredAt<'a> {
 }
 
 impl<'a> StoredAt<'a> {
-    pub fn of(batch: &'a Keyed, row: usize) -> Self {
+    pub fn of(batch: &'a SortedBatch, row: usize) -> Self {
         let seqno = parse_seqno(batch.text(meta::SEQNO).value(row));
         let (partition, offset) = seqno.map_or((NO_PARTITION, 0), |(_, partition, offset)| (partition, offset));
         Self { partition, offset, position: batch.text(meta::POSITION).value(row) }
@@ -29,7 +29,7 @@ impl<'a> StoredAt<'a> {
 }
 
 /// A test of one row of a batch.
-pub type RowFilter = Arc<dyn Fn(&Keyed, usize) -> bool + Send + Sync>;
+pub type RowFilter = Arc<dyn Fn(&SortedBatch, usize) -> bool + Send + Sync>;
 
 /// The rows to remove, and the partition, offset and position that pulls see as the cause.
 pub struct Removal<'a> {
@@ -48,7 +48,7 @@ impl Replacement {
     /// Replaces each file group by one with the rows that `rows_of` gives for it, less any that are to be removed.
     pub(super) async fn rewrite_groups(
         &mut self,
-        rows_of: impl Fn(&Slice) -> KeyedStream + Send + Sync,
+        rows_of: impl Fn(&Slice) -> SortedStream + Send + Sync,
         removal: Option<&Removal<'_>>,
     ) -> Result<()> {
         let state = self.based_on.clone();
@@ -63,13 +63,13 @@ impl Replacement {
                     filtered(rows_of(slice), move |batch, row| !is_removed(batch, row))
                 }
             };
-            self.succeed(std::slice::from_ref(slice), staying).await?;
+            self.replace_groups(std::slice::from_ref(slice), staying).await?;
         }
         Ok(())
     }
 }
 
-fn filtered(rows: KeyedStream, keeps: impl Fn(&Keyed, usize) -> bool + Send + 'static) -> KeyedStream {
-    let filter = move |batch: Keyed| batch.filter(|row| keeps(&batch, row));
+fn filtered(rows: SortedStream, keeps: impl Fn(&SortedBatch, usize) -> bool + Send + 'static) -> SortedStream {
+    let filter = move |batch: SortedBatch| batch.filter(|row| keeps(&batch, row));
     rows.map(move |batch| filter(batch?)).boxed()
 }

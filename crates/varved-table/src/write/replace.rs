@@ -16,7 +16,7 @@ use super::route::{MAX_GROUP_ROWS, new_group_id};
 use crate::hudi::paths;
 use crate::hudi::timeline::Action;
 use crate::ledger::{Commit, CommitKind, DataFile, GroupFile, Owners, Reason};
-use crate::rows::{FileWriter, Keyed, KeyedStream, Reader, Shuffle};
+use crate::rows::{FileWriter, Reader, Shuffle, SortedBatch, SortedStream};
 use crate::table::state::{Slice, TableState};
 use crate::{dead_letters, index, layout};
 
@@ -81,7 +81,7 @@ impl Replacement {
     }
 
     /// Replaces slices of one partition by one group with these rows, which takes over their key ranges.
-    pub async fn succeed(&mut self, slices: &[Arc<Slice>], rows: KeyedStream) -> Result<()> {
+    pub async fn replace_groups(&mut self, slices: &[Arc<Slice>], rows: SortedStream) -> Result<()> {
         let Some(first) = slices.first() else { return Ok(()) };
         let group = new_group_id(self.reader.table.env());
         let _memory = self.reader.table.env().memory.reserve_merge(Reader::merge_bytes(first.files())).await?;
@@ -98,7 +98,7 @@ impl Replacement {
     pub fn by_partition(&self) -> Shuffle {
         let settings = self.commit.settings.as_ref().unwrap_or(&self.based_on.settings).clone();
         let schema = self.schema.clone();
-        Shuffle::new(&self.reader, move |batch: &Keyed| {
+        Shuffle::new(&self.reader, move |batch: &SortedBatch| {
             let mut partitioner = Partitioner::new(&settings, &schema);
             let bucket = |row| {
                 let mut path = String::new();
@@ -124,7 +124,7 @@ impl Replacement {
         &mut self,
         partition: &str,
         group: &str,
-        rows: &mut KeyedStream,
+        rows: &mut SortedStream,
         most_bytes: u64,
     ) -> Result<bool> {
         let path = paths::base_file(partition, group, self.instant());
@@ -137,7 +137,7 @@ impl Replacement {
     pub async fn base_file(
         &mut self,
         path: String,
-        rows: &mut KeyedStream,
+        rows: &mut SortedStream,
         most_bytes: u64,
     ) -> Result<Option<Arc<DataFile>>> {
         let mut writer = FileWriter::base(&self.reader.table, &self.schema, self.instant(), self.attempt.path(path));
@@ -156,7 +156,7 @@ impl Replacement {
     /// Tells pulls that the keys of these rows are gone. A Kafka record may be the cause.
     pub async fn add_deletes(
         &mut self,
-        rows: KeyedStream,
+        rows: SortedStream,
         (partition, offset): (i32, i64),
         position: Option<&str>,
     ) -> Result<()> {
@@ -178,7 +178,7 @@ impl Replacement {
     pub async fn own_log(
         &mut self,
         path: fn(Instant, usize) -> String,
-        rows: KeyedStream,
+        rows: SortedStream,
     ) -> Result<Option<Arc<DataFile>>> {
         let path = self.own_path(path);
         let mut writer = FileWriter::log(&self.reader.table, &self.schema, self.instant(), path)?;

@@ -7,10 +7,10 @@ use varved_core::schema::{Kind, Schema};
 use varved_core::{Instant, Result};
 
 use super::Replacement;
-use crate::evolution::{Carry, questions};
+use crate::evolution::{RowMigration, questions};
 use crate::layout;
 use crate::ledger::{DataFile, OffsetRange, SideFiles};
-use crate::rows::{Keyed, KeyedStream, Reader, Shuffle, next_hand};
+use crate::rows::{Reader, Shuffle, SortedBatch, SortedStream, next_batches};
 use crate::table::state::{Slice, TableState};
 
 const READAHEAD_BYTES: usize = 1 << 20;
@@ -38,23 +38,23 @@ impl Replacement {
             self.forget_keys();
             return Ok(());
         }
-        let carry = Carry::new(&state.schema, &self.reader, |name| Some(name.into()));
-        self.follow_names(&carry);
-        if carry.changes_values() {
+        let migration = RowMigration::new(&state.schema, &self.reader, |name| Some(name.into()));
+        self.follow_names(&migration);
+        if migration.changes_values() {
             self.commit.offsets = place_in_topic(&state);
         }
         let old = Reader::new(&self.reader.table, &state.schema)?;
         let instant = self.instant();
         let rows = |slice: &Slice| {
-            let carry = carry.clone();
-            old.live(slice).map(move |batch| carry.stamped_rows(&batch?, instant)).boxed()
+            let migration = migration.clone();
+            old.live(slice).map(move |batch| migration.stamped_rows(&batch?, instant)).boxed()
         };
         let keeps_keys = self.schema.has_keys_of(&state.schema);
-        let keeps_partitions = state.settings.partition_fields().iter().all(|field| carry.keeps(&field.column));
+        let keeps_partitions = state.settings.partition_fields().iter().all(|field| migration.keeps(&field.column));
         if keeps_keys && keeps_partitions {
             self.rewrite_groups(rows, None).await?;
         } else {
-            let streams: Vec<KeyedStream> = state.slices.values().map(|slice| rows(slice)).collect();
+            let streams: Vec<SortedStream> = state.slices.values().map(|slice| rows(slice)).collect();
             self.repartition(stream::iter(streams).flatten().boxed()).await?;
         }
         if has_other_key {
@@ -62,9 +62,10 @@ impl Replacement {
             return Ok(());
         }
         let mut side = state.side.clone();
-        side.kept_rows = self.carry_logs(&side.kept_rows, layout::kept_rows, &old, &carry).await?;
+        side.kept_rows = self.carry_logs(&side.kept_rows, layout::kept_rows, &old, &migration).await?;
         if !keeps_keys {
-            side.remembered_deletes = self.carry_logs(&side.remembered_deletes, layout::deletes, &old, &carry).await?;
+            side.remembered_deletes =
+                self.carry_logs(&side.remembered_deletes, layout::deletes, &old, &migration).await?;
             self.commit.ends_history = !keeps_key_order_and_text(&state.schema, &self.schema);
         }
         self.commit.side_files = Some(side);
@@ -72,10 +73,10 @@ impl Replacement {
     }
 
     /// Keeps what the table has learnt of its columns' large values, under the columns' new names.
-    pub fn follow_names(&mut self, carry: &Carry) {
+    pub fn follow_names(&mut self, migration: &RowMigration) {
         let Some(seen) = self.commit.source.seen.as_mut().map(Arc::make_mut) else { return };
         for names in [&mut seen.large_columns, &mut seen.placeholder_columns] {
-            *names = names.iter().filter_map(|name| carry.new_name(name)).map(String::from).collect();
+            *names = names.iter().filter_map(|name| migration.new_name(name)).map(String::from).collect();
         }
     }
 
@@ -89,7 +90,7 @@ impl Replacement {
     }
 
     /// Replaces every file group by these rows, which come in any order.
-    async fn repartition(&mut self, mut rows: KeyedStream) -> Result<()> {
+    async fn repartition(&mut self, mut rows: SortedStream) -> Result<()> {
         let has_other_key = self.based_on.schema.key != self.schema.key;
         let mut shuffle = self.by_partition();
         // Two rows with one key may lie in different partitions, so the keys go through a merge of their own.
@@ -117,7 +118,7 @@ impl Replacement {
     }
 
     /// Checks that sorted rows each have a whole key, and no two the same.
-    fn check_keys(&self, sorted: &Keyed) -> Result<()> {
+    fn check_keys(&self, sorted: &SortedBatch) -> Result<()> {
         let mut columns = self.schema.key.iter().filter_map(|name| sorted.rows.column_by_name(name));
         let has_duplicates = (1..sorted.len()).any(|row| sorted.keys.value(row - 1) == sorted.keys.value(row));
         if has_duplicates || columns.any(|column| column.null_count() > 0) {
@@ -132,12 +133,12 @@ impl Replacement {
         files: &[Arc<DataFile>],
         path: fn(Instant, usize) -> String,
         old: &Reader,
-        carry: &Carry,
+        migration: &RowMigration,
     ) -> Result<Vec<Arc<DataFile>>> {
         let mut copies = Vec::new();
         for file in files {
-            let carry = carry.clone();
-            let mut rows = old.log(file, READAHEAD_BYTES).await?.rows.map(move |batch| carry.rows(&batch?)).boxed();
+            let migration = migration.clone();
+            let mut rows = old.log(file, READAHEAD_BYTES).await?.rows.map(move |batch| migration.rows(&batch?)).boxed();
             while let Some(sorted) = next_sorted(&self.reader, &mut rows).await? {
                 copies.extend(self.own_log(path, stream::iter([Ok(sorted)]).boxed()).await?);
             }
@@ -156,12 +157,12 @@ fn place_in_topic(state: &TableState) -> Vec<OffsetRange> {
 }
 
 /// As many of the next rows as one commit may hold, in the order of their keys. Rows of one key stay in their order.
-async fn next_sorted(reader: &Reader, rows: &mut KeyedStream) -> Result<Option<Keyed>> {
+async fn next_sorted(reader: &Reader, rows: &mut SortedStream) -> Result<Option<SortedBatch>> {
     let env = reader.table.env();
-    let Some(chunk) = next_hand(rows, env.memory.batch_bytes()).await? else { return Ok(None) };
+    let Some(chunk) = next_batches(rows, env.memory.batch_bytes()).await? else { return Ok(None) };
     let reader = reader.clone();
     let sort = move || {
-        let places_in = |(number, batch): (usize, &Keyed)| (0..batch.len()).map(move |row| (number, row));
+        let places_in = |(number, batch): (usize, &SortedBatch)| (0..batch.len()).map(move |row| (number, row));
         let mut places: Vec<(usize, usize)> = chunk.iter().enumerate().flat_map(places_in).collect();
         places.sort_by_key(|&(number, row)| chunk[number].keys.value(row));
         reader.gather(&chunk.iter().map(|batch| &batch.rows).collect::<Vec<_>>(), &places)

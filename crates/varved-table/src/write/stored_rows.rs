@@ -13,7 +13,7 @@ use super::context::CommitContext;
 use super::dead_letter_index::DeadLetterIndex;
 use super::lookup_plan::LookupPlan;
 use super::mode::WriteMode;
-use crate::rows::{KeySet, Keyed, Reader};
+use crate::rows::{KeySet, Reader, SortedBatch};
 
 /// What is stored of the keys in a [`LookupPlan`].
 #[derive(Default)]
@@ -42,7 +42,7 @@ pub async fn look_up(
         WriteMode::Replay { path, deletes } => (Some(path.as_str()), deletes),
         _ => (None, &state.side.remembered_deletes),
     };
-    let live: Vec<Keyed> = reader.find(state, &plan.wanted).await?.into_iter().map(|found| found.rows).collect();
+    let live: Vec<SortedBatch> = reader.find(state, &plan.wanted).await?.into_iter().map(|found| found.rows).collect();
     let absent = Arc::new(without(&plan.wanted, &live));
     looked_up.current = add_stored(batch, live, Op::Upsert)?;
     let deleted = add_stored(batch, reader.find_in(deletes.clone(), &absent).await?, Op::Delete)?;
@@ -62,7 +62,7 @@ pub async fn look_up(
     Ok(looked_up)
 }
 
-fn add_stored(batch: &mut Batch, rows: Vec<Keyed>, op: Op) -> Result<Vec<RowId>> {
+fn add_stored(batch: &mut Batch, rows: Vec<SortedBatch>, op: Op) -> Result<Vec<RowId>> {
     let mut ids = Vec::new();
     for stored in rows {
         let stored = as_changes(batch.schema.clone(), stored, op)?;
@@ -72,7 +72,7 @@ fn add_stored(batch: &mut Batch, rows: Vec<Keyed>, op: Op) -> Result<Vec<RowId>>
 }
 
 /// Stored rows, as the records that wrote them.
-fn as_changes(schema: Arc<Schema>, stored: Keyed, op: Op) -> Result<ChangeBatch> {
+fn as_changes(schema: Arc<Schema>, stored: SortedBatch, op: Op) -> Result<ChangeBatch> {
     let text = |column: usize| stored.rows.column(column).as_string::<i32>().clone();
     let event = |seqno: Option<&str>| {
         let (_, partition, offset) = parse_seqno(seqno?)?;
@@ -92,7 +92,7 @@ fn as_changes(schema: Arc<Schema>, stored: Keyed, op: Op) -> Result<ChangeBatch>
 }
 
 /// The keys that none of these rows has.
-fn without(keys: &KeySet, found: &[Keyed]) -> KeySet {
+fn without(keys: &KeySet, found: &[SortedBatch]) -> KeySet {
     let found: HashSet<&[u8]> = found.iter().flat_map(|rows| rows.keys.iter().flatten()).collect();
     keys.subset((0..keys.hashes.len()).filter(|&index| !found.contains(keys.sort_keys.value(index))))
 }

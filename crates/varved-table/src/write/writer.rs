@@ -16,7 +16,7 @@ use varved_core::schema::Schema;
 use varved_core::{Error, ErrorKind, Result};
 
 use super::attempt::Attempt;
-use super::{Origin, Replacement};
+use super::{Replacement, TopicInfo};
 use crate::hudi::timeline::Action;
 use crate::ledger::Commit;
 use crate::rows::Reader;
@@ -34,7 +34,7 @@ const TRANSIENT_RETRY_LIMIT: u32 = 10;
 /// Commits to one table. It holds no lock: the ledger settles any race.
 pub struct Writer {
     pub(super) table: Table,
-    pub(super) origin: Origin,
+    pub(super) origin: TopicInfo,
     /// The most records that one commit covers.
     pub(super) max_records: usize,
     /// The instant that was begun last, until it is committed or rolled back.
@@ -47,7 +47,7 @@ pub struct Writer {
 
 impl Writer {
     /// A writer of a topic's records.
-    pub fn new(table: &Table, origin: Origin, max_records: usize) -> Self {
+    pub fn new(table: &Table, origin: TopicInfo, max_records: usize) -> Self {
         let lease = WriteLease::new(table, STREAM_RETRY_LIMIT);
         Self {
             table: table.clone(),
@@ -62,7 +62,7 @@ impl Writer {
 
     /// A writer of rows from no topic, which runs beside the stream's writer.
     pub fn for_batches(table: &Table) -> Self {
-        let origin = Origin { seeks: table.state().source.seeks, ..Origin::default() };
+        let origin = TopicInfo { seeks: table.state().source.seeks, ..TopicInfo::default() };
         Self { lease: WriteLease::new(table, BATCH_RETRY_LIMIT), ..Self::new(table, origin, usize::MAX) }
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use varved_core::schema::text::write_text;
-use varved_core::schema::{Column, Fill, Kind, Sent, SentColumn, stored_name};
+use varved_core::schema::{Column, Fill, Kind, SourceColumn, SourceShape, stored_name};
 
 use super::shape::ValueShape;
 use crate::encoding::{ColumnBuilder, Field, Input, JsonInput, read_value};
@@ -13,7 +13,7 @@ const ZERO_UUID: &str = "00000000-0000-0000-0000-000000000000";
 const EPOCH_DAYS: [&str; 2] = ["1970-01-01", "1969-12-31"];
 
 /// The source's columns in a value's schema. `columns` are those that are decoded, and `hashed` indexes them.
-pub(crate) fn sent_in(value: &ValueShape, columns: &[Column], hashed: &[usize]) -> Sent {
+pub(crate) fn sent_in(value: &ValueShape, columns: &[Column], hashed: &[usize]) -> SourceShape {
     let mut sent = Vec::new();
     for (field, target) in value.row.fields().iter().zip(&value.for_upsert) {
         let fill = match *target {
@@ -24,12 +24,12 @@ pub(crate) fn sent_in(value: &ValueShape, columns: &[Column], hashed: &[usize]) 
             },
         };
         let stored_as = target.map(|target| columns[target].name.clone());
-        sent.push(SentColumn { name: stored_name(&field.name), stored_as, fill });
+        sent.push(SourceColumn { name: stored_name(&field.name), stored_as, fill });
     }
     let source = value.envelope.as_ref().and_then(|envelope| envelope.node.field("source"));
     // PostgreSQL adds columns only at the end, and only its connector has the field `lsn`.
     let only_appends = source.is_some_and(|source| source.node.field("lsn").is_some());
-    Sent { columns: sent, only_appends }
+    SourceShape { columns: sent, only_appends }
 }
 
 /// What the rows from before a field was added hold in its column.
@@ -37,7 +37,7 @@ fn fill_of(field: &Field, kind: &Kind) -> Fill {
     let Some(default) = &field.definition.default else {
         return if field.definition.is_required { Fill::Unknown } else { Fill::Null };
     };
-    let is_temporal = field.definition.is_temporal || kind.is_moment() || *kind == Kind::Time;
+    let is_temporal = field.definition.is_temporal || kind.is_date_or_timestamp() || *kind == Kind::Time;
     match text_of(field, kind, default) {
         Some(text) if text != ZERO_UUID && !(is_temporal && is_zero_time(&text)) => Fill::Value(text),
         _ => Fill::Unknown,

@@ -39,7 +39,7 @@ use varved_core::env::lock;
 use varved_core::schema::{Kind, Schema, sql};
 use varved_core::{DeadLetter, Result};
 
-use super::{Boundary, MessageFormat, Stamp};
+use super::{Boundary, MessageFormat, TransactionStamp};
 use crate::encoding::{Body, DecodeError, Decoded, Node, check_columns, connect, json_object};
 use crate::records::{Record, Records, Side};
 use crate::registry::{Registry, SchemaId};
@@ -111,7 +111,7 @@ impl MessageFormat for Debezium {
         is_side
     }
 
-    fn stamps(&self, records: &Records, changes: &[ChangeBatch]) -> Vec<Stamp> {
+    fn stamps(&self, records: &Records, changes: &[ChangeBatch]) -> Vec<TransactionStamp> {
         transactions::stamps(self, records, changes)
     }
 

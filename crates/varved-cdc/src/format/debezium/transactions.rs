@@ -9,13 +9,13 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Debezium;
 use super::framing::Framing;
 use crate::encoding::{AvroInput, Body, DecodeError, Decoded, Input, JsonInput, Node, Scalar, Wire};
-use crate::format::{Boundary, Stamp};
+use crate::format::{Boundary, TransactionStamp};
 use crate::records::{Record, Records, Side};
 
 /// Takes the name of a block (empty for the message itself), the name of a field in it, and the field's value.
 type Visitor<'a> = dyn FnMut(&str, &str, Scalar<'_>) + 'a;
 
-pub(crate) fn stamps(debezium: &Debezium, records: &Records, changes: &[ChangeBatch]) -> Vec<Stamp> {
+pub(crate) fn stamps(debezium: &Debezium, records: &Records, changes: &[ChangeBatch]) -> Vec<TransactionStamp> {
     let mut framing = Framing::new(Side::Value);
     let positions = changes.iter().flat_map(|batch| (0..batch.len()).map(|row| batch.position(row)));
     records.iter().zip(positions).map(|(record, position)| stamp(debezium, &mut framing, &record, position)).collect()
@@ -26,10 +26,10 @@ pub(crate) fn boundaries(debezium: &Debezium, records: &Records) -> Vec<Result<B
     records.iter().map(|record| boundary(debezium, &mut framing, &record)).collect()
 }
 
-fn stamp(debezium: &Debezium, framing: &mut Framing, record: &Record<'_>, position: Option<&str>) -> Stamp {
+fn stamp(debezium: &Debezium, framing: &mut Framing, record: &Record<'_>, position: Option<&str>) -> TransactionStamp {
     // A place of one number is PostgreSQL's LSN, which does not rise across transactions.
     let place = position.and_then(|position| position.split('@').next()).filter(|place| place.contains(':'));
-    let mut stamp = Stamp { place: place.map(String::from), ..Stamp::default() };
+    let mut stamp = TransactionStamp { place: place.map(String::from), ..TransactionStamp::default() };
     // A record that cannot be read here is a dead letter, and belongs to no transaction.
     let _ = walk_record(debezium, framing, record, &mut |block, name, value| match (block, name, value) {
         ("", "op", Scalar::Text(op)) => stamp.is_change = ["c", "u", "d"].contains(&op),

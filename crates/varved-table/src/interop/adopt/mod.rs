@@ -97,7 +97,7 @@ pub async fn adopt(storage: Storage, env: Arc<Env>, options: &AdoptOptions) -> R
     if options.dry_run {
         return Ok(adopted);
     }
-    let location = TablePointer::default().site(&storage).await?;
+    let location = TablePointer::default().ledger_location(&storage).await?;
     if was_handed_back {
         location.exclusively(&env, delete_former_ledger(&storage)).await?;
     }
@@ -112,7 +112,7 @@ pub async fn adopt(storage: Storage, env: Arc<Env>, options: &AdoptOptions) -> R
     let mut undecided = Some(replacement);
     let decide = async {
         source.prepare(&table).await?;
-        undecided.take().ok_or_else(|| Error::internal("an adoption was decided twice"))?.decide_first().await
+        undecided.take().ok_or_else(|| Error::internal("an adoption was decided twice"))?.commit_first().await
     };
     let decided = location.exclusively(&env, decide).await;
     if let Some(replacement) = undecided {

@@ -10,7 +10,7 @@ use varved_core::{Instant, Result};
 
 use super::AdoptOptions;
 use super::source::Source;
-use crate::rows::{Keyed, Reader, Shuffle};
+use crate::rows::{Reader, Shuffle, SortedBatch};
 use crate::write::Replacement;
 
 /// A partition is sorted as a whole, so that its groups' key ranges do not overlap. But a merge holds a block of every
@@ -51,7 +51,7 @@ impl Source {
     }
 }
 
-fn in_key_order(reader: &Reader, rows: &RecordBatch, instant: Instant) -> Result<Keyed> {
+fn in_key_order(reader: &Reader, rows: &RecordBatch, instant: Instant) -> Result<SortedBatch> {
     let unsorted = reader.keyed(rows)?;
     let mut order = Vec::from_iter((0..unsorted.len()).map(|row| (0, row)));
     order.sort_unstable_by_key(|&(_, row)| unsorted.keys.value(row));

@@ -61,7 +61,7 @@ pub async fn reconcile(table: &Table, plan: &Plan) -> Result<Option<ByHand>> {
         let path = Action::Compaction.completed(plan.instant, completed);
         leftovers.push(paths::hadoop_checksum(&path));
         if completed > plan.instant && completed.unix_ms() <= table.env().clock.now_ms() + CLOCK_SKEW_MS {
-            let bytes = storage.get(&path).await?.ok_or_else(|| table.outrun())?;
+            let bytes = storage.get(&path).await?.ok_or_else(|| table.overtaken())?;
             let paths = Completed::decode(&bytes).map_err(|error| error.within(storage.locate(&path)))?.paths;
             result = Some(ByHand { completed, paths });
         } else {

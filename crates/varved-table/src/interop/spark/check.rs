@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::index::{self, FilterBuilder};
 use crate::ledger::{DataFile, GroupFile, SortKey};
 use crate::prune;
-use crate::rows::{Keyed, KeyedStream, PageIndex, Reader, Written, read_footer};
+use crate::rows::{PageIndex, Reader, SortedBatch, SortedStream, Written, read_footer};
 use crate::table::Table;
 use crate::table::state::{Plan, Slice};
 
@@ -83,11 +83,11 @@ fn check_columns(footer: &ParquetMetaData, plan: &Plan, slice: &Slice) -> Result
 }
 
 impl Tally {
-    async fn of(table: &Table, rows: KeyedStream) -> Result<Self> {
+    async fn of(table: &Table, rows: SortedStream) -> Result<Self> {
         rows.try_fold(Self::default(), |tally, batch| table.env().cpu.run(move || Ok(tally.with(&batch)))).await
     }
 
-    fn with(mut self, batch: &Keyed) -> Self {
+    fn with(mut self, batch: &SortedBatch) -> Self {
         let texts = [meta::COMMIT_TIME, meta::SEQNO, meta::RECORD_KEY].map(|column| batch.text(column));
         for row in 0..batch.len() {
             let parts = texts.iter().map(|text| text.value(row).as_bytes()).chain([batch.keys.value(row)]);

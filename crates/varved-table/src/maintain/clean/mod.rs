@@ -91,7 +91,7 @@ pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
             || consumer.is_some_and(|position| next.last_commit > position)
             || head.has_lease_below(next, now_ms)
     };
-    let (start, has_advanced) = next_floor(table, &head, is_too_far).await?;
+    let (start, has_advanced) = next_history_start(table, &head, is_too_far).await?;
     let mut cleaned = Cleaned { earliest: head.earliest().max(start.last_commit), ..Cleaned::default() };
     if options.dry_run {
         return Ok(Cleaned { deleted: sweep::find(table, &head, &start).await?.deleted, ..cleaned });
@@ -99,7 +99,7 @@ pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     // Entries hold the bounds of columns, so those from before a drop go with the files, and not at the next archive.
     let prunes_at_once = has_advanced && passes_dropped_column(table, &head, &start).await?;
     if has_advanced {
-        raise(table, &head, &start, if prunes_at_once { start.entry - 1 } else { 0 }).await?;
+        advance_history_start(table, &head, &start, if prunes_at_once { start.entry - 1 } else { 0 }).await?;
     }
     let head = table.state();
     cleaned.deleted = sweep(table, &head).await?;
@@ -143,7 +143,7 @@ async fn passes_dropped_column(table: &Table, head: &TableState, start: &TableSt
 /// Returns the table where its history should start, and whether that is later than it starts now.
 ///
 /// That is the last entry that is not too far, unless moving there would free next to nothing.
-pub(super) async fn next_floor(
+pub(super) async fn next_history_start(
     table: &Table,
     head: &TableState,
     is_too_far: impl Fn(&TableState) -> bool,
@@ -168,7 +168,12 @@ pub(super) async fn next_floor(
 }
 
 /// Decides that history begins at this state, and that the entries up to `pruned` may go at once.
-pub(super) async fn raise(table: &Table, head: &TableState, at: &TableState, pruned: u64) -> Result<()> {
+pub(super) async fn advance_history_start(
+    table: &Table,
+    head: &TableState,
+    at: &TableState,
+    pruned: u64,
+) -> Result<()> {
     table.log().write_checkpoint(at).await?;
     let instant = table.claim_instant(head).await?;
     let logs = at.files().filter(|file| !file.is_base() && !at.side.all().any(|side| side.path() == file.path()));

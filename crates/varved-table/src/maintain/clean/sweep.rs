@@ -84,7 +84,7 @@ async fn saved_files(table: &Table, head: &TableState) -> Result<BTreeMap<String
         saved.insert(savepoint.file.path.clone(), None);
         let state = match read::saved_state(table, savepoint).await {
             Err(_) if table.refresh().await?.retention.savepoints != head.retention.savepoints => {
-                return Err(table.outrun());
+                return Err(table.overtaken());
             }
             state => state?,
         };

@@ -93,7 +93,7 @@ pub async fn run_pending(table: &Table) -> Result<Vec<Instant>> {
 }
 
 /// Completes the pending plans that Hudi's own `run_compaction` has executed.
-pub async fn adopt_completed(table: &Table) -> Result<()> {
+pub async fn accept_spark_results(table: &Table) -> Result<()> {
     for plan in table.state().plans.values() {
         if by_hand::is_completed(table, plan).await? {
             execute(table, plan).await?;

@@ -20,7 +20,7 @@ use varved_core::{Result, position};
 
 use super::history::History;
 use crate::ledger::{Erasure, SourceState};
-use crate::rows::{KeySet, Keyed, READAHEAD_BYTES, Reader};
+use crate::rows::{KeySet, READAHEAD_BYTES, Reader, SortedBatch};
 use crate::table::Table;
 use crate::table::state::TableState;
 
@@ -47,7 +47,7 @@ struct Version {
     position: String,
 }
 
-fn versions_in(rows: &Keyed) -> impl Iterator<Item = Version> {
+fn versions_in(rows: &SortedBatch) -> impl Iterator<Item = Version> {
     let keys = rows.text(meta::RECORD_KEY).iter().flatten();
     keys.zip(rows.text(meta::POSITION))
         .map(|(key, position)| Version { record_key: key.into(), position: position.unwrap_or(NO_POSITION).into() })
@@ -82,7 +82,7 @@ impl Keys {
         Ok(keys)
     }
 
-    fn note_positions(&mut self, rows: &Keyed) {
+    fn note_positions(&mut self, rows: &SortedBatch) {
         self.positions.extend(versions_in(rows).map(|version| (version.record_key, version.position)));
     }
 

@@ -93,7 +93,7 @@ async fn mask_in_archive(table: &Table, used: &BTreeSet<&str>) -> Result<()> {
         let next = Archive { version: archive.version + 1, file, ..archive.clone() };
         let propose = |state: &TableState| {
             if state.retention.archive.as_ref() != Some(&archive) {
-                return Err(table.outrun());
+                return Err(table.overtaken());
             }
             Ok(Some(Change::Archive(next.clone())))
         };

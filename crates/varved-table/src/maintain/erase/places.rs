@@ -116,7 +116,7 @@ impl<'a> Eraser<'a> {
         for slice in self.state.slices.values() {
             if self.must_rewrite(slice).await? {
                 let rows = self.subject.removed_from(into.reader.live(slice), Age::Live);
-                into.succeed(std::slice::from_ref(slice), rows).await?;
+                into.replace_groups(std::slice::from_ref(slice), rows).await?;
             }
         }
         Ok(())
@@ -276,10 +276,16 @@ pub async fn clear_past(table: &Table, subject: Option<&Subject<'_>>, started_at
 async fn raise_history_start(table: &Table) -> Result<()> {
     let head = table.refresh().await?;
     if head.erased_before > head.retention.start.commit {
-        let (start, _) = clean::next_floor(table, &head, |next| next.last_commit > head.erased_before).await?;
-        clean::raise(table, &head, &start, head.revision.min(start.entry) - 1).await?;
+        let (start, _) = clean::next_history_start(table, &head, |next| next.last_commit > head.erased_before).await?;
+        clean::advance_history_start(table, &head, &start, head.revision.min(start.entry) - 1).await?;
     } else if head.retention.start.entry > head.retention.pruned + 1 {
-        clean::raise(table, &head, &table.state_at_history_start(&head).await?, head.retention.start.entry - 1).await?;
+        clean::advance_history_start(
+            table,
+            &head,
+            &table.state_at_history_start(&head).await?,
+            head.retention.start.entry - 1,
+        )
+        .await?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::keys::{Keys, key_set};
 use super::{IsAbout, Redact};
 use crate::dead_letters;
 use crate::ledger::{DataFile, SortKey};
-use crate::rows::{KeySet, Keyed, KeyedStream, Reader, count_while};
+use crate::rows::{KeySet, Reader, SortedBatch, SortedStream, count_while};
 use crate::table::Table;
 
 /// What an erasure removes.
@@ -49,10 +49,10 @@ impl Subject<'_> {
     }
 
     /// The rows that stay.
-    pub fn removed_from(&self, rows: KeyedStream, age: Age) -> KeyedStream {
+    pub fn removed_from(&self, rows: SortedStream, age: Age) -> SortedStream {
         let Self::Rows { keys, .. } = self else { return rows };
         let keys = keys.clone();
-        let stays = move |batch: &Keyed, row: usize| {
+        let stays = move |batch: &SortedBatch, row: usize| {
             let key = batch.text(meta::RECORD_KEY).value(row);
             let given_up_at = keys.reused.get(key).map(String::as_str);
             let is_before_reuse = match position::order(Some(batch.text(meta::POSITION).value(row)), given_up_at) {
@@ -62,7 +62,7 @@ impl Subject<'_> {
             };
             !is_before_reuse && !keys.erased.contains(key)
         };
-        let filtered = move |batch: Keyed| batch.filter(|row| stays(&batch, row));
+        let filtered = move |batch: SortedBatch| batch.filter(|row| stays(&batch, row));
         rows.map(move |batch| filtered(batch?)).boxed()
     }
 

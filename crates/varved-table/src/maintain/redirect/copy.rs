@@ -78,7 +78,7 @@ impl Needed {
         for savepoint in state.retention.savepoints.values() {
             let saved = read::saved_state(table, savepoint).await;
             if table.refresh().await?.retention.savepoints != state.retention.savepoints {
-                return Err(table.outrun());
+                return Err(table.overtaken());
             }
             saved?.files().for_each(|file| needed.add(file));
         }

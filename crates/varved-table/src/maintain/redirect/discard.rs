@@ -25,7 +25,7 @@ pub(super) async fn delete_copy(table: &Table, copy: &Storage) -> Result<()> {
 
 /// Deletes a folder's files and its ledger, apart from the pointers and the properties that keep other clients out.
 async fn empty(table: &Table, folder: &Storage) -> Result<()> {
-    let ledger = TablePointer::default().site(folder).await?.open(table.env(), "")?;
+    let ledger = TablePointer::default().ledger_location(folder).await?.open(table.env(), "")?;
     ledger::clear(&*ledger).await?;
     let mut files = folder.list("").await?;
     let state = table.state();
@@ -39,7 +39,7 @@ pub async fn empty_former_places(table: &Table) -> Result<()> {
         return Ok(());
     }
     // The lock makes sure that the table is not on its way back to one of them.
-    table.site().exclusively(table.env(), empty_former_places_locked(table)).await
+    table.ledger_location().exclusively(table.env(), empty_former_places_locked(table)).await
 }
 
 async fn empty_former_places_locked(table: &Table) -> Result<()> {

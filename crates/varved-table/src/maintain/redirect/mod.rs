@@ -82,7 +82,7 @@ async fn run(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<(
     if state.settings.group.is_some() {
         return Err(Error::input("a table of a group shares its ledger, and cannot be moved alone"));
     }
-    table.site().exclusively(table.env(), run_locked(table, to, options)).await
+    table.ledger_location().exclusively(table.env(), run_locked(table, to, options)).await
 }
 
 /// The id of the table that is in a folder, or that the folder leads to.
@@ -120,9 +120,9 @@ async fn run_locked(table: &Table, to: &Storage, options: &RedirectOptions) -> R
     if state.left_for() != Some(&to_url) && !is_free_for(table, to, destination).await? {
         return Err(in_use);
     }
-    let mut new_ledger = TablePointer::default().site(to).await?;
+    let mut new_ledger = TablePointer::default().ledger_location(to).await?;
     if new_ledger.postgres.is_none() && destination == Destination::New {
-        let database = options.ledger.as_ref().map_or(table.site().url(), Option::as_deref);
+        let database = options.ledger.as_ref().map_or(table.ledger_location().url(), Option::as_deref);
         new_ledger = new_ledger.on(database, format!("{}-{:x}", state.id, xxh3_64(to_url.as_bytes())))?;
     }
     new_ledger.check(table.env()).await?;

@@ -94,7 +94,7 @@ pub async fn verify(table: &Table) -> Result<Vec<Finding>> {
             return findings;
         }
     }
-    Err(table.outrun())
+    Err(table.overtaken())
 }
 
 async fn verify_once(table: &Table) -> Result<Vec<Finding>> {

@@ -11,7 +11,7 @@ use varved_core::schema::meta;
 use super::{Finding, Fix};
 use crate::index;
 use crate::ledger::DataFile;
-use crate::rows::{Keyed, KeyedStream, Reader};
+use crate::rows::{Reader, SortedBatch, SortedStream};
 use crate::table::Table;
 use crate::table::state::{Slice, TableState};
 
@@ -36,7 +36,7 @@ pub(super) async fn check(table: &Table, state: &TableState) -> Result<Vec<Findi
     Ok(findings)
 }
 
-fn live_rows(reader: &Reader, slice: &Slice) -> KeyedStream {
+fn live_rows(reader: &Reader, slice: &Slice) -> SortedStream {
     // A merge would fold a key that one base file holds twice.
     if slice.logs.is_empty() { reader.base(&slice.base, None) } else { reader.live(slice) }
 }
@@ -70,7 +70,7 @@ async fn check_partition(reader: &Reader, state: &TableState, slice: &Slice) -> 
         return Ok(None);
     }
     let mut partitioner = Partitioner::behind(&slice.partition, &state.settings, &state.schema);
-    let mut path_of = |batch: &Keyed, row: usize| {
+    let mut path_of = |batch: &SortedBatch, row: usize| {
         let mut path = String::new();
         partitioner.write(&mut path, |column| (batch.rows.column(meta::COUNT + column), row));
         path

@@ -54,7 +54,7 @@ pub(super) async fn write_history(
             let instants = read_instants(table, head, old, last.min(start.oldest_log)).await;
             // A rival that has archived meanwhile may have deleted those files, so its win is reported first.
             if table.refresh().await?.retention.archive != *previous {
-                return Err(table.outrun());
+                return Err(table.overtaken());
             }
             let instants = instants?;
             table.storage().put_checked(history::path(instants[0].instant, last), history::encode(&instants)?).await?
@@ -65,7 +65,7 @@ pub(super) async fn write_history(
     let archive = Archive { before: first_active.instant, entry: start.entry, version, file };
     let propose = |state: &TableState| {
         if state.retention.archive != *previous {
-            return Err(table.outrun());
+            return Err(table.overtaken());
         }
         Ok(Some(Change::Archive(archive.clone())))
     };
@@ -87,7 +87,7 @@ async fn read_instants(
     instants.retain(|archived| archived.instant >= first);
     files.retain(|file| file.instant >= first);
     let read = |CompletedFile { instant, completed, path }| async move {
-        let metadata = table.storage().get(&path).await?.ok_or_else(|| table.outrun())?;
+        let metadata = table.storage().get(&path).await?.ok_or_else(|| table.overtaken())?;
         let action = path.rsplit('.').next().unwrap_or_default().into();
         Ok::<_, Error>(Archived { instant, completed, action, metadata })
     };

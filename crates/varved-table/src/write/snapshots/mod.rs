@@ -22,7 +22,7 @@ use varved_core::{Error, Result};
 use super::Writer;
 use super::remove::{Removal, RowFilter, StoredAt};
 use crate::ledger::{Seen, SeenSnapshots, SnapshotRun, SourceState};
-use crate::rows::{Keyed, Reader};
+use crate::rows::{Reader, SortedBatch};
 use crate::table::state::TableState;
 use marks::{has_place, is_before};
 pub use marks::{is_passed, observe, observe_shard, unsettled};
@@ -51,7 +51,7 @@ impl LaterSnapshot {
     }
 
     /// Whether the source wrote a stored row before the snapshot, and the snapshot did not send it again.
-    fn lacks(&self, rows: &Keyed, row: usize) -> bool {
+    fn lacks(&self, rows: &SortedBatch, row: usize) -> bool {
         let stored = StoredAt::of(rows, row);
         if stored.partition == NO_PARTITION || shard_of(rows, row).is_some_and(|shard| !self.shards.contains(shard)) {
             return false;
@@ -66,7 +66,7 @@ impl LaterSnapshot {
     }
 }
 
-fn shard_of(rows: &Keyed, row: usize) -> Option<&str> {
+fn shard_of(rows: &SortedBatch, row: usize) -> Option<&str> {
     Some(rows.rows.column_by_name(SHARD_COLUMN)?.as_string_opt::<i32>()?.value(row))
 }
 
@@ -116,7 +116,7 @@ impl Writer {
         let mut shards = BTreeSet::new();
         if state.schema.index_of(SHARD_COLUMN).is_some() {
             let place = Position::parse(start).place;
-            let note_shard = |rows: &Keyed, row| {
+            let note_shard = |rows: &SortedBatch, row| {
                 if Position::parse(StoredAt::of(rows, row).position).place == place {
                     shards.extend(shard_of(rows, row).map(String::from));
                 }
@@ -127,7 +127,7 @@ impl Writer {
     }
 
     /// Visits every stored row, reading only the columns that say where it came from.
-    async fn visit_rows(&self, state: &TableState, mut visit: impl FnMut(&Keyed, usize)) -> Result<()> {
+    async fn visit_rows(&self, state: &TableState, mut visit: impl FnMut(&SortedBatch, usize)) -> Result<()> {
         let needed = [META_COLUMNS[meta::SEQNO], META_COLUMNS[meta::POSITION], SHARD_COLUMN];
         let reader = Reader::narrow(&self.table, &state.schema, |name| needed.contains(&name), true)?;
         for slice in state.slices.values() {

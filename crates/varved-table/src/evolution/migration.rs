@@ -6,14 +6,14 @@ use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, new_null_array};
 use arrow::compute::is_not_null;
 use arrow::compute::kernels::zip::zip;
 use varved_core::key::KeyCodec;
-use varved_core::schema::{Column, Places, Schema, convert, meta};
+use varved_core::schema::{Column, ColumnIndex, Schema, convert, meta};
 use varved_core::{Instant, Result, position};
 
-use crate::rows::{Keyed, Reader};
+use crate::rows::{Reader, SortedBatch};
 
 /// Converts stored rows from one schema to a later one, following renames, replaced columns and new defaults.
 #[derive(Clone)]
-pub struct Carry {
+pub struct RowMigration {
     from: Arc<Schema>,
     to: Arc<Schema>,
     /// A reader of the later schema.
@@ -34,12 +34,12 @@ enum Source {
     Replaced(usize),
 }
 
-impl Carry {
+impl RowMigration {
     /// The reader has the later schema. `altered` gives the name that `alter` has since given to an earlier column, or
     /// `None` if it has dropped the column.
     pub fn new(from: &Arc<Schema>, reader: &Reader, altered: impl Fn(&str) -> Option<String>) -> Self {
         let to = &reader.schema;
-        let places = Places::of(&to.columns);
+        let places = ColumnIndex::of(&to.columns);
         let mut sources = vec![Source::Added; to.columns.len()];
         for (old, column) in from.columns.iter().enumerate() {
             let Some(name) = altered(&column.name) else { continue };
@@ -92,7 +92,7 @@ impl Carry {
     }
 
     /// Converts rows. They stay in their order, which is no longer that of their keys if the key has changed.
-    pub fn rows(&self, batch: &Keyed) -> Result<Keyed> {
+    pub fn rows(&self, batch: &SortedBatch) -> Result<SortedBatch> {
         let mut columns = batch.rows.columns()[..meta::COUNT].to_vec();
         for (column, source) in self.to.columns.iter().zip(self.sources.iter()) {
             columns.push(self.values(batch, column, *source)?);
@@ -105,7 +105,7 @@ impl Carry {
     }
 
     /// Converts rows, and puts this commit's time on each that gains or loses a value, so that pulls see it.
-    pub fn stamped_rows(&self, batch: &Keyed, instant: Instant) -> Result<Keyed> {
+    pub fn stamped_rows(&self, batch: &SortedBatch, instant: Instant) -> Result<SortedBatch> {
         let carried = self.rows(batch)?;
         if !self.changes_values() {
             return Ok(carried);
@@ -125,7 +125,7 @@ impl Carry {
         carried.stamped(instant, |row, origin| is_changed[row].then_some(origin))
     }
 
-    fn values(&self, batch: &Keyed, column: &Column, source: Source) -> Result<ArrayRef> {
+    fn values(&self, batch: &SortedBatch, column: &Column, source: Source) -> Result<ArrayRef> {
         let stored = |old: usize| convert(batch.rows.column(meta::COUNT + old), &self.from.columns[old].kind, column);
         let filled = || self.to.lineage.fill(&column.name).array(column, batch.len());
         match source {
