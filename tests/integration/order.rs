@@ -262,8 +262,8 @@ fn send_flat(topic: &mut Topic, partition: i32, sent_ms: i64, id: i64, v: Option
 #[test]
 fn timestamps_order_records_that_have_no_position_across_partitions() {
     let mut topic = Topic::new("id:int64 v:string");
-    send_flat(&mut topic, 1, 50, 3, None);
-    send_flat(&mut topic, 1, 60, 1, Some("new"));
+    send_flat(&mut topic, 1, 50, 1, Some("new"));
+    send_flat(&mut topic, 1, 60, 3, None);
     send_flat(&mut topic, 0, 10, 1, Some("old"));
     send_flat(&mut topic, 0, 20, 3, Some("deleted"));
     // Within a partition the offsets decide, whatever the producer's clock does.

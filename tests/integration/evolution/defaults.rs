@@ -134,7 +134,9 @@ fn a_serial_is_told_from_a_default_of_zero_by_its_first_values() {
         rows.iter().for_each(|row| _ = topic.event(op, json!(row)));
         topic
     };
-    for serial in [with_new_column("c", &[[7, 7], [8, 8]]), with_new_column("u", &[[2, 3]])] {
+    for serial in
+        [with_new_column("c", &[[7, 7], [8, 8]]), with_new_column("u", &[[2, 3]]), with_new_column("d", &[[2, 0]])]
+    {
         Lake::in_any_commits("", |lake| lake.ingest(&serial).fails(1, &["--fill-null n", "--fill n=VALUE"]));
     }
     for rows in [&[[7, 0]][..], &[[7, 500]], &[[7, 7], [8, 0]], &[[7, 7], [8, 7]]] {

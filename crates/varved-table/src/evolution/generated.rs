@@ -14,9 +14,14 @@ use super::SchemaEvolver;
 impl SchemaEvolver<'_> {
     /// What older rows hold in a new column, which these records have at `place`.
     pub(super) fn fill_in(&self, part: &ChangeBatch, place: usize, declared: &SourceColumn) -> Fill {
+        // Only PostgreSQL always adds its columns at the end.
+        let is_postgres = part.schema.sent.as_ref().is_some_and(|sent| sent.only_appends);
+        let has_values = part.events.iter().any(|event| event.op == Op::Upsert);
         let is_generated = match &declared.fill {
+            // Deletes show no value. A later try may have read records that do.
+            Fill::Value(default) if !has_values => is_postgres && matches!(default.as_str(), "" | "0"),
             Fill::Value(default) if default.is_empty() => starts_with_uuid(part, place),
-            Fill::Value(default) if default == "0" => self.may_be_serial(part, place),
+            Fill::Value(default) if default == "0" => is_postgres && self.may_be_serial(part, place),
             _ => false,
         };
         if is_generated { Fill::Unknown } else { declared.fill.clone() }
@@ -25,11 +30,6 @@ impl SchemaEvolver<'_> {
     /// Whether a sequence could have given all these values. PostgreSQL numbers the rows that exist from 1, and gives
     /// each new row the next number.
     fn may_be_serial(&self, part: &ChangeBatch, place: usize) -> bool {
-        // Only PostgreSQL always adds its columns at the end.
-        let is_postgres = part.schema.sent.as_ref().is_some_and(|sent| sent.only_appends);
-        if !is_postgres {
-            return false;
-        }
         let greatest = self.older_rows.end() + part.len() as u64;
         let mut keys_by_number = HashMap::default();
         for (row, event) in part.events.iter().enumerate().filter(|(_, event)| event.op == Op::Upsert) {
@@ -43,7 +43,7 @@ impl SchemaEvolver<'_> {
                 return false;
             }
         }
-        !keys_by_number.is_empty()
+        true
     }
 }
 
