@@ -229,3 +229,20 @@ fn many_erasures_share_one_secret_and_each_still_blocks() {
     lake.run("seek TABLE --earliest").ok();
     lake.expect(&topic, json!([[4]]));
 }
+
+#[test]
+fn a_savepoint_from_before_a_change_of_key_must_go_first() {
+    let lake = Lake::new("");
+    let mut topic = Topic::new("id:string region:string");
+    lake.ingest(topic.upsert(json!([KEY, "north"]))).ok();
+    lake.run("savepoint create TABLE old").ok();
+    topic.key_columns = 2;
+    lake.run("alter TABLE --source-key id,region").ok();
+    lake.ingest(topic.upsert(json!(["ann", "south"]))).ok();
+
+    let erase = format!("erase TABLE --key id:{KEY},region:north");
+    lake.run(&erase).fails(1, &["`old`", "key changed", "savepoint delete"]);
+    lake.run("savepoint delete TABLE old").ok();
+    lake.run(&erase).ok();
+    assert_in_no_file(&lake, &[KEY]);
+}

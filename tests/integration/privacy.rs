@@ -198,3 +198,16 @@ fn a_log_line_shows_no_partitions_value() {
     let log = lake.ingest(topic.upsert(json!([1, "private-@a", "c", 2]))).stderr;
     assert!(log.contains("lost filter") && !log.contains("private-"), "{log}");
 }
+
+#[test]
+fn an_excluded_column_leaves_a_savepoint_that_has_it_under_an_earlier_name() {
+    let lake = Lake::new("");
+    let mut topic = Topic::new("id:int64 a:string");
+    lake.ingest(topic.upsert(json!([1, "SECRET-1"]))).ok();
+    lake.run("alter TABLE --rename a=b").ok();
+    lake.run("savepoint create TABLE old").ok();
+    lake.run("alter TABLE --rename b=c").ok();
+    lake.configure("exclude = [\"c\"]");
+    lake.ingest(topic.upsert(json!([2, "SECRET-2"]))).ok();
+    assert_in_no_file(&lake, &["SECRET"]);
+}

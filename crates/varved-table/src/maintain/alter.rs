@@ -127,7 +127,7 @@ async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Alt
     } else if moves_rows {
         let mut shuffle = replacement.by_partition();
         for slice in state.slices.values() {
-            shuffle.add(rewriter.migration(rewriter.from.live(slice))).await?;
+            shuffle.add(rewriter.carry(rewriter.from.live(slice))).await?;
         }
         replacement.remove_all();
         replacement.add_shuffled(shuffle).await?;
@@ -140,9 +140,7 @@ async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Alt
         replacement.commit.void_partitions = marked.filter(is_void).map(String::from).collect();
     } else if moves_columns {
         for slice in state.slices.values() {
-            replacement
-                .replace_groups(std::slice::from_ref(slice), rewriter.migration(rewriter.from.live(slice)))
-                .await?;
+            replacement.replace_groups(std::slice::from_ref(slice), rewriter.carry(rewriter.from.live(slice))).await?;
         }
     }
     if moves_columns && keeps_keys {

@@ -26,6 +26,7 @@ use varved_core::{DeadLetter, Error, Instant, Result};
 use super::compact;
 use crate::hudi::timeline::Action;
 use crate::ledger::{Change, Erasure};
+use crate::read;
 use crate::table::Table;
 use crate::table::state::TableState;
 use crate::write::Writer;
@@ -77,11 +78,27 @@ struct Outcome<'a> {
 /// Erases the rows of these keys, also under the keys that they had before.
 pub async fn erase(table: &Table, record_keys: &[String], is_about: IsAbout<'_>, dry_run: bool) -> Result<Erased> {
     let state = table.refresh().await?;
+    require_savepoints_of_same_key(table, &state).await?;
     let request = Request::Rows(record_keys, is_about);
     if dry_run {
         return Ok(survey(table, &state, request).await?.0);
     }
     run(table, request).await
+}
+
+/// Fails if a savepoint is from before a change of key, since the erased rows cannot be found in it.
+async fn require_savepoints_of_same_key(table: &Table, state: &TableState) -> Result<()> {
+    for (name, savepoint) in &state.retention.savepoints {
+        let saved = read::saved_state(table, savepoint).await?;
+        if saved.schema.is_defined() && saved.schema.key != state.schema.key {
+            return Err(Error::input(format!(
+                "the savepoint `{name}` is from before the table's key changed, so the rows cannot be found in it; \
+                 run `varved savepoint delete {} {name}`",
+                table.storage().url("")?
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// These keys as the table spells them, and the former keys of their rows that no other row has had since.

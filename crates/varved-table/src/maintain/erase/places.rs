@@ -80,7 +80,7 @@ pub struct Eraser<'a> {
 impl<'a> Eraser<'a> {
     pub fn new(table: &'a Table, state: &'a TableState, subject: &'a Subject<'a>) -> Result<Self> {
         let search = Search::new(table, &state.schema, subject)?;
-        Ok(Self { table, state, subject, search, schema_after: subject.schema_after(&state.schema) })
+        Ok(Self { table, state, subject, search, schema_after: subject.schema_after(state) })
     }
 
     /// Whether any of these files may hold the subject.

@@ -14,6 +14,7 @@ use crate::dead_letters;
 use crate::ledger::{DataFile, SortKey};
 use crate::rows::{KeySet, Reader, SortedBatch, SortedStream, count_while};
 use crate::table::Table;
+use crate::table::state::TableState;
 
 /// What an erasure removes.
 pub enum Subject<'a> {
@@ -38,11 +39,18 @@ pub enum Age {
 }
 
 impl Subject<'_> {
-    /// The schema without the columns that are erased.
-    pub fn schema_after(&self, schema: &Arc<Schema>) -> Arc<Schema> {
+    /// A state's schema without the columns that are erased.
+    pub fn schema_after(&self, state: &TableState) -> Arc<Schema> {
+        let schema = &state.schema;
         let Self::PrivateColumns { settings, were_stored: true, .. } = self else { return schema.clone() };
         let mut after = Schema::clone(schema);
-        for column in schema.columns.iter().filter(|column| settings.excludes(&column.name)) {
+        // A savepoint may have a column under a name between two renames, which only its own settings still know.
+        let is_renamed_from_excluded = |name: &String| {
+            let mut renames = state.settings.renamed.iter();
+            renames.any(|(source, now)| now.as_ref() == Some(name) && settings.excludes(source))
+        };
+        let is_excluded = |name: &String| settings.excludes(name) || is_renamed_from_excluded(name);
+        for column in schema.columns.iter().filter(|column| is_excluded(&column.name)) {
             after.remove_column(&column.name);
         }
         Arc::new(after)
@@ -58,7 +66,9 @@ impl Subject<'_> {
             let is_before_reuse = match position::order(Some(batch.text(meta::POSITION).value(row)), given_up_at) {
                 Some(Ordering::Less) => age != Age::Live,
                 Some(Ordering::Equal) => age == Age::Ended,
-                _ => false,
+                Some(Ordering::Greater) => false,
+                // A row with no position was adopted, and so came before every record.
+                None => given_up_at.is_some() && age == Age::Saved,
             };
             !is_before_reuse && !keys.erased.contains(key)
         };
