@@ -1,4 +1,4 @@
-//! Moves one value from a message into its column. Nothing is rounded or cut: a value is exact_decimal, or refused.
+//! Moves one value from a message into its column. Nothing is rounded or cut: a value is exact, or refused.
 
 use std::sync::LazyLock;
 

@@ -24,7 +24,7 @@ pub const ENTRY_START_BYTES: u64 = 200;
 ///    value stored. No call touches two keys at once, so no wider transaction is needed.
 /// 3. **No guess.** `Won` and `Lost` say what is stored. If an answer is lost, as with FoundationDB's
 ///    `commit_unknown_result`, make the same call again and compare the stored value with ours, which no rival can
-///    have. If that fails too, return [`Unavailable`](varved::ErrorKind::Unavailable): the caller takes any error as
+///    have. If that fails too, return [`Unavailable`](varved_core::ErrorKind::Unavailable): the caller takes any error as
 ///    "perhaps".
 ///
 /// Every call may be repeated. An entry may have many megabytes, so split it if values are bounded. To add a back end,
