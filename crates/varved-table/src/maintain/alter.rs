@@ -22,7 +22,7 @@ use crate::table::Table;
 use crate::table::state::TableState;
 use crate::write::{Writer, check_settings};
 
-/// One change that [`Table::alter`](varved::Table::alter) makes.
+/// One change that `Table::alter` makes.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Alteration {

@@ -23,7 +23,7 @@ const MAX_COLUMNS: usize = 8;
 /// The suffix of a clustered group's id. Such groups are not merged with others.
 const CLUSTERED: &str = "-1";
 
-/// How [`Table::cluster`](varved::Table::cluster) lays rows out.
+/// How `Table::cluster` lays rows out.
 #[derive(Debug, Clone)]
 pub struct ClusterOptions {
     by: Vec<String>,

@@ -7,7 +7,7 @@ use crate::ledger::{Change, Offsets, SourceState};
 use crate::table::Table;
 use crate::table::state::TableState;
 
-/// Where [`Table::seek`](varved::Table::seek) moves a table.
+/// Where `Table::seek` moves a table.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Seek {

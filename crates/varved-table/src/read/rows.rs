@@ -29,7 +29,7 @@ pub enum View {
     ReadOptimized,
 }
 
-/// What [`Table::read`](varved::Table::read) returns. The default is the newest snapshot, with the table's own columns.
+/// What `Table::read` returns. The default is the newest snapshot, with the table's own columns.
 #[derive(Debug, Clone, Default)]
 pub struct ReadOptions {
     view: View,

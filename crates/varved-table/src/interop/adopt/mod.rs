@@ -39,7 +39,7 @@ use source::Source;
 
 type Progress = dyn Fn(&'static str, usize, usize) + Send + Sync;
 
-/// How [`Table::adopt`](varved::Table::adopt) works.
+/// How `Table::adopt` works.
 #[derive(Clone, Default)]
 pub struct AdoptOptions {
     dry_run: bool,

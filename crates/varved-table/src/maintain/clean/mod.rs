@@ -27,7 +27,7 @@ const ARCHIVE_AFTER: Duration = Duration::from_secs(15 * 60);
 /// Entries that change no file, such as a consumer's, are worth a clean when there are this many.
 const IDLE_ENTRIES: u64 = 100;
 
-/// How [`Table::clean`](varved::Table::clean) works. By default it keeps to the table's `retain`.
+/// How `Table::clean` works. By default it keeps to the table's `retain`.
 #[derive(Debug, Clone, Default)]
 pub struct CleanOptions {
     retain: Option<Duration>,

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-/// How [`Table::redirect`](varved::Table::redirect) works.
+/// How `Table::redirect` works.
 #[derive(Clone, Default)]
 pub struct RedirectOptions {
     pub(super) writer_only: bool,
