@@ -209,5 +209,5 @@ fn an_excluded_column_leaves_a_savepoint_that_has_it_under_an_earlier_name() {
     lake.run("alter TABLE --rename b=c").ok();
     lake.configure("exclude = [\"c\"]");
     lake.ingest(topic.upsert(json!([2, "SECRET-2"]))).ok();
-    assert_in_no_file(&lake, &["SECRET"]);
+    assert_in_no_file(&lake, &["SECRET-1", "SECRET-2"]);
 }

@@ -93,8 +93,8 @@ pub async fn supervise(mut job: impl Job, mode: RunMode, env: Arc<Env>, cancel: 
     loop {
         let try_at = Instant::now();
         let outcome = job.run(&mut supervision).await;
-        // The policy notes the tables' states before the stop is shown, so it cannot miss a command that answers at
-        // once.
+        // The policy notes the tables' states before the failure is shown, so that a command that an operator runs in
+        // reply is seen as a change.
         let policy = job.retry_policy();
         let outcome = match outcome {
             Ok(ending) => Ok(ending),
@@ -116,7 +116,12 @@ pub async fn supervise(mut job: impl Job, mode: RunMode, env: Arc<Env>, cancel: 
             Ok(Ending::Cancelled) => return Ok(()),
             Ok(Ending::Restart) => cancel.run_until_cancelled(backoff.wait(&env)).await,
             Err(error) if error.is_transient() && waits_out_outage => {
-                cancel.run_until_cancelled(backoff.after(&error, &name, &env)).await
+                // The wait is polled first, so that the error is logged even if the job has been cancelled.
+                tokio::select! {
+                    biased;
+                    () = backoff.after(&error, &name, &env) => Some(()),
+                    () = cancel.cancelled() => None,
+                }
             }
             Err(error) => {
                 let error = error.within(format!("{} {name} stopped", job.kind()));

@@ -109,11 +109,12 @@ impl RowMerger<'_> {
         earlier.fold(live_row, |latest, row| if self.is_later(row, latest) { row } else { latest })
     }
 
-    /// Whether `a` is later than `b`: by position, or else by Kafka's timestamp across partitions, or else by offset.
+    /// Whether `a` is later than `b`: by position, or else by offset. Offsets say nothing once keys lie in several
+    /// partitions, and a stored kept row has lost its partition, so Kafka's timestamps then come first.
     fn is_later(&self, a: RowId, b: RowId) -> bool {
         let by_offset = || self.batch.event(a).offset.cmp(&self.batch.event(b).offset);
-        let are_apart = self.batch.event(a).partition != self.batch.event(b).partition;
-        let by_kafka_time = || if are_apart { self.order_by_kafka_time(a, b) } else { None };
+        let is_scattered = self.context.is_scattered || self.merged.found_scattered_key;
+        let by_kafka_time = || if is_scattered { self.order_by_kafka_time(a, b) } else { None };
         self.order(a, b).or_else(by_kafka_time).unwrap_or(Ordering::Equal).then_with(by_offset) == Ordering::Greater
     }
 }
