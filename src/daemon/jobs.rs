@@ -252,7 +252,7 @@ impl Jobs {
                 Err(error) if error.kind() == ErrorKind::Internal => {
                     status.set_failed(&Stop::anywhere(error.clone()), self.daemon.env.clock.now_ms())
                 }
-                _ => status.metrics.hold(0, None),
+                _ => status.metrics.set_buffered(0, None),
             }
         }
         // A job that has ended by itself stays among the started ones, so that it is not started again.

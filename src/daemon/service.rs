@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use varved_core::env::{Backoff, lock};
 use varved_core::{Error, Result};
-use varved_ingest::job::{RunMode, makes_table};
+use varved_ingest::job::{RunMode, is_table_topic};
 use varved_ingest::source::{Source, Topic};
 
 use super::DaemonState;
@@ -155,7 +155,8 @@ impl Service {
         match JobId::reading(&self.daemon.config, topic.name()) {
             Some(job @ JobId::Table { .. }) if self.replica.is_some() && !self.jobs.knows(&job) => {
                 let context = self.daemon.job_context();
-                self.candidates.spawn(async move { makes_table(context, topic.clone()).await.then_some((job, topic)) });
+                self.candidates
+                    .spawn(async move { is_table_topic(context, topic.clone()).await.then_some((job, topic)) });
             }
             Some(job) => self.jobs.add(&job, Some(topic)),
             None => {}

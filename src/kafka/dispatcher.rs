@@ -44,6 +44,7 @@ pub enum Command {
 
 pub struct Dispatcher {
     client: Arc<BaseConsumer>,
+    /// A second client, which only commits offsets to the consumer group, for dashboards that show lag.
     reporter: Arc<BaseConsumer>,
     source_bytes: usize,
     /// By the topic's name.

@@ -26,8 +26,8 @@ pub struct Feed {
     pub unconfirmed: Option<Unconfirmed>,
     /// The chunk that is being filled.
     filling: Records,
-    /// What the table had no room for. Nothing is fetched while there is any.
-    overflow: VecDeque<Message>,
+    /// Messages that have not yet been sent to the table. Fetching pauses while the table has no room for them.
+    unsent: VecDeque<Message>,
     progress: Progress,
     /// Whether the table has been told that only held partitions have more.
     is_drained: bool,
@@ -100,7 +100,7 @@ impl Feed {
             epochs: origin.epochs.clone(),
             unconfirmed: None,
             filling: Records::default(),
-            overflow: VecDeque::new(),
+            unsent: VecDeque::new(),
             progress: Progress::default(),
             is_drained: false,
             is_bounded,
@@ -115,7 +115,7 @@ impl Feed {
 
     /// Whether the feed may soon have work even if Kafka sends nothing.
     pub fn is_busy(&self) -> bool {
-        !self.filling.is_empty() || !self.overflow.is_empty() || !self.progress.held.is_empty()
+        !self.filling.is_empty() || !self.unsent.is_empty() || !self.progress.held.is_empty()
     }
 
     /// Takes a record. Returns true once there is a whole chunk to hand over.
@@ -203,26 +203,26 @@ impl Feed {
         if !self.is_over {
             self.is_over = true;
             self.queue_chunk();
-            self.overflow.push_back(last);
+            self.unsent.push_back(last);
         }
     }
 
     fn queue_chunk(&mut self) {
         if !self.filling.is_empty() {
             let next = self.filling.empty_like();
-            self.overflow.push_back(Message::Records(std::mem::replace(&mut self.filling, next)));
+            self.unsent.push_back(Message::Records(std::mem::replace(&mut self.filling, next)));
         }
     }
 
     /// Sends the table what has been read. Fetching again costs far more than a short wait, so this waits up to
     /// `timeout` for room, unless an earlier wait has already run out.
     pub fn flush(&mut self, timeout: Duration) {
-        let timeout = if self.overflow.is_empty() { timeout } else { Duration::ZERO };
+        let timeout = if self.unsent.is_empty() { timeout } else { Duration::ZERO };
         self.queue_chunk();
         let start = Instant::now();
-        while let Some(message) = self.overflow.pop_front() {
+        while let Some(message) = self.unsent.pop_front() {
             if let Err(TrySendError::Full(message)) = self.outbox.messages.try_send(message) {
-                self.overflow.push_front(message);
+                self.unsent.push_front(message);
                 if start.elapsed() >= timeout {
                     return;
                 }
@@ -246,7 +246,7 @@ impl Feed {
         self.announce_end();
 
         let held = &self.progress.held;
-        let is_reading = !self.is_over && !self.is_dropped() && self.overflow.is_empty();
+        let is_reading = !self.is_over && !self.is_dropped() && self.unsent.is_empty();
         // A new partition waits for the older ones, so that each key's records stay in order.
         let old_are_drained = (0..)
             .zip(&self.partitions)
@@ -284,9 +284,9 @@ impl Feed {
         {
             self.is_drained = true;
             self.queue_chunk();
-            self.overflow.push_back(Message::Drained(self.progress.held.clone()));
+            self.unsent.push_back(Message::Drained(self.progress.held.clone()));
         }
-        if !self.overflow.is_empty() {
+        if !self.unsent.is_empty() {
             self.flush(Duration::ZERO);
         }
     }

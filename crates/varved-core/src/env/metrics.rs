@@ -64,13 +64,13 @@ impl Metrics {
     }
 
     /// Records what is read and not yet committed.
-    pub fn hold(&self, bytes: usize, oldest_source_ms: Option<i64>) {
+    pub fn set_buffered(&self, bytes: usize, oldest_source_ms: Option<i64>) {
         self.buffered_bytes.set(bytes as i64);
         self.oldest_source_ms.set(oldest_source_ms.unwrap_or(0));
     }
 
     /// Records the outage that the table is waiting out, or that it has ended.
-    pub fn wait_for(&self, cause: Option<String>) {
+    pub fn set_outage(&self, cause: Option<String>) {
         *super::lock(&self.trouble) = cause;
     }
 }

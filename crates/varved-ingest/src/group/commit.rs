@@ -140,7 +140,7 @@ impl Group {
             }
             let written = self.write(cut, backoff.tries()).await;
             for member in self.members.values() {
-                member.table.storage().metrics().wait_for(outage_message(&written));
+                member.table.storage().metrics().set_outage(outage_message(&written));
             }
             let Err(error) = written else { return Ok(None) };
             self.abort().await;

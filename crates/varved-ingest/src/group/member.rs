@@ -79,7 +79,7 @@ impl Member {
     /// Updates the metrics, and tells the source what is stored and which partitions to pause.
     pub fn report_progress(&self, held: BTreeSet<i32>) {
         let oldest_source_ms = first_source_ms(self.waiting.iter().map(|waiting| &waiting.part));
-        self.table.storage().metrics().hold(self.waiting_bytes(), oldest_source_ms);
+        self.table.storage().metrics().set_buffered(self.waiting_bytes(), oldest_source_ms);
         let stored = self.table.state().source.offsets.clone();
         self.progress.send_replace(Progress { stored, held, wants_drained: true });
     }

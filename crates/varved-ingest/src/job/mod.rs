@@ -31,7 +31,7 @@ pub use group::GroupJob;
 use retry::StopLog;
 pub use retry::{AfterStop, CommandWatch, OutageLimit, RetryPolicy};
 pub use topic::TopicJob;
-pub use topic_table::{makes_table, needs_whole_topic};
+pub use topic_table::{is_table_topic, needs_whole_topic};
 
 /// Whether a run is meant to end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

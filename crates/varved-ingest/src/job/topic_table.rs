@@ -105,10 +105,11 @@ impl TopicTable {
         fingerprint(&self.context.config, &self.config, &table.state())
     }
 
-    /// Opens and recovers the table, and subscribes to its topic. Returns `None` if the topic is no table's.
+    /// Opens and recovers the table, and subscribes to its topic. Returns `None` if the topic holds no
+    /// rows, as Debezium's topic of heartbeats does not.
     pub async fn start(&mut self) -> Result<Option<StartedTable>> {
         self.table = None;
-        if !self.makes_table().await? {
+        if !self.is_table_topic().await? {
             return Ok(None);
         }
         self.context.names.claim(self.name(), self.topic.name())?;
@@ -167,9 +168,9 @@ impl TopicTable {
         Ok(())
     }
 
-    /// Whether the topic is a table's. For a topic that a pattern matched, this may wait for the first record. It
+    /// Whether the topic holds rows. For a topic that a pattern matched, this may wait for the first record. It
     /// writes nothing.
-    async fn makes_table(&mut self) -> Result<bool> {
+    async fn is_table_topic(&mut self) -> Result<bool> {
         let storage = self.context.warehouse.child(self.name())?;
         let is_named = self.config.topic.is_some();
         // A table that a pattern matched is registered here, and must not start as running if it is stopped.
@@ -268,10 +269,10 @@ impl TopicTable {
 
 /// Whether a topic is a table's, waiting out any outage. After a lasting error the answer is yes, so that the table's
 /// job reports that error and waits for it to be mended.
-pub async fn makes_table(context: Arc<JobContext>, topic: Arc<dyn Topic>) -> bool {
+pub async fn is_table_topic(context: Arc<JobContext>, topic: Arc<dyn Topic>) -> bool {
     let mut backoff = Backoff::default();
     loop {
-        let verdict = async { TopicTable::new(context.clone(), topic.clone())?.makes_table().await };
+        let verdict = async { TopicTable::new(context.clone(), topic.clone())?.is_table_topic().await };
         match verdict.await {
             Err(error) if error.is_transient() => backoff.after(&error, topic.name(), &context.env).await,
             verdict => return verdict.unwrap_or(true),

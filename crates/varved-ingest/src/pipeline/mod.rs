@@ -56,7 +56,7 @@ struct Pipeline {
     committer: Option<Committer>,
     commit_task: JoinSet<CommitOutcome>,
     commit_started_at: Instant,
-    with_committer: WithCommitter,
+    in_flight: InFlight,
     /// The earliest time for a commit that is not full.
     paced_until: Instant,
     /// When held partitions stop waiting for a record in another.
@@ -68,7 +68,7 @@ struct Pipeline {
 
 /// The records that have left the buffer and are not committed yet.
 #[derive(Default)]
-struct WithCommitter {
+struct InFlight {
     bytes: usize,
     oldest_source_ms: Option<i64>,
     /// Kept only if there are hot reads.
@@ -84,7 +84,8 @@ enum CommitOutcome {
     TopicReplaced,
 }
 
-/// Feeds a table from a subscription. However it ends, what has been read and can be committed is.
+/// Feeds a table from a subscription. When the source ends or fails, or the job is cancelled, the pipeline first
+/// commits what it can.
 pub(crate) async fn run(
     mut runtime: TableRuntime,
     config: &TableConfig,
@@ -97,8 +98,8 @@ pub(crate) async fn run(
     let table = runtime.table().clone();
     let max_records = config.commit_records.unwrap_or(usize::MAX);
     let mut writer = Writer::new(&table, origin.clone(), max_records);
-    // A table that has stopped to ask about a snapshot asks again at once.
-    writer.review(None, &mut Committed::default()).await?;
+    // This fails at once while the operator has yet to say whether a second snapshot is whole.
+    writer.settle_deferred(None, &mut Committed::default()).await?;
     let mut pipeline = Pipeline {
         table: table.clone(),
         commit_interval: config.commit_interval(),
@@ -110,7 +111,7 @@ pub(crate) async fn run(
         committer: Some(runtime.start_committer(writer)),
         commit_task: JoinSet::new(),
         commit_started_at: Instant::now(),
-        with_committer: WithCommitter::default(),
+        in_flight: InFlight::default(),
         paced_until: Instant::now(),
         force_at: None,
         ending: None,
@@ -158,9 +159,10 @@ impl Pipeline {
                     self.committer = Some(committer);
                 }
             }
-            // A table that holds nothing may always take one chunk, so that another's outage cannot starve it.
-            let holds_nothing = self.buffer.is_empty() && self.committer.is_some();
-            let has_room = !self.buffer.is_full() && (!is_short_of_memory || holds_nothing);
+            // A table with an empty buffer and no commit running may take one chunk even when memory is short, so that
+            // another table's outage cannot starve it.
+            let is_idle = self.buffer.is_empty() && self.committer.is_some();
+            let has_room = !self.buffer.is_full() && (!is_short_of_memory || is_idle);
             let next_commit_at = self.next_commit_at();
             self.update_metrics();
             tokio::select! {
@@ -173,7 +175,7 @@ impl Pipeline {
                 () = cancel.cancelled(), if self.ending.is_none() => self.ending = Some(Ok(Ending::Cancelled)),
                 Some(input) = inputs.next(), if has_room && self.ending.is_none() => self.accept(input),
                 () = sleep_until(next_commit_at), if self.committer.is_some() => {}
-                () = env.memory.until_buffers_full_is(!is_short_of_memory), if !holds_nothing => {}
+                () = env.memory.until_buffers_full_is(!is_short_of_memory), if !is_idle => {}
                 Some(request) = async { self.hot_reads.as_mut()?.recv().await } => self.answer_hot_read(request),
             }
         }
@@ -215,10 +217,10 @@ impl Pipeline {
 
     fn start_commit(&mut self, mut committer: Committer) {
         let batch = self.buffer.take();
-        self.with_committer.bytes += batch.bytes();
-        self.with_committer.oldest_source_ms = self.with_committer.oldest_source_ms.or(first_source_ms(&batch.parts));
+        self.in_flight.bytes += batch.bytes();
+        self.in_flight.oldest_source_ms = self.in_flight.oldest_source_ms.or(first_source_ms(&batch.parts));
         if self.hot_reads.is_some() {
-            self.with_committer.parts.extend(batch.parts.iter().cloned());
+            self.in_flight.parts.extend(batch.parts.iter().cloned());
         }
         let force = self.choose_force(&committer);
         self.commit_started_at = Instant::now();
@@ -263,7 +265,7 @@ impl Pipeline {
         }
         self.report_progress(committer.held_partitions());
         let held = committer.held();
-        self.with_committer = WithCommitter {
+        self.in_flight = InFlight {
             bytes: held.bytes(),
             oldest_source_ms: first_source_ms(&held.parts),
             parts: if self.hot_reads.is_some() { held.parts.clone() } else { Vec::new() },
@@ -292,12 +294,12 @@ impl Pipeline {
     }
 
     fn update_metrics(&self) {
-        let oldest_source_ms = self.with_committer.oldest_source_ms.or_else(|| first_source_ms(self.buffer.parts()));
-        self.table.storage().metrics().hold(self.with_committer.bytes + self.buffer.bytes(), oldest_source_ms);
+        let oldest_source_ms = self.in_flight.oldest_source_ms.or_else(|| first_source_ms(self.buffer.parts()));
+        self.table.storage().metrics().set_buffered(self.in_flight.bytes + self.buffer.bytes(), oldest_source_ms);
     }
 
     fn answer_hot_read(&self, request: hot::Request) {
-        let records = self.with_committer.parts.iter().chain(self.buffer.parts()).cloned().collect();
+        let records = self.in_flight.parts.iter().chain(self.buffer.parts()).cloned().collect();
         // The reader may have left.
         let _ = request.send(hot::Uncommitted { origin: self.origin.clone(), records });
     }

@@ -67,7 +67,7 @@ impl Committer {
         let mut backoff = Backoff::default();
         loop {
             let result = self.try_commit(force, &mut committed).await;
-            self.table().storage().metrics().wait_for(outage_message(&result));
+            self.table().storage().metrics().set_outage(outage_message(&result));
             match result {
                 Err(error) if error.is_transient() && !self.writer.is_overtaken_by_seek() => {
                     backoff.after(&error, &self.table().state().settings.name, self.table().env()).await;
@@ -83,12 +83,12 @@ impl Committer {
             self.plan_compactions().await?;
             self.compactor.until_idle().await;
         }
-        // A table that has asked about a snapshot takes no record until it has the answer.
-        self.writer.review(None, committed).await?;
+        // This fails while the operator has yet to say whether a second snapshot is whole, so no record is taken.
+        self.writer.settle_deferred(None, committed).await?;
         let seen_before = self.table().state().source.seen();
         self.writer.write(&mut self.pending.parts, force, committed).await?;
         let is_drained = force == Force::Drained && self.pending.parts.is_empty();
-        self.writer.review(is_drained.then_some(&seen_before), committed).await?;
+        self.writer.settle_deferred(is_drained.then_some(&seen_before), committed).await?;
         self.pending.memory =
             self.pending.parts.iter().map(|part| self.table().env().memory.reserve(part.bytes())).collect();
         self.plan_compactions().await
@@ -111,7 +111,7 @@ impl Committer {
             Backlog::Unknown => None,
         };
         let mut committed = Committed::default();
-        self.writer.review(seen_when_drained.as_deref(), &mut committed).await?;
+        self.writer.settle_deferred(seen_when_drained.as_deref(), &mut committed).await?;
         committed.warn_of_dead_letters(&state.settings.name);
         self.plan_compactions().await?;
         if compact::is_over_cap(&self.table().state()) {

@@ -141,7 +141,7 @@ impl TableStatus {
 
     /// The table works, or waits for something that will come by itself.
     pub fn set_running(&self, waiting_for: Option<String>) {
-        self.metrics.wait_for(waiting_for);
+        self.metrics.set_outage(waiting_for);
         let mut details = self.details();
         details.phase = Phase::Running;
         details.behind_since_ms = None;
@@ -158,8 +158,8 @@ impl TableStatus {
     pub fn set_failed(&self, stop: &Stop, now_ms: i64) {
         let behind_since_ms = self.behind_since_ms(now_ms);
         let is_transient = stop.error.is_transient();
-        self.metrics.hold(0, None);
-        self.metrics.wait_for(is_transient.then(|| stop.error.without_values().to_string()));
+        self.metrics.set_buffered(0, None);
+        self.metrics.set_outage(is_transient.then(|| stop.error.without_values().to_string()));
         let mut details = self.details();
         let attempt = std::mem::take(&mut details.attempt);
         if is_transient {

@@ -34,8 +34,8 @@ impl Attempt {
         self.has_committed.load(Ordering::Relaxed)
     }
 
-    /// Notes a path before it is written to.
-    pub fn path(&self, path: String) -> String {
+    /// Records a path before it is written to, so that a rollback deletes it, and returns the path.
+    pub fn track_path(&self, path: String) -> String {
         lock(&self.paths).push(path.clone());
         path
     }

@@ -31,8 +31,10 @@ pub fn awaits_end_of_topic(seen: &Seen) -> bool {
 }
 
 impl Writer {
-    /// Makes the decisions that are due. `drained` is what the table had seen when every partition was last at its end.
-    pub async fn review(&mut self, drained: Option<&Seen>, done: &mut Committed) -> Result<()> {
+    /// Settles a second snapshot that has been read, and makes dead letters of MongoDB's updates whose delete never came.
+    ///
+    /// `drained` is what the table had seen when every partition was last at its end.
+    pub async fn settle_deferred(&mut self, drained: Option<&Seen>, done: &mut Committed) -> Result<()> {
         let seen = self.table.state().source.seen();
         let is_snapshot_read = self.has_read_snapshot(&seen, drained);
         let is_overdue = |hash: &&u64| {
@@ -84,7 +86,7 @@ impl Writer {
         letters.sort_by_key(|letter| (letter.partition, letter.offset));
 
         let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
-        let path = attempt.path(layout::dead_letters(attempt.instant, 0));
+        let path = attempt.track_path(layout::dead_letters(attempt.instant, 0));
         let dead_letters = dead_letters::write_file(&self.table, &letters, attempt.instant, path).await?;
         let source_state = SourceState { seen: Some(Arc::new(seen)), ..state.source.clone() };
         self.commit(state, Commit { source: source_state, dead_letters, ..Commit::default() }).await?;

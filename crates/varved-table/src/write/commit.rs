@@ -20,7 +20,7 @@ use crate::table::state::TableState;
 /// What [`Writer::commit_rows`] did.
 pub enum Outcome {
     /// The records are committed, apart from those that wait in these partitions.
-    Held(BTreeSet<i32>),
+    Committed { held: BTreeSet<i32> },
     /// Nothing is committed, since a record stops the table. This many before it should be committed first.
     StopsAfter(usize),
 }
@@ -36,7 +36,7 @@ impl Writer {
     ) -> Result<Outcome> {
         let (write, written) = match self.prepare(state, input, &mode).await? {
             Preparation::Ready(write, written) => (*write, written),
-            Preparation::AllHeld(partitions) => return Ok(Outcome::Held(partitions)),
+            Preparation::AllHeld(held) => return Ok(Outcome::Committed { held }),
             Preparation::StopsAfter(records) => return Ok(Outcome::StopsAfter(records)),
         };
         let instant = write.instant;
@@ -48,7 +48,7 @@ impl Writer {
             done.refused_again.extend_from_slice(&written.deduplicated.dead_letters);
         }
         self.update_caches(state, instant, &written, &mode).await?;
-        Ok(Outcome::Held(written.deduplicated.held_partitions()))
+        Ok(Outcome::Committed { held: written.deduplicated.held_partitions() })
     }
 
     /// Appends one ledger entry for writes that were prepared on `state` under this writer's pending instant.

@@ -119,7 +119,7 @@ pub async fn store(table: &Table, attempt: &Attempt, deduplicated: &Deduplicated
     let Some(furthest) = extreme(&seen.chronology(), positions, Ordering::Greater) else { return Ok(None) };
     let mut fingerprints: Vec<u64> = records.iter().map(|counted| counted.fingerprint).collect();
     fingerprints.sort_unstable();
-    let mut upload = Upload::new(table.storage().clone(), attempt.path(layout::counted(attempt.instant)));
+    let mut upload = Upload::new(table.storage().clone(), attempt.track_path(layout::counted(attempt.instant)));
     upload.write(fingerprints.iter().flat_map(|one| one.to_le_bytes()).collect::<Vec<u8>>()).await?;
     let file = DataFile::new(attempt.instant, upload.finish().await?, records.len() as u64);
     Ok(Some(Counted { file: Arc::new(file), furthest: furthest.into() }))

@@ -48,7 +48,7 @@ pub async fn write(
     prepared.upserts = (deduplicated.winners.len() - deletes.len()) as u64;
     prepared.owners = routes.owners.clone();
 
-    let letters_path = attempt.path(layout::dead_letters(attempt.instant, 0));
+    let letters_path = attempt.track_path(layout::dead_letters(attempt.instant, 0));
     let new_partitions = routes.owners.keys().filter(|path| !state.owners.contains_key(*path)).cloned().collect();
     let groups = stream::iter(0..routes.groups.len())
         .map(|index| files.group(&routes.groups[index]))
@@ -83,7 +83,7 @@ pub async fn write(
     prepared.kept_rows = kept.map(&mut pack);
     prepared.dead_letters = dead_letters;
     if !filters.is_empty() {
-        table.storage().put(&attempt.path(layout::commit_filters(attempt.instant)), filters).await?;
+        table.storage().put(&attempt.track_path(layout::commit_filters(attempt.instant)), filters).await?;
     }
     Ok(())
 }
@@ -98,7 +98,7 @@ impl Files<'_> {
         if route.slice.is_none() || self.state.settings.is_copy_on_write() {
             return self.base(route, rows).await;
         }
-        let path = self.attempt.path(paths::log_file(&route.partition, &route.id, instant));
+        let path = self.attempt.track_path(paths::log_file(&route.partition, &route.id, instant));
         let mut writer = FileWriter::log(self.table, &batch.schema, instant, path)?;
         let deletes =
             route.deletes.iter().map(winner).map(|id| (batch.sort_key(id).to_vec(), batch.record_key(id).to_string()));
@@ -112,7 +112,7 @@ impl Files<'_> {
     async fn base(&self, route: &Route, rows: Vec<OutputRow>) -> Result<Written> {
         let batch = &self.deduplicated.batch;
         let instant = self.attempt.instant;
-        let path = self.attempt.path(paths::base_file(&route.partition, &route.id, instant));
+        let path = self.attempt.track_path(paths::base_file(&route.partition, &route.id, instant));
         let mut writer = FileWriter::base(self.table, &batch.schema, instant, path);
         let mut written = match &route.slice {
             None => self.fill(writer, rows, "", "").await?,
@@ -135,7 +135,7 @@ impl Files<'_> {
             }
         };
         written.file.inserts = if route.slice.is_some() { route.new_keys.len() as u64 } else { written.file.rows };
-        self.attempt.path(layout::own_filter(&written.file));
+        self.attempt.track_path(layout::own_filter(&written.file));
         index::store_base(self.table, &written).await?;
         Ok(written)
     }
@@ -145,7 +145,7 @@ impl Files<'_> {
         if rows.is_empty() {
             return Ok(None);
         }
-        let path = self.attempt.path(path);
+        let path = self.attempt.track_path(path);
         let writer = FileWriter::log(self.table, &self.deduplicated.batch.schema, self.attempt.instant, path)?;
         self.fill(writer, rows, "", "").await.map(Some)
     }

@@ -158,7 +158,7 @@ impl CommitInput {
         check_records(settings, &self.schema, part)?;
         let mut evolver = SchemaEvolver::new(settings, &self.schema, self.schema_position.as_deref(), span);
         evolver.has_rows = !state.slices.is_empty() || self.parts.iter().any(|part| part.has_row_shape);
-        // Partitions are not read in step, and rolled back inserts use up numbers too.
+        // The range is wide, since partitions are not read in step, and the sequence of a `serial` column has gaps.
         let most_rows = self.stored_rows + self.rows as u64;
         evolver.older_rows = self.stored_rows / 2..=most_rows + most_rows / 3;
         let Some(followed) = evolver.follow_columns(part)? else { return Ok(None) };

@@ -140,7 +140,8 @@ impl Replacement {
         rows: &mut SortedStream,
         most_bytes: u64,
     ) -> Result<Option<Arc<DataFile>>> {
-        let mut writer = FileWriter::base(&self.reader.table, &self.schema, self.instant(), self.attempt.path(path));
+        let mut writer =
+            FileWriter::base(&self.reader.table, &self.schema, self.instant(), self.attempt.track_path(path));
         if self.commit.kind.hands_back() {
             writer = writer.for_spark();
         }
@@ -193,7 +194,7 @@ impl Replacement {
 
     fn own_path(&mut self, path: fn(Instant, usize) -> String) -> String {
         self.own_files += 1;
-        self.attempt.path(path(self.instant(), self.own_files))
+        self.attempt.track_path(path(self.instant(), self.own_files))
     }
 
     async fn store(&self, writer: FileWriter) -> Result<Option<Arc<DataFile>>> {
@@ -201,7 +202,7 @@ impl Replacement {
             return Ok(None);
         }
         let written = writer.finish().await?;
-        self.attempt.path(layout::own_filter(&written.file));
+        self.attempt.track_path(layout::own_filter(&written.file));
         index::store_own(&self.reader.table, &written.file, &written.filter).await?;
         Ok(Some(Arc::new(written.file)))
     }

@@ -60,7 +60,7 @@ impl Writer {
             let next_positions =
                 if force == Force::No { NextPositions::new() } else { progress::next_positions(pending, &input.parts) };
             let held = match self.commit_rows(&state, input, WriteMode::Stream(force, next_positions), done).await? {
-                Outcome::Held(held) => held,
+                Outcome::Committed { held } => held,
                 Outcome::StopsAfter(records) => {
                     stops_after = Some(records);
                     continue;

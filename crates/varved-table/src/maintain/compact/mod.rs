@@ -16,7 +16,7 @@ use varved_core::{Error, Instant, Result};
 use crate::hudi::base::ENCODER_VERSION;
 use crate::hudi::paths;
 use crate::hudi::timeline::Action;
-use crate::interop::spark::{self, ByHand, by_hand, check};
+use crate::interop::spark::{self, ExternalRun, check, external_run};
 use crate::ledger::{Change, GroupFile, Runner, Staged};
 use crate::rows::{FileWriter, Reader};
 use crate::storage::StoredFile;
@@ -95,7 +95,7 @@ pub async fn run_pending(table: &Table) -> Result<Vec<Instant>> {
 /// Completes the pending plans that Hudi's own `run_compaction` has executed.
 pub async fn accept_spark_results(table: &Table) -> Result<()> {
     for plan in table.state().plans.values() {
-        if by_hand::is_completed(table, plan).await? {
+        if external_run::is_completed(table, plan).await? {
             execute(table, plan).await?;
         }
     }
@@ -120,7 +120,7 @@ pub async fn execute(table: &Table, plan: &Plan) -> Result<()> {
     assign(table, plan.instant, Runner::Varved).await?;
     let Some(plan) = table.state().plans.get(&plan.instant).cloned() else { return Ok(()) };
     let is_ours_to_encode = matches!(plan.runner, Runner::Varved);
-    if is_ours_to_encode && plan.encoder != ENCODER_VERSION && by_hand::reconcile(table, &plan).await?.is_none() {
+    if is_ours_to_encode && plan.encoder != ENCODER_VERSION && external_run::reconcile(table, &plan).await?.is_none() {
         return plan_again(table, &plan).await;
     }
     let written = write_bases(table, &plan).await;
@@ -201,19 +201,19 @@ struct Bases {
 
 /// Puts a plan's base files in place: those that Spark has written if they pass the check, and otherwise our own.
 async fn write_bases(table: &Table, plan: &Plan) -> Result<Bases> {
-    let by_hand = by_hand::reconcile(table, plan).await?;
+    let external_run = external_run::reconcile(table, plan).await?;
     let reader = Reader::new(table, &plan.schema)?;
     table.storage().put(&Action::Compaction.inflight(plan.instant), Vec::new()).await?;
-    if by_hand.is_none()
+    if external_run.is_none()
         && let Runner::Staged(staged) = &plan.runner
     {
         return Ok(Bases { files: copy_staged(table, plan, staged).await?, completed: None });
     }
-    let by_hand = by_hand.as_ref();
+    let external_run = external_run.as_ref();
     let reader = &reader;
     let base_of = |slice: Arc<Slice>| async move {
-        let path = base_path(plan, &slice, by_hand);
-        if by_hand.is_some() {
+        let path = base_path(plan, &slice, external_run);
+        if external_run.is_some() {
             match check::checked(table, plan, &slice, &path, path.clone()).await {
                 Err(error) if !error.is_transient() => tracing::debug!("writing it again: {}", error.without_values()),
                 checked => return checked,
@@ -223,7 +223,7 @@ async fn write_bases(table: &Table, plan: &Plan) -> Result<Bases> {
         compact_slice(reader, plan, &slice, path).await
     };
     let files = in_parallel(table, plan, base_of).await?;
-    Ok(Bases { files, completed: by_hand.map(|result| result.completed) })
+    Ok(Bases { files, completed: external_run.map(|result| result.completed) })
 }
 
 /// Copies the checked results of a Spark job into the table.
@@ -245,8 +245,8 @@ async fn copy_staged(table: &Table, plan: &Plan, staged: &[Staged]) -> Result<Ve
 }
 
 /// The path of a slice's new base file: the one that Spark chose, if it has executed the plan, or else our own.
-pub(crate) fn base_path(plan: &Plan, slice: &Slice, by_hand: Option<&ByHand>) -> String {
-    let sparks = by_hand.and_then(|result| result.base_of(slice));
+pub(crate) fn base_path(plan: &Plan, slice: &Slice, external_run: Option<&ExternalRun>) -> String {
+    let sparks = external_run.and_then(|result| result.base_of(slice));
     sparks.unwrap_or_else(|| paths::base_file(&slice.partition, &slice.group, plan.instant))
 }
 

@@ -19,12 +19,12 @@ use crate::table::state::{Plan, Slice};
 const CLOCK_SKEW_MS: i64 = 60_000;
 
 /// A compaction that Spark has completed on the timeline.
-pub struct ByHand {
+pub struct ExternalRun {
     pub completed: Instant,
     paths: Vec<String>,
 }
 
-impl ByHand {
+impl ExternalRun {
     /// The path of the base file that Spark wrote for a slice.
     pub fn base_of(&self, slice: &Slice) -> Option<String> {
         self.paths.iter().find(|path| FileName::parse(path).is_some_and(|name| name.group == slice.group)).cloned()
@@ -46,7 +46,7 @@ fn completion(plan: &Plan, timeline: &[String]) -> Option<Instant> {
 }
 
 /// Returns Spark's result, if there is one to keep, and deletes all else that Spark has left of the plan.
-pub async fn reconcile(table: &Table, plan: &Plan) -> Result<Option<ByHand>> {
+pub async fn reconcile(table: &Table, plan: &Plan) -> Result<Option<ExternalRun>> {
     if !is_begun(table, plan).await? {
         return Ok(None);
     }
@@ -63,7 +63,7 @@ pub async fn reconcile(table: &Table, plan: &Plan) -> Result<Option<ByHand>> {
         if completed > plan.instant && completed.unix_ms() <= table.env().clock.now_ms() + CLOCK_SKEW_MS {
             let bytes = storage.get(&path).await?.ok_or_else(|| table.overtaken())?;
             let paths = Completed::decode(&bytes).map_err(|error| error.within(storage.locate(&path)))?.paths;
-            result = Some(ByHand { completed, paths });
+            result = Some(ExternalRun { completed, paths });
         } else {
             leftovers.push(path);
         }
