@@ -7,8 +7,6 @@ use std::sync::{Arc, LazyLock};
 use varved_cdc::{Decoder, Record, Records, Registry};
 use varved_core::config::Settings;
 
-
-
 static DECODER: LazyLock<(Arc<Registry>, Decoder)> = LazyLock::new(|| {
     // It is never asked: each schema is put in its cache.
     let registry = Arc::new(Registry::new(&serde_json::from_str(r#"{"url": "http://127.0.0.1:1"}"#).unwrap()).unwrap());

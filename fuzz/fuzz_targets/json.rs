@@ -7,8 +7,6 @@ use std::sync::{Arc, LazyLock};
 use varved_cdc::{Decoder, Record, Records};
 use varved_core::config::Settings;
 
-
-
 const COLUMNS: &str = "id bigint, region string, total decimal(10,2), day date, at timestamp, tags array<string>, m map<string,struct<a: double>>";
 
 static DECODERS: LazyLock<[Decoder; 3]> = LazyLock::new(|| {
