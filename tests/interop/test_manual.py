@@ -84,7 +84,8 @@ def test_the_quick_start(clone):
 def test_a_reader_counts_the_rows(clone, module):
     clone.run("varved", "demo", "--dir", "demo")
     rows = clone.run("varved", "read", "demo/shop_public_orders", "--format", "jsonl").splitlines()
-    [program] = [block for block in blocks("docs/guides/reading.md", "python") if re.search(rf"^\w+ {module}", block, re.M)]
+    programs = blocks("docs/guides/reading.md", "python")
+    [program] = [block for block in programs if re.search(rf"^\w+ {module}", block, re.M)]
     (clone.folder / "program.py").write_text(program)
     runner = [sys.executable]
     if module == "pyspark":
