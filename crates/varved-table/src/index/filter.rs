@@ -27,7 +27,7 @@ pub enum Filter {
         /// The first key of each page.
         page_starts: Vec<Vec<u8>>,
     },
-    /// A base file with few rows lists their hashes. See [`super::probe`].
+    /// A base file with few rows lists their hashes. See `index::probe`.
     SmallBase { rows: Vec<u64>, page_starts: Vec<Vec<u8>> },
     /// A log lists all the keys that it upserts, not only those that were new. Otherwise a key that is deleted before
     /// a compaction's plan and written again after it would be in no filter.
