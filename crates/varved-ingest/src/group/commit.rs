@@ -216,6 +216,7 @@ impl Group {
         }
         for member in self.members.values_mut() {
             tokio::select! {
+                biased;
                 failure = TableRuntime::first_failure(&mut self.runtimes) => return Err(failure),
                 planned = member.committer.catch_up(member.backlog) => match planned {
                     Err(error) if error.is_transient() => tracing::debug!(group = self.name, "compaction is put off: {error}"),

@@ -192,6 +192,7 @@ impl Group {
             _ => self.tick_at,
         };
         tokio::select! {
+            biased;
             failure = TableRuntime::first_failure(&mut self.runtimes) => GroupEvent::TaskFailed(failure),
             event = self.inputs.next(), if !self.inputs.is_empty() => event.unwrap_or(GroupEvent::Wake),
             () = sleep_until(wake_at) => GroupEvent::Wake,
@@ -369,6 +370,7 @@ impl Group {
         }
         for member in self.members.values_mut() {
             tokio::select! {
+                biased;
                 failure = TableRuntime::first_failure(&mut self.runtimes) => return Err(failure),
                 finished = member.committer.finish_compactions() => finished.map_err(|error| member.blame(error))?,
             }

@@ -62,6 +62,7 @@ impl Compactor {
                 }
             }
             tokio::select! {
+                biased;
                 Some(done) = running.next() => match done {
                     Ok(instant) => _ = started.remove(&instant),
                     Err(error) => return error.within("compaction"),
