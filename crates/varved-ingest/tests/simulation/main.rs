@@ -1,11 +1,14 @@
 //! A deterministic simulation of the real table code: two writers, a compactor and a puller, which crash at random, on a
 //! store that fails, under clocks that jump. Then the faults stop, and the table must catch up and equal a model.
+//! [`pipelines`] does the same to whole jobs, under the real supervisor.
 //!
 //! `VARVED_SEEDS=17..18` chooses the seeds. `plant-bugs` shows that the checks can fail.
 
 mod judge;
 mod model;
+mod pipelines;
 mod redirects;
+mod seeds;
 mod soak;
 mod store;
 #[path = "../../../../tests/integration/support/topic.rs"]
@@ -15,7 +18,6 @@ mod upkeep;
 mod world;
 
 use std::ops::Range;
-use std::panic::catch_unwind;
 
 use rayon::prelude::*;
 use world::{Shape, Tally, run};
@@ -38,15 +40,8 @@ const UPKEPT: Shape =
 const MOVED: Shape = Shape { max_fault_rate: 0.02, has_moves: true, ..STORMY };
 
 fn run_all(default_seeds: Range<u64>, shape: Shape) -> Tally {
-    let chosen = std::env::var("VARVED_SEEDS").ok().map(|text| {
-        let (from, to) = text.split_once("..").expect("VARVED_SEEDS is a range, such as 0..1000");
-        from.parse().unwrap()..to.parse().unwrap()
-    });
-    let seeds = chosen.unwrap_or(default_seeds);
-    let one = |seed| {
-        catch_unwind(|| run(seed, shape))
-            .unwrap_or_else(|_| panic!("run it again with VARVED_SEEDS={seed}..{}", seed + 1))
-    };
+    let seeds = seeds::chosen_or(default_seeds);
+    let one = |seed| seeds::name_on_failure(seed, || run(seed, shape));
     let total = seeds.clone().into_par_iter().panic_fuse().map(one).reduce(Tally::default, |a, b| Tally {
         trace: a.trace ^ b.trace,
         calls: a.calls + b.calls,

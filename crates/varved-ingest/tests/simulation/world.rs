@@ -65,9 +65,15 @@ pub struct World {
 }
 
 /// A process's clock, which now and then jumps by up to a day either way.
-struct JumpyClock {
+pub struct JumpyClock {
     began: tokio::time::Instant,
     error: Mutex<(StdRng, i64)>,
+}
+
+impl JumpyClock {
+    pub fn new(began: tokio::time::Instant, seed: u64) -> Self {
+        Self { began, error: Mutex::new((StdRng::seed_from_u64(seed), 0)) }
+    }
 }
 
 impl Clock for JumpyClock {
@@ -205,8 +211,7 @@ impl World {
 
     /// The surroundings of a new process.
     fn process(&self, store: Arc<dyn ObjectStore>) -> (Storage, Arc<Env>) {
-        let clock =
-            JumpyClock { began: self.began, error: Mutex::new((StdRng::seed_from_u64(self.draw(0..u64::MAX)), 0)) };
+        let clock = JumpyClock::new(self.began, self.draw(0..u64::MAX));
         let mut env = Env::simulated(Arc::new(clock), self.draw(0..u64::MAX));
         env.bloom_noise = self.bloom_noise;
         let storage = Storage::new(store, "memory://store");

@@ -1,0 +1,173 @@
+//! Holds the tables against the scenario and its model. Every check is an equality: no key or record is excused.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use arrow::array::AsArray;
+use arrow::datatypes::Int64Type;
+use futures::TryStreamExt;
+use varved_ingest::job::JobContext;
+use varved_table::dead_letters;
+use varved_table::ledger::Offsets;
+use varved_table::read::{self, ReadOptions, TimelineRow};
+use varved_table::recovery::{self, RollBack};
+use varved_table::table::Table;
+
+use super::connector::Sent;
+use super::history::{Row, Rows};
+use super::model;
+use super::scenario::{Kind, Scenario};
+use super::storm::Tally;
+use crate::judge::check_files;
+
+/// Every fault in a storm is transient, so none may stop a table or end a background task.
+pub fn check_process(context: &JobContext) {
+    for status in context.statuses.all() {
+        if let Some(stop) = status.details().shown_stop() {
+            panic!("the table {} has stopped: {}", status.name, stop.error);
+        }
+    }
+    assert_eq!(context.env.restarts.by_task(), BTreeMap::new(), "a background task died");
+}
+
+pub fn has_caught_up(scenario: &Scenario, table: &Table) -> bool {
+    without_zeros(&table.state().source.offsets) == ends(scenario, table)
+}
+
+/// Checks the tables once the processes have gone. Returns a tally of their commits.
+pub async fn check(scenario: &Scenario, tables: &[Table]) -> Tally {
+    let mut tally = Tally::default();
+    for table in tables {
+        let stored = without_zeros(&table.state().source.offsets);
+        assert_eq!(stored, ends(scenario, table), "{} is stuck, though the faults have stopped", name(table));
+        recovery::recover(table, RollBack::All).await.unwrap();
+        check_files(table).await;
+        tally = tally.plus(check_offsets(scenario, table).await);
+        let rows = read_rows(table, ReadOptions::default()).await;
+        assert_eq!(rows, expected_rows(scenario, table, 0..scenario.history.len()), "the rows of {}", name(table));
+        check_dead_letters(scenario, table).await;
+    }
+    if scenario.kind == Kind::Group {
+        check_cuts(scenario, tables).await;
+    }
+    tally
+}
+
+/// Each commit's ranges must start where the last commit's ended. Only a rollup may go back.
+async fn check_offsets(scenario: &Scenario, table: &Table) -> Tally {
+    let mut tally = Tally::default();
+    let mut offsets = Offsets::new();
+    let moves_offsets = |row: &TimelineRow| !row.offsets.is_empty() || row.action == "replacecommit";
+    for commit in read::timeline(table).await.unwrap().into_iter().filter(moves_offsets) {
+        tally.commits += 1;
+        let state = read::state_at_entry(table, table.state(), commit.entry).await.unwrap();
+        let stored = without_zeros(&state.source.offsets);
+        if scenario.kind == Kind::Rollup && state.source.seeks > tally.recounts {
+            tally.recounts += 1;
+            offsets = stored;
+            continue;
+        }
+        for range in &commit.offsets {
+            let last_end = offsets.insert(range.partition, range.to).unwrap_or(0);
+            assert!(last_end == range.from && range.from < range.to, "{range:?} does not go on from {last_end}");
+        }
+        assert_eq!(offsets, stored, "the ranges of {} do not lead to its offsets", commit.instant);
+    }
+    assert_eq!(offsets, ends(scenario, table));
+    tally
+}
+
+/// Each bad record must be a dead letter once, and no other record may be one.
+async fn check_dead_letters(scenario: &Scenario, table: &Table) {
+    let letters: Vec<_> = dead_letters::list(table).await.unwrap().try_collect().await.unwrap();
+    let mut found: Vec<_> = letters.iter().map(|letter| (letter.partition, letter.offset)).collect();
+    found.sort();
+    let bad_records = scenario.records_of(name(table)).filter(|sent| sent.is_bad);
+    let mut expected: Vec<_> = bad_records.map(|sent| (sent.record.partition, sent.record.offset)).collect();
+    expected.sort();
+    let reasons: BTreeSet<_> = letters.iter().map(|letter| &letter.reason).collect();
+    assert_eq!(found, expected, "the dead letters of {}, whose reasons are {reasons:#?}", name(table));
+}
+
+/// After each entry of a group's ledger, the tables must hold whole transactions, and exactly their rows.
+async fn check_cuts(scenario: &Scenario, tables: &[Table]) {
+    let mut commits_by_entry: BTreeMap<u64, Vec<(&Table, TimelineRow)>> = BTreeMap::new();
+    for table in tables {
+        let timeline = read::timeline(table).await.unwrap();
+        for commit in timeline.into_iter().filter(|commit| !commit.offsets.is_empty()) {
+            commits_by_entry.entry(commit.entry).or_default().push((table, commit));
+        }
+    }
+    let mut offsets: BTreeMap<&str, Offsets> = tables.iter().map(|table| (name(table), Offsets::new())).collect();
+    for (entry, commits) in commits_by_entry {
+        for (table, commit) in &commits {
+            let ends = commit.offsets.iter().map(|range| (range.partition, range.to));
+            offsets.get_mut(name(table)).unwrap().extend(ends);
+        }
+        let Cut { before, after } = Cut::at(scenario, &offsets);
+        let split = Vec::from_iter(before.intersection(&after));
+        assert!(split.is_empty(), "entry {entry} splits the transactions {split:?}, at {offsets:?}");
+        for (table, commit) in &commits {
+            let rows = read_rows(table, ReadOptions::default().as_of(commit.instant)).await;
+            let expected = expected_rows(scenario, table, before.iter().copied());
+            assert_eq!(rows, expected, "the rows of {} after entry {entry}, at {offsets:?}", name(table));
+        }
+    }
+}
+
+/// The transactions that have a change on each side of a group's offsets.
+#[derive(Default)]
+struct Cut {
+    before: BTreeSet<usize>,
+    after: BTreeSet<usize>,
+}
+
+impl Cut {
+    fn at(scenario: &Scenario, offsets_by_table: &BTreeMap<&str, Offsets>) -> Self {
+        // Repeats and tombstones change no row, and their transaction's END does not count them.
+        let is_change = |sent: &&Sent| !sent.is_repeat && sent.record.value.is_some();
+        let mut cut = Self::default();
+        for (table, offsets) in offsets_by_table {
+            for Sent { record, transaction, .. } in scenario.records_of(table).filter(is_change) {
+                let is_stored = offsets.get(&record.partition).is_some_and(|&end| record.offset < end);
+                let side = if is_stored { &mut cut.before } else { &mut cut.after };
+                side.insert(*transaction);
+            }
+        }
+        cut
+    }
+}
+
+/// The model's rows after these transactions of the history.
+fn expected_rows(scenario: &Scenario, table: &Table, transactions: impl Iterator<Item = usize>) -> Rows {
+    let statements = transactions.flat_map(|number| &scenario.history[number]);
+    let own = statements.filter(|statement| statement.table == name(table));
+    model::rows(scenario.kind, own.map(|statement| &statement.change))
+}
+
+async fn read_rows(table: &Table, options: ReadOptions) -> Rows {
+    let mut rows = Rows::new();
+    let mut batches = read::rows(table, options).await.unwrap();
+    while let Some(batch) = batches.try_next().await.unwrap() {
+        for index in 0..batch.num_rows() {
+            let number = |column: &str| batch[column].as_primitive::<Int64Type>().value(index);
+            let text = |column: &str| batch[column].as_string::<i32>().value(index).to_string();
+            let row = Row { n: number("n"), region: text("region"), body: text("body") };
+            assert!(rows.insert(number("id"), row).is_none(), "key {} came twice", number("id"));
+        }
+    }
+    rows
+}
+
+fn name(table: &Table) -> &str {
+    table.storage().name()
+}
+
+/// The offset after the last record of each partition that has any.
+fn ends(scenario: &Scenario, table: &Table) -> Offsets {
+    scenario.records_of(name(table)).map(|sent| (sent.record.partition, sent.record.offset + 1)).collect()
+}
+
+/// A table may or may not have an offset for a partition of which it has stored nothing.
+fn without_zeros(offsets: &Offsets) -> Offsets {
+    offsets.clone().into_iter().filter(|&(_, offset)| offset > 0).collect()
+}
