@@ -322,6 +322,11 @@ impl Cutter {
                     continue;
                 }
                 taken.insert(key, to);
+                // A commit cannot end among resent records. Their newest may have gone to another partition, as a
+                // truncate can, and then only the next run ends the resend.
+                if self.queues[&key].runs[to - 1].ends_mid_resend && to < writable[&key] {
+                    wanted.push((key, to + 1));
+                }
                 for run in self.queues[&key].runs.range(from..to) {
                     *records.entry(topic).or_default() += run.records;
                     if let Some(id) = run.transaction() {
