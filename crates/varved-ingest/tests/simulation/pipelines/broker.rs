@@ -41,7 +41,7 @@ impl FakeTopic {
     /// The records that a partition has by now.
     fn arrived(&self, partition: i32) -> &[Sent] {
         let records = &self.partitions[partition as usize];
-        &records[..records.partition_point(|sent| sent.arrives_after <= self.began.elapsed())]
+        &records[..records.partition_point(|sent| sent.sending.arrives_after <= self.began.elapsed())]
     }
 
     fn fails_now(&self) -> bool {
@@ -73,9 +73,11 @@ impl Topic for FakeTopic {
         let (outbox, subscription) = subscription(origin);
 
         let slow_partition = random.random_range(partitions);
+        let slowness = [0.0, 0.85, 0.97][random.random_range(0..3)];
         let topic = self.clone();
         let progress = Progress::default();
-        let feed = Feed { topic, outbox, random, next: starts, slow_partition, progress, has_said_drained: false };
+        let feed =
+            Feed { topic, outbox, random, next: starts, slow_partition, slowness, progress, has_said_drained: false };
         tokio::spawn(feed.run());
         // A pipeline takes a source without this check for one that reads files.
         Ok(Subscription { topic_id_check: Some(Arc::new(self.clone())), ..subscription })
@@ -102,6 +104,8 @@ struct Feed {
     next: Offsets,
     /// This partition is seldom fetched, so that the others get far ahead of it.
     slow_partition: i32,
+    /// The chance that a fetch passes over the slow partition.
+    slowness: f64,
     /// What the table has reported last.
     progress: Progress,
     /// As the real source does, a feed says `Drained` once for each report.
@@ -158,7 +162,7 @@ impl Feed {
         let mut chunk = Records::default();
         for _ in 0..self.random.random_range(1..=3) {
             let Some(partition) = self.readable_partitions().into_iter().choose(&mut self.random) else { break };
-            if partition == self.slow_partition && self.random.random_bool(0.85) {
+            if partition == self.slow_partition && self.random.random_bool(self.slowness) {
                 continue;
             }
             let unread = &self.topic.arrived(partition)[self.next[&partition] as usize..];

@@ -19,25 +19,31 @@ const COLUMNS: &str = "id:int64 n:int64 region:string body:string";
 #[derive(Clone)]
 pub struct Sent {
     pub record: SavedRecord,
-    /// When the record reaches Kafka, counted from the start of the storm.
-    pub arrives_after: Duration,
-    /// Its transaction's index in the history.
-    pub transaction: usize,
-    pub is_repeat: bool,
+    pub sending: Sending,
+    /// Its number among its transaction's events in its table. A tombstone or an END is no event.
+    pub event: Option<u64>,
     pub is_bad: bool,
     /// What the record says, for the report of a failure.
     pub label: String,
 }
 
-struct Connector<'a> {
-    random: &'a mut StdRng,
+/// One sending of a transaction.
+#[derive(Clone, Copy, Default)]
+pub struct Sending {
+    /// The transaction's index in the history.
+    pub transaction: usize,
+    pub is_repeat: bool,
+    /// When its records reach Kafka, counted from the start of the storm.
+    pub arrives_after: Duration,
+    /// A truncate has no key, so the producer picks any partition for it each time.
+    pub truncate_partition: i32,
+}
+
+struct Connector {
     kind: Kind,
     partitions: i32,
     /// What builds each topic's records and counts its offsets, by the topic's name.
     topics: BTreeMap<String, Topic>,
-    /// The longest time between two transactions.
-    longest_gap_ms: u64,
-    elapsed: Duration,
     sent: Vec<Sent>,
 }
 
@@ -45,64 +51,64 @@ pub fn topic_of(table: &str) -> String {
     format!("db.public.{table}")
 }
 
-/// The records of a history, in the order of sending.
-pub fn send(random: &mut StdRng, kind: Kind, partitions: i32, history: &[Transaction]) -> Vec<Sent> {
+/// Decides when each transaction is sent, and which are sent again.
+pub fn draw_sendings(random: &mut StdRng, partitions: i32, transactions: usize) -> Vec<Sending> {
     // In some runs Kafka has all records from the start, and in others they come while the storm lasts.
-    let longest_gap_ms = if random.random_bool(0.3) { 0 } else { 400 };
-    let mut connector = Connector {
-        random,
-        kind,
-        partitions,
-        longest_gap_ms,
-        topics: BTreeMap::new(),
-        elapsed: Duration::ZERO,
-        sent: Vec::new(),
-    };
-    for newest in 0..history.len() {
-        connector.send_transaction(newest, &history[newest], false);
-        if connector.random.random_ratio(1, 10) {
-            let oldest = newest.saturating_sub(connector.random.random_range(0..6));
-            for (number, transaction) in (oldest..).zip(&history[oldest..=newest]) {
-                connector.send_transaction(number, transaction, true);
-            }
+    let longest_gap_ms = if random.random_bool(0.3) { 0 } else { 300 };
+    let mut arrives_after = Duration::ZERO;
+    let mut sendings = Vec::new();
+    for newest in 0..transactions {
+        let repeats = if random.random_ratio(1, 10) { random.random_range(1..=6) } else { 0 };
+        let repeated = (newest + 1).saturating_sub(repeats)..=newest;
+        for (nth, transaction) in [newest].into_iter().chain(repeated).enumerate() {
+            arrives_after += Duration::from_millis(random.random_range(0..=longest_gap_ms));
+            let truncate_partition = random.random_range(0..partitions);
+            sendings.push(Sending { transaction, is_repeat: nth > 0, arrives_after, truncate_partition });
         }
+    }
+    sendings
+}
+
+/// The records of all topics, in the order of sending.
+pub fn send(kind: Kind, partitions: i32, history: &[Transaction], sendings: &[Sending]) -> Vec<Sent> {
+    let mut connector = Connector { kind, partitions, topics: BTreeMap::new(), sent: Vec::new() };
+    for &sending in sendings {
+        connector.send_transaction(sending, &history[sending.transaction]);
     }
     connector.sent
 }
 
-impl Connector<'_> {
-    fn send_transaction(&mut self, number: usize, transaction: &Transaction, is_repeat: bool) {
-        self.elapsed += Duration::from_millis(self.random.random_range(0..=self.longest_gap_ms));
-        let arrives_after = self.elapsed;
-        let sent =
-            |record, label, is_bad| Sent { record, arrives_after, transaction: number, is_repeat, is_bad, label };
+impl Connector {
+    fn send_transaction(&mut self, sending: Sending, transaction: &Transaction) {
+        let number = sending.transaction;
         let mut event_counts = BTreeMap::new();
         for statement in transaction {
-            for mut record in self.records_of(statement) {
-                let mut label = format!("lsn {} {:?}", statement.lsn, statement.change);
-                match &mut record.value {
-                    None => label = "tombstone".into(),
-                    Some(envelope) if self.kind == Kind::Group => {
-                        let count = event_counts.entry(statement.table).or_default();
-                        *count += 1;
-                        *envelope = with_transaction(envelope, &format!("{number}:{}", statement.lsn), *count);
-                    }
-                    Some(_) => {}
+            let is_bad = matches!(statement.change, Change::Bad { .. });
+            for mut record in self.records_of(statement, sending.truncate_partition) {
+                let Some(envelope) = &mut record.value else {
+                    self.sent.push(Sent { record, sending, event: None, is_bad, label: "tombstone".into() });
+                    continue;
+                };
+                let count = event_counts.entry(statement.table).or_default();
+                *count += 1;
+                if self.kind == Kind::Group {
+                    *envelope = with_transaction(envelope, &format!("{number}:{}", statement.lsn), *count);
                 }
-                self.sent.push(sent(record, label, matches!(statement.change, Change::Bad { .. })));
+                let label = format!("lsn {} {:?}", statement.lsn, statement.change);
+                self.sent.push(Sent { record, sending, event: Some(*count), is_bad, label });
             }
         }
         if self.kind == Kind::Group {
-            let end = self.end_record(number, transaction, &event_counts);
-            self.sent.push(sent(end, format!("END of transaction {number}"), false));
+            let record = self.end_record(number, transaction, &event_counts);
+            let label = format!("END of transaction {number}");
+            self.sent.push(Sent { record, sending, event: None, is_bad: false, label });
         }
     }
 
-    /// A key's records all go to one partition. A truncate has no key, so it goes to any, each time that it is sent.
-    fn records_of(&mut self, statement: &Statement) -> Vec<SavedRecord> {
+    /// A key's records all go to one partition.
+    fn records_of(&mut self, statement: &Statement, truncate_partition: i32) -> Vec<SavedRecord> {
         let partitions = self.partitions;
         let partition_of = |id: &i64| *id as i32 % partitions;
-        let any_partition = self.random.random_range(0..partitions);
         let whole = |id, row: &Row| json!([id, row.n, row.region, row.body]);
         let without_body = |id, row: &Row| json!([id, row.n, row.region, PLACEHOLDER]);
 
@@ -114,12 +120,12 @@ impl Connector<'_> {
             Change::Insert { id, row } => topic.on(partition_of(id)).event("c", whole(id, row)),
             Change::Update { id, row } => topic.on(partition_of(id)).upsert(whole(id, row)),
             Change::UpdateAroundBody { id, row } => topic.on(partition_of(id)).upsert(without_body(id, row)),
-            Change::ChangeKey { from, to, row } => {
+            Change::UpdateKey { from, to, row } => {
                 topic.on(partition_of(from)).give_up_key(json!([from]), &json!([to]));
                 topic.on(partition_of(to)).at(lsn).take_key(&json!([from]), without_body(to, row))
             }
             Change::Delete { id, n } => topic.on(partition_of(id)).delete(json!([id, n])),
-            Change::Truncate => topic.on(any_partition).truncate(),
+            Change::Truncate => topic.on(truncate_partition).truncate(),
             Change::Bad { id } => topic.on(partition_of(id)).upsert(json!([id, "no number", "north", "lost"])),
         };
         take_records(topic)

@@ -1,6 +1,6 @@
 //! A random history of the source database. It has few keys, so that most statements collide.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rand::RngExt;
 use rand::rngs::StdRng;
@@ -9,7 +9,10 @@ use rand::seq::IndexedRandom;
 use super::scenario::Kind;
 
 const KEYS: i64 = 8;
-const STATEMENTS: usize = 40;
+const FEWEST_STATEMENTS: usize = 30;
+const MOST_STATEMENTS: usize = 150;
+/// The `n` of a delete under the default replica identity, which sends only the key.
+pub const DUMMY: i64 = 0;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Row {
@@ -39,7 +42,7 @@ pub enum Change {
         row: Row,
     },
     /// An update of the key, which leaves `body` as it is too.
-    ChangeKey {
+    UpdateKey {
         from: i64,
         to: i64,
         row: Row,
@@ -68,13 +71,29 @@ struct Database<'a> {
     random: &'a mut StdRng,
     kind: Kind,
     tables: BTreeMap<&'static str, Rows>,
+    has_truncates: bool,
+    /// The keys of an ordered table whose delete had a real `n`. Their next change is an update, which may lose to it.
+    deleted_by_version: BTreeSet<i64>,
     lsn: i64,
 }
 
 pub fn draw(random: &mut StdRng, kind: Kind) -> Vec<Transaction> {
-    let mut database = Database { random, kind, tables: BTreeMap::new(), lsn: 1000 };
+    let has_truncates = match kind {
+        Kind::Plain => false,
+        Kind::Truncated | Kind::Rollup => true,
+        Kind::Ordered | Kind::Group => random.random(),
+    };
+    let statements = random.random_range(FEWEST_STATEMENTS..=MOST_STATEMENTS);
+    let mut database = Database {
+        random,
+        kind,
+        tables: BTreeMap::new(),
+        has_truncates,
+        deleted_by_version: BTreeSet::new(),
+        lsn: 1000,
+    };
     let mut history: Vec<Transaction> = Vec::new();
-    while history.iter().flatten().count() < STATEMENTS {
+    while history.iter().flatten().count() < statements {
         history.push(database.transaction());
     }
     history
@@ -96,8 +115,8 @@ impl Database<'_> {
     }
 
     fn next_changes(&mut self, table: &'static str) -> Vec<Change> {
-        let has_truncates = matches!(self.kind, Kind::Truncated | Kind::Rollup);
-        if has_truncates && self.random.random_ratio(1, 15) {
+        if self.has_truncates && self.random.random_ratio(1, 15) {
+            self.deleted_by_version.clear();
             return vec![Change::Truncate];
         }
         let id = self.random.random_range(0..KEYS);
@@ -105,21 +124,21 @@ impl Database<'_> {
         let row = self.new_row();
         let rows = self.tables.entry(table).or_default();
         let Some(old) = rows.get(&id) else {
-            // An ordered table takes a create for a new row, whatever its `n`. Only an update can come too late.
-            return vec![if self.kind == Kind::Ordered {
-                Change::Update { id, row }
-            } else {
-                Change::Insert { id, row }
-            }];
+            let is_late = self.deleted_by_version.remove(&id);
+            return vec![if is_late { Change::Update { id, row } } else { Change::Insert { id, row } }];
         };
         let has_toast = matches!(self.kind, Kind::Plain | Kind::Truncated | Kind::Group);
         let same_body = Row { body: old.body.clone(), ..row.clone() };
         match self.random.random_range(0..10) {
             // A whole row follows each bad record. Otherwise the key's later placeholders would be dead letters too.
             0 => vec![Change::Bad { id }, Change::Update { id, row }],
-            1..3 => vec![Change::Delete { id, n: row.n }],
+            1 if self.kind == Kind::Ordered => {
+                self.deleted_by_version.insert(id);
+                vec![Change::Delete { id, n: row.n }]
+            }
+            1..3 => vec![Change::Delete { id, n: DUMMY }],
             3..6 if has_toast && !rows.contains_key(&other_id) => {
-                vec![Change::ChangeKey { from: id, to: other_id, row: same_body }]
+                vec![Change::UpdateKey { from: id, to: other_id, row: same_body }]
             }
             3..8 if has_toast => vec![Change::UpdateAroundBody { id, row: same_body }],
             _ => vec![Change::Update { id, row }],
@@ -141,7 +160,7 @@ impl Change {
             Self::Insert { id, row } | Self::Update { id, row } | Self::UpdateAroundBody { id, row } => {
                 rows.insert(*id, row.clone());
             }
-            Self::ChangeKey { from, to, row } => {
+            Self::UpdateKey { from, to, row } => {
                 rows.remove(from);
                 rows.insert(*to, row.clone());
             }

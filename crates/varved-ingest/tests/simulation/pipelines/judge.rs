@@ -56,21 +56,20 @@ pub async fn check(scenario: &Scenario, tables: &[Table]) -> Tally {
 async fn check_offsets(scenario: &Scenario, table: &Table) -> Tally {
     let mut tally = Tally::default();
     let mut offsets = Offsets::new();
-    let moves_offsets = |row: &TimelineRow| !row.offsets.is_empty() || row.action == "replacecommit";
-    for commit in read::timeline(table).await.unwrap().into_iter().filter(moves_offsets) {
-        tally.commits += 1;
-        let state = read::state_at_entry(table, table.state(), commit.entry).await.unwrap();
+    for (entry, commits) in commits_by_entry(table).await {
+        tally.commits += commits.len() as u64;
+        let state = read::state_at_entry(table, table.state(), entry).await.unwrap();
         let stored = without_zeros(&state.source.offsets);
         if scenario.kind == Kind::Rollup && state.source.seeks > tally.recounts {
             tally.recounts += 1;
             offsets = stored;
             continue;
         }
-        for range in &commit.offsets {
+        for range in commits.iter().flat_map(|commit| &commit.offsets) {
             let last_end = offsets.insert(range.partition, range.to).unwrap_or(0);
             assert!(last_end == range.from && range.from < range.to, "{range:?} does not go on from {last_end}");
         }
-        assert_eq!(offsets, stored, "the ranges of {} do not lead to its offsets", commit.instant);
+        assert_eq!(offsets, stored, "the ranges of entry {entry} do not lead to its offsets");
     }
     assert_eq!(offsets, ends(scenario, table));
     tally
@@ -90,31 +89,42 @@ async fn check_dead_letters(scenario: &Scenario, table: &Table) {
 
 /// After each entry of a group's ledger, the tables must hold whole transactions, and exactly their rows.
 async fn check_cuts(scenario: &Scenario, tables: &[Table]) {
-    let mut commits_by_entry: BTreeMap<u64, Vec<(&Table, TimelineRow)>> = BTreeMap::new();
+    let mut entries: BTreeMap<u64, Vec<(&Table, Vec<TimelineRow>)>> = BTreeMap::new();
     for table in tables {
-        let timeline = read::timeline(table).await.unwrap();
-        for commit in timeline.into_iter().filter(|commit| !commit.offsets.is_empty()) {
-            commits_by_entry.entry(commit.entry).or_default().push((table, commit));
+        for (entry, commits) in commits_by_entry(table).await {
+            entries.entry(entry).or_default().push((table, commits));
         }
     }
     let mut offsets: BTreeMap<&str, Offsets> = tables.iter().map(|table| (name(table), Offsets::new())).collect();
-    for (entry, commits) in commits_by_entry {
-        for (table, commit) in &commits {
-            let ends = commit.offsets.iter().map(|range| (range.partition, range.to));
-            offsets.get_mut(name(table)).unwrap().extend(ends);
+    for (entry, written) in entries {
+        for (table, commits) in &written {
+            let ranges = commits.iter().flat_map(|commit| &commit.offsets);
+            offsets.get_mut(name(table)).unwrap().extend(ranges.map(|range| (range.partition, range.to)));
         }
         let Cut { before, after } = Cut::at(scenario, &offsets);
         let split = Vec::from_iter(before.intersection(&after));
         assert!(split.is_empty(), "entry {entry} splits the transactions {split:?}, at {offsets:?}");
-        for (table, commit) in &commits {
-            let rows = read_rows(table, ReadOptions::default().as_of(commit.instant)).await;
+        for (table, commits) in &written {
+            let rows = read_rows(table, ReadOptions::default().as_of(commits.last().unwrap().instant)).await;
             let expected = expected_rows(scenario, table, before.iter().copied());
             assert_eq!(rows, expected, "the rows of {} after entry {entry}, at {offsets:?}", name(table));
         }
     }
 }
 
-/// The transactions that have a change on each side of a group's offsets.
+/// The commits that move a table's offsets, oldest first. A group's entry has several if it has a truncate.
+async fn commits_by_entry(table: &Table) -> BTreeMap<u64, Vec<TimelineRow>> {
+    let mut commits: BTreeMap<u64, Vec<TimelineRow>> = BTreeMap::new();
+    for row in read::timeline(table).await.unwrap() {
+        // A rollup goes back with a `replacecommit` that has no ranges.
+        if !row.offsets.is_empty() || row.action == "replacecommit" {
+            commits.entry(row.entry).or_default().push(row);
+        }
+    }
+    commits
+}
+
+/// The transactions that have an event on each side of a group's offsets.
 #[derive(Default)]
 struct Cut {
     before: BTreeSet<usize>,
@@ -123,14 +133,18 @@ struct Cut {
 
 impl Cut {
     fn at(scenario: &Scenario, offsets_by_table: &BTreeMap<&str, Offsets>) -> Self {
-        // Repeats and tombstones change no row, and their transaction's END does not count them.
-        let is_change = |sent: &&Sent| !sent.is_repeat && sent.record.value.is_some();
         let mut cut = Self::default();
         for (table, offsets) in offsets_by_table {
-            for Sent { record, transaction, .. } in scenario.records_of(table).filter(is_change) {
+            // An event is stored once any copy of it is. A truncate's repeat may be read first, in another partition.
+            let mut is_stored_by_event: BTreeMap<(usize, u64), bool> = BTreeMap::new();
+            for Sent { record, sending, event, .. } in scenario.records_of(table) {
+                let Some(event) = event else { continue };
                 let is_stored = offsets.get(&record.partition).is_some_and(|&end| record.offset < end);
+                *is_stored_by_event.entry((sending.transaction, *event)).or_default() |= is_stored;
+            }
+            for ((transaction, _), is_stored) in is_stored_by_event {
                 let side = if is_stored { &mut cut.before } else { &mut cut.after };
-                side.insert(*transaction);
+                side.insert(transaction);
             }
         }
         cut

@@ -14,6 +14,7 @@
 //! | [`storm`] | Starts and kills processes, then stops the faults and waits for the tables to catch up |
 //! | [`model`] | Works out the rows that a table must hold |
 //! | [`judge`] | Holds the tables against the model |
+//! | [`regressions`] | Keeps the failures that storms have found, shrunk to a few records |
 //!
 //! A seed that fails prints its config and its records.
 
@@ -22,6 +23,7 @@ mod connector;
 mod history;
 mod judge;
 mod model;
+mod regressions;
 mod scenario;
 mod storm;
 
@@ -33,7 +35,7 @@ use storm::Tally;
 
 #[test]
 fn supervised_jobs_of_every_kind_catch_up_and_equal_their_source() {
-    let seeds = seeds::chosen_or(0..50);
+    let seeds = seeds::chosen_or(0..195);
     let run = |seed| seeds::name_on_failure(seed, || storm::run(seed));
     let total = seeds.clone().into_par_iter().panic_fuse().map(run).reduce(Tally::default, Tally::plus);
     println!("seeds {seeds:?}: {total:?}");

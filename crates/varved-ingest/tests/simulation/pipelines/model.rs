@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::history::{Change, Row, Rows};
+use super::history::{Change, DUMMY, Row, Rows};
 use super::scenario::Kind;
 
 pub fn rows<'a>(kind: Kind, changes: impl Iterator<Item = &'a Change>) -> Rows {
@@ -25,17 +25,24 @@ fn latest<'a>(changes: impl Iterator<Item = &'a Change>) -> Rows {
     rows
 }
 
-/// The greatest `n` wins, even if it is a delete's, and a tie goes to the later change.
+/// The greatest `n` wins, even if it is a delete's, and a tie goes to the later change. A delete without an `n`
+/// always wins, and a create begins a new row.
 fn greatest<'a>(changes: impl Iterator<Item = &'a Change>) -> Rows {
     let mut rows = Rows::new();
     let mut greatest_by_id = BTreeMap::new();
     for change in changes {
-        let (Change::Update { id, row: Row { n, .. } } | Change::Delete { id, n }) = change else { continue };
-        let greatest = greatest_by_id.entry(id).or_insert(n);
-        if n >= *greatest {
-            *greatest = n;
-            change.apply_to(&mut rows);
+        match change {
+            Change::Delete { n: DUMMY, .. } => {}
+            Change::Insert { id, row } => _ = greatest_by_id.insert(id, row.n),
+            Change::Update { id, row: Row { n, .. } } | Change::Delete { id, n } => {
+                if *n < greatest_by_id[id] {
+                    continue;
+                }
+                greatest_by_id.insert(id, *n);
+            }
+            _ => {}
         }
+        change.apply_to(&mut rows);
     }
     rows
 }

@@ -18,11 +18,11 @@ pub enum Kind {
     Plain,
     /// A plain table whose source is truncated now and then.
     Truncated,
-    /// A table whose `ordering_field` is `n`, which often falls or ties.
+    /// A table whose `ordering_field` is `n`, which often falls or ties. Half of these have truncates.
     Ordered,
     /// A table that sums `n`, and whose source is truncated now and then.
     Rollup,
-    /// Two plain tables that commit together.
+    /// Two plain tables that commit together. Half of these have truncates.
     Group,
 }
 
@@ -32,6 +32,17 @@ impl Kind {
     /// The source's tables. Each has a topic, and a table of the same name in the warehouse.
     pub fn tables(self) -> &'static [&'static str] {
         if self == Self::Group { &["orders", "items"] } else { &["orders"] }
+    }
+
+    /// The text of `varved.toml`. `tuning` gives each table the settings that must not change its rows.
+    pub fn config(self, mut tuning: impl FnMut() -> String) -> String {
+        let mut config = "warehouse = 'lake'\n".to_string();
+        for table in self.tables() {
+            config += &format!("[[table]]\nname = '{table}'\ntopic = '{}'\n", connector::topic_of(table));
+            // Clocks jump by a day, which must not expire the history that the judge reads.
+            config += &format!("retain = '30d'\n{}\n{}\n", self.settings(), tuning());
+        }
+        config
     }
 
     fn settings(self) -> String {
@@ -59,11 +70,12 @@ impl Scenario {
     /// Seeds take the kinds in turn, so any five in a row cover them all.
     pub fn draw(seed: u64, random: &mut StdRng) -> Self {
         let kind = Kind::ALL[seed as usize % Kind::ALL.len()];
-        let tables: String = kind.tables().iter().map(|table| draw_table_config(random, kind, table)).collect();
+        let config = kind.config(|| draw_tuning(random));
         let partitions = random.random_range(1..=4);
         let history = history::draw(random, kind);
-        let records = connector::send(random, kind, partitions, &history);
-        Self { kind, config: format!("warehouse = 'lake'\n{tables}"), partitions, history, records }
+        let sendings = connector::draw_sendings(random, partitions, history.len());
+        let records = connector::send(kind, partitions, &history, &sendings);
+        Self { kind, config, partitions, history, records }
     }
 
     pub fn records_of(&self, table: &str) -> impl Iterator<Item = &Sent> {
@@ -72,13 +84,9 @@ impl Scenario {
     }
 }
 
-fn draw_table_config(random: &mut StdRng, kind: Kind, table: &str) -> String {
+fn draw_tuning(random: &mut StdRng) -> String {
     let mut one_of = |choices: &[&str]| choices.choose(random).unwrap().to_string();
     let lines = [
-        format!("[[table]]\nname = '{table}'\ntopic = '{}'", connector::topic_of(table)),
-        // Clocks jump by a day, which must not expire the history that the judge reads.
-        "retain = '30d'".into(),
-        kind.settings(),
         one_of(&["commit_records = 2", "commit_records = 7", ""]),
         one_of(&["commit_interval = '50ms'", "commit_interval = '300ms'", "commit_interval = '1s'"]),
         one_of(&["type = 'copy-on-write'", "compact_after_commits = 2", "compact_after_commits = 5", ""]),
@@ -90,8 +98,8 @@ fn draw_table_config(random: &mut StdRng, kind: Kind, table: &str) -> String {
 impl fmt::Display for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.config)?;
-        for Sent { record, label, is_repeat, .. } in &self.records {
-            let again = if *is_repeat { " (again)" } else { "" };
+        for Sent { record, label, sending, .. } in &self.records {
+            let again = if sending.is_repeat { " (again)" } else { "" };
             writeln!(f, "{} {}:{} {label}{again}", record.topic, record.partition, record.offset)?;
         }
         Ok(())

@@ -32,7 +32,7 @@ use crate::world::JumpyClock;
 
 const WAREHOUSE: &str = "memory://store";
 const MAX_FAULT_RATE: f64 = 0.06;
-const LONGEST_STORM_MS: u64 = 20_000;
+const LONGEST_STORM_MS: u64 = 30_000;
 const LONGEST_LIFE_MS: u64 = 4000;
 /// How long the tables may take to catch up, and then the processes to shut down.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -67,10 +67,15 @@ impl Tally {
 pub fn run(seed: u64) -> Tally {
     let mut random = StdRng::seed_from_u64(seed);
     let scenario = Scenario::draw(seed, &mut random);
+    run_scenario(&scenario, random)
+}
+
+/// Runs a storm on a given scenario. A failure prints the scenario.
+pub fn run_scenario(scenario: &Scenario, random: StdRng) -> Tally {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let storm = Box::pin(async { Storm::new(&scenario, random).run().await });
+    let storm = Box::pin(async { Storm::new(scenario, random).run().await });
     catch_unwind(AssertUnwindSafe(|| runtime.block_on(storm))).unwrap_or_else(|panic| {
-        eprintln!("the scenario of seed {seed}:\n{scenario}");
+        eprintln!("the scenario that failed:\n{scenario}");
         resume_unwind(panic)
     })
 }
@@ -183,9 +188,12 @@ impl<'a> Storm<'a> {
     /// A new process shares nothing with the others but the store and the topics.
     fn new_process(&self) -> Arc<JobContext> {
         let clock = JumpyClock::new(self.began, self.draw(u64::MAX));
+        let mut env = Env::simulated(Arc::new(clock), self.draw(u64::MAX));
+        // Half of the processes have bloom filters that claim most keys.
+        env.bloom_noise = if self.draw(2) == 0 { 0 } else { u64::MAX >> 1 };
         Arc::new(JobContext {
             config: Arc::new(Config::from_toml(&self.scenario.config).unwrap()),
-            env: Arc::new(Env::simulated(Arc::new(clock), self.draw(u64::MAX))),
+            env: Arc::new(env),
             warehouse: Storage::new(Arc::new(self.store.clone()), WAREHOUSE),
             registry: None,
             statuses: Arc::default(),
