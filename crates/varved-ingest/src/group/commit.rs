@@ -138,7 +138,11 @@ impl Group {
                     return Ok(Some(Ending::Restart));
                 }
             }
-            let written = self.write(cut, backoff.tries()).await;
+            let mut written = self.write(cut, backoff.tries()).await;
+            // A staged commit reads the files of those before it. If a rival has rolled them back, nothing is damaged.
+            if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::Damaged) {
+                written = self.transaction.require_not_rolled_back().await.and(written);
+            }
             for member in self.members.values() {
                 member.table.storage().metrics().set_outage(outage_message(&written));
             }

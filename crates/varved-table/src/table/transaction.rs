@@ -93,6 +93,17 @@ impl Transaction {
         }
     }
 
+    /// Fails with a conflict if another writer has rolled back a staged commit, and so may have deleted its files.
+    pub async fn require_not_rolled_back(&self) -> Result<()> {
+        for part in &self.parts {
+            let state = part.table.refresh().await?;
+            for instant in part.instants() {
+                state.require_not_aborted(instant)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Returns the entry, unless there was nothing to commit. After an error, [`Self::abort`] says whether it landed.
     pub async fn commit(&mut self) -> Result<Option<u64>> {
         self.parts.sort_by(|a, b| a.based_on.id.cmp(&b.based_on.id));

@@ -35,7 +35,7 @@ use storm::Tally;
 
 #[test]
 fn supervised_jobs_of_every_kind_catch_up_and_equal_their_source() {
-    let seeds = seeds::chosen_or(0..195);
+    let seeds = seeds::chosen_or(0..200);
     let run = |seed| seeds::name_on_failure(seed, || storm::run(seed));
     let total = seeds.clone().into_par_iter().panic_fuse().map(run).reduce(Tally::default, Tally::plus);
     println!("seeds {seeds:?}: {total:?}");
