@@ -1,4 +1,4 @@
-//! Storms on whole jobs: the real supervisor, pipeline, committer and compactor, between a fake Kafka and a faulty store.
+//! Storms on whole jobs: the real supervisor and pipeline, between a fake Kafka and a faulty store.
 //!
 //! ```text
 //! history ──▶ connector ──▶ broker ──▶ varved's processes ──▶ store

@@ -1,7 +1,7 @@
 //! The rows that a table must hold after some changes, by the rules of docs/reference/debezium.md.
 //!
-//! The model takes each change once and in the source's order. It knows nothing of partitions, repeats or commits, since
-//! none of those may change the result.
+//! The model takes each change once and in the source's order. It knows nothing of partitions, repeats or commits,
+//! since none of those may change the result.
 
 use std::collections::BTreeMap;
 
