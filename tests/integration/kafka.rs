@@ -18,17 +18,19 @@ fn advice_in(outcome: &Outcome) -> String {
 
 #[test]
 fn the_daemon_follows_a_topic_through_an_outage_and_stops_on_sigterm() {
-    let (broker, mut topic) = (Broker::with_topics(&["t"]), Topic::new("id:int64"));
-    let lake = Lake::new(&broker.config("commit_interval = \"50ms\""));
-    let daemon = Daemon::start(&lake);
-    broker.send(topic.upsert(json!([1])));
-    lake.wait_for_rows(json!([[1]]));
-    broker.0.broker_down(1).unwrap();
-    eventually("a warning", || std::fs::read_to_string(lake.path("log")).unwrap().contains("WARN"));
-    broker.0.broker_up(1).unwrap();
-    broker.send(topic.on(1).upsert(json!([2])));
-    lake.wait_for_rows(json!([[1], [2]]));
-    assert_eq!(daemon.terminate(), Some(0));
+    Broker::with_outage(|| {
+        let (broker, mut topic) = (Broker::with_topics(&["t"]), Topic::new("id:int64"));
+        let lake = Lake::new(&broker.config("commit_interval = \"50ms\""));
+        let daemon = Daemon::start(&lake);
+        broker.send(topic.upsert(json!([1])));
+        lake.wait_for_rows(json!([[1]]));
+        broker.0.broker_down(1).unwrap();
+        eventually("a warning", || std::fs::read_to_string(lake.path("log")).unwrap().contains("WARN"));
+        broker.0.broker_up(1).unwrap();
+        broker.send(topic.on(1).upsert(json!([2])));
+        lake.wait_for_rows(json!([[1], [2]]));
+        assert_eq!(daemon.terminate(), Some(0));
+    });
 }
 
 #[test]
@@ -107,13 +109,15 @@ fn another_topic_of_the_same_name_stops_the_table_and_a_seek_resumes_the_running
 
 #[test]
 fn a_missing_topic_and_an_unreachable_broker_are_named() {
-    let broker = Broker::with_topics(&["other"]);
-    let lake = Lake::new(&broker.config(""));
-    lake.run(CATCH_UP).fails(1, &["has no topic t"]);
-    assert!(!lake.table_path().exists());
-    broker.0.broker_down(1).unwrap();
-    lake.run("run --config varved.toml")
-        .fails(1, &["cannot reach Kafka", &broker.0.bootstrap_servers(), "`kafka.brokers`"]);
+    Broker::with_outage(|| {
+        let broker = Broker::with_topics(&["other"]);
+        let lake = Lake::new(&broker.config(""));
+        lake.run(CATCH_UP).fails(1, &["has no topic t"]);
+        assert!(!lake.table_path().exists());
+        broker.0.broker_down(1).unwrap();
+        lake.run("run --config varved.toml")
+            .fails(1, &["cannot reach Kafka", &broker.0.bootstrap_servers(), "`kafka.brokers`"]);
+    });
 }
 
 #[test]
@@ -152,23 +156,25 @@ fn a_key_change_that_waits_in_vain_does_not_end_the_wait_of_another() {
 
 #[test]
 fn it_stays_unready_through_an_outage_though_it_has_no_topic_and_is_reloaded() {
-    let broker = Broker::with_topics(&["other"]);
-    let lake = Lake::new(&broker.config(Monitor::CONFIG));
-    let (daemon, monitor) = (Daemon::start(&lake), Monitor::of(&lake));
-    let stays_unready = |tenths: u32| {
-        for _ in 0..tenths {
-            assert_eq!(monitor.get("/readyz").0, 503);
-            std::thread::sleep(std::time::Duration::from_millis(100));
-        }
-    };
-    eventually("readiness", || monitor.get("/readyz").0 == 200);
-    broker.0.broker_down(1).unwrap();
-    eventually("no readiness", || monitor.get("/readyz").0 == 503);
-    // Until the next search for topics has begun.
-    stays_unready(40);
-    daemon.signal("HUP");
-    eventually("the reload", || lake.log().contains("reloaded"));
-    stays_unready(10);
+    Broker::with_outage(|| {
+        let broker = Broker::with_topics(&["other"]);
+        let lake = Lake::new(&broker.config(Monitor::CONFIG));
+        let (daemon, monitor) = (Daemon::start(&lake), Monitor::of(&lake));
+        let stays_unready = |tenths: u32| {
+            for _ in 0..tenths {
+                assert_eq!(monitor.get("/readyz").0, 503);
+                std::thread::sleep(std::time::Duration::from_millis(100));
+            }
+        };
+        eventually("readiness", || monitor.get("/readyz").0 == 200);
+        broker.0.broker_down(1).unwrap();
+        eventually("no readiness", || monitor.get("/readyz").0 == 503);
+        // Until the next search for topics has begun.
+        stays_unready(40);
+        daemon.signal("HUP");
+        eventually("the reload", || lake.log().contains("reloaded"));
+        stays_unready(10);
+    });
 }
 
 #[test]

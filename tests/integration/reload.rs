@@ -135,30 +135,33 @@ fn a_table_that_starts_paused_writes_nothing_until_it_is_resumed_and_a_derived_o
 
 #[test]
 fn derived_tables_and_reloads_go_on_while_the_first_topic_waits_for_kafka() {
-    let (broker, lake) = (Broker::with_topics(&["u"]), Lake::new(""));
-    lake.ingest(Topic::new("id:int64").upsert(json!([1]))).ok();
-    broker.send(Topic::new("id:int64").named("u").upsert(json!([2])));
-    broker.0.broker_down(1).unwrap();
-    let with = |derived: &[&str], topics: &[&str]| {
-        let table = |name: &&str| format!("[[table]]\nname = \"{name}\"\nkey = \"id\"\nsql = \"SELECT id FROM t\"\n");
-        format!("{}\n{}", config(&broker, topics), String::from_iter(derived.iter().map(table)))
-    };
-    let (before, waiting, without) = (with(&["d"], &[]), with(&["d", "e"], &["u"]), with(&["d", "f"], &[]));
-    lake.write("varved.toml", before);
-    let running = Running { daemon: Daemon::start(&lake), monitor: Monitor::of(&lake), lake, broker };
-    let readiness = || running.monitor.get("/readyz").0;
-    eventually("readiness", || readiness() == 200);
+    Broker::with_outage(|| {
+        let (broker, lake) = (Broker::with_topics(&["u"]), Lake::new(""));
+        lake.ingest(Topic::new("id:int64").upsert(json!([1]))).ok();
+        broker.send(Topic::new("id:int64").named("u").upsert(json!([2])));
+        broker.0.broker_down(1).unwrap();
+        let with = |derived: &[&str], topics: &[&str]| {
+            let table =
+                |name: &&str| format!("[[table]]\nname = \"{name}\"\nkey = \"id\"\nsql = \"SELECT id FROM t\"\n");
+            format!("{}\n{}", config(&broker, topics), String::from_iter(derived.iter().map(table)))
+        };
+        let (before, waiting, without) = (with(&["d"], &[]), with(&["d", "e"], &["u"]), with(&["d", "f"], &[]));
+        lake.write("varved.toml", before);
+        let running = Running { daemon: Daemon::start(&lake), monitor: Monitor::of(&lake), lake, broker };
+        let readiness = || running.monitor.get("/readyz").0;
+        eventually("readiness", || readiness() == 200);
 
-    running.reload_text(&waiting);
-    running.lake.wait_for_rows_in("e", json!([[1]]));
-    assert_eq!(readiness(), 503);
+        running.reload_text(&waiting);
+        running.lake.wait_for_rows_in("e", json!([[1]]));
+        assert_eq!(readiness(), 503);
 
-    running.reload_text(&without);
-    running.lake.wait_for_rows_in("f", json!([[1]]));
-    assert_eq!(readiness(), 200);
+        running.reload_text(&without);
+        running.lake.wait_for_rows_in("f", json!([[1]]));
+        assert_eq!(readiness(), 200);
 
-    running.reload_text(&waiting);
-    running.broker.0.broker_up(1).unwrap();
-    running.lake.wait_for_rows_in("u", json!([[2]]));
-    eventually("readiness", || readiness() == 200);
+        running.reload_text(&waiting);
+        running.broker.0.broker_up(1).unwrap();
+        running.lake.wait_for_rows_in("u", json!([[2]]));
+        eventually("readiness", || readiness() == 200);
+    });
 }

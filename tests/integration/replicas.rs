@@ -164,15 +164,17 @@ fn any_replica_answers_a_hot_read_and_a_hand_over_commits_the_buffer() {
 
 #[test]
 fn a_replica_that_is_cut_off_drops_its_tables_until_it_is_back() {
-    let (broker, mut topic) = (broker(&["t"], &["table t"]), Topic::new("id:int64"));
-    let lake = lake(&broker, "commit_interval = \"50ms\"");
-    let replica = Replica::start(&lake, "log");
-    wait_for_shares(&[&replica], 1);
-    broker.0.broker_down(1).unwrap();
-    wait_for_shares(&[&replica], 0);
-    broker.0.broker_up(1).unwrap();
-    broker.send(topic.upsert(json!([1])));
-    lake.wait_for_rows_in("t", json!([[1]]));
+    Broker::with_outage(|| {
+        let (broker, mut topic) = (broker(&["t"], &["table t"]), Topic::new("id:int64"));
+        let lake = lake(&broker, "commit_interval = \"50ms\"");
+        let replica = Replica::start(&lake, "log");
+        wait_for_shares(&[&replica], 1);
+        broker.0.broker_down(1).unwrap();
+        wait_for_shares(&[&replica], 0);
+        broker.0.broker_up(1).unwrap();
+        broker.send(topic.upsert(json!([1])));
+        lake.wait_for_rows_in("t", json!([[1]]));
+    });
 }
 
 #[test]

@@ -62,15 +62,17 @@ fn metrics_count_what_is_committed_and_lag_what_is_not() {
 
 #[test]
 fn it_is_alive_through_an_outage_and_ready_only_outside_it() {
-    let broker = Broker::with_topics(&["t"]);
-    let (_lake, daemon, monitor) = start(&broker, "");
-    eventually("readiness", || monitor.get("/readyz").0 == 200);
-    broker.0.broker_down(1).unwrap();
-    eventually("no readiness", || monitor.get("/readyz").0 == 503);
-    assert_eq!((monitor.get("/healthz").0, monitor.metric("ready")), (200, Some(0.0)));
-    broker.0.broker_up(1).unwrap();
-    eventually("readiness again", || monitor.get("/readyz").0 == 200);
-    assert_eq!(daemon.terminate(), Some(0));
+    Broker::with_outage(|| {
+        let broker = Broker::with_topics(&["t"]);
+        let (_lake, daemon, monitor) = start(&broker, "");
+        eventually("readiness", || monitor.get("/readyz").0 == 200);
+        broker.0.broker_down(1).unwrap();
+        eventually("no readiness", || monitor.get("/readyz").0 == 503);
+        assert_eq!((monitor.get("/healthz").0, monitor.metric("ready")), (200, Some(0.0)));
+        broker.0.broker_up(1).unwrap();
+        eventually("readiness again", || monitor.get("/readyz").0 == 200);
+        assert_eq!(daemon.terminate(), Some(0));
+    });
 }
 
 #[test]

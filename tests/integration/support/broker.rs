@@ -1,5 +1,6 @@
 //! librdkafka's embedded broker.
 
+use std::process::Command;
 use std::time::Duration;
 
 use rdkafka::ClientConfig;
@@ -17,6 +18,23 @@ impl Broker {
         let cluster = MockCluster::new(1).unwrap();
         topics.iter().for_each(|topic| cluster.create_topic(topic, 2, 1).unwrap());
         Self(cluster)
+    }
+
+    /// Runs a test that takes the broker down, in a process of its own.
+    ///
+    /// The broker closes its port and binds it again, and aborts the process if that fails. It does fail if another test
+    /// is just starting a program, which holds a copy of the port for a moment.
+    pub fn with_outage(test: impl FnOnce()) {
+        const IS_ALONE: &str = "VARVED_TEST_IS_ALONE";
+        let thread = std::thread::current();
+        let name = thread.name().unwrap();
+        if name == "main" || std::env::var_os(IS_ALONE).is_some() {
+            return test();
+        }
+        let mut alone = Command::new(std::env::current_exe().unwrap());
+        let output = alone.args(["--exact", name]).env(IS_ALONE, "1").output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("ok. 1 passed"), "{report}{}", String::from_utf8_lossy(&output.stderr));
     }
 
     pub fn config(&self, settings: &str) -> String {
