@@ -11,9 +11,10 @@ use varved_core::env::resident_bytes;
 /// Tells the allocator whether to give memory back to the kernel at once.
 pub type Trim = fn(bool);
 
-/// Trimming starts and stops at different shares of the budget, so that it does not flap.
+/// Trimming starts and stops at different shares of the budget, so that it does not flap. A busy process seldom falls
+/// far below the start, so a much lower stop would leave it trimming for good.
 const START_PERCENT: usize = 75;
-const STOP_PERCENT: usize = 50;
+const STOP_PERCENT: usize = 65;
 /// From this share of the budget on, memory is measured at the short interval.
 const WATCH_PERCENT: usize = 40;
 const SHORT_INTERVAL: Duration = Duration::from_millis(10);
