@@ -12,7 +12,7 @@ use varved_core::key::KeyCodec;
 use varved_core::schema::{Column, Kind, Schema};
 use varved_ingest::DeadLetterSearch;
 use varved_sql::derive::Derived;
-use varved_sql::query::Engine;
+use varved_sql::query::{Engine, Priority};
 use varved_table::maintain::erase;
 use varved_table::rows::KeySet;
 use varved_table::storage::Storage;
@@ -59,7 +59,7 @@ impl Table {
         // Without the `hash_key` nothing can be decoded, and the letters are searched as text.
         let decoder = Decoder::new(state.settings.clone(), hash_key, registry.map(Into::into)).ok();
         let decoder = decoder.map(|decoder| decoder.with_table_schema(&state.schema));
-        let mentions = DeadLetterSearch::new(&table, decoder, &erase::with_former_keys(&table, &keys).await?).await?;
+        let mentions = DeadLetterSearch::new(&table, decoder, erase::with_former_keys(&table, &keys).await?).await?;
         // A dead letter does not show its key if the key is hashed. It cannot be found then, so it must be redacted.
         if !dry_run && state.schema.key.iter().any(|name| state.settings.hashes(name)) {
             erase::erase_private_columns(&table, redact).await?;
@@ -181,7 +181,7 @@ impl Dependents {
             _ => return Ok(Vec::new()),
         };
         let env = source.env();
-        let engine = Engine::new(warehouse, env.for_queries(), env.memory.query_bytes(), false)?;
+        let engine = Engine::new(warehouse, env.for_queries(), env.memory.query_bytes(), Priority::Normal)?;
         let mut erased = BTreeSet::new();
         let mut visited = BTreeSet::new();
         let mut sources = VecDeque::from([(self.source_name.as_str(), source)]);
@@ -195,7 +195,7 @@ impl Dependents {
                 let done = if has_copies {
                     bring_up_to_date(derived, &engine, table).await
                 } else {
-                    erase::erase_copies(table, &[]).await
+                    erase::finish_erasing_copies(table).await
                 };
                 done.map_err(|error| {
                     error.within(format!("the rows are erased, but not yet from the derived table {name}"))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
 use varved_core::env::{DEFAULT_MEMORY_BYTES, Env};
-use varved_sql::query::{self, Access, Engine, Session, Statement};
+use varved_sql::query::{self, Access, Engine, Priority, Session, Statement};
 use varved_table::storage::Storage;
 
 use crate::{Error, Result, Rows};
@@ -40,7 +40,7 @@ impl Sql {
             return Err(Error::input(format!("there is no folder `{warehouse}`")));
         }
         let query_bytes = env.memory.query_bytes() * 4;
-        Session::new(&Engine::new(storage, env, query_bytes, false)?, Access::Local).map(Self)
+        Session::new(&Engine::new(storage, env, query_bytes, Priority::Normal)?, Access::Local).map(Self)
     }
 
     /// Runs statements that are separated by `;`. Returns the rows of the last, or `None` if it has no result to show.

@@ -11,7 +11,7 @@ use varved_ingest::job::{CatalogGuard, CatalogHook, JobContext, TableNames};
 use varved_ingest::status::StatusRegistry;
 use varved_sql::derive::Derived;
 use varved_sql::flight;
-use varved_sql::query::Engine;
+use varved_sql::query::{Engine, Priority};
 use varved_table::ledger::Database;
 use varved_table::storage::Storage;
 use varved_table::table::Table;
@@ -92,7 +92,8 @@ impl DaemonState {
         let mut engine = self.engine.clone();
         if engine.is_none() && (config.flight.is_some() || !derived.is_empty()) {
             let memory_bytes = self.env.memory.query_bytes();
-            engine = Some(Engine::new(self.query_warehouse.clone(), self.env.for_queries(), memory_bytes, true)?);
+            engine =
+                Some(Engine::new(self.query_warehouse.clone(), self.env.for_queries(), memory_bytes, Priority::Low)?);
         }
         Ok(Self { config, derived, engine, ..self.clone() })
     }

@@ -269,6 +269,43 @@ fn a_query_that_never_ends_or_builds_a_huge_value_meets_a_limit() {
 }
 
 #[test]
+fn no_operator_copies_a_large_value_past_the_limit() {
+    let (lake, _, _daemon) = served("");
+    let mut client = Client::of(&lake);
+    // One value of 4 MB, which the planner cannot take for a constant.
+    let large = "WITH small AS (SELECT repeat(lpad(part, 4), 1000) AS v FROM t WHERE id = 3), \
+                 large AS (SELECT repeat(v, 1000) AS v FROM small)";
+    assert_eq!(client.sql(&format!("{large} SELECT octet_length(v) FROM large")).unwrap(), ["4000000"]);
+    let list_of = |item: fn(i32) -> String| (1..=60).map(item).collect::<Vec<_>>().join(", ");
+    for copying in [
+        format!("{large} SELECT v, unnest(range(1000)) FROM large"),
+        format!("{large} SELECT max(v) OVER () FROM (SELECT v FROM large UNION ALL SELECT 'a' FROM range(10000))"),
+        format!("{large} SELECT {} FROM large", list_of(|start| format!("substr(v, {start})"))),
+        format!("{large} SELECT {} FROM small", list_of(|number| format!("repeat(v || '{number}', 1000)"))),
+        "SELECT array_agg(value) OVER () FROM range(100000)".into(),
+    ] {
+        assert_refused(client.sql(&copying), Code::InvalidArgument, "share of the budget");
+    }
+    // These fit once their batches are small enough.
+    for copying in ["v, value FROM large, range(10000)", "(SELECT v FROM large) AS v, value FROM range(10000)"] {
+        let first_rows = format!("{large} SELECT left(v, CAST(value AS int) + 4) FROM (SELECT {copying}) LIMIT 1");
+        assert_eq!(client.sql(&first_rows).unwrap().len(), 1);
+    }
+    for (modest, answer) in [
+        ("SELECT count(*), sum(length(a.part || b.part)) FROM t a JOIN t b USING (part)", "5 10"),
+        ("SELECT max(n) FROM (SELECT sum(value) OVER (ORDER BY value) AS n FROM range(1000))", "499500"),
+        ("SELECT array_to_string(array_agg(id) OVER (ORDER BY id), '') FROM t ORDER BY id DESC LIMIT 1", "234"),
+        (
+            "SELECT count(*) FROM (SELECT part, unnest(range(1000)) FROM t WHERE part = (SELECT min(part) FROM t))",
+            "2000",
+        ),
+        ("SELECT id, (SELECT max(part) FROM t u WHERE u.id = t.id) FROM t WHERE id = 3", "3 b"),
+    ] {
+        assert_eq!(client.sql(modest).unwrap(), [answer]);
+    }
+}
+
+#[test]
 fn a_time_is_bound_in_milliseconds_as_jdbc_writes_it() {
     let (lake, _, _daemon) = served("");
     lake.write("times.csv", "id,at\n1,2024-01-01T00:00:00\n2,2024-01-01T00:00:00.0005\n");

@@ -38,16 +38,23 @@ pub struct Engine {
     pub(crate) threads: Handle,
 }
 
+/// How the system ranks an engine's threads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Priority {
+    Normal,
+    /// They run only when the process's other threads leave them room.
+    Low,
+}
+
 impl Engine {
-    /// With `has_low_priority`, the engine's threads run only when the process's other threads leave them room.
-    pub fn new(warehouse: Storage, env: Arc<Env>, memory_bytes: usize, has_low_priority: bool) -> Result<Arc<Self>> {
+    pub fn new(warehouse: Storage, env: Arc<Env>, memory_bytes: usize, priority: Priority) -> Result<Arc<Self>> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .thread_name("varved-query")
             .max_blocking_threads(16)
             // Planning recurses over the query.
             .thread_stack_size(STACK_BYTES)
             .on_thread_start(move || {
-                if has_low_priority {
+                if priority == Priority::Low {
                     lower_priority();
                 }
             })

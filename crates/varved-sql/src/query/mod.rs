@@ -2,9 +2,10 @@
 //!
 //! A `session` takes each statement through these steps: `syntax` adapts it, `catalog` finds its tables, `provider`
 //! scans them with the predicate that `pushdown` makes of the filters, and `results` converts the answer to our types.
-//! `limits`, `remote` and `sizes` reject what would exhaust the process. All sessions share one `engine`.
+//! `limits`, `remote`, `sizes` and `copies` reject what would exhaust the process. All sessions share one `engine`.
 
 mod catalog;
+mod copies;
 mod engine;
 mod errors;
 mod limits;
@@ -23,7 +24,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use varved_core::Result;
 
 pub(crate) use catalog::{CATALOG, SCHEMA};
-pub use engine::Engine;
+pub use engine::{Engine, Priority};
 pub(crate) use errors::{failure_on_a_row, from_datafusion, to_datafusion};
 pub(crate) use limits::MAX_JOINED_TABLES;
 pub use limits::parse;

@@ -22,11 +22,11 @@ use super::errors::{from_datafusion, without_values};
 use super::results::{self, columns_of, stored_batch};
 use super::sizes::SizeLimit;
 use super::syntax::{self, Statement, is_query};
-use super::{limits, pushdown, remote, times, wildcards};
+use super::{copies, limits, pushdown, remote, times, wildcards};
 
 /// The batch sizes with which a query that ran out of memory is tried again. A sort must hold a few batches at once,
 /// however wide their rows are.
-const RETRY_BATCH_ROWS: [usize; 2] = [1024, 32];
+const RETRY_BATCH_ROWS: [usize; 3] = [1024, 32, 2];
 
 /// Who is asking.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -170,17 +170,18 @@ impl Session {
 
     /// Runs a plan, and returns its rows in SQL's types. A query that runs out of memory before its first row is tried
     /// again with smaller batches and with joins that can spill.
-    pub(crate) async fn batches(&self, plan: LogicalPlan) -> Result<Batches> {
-        let plan = match self.access {
-            Access::Remote => {
-                SizeLimit::within(self.engine.memory_bytes).apply_to_plan(plan).map_err(from_datafusion)?
-            }
-            Access::Local | Access::Derived => plan,
-        };
+    pub(crate) async fn batches(&self, mut plan: LogicalPlan) -> Result<Batches> {
         let mut state = self.state();
+        let limit = (self.access == Access::Remote).then(|| SizeLimit::within(self.engine.memory_bytes));
+        if let Some(limit) = limit {
+            plan = limit.apply_to_plan(plan).map_err(from_datafusion)?;
+            if copies::copies_rows(&plan).map_err(from_datafusion)? {
+                *state.config_mut() = state.config().clone().with_batch_size(copies::BATCH_ROWS);
+            }
+        }
         let mut batch_sizes = RETRY_BATCH_ROWS.into_iter();
         loop {
-            let batches = self.engine.stream(run_lazily(state.clone(), plan.clone(), self.access));
+            let batches = self.engine.stream(run_lazily(state.clone(), plan.clone(), self.access, limit));
             let (first, rest) = batches.into_future().await;
             let batch_rows = match first.transpose() {
                 Err(error) if error.cause() == Some(Cause::OutOfMemory) => batch_sizes.next().ok_or(error)?,
@@ -188,7 +189,7 @@ impl Session {
             };
             // A hash join cannot spill. DataFusion chooses a sort-merge join only if there are two partitions.
             let has_join = plan.exists(|node| Ok(matches!(node, LogicalPlan::Join(_)))).map_err(from_datafusion)?;
-            let config = state.config().clone().with_batch_size(batch_rows);
+            let config = state.config().clone().with_batch_size(batch_rows.min(state.config().batch_size()));
             *state.config_mut() = config
                 .with_target_partitions(if has_join { 2 } else { 1 })
                 .set_bool("datafusion.optimizer.prefer_hash_join", false);
@@ -197,10 +198,13 @@ impl Session {
 }
 
 /// Optimizes and starts the plan when the stream is first polled, so that this happens on the engine's threads too.
-fn run_lazily(state: SessionState, plan: LogicalPlan, access: Access) -> Batches {
+fn run_lazily(state: SessionState, plan: LogicalPlan, access: Access, limit: Option<SizeLimit>) -> Batches {
     let start = async move {
         let optimized = pushdown::hide_long_lists(state.optimize(&plan)?)?;
-        let physical = state.query_planner().create_physical_plan(&optimized, &state).await?;
+        let mut physical = state.query_planner().create_physical_plan(&optimized, &state).await?;
+        if let Some(limit) = limit {
+            physical = physical.transform_up(|node| copies::guard(node, limit))?.data;
+        }
         execute_stream(physical.transform_up(|node| Ok(yield_in_join(node)))?.data, state.task_ctx())
     };
     let convert_error = if access == Access::Derived { without_values } else { from_datafusion };

@@ -5,7 +5,8 @@
 //! can return more than it takes is asked for only as many rows at once as are sure to fit a limit, and fails once its
 //! result for one batch passes that.
 
-use std::sync::Arc;
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::{cast, concat};
@@ -82,11 +83,11 @@ impl Growth {
     }
 }
 
-fn array_bytes(array: &ArrayRef) -> usize {
+pub(super) fn array_bytes(array: &ArrayRef) -> usize {
     array.to_data().get_slice_memory_size().unwrap_or_else(|_| array.get_array_memory_size())
 }
 
-fn scalar_bytes(value: &ScalarValue) -> usize {
+pub(super) fn scalar_bytes(value: &ScalarValue) -> usize {
     (value.size() - size_of::<ScalarValue>()).max(size_of::<i64>())
 }
 
@@ -98,7 +99,7 @@ fn bytes_of(value: &ColumnarValue) -> usize {
 }
 
 /// The greatest absolute value. It is zero for a type that cannot be a count, such as text.
-fn greatest_number(value: &ColumnarValue) -> usize {
+pub(super) fn greatest_number(value: &ColumnarValue) -> usize {
     if !value.data_type().is_integer() && !value.data_type().is_temporal() {
         return 0;
     }
@@ -121,6 +122,10 @@ impl SizeLimit {
         Self { bytes: (query_memory_bytes / 2).max(MIN_LIMIT_BYTES) }
     }
 
+    pub fn bytes(self) -> usize {
+        self.bytes
+    }
+
     /// Limits the session's functions themselves, since the planner already calls them for the arguments of a table
     /// function.
     pub fn apply_to_functions(self, context: &SessionContext) {
@@ -131,7 +136,7 @@ impl SizeLimit {
         }
     }
 
-    /// Limits what SQL does not write as a function call: `||`, `[a, b]`, long constants and parameters.
+    /// Limits what SQL does not write as a function call: `||`, `[a, b]`, subqueries, long constants and parameters.
     pub fn apply_to_plan(self, plan: LogicalPlan) -> Result<LogicalPlan> {
         let in_node = |node: LogicalPlan| {
             let names = NamePreserver::new(&node);
@@ -147,6 +152,7 @@ impl SizeLimit {
     fn apply_to_expression(self, mut expression: Expr) -> Transformed<Expr> {
         let needs_measuring = match &mut expression {
             Expr::BinaryExpr(binary) => binary.op == Operator::StringConcat,
+            Expr::ScalarSubquery(query) => !query.subquery.schema().field(0).data_type().is_primitive(),
             Expr::Literal(value, _) => scalar_bytes(value) * BATCH_ROWS > self.bytes,
             Expr::ScalarFunction(call) if call.args.iter().any(|argument| argument.as_literal().is_none()) => {
                 let Some(limited) = self.limited(&call.func) else { return Transformed::no(expression) };
@@ -171,13 +177,33 @@ impl SizeLimit {
         Some(ScalarUDF::new_from_impl(Limited { function: function.clone(), growth, limit: self }))
     }
 
-    fn check(self, bytes: usize) -> Result<()> {
+    pub fn check(self, bytes: usize) -> Result<()> {
         if bytes <= self.bytes { Ok(()) } else { Err(self.exceeded()) }
+    }
+
+    /// Counts a large result for as long as it lives, since a query may have any number of expressions. Together they
+    /// may take what sorts and joins can hold of them, and one result more.
+    fn check_with_others(self, result: &ColumnarValue) -> Result<()> {
+        const LARGE_BYTES: usize = 64 << 10;
+        thread_local! {
+            static LIVE_RESULTS: RefCell<Vec<(Weak<dyn Array>, usize)>> = RefCell::default();
+        }
+        let ColumnarValue::Array(array) = result else { return Ok(()) };
+        let bytes = array_bytes(array);
+        if bytes < LARGE_BYTES {
+            return Ok(());
+        }
+        LIVE_RESULTS.with_borrow_mut(|live| {
+            let newest = Arc::downgrade(array);
+            live.retain(|(other, _)| other.strong_count() > 0 && !other.ptr_eq(&newest));
+            live.push((newest, bytes));
+            self.check(live.iter().map(|(_, bytes)| bytes).sum::<usize>() / 3)
+        })
     }
 
     fn exceeded(self) -> DataFusionError {
         let limit_mib = self.bytes >> 20;
-        to_datafusion(out_of_memory(&format!("an expression may build at most {limit_mib} MiB at once")))
+        to_datafusion(out_of_memory(&format!("one step of it may build at most {limit_mib} MiB at once")))
     }
 }
 
@@ -250,14 +276,14 @@ impl ScalarUDFImpl for Limited {
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let copies = copies_of(&call);
-        if self.growth.max_result_bytes(&call.args, call.number_rows.max(1)) > self.limit.bytes {
-            return if copies > 1 {
-                Err(self.limit.exceeded())
-            } else {
-                self.invoke_in_parts(&call).map(ColumnarValue::Array)
-            };
-        }
-        let result = self.function.invoke_with_args(call)?;
+        let result = if self.growth.max_result_bytes(&call.args, call.number_rows.max(1)) <= self.limit.bytes {
+            self.function.invoke_with_args(call)?
+        } else if copies == 1 {
+            ColumnarValue::Array(self.invoke_in_parts(&call)?)
+        } else {
+            return Err(self.limit.exceeded());
+        };
+        self.limit.check_with_others(&result)?;
         let row_bytes = match &result {
             ColumnarValue::Array(array) => array_bytes(array) / array.len().max(1),
             ColumnarValue::Scalar(scalar) => scalar_bytes(scalar),
@@ -302,6 +328,7 @@ impl ScalarUDFImpl for Measured {
 
     fn invoke_with_args(&self, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         self.limit.check(bytes_of(&call.args[0]) * copies_of(&call))?;
+        self.limit.check_with_others(&call.args[0])?;
         Ok(call.args.swap_remove(0))
     }
 }
