@@ -233,6 +233,22 @@ fn a_lost_record_is_waited_for_until_the_source_is_far_past_it() {
 }
 
 #[test]
+fn a_transaction_that_was_compacted_in_part_commits_with_the_one_that_replaced_its_record() {
+    let mut source = Source::default();
+    let lake = lake(&format!("{}commit_records = 1\n", Source::CONFIG));
+    source.transaction(0..1, json!("first"));
+    source.records.remove(1);
+    source.time_ms += 60_000;
+    source.transaction(1..2, json!("between"));
+    source.transaction(0..1, json!("replacing"));
+    ingest(&lake, &source.records).ok();
+    assert_eq!(lake.select("read lake/s_b", ""), json!([[0, "replacing"], [1, "between"]]));
+    let committed: Vec<u64> = entries(&lake, &source.records).into_iter().flatten().collect();
+    let [first, _, _, replacing_a, replacing_b] = committed[..] else { panic!("{committed:?}") };
+    assert_eq!([replacing_a, replacing_b], [first, first]);
+}
+
+#[test]
 fn a_bad_record_counts_towards_its_transaction_or_stops_the_group_before_it() {
     let mut source = Source::default();
     source.transaction(0..1, json!("good"));

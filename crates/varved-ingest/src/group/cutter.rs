@@ -5,7 +5,8 @@
 //!
 //! Records can be gone for good, by retention or log compaction. So a transaction is given up on once every partition
 //! that could bring them has been read past it by [`GRACE_MS`]. That goes by the connector's clock, which stands still
-//! while the connector is down.
+//! while the connector is down. Log compaction removes a record only for a later one of its key, so the next commit must
+//! then reach the ends of those partitions. It leaves the tables as the source was, and shows no transaction in part.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
@@ -18,7 +19,7 @@ use varved_cdc::{Boundary, TransactionStamp};
 use varved_core::changes::Event;
 use varved_table::ledger::{Mark, Offsets, SourceState};
 
-use super::queue::{PartitionQueue, Run, RunKind};
+use super::queue::{CatchUp, PartitionQueue, Run, RunKind};
 use super::tally::{End, Need, Tally};
 use super::{TRANSACTION_TOPIC, TopicNumber};
 
@@ -123,6 +124,7 @@ impl Cutter {
     /// Notes that a topic has ended, or that it does not exist.
     pub fn set_inactive(&mut self, topic: TopicNumber) {
         self.inactive.entry(topic).or_default();
+        self.queues.range_mut(partitions_of(topic)).for_each(|(_, queue)| queue.reach_end());
     }
 
     /// Adds a table's record. Returns a topic that has records of its transaction which the END does not count.
@@ -165,6 +167,7 @@ impl Cutter {
             if !held.contains(partition) {
                 queue.passed_ms = queue.passed_ms.max(self.newest.settled_ms);
                 queue.drained_tick = self.tick;
+                queue.reach_end();
             }
         }
     }
@@ -199,9 +202,23 @@ impl Cutter {
             self.transactions.remove(id);
         }
         for &id in &given_up {
-            self.transactions.entry(id).or_default().is_given_up = true;
+            self.give_up(id);
         }
         given_up.len()
+    }
+
+    fn give_up(&mut self, id: u64) {
+        let tally = self.transactions.entry(id).or_default();
+        for (&(topic, _), queue) in &mut self.queues {
+            // Without its END, nothing says which tables the transaction has changed.
+            if topic != TRANSACTION_TOPIC && (tally.end.is_none() || tally.lacking().contains(&topic)) {
+                queue.catch_up = CatchUp::ToEnd;
+                if self.inactive.contains_key(&topic) {
+                    queue.reach_end();
+                }
+            }
+        }
+        tally.is_given_up = true;
     }
 
     /// Whether every partition that could bring more of a transaction has been read past it.
@@ -343,7 +360,8 @@ impl Cutter {
         let mut runs = self.writable_runs();
         let has_spilled = self.transactions.values().any(|tally| tally.is_open)
             || self.queues.values().any(|queue| queue.is_written_mid_resend);
-        if !has_spilled && runs.keys().any(|&(topic, _)| max_records(topic) < usize::MAX) {
+        let must_catch_up = self.queues.values().any(|queue| queue.catch_up != CatchUp::Done);
+        if !has_spilled && !must_catch_up && runs.keys().any(|&(topic, _)| max_records(topic) < usize::MAX) {
             runs = self.oldest_runs(&runs, max_records);
         }
         let mut cut = Cut { runs, can_commit: true, boundaries: self.read_to.clone(), ..Cut::default() };
@@ -358,6 +376,7 @@ impl Cutter {
                 }
             }
             cut.can_commit &= !last.map_or(queue.is_written_mid_resend, |run| run.ends_mid_resend);
+            cut.can_commit &= queue.is_caught_up_after(cut.runs[&(topic, partition)]);
             if let Some(run) = last {
                 let end = PartitionEnd { offset: run.end, mark: run.mark.clone() };
                 cut.ends.entry(topic).or_default().insert(partition, end);
@@ -379,6 +398,9 @@ impl Cutter {
     /// Removes the records of a cut that has been written.
     pub fn confirm(&mut self, cut: &Cut) {
         for (queue, &runs) in self.queues.values_mut().zip(cut.runs.values()) {
+            if queue.is_caught_up_after(runs) {
+                queue.catch_up = CatchUp::Done;
+            }
             for run in queue.runs.drain(..runs) {
                 queue.is_written_mid_resend = run.ends_mid_resend;
                 if let Some(id) = run.transaction() {

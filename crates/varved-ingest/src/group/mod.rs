@@ -308,7 +308,7 @@ impl Group {
         if given_up > 0 {
             tracing::warn!(
                 group = self.name,
-                "{given_up} transaction(s) lack records that are no longer in Kafka, and are committed without them"
+                "{given_up} transaction(s) lack records that are no longer in Kafka, so the next commit takes all later ones too"
             );
         }
         self.report_progress();

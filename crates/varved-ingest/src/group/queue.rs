@@ -47,6 +47,17 @@ pub struct PartitionQueue {
     pub passed_ms: i64,
     /// The last tick at which the partition had no more records.
     pub drained_tick: u64,
+    pub catch_up: CatchUp,
+}
+
+/// How far the next commit must reach in a partition, after a transaction was found to lack records.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum CatchUp {
+    #[default]
+    Done,
+    /// To the partition's end, which has yet to be read.
+    ToEnd,
+    ToOffset(i64),
 }
 
 impl Run {
@@ -75,8 +86,11 @@ impl PartitionQueue {
             (None, _) if goes_with_previous || self.is_mid_resend => last_kind.unwrap_or(RunKind::Standalone),
             (None, _) => RunKind::Standalone,
             (Some(id), Ordering::Greater) => {
-                self.mark =
-                    Arc::new(Mark { place: stamp.place.clone(), source_ms: stamp.source_ms.max(self.mark.source_ms) });
+                self.mark = Arc::new(Mark {
+                    place: stamp.place.clone(),
+                    source_ms: stamp.source_ms.max(self.mark.source_ms),
+                    is_truncate: event.op == Op::Truncate,
+                });
                 self.is_mid_resend = false;
                 self.passed_ms = self.passed_ms.max(stamp.emitted_ms);
                 RunKind::Transaction(id)
@@ -84,7 +98,8 @@ impl PartitionQueue {
             // Several records can share a place.
             (Some(id), Ordering::Equal) if last_kind == Some(RunKind::Transaction(id)) => RunKind::Transaction(id),
             (Some(_), order) => {
-                self.is_mid_resend = order == Ordering::Less;
+                // A truncate may come again in another partition. The table drops the rows from before it in any case.
+                self.is_mid_resend = order == Ordering::Less && !self.mark.is_truncate;
                 RunKind::Resent
             }
         };
@@ -99,6 +114,22 @@ impl PartitionQueue {
             ends_mid_resend: self.is_mid_resend,
         });
         continued.is_none().then_some(kind)
+    }
+
+    /// Notes that every record that the partition has is read.
+    pub fn reach_end(&mut self) {
+        if self.catch_up == CatchUp::ToEnd {
+            self.catch_up = self.runs.back().map_or(CatchUp::Done, |last| CatchUp::ToOffset(last.end));
+        }
+    }
+
+    /// Whether a commit that takes this many runs reaches far enough.
+    pub fn is_caught_up_after(&self, runs: usize) -> bool {
+        match self.catch_up {
+            CatchUp::Done => true,
+            CatchUp::ToEnd => false,
+            CatchUp::ToOffset(offset) => self.runs.range(..runs).any(|run| run.end >= offset),
+        }
     }
 
     /// Whether the first run is whole, so that reading more of this partition can free no memory.

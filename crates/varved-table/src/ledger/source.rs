@@ -76,6 +76,8 @@ impl SourceState {
 pub struct Mark {
     pub place: Option<String>,
     pub source_ms: i64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_truncate: bool,
 }
 
 /// The last record that a table has read in a partition, with the epoch of the leader that wrote it.

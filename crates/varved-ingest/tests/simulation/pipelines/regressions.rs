@@ -9,8 +9,7 @@ use super::scenario::{Kind, Scenario};
 use super::storm;
 use crate::seeds;
 
-/// The two resent inserts fill a commit. It cannot end with them, since their partition's newest record, the truncate,
-/// has not come again there. So the commit must take the next transaction too.
+/// The two resent inserts fill a commit. Their partition's newest record, the truncate, never comes again there.
 #[test]
 fn a_group_commits_past_a_resend_whose_truncate_went_to_another_partition() {
     let changes = [insert(0), insert(2), Change::Truncate, insert(4)];
@@ -19,7 +18,6 @@ fn a_group_commits_past_a_resend_whose_truncate_went_to_another_partition() {
 }
 
 #[test]
-#[ignore = "a known fault: the resent inserts stay uncommitted until their partition gets another record"]
 fn an_idle_group_commits_a_resend_whose_truncate_went_to_another_partition() {
     let changes = [insert(0), insert(2), Change::Truncate];
     let sendings = [first(0), first(1), first(2), again(0), again(1), again(2)];
