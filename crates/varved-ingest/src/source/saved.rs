@@ -4,6 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::error::Category;
 use varved_cdc::{Headers, Record, is_wanted_header};
 use varved_core::{Error, Result};
 
@@ -18,21 +19,17 @@ pub struct SavedRecord {
     pub headers: Headers,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Line {
-    topic: String,
-    partition: i32,
-    offset: i64,
-    #[serde(default)]
+    topic: Value,
+    partition: Value,
+    offset: Value,
     ts: Value,
-    #[serde(default)]
     key: Body,
-    #[serde(default)]
     payload: Body,
     key_base64: Option<String>,
-    #[serde(default)]
     payload_base64: Body,
-    #[serde(default)]
     headers: Value,
 }
 
@@ -48,9 +45,11 @@ enum Body {
 impl SavedRecord {
     pub fn parse(line: &[u8]) -> Result<Self> {
         let line: Line = serde_json::from_slice(line).map_err(explain)?;
-        if line.partition < 0 || !(0..i64::MAX).contains(&line.offset) {
-            return Err(Error::input("its `partition` and `offset` must count from 0"));
-        }
+        let Value::String(topic) = line.topic else { return Err(no_record("it needs a `topic`")) };
+        let partition = line.partition.as_u64().and_then(|number| i32::try_from(number).ok());
+        let offset = line.offset.as_i64().filter(|number| (0..i64::MAX).contains(number));
+        let (partition, offset) =
+            partition.zip(offset).ok_or_else(|| no_record("its `partition` and `offset` must count from 0"))?;
         let decode = |name: &str, text: &[u8]| {
             BASE64.decode(text).map_err(|_| Error::input(format!("its `{name}` is not base64")))
         };
@@ -68,15 +67,7 @@ impl SavedRecord {
         let headers =
             headers(&line.headers).ok_or_else(|| Error::input("its `headers` are no list of names and values"))?;
         let timestamp_ms = line.ts.as_i64().filter(|&ms| ms > 0);
-        Ok(Self {
-            topic: line.topic,
-            partition: line.partition,
-            offset: line.offset,
-            timestamp_ms,
-            key,
-            value,
-            headers,
-        })
+        Ok(Self { topic, partition, offset, timestamp_ms, key, value, headers })
     }
 
     pub fn as_record(&self) -> Record<'_> {
@@ -92,15 +83,18 @@ impl SavedRecord {
     }
 }
 
-/// Rewords serde's error, which may quote a private value and always says "line 1".
+fn no_record(cause: &str) -> Error {
+    Error::input(format!("it is no record in the shape of `kcat -J`: {cause}"))
+}
+
+/// serde's own message may quote a private value, and always says "line 1".
 fn explain(error: serde_json::Error) -> Error {
-    let message = error.to_string();
-    let cause = message.split(" at line ").next().unwrap_or_default();
-    let cause = match cause.rsplit_once(", expected ") {
-        Some((_, wanted)) => format!("expected {}", wanted.replace("struct Line", "an object")),
-        None => cause.into(),
+    let cause = match error.classify() {
+        Category::Data => "expected an object whose key and payload are each a string or null",
+        Category::Eof => "the JSON is cut off by EOF",
+        Category::Syntax | Category::Io => "the JSON is not valid",
     };
-    Error::input(format!("it is no record in the shape of `kcat -J`: {cause} at column {}", error.column()))
+    no_record(&format!("{cause} at column {}", error.column()))
 }
 
 /// Reads the headers that varved uses. kcat writes a list of name, value, name, value. Its older versions write an

@@ -14,6 +14,7 @@ use super::view::{self, HudiSlice, Timeline, View};
 use super::{Adopted, already_adopted};
 use crate::hudi::properties::{self, Properties};
 use crate::hudi::{checkpoint, history, paths, timeline};
+use crate::publish::hudi::moves;
 use crate::recovery;
 use crate::storage::Storage;
 use crate::table::Table;
@@ -159,9 +160,7 @@ impl Source {
         if self.has_metadata_table()
             && let Some(adoption) = &self.definition.settings.adoption
         {
-            let without = Properties(adoption.properties.clone()).without_metadata_table();
-            storage.put(properties::PATH, without.encode()).await?;
-            storage.delete_folder(".hoodie/.index_defs").await?;
+            moves::switch_off_metadata_table(storage, Properties(adoption.properties.clone())).await?;
         }
         storage.delete_folder(properties::METADATA_TABLE).await
     }

@@ -12,6 +12,7 @@ use crate::hudi::foreign::{Completed, FileName};
 use crate::hudi::paths;
 use crate::hudi::timeline::{self, Action, TimelineFile};
 use crate::maintain::compact::base_path;
+use crate::publish::hudi::pending;
 use crate::table::Table;
 use crate::table::state::{Plan, Slice};
 
@@ -33,11 +34,8 @@ impl ExternalRun {
 
 /// Whether a pending plan is completed on the timeline.
 pub async fn is_completed(table: &Table, plan: &Plan) -> Result<bool> {
-    Ok(is_begun(table, plan).await? && completion(plan, &table.storage().list(timeline::FOLDER).await?).is_some())
-}
-
-async fn is_begun(table: &Table, plan: &Plan) -> Result<bool> {
-    Ok(table.storage().size(&Action::Compaction.inflight(plan.instant)).await?.is_some())
+    let is_begun = pending::is_compaction_begun(table.storage(), plan.instant).await?;
+    Ok(is_begun && completion(plan, &table.storage().list(timeline::FOLDER).await?).is_some())
 }
 
 fn completion(plan: &Plan, timeline: &[String]) -> Option<Instant> {
@@ -47,7 +45,7 @@ fn completion(plan: &Plan, timeline: &[String]) -> Option<Instant> {
 
 /// Returns Spark's result, if there is one to keep, and deletes all else that Spark has left of the plan.
 pub async fn reconcile(table: &Table, plan: &Plan) -> Result<Option<ExternalRun>> {
-    if !is_begun(table, plan).await? {
+    if !pending::is_compaction_begun(table.storage(), plan.instant).await? {
         return Ok(None);
     }
     // Spark deletes its markers after it has completed, so they are looked for first.

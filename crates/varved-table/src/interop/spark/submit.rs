@@ -15,11 +15,11 @@ use varved_core::{Error, Result};
 
 use super::check::checked;
 use crate::hudi::base::{PAGE_ROWS, ROW_GROUP_BYTES};
-use crate::hudi::timeline::Action;
 use crate::hudi::{avro, paths};
 use crate::layout;
 use crate::ledger::{Runner, Staged};
 use crate::maintain::compact::{assign, in_parallel};
+use crate::publish::hudi::pending;
 use crate::storage::PARALLEL_REQUESTS;
 use crate::table::Table;
 use crate::table::state::{Plan, Slice};
@@ -38,7 +38,7 @@ pub async fn offer(table: &Table, spark: &Spark, plan: &Plan) -> Result<()> {
         Ok::<_, Error>(head.plans.get(&instant).is_some_and(|plan| matches!(plan.runner, Runner::Spark)))
     };
     while is_waiting().await? {
-        table.storage().put(&Action::Compaction.inflight(instant), Vec::new()).await?;
+        pending::mark_compaction_begun(table.storage(), instant).await?;
         let folder = format!("{}/{}", layout::spark_jobs(instant), table.env().uuid());
         let error = match try_job(table, spark, plan, &folder).await {
             Ok(staged) => return assign(table, instant, Runner::Staged(staged)).await,

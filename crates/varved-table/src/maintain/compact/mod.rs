@@ -15,9 +15,9 @@ use varved_core::{Error, Instant, Result};
 
 use crate::hudi::base::ENCODER_VERSION;
 use crate::hudi::paths;
-use crate::hudi::timeline::Action;
 use crate::interop::spark::{self, ExternalRun, check, external_run};
 use crate::ledger::{Change, GroupFile, Runner, Staged};
+use crate::publish::hudi::pending;
 use crate::rows::{FileWriter, Reader};
 use crate::storage::StoredFile;
 use crate::table::Table;
@@ -203,7 +203,7 @@ struct Bases {
 async fn write_bases(table: &Table, plan: &Plan) -> Result<Bases> {
     let external_run = external_run::reconcile(table, plan).await?;
     let reader = Reader::new(table, &plan.schema)?;
-    table.storage().put(&Action::Compaction.inflight(plan.instant), Vec::new()).await?;
+    pending::mark_compaction_begun(table.storage(), plan.instant).await?;
     if external_run.is_none()
         && let Runner::Staged(staged) = &plan.runner
     {

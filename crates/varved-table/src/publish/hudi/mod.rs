@@ -9,7 +9,7 @@
 //! | `archive` | Moving old instants to Hudi's history |
 //! | [`check`] | Comparing the published files with the ledger |
 //! | [`guard`] | Refusing a timeline that has instants which the ledger lacks |
-//! | [`moves`] | The timeline and the properties of a table that is redirected |
+//! | [`moves`] | The timeline and the properties of a table that is redirected or adopted |
 
 mod archive;
 pub(crate) mod check;

@@ -70,3 +70,9 @@ pub(crate) async fn unblock(table: &Table) -> Result<()> {
     }
     Ok(())
 }
+
+/// Makes readers of a table that is being adopted list its folders, since its metadata table will not be kept up.
+pub(crate) async fn switch_off_metadata_table(storage: &Storage, properties: properties::Properties) -> Result<()> {
+    storage.put(properties::PATH, properties.without_metadata_table().encode()).await?;
+    storage.delete_folder(".hoodie/.index_defs").await
+}

@@ -25,6 +25,15 @@ pub(crate) async fn unmark(storage: &Storage, action: Action, instant: Instant) 
     storage.delete(&action.requested(instant)).await
 }
 
+/// Marks a planned compaction as being executed. Its `requested` file is published with its plan.
+pub(crate) async fn mark_compaction_begun(storage: &Storage, instant: Instant) -> Result<()> {
+    storage.put(&Action::Compaction.inflight(instant), Vec::new()).await
+}
+
+pub(crate) async fn is_compaction_begun(storage: &Storage, instant: Instant) -> Result<bool> {
+    Ok(storage.size(&Action::Compaction.inflight(instant)).await?.is_some())
+}
+
 /// The instants that have begun and not completed, apart from compactions, which any process may finish.
 pub(crate) fn unfinished_writes(timeline: &[TimelineFile]) -> BTreeSet<Instant> {
     let writes = timeline.iter().filter(|file| file.action != Some(Action::Compaction));
