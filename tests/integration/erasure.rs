@@ -213,6 +213,23 @@ fn a_row_is_erased_under_its_former_keys_too() {
 }
 
 #[test]
+fn a_reused_key_loses_the_erased_rows_dead_letters_and_no_replay_brings_them_back() {
+    let lake = Lake::new("commit_records = 1");
+    let mut topic = Topic::new("id:string v:string n:int64");
+    topic.upsert(json!(["reused", "private-1", 1])).upsert(json!(["reused", "private-2", "no number"]));
+    change_key(&mut topic, "reused", KEY, "private-3");
+    topic.event("c", json!(["reused", "r", 2])).upsert(json!(["reused", "s", "no number"]));
+    lake.ingest(&topic).ok();
+
+    lake.run(&format!("erase TABLE --key {KEY}")).ok();
+    assert_eq!(lake.select("dead-letters list TABLE", "offset"), json!([[6]]));
+    lake.run("seek TABLE --earliest").ok();
+    lake.ingest(&topic).ok();
+    assert_eq!(lake.rows(), json!([["reused", "r", 2]]));
+    assert_in_no_file(&lake, &["private-"]);
+}
+
+#[test]
 fn many_erasures_share_one_secret_and_each_still_blocks() {
     let lake = Lake::new("");
     let mut topic = Topic::new("id:int64");

@@ -1,6 +1,6 @@
 //! Tells which dead letters are records of the keys that are being erased.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use varved_cdc::{Decoder, Record, Records};
 use varved_core::key::KeyCodec;
@@ -11,9 +11,15 @@ use varved_table::table::Table;
 /// The keys that are being erased, and the means to find them in a dead letter.
 pub struct DeadLetterSearch {
     decoder: Option<Decoder>,
-    record_keys: BTreeSet<String>,
-    /// For each key, the values of its columns as text.
-    values: Vec<Vec<String>>,
+    /// By record key.
+    keys: BTreeMap<String, ErasedKey>,
+}
+
+struct ErasedKey {
+    /// The values of its columns, as text.
+    values: Vec<String>,
+    /// A letter after this offset is about another row, which has taken the key since.
+    last_offset: i64,
 }
 
 fn records(letter: &DeadLetter) -> Records {
@@ -33,7 +39,7 @@ fn records(letter: &DeadLetter) -> Records {
 }
 
 impl DeadLetterSearch {
-    pub async fn new(table: &Table, decoder: Option<Decoder>, record_keys: &[String]) -> Result<Self> {
+    pub async fn new(table: &Table, decoder: Option<Decoder>, last_offsets: BTreeMap<String, i64>) -> Result<Self> {
         let state = table.refresh().await?;
         if let Some(decoder) = &decoder {
             for file in &state.side.dead_letters {
@@ -43,20 +49,21 @@ impl DeadLetterSearch {
             }
         }
         let codec = KeyCodec::new(&state.schema)?;
-        let record_keys: BTreeSet<String> = record_keys.iter().map(|key| codec.respelled(key)).collect();
-        let values = record_keys
-            .iter()
-            .filter_map(|key| codec.values(key))
-            .map(|values| values.into_iter().flatten().map(String::from).collect())
-            .collect();
-        Ok(Self { decoder, record_keys, values })
+        let mut keys = BTreeMap::new();
+        for (record_key, last_offset) in last_offsets {
+            let Some(values) = codec.values(&record_key) else { continue };
+            let values = values.into_iter().flatten().map(String::from).collect();
+            keys.insert(codec.respelled(&record_key), ErasedKey { values, last_offset });
+        }
+        Ok(Self { decoder, keys })
     }
 
     /// Whether the letter is a record of one of the keys. A letter whose key cannot be decoded counts if it holds a
     /// key's values.
     pub fn is_about(&self, letter: &DeadLetter) -> Result<bool> {
+        let is_in = |key: &ErasedKey, bytes: &[u8]| key.values.iter().all(|value| has_word(bytes, value));
         let holds_key =
-            |bytes: &[u8]| self.values.iter().any(|values| values.iter().all(|value| has_word(bytes, value)));
+            |bytes: &[u8]| self.keys.values().any(|key| letter.offset <= key.last_offset && is_in(key, bytes));
         // When a row's key changes, the delete and the insert each name the other's key in a header.
         if letter.headers.iter().any(|(_, header)| holds_key(header)) {
             return Ok(true);
@@ -64,7 +71,7 @@ impl DeadLetterSearch {
         // A letter that would stop the table is searched as text, like any other that cannot be decoded.
         let decoded = self.decoder.as_ref().and_then(|decoder| decoder.decode(&records(letter)).ok());
         if let Some(key) = decoded.iter().flatten().flat_map(|part| &part.record_keys).flatten().next() {
-            return Ok(self.record_keys.contains(key));
+            return Ok(self.keys.get(key).is_some_and(|key| letter.offset <= key.last_offset));
         }
         let is_avro = matches!(letter.key.as_deref(), Some([0 | 1, _, _, _, _, ..]));
         if is_avro && !self.decoder.as_ref().is_some_and(Decoder::has_registry) {

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::TryStreamExt;
@@ -10,6 +11,7 @@ use tokio::sync::Mutex;
 use varved_core::{Error, Instant, Result};
 use varved_ingest::status::TableStatus;
 use varved_table::ledger::Change;
+use varved_table::maintain::erase::without_values;
 use varved_table::table::Table;
 use varved_table::table::state::{Slice, TableState};
 
@@ -65,7 +67,10 @@ async fn read(status: &TableStatus, server: &Server) -> Result<(Vec<Value>, Vec<
             Timeline { name: status.name.clone(), table, last_entry_read: 0, instants: VecDeque::new() }
         }
     };
-    let state = timeline.table.state();
+    let mut state = timeline.table.state();
+    if !server.has_login() {
+        state = Arc::new(without_values(&state));
+    }
     timeline.read_new_entries(&state).await?;
     let pending = state
         .plans

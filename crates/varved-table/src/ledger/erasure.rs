@@ -1,5 +1,6 @@
 //! Recognising an erased key without storing it. [`Erasure`] is a stored format, like the entries.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -23,6 +24,9 @@ pub struct Erasure {
     pub hints: BTreeSet<u16>,
     /// The keyed hash of each key, with the source's position of its row.
     pub keys: BTreeMap<String, Option<String>>,
+    /// The keyed hash of each former key that another row has had since, with the position at which it was given up.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub reused_keys: BTreeMap<String, String>,
 }
 
 fn hint_of(record_key: &str) -> u16 {
@@ -39,6 +43,11 @@ impl Erasure {
     pub fn add(&mut self, record_key: &str, position: Option<String>) {
         self.hints.insert(hint_of(record_key));
         self.keys.insert(self.tag(record_key), position);
+    }
+
+    pub fn add_reused(&mut self, record_key: &str, given_up_at: String) {
+        self.hints.insert(hint_of(record_key));
+        self.reused_keys.insert(self.tag(record_key), given_up_at);
     }
 
     pub fn holds(&self, record_key: &str) -> bool {
@@ -60,11 +69,13 @@ impl Erasure {
         at: Option<&str>,
         is_live: bool,
     ) -> bool {
-        let Some(erased_at) = self.keys.get(&self.tag(record_key)) else { return false };
-        let is_sent_again = position::order(at, erased_at.as_deref()).is_some_and(|order| order.is_le());
+        let tag = self.tag(record_key);
+        let is_up_to =
+            |last: Option<&String>| position::order(at, last.map(String::as_str)).is_some_and(Ordering::is_le);
+        let Some(erased_at) = self.keys.get(&tag) else { return is_up_to(self.reused_keys.get(&tag)) };
         let was_waiting = event.is_update && position::time_ms(at).is_some_and(|ms| ms <= self.at.unix_ms());
         self.had_read(source_state, event.partition, event.offset)
-            || is_sent_again
+            || is_up_to(erased_at.as_ref())
             || (!is_live && (was_waiting || event.op != Op::Upsert))
     }
 }
@@ -90,23 +101,7 @@ impl ErasedKeys {
 
     #[inline]
     pub fn holds(&self, record_key: &str) -> bool {
-        !self.by_hint.is_empty() && !self.erasures_of(record_key).is_empty()
-    }
-
-    /// See [`Erasure::blocks`].
-    pub fn blocks(
-        &self,
-        source_state: &SourceState,
-        record_key: &str,
-        event: &Event,
-        at: Option<&str>,
-        is_live: bool,
-    ) -> bool {
-        !self.by_hint.is_empty()
-            && self
-                .erasures_of(record_key)
-                .iter()
-                .any(|erasure| erasure.blocks(source_state, record_key, event, at, is_live))
+        !self.by_hint.is_empty() && !self.of_key(record_key).is_empty()
     }
 
     /// Whether the table had read this record before one of the erasures.
@@ -114,14 +109,17 @@ impl ErasedKeys {
         self.erasures.iter().any(|erasure| erasure.had_read(source_state, partition, offset))
     }
 
-    fn erasures_of(&self, record_key: &str) -> Vec<&Erasure> {
+    /// The erasures that name a key.
+    pub fn of_key(&self, record_key: &str) -> Vec<&Erasure> {
         let Some(indexes) = self.by_hint.get(&hint_of(record_key)) else { return Vec::new() };
         let candidates: Vec<&Erasure> = indexes.iter().map(|&index| &*self.erasures[index]).collect();
         let mut found = Vec::new();
         // An erasure takes the secret of the one before it, so one keyed hash serves them all.
         for alike in candidates.chunk_by(|a, b| a.secret == b.secret) {
             let tag = alike[0].tag(record_key);
-            found.extend(alike.iter().copied().filter(|erasure| erasure.keys.contains_key(&tag)));
+            let has_key =
+                |erasure: &&Erasure| erasure.keys.contains_key(&tag) || erasure.reused_keys.contains_key(&tag);
+            found.extend(alike.iter().copied().filter(has_key));
         }
         found
     }

@@ -40,6 +40,10 @@ impl Slice {
         std::iter::once(&self.base).chain(&self.logs)
     }
 
+    pub fn files_mut(&mut self) -> impl Iterator<Item = &mut Arc<DataFile>> {
+        std::iter::once(&mut self.base).chain(&mut self.logs)
+    }
+
     /// The least and the greatest key in any of its files.
     pub fn range(&self) -> Option<(&SortKey, &SortKey)> {
         let ranges = self.files().filter_map(|file| file.range.as_ref()).map(|(least, greatest)| (least, greatest));

@@ -32,8 +32,8 @@ const NO_POSITION: &str = "@";
 pub struct Keys {
     /// The record keys of which nothing may stay.
     pub erased: BTreeSet<String>,
-    /// Former keys that another row has had since, each with the position at which the erased row gave it up.
-    pub reused: BTreeMap<String, String>,
+    /// Former keys that another row has had since, each with the delete by which the erased row gave it up.
+    pub reused: BTreeMap<String, Version>,
     /// How many of the keys that were asked for have a live row.
     pub live_rows: usize,
     /// The source's position of each erased key's last record, where it is known.
@@ -41,16 +41,20 @@ pub struct Keys {
 }
 
 /// One version of a row.
-struct Version {
+pub struct Version {
     record_key: String,
     /// The source's position of the record that wrote the version.
-    position: String,
+    pub position: String,
+    /// That record's offset, or 0 if the row came from no record.
+    pub offset: i64,
 }
 
 fn versions_in(rows: &SortedBatch) -> impl Iterator<Item = Version> {
-    let keys = rows.text(meta::RECORD_KEY).iter().flatten();
-    keys.zip(rows.text(meta::POSITION))
-        .map(|(key, position)| Version { record_key: key.into(), position: position.unwrap_or(NO_POSITION).into() })
+    rows.text(meta::POSITION).iter().enumerate().map(|(row, position)| Version {
+        record_key: rows.text(meta::RECORD_KEY).value(row).into(),
+        position: position.unwrap_or(NO_POSITION).into(),
+        offset: parse_seqno(rows.text(meta::SEQNO).value(row)).map_or(0, |(_, _, offset)| offset),
+    })
 }
 
 /// The record keys as a set, without those that a table with this schema cannot hold.
@@ -88,26 +92,29 @@ impl Keys {
 
     /// Follows key changes back, one step in each round, until no further key turns up.
     async fn add_former(&mut self, table: &Table, head: &TableState, history: &History) -> Result<()> {
-        // Each former key, with the last position at which an erased row gave it up.
-        let mut former: BTreeMap<String, String> = BTreeMap::new();
+        // Each former key, with the last delete by which an erased row gave it up.
+        let mut former: BTreeMap<String, Version> = BTreeMap::new();
         let mut has_later_row: BTreeSet<String> = BTreeSet::new();
         let mut unsearched = self.erased.clone();
         while !unsearched.is_empty() {
             let mut positions = BTreeSet::new();
             has_later_row.retain(|key| !unsearched.contains(key));
-            for Version { record_key: key, position: at } in versions_of(table, history, &unsearched).await? {
-                if former.get(&key).is_some_and(|until| position::precedes(Some(until), Some(&at))) {
+            for Version { record_key: key, position: at, .. } in versions_of(table, history, &unsearched).await? {
+                if former.get(&key).is_some_and(|until| position::precedes(Some(&until.position), Some(&at))) {
                     has_later_row.insert(key);
                 } else if at != NO_POSITION {
                     positions.insert(at);
                 }
             }
             unsearched.clear();
-            for Version { record_key: key, position: at } in kept_at(table, history, &positions).await? {
-                let is_later = former.get(&key).is_none_or(|known| position::precedes(Some(known), Some(&at)));
+            for half in kept_at(table, history, &positions).await? {
+                let key = half.record_key.clone();
+                let is_later = former
+                    .get(&key)
+                    .is_none_or(|known| position::precedes(Some(&known.position), Some(&half.position)));
                 if is_later && !self.erased.contains(&key) {
                     unsearched.insert(key.clone());
-                    former.insert(key, at);
+                    former.insert(key, half);
                 }
             }
         }
@@ -118,7 +125,7 @@ impl Keys {
                 self.reused.insert(key, until);
             } else {
                 self.erased.insert(key.clone());
-                self.positions.insert(key, until);
+                self.positions.insert(key, until.position);
             }
         }
         Ok(())
@@ -131,6 +138,9 @@ impl Keys {
             Erasure { offsets: source_state.offsets.clone(), topic_id: source_state.topic_id.clone(), ..erasure };
         for key in &self.erased {
             erasure.add(key, self.positions.get(key).cloned());
+        }
+        for (key, given_up) in &self.reused {
+            erasure.add_reused(key, given_up.position.clone());
         }
         erasure
     }

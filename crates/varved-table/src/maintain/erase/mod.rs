@@ -15,6 +15,7 @@ mod names;
 mod places;
 mod subject;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,8 +25,8 @@ use varved_core::config::Settings;
 use varved_core::{DeadLetter, Error, Instant, Result};
 
 use super::compact;
-use crate::hudi::timeline::Action;
 use crate::ledger::{Change, Erasure};
+use crate::publish::hudi::pending;
 use crate::read;
 use crate::table::Table;
 use crate::table::state::TableState;
@@ -33,6 +34,7 @@ use crate::write::Writer;
 use history::History;
 use keys::Keys;
 use places::Eraser;
+pub use places::without_values;
 use subject::Subject;
 
 /// How long a compaction that another process has begun gets to finish.
@@ -91,21 +93,24 @@ async fn require_savepoints_of_same_key(table: &Table, state: &TableState) -> Re
     for (name, savepoint) in &state.retention.savepoints {
         let saved = read::saved_state(table, savepoint).await?;
         if saved.schema.is_defined() && saved.schema.key != state.schema.key {
-            return Err(Error::input(format!(
-                "the savepoint `{name}` is from before the table's key changed, so the rows cannot be found in it; \
-                 run `varved savepoint delete {} {name}`",
-                table.storage().url("")?
-            )));
+            return Err(in_the_way(
+                table,
+                name,
+                "is from before the table's key changed, so the rows cannot be found in it",
+            )?);
         }
     }
     Ok(())
 }
 
-/// These keys as the table spells them, and the former keys of their rows that no other row has had since.
-pub async fn with_former_keys(table: &Table, record_keys: &[String]) -> Result<Vec<String>> {
+/// These keys as the table spells them, and the former keys of their rows. Each comes with the last Kafka offset at
+/// which a record of that key can be about an erased row.
+pub async fn with_former_keys(table: &Table, record_keys: &[String]) -> Result<BTreeMap<String, i64>> {
     let state = table.refresh().await?;
     let history = History::of(table, &state).await?;
-    Ok(Keys::traced(table, &state, &history, record_keys).await?.erased.into_iter().collect())
+    let Keys { erased, reused, .. } = Keys::traced(table, &state, &history, record_keys).await?;
+    let reused = reused.into_iter().map(|(key, given_up)| (key, given_up.offset));
+    Ok(erased.into_iter().map(|key| (key, i64::MAX)).chain(reused).collect())
 }
 
 /// Erases the columns that the stored settings exclude, and redacts the dead letters.
@@ -168,11 +173,18 @@ pub async fn erase_copies(derived: &Table, sources: &[Arc<TableState>]) -> Resul
         require_no_savepoint(derived)?;
         return run(derived, Request::Copies(&erased_at)).await.map(drop);
     }
-    let was_killed = !state.erasures.is_empty() && state.erased_before > state.retention.start.commit;
-    if was_killed {
-        places::clear_past(derived, None, Moment::now()).await?;
+    if state.erased_before > state.retention.start.commit {
+        finish_erasing_copies(derived).await?;
     }
     Ok(())
+}
+
+/// Clears a derived table's past again, in case its last erasure was killed.
+pub async fn finish_erasing_copies(derived: &Table) -> Result<()> {
+    if derived.state().erasures.is_empty() {
+        return Ok(());
+    }
+    places::clear_past(derived, None, Moment::now()).await
 }
 
 /// Fails if a derived table has a savepoint. The copies in one cannot be told from its other rows, and only the user
@@ -180,11 +192,13 @@ pub async fn erase_copies(derived: &Table, sources: &[Arc<TableState>]) -> Resul
 pub fn require_no_savepoint(derived: &Table) -> Result<()> {
     let state = derived.state();
     let Some(name) = state.retention.savepoints.keys().next() else { return Ok(()) };
-    Err(Error::input(format!(
-        "the savepoint `{name}` of the derived table {} may hold erased values; run `varved savepoint delete {} {name}`",
-        state.settings.name,
-        derived.storage().url("")?
-    )))
+    Err(in_the_way(derived, name, &format!("of the derived table {} may hold erased values", state.settings.name))?)
+}
+
+/// The refusal of an erasure that only deleting a savepoint can allow.
+fn in_the_way(table: &Table, savepoint: &str, reason: &str) -> Result<Error> {
+    let url = table.storage().url("")?;
+    Ok(Error::input(format!("the savepoint `{savepoint}` {reason}; run `varved savepoint delete {url} {savepoint}`")))
 }
 
 /// Runs both steps, and tries each again after a conflict.
@@ -304,8 +318,7 @@ async fn finish_plans(table: &Table) -> Result<bool> {
     let started_at = Moment::now();
     let mut has_rival = false;
     for &instant in table.state().plans.keys() {
-        let is_begun = table.storage().size(&Action::Compaction.inflight(instant)).await?.is_some();
-        if !is_begun {
+        if !pending::is_compaction_begun(table.storage(), instant).await? {
             continue;
         }
         while table.refresh().await?.plans.contains_key(&instant) && started_at.elapsed() < COMPACTION_TIMEOUT {

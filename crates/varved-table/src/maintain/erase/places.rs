@@ -1,9 +1,9 @@
 //! The one list of the places in a table that can hold a value, and how a value is removed from each.
 //!
-//! Whatever stores values anywhere else must be added here. Derived tables are tables of their own, and go through the
-//! same list.
+//! Erasure, `exclude` and the status all go by this list, so whatever stores values anywhere else must be added here.
+//! Derived tables are tables of their own, and go through the same list.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::time::Instant as Moment;
@@ -67,6 +67,40 @@ const PAST: [Past; 7] = [
     Past::FormerPlaces,
     Past::Leftovers,
 ];
+
+/// A state that anyone may see: every live place is emptied of its values, and keeps its sizes and counts.
+pub fn without_values(state: &TableState) -> TableState {
+    let mut state = state.clone();
+    let without_bounds = |file: &mut Arc<DataFile>| {
+        *file = Arc::new(DataFile { range: None, bounds: BTreeMap::new(), ..DataFile::clone(file) });
+    };
+    for place in LIVE {
+        match place {
+            Live::Slices => slices_in(&mut state).flat_map(Slice::files_mut).for_each(without_bounds),
+            Live::KeyRanges => state.owners.clear(),
+            Live::Folders => {
+                for slice in slices_in(&mut state) {
+                    slice.partition.clear();
+                    for file in slice.files_mut().map(Arc::make_mut) {
+                        file.stored.path = paths::file_name(file.path()).into();
+                    }
+                }
+            }
+            Live::SideFiles => {
+                let SideFiles { remembered_deletes, kept_rows, dead_letters } = &mut state.side;
+                remembered_deletes.iter_mut().chain(kept_rows).chain(dead_letters).for_each(without_bounds);
+            }
+            Live::SourceState => state.source.last_deletes.clear(),
+        }
+    }
+    state
+}
+
+/// The live slices, and those of pending compactions.
+fn slices_in(state: &mut TableState) -> impl Iterator<Item = &mut Slice> {
+    let planned = state.plans.values_mut().flat_map(|plan| &mut Arc::make_mut(plan).slices);
+    state.slices.values_mut().chain(planned).map(Arc::make_mut)
+}
 
 /// Takes a subject out of one state of a table: its newest, or a savepoint's.
 pub struct Eraser<'a> {

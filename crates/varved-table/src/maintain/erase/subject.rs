@@ -62,7 +62,7 @@ impl Subject<'_> {
         let keys = keys.clone();
         let stays = move |batch: &SortedBatch, row: usize| {
             let key = batch.text(meta::RECORD_KEY).value(row);
-            let given_up_at = keys.reused.get(key).map(String::as_str);
+            let given_up_at = keys.reused.get(key).map(|given_up| given_up.position.as_str());
             let is_before_reuse = match position::order(Some(batch.text(meta::POSITION).value(row)), given_up_at) {
                 Some(Ordering::Less) => age != Age::Live,
                 Some(Ordering::Equal) => age == Age::Ended,
