@@ -100,6 +100,31 @@ fn rows_that_share_a_key_under_a_deferred_constraint_all_stay() {
 }
 
 #[test]
+fn a_row_that_is_inserted_before_its_keys_old_row_is_deleted_stays() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("id:int64 v:string");
+        lake.expect(topic.event("c", json!([1, "old"])), json!([[1, "old"]]));
+        topic.time_ms += 1;
+        topic.event("c", json!([1, "new"])).event("c", json!([2, "first"])).event("c", json!([2, "second"]));
+        topic.event("c", json!([3, "brief"])).delete(json!([3, "brief"]));
+        topic.delete(json!([1, "old"])).delete(json!([2, "first"]));
+        lake.expect(&topic, json!([[1, "new"], [2, "second"]]));
+        lake.expect(topic.delete(json!([1, "new"])), json!([[2, "second"]]));
+    });
+}
+
+#[test]
+fn a_delete_stores_nothing_of_its_old_row_and_needs_no_good_value_in_it() {
+    let lake = Lake::new("");
+    let mut topic = Topic::new("id:int64 n:int64 v:string");
+    topic.event("c", json!([1, 1, "a"])).event("c", json!([2, 2, "b"])).event("c", json!([3, 3, "c"]));
+    lake.ingest(&topic).ok();
+    topic.delete(json!([1, 1, "only in the delete"])).delete(json!([2, "no number", "b"]));
+    lake.expect(&topic, json!([[3, 3, "c"]]));
+    crate::erasure::assert_in_no_file(&lake, &["only in the delete"]);
+}
+
+#[test]
 fn a_flattened_record_whose_op_is_d_deletes() {
     let fields = json!([field("id", "int64"), field("__op", "string")]);
     let with_schema = |row: &Value| json!({"schema": {"type": "struct", "fields": fields}, "payload": row});

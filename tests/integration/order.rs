@@ -273,6 +273,18 @@ fn timestamps_order_records_that_have_no_position_across_partitions() {
 }
 
 #[test]
+fn tombstones_before_a_tables_first_row_still_delete_the_older_rows_of_other_partitions() {
+    let mut topic = Topic::new("id:int64 v:string");
+    for id in 1..=4 {
+        send_flat(&mut topic, 1, 50, id, None);
+    }
+    Lake::new("").ingest(&topic).ok();
+    send_flat(&mut topic, 0, 10, 1, Some("deleted"));
+    send_flat(&mut topic, 0, 60, 2, Some("made again"));
+    Lake::in_any_commits("", |lake| lake.expect(&topic, json!([[2, "made again"]])));
+}
+
+#[test]
 fn two_changes_that_nothing_orders_make_a_dead_letter() {
     let mut topic = Topic::new("id:int64 v:string");
     send_flat(&mut topic, 0, 10, 1, Some("a"));

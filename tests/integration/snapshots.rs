@@ -97,23 +97,52 @@ fn so_does_a_group() {
     a_daemon_asks_and_goes_on("group = \"g\"\ntransaction_topic = \"transactions\"");
 }
 
+/// A snapshot's row of MongoDB, or with the mark "false" a change.
+fn document(topic: &mut Topic, id: i64, mark: &str) {
+    let source =
+        json!({"field": "source", "type": "struct", "fields": [field("ts_ms", "int64"), field("snapshot", "string")]});
+    let fields = json!([field("before", "string"), field("after", "string"), source, field("op", "string")]);
+    // A snapshot's rows have no time.
+    let (op, ts_ms) = if mark == "false" { ("c", topic.time_ms) } else { ("r", 0) };
+    let payload = json!({"before": null, "after": "{}", "source": {"ts_ms": ts_ms, "snapshot": mark}, "op": op});
+    let value = json!({"schema": {"type": "struct", "fields": fields}, "payload": payload});
+    topic.raw(Some(&topic.key(&json!([id.to_string()]))), Some(value.to_string().as_bytes()));
+}
+
 #[test]
 fn a_second_snapshot_of_mongodb_is_known_by_its_offsets() {
     let mut topic = Topic::new("id:string");
-    for (op, id, mark) in [("r", 1, "true"), ("r", 2, "last"), ("c", 3, "false"), ("r", 1, "true"), ("r", 3, "last")] {
-        let source = json!({"field": "source", "type": "struct", "fields": [field("ts_ms", "int64"), field("snapshot", "string")]});
-        let fields = json!([field("before", "string"), field("after", "string"), source, field("op", "string")]);
-        // A snapshot's rows have no time.
-        let ts_ms = if op == "r" { 0 } else { topic.time_ms };
-        let payload = json!({"before": null, "after": "{}", "source": {"ts_ms": ts_ms, "snapshot": mark}, "op": op});
-        let value = json!({"schema": {"type": "struct", "fields": fields}, "payload": payload});
-        topic.raw(Some(&topic.key(&json!([id.to_string()]))), Some(value.to_string().as_bytes()));
+    for (id, mark) in [(1, "true"), (2, "last"), (3, "false"), (1, "true"), (3, "last")] {
+        document(&mut topic, id, mark);
     }
     Lake::in_any_commits("", |lake| {
         lake.ingest(&topic).fails(1, &["lacks 1 of", "--snapshot whole"]);
         lake.run("answer TABLE --snapshot whole").ok();
         lake.expect(&topic, json!([["{}", "1"], ["{}", "3"]]));
     });
+}
+
+#[test]
+fn where_its_offsets_do_not_tell_the_times_of_its_rows_do() {
+    let first = [(0, 1, "first"), (1, 2, "true"), (1, 3, "true"), (2, 4, "true"), (0, 5, "last"), (3, 6, "false")];
+    // Partition 1 goes on with no change between, and the partitions 2 and 3 get no row.
+    let second = [(0, 1, "first"), (1, 3, "true"), (0, 5, "last"), (2, 7, "false")];
+    let mut topic = Topic::new("id:string");
+    for (partition, id, mark) in first.into_iter().chain(second) {
+        topic.time_ms += 10_000;
+        document(topic.on(partition), id, mark);
+        topic.records.last_mut().unwrap()["ts"] = topic.time_ms.into();
+    }
+    let only_first = Topic { records: topic.records[..first.len()].to_vec(), ..topic.clone() };
+    assert_eq!(Lake::new("").ingest(&only_first).code, Some(0));
+    for _ in ["as they were sent", "by partition, from the last"] {
+        Lake::in_any_commits("", |lake| {
+            lake.ingest(&topic).fails(1, &["lacks 3 of", "--snapshot whole"]);
+            lake.run("answer TABLE --snapshot whole").ok();
+            lake.expect(&topic, json!([["{}", "1"], ["{}", "3"], ["{}", "5"], ["{}", "7"]]));
+        });
+        topic.records.sort_by_key(|record| std::cmp::Reverse(record["partition"].as_i64()));
+    }
 }
 
 /// The first snapshots of two shards, each by a connector of its own. `row` makes a row from its shard and its id.
@@ -132,6 +161,19 @@ fn a_shards_second_snapshot_removes_only_its_own_rows() {
         lake.expect(&topic, json!([[1, "a"], [2, "a"], [3, "b"], [4, "b"]]));
         topic.source_extras["table"] = "a".into();
         lake.expect(topic.at(300).snapshot(&[(0, json!([1, "a"]))]), json!([[1, "a"], [3, "b"], [4, "b"]]));
+    });
+}
+
+#[test]
+fn the_second_snapshots_of_two_connectors_are_both_compared() {
+    Lake::in_any_commits("snapshots = \"whole\"", |lake| {
+        let mut topic = Topic { key_columns: 2, ..Topic::new("id:int64 __dbz__physicalTableIdentifier:string") };
+        two_shards(&mut topic, |shard, id| json!([id, shard]));
+        for (shard, id, lsn) in [("a", 1, 300), ("b", 4, 400)] {
+            topic.source_extras["table"] = shard.into();
+            topic.at(lsn).snapshot(&[(0, json!([id, shard]))]);
+        }
+        lake.expect(&topic, json!([[1, "a"], [4, "b"]]));
     });
 }
 

@@ -126,6 +126,18 @@ fn a_placeholder_takes_the_value_of_an_update_that_lost_on_the_ordering_field() 
 }
 
 #[test]
+fn an_update_that_lost_is_kept_for_as_long_as_it_is_the_sources_row() {
+    let lake = Lake::new("ordering_field = \"version\"\ncommit_records = 1\nremember_deletes = \"1ms\"");
+    let mut topic = Topic::new("id:int64 version:int64 body:string");
+    topic.upsert(json!([1, 5, "a"])).upsert(json!([1, 3, "b"])).upsert(json!([2, 5, "a"]));
+    // Each of these commits keeps a row, and a table remembers 256 such files however old they are.
+    for _ in 0..270 {
+        topic.upsert(json!([2, 3, "lost"]));
+    }
+    lake.expect(topic.upsert(json!([1, 6, PLACEHOLDER])), json!([[1, 6, "b"], [2, 5, "a"]]));
+}
+
+#[test]
 fn a_placeholder_waits_for_the_partition_that_its_key_has_left() {
     Lake::in_any_commits("", |lake| {
         let mut topic = documents();

@@ -13,7 +13,8 @@
 //!   places are right.
 //!
 //! A flattened record or a tombstone may have no position. It then gets `~<Kafka's timestamp>`, which serves only to
-//! order one key's records across partitions: a record that is sent again has a new timestamp.
+//! order one key's records across partitions: a record that is sent again has a new timestamp. A row of MongoDB's
+//! snapshot has no place and the time 0, and gets `@0~<Kafka's timestamp>`, which tells one snapshot from the next.
 
 use std::cmp::Ordering;
 
@@ -42,9 +43,18 @@ impl<'a> Position<'a> {
         }
         // Positions are short, and a plain loop finds the sign sooner than `rsplit_once` has set up its search.
         match text.bytes().rposition(|byte| byte == b'@') {
-            Some(at) => Self { text, place: &text[..at], time_ms: text[at + 1..].parse().ok(), kafka_ms: None },
+            Some(at) => {
+                let time = &text[at + 1..];
+                let time_ms = time.parse().ok().or_else(|| time.split_once(KAFKA_TIME_MARK)?.0.parse().ok());
+                Self { text, place: &text[..at], time_ms, kafka_ms: None }
+            }
             None => Self { text, place: text, time_ms: None, kafka_ms: None },
         }
+    }
+
+    /// Kafka's timestamp, if the text has one, alone or after a time of 0.
+    pub fn sent_ms(self) -> Option<i64> {
+        self.text.split_once(KAFKA_TIME_MARK)?.1.parse().ok()
     }
 
     /// Whether its place is one number, as PostgreSQL's LSN is.

@@ -52,6 +52,10 @@ pub struct Event {
     pub is_update: bool,
     /// The source says that the row is new, or has read it for a snapshot.
     pub is_create: bool,
+    /// The source says that the row is new, and it is of no snapshot.
+    pub is_insert: bool,
+    /// A delete whose columns hold the row that it removes, as far as the source has sent that row.
+    pub has_deleted_row: bool,
     pub snapshot: Option<SnapshotMark>,
     /// An update or a key change whose source did not say what the row was, and so may have left large values out.
     pub lacks_old_row: bool,
@@ -81,8 +85,6 @@ pub struct Note {
     pub old_key: Option<(Vec<u8>, u64)>,
     /// In an update that changes the table's key and not Kafka's: the delete of the key that the row had.
     pub former_key: Option<ChangeBatch>,
-    /// In a delete whose key two rows may share: the row that it removes.
-    pub old_row: Option<ChangeBatch>,
     pub key_doubt: Option<KeyDoubt>,
 }
 
@@ -105,8 +107,7 @@ impl Note {
     }
 
     fn bytes(&self) -> usize {
-        let rows: usize = self.former_key.iter().chain(&self.old_row).map(ChangeBatch::bytes).sum();
-        size_of::<Self>() + self.letter.bytes() + rows
+        size_of::<Self>() + self.letter.bytes() + self.former_key.as_ref().map_or(0, ChangeBatch::bytes)
     }
 }
 
@@ -119,6 +120,8 @@ impl Event {
             gives_up_key: false,
             is_update: false,
             is_create: false,
+            is_insert: false,
+            has_deleted_row: false,
             snapshot: None,
             lacks_old_row: false,
             lacks_document: false,
@@ -171,7 +174,7 @@ pub struct ChangeBatch {
     /// The columns that the records had, and that `exclude` took out.
     pub excluded: Arc<[String]>,
     pub events: Vec<Event>,
-    /// A delete has only its key, and its ordering value if it has one.
+    /// Of a delete, only the key and the ordering value may be stored.
     pub rows: RecordBatch,
     pub positions: StringArray,
     pub sort_keys: BinaryArray,

@@ -263,13 +263,13 @@ impl Pipeline {
         if committer.writer.is_overtaken_by_seek() {
             return Ok(Some(Ending::Restart));
         }
-        self.report_progress(committer.held_partitions());
         let held = committer.held();
         self.in_flight = InFlight {
             bytes: held.bytes(),
             oldest_source_ms: first_source_ms(&held.parts),
             parts: if self.hot_reads.is_some() { held.parts.clone() } else { Vec::new() },
         };
+        self.report_progress(committer.held_partitions());
         let committed = committed?;
         committed.report(&self.table, self.commit_started_at.elapsed());
         self.health.check_commit(&self.table.state().settings.name, &committed)?;
@@ -286,7 +286,7 @@ impl Pipeline {
         if held != before.held || held.iter().any(has_moved) {
             self.force_at = None;
         }
-        let wants_drained = awaits_end_of_topic(&state.source.seen());
+        let wants_drained = self.in_flight.bytes > 0 || awaits_end_of_topic(&state.source.seen());
         if !held.is_empty() {
             tracing::debug!(table = state.settings.name, "partitions {held:?} wait for a record in another");
         }

@@ -55,7 +55,11 @@ impl Committer {
         &self.pending
     }
 
+    /// The partitions to pause. None is while the table waits for its first row, which any partition may bring.
     pub(crate) fn held_partitions(&self) -> BTreeSet<i32> {
+        if !self.table().state().schema.is_defined() {
+            return BTreeSet::new();
+        }
         self.pending.parts.iter().flat_map(|part| &part.events).map(|event| event.partition).collect()
     }
 

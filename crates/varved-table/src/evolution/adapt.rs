@@ -38,10 +38,8 @@ impl<'a> Adapter<'a> {
         }
         let mut adapted = self.adapted(part, &names, &span)?;
         let notes = adapted.events.iter_mut().flat_map(|event| &mut event.note);
-        for note in notes.filter(|note| note.former_key.is_some() || note.old_row.is_some()).map(Arc::make_mut) {
-            for row in note.former_key.iter_mut().chain(&mut note.old_row) {
-                *row = self.adapted(row, &names, &span)?;
-            }
+        for row in notes.filter(|note| note.former_key.is_some()).flat_map(|note| &mut Arc::make_mut(note).former_key) {
+            *row = self.adapted(row, &names, &span)?;
         }
         *part = adapted;
         Ok(())

@@ -152,7 +152,7 @@ pub struct Commit {
     /// In a rollup: the records that it counted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub counted: Option<Counted>,
-    /// The paths of the files of dead letters that this commit replayed.
+    /// The paths of the side files that this commit has used up: dead letters that it replayed, and expired kept rows.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub replayed: Vec<String>,
     /// The side files that replace all that the table had.

@@ -28,6 +28,10 @@ pub struct Seen {
     /// The time of the last transaction in which two rows shared a key, as a deferred constraint allows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub doubled_ms: Option<i64>,
+    /// Whether a row that lost on `ordering_field` has been kept. Such a row is needed until its key changes again, so
+    /// from then on a file of kept rows goes only when a writer has renewed those in it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_outranked_rows: bool,
     /// Whether a partition may hold records older than those read, so that deletes must be remembered.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_catching_up: bool,
@@ -89,9 +93,12 @@ pub struct SeenSnapshots {
     /// In a topic of several source tables: the earliest record of each, by the hash of its name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub shards: BTreeMap<u32, String>,
-    /// In such a topic: the latest snapshot row whose source table had earlier records.
+    /// In such a topic: the source tables that have had another snapshot since they were compared, with a row of it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub repeats: BTreeMap<u32, String>,
+    /// Where snapshots have no place: the latest row that was marked as a snapshot's last.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub repeated: Option<String>,
+    pub closed: Option<String>,
 }
 
 /// A partition's latest unbroken run of snapshot rows.

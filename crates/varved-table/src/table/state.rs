@@ -296,7 +296,9 @@ impl TableState {
 
     fn remember_side_files(&mut self, commit: &Commit) {
         let side = &mut self.side;
-        side.dead_letters.retain(|file| !commit.replayed.iter().any(|path| path == file.path()));
+        for files in [&mut side.dead_letters, &mut side.kept_rows] {
+            files.retain(|file| !commit.replayed.iter().any(|path| path == file.path()));
+        }
         side.dead_letters.extend(commit.dead_letters.clone());
         let has_truncate_position = commit.source.truncate.as_ref().is_some_and(|truncate| truncate.position.is_some());
         match commit.kind {
@@ -313,7 +315,16 @@ impl TableState {
         let has_backlog = !self.source.settles_at.is_empty() || self.source.seen().is_catching_up;
         let orders_by_deletes = self.settings.ordering_field.is_some() || has_backlog;
         forget(&mut side.remembered_deletes, if orders_by_deletes { horizon } else { commit.instant });
-        forget(&mut side.kept_rows, horizon);
+        if !self.source.seen().has_outranked_rows {
+            forget(&mut side.kept_rows, horizon);
+        }
+    }
+
+    /// The oldest file of kept rows, if it has expired and waits for a writer to renew its outranked rows.
+    pub(crate) fn expired_kept_rows(&self) -> Option<&Arc<DataFile>> {
+        let horizon = self.last_commit.plus_ms(-self.settings.remember_deletes_ms());
+        let oldest = self.side.kept_rows.first()?;
+        (self.side.kept_rows.len() > REMEMBERED_FILES && oldest.instant < horizon).then_some(oldest)
     }
 
     /// Every file that the table needs, apart from filters.

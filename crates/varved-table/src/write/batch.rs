@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, new_null_array};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::interleave;
 use foldhash::{HashMap, HashSet};
-use varved_core::changes::{ChangeBatch, Event, Note, Op, batch_bytes, write_seqno};
+use varved_core::changes::{ChangeBatch, Event, Op, batch_bytes, write_seqno};
 use varved_core::key::{self, KeyCodec, Sortable};
 use varved_core::position::Position;
 use varved_core::schema::{Schema, arrow_schema, conform, meta};
@@ -40,6 +40,13 @@ impl From<RowId> for OutputRow {
     }
 }
 
+/// Which of the table's own columns a file gets. The others are null there.
+#[derive(Clone)]
+pub enum Columns {
+    All,
+    Only(Vec<usize>),
+}
+
 /// Cells that are taken from another row: by row, a column and the row that has its value.
 pub type Fills = HashMap<RowId, Vec<(usize, RowId)>>;
 
@@ -59,8 +66,6 @@ pub struct Batch {
     former_key_parts: HashSet<u32>,
     /// By update: the delete of its former key.
     former_keys: HashMap<RowId, RowId>,
-    /// By delete: the row that it says it removes.
-    old_rows: HashMap<RowId, RowId>,
     pub fills: Fills,
 }
 
@@ -72,7 +77,6 @@ impl Batch {
             former_key_parts: HashSet::default(),
             parts,
             former_keys: HashMap::default(),
-            old_rows: HashMap::default(),
             fills: HashMap::default(),
         }
     }
@@ -81,17 +85,10 @@ impl Batch {
     pub fn conform(&mut self) -> Result<()> {
         let parts = std::mem::take(&mut self.parts).into_iter();
         self.parts = parts.map(|part| part.conformed(&self.schema)).collect::<Result<_>>()?;
-        let noted: Vec<(RowId, Arc<Note>)> =
-            self.records().filter_map(|id| Some((id, self.event(id).note.clone()?))).collect();
-        for (record, note) in noted {
-            if let Some(delete) = &note.former_key {
-                self.add_former_key(record, &delete.rows);
-            }
-            if let Some(old) = &note.old_row
-                && let Some(old_row) = self.add_delete(record, &old.rows)
-            {
-                self.old_rows.insert(record, old_row);
-            }
+        let former_key = |id: RowId| Some((id, self.event(id).note.as_ref()?.former_key.as_ref()?.rows.clone()));
+        let former_keys: Vec<(RowId, RecordBatch)> = self.records().filter_map(former_key).collect();
+        for (update, key) in former_keys {
+            self.add_former_key(update, &key);
         }
         Ok(())
     }
@@ -124,11 +121,6 @@ impl Batch {
     /// The delete of the key that an update gave up.
     pub fn former_key(&self, update: RowId) -> Option<RowId> {
         self.former_keys.get(&update).copied()
-    }
-
-    /// The row that a delete says it removes.
-    pub fn old_row(&self, delete: RowId) -> Option<RowId> {
-        self.old_rows.get(&delete).copied()
     }
 
     /// The ids of the records, in the order of reading.
@@ -230,6 +222,7 @@ impl Batch {
         instant: Instant,
         partition: &str,
         file_name: &str,
+        wanted: &Columns,
     ) -> Result<SortedBatch> {
         let pair = |id: RowId| (id.part as usize, id.row as usize);
         let take = |of: &dyn Fn(&ChangeBatch) -> &dyn Array, places: &[(usize, usize)]| {
@@ -239,6 +232,10 @@ impl Batch {
         let values: Vec<(usize, usize)> = rows.iter().map(|row| pair(row.values)).collect();
         let mut own = Vec::new();
         for column in 0..self.schema.columns.len() {
+            if matches!(wanted, Columns::Only(only) if !only.contains(&column)) {
+                own.push(new_null_array(&self.schema.columns[column].kind.arrow(), rows.len()));
+                continue;
+            }
             let filled: Vec<(usize, usize)>;
             let places = if self.fills.is_empty() {
                 &values

@@ -13,6 +13,7 @@ use super::mode::WriteMode;
 use super::prepare::{Preparation, PreparedWrite, WrittenKeys};
 use super::recent_keys::RecentKeys;
 use super::{Committed, Writer};
+use crate::hudi::timeline::Action;
 use crate::index;
 use crate::ledger::Commit;
 use crate::table::state::TableState;
@@ -34,12 +35,14 @@ impl Writer {
         mode: WriteMode,
         done: &mut Committed,
     ) -> Result<Outcome> {
-        let (write, written) = match self.prepare(state, input, &mode).await? {
-            Preparation::Ready(write, written) => (*write, written),
+        let planned = match self.plan_write(state, input, &mode).await? {
+            Preparation::Ready(planned) => planned,
             Preparation::AllHeld(held) => return Ok(Outcome::Committed { held }),
             Preparation::StopsAfter(records) => return Ok(Outcome::StopsAfter(records)),
         };
-        let instant = write.instant;
+        let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
+        let instant = attempt.instant;
+        let (write, written) = planned.prepare(&self.table, state, &attempt).await?;
         let files = self.commit_prepared(state, vec![write]).await?;
 
         done.instant = instant;

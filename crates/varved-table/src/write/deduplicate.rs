@@ -16,12 +16,13 @@ use varved_core::{DeadLetter, Error, Result};
 use super::batch::{Batch, OutputRow, RowId};
 use super::context::CommitContext;
 use super::counted::{self, Tally};
-use super::lookup_plan::LookupPlan;
+use super::duplicate_keys::OpenInserts;
+use super::lookup_plan::{Findings, LookupPlan};
 use super::mode::{Force, NextPositions, WriteMode};
 use super::recent_keys::{LatenessCheck, RecentKeys};
 use super::rollup::Overflow;
-use super::row_merger::{KeptRow, Merged, RowMerger};
-use super::stored_rows::{LookedUp, look_up};
+use super::row_merger::{KeepReason, KeptRow, Merged, RowMerger};
+use super::stored_rows::{LookedUp, expiring_keys, look_up};
 use super::{TopicInfo, former_keys, observe, rollup};
 use crate::ledger::{Offsets, Seen};
 use crate::rows::{KeySet, Reader};
@@ -115,7 +116,8 @@ struct Planned {
     batch: Batch,
     context: CommitContext,
     plan: LookupPlan,
-    tally: Tally,
+    /// In a rollup: the records that it has not counted before.
+    new_records: Vec<counted::CountedRecord>,
 }
 
 pub async fn deduplicate(
@@ -142,6 +144,8 @@ async fn plan_lookups(
     let mut batch = cpu.run(move || batch.conform().map(|()| batch)).await?;
     former_keys::find(reader, state, &mut batch).await?;
     let counted = counted::load(&reader.table, state, &state.source.seen().chronology(), &batch).await?;
+    let open_inserts = OpenInserts::find(reader, state, &batch).await?;
+    let expiring_keys = expiring_keys(reader, state).await?;
     let recent_keys = RecentKeys::cached(&reader.table, state);
     let state = state.clone();
     let origin = origin.clone();
@@ -154,15 +158,16 @@ async fn plan_lookups(
         let recent_keys = recent_keys.as_deref().filter(|recent_keys| recent_keys.are_of(&context.state));
         let lateness_check =
             LatenessCheck::new(&context.chronology, &context.seen_before.furthest, recent_keys, context.is_scattered);
-        let plan = LookupPlan::of(&batch, &context, &lateness_check, &tally.repeats);
-        Ok(Planned { batch, context, plan, tally })
+        let findings = Findings { repeats: tally.repeats, open_inserts, expiring_keys };
+        let plan = LookupPlan::of(&batch, &context, &lateness_check, &findings);
+        Ok(Planned { batch, context, plan, new_records: tally.new_records })
     };
     cpu.run(make_plan).await
 }
 
 /// Merges the records with the stored rows. This is all CPU work.
 fn finish(planned: Planned, looked_up: LookedUp, mode: &WriteMode) -> Result<Deduplicated> {
-    let Planned { mut batch, context, plan, tally } = planned;
+    let Planned { mut batch, context, plan, new_records: mut counted } = planned;
     let merger = RowMerger::new(&batch, looked_up, &context);
     let mut merged = match mode {
         WriteMode::Stream(force, next_positions) => merger.merge(&plan.needs_lookup, *force, next_positions),
@@ -184,7 +189,6 @@ fn finish(planned: Planned, looked_up: LookedUp, mode: &WriteMode) -> Result<Ded
         });
     }
     let dead_letters = sorted_and_erased(dead_letters, &context);
-    let mut counted = tally.new_records;
     counted.retain(|new| is_included(new.record) && letter_of(&dead_letters, &batch, new.record).is_none());
 
     let superseded = plan.superseded.iter().chain(&merged.superseded).map(|&id| batch.event(id));
@@ -256,6 +260,7 @@ fn seen_after(batch: &Batch, context: CommitContext, merged: &Merged) -> Seen {
     if merged.found_scattered_key && !seen.furthest.is_empty() {
         seen.scattered_ms = Some(latest_ms.unwrap_or_default());
     }
+    seen.has_outranked_rows |= merged.kept.iter().any(|kept| kept.reason == KeepReason::Outranked);
     seen.doubled_ms = merged.doubled_ms.or(seen.doubled_ms);
     seen
 }

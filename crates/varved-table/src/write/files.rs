@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use arrow::array::BinaryArray;
 use futures::{StreamExt, TryStreamExt, future, stream};
+use varved_core::schema::Schema;
 use varved_core::{Instant, Result};
 
 use super::attempt::Attempt;
-use super::batch::OutputRow;
+use super::batch::{Columns, OutputRow};
 use super::deduplicate::Deduplicated;
 use super::prepare::PreparedWrite;
 use super::route::{Route, Routes};
@@ -55,8 +56,12 @@ pub async fn write(
         .buffered(PARALLEL_REQUESTS);
     let (groups, deletes, kept, dead_letters, ()) = future::try_join5(
         groups.try_collect::<Vec<Written>>(),
-        files.own_log(layout::deletes(attempt.instant, 0), deletes),
-        files.own_log(layout::kept_rows(attempt.instant, 0), deduplicated.kept.clone()),
+        files.own_log(
+            layout::deletes(attempt.instant, 0),
+            deletes,
+            columns_of_deletes(state, &deduplicated.batch.schema),
+        ),
+        files.own_log(layout::kept_rows(attempt.instant, 0), deduplicated.kept.clone(), Columns::All),
         dead_letters::write_file(table, &deduplicated.dead_letters, attempt.instant, letters_path),
         mark_partitions(table, attempt.instant, new_partitions),
     )
@@ -88,6 +93,12 @@ pub async fn write(
     Ok(())
 }
 
+/// A delete is remembered by its key and its ordering value. The row that it removed must not outlive it.
+fn columns_of_deletes(state: &TableState, schema: &Schema) -> Columns {
+    let names = schema.key.iter().chain(&state.settings.ordering_field);
+    Columns::Only(names.filter_map(|name| schema.index_of(name)).collect())
+}
+
 impl Files<'_> {
     /// The file that one group gets: a log, or else a base file.
     async fn group(&self, route: &Route) -> Result<Written> {
@@ -103,7 +114,7 @@ impl Files<'_> {
         let deletes =
             route.deletes.iter().map(winner).map(|id| (batch.sort_key(id).to_vec(), batch.record_key(id).to_string()));
         writer.write_deletes(route.partition.clone(), deletes.collect()).await?;
-        let mut written = self.fill(writer, rows, &route.partition, &route.id).await?;
+        let mut written = self.fill(writer, rows, &route.partition, &route.id, Columns::All).await?;
         written.file.inserts = route.new_keys.len() as u64;
         Ok(written)
     }
@@ -115,7 +126,7 @@ impl Files<'_> {
         let path = self.attempt.track_path(paths::base_file(&route.partition, &route.id, instant));
         let mut writer = FileWriter::base(self.table, &batch.schema, instant, path);
         let mut written = match &route.slice {
-            None => self.fill(writer, rows, "", "").await?,
+            None => self.fill(writer, rows, "", "", Columns::All).await?,
             Some(slice) => {
                 let _memory = self.table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
                 let deletes = route.deletes.iter().map(|&place| self.deduplicated.keys.sort_keys.value(place as usize));
@@ -123,7 +134,7 @@ impl Files<'_> {
                 let cpu = self.table.env().cpu;
                 let gather = move |rows: Vec<OutputRow>| {
                     let deduplicated = deduplicated.clone();
-                    cpu.run(move || deduplicated.batch.gather(&rows, instant, "", ""))
+                    cpu.run(move || deduplicated.batch.gather(&rows, instant, "", "", &Columns::All))
                 };
                 let upserts = stream::iter(rows).chunks(self.gather_rows).then(gather).boxed();
                 let reader = Reader::new(self.table, &batch.schema)?;
@@ -141,13 +152,13 @@ impl Files<'_> {
     }
 
     /// Rows that only varved reads, in the shape of a log.
-    async fn own_log(&self, path: String, rows: Vec<OutputRow>) -> Result<Option<Written>> {
+    async fn own_log(&self, path: String, rows: Vec<OutputRow>, columns: Columns) -> Result<Option<Written>> {
         if rows.is_empty() {
             return Ok(None);
         }
         let path = self.attempt.track_path(path);
         let writer = FileWriter::log(self.table, &self.deduplicated.batch.schema, self.attempt.instant, path)?;
-        self.fill(writer, rows, "", "").await.map(Some)
+        self.fill(writer, rows, "", "", columns).await.map(Some)
     }
 
     /// Gathers and writes the rows, a piece at a time, and finishes the file.
@@ -157,6 +168,7 @@ impl Files<'_> {
         rows: Vec<OutputRow>,
         partition: &str,
         file_name: &str,
+        columns: Columns,
     ) -> Result<Written> {
         let instant = self.attempt.instant;
         for rows in rows.chunks(self.gather_rows) {
@@ -164,7 +176,8 @@ impl Files<'_> {
             let rows = rows.to_vec();
             let partition = partition.to_string();
             let file_name = file_name.to_string();
-            writer.write(move || deduplicated.batch.gather(&rows, instant, &partition, &file_name)).await?;
+            let columns = columns.clone();
+            writer.write(move || deduplicated.batch.gather(&rows, instant, &partition, &file_name, &columns)).await?;
         }
         writer.finish().await
     }

@@ -12,6 +12,7 @@ use varved_core::{key, position};
 
 use super::batch::{Batch, RowId};
 use super::context::CommitContext;
+use super::duplicate_keys::OpenInserts;
 use super::recent_keys::{Lateness, LatenessCheck};
 use crate::rows::{FastKey, KeySet};
 
@@ -40,17 +41,27 @@ pub struct KeyRun {
     pub needs_lookup: bool,
 }
 
+/// What has been read from the table before its lookups are planned.
+pub struct Findings {
+    /// The records that a rollup has counted before.
+    pub repeats: HashSet<RowId>,
+    pub open_inserts: OpenInserts,
+    /// The sort keys and hashes of the kept rows whose file has expired.
+    pub expiring_keys: BTreeMap<Vec<u8>, u64>,
+}
+
 impl LookupPlan {
-    /// `repeats` are the records that a rollup has counted before.
-    pub fn of(batch: &Batch, context: &CommitContext, lateness: &LatenessCheck<'_>, repeats: &HashSet<RowId>) -> Self {
+    pub fn of(batch: &Batch, context: &CommitContext, lateness: &LatenessCheck<'_>, findings: &Findings) -> Self {
+        let Findings { repeats, open_inserts, expiring_keys } = findings;
         let Classified { changes, refused, superseded, dependent } = Classified::of(batch, context, lateness, repeats);
         let settings = &context.state.settings;
         let looks_up_all =
             context.is_replay || settings.reads_stored_rows() || !context.source_state.settles_at.is_empty();
 
         let notes = dependent.iter().flat_map(|&id| &batch.event(id).note);
-        let old_keys: BTreeMap<&[u8], u64> =
+        let mut old_keys: BTreeMap<&[u8], u64> =
             notes.flat_map(|note| &note.old_key).map(|(key, hash)| (&key[..], *hash)).collect();
+        old_keys.extend(expiring_keys.iter().map(|(key, hash)| (&key[..], *hash)));
         let mut wanted_kept = old_keys.clone();
         let mut wanted_letters = HashSet::default();
         for &id in &dependent {
@@ -72,6 +83,7 @@ impl LookupPlan {
             let is_looked_up = looks_up_all
                 || records[1..].iter().any(is_unordered)
                 || (!dependent.is_empty() && records.iter().any(|(_, id)| dependent.contains(id)))
+                || open_inserts.may_meet_row(batch, records.iter().map(|&(_, id)| id))
                 || (!old_keys.is_empty() && old_keys.contains_key(batch.sort_key(first)))
                 || (!context.state.erasures.is_empty() && context.erased.holds(batch.record_key(first)));
             if is_looked_up {

@@ -6,14 +6,14 @@
 //! 2. `prepare` turns them into files that no reader sees yet, and returns a `PreparedWrite`:
 //!    - `deduplicate` reduces them to one whole row or delete for each key;
 //!    - `route` asks the index which file groups get each;
-//!    - `attempt` claims an instant and marks it pending;
-//!    - `files` writes the logs, base files and filters.
+//!    - `files` writes the logs, base files and filters, under the pending instant of an `attempt`.
 //! 3. `commit` merges the prepared writes and appends them to the ledger, with their offsets.
 //!
 //! | Modules | Job |
 //! |---|---|
 //! | `stream`, `load`, `preview` | The ways in: a topic's records, rows from no topic, and a dry run |
-//! | `lookup_plan`, `recent_keys`, `stored_rows`, `row_merger` | Merging the keys that need their stored row |
+//! | `lookup_plan`, `recent_keys`, `duplicate_keys`, `former_keys` | Finding the keys that need their stored row |
+//! | `stored_rows`, `row_merger` | Merging the records of those keys |
 //! | `observe`, `progress`, `context` | What a table learns of its topic, and how its offsets move |
 //! | `truncate`, `snapshots`, `backlog` | Source events that affect more than one key |
 //! | `rollup`, `moments`, `counted` | Columns that aggregate their key's records |
@@ -30,6 +30,7 @@ mod context;
 mod counted;
 mod dead_letter_index;
 mod deduplicate;
+mod duplicate_keys;
 mod epochs;
 mod files;
 mod first_commit;

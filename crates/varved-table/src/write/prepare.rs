@@ -1,6 +1,7 @@
 //! The first half of a write: deduplicating records, routing them and writing their files.
 //!
-//! The files bear a pending instant, so no reader sees them until `commit` appends them to the ledger.
+//! The files bear a pending instant that the caller gives, so no reader sees them until `commit` appends them to the
+//! ledger. Nothing here changes the writer, so several writes can be prepared at once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,15 +11,16 @@ use varved_core::config::OnBadRecord;
 use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
+use super::attempt::Attempt;
 use super::batch::Batch;
 use super::deduplicate::{Deduplicated, deduplicate};
 use super::input::{CommitInput, stopped_by};
 use super::mode::WriteMode;
 use super::route::{Routes, route};
 use super::{Writer, counted, files};
-use crate::hudi::timeline::Action;
 use crate::ledger::{Counted, DataFile, GroupFile, OffsetRange, Owners, Seen, SourceState};
 use crate::rows::Reader;
+use crate::table::Table;
 use crate::table::state::TableState;
 
 /// What a write adds to a table, once its files are in the store. It holds no rows, so it can be sent to a committer
@@ -40,27 +42,48 @@ pub struct PreparedWrite {
     pub replayed: Vec<String>,
 }
 
-/// What [`Writer::prepare`] made of some records.
+/// What [`Writer::plan_write`] made of some records.
 #[must_use]
 pub enum Preparation {
-    Ready(Box<PreparedWrite>, WrittenKeys),
-    /// Nothing was written, since every record waits. These are their partitions.
+    Ready(Box<PlannedWrite>),
+    /// Nothing can be written, since every record waits. These are their partitions.
     AllHeld(BTreeSet<i32>),
-    /// Nothing was written, since a record stops the table. This many before it should be committed first.
+    /// Nothing can be written, since a record stops the table. This many before it should be committed first.
     StopsAfter(usize),
 }
 
-/// The keys of a prepared write and where they went. They stay in this process, whose caches take them after the
-/// commit.
+/// A write that has no instant and no files yet.
+pub struct PlannedWrite {
+    write: PreparedWrite,
+    keys: WrittenKeys,
+}
+
+/// The keys of a write and where they go. They stay in this process, whose caches take them after the commit.
 pub struct WrittenKeys {
     pub deduplicated: Arc<Deduplicated>,
     pub routes: Routes,
 }
 
+impl PlannedWrite {
+    /// Writes the files, under the attempt's instant.
+    pub async fn prepare(
+        self,
+        table: &Table,
+        state: &TableState,
+        attempt: &Attempt,
+    ) -> Result<(PreparedWrite, WrittenKeys)> {
+        let Self { mut write, keys } = self;
+        write.instant = attempt.instant;
+        files::write(table, state, attempt, &keys.deduplicated, &keys.routes, &mut write).await?;
+        write.counted = counted::store(table, attempt, &keys.deduplicated).await?;
+        Ok((write, keys))
+    }
+}
+
 impl Writer {
-    /// Writes the files for these records. The instant is claimed only once there is something to write.
-    pub(super) async fn prepare(
-        &mut self,
+    /// Deduplicates and routes records. It only reads, so no instant is claimed for records that cannot be written.
+    pub(super) async fn plan_write(
+        &self,
         state: &Arc<TableState>,
         input: CommitInput,
         mode: &WriteMode,
@@ -89,12 +112,10 @@ impl Writer {
             write.schema = Some(input.schema);
         }
 
+        write.replayed.extend(state.expired_kept_rows().map(|file| file.path().into()));
+
         let routes = route(&reader, state, &deduplicated).await?;
-        let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
-        write.instant = attempt.instant;
-        files::write(&self.table, state, &attempt, &deduplicated, &routes, &mut write).await?;
-        write.counted = counted::store(&self.table, &attempt, &deduplicated).await?;
-        Ok(Preparation::Ready(Box::new(write), WrittenKeys { deduplicated, routes }))
+        Ok(Preparation::Ready(Box::new(PlannedWrite { write, keys: WrittenKeys { deduplicated, routes } })))
     }
 
     /// A write that has no files yet, and says where these records leave the table in its source.

@@ -4,7 +4,7 @@ use varved_core::Result;
 use varved_core::changes::ChangeBatch;
 use varved_core::schema::Growth;
 
-use super::batch::{Batch, OutputRow};
+use super::batch::{Batch, Columns, OutputRow};
 use super::deduplicate::deduplicate;
 use super::input::CommitInput;
 use super::mode::{NextPositions, WriteMode};
@@ -37,7 +37,8 @@ pub async fn preview(table: &Table, origin: &TopicInfo, mut records: Vec<ChangeB
     }
     let upserts: Vec<OutputRow> =
         deduplicated.winners.iter().copied().filter(|&id| deduplicated.is_upsert(id)).map(OutputRow::from).collect();
-    let rows = upserts.chunks(BATCH_ROWS).map(|rows| deduplicated.batch.gather(rows, state.latest, "", ""));
+    let rows =
+        upserts.chunks(BATCH_ROWS).map(|rows| deduplicated.batch.gather(rows, state.latest, "", "", &Columns::All));
     let rows = rows.collect::<Result<_>>()?;
     let keys = deduplicated.keys.sort_keys.clone();
     Ok(read::scan_with(table, &state, Pending { schema, keys, rows }))

@@ -1,9 +1,11 @@
 //! Reading what the table has stored of the keys that need a lookup.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::AsArray;
 use foldhash::HashSet;
+use futures::TryStreamExt;
 use varved_core::changes::{ChangeBatch, Event, Op, parse_seqno};
 use varved_core::schema::{Schema, meta};
 use varved_core::{Error, Result};
@@ -13,7 +15,8 @@ use super::context::CommitContext;
 use super::dead_letter_index::DeadLetterIndex;
 use super::lookup_plan::LookupPlan;
 use super::mode::WriteMode;
-use crate::rows::{KeySet, Reader, SortedBatch};
+use crate::rows::{KeySet, READAHEAD_BYTES, Reader, SortedBatch};
+use crate::table::state::TableState;
 
 /// What is stored of the keys in a [`LookupPlan`].
 #[derive(Default)]
@@ -22,7 +25,21 @@ pub struct LookedUp {
     pub current: Vec<RowId>,
     /// The rows that earlier commits kept, oldest first.
     pub kept: Vec<RowId>,
+    /// Those of the kept rows whose file has expired.
+    pub expiring: Vec<RowId>,
     pub letters: DeadLetterIndex,
+}
+
+/// The sort keys and hashes of the kept rows whose file has expired.
+pub async fn expiring_keys(reader: &Reader, state: &TableState) -> Result<BTreeMap<Vec<u8>, u64>> {
+    let mut keys = BTreeMap::new();
+    if let Some(file) = state.expired_kept_rows() {
+        let mut batches = reader.log(file, READAHEAD_BYTES).await?.rows;
+        while let Some(batch) = batches.try_next().await? {
+            keys.extend(batch.keys.iter().flatten().map(<[u8]>::to_vec).zip(batch.key_set().hashes));
+        }
+    }
+    Ok(keys)
 }
 
 /// Reads the stored rows that the plan asks for, and adds them to the batch.
@@ -34,7 +51,7 @@ pub async fn look_up(
     mode: &WriteMode,
 ) -> Result<LookedUp> {
     let mut looked_up = LookedUp::default();
-    if plan.needs_lookup.is_empty() {
+    if plan.wanted.hashes.is_empty() {
         return Ok(looked_up);
     }
     let state = &context.state;
@@ -49,11 +66,11 @@ pub async fn look_up(
     // A truncate starts the table afresh, so a delete from before it keeps nothing out.
     looked_up.current.extend(deleted.into_iter().filter(|&id| !context.is_truncated(batch, id)));
     for file in &state.side.kept_rows {
-        looked_up.kept.extend(add_stored(
-            batch,
-            reader.all_in_log(file.clone(), &plan.wanted_kept).await?,
-            Op::Upsert,
-        )?);
+        let rows = add_stored(batch, reader.all_in_log(file.clone(), &plan.wanted_kept).await?, Op::Upsert)?;
+        if state.expired_kept_rows() == Some(file) {
+            looked_up.expiring.clone_from(&rows);
+        }
+        looked_up.kept.extend(rows);
     }
     looked_up.letters = DeadLetterIndex::load(&reader.table, state, &plan.wanted_letters, replayed_path).await?;
     for note in plan.refused.iter().flat_map(|&id| &batch.event(id).note) {

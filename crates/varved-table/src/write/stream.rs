@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use varved_core::changes::ChangeBatch;
+use varved_core::changes::{ChangeBatch, Op};
 use varved_core::{Error, Instant, Result};
 
 use super::commit::Outcome;
@@ -16,7 +16,7 @@ impl Writer {
     /// Commits the changes, in more than one commit if a truncate or a rewrite lies among them.
     ///
     /// Whatever happens, `pending` keeps what is not known to be committed, and the call can be made again. After a
-    /// success that is only the partitions that wait for a record in another. `force` ends such waits.
+    /// success that is only what waits for another partition or for the table's first row. `force` ends such waits.
     pub async fn write(&mut self, pending: &mut Vec<ChangeBatch>, force: Force, done: &mut Committed) -> Result<()> {
         self.commit_ready(pending, Force::No, done).await?;
         if force != Force::No && !pending.is_empty() {
@@ -46,7 +46,19 @@ impl Writer {
             truncate::drop_inapplicable(&state, pending);
             truncate::put_first(&state, pending, &waiting)?;
             let max_records = stops_after.take().unwrap_or(self.max_records);
-            let input = CommitInput::of(&state, pending, max_records, self.table.env().memory.batch_bytes())?;
+            let memory_bytes = self.table.env().memory.batch_bytes();
+            let mut input = CommitInput::of(&state, pending, max_records, memory_bytes)?;
+            if self.needs_columns(&input) {
+                match pending.iter().find(|part| part.has_row_shape) {
+                    Some(rows) => input = CommitInput::whole(&state, std::slice::from_ref(rows))?,
+                    None if force == Force::No
+                        && pending.iter().map(ChangeBatch::bytes).sum::<usize>() < memory_bytes =>
+                    {
+                        return Ok(());
+                    }
+                    None => {}
+                }
+            }
             if self.commit_schema_first(&state, &input).await? {
                 continue;
             }
@@ -81,6 +93,13 @@ impl Writer {
                 return Ok(());
             }
         }
+    }
+
+    /// Whether tombstones have come before the table's first row. Another partition may hold older rows of their keys,
+    /// and a delete can be remembered only once a row has defined the columns.
+    fn needs_columns(&self, input: &CommitInput) -> bool {
+        let mut events = input.parts.iter().flat_map(|part| &part.events);
+        !input.schema.is_defined() && self.origin.starts.len() != 1 && events.any(|event| event.op == Op::Tombstone)
     }
 
     /// Commits the records of one file of dead letters, and drops that file in the same commit.

@@ -19,7 +19,7 @@ use varved_core::{Error, Instant, Result};
 use super::observe::{note_source_table, observe, seen_by};
 use super::remove::{Removal, RowFilter, StoredAt};
 use super::{Writer, progress};
-use crate::ledger::{Reason, SideFiles, SourceState, Truncate};
+use crate::ledger::{Reason, Seen, SideFiles, SourceState, Truncate};
 use crate::read;
 use crate::table::state::TableState;
 
@@ -163,11 +163,13 @@ impl Writer {
         let dead_letters =
             state.side.dead_letters.iter().filter(|file| file.instant <= rewind_to.instant).cloned().collect();
         replacement.commit.side_files = Some(SideFiles { dead_letters, ..SideFiles::default() });
+        let seen = Seen { large_nulls: state.source.seen().large_nulls, ..Seen::clone(&rewind_to.source.seen()) };
         replacement.commit.source = SourceState {
             // Counting this as a seek makes the reader start again from these offsets.
             seeks: state.source.seeks + 1,
             schema_position: state.source.schema_position.clone(),
             truncate: Some(truncate),
+            seen: Some(Arc::new(seen)),
             ..rewind_to.source.clone()
         };
         self.replace(replacement).await

@@ -51,11 +51,13 @@ pub(crate) struct RowReader<'a> {
     row: usize,
     /// Set once a value is read: whether it is an envelope with a `before`.
     pub has_old_row: bool,
+    /// Set once a delete is read: whether all of its `before` is in the columns.
+    pub has_deleted_row: bool,
 }
 
 impl<'a> RowReader<'a> {
     pub fn new(settings: &'a Settings, shape: &'a Shape, columns: &'a mut [ColumnBuilder], row: usize) -> Self {
-        Self { settings, shape, columns, row, has_old_row: false }
+        Self { settings, shape, columns, row, has_old_row: false, has_deleted_row: false }
     }
 
     pub fn read_value(&mut self, value: &ValueShape, body: &Body<'_>, position: &mut Position) -> Decoded<Action> {
@@ -146,13 +148,27 @@ impl<'a> RowReader<'a> {
         }
         if action == Action::Delete
             && let Some(old_row) = old_row
-            && value.for_delete.iter().any(Option::is_some)
         {
-            input.rewind(old_row.mark);
-            self.read_image(input, old_row.node, &value.row, &value.for_delete, Markers::default())?;
-            self.drop_made_up_ordering();
+            self.read_deleted_row(input, value, &old_row)?;
         }
         Ok(action)
+    }
+
+    fn read_deleted_row(&mut self, input: &mut impl Input, value: &ValueShape, old_row: &OldRow<'_>) -> Decoded<()> {
+        let mut read = |reader: &mut Self, targets: &Targets| {
+            reader.clear();
+            input.rewind(old_row.mark);
+            reader.read_image(input, old_row.node, &value.row, targets, Markers::default())
+        };
+        self.has_deleted_row = self.has_old_row && read(self, &value.for_deleted_row).is_ok();
+        // A bad value in a column that the delete does not need must not refuse the delete.
+        if !self.has_deleted_row && value.for_delete.iter().any(Option::is_some) {
+            read(self, &value.for_delete)?;
+        } else if !self.has_deleted_row {
+            self.clear();
+        }
+        self.drop_made_up_ordering();
+        Ok(())
     }
 
     /// Reads an envelope, and returns its action and where its `before` is.

@@ -63,15 +63,16 @@ impl Position {
         Some(self.text.as_str()).filter(|text| text.len() > 1)
     }
 
-    /// Lets Kafka's timestamp stand in, if the record has no position.
+    /// Lets Kafka's timestamp stand in if the record has no position, and adds it to one that says nothing.
     pub fn fall_back_on(&mut self, timestamp_ms: Option<i64>) {
-        if self.text().is_none()
-            && let Some(timestamp_ms) = timestamp_ms
-        {
-            self.text.clear();
-            self.text.push(KAFKA_TIME_MARK);
-            self.text.push_str(itoa::Buffer::new().format(timestamp_ms));
+        let Some(timestamp_ms) = timestamp_ms else { return };
+        match self.text() {
+            None => self.text.clear(),
+            Some("@0") if self.snapshot.is_some() => {}
+            Some(_) => return,
         }
+        self.text.push(KAFKA_TIME_MARK);
+        self.text.push_str(itoa::Buffer::new().format(timestamp_ms));
     }
 
     pub fn read(&mut self, input: &mut impl Input, source: &Node, roles: &[Option<usize>]) -> Decoded<()> {

@@ -54,6 +54,8 @@ pub(crate) struct ValueShape {
     pub for_upsert: Targets,
     /// The ordering value, and the key unless the Kafka key has it. All else in a delete may be made up.
     pub for_delete: Targets,
+    /// Those fields and all outside the key. They tell which row a delete removes, if two rows share its key.
+    pub for_deleted_row: Targets,
     pub markers: Markers,
     /// Which fields of a flattened record tell its position. Empty if none does.
     pub position_roles: Vec<Option<usize>>,
@@ -134,6 +136,8 @@ impl Shape {
                 (key_columns.contains(at) && !has_whole_key) || (Some(*at) == ordering && !key_columns.contains(at))
             };
             value.for_delete = value.for_upsert.iter().map(|target| target.filter(is_read)).collect();
+            let describes_row = |at: &usize| is_read(at) || !key_columns.contains(at);
+            value.for_deleted_row = value.for_upsert.iter().map(|target| target.filter(describes_row)).collect();
         }
 
         let is_enveloped = value.as_ref().is_some_and(|value| value.envelope.is_some());
@@ -261,7 +265,15 @@ impl ValueShape {
             _ => return Err(DecodeError::new("its value is no struct")),
         }
         let position_roles = if envelope.is_none() { position::flattened_roles(&row) } else { Vec::new() };
-        Ok(Self { envelope, row, for_upsert, for_delete: Vec::new(), markers, position_roles })
+        Ok(Self {
+            envelope,
+            row,
+            for_upsert,
+            for_delete: Vec::new(),
+            for_deleted_row: Vec::new(),
+            markers,
+            position_roles,
+        })
     }
 }
 

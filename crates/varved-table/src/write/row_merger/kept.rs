@@ -17,8 +17,10 @@ pub enum KeepReason {
     KeyChange,
     /// The delete half of a key change whose row had missed a change, so its values are not the source's.
     Stale,
-    /// Another row has taken its key before it gave the key up.
+    /// Another row has changed its key to this row's, before this row gave the key up.
     Displaced,
+    /// A row has been inserted with its key.
+    Duplicated,
     /// The row lost on `ordering_field`, and is the source's row all the same.
     Outranked,
 }
@@ -26,6 +28,7 @@ pub enum KeepReason {
 // These stand-in partitions are stored in the kept rows' sequence numbers.
 const DISPLACED: i32 = -3;
 const OUTRANKED: i32 = -4;
+const DUPLICATED: i32 = -5;
 
 impl KeepReason {
     /// What a kept row stores in place of its Kafka partition, by which the reason is known when it is read back.
@@ -34,6 +37,7 @@ impl KeepReason {
             Self::KeyChange => None,
             Self::Stale => Some(RESTORED),
             Self::Displaced => Some(DISPLACED),
+            Self::Duplicated => Some(DUPLICATED),
             Self::Outranked => Some(OUTRANKED),
         }
     }
@@ -51,7 +55,7 @@ pub struct KeptRow {
 impl KeptRow {
     /// A row that an earlier commit kept.
     pub(super) fn stored(batch: &Batch, row: RowId) -> Self {
-        let marked = [KeepReason::Stale, KeepReason::Displaced, KeepReason::Outranked];
+        let marked = [KeepReason::Stale, KeepReason::Displaced, KeepReason::Duplicated, KeepReason::Outranked];
         let reason = marked.into_iter().find(|reason| reason.stand_in_partition() == Some(batch.event(row).partition));
         Self { record: row, row, reason: reason.unwrap_or(KeepReason::KeyChange) }
     }
@@ -98,6 +102,18 @@ impl RowMerger<'_> {
     pub(super) fn keep_if_outranked(&mut self, record: RowId, winner: RowId) {
         if self.is_outranked(record, winner) {
             self.keep(KeptRow { record, row: record, reason: KeepReason::Outranked });
+        }
+    }
+
+    /// Keeps an expiring row again, if it lost on `ordering_field` and is still the source's row.
+    pub(super) fn renew(&mut self, expiring: RowId) {
+        let key = self.batch.sort_key(expiring);
+        let kept = KeptRow::stored(self.batch, expiring);
+        let Some(&winner) = self.current.get(key) else { return };
+        let is_newer = |other: KeptRow| other.reason == KeepReason::Outranked && self.is_later(other.row, expiring);
+        let is_latest = self.is_later(expiring, winner) && !self.kept_under(key).any(is_newer);
+        if kept.reason == KeepReason::Outranked && self.is_live(winner) && is_latest {
+            self.keep(kept);
         }
     }
 

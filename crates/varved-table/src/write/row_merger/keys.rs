@@ -5,11 +5,13 @@
 //!
 //! **A deferred constraint.** `UPDATE t SET id = id + 1` is sent row by row: delete 1, create 2, delete 2, create 3.
 //! For a moment two rows have the key 2, and the second delete is of the old one. So a row that a key change displaces
-//! is kept, and the next delete of that transaction removes only one of the two.
+//! is kept, and the next delete of that transaction removes only one of the two. A row that a plain insert displaces is
+//! kept too, but there the delete must show that it is of the old row, since the table may just have missed a delete.
 
 use std::cmp::Ordering;
 
 use varved_core::changes::KeyDoubt;
+use varved_core::position::Position;
 
 use super::{KeepReason, KeptRow, Round, RowMerger, Verdict};
 use crate::write::batch::RowId;
@@ -78,7 +80,7 @@ impl RowMerger<'_> {
     /// `identity` names the columns of the Kafka key, which tell the source's rows apart where `key` may not.
     fn check_configured_key(&self, record: RowId, row: RowId, identity: &[String], round: Round) -> Verdict {
         if !self.is_live(record) {
-            let is_of_other_row = self.batch.old_row(record).is_some_and(|old| !self.is_same_row(old, row, identity));
+            let is_of_other_row = self.batch.event(record).has_deleted_row && !self.is_same_row(record, row, identity);
             return if is_of_other_row { Verdict::Pass } else { Verdict::Apply };
         }
         if self.is_same_row(record, row, identity) || self.is_of_later_snapshot(record, row) {
@@ -115,15 +117,21 @@ impl RowMerger<'_> {
         }
     }
 
-    /// Keeps the live row whose key a key change takes.
+    /// Keeps the live row whose key a key change or an insert takes.
     pub(super) fn keep_if_displaced(&mut self, record: RowId, row: RowId) {
         let event = self.batch.event(record);
-        let takes_key = event.note.as_ref().is_some_and(|note| note.old_key.is_some());
+        let reason = if event.note.as_ref().is_some_and(|note| note.old_key.is_some()) {
+            KeepReason::Displaced
+        } else if event.is_insert && self.batch.position(record).is_some_and(|text| Position::parse(text).is_lsn()) {
+            KeepReason::Duplicated
+        } else {
+            return;
+        };
         // Another partition may only be late with the row's delete.
         let is_in_order = self.batch.event(row).partition == event.partition || self.batch.event(row).partition < 0;
         let is_sent_again = matches!(self.order(row, record), Some(Ordering::Equal | Ordering::Greater));
-        if takes_key && is_in_order && !is_sent_again && !self.context.state.settings.reads_stored_rows() {
-            self.keep(KeptRow { record, row, reason: KeepReason::Displaced });
+        if is_in_order && !is_sent_again && !self.context.state.settings.reads_stored_rows() {
+            self.keep(KeptRow { record, row, reason });
             self.merged.doubled_ms = self.merged.doubled_ms.max(self.time_ms(record));
         }
     }
@@ -136,9 +144,10 @@ impl RowMerger<'_> {
                 && self.order(kept.record, delete) == Some(Ordering::Less)
         };
         let is_displaced_by_live_row = |kept: &KeptRow| {
-            kept.reason == KeepReason::Displaced && self.order(kept.record, live_row) == Some(Ordering::Equal)
+            matches!(kept.reason, KeepReason::Displaced | KeepReason::Duplicated)
+                && self.order(kept.record, live_row) == Some(Ordering::Equal)
         };
-        let Some(displaced) = self.kept_under(key).find(is_displaced_by_live_row).map(|kept| kept.row) else {
+        let Some(KeptRow { row: displaced, reason, .. }) = self.kept_under(key).find(is_displaced_by_live_row) else {
             return false;
         };
         // A constraint holds again when its transaction ends, and an earlier delete has left one row alone.
@@ -150,7 +159,12 @@ impl RowMerger<'_> {
             return false;
         }
 
-        let is_described = |row: RowId| self.batch.old_row(delete).is_some_and(|old| self.describes(old, row));
+        let has_deleted_row = self.batch.event(delete).has_deleted_row;
+        let is_exactly = |row: RowId| has_deleted_row && self.agree(delete, row, 0..self.batch.schema.columns.len());
+        if reason == KeepReason::Duplicated && (is_exactly(live_row) || !is_exactly(displaced)) {
+            return false;
+        }
+        let is_described = |row: RowId| has_deleted_row && self.describes(delete, row);
         let removes_live_row = is_described(live_row) && !is_described(displaced);
         let removed = if removes_live_row { live_row } else { displaced };
         self.keep(KeptRow { record: delete, row: removed, reason: KeepReason::KeyChange });

@@ -31,8 +31,7 @@ use super::mode::{Force, NextPositions};
 use super::rollup::Chain;
 use super::stored_rows::LookedUp;
 use crate::ledger::Offsets;
-use kept::KeepReason;
-pub use kept::KeptRow;
+pub use kept::{KeepReason, KeptRow};
 use waiting::Round;
 
 /// What the records did to their keys.
@@ -66,6 +65,8 @@ pub struct RowMerger<'a> {
     current: HashMap<&'a [u8], RowId>,
     /// Each key's kept rows, oldest first.
     kept: HashMap<&'a [u8], Vec<KeptRow>>,
+    /// The kept rows whose file this commit retires.
+    expiring: Vec<RowId>,
     /// The displaced rows that are live again, each with the delete that brought it back.
     revived: HashMap<RowId, RowId>,
     letters: DeadLetterIndex,
@@ -100,6 +101,7 @@ impl<'a> RowMerger<'a> {
             ordering,
             current,
             kept,
+            expiring: looked_up.expiring,
             revived: HashMap::default(),
             letters: looked_up.letters,
             chains: HashMap::default(),
@@ -110,6 +112,9 @@ impl<'a> RowMerger<'a> {
 
     pub fn merge(mut self, records: &[RowId], force: Force, next_positions: &NextPositions) -> Merged {
         self.apply_all(records, force, next_positions);
+        for row in std::mem::take(&mut self.expiring) {
+            self.renew(row);
+        }
 
         let firsts = self.waiting.values().filter_map(VecDeque::front).map(|&record| self.batch.event(record));
         self.merged.held_from = firsts.map(|event| (event.partition, event.offset)).collect();
@@ -224,13 +229,12 @@ impl<'a> RowMerger<'a> {
     fn is_erased(&self, record: RowId, current: Option<RowId>) -> bool {
         let batch = self.batch;
         let is_live = current.is_some_and(|current| self.is_live(current));
-        self.context.erased.blocks(
-            &self.context.state.source,
-            batch.record_key(record),
-            batch.event(record),
-            batch.position(record),
-            is_live,
-        )
+        let record_key = batch.record_key(record);
+        let source_state = &self.context.state.source;
+        let mut erasures = self.context.erased.of_key(record_key).into_iter();
+        erasures.any(|erasure| {
+            erasure.blocks(source_state, record_key, batch.event(record), batch.position(record), is_live)
+        })
     }
 
     /// Makes a record take its value in one column from another row.

@@ -1,11 +1,12 @@
 //! Finding where the connector's snapshots begin and end, from the marks on their rows.
 //!
 //! The rows of one snapshot share a place in the source's log, which tells one snapshot from the next across
-//! partitions. MongoDB's have no place, so there each partition is judged alone, by its offsets.
+//! partitions. MongoDB's have no place, and `placeless` has their rules.
 
 use varved_core::changes::{Event, SnapshotMark};
 use varved_core::position::{Chronology, Position};
 
+use super::placeless::{self, time_of};
 use crate::ledger::{Seen, SeenSnapshots, SnapshotRun};
 
 /// Every ledger entry lists the shards that are watched for a second snapshot, so their number has a bound.
@@ -48,7 +49,14 @@ pub fn observe(
     if mark != SnapshotMark::Within && is_earliest(&snapshots.earliest) {
         snapshots.earliest = Some(position.into());
     }
-    if mark == SnapshotMark::First && !chronology.precedes(Some(position), snapshots.opened.as_deref()) {
+    let is_older_than = |opened: &str| {
+        if has_place(position) {
+            chronology.precedes(Some(position), Some(opened))
+        } else {
+            time_of(position) < time_of(opened)
+        }
+    };
+    if mark == SnapshotMark::First && !snapshots.opened.as_deref().is_some_and(is_older_than) {
         snapshots.opened = Some(position.into());
     }
     let run = snapshots.runs.entry(event.partition).or_insert(SnapshotRun { is_over: true, ..SnapshotRun::default() });
@@ -62,6 +70,9 @@ pub fn observe(
     run.is_over = false;
     if mark == SnapshotMark::Last {
         end_run(snapshots, chronology, event.partition);
+        if !has_place(position) {
+            placeless::note_last_row(snapshots, position);
+        }
     }
     is_initial
 }
@@ -82,8 +93,9 @@ pub fn observe_shard(seen: &mut Seen, chronology: &Chronology, event: &Event, po
         Some(earliest) if chronology.precedes(Some(position), Some(earliest)) => *earliest = position.into(),
         Some(earliest) => {
             let is_repeat = event.snapshot.is_some() && is_before(chronology, earliest, position);
-            if is_repeat && !chronology.precedes(Some(position), snapshots.repeated.as_deref()) {
-                snapshots.repeated = Some(position.into());
+            let known = snapshots.repeats.get(&event.source_table);
+            if is_repeat && known.is_none_or(|known| is_before(chronology, known, position)) {
+                snapshots.repeats.insert(event.source_table, position.into());
             }
         }
     }
@@ -95,7 +107,10 @@ fn end_run(snapshots: &mut SeenSnapshots, chronology: &Chronology, partition: i3
     run.is_over = true;
     let (earlier, later) = match snapshots.ended.take() {
         None => (None, run.clone()),
-        Some(known) if !has_place(&run.last) => (None, if run.follows_records { run.clone() } else { known }),
+        Some(known) if !has_place(&run.last) => {
+            let is_later = (time_of(&run.last), run.follows_records) > (time_of(&known.last), false);
+            (None, if is_later { run.clone() } else { known })
+        }
         Some(known) if is_before(chronology, &known.last, &run.last) => (Some(known), run.clone()),
         Some(known) => (Some(run.clone()), known),
     };
@@ -113,7 +128,7 @@ pub fn unsettled(seen: &Seen) -> Option<&str> {
     let snapshots = seen.snapshots.as_ref()?;
     let ended = snapshots.ended.as_ref()?;
     if !has_place(&ended.first) {
-        return (ended.follows_records && !seen.is_routed).then_some(&ended.first);
+        return placeless::unsettled(snapshots, ended).filter(|_| !seen.is_routed);
     }
     let chronology = seen.chronology();
     let is_of_earlier_snapshot =
@@ -123,12 +138,13 @@ pub fn unsettled(seen: &Seen) -> Option<&str> {
         Some(opened) if !is_of_earlier_snapshot(opened) => opened,
         _ => &ended.first,
     };
+    // Several connectors may have taken snapshots at once. Only a row from before all of them is lacking in all.
+    if seen.is_routed {
+        let repeats = snapshots.repeats.values().map(String::as_str);
+        return repeats.reduce(|a, b| if is_before(&chronology, b, a) { b } else { a });
+    }
     let follows = |earlier: &str| is_before(&chronology, earlier, start);
-    let is_repeated = if seen.is_routed {
-        snapshots.repeated.as_deref().is_some_and(|repeated| !follows(repeated))
-    } else {
-        snapshots.earliest.as_deref().is_some_and(follows)
-    };
+    let is_repeated = snapshots.earliest.as_deref().is_some_and(follows);
     let is_unsettled = snapshots.settled.as_deref().is_none_or(follows);
     (is_repeated && is_unsettled).then_some(start)
 }
@@ -145,6 +161,7 @@ pub fn is_passed<'a>(seen: &Seen, mut partitions: impl Iterator<Item = &'a i32>)
 pub(super) fn settle(snapshots: &mut SeenSnapshots, start: &str) {
     snapshots.is_in_doubt = false;
     snapshots.settled = Some(start.into());
+    snapshots.shards.append(&mut snapshots.repeats);
     for run in snapshots.runs.values_mut().chain(&mut snapshots.ended) {
         run.follows_records = false;
     }

@@ -6,8 +6,9 @@
 //! the table stops and asks.
 
 mod marks;
+mod placeless;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::AsArray;
@@ -21,7 +22,7 @@ use varved_core::{Error, Result};
 
 use super::Writer;
 use super::remove::{Removal, RowFilter, StoredAt};
-use crate::ledger::{Seen, SeenSnapshots, SnapshotRun, SourceState};
+use crate::ledger::{Seen, SeenSnapshots, SourceState};
 use crate::rows::{Reader, SortedBatch};
 use crate::table::state::TableState;
 use marks::{has_place, is_before};
@@ -32,37 +33,31 @@ struct LaterSnapshot {
     chronology: Chronology,
     /// The position at which the snapshot began.
     start: String,
-    /// Where its rows lie, in each partition that has any.
-    runs: BTreeMap<i32, SnapshotRun>,
-    /// In a table whose key names each row's source table: those that the snapshot is of.
-    shards: BTreeSet<String>,
+    snapshots: SeenSnapshots,
+    /// In a table whose key names each row's source table: where the snapshot of each began, if it has had one.
+    shard_starts: BTreeMap<String, String>,
 }
 
 impl LaterSnapshot {
-    fn new(seen: &Seen, start: &str, shards: BTreeSet<String>) -> Self {
+    fn new(seen: &Seen, start: &str, shard_starts: BTreeMap<String, String>) -> Self {
         let chronology = seen.chronology();
-        let mut runs = seen.snapshots.as_ref().map(|snapshots| snapshots.runs.clone()).unwrap_or_default();
-        if has_place(start) {
-            runs.retain(|_, run| !is_before(&chronology, &run.last, start));
-        } else {
-            runs.retain(|_, run| run.follows_records);
-        }
-        Self { chronology, start: start.into(), runs, shards }
+        let mut snapshots = seen.snapshots.clone().unwrap_or_default();
+        snapshots.runs.retain(|_, run| !is_before(&chronology, &run.last, start));
+        Self { chronology, start: start.into(), snapshots, shard_starts }
     }
 
     /// Whether the source wrote a stored row before the snapshot, and the snapshot did not send it again.
     fn lacks(&self, rows: &SortedBatch, row: usize) -> bool {
         let stored = StoredAt::of(rows, row);
-        if stored.partition == NO_PARTITION || shard_of(rows, row).is_some_and(|shard| !self.shards.contains(shard)) {
-            return false;
-        }
-        let run = self.runs.get(&stored.partition);
-        if !has_place(&self.start) {
-            return run.is_some_and(|run| stored.offset < run.first_offset);
+        let start = shard_of(rows, row).map_or(Some(&self.start), |shard| self.shard_starts.get(shard));
+        let Some(start) = start.filter(|_| stored.partition != NO_PARTITION) else { return false };
+        let run = self.snapshots.runs.get(&stored.partition);
+        if !has_place(start) {
+            return placeless::is_older(stored, run, placeless::start_ms(&self.snapshots));
         }
         // A transaction that was open during the snapshot is streamed after it, with a lower place.
         let came_later = run.is_some_and(|run| stored.offset > run.last_offset);
-        !came_later && is_before(&self.chronology, stored.position, &self.start)
+        !came_later && is_before(&self.chronology, stored.position, start)
     }
 }
 
@@ -85,7 +80,7 @@ impl Writer {
     pub(super) async fn settle_snapshot(&mut self, state: &Arc<TableState>, answer: Option<Snapshots>) -> Result<u64> {
         let seen = state.source.seen();
         let Some(start) = unsettled(&seen) else { return Ok(0) };
-        let snapshot = LaterSnapshot::new(&seen, start, self.shards_at(state, start).await?);
+        let snapshot = LaterSnapshot::new(&seen, start, self.shard_starts(state, start).await?);
         let mut lacking = 0;
         self.visit_rows(state, |rows, row| lacking += u64::from(snapshot.lacks(rows, row))).await?;
 
@@ -111,19 +106,22 @@ impl Writer {
         Ok(lacking)
     }
 
-    /// The source tables that have rows from the snapshot at this position.
-    async fn shards_at(&self, state: &TableState, start: &str) -> Result<BTreeSet<String>> {
-        let mut shards = BTreeSet::new();
+    /// The source tables that have rows from a snapshot that is to be compared, each with that snapshot's position.
+    async fn shard_starts(&self, state: &TableState, start: &str) -> Result<BTreeMap<String, String>> {
+        let mut shard_starts = BTreeMap::new();
         if state.schema.index_of(SHARD_COLUMN).is_some() {
-            let place = Position::parse(start).place;
+            let seen = state.source.seen();
+            let repeats = seen.snapshots.iter().flat_map(|snapshots| snapshots.repeats.values()).map(String::as_str);
+            let by_place: BTreeMap<&str, &str> =
+                repeats.chain([start]).map(|start| (Position::parse(start).place, start)).collect();
             let note_shard = |rows: &SortedBatch, row| {
-                if Position::parse(StoredAt::of(rows, row).position).place == place {
-                    shards.extend(shard_of(rows, row).map(String::from));
+                if let Some(&start) = by_place.get(Position::parse(StoredAt::of(rows, row).position).place) {
+                    shard_starts.extend(shard_of(rows, row).map(|shard| (shard.into(), start.into())));
                 }
             };
             self.visit_rows(state, note_shard).await?;
         }
-        Ok(shards)
+        Ok(shard_starts)
     }
 
     /// Visits every stored row, reading only the columns that say where it came from.

@@ -130,6 +130,7 @@ impl<'a> BatchBuilder<'a> {
             _ => {}
         }
         let has_old_row = reader.has_old_row;
+        let has_deleted_row = reader.has_deleted_row;
         self.check_key(row)?;
         if op == Op::Delete && bodies.key.is_some() {
             self.check_deleted_key(row)?;
@@ -144,6 +145,7 @@ impl<'a> BatchBuilder<'a> {
                 self.check_row(row)?;
                 event.is_update = action == Some(Action::Update);
                 event.is_create = matches!(action, Some(Action::Create | Action::Read));
+                event.is_insert = action == Some(Action::Create);
                 event.has_other_key = bodies.key.is_some() && !self.has_whole_kafka_key(bodies);
                 event.lacks_old_row = !has_old_row && (event.is_update || record.header(OLD_KEY_HEADER).is_some());
                 if action == Some(Action::Read) {
@@ -152,7 +154,10 @@ impl<'a> BatchBuilder<'a> {
                     unavailable = self.placeholder_columns();
                 }
             }
-            _ => event.gives_up_key = record.header(NEW_KEY_HEADER).is_some(),
+            _ => {
+                event.gives_up_key = record.header(NEW_KEY_HEADER).is_some();
+                event.has_deleted_row = has_deleted_row;
+            }
         }
         event.note = self.note(record, bodies, &event, has_old_row, unavailable);
         Ok(event)

@@ -33,15 +33,12 @@ impl BatchBuilder<'_> {
         let key_doubt = self.key_doubt(event, former_key.is_some());
         let old_key_header = if event.op == Op::Upsert { record.header(OLD_KEY_HEADER) } else { None };
         let old_key = old_key_header.and_then(|header| self.key_in_header(header));
-        let may_share_key = event.op == Op::Delete && (event.gives_up_key || key_doubt.is_some());
-        let old_row = if may_share_key && has_old_row { self.old_row(bodies) } else { None };
-        let says_nothing = former_key.is_none() && key_doubt.is_none() && old_key.is_none() && old_row.is_none();
-        if says_nothing && unavailable.is_empty() {
+        if former_key.is_none() && key_doubt.is_none() && old_key.is_none() && unavailable.is_empty() {
             return None;
         }
         // The writer gives the reason, if it has to refuse the record.
         let letter = self.dead_letter(record, &DecodeError::new(""));
-        Some(Arc::new(Note { letter, stops: false, unavailable, old_key, former_key, old_row, key_doubt }))
+        Some(Arc::new(Note { letter, stops: false, unavailable, old_key, former_key, key_doubt }))
     }
 
     pub(super) fn dead_letter(&self, record: &Record<'_>, error: &DecodeError) -> DeadLetter {
@@ -100,10 +97,6 @@ impl BatchBuilder<'_> {
         let is_sent = key_columns.iter().any(|at| cell_before(at).is_some());
         let is_changed = key_columns.iter().any(|at| cell_before(at) != self.columns[*at].cell(self.events.len()));
         if is_sent && is_changed { old.into_row() } else { None }
-    }
-
-    fn old_row(&self, bodies: Bodies<'_, '_>) -> Option<ChangeBatch> {
-        self.read_before(bodies, &self.shape.value.as_ref()?.for_upsert)?.into_row()
     }
 
     /// A builder of its own, whose one row holds these columns of the record's `before`.
