@@ -58,7 +58,10 @@ class Bench:
     def keys(self, shape: Shape, topic: str) -> dict[str, object]:
         return {
             "topic": topic,
-            "columns": COLUMNS if shape.encoding == "json" else None,
+            "columns": COLUMNS if shape.encoding in ("json", "transactions") else None,
+            "ordering_field": "updated_at" if shape.is_ordered else None,
+            "group": "shop" if shape.has_transactions else None,
+            "transaction_topic": shape.transaction_topic if shape.has_transactions else None,
             "partition_by": ["region"] if shape.regions != self.shape.regions else None,
             "commit_records": self.commit_records,
             "compact_after_commits": COMPACT_AFTER_COMMITS,
@@ -76,6 +79,8 @@ class Bench:
     def snapshot(self, shape: Shape, topic: str) -> Digest:
         say(f"producing {shape.rows:,} rows to {topic}")
         topics.recreate(self.brokers, topic)
+        if shape.has_transactions:
+            topics.recreate(self.brokers, shape.transaction_topic, partitions=1)
         return topics.fill(self.brokers, topic, shape, "snapshot")
 
     def stream(self, shape: Shape) -> Stream:
@@ -90,16 +95,18 @@ class Bench:
         kept = json.loads((folder / "stream.json").read_text())
         if kept["build"] != self.build:
             self.report.notes.append(f"Another build of varved loaded the table of {shape.name}; --reload redoes it.")
-        return Stream(shape, shape.name, folder / "lake", Digest(**kept["snapshot"]), Digest(**kept["changes"]), None)
+        return Stream(shape, shape.topic, folder / "lake", Digest(**kept["snapshot"]), Digest(**kept["changes"]), None)
 
     def new_stream(self, shape: Shape) -> Stream:
-        folder, topic = self.rig.folder(f"streams/{shape.name}"), shape.name
+        folder, topic = self.rig.folder(f"streams/{shape.name}"), shape.topic
         after_snapshot = self.snapshot(shape, topic)
         lake = self.lake(f"load-{shape.name}", shape)
         load = self.catch_up(lake, self.keys(shape, topic), after_snapshot)
         shutil.move(lake.warehouse, folder / "lake")
         say(f"producing {shape.changes:,} changes to {topic}")
         after_changes = after_snapshot + topics.fill(self.brokers, topic, shape, "changes")
+        if shape.has_transactions:
+            topics.fill_transactions(self.brokers, shape)
         kept = {"build": self.build, "snapshot": asdict(after_snapshot), "changes": asdict(after_changes)}
         (folder / "stream.json").write_text(json.dumps(kept))
         return Stream(shape, topic, folder / "lake", after_snapshot, after_changes, load)
@@ -126,15 +133,16 @@ class Bench:
         shutil.copytree(stream.loaded, lake.warehouse)
         return lake
 
-    def changes(self, label: str, stream: Stream, runs: int = 0, cores: int | None = None, **keys: object) -> Run:
+    def changes(self, label: str, stream: Stream, more_keys: Keys | None = None, cores: int | None = None) -> Run:
         """The median run over the changes, each from a copy of the loaded table."""
-        keys = self.keys(stream.shape, stream.topic) | keys
-        done = [
-            self.catch_up(self.copy(label, stream), keys, stream.after_changes, cores) for _ in range(runs or self.runs)
-        ]
+        keys = {**self.keys(stream.shape, stream.topic), **(more_keys or {})}
+        done = [self.catch_up(self.copy(label, stream), keys, stream.after_changes, cores) for _ in range(self.runs)]
         return sorted(done, key=lambda run: run.seconds)[len(done) // 2]
 
     def baseline(self) -> Run:
         """The headline run, which other scenarios are held against."""
         self.baseline_run = self.baseline_run or self.changes("headline", self.stream(self.shape))
         return self.baseline_run
+
+    def share_of_headline(self, changes: int, run: Run) -> float:
+        return (changes / run.seconds) / (self.shape.changes / self.baseline().seconds)

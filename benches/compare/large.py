@@ -8,20 +8,22 @@ from bench import Bench, Stream
 from digest import Failure
 
 SCALE = 10
+# By default a file group is compacted once it has 32 logs, so four times the headline's 10 commits include that.
+CHANGES_SCALE = 4
 
 
 def large(bench: Bench) -> None:
-    """ten times the rows: the load, the changes, a compaction and a restart"""
-    report, changes, rows = bench.report, bench.shape.changes, SCALE * bench.shape.rows
-    stream = bench.stream(replace(bench.shape, rows=rows))
+    """ten times the rows: the load, changes with default compaction, a whole compaction and a restart"""
+    report, changes, rows = bench.report, CHANGES_SCALE * bench.shape.changes, SCALE * bench.shape.rows
+    stream = bench.stream(replace(bench.shape, rows=rows, changes=changes))
     report.speed(f"The first load of {rows:,} rows", rows, bench.first_load(stream), "rows")
 
-    small = bench.changes("small-uncompacted", bench.stream(bench.shape), compact_after_commits=0)
-    big = bench.changes("large-uncompacted", stream, compact_after_commits=0)
-    report.speed(f"The changes on {bench.shape.rows:,} rows, compaction off", changes, small)
-    report.speed(f"The changes on {rows:,} rows, compaction off", changes, big)
-    work = f"The changes on {rows:,} rows against {bench.shape.rows:,}, compaction off in both"
-    report.at_least(work, 0.7, small.seconds / big.seconds)
+    run = bench.changes("large", stream, {"compact_after_commits": None})
+    if not run.compactions:
+        raise Failure("the changes were too few to include a compaction")
+    work = f"{changes:,} changes on {rows:,} rows, with default compaction"
+    report.speed(work, changes, run)
+    report.at_least(f"{work}, against the headline", 0.5, bench.share_of_headline(changes, run))
 
     restart_and_compact(bench, stream)
 

@@ -1,4 +1,4 @@
-"""Runs varved, Hudi on Spark and delta-rs on real Kafka, checks each result, and prints the figures.
+"""Runs varved, Hudi on Spark, delta-rs and Paimon on Flink on real Kafka, checks each result, and reports.
 
 The exit code is 1 if a program failed or a table is wrong. A missed goal is only reported.
 """
@@ -20,12 +20,26 @@ from latency import latency
 from rig import HERE, Rig, say
 from s3 import s3
 from scan import scan
-from throughput import avro, cores, headline, partitions, schemas, toast
+from throughput import avro, cores, headline, ordering, partitions, schemas, toast, transactions
 from workload import Shape
 
 SCENARIOS: dict[str, Callable[[Bench], None]] = {
     scenario.__name__: scenario
-    for scenario in [headline, schemas, avro, cores, large, latency, s3, toast, partitions, groups, scan]
+    for scenario in [
+        headline,
+        schemas,
+        avro,
+        cores,
+        large,
+        latency,
+        s3,
+        toast,
+        partitions,
+        ordering,
+        transactions,
+        groups,
+        scan,
+    ]
 }
 ENVIRONMENT = """
 environment:
@@ -45,7 +59,7 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def arguments() -> argparse.Namespace:
-    listed = "".join(f"  {name:<12}{scenario.__doc__}\n" for name, scenario in SCENARIOS.items())
+    listed = "".join(f"  {name:<14}{scenario.__doc__}\n" for name, scenario in SCENARIOS.items())
     parser = argparse.ArgumentParser(
         prog="benches/compare/run",
         description=__doc__,

@@ -32,16 +32,18 @@ class PeerRun:
         return total
 
 
-def spark_jars() -> str:
-    folder = Path(os.environ["VARVED_RIG"]).resolve() / "compare-jars"
-    # The copy of pom.xml marks a finished install of those versions.
-    if not (folder / "pom.xml").exists() or not filecmp.cmp(HERE / "pom.xml", folder / "pom.xml", shallow=False):
-        say(f"installing Hudi in {folder}")
+def jars(engine: str) -> str:
+    """Installs what `<engine>-pom.xml` lists, and returns the paths with commas between them."""
+    pom = HERE / f"{engine}-pom.xml"
+    folder = Path(os.environ["VARVED_RIG"]).resolve() / f"compare-{engine}-jars"
+    # The copy of the list marks a finished install of those versions.
+    if not (folder / pom.name).exists() or not filecmp.cmp(pom, folder / pom.name, shallow=False):
+        say(f"installing the jars for {engine} in {folder}")
         shutil.rmtree(folder, ignore_errors=True)
-        places = [f"-DoutputDirectory={folder}", f"-DmarkersDirectory={folder}/markers"]
+        options = [f"-DoutputDirectory={folder}", f"-DmarkersDirectory={folder}/markers", "-DincludeScope=runtime"]
         goal = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
-        subprocess.run(["mvn", "-B", "-q", "-f", str(HERE / "pom.xml"), *places, goal], stdout=sys.stderr, check=True)
-        shutil.copy(HERE / "pom.xml", folder)
+        subprocess.run(["mvn", "-B", "-q", "-f", str(pom), *options, goal], stdout=sys.stderr, check=True)
+        shutil.copy(pom, folder)
     return ",".join(map(str, sorted(folder.glob("*.jar"))))
 
 
@@ -56,7 +58,7 @@ def run(bench: Bench, script: str, stream: Stream, batch: int, *more: str) -> Pe
         try:
             peer.wait()
         finally:
-            # Spark's JVM is in the peer's process group, and outlives it.
+            # A JVM is in the peer's process group, and outlives it.
             with suppress(ProcessLookupError):
                 os.killpg(peer.pid, signal.SIGKILL)
     results = [line for line in (folder / "out").read_text().splitlines() if line.startswith('{"batches"')]
@@ -68,8 +70,12 @@ def run(bench: Bench, script: str, stream: Stream, batch: int, *more: str) -> Pe
 
 
 def hudi(bench: Bench, stream: Stream, batch: int) -> PeerRun:
-    return run(bench, "spark_hudi", stream, batch, "--jars", spark_jars())
+    return run(bench, "spark_hudi", stream, batch, "--jars", jars("spark"))
 
 
 def delta(bench: Bench, stream: Stream, batch: int) -> PeerRun:
     return run(bench, "delta_merge", stream, batch)
+
+
+def paimon(bench: Bench, stream: Stream, batch: int) -> PeerRun:
+    return run(bench, "flink_paimon", stream, batch, "--jars", jars("flink"))

@@ -60,7 +60,7 @@ class Report:
         return run
 
     def at_least(self, work: str, goal: float, ratio: float) -> None:
-        self.goals.append(Goal(work, f"at least {goal:g}x", f"{ratio:.2f}x", ratio, ratio >= goal))
+        self.goals.append(Goal(work, f"at least {goal:.3g}x", f"{ratio:.2f}x", ratio, ratio >= goal))
 
     def under(self, work: str, goal: str, limit_s: float, seconds: float) -> None:
         limit = f"under {goal}, {limit_s * 1000:,.0f} ms"

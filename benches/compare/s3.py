@@ -1,50 +1,18 @@
-"""The scenario of a table in the rig's S3, and a proxy that counts the requests."""
+"""The scenario of a table in the rig's S3."""
 
 import os
 from collections import Counter
-from contextlib import closing, suppress
-from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler
 from uuid import uuid4
 
 from pyarrow.fs import S3FileSystem
 
 from bench import Bench
-from rig import serve
-from varved import Lake
+from proxy import proxy
+from varved import Keys, Lake, Run
 
 BUCKET, REGION, LOGIN, SECRET = "varved", "us-east-1", "varved", "varved-secret"
-
-
-def counting_proxy(endpoint: str, requests: list[str]) -> type[BaseHTTPRequestHandler]:
-    class Proxy(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-        disable_nagle_algorithm = True
-
-        def handle(self) -> None:
-            # varved hangs up on a read that it no longer needs.
-            with suppress(ConnectionError):
-                super().handle()
-
-        def forward(self) -> None:
-            requests.append("LIST" if "list-type=" in self.path else self.command)
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            with closing(HTTPConnection(endpoint.removeprefix("http://"))) as server:
-                # The Host header is signed, so it goes on unchanged.
-                server.request(self.command, self.path, body, dict(self.headers))
-                reply = server.getresponse()
-                content = reply.read()
-            self.send_response_only(reply.status)
-            for name, value in reply.getheaders():
-                if name.lower() not in ("connection", "content-length", "transfer-encoding"):
-                    self.send_header(name, value)
-            self.send_header("Content-Length", reply.getheader("Content-Length", str(len(content))))
-            self.end_headers()
-            self.wfile.write(content)
-
-        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
-
-    return Proxy
+# About what a request to Amazon's S3 takes before its first byte.
+DELAY_MS = 30
 
 
 def uploaded(bench: Bench, label: str, endpoint: str) -> Lake:
@@ -63,27 +31,39 @@ def uploaded(bench: Bench, label: str, endpoint: str) -> Lake:
     return lake
 
 
-def s3(bench: Bench) -> None:
-    """the table in MinIO, with the requests of each commit"""
+def through_proxy(bench: Bench, label: str, delay_ms: int, more_keys: Keys) -> tuple[Run, list[str]]:
+    """Times the changes, and returns the first line of each request too. Those are also kept beside the run's log."""
     endpoint, stream = bench.rig.start("s3"), bench.stream(bench.shape)
-    keys = bench.keys(stream.shape, stream.topic)
-    run = bench.catch_up(uploaded(bench, "s3", endpoint), keys, stream.after_changes)
-    bench.report.speed("The changes on S3", stream.shape.changes, run)
+    lake = uploaded(bench, label, endpoint)
+    requests: list[str] = []
+    with proxy(endpoint, delay_ms / 1000, requests) as url:
+        lake.storage["endpoint"] = url
+        command = lake.configure({**bench.keys(stream.shape, stream.topic), **more_keys})
+        with lake.start([*command, "--until-caught-up"]) as process:
+            run = bench.report.record(process.finish())
+    (lake.folder / "requests").write_text("\n".join(requests))
+    lake.storage["endpoint"] = endpoint
+    lake.check(stream.after_changes)
+    return run, requests
 
-    # The proxy is slow, so these runs are not timed.
-    for label, work, more in [
-        ("s3-counted", "compaction on", {}),
-        ("s3-counted-uncompacted", "compaction off", {"compact_after_commits": 0}),
-    ]:
-        lake = uploaded(bench, label, endpoint)
-        requests: list[str] = []
-        with serve(counting_proxy(endpoint, requests)) as proxy:
-            lake.storage["endpoint"] = proxy
-            with lake.start([*lake.configure(keys | more), "--until-caught-up"]) as process:
-                commits = len(bench.report.record(process.finish()).commits)
-        lake.storage["endpoint"] = endpoint
-        lake.check(stream.after_changes)
-        kinds = {kind: count / commits for kind, count in Counter(requests).most_common()}
-        template = "{all:.1f}: " + ", ".join(f"{{{kind}:.1f}} {kind}" for kind in kinds)
-        work = f"S3 requests per commit, start-up included, {work}"
-        bench.report.figure(work, template, all=len(requests) / commits, **kinds)
+
+def report_requests(bench: Bench, work: str, run: Run, requests: list[str]) -> None:
+    methods = Counter("LIST" if "list-type=" in line else line.split()[0] for line in requests)
+    kinds = {kind: count / len(run.commits) for kind, count in methods.most_common()}
+    template = "{all:.1f}: " + ", ".join(f"{{{kind}:.1f}} {kind}" for kind in kinds)
+    work = f"S3 requests per commit, start-up included, {work}"
+    bench.report.figure(work, template, all=len(requests) / len(run.commits), **kinds)
+
+
+def s3(bench: Bench) -> None:
+    """the table in MinIO: near and far, with the requests of each commit"""
+    report, changes = bench.report, bench.shape.changes
+    near, requests = through_proxy(bench, "s3", 0, {})
+    report.speed("The changes on S3", changes, near)
+    report_requests(bench, "compaction on", near, requests)
+    report_requests(bench, "compaction off", *through_proxy(bench, "s3-uncompacted", 0, {"compact_after_commits": 0}))
+
+    far, _ = through_proxy(bench, "s3-far", DELAY_MS, {})
+    work = f"The changes on S3, with {DELAY_MS} ms added to each request"
+    report.speed(work, changes, far)
+    report.at_least(f"{work}, against none", 0.7, near.seconds / far.seconds)

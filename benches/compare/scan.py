@@ -7,7 +7,7 @@ from statistics import median
 
 from bench import Bench
 from digest import Digest, Failure
-from peers import spark_jars
+from peers import jars
 from rig import HERE, say
 from varved import binary
 
@@ -31,7 +31,7 @@ def scan(bench: Bench) -> None:
 
     for reader in ["spark", "hudi-rs"] * bench.with_peers:
         say(f"{reader} scans {lake.table}")
-        command = [sys.executable, str(HERE / "stock_scan.py"), reader, lake.table, str(bench.runs), spark_jars()]
+        command = [sys.executable, str(HERE / "stock_scan.py"), reader, lake.table, str(bench.runs), jars("spark")]
         folder = bench.rig.folder(f"runs/scan-{reader}")
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:

@@ -7,20 +7,22 @@ from bench import Bench
 from registry import Registry
 from report import Engine
 from rig import serve
-from workload import TOAST_BYTES
+from workload import TOAST_BYTES, TRANSACTION_CHANGES, Shape
 
-PEERS = {"Hudi on Spark": (peers.hudi, 20), "delta-rs": (peers.delta, 5)}
+PEERS = {"Hudi on Spark": (peers.hudi, 20), "delta-rs": (peers.delta, 5), "Paimon on Flink": (peers.paimon, 3)}
 TABLE_PARTITIONS = 1000
 # TOAST rows are ten times the size, so that scenario divides the rows, changes and commits by this.
 TOAST_SCALE = 5
 
 
 def headline(bench: Bench) -> None:
-    """varved, Hudi on Spark and delta-rs on one topic"""
+    """varved, Hudi on Spark, delta-rs and Paimon on Flink on one topic"""
     report, shape, stream = bench.report, bench.shape, bench.stream(bench.shape)
     report.speed("The first load", shape.rows, bench.first_load(stream), "rows")
     own = bench.baseline()
     report.speed("The changes", shape.changes, own)
+    uncompacted = bench.changes("uncompacted", stream, {"compact_after_commits": 0})
+    report.speed("The changes with compaction off", shape.changes, uncompacted)
     report.engines.append(Engine("varved", shape.changes / own.seconds, own.peak_mib))
     for name, (run, goal) in PEERS.items() if bench.with_peers else []:
         peer = run(bench, stream, bench.commit_records)
@@ -29,40 +31,52 @@ def headline(bench: Bench) -> None:
         report.at_least(f"The changes, against {name}", goal, seconds / own.seconds)
 
 
-def encoded(bench: Bench, encoding: str, work: str, goal: float) -> None:
-    run = bench.changes(encoding, bench.stream(replace(bench.shape, encoding=encoding)))
-    bench.report.speed(work, bench.shape.changes, run)
-    bench.report.at_least(f"{work}, against plain JSON", goal, bench.baseline().seconds / run.seconds)
+def against_headline(bench: Bench, label: str, shape: Shape, work: str, goal: float, **keys: object) -> None:
+    """Times the changes of another shape, and holds their rate against the headline's."""
+    run = bench.changes(label, bench.stream(shape), keys)
+    bench.report.speed(work, shape.changes, run)
+    bench.report.at_least(f"{work}, against the headline", goal, bench.share_of_headline(shape.changes, run))
 
 
 def schemas(bench: Bench) -> None:
     """the same changes with Connect schemas in the messages"""
-    encoded(bench, "schemas", "The changes with schemas", 0.5)
+    against_headline(bench, "schemas", replace(bench.shape, encoding="schemas"), "The changes with schemas", 0.5)
 
 
 def avro(bench: Bench) -> None:
     """the same changes in Confluent-framed Avro"""
     with serve(Registry, bench.registry_port):
-        encoded(bench, "avro", "The changes in Avro", 1)
+        against_headline(bench, "avro", replace(bench.shape, encoding="avro"), "The changes in Avro", 1)
 
 
 def cores(bench: Bench) -> None:
     """varved pinned to one core, and to two"""
-    for count, work in [(1, "The changes on one core"), (2, "The changes on two cores")]:
-        run = bench.changes(f"cores-{count}", bench.stream(bench.shape), cores=count)
-        bench.report.speed(work, bench.shape.changes, run)
+    one, two = (bench.changes(f"cores-{count}", bench.stream(bench.shape), cores=count) for count in [1, 2])
+    bench.report.speed("The changes on one core", bench.shape.changes, one)
+    bench.report.speed("The changes on two cores", bench.shape.changes, two)
+    bench.report.at_least("Two cores against one", 1.8, one.seconds / two.seconds)
 
 
 def toast(bench: Bench) -> None:
     """every update needs a large column from its old row"""
     rows, changes = bench.shape.rows // TOAST_SCALE, bench.shape.changes // TOAST_SCALE
-    stream = bench.stream(replace(bench.shape, rows=rows, changes=changes, toast=True))
-    run = bench.changes("toast", stream, runs=1, commit_records=bench.commit_records // TOAST_SCALE)
+    shape = replace(bench.shape, rows=rows, changes=changes, toast=True)
     work = f"{changes:,} changes on {rows:,} rows, each update without its {TOAST_BYTES:,}-byte column (TOAST)"
-    bench.report.speed(work, changes, run)
+    against_headline(bench, "toast", shape, work, 1 / 6, commit_records=bench.commit_records // TOAST_SCALE)
 
 
 def partitions(bench: Bench) -> None:
     """a table of 1,000 partitions"""
-    run = bench.changes("partitions", bench.stream(replace(bench.shape, regions=TABLE_PARTITIONS)), runs=1)
-    bench.report.speed(f"The changes on {TABLE_PARTITIONS:,} partitions", bench.shape.changes, run)
+    work = f"The changes on {TABLE_PARTITIONS:,} partitions"
+    against_headline(bench, "partitions", replace(bench.shape, regions=TABLE_PARTITIONS), work, 0.8)
+
+
+def ordering(bench: Bench) -> None:
+    """a table with `ordering_field`, so that every change is compared with its stored row"""
+    against_headline(bench, "ordering", replace(bench.shape, is_ordered=True), "The changes with `ordering_field`", 0.5)
+
+
+def transactions(bench: Bench) -> None:
+    """a table in a `group`, which commits only whole transactions of the source"""
+    work = f"The changes in a `group`, {TRANSACTION_CHANGES} to a transaction"
+    against_headline(bench, "transactions", replace(bench.shape, encoding="transactions"), work, 0.8)

@@ -1,11 +1,12 @@
-"""Spells an event as a Kafka key and value, in each of the three encodings."""
+"""Spells an event as a Kafka key and value, in each of the encodings."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import groupby
 
 import schemas
-from workload import EPOCH_US, Event, Row
+from workload import EPOCH_US, TRANSACTION_CHANGES, Event, Row, Shape
 
 Message = tuple[str, str] | tuple[bytes, bytes]
 KEY_SCHEMA, ENVELOPE_SCHEMA = schemas.compact(schemas.KEY), schemas.compact(schemas.ENVELOPE)
@@ -22,7 +23,7 @@ def json_row(row: Row) -> str:
     )
 
 
-def plain_json(event: Event) -> Message:
+def plain_json(event: Event) -> tuple[str, str]:
     """About 650 bytes with its key, without schemas."""
     op, key, row, lsn = event
     keyed, ms = f'{{"id":"{key}"}}', EPOCH_US // 1000 + lsn // 100
@@ -33,6 +34,33 @@ def plain_json(event: Event) -> Message:
         f'"sequence":"[\\"{lsn - 200}\\",\\"{lsn}\\"]","schema":"public","table":"orders","txId":{lsn // 1000},'
         f'"lsn":{lsn}}},"op":"{op}","ts_ms":{ms + 5}}}'
     )
+
+
+def transaction_of(lsn: int) -> tuple[int, int]:
+    """The number of a change's transaction, and the change's number in it."""
+    transaction, before = divmod(lsn // 200 - 1, TRANSACTION_CHANGES)
+    return transaction, before + 1
+
+
+def json_with_transactions(event: Event) -> Message:
+    """Plain JSON, as with `provide.transaction.metadata=true`. A snapshot's row has no transaction."""
+    op, _, _, lsn = event
+    key, value = plain_json(event)
+    transaction, order = transaction_of(lsn)
+    block = f'{{"id":"{transaction}:{lsn}","total_order":{order},"data_collection_order":{order}}}'
+    return key, value.replace(',"op":', f',"transaction":{"null" if op == "r" else block},"op":')
+
+
+def boundaries(shape: Shape) -> Iterator[tuple[str, str]]:
+    """The records of the transaction topic."""
+    positions = range(200 * (shape.rows + 1), 200 * (shape.rows + shape.changes + 1), 200)
+    for transaction, grouped in groupby(positions, key=lambda lsn: transaction_of(lsn)[0]):
+        lsns = list(grouped)
+        counts = f'{len(lsns)},"data_collections":[{{"data_collection":"public.orders","event_count":{len(lsns)}}}]'
+        for status, lsn, rest in [("BEGIN", lsns[0], 'null,"data_collections":null'), ("END", lsns[-1], counts)]:
+            named = f'"id":"{transaction}:{lsn}"'
+            ms = EPOCH_US // 1000 + lsn // 100
+            yield f"{{{named}}}", f'{{"status":"{status}",{named},"event_count":{rest},"ts_ms":{ms}}}'
 
 
 def json_with_schemas(event: Event) -> Message:
@@ -94,4 +122,9 @@ def avro(event: Event) -> Message:
     return KEY_FRAME + string(key), b"".join([ENVELOPE_FRAME, images, *source, *rest])
 
 
-ENCODINGS: dict[str, Callable[[Event], Message]] = {"json": plain_json, "schemas": json_with_schemas, "avro": avro}
+ENCODINGS: dict[str, Callable[[Event], Message]] = {
+    "json": plain_json,
+    "schemas": json_with_schemas,
+    "avro": avro,
+    "transactions": json_with_transactions,
+}

@@ -20,6 +20,7 @@ REGIONS = ["eu", "us", "apac", "latam"]
 EPOCH_US = 1_790_000_000_000_000
 UNAVAILABLE = "__debezium_unavailable_value"
 TOAST_BYTES = 2048
+TRANSACTION_CHANGES = 10
 
 Row = tuple[str, int, str, str, int, int, float, bool, str, str, int, int]
 # Debezium's `op`, the key, the new row unless it is a delete, and the log position.
@@ -35,11 +36,26 @@ class Shape:
     regions: int = len(REGIONS)
     # `note` is large, and updates leave it unchanged and so do not carry it.
     toast: bool = False
+    # The table's `ordering_field` is `updated_at`.
+    is_ordered: bool = False
 
     @property
     def name(self) -> str:
-        toast = "-toast" if self.toast else ""
-        return f"{self.encoding}-{self.rows}-{self.changes}-seed{self.seed}-regions{self.regions}{toast}"
+        variant = "-toast" * self.toast + "-ordered" * self.is_ordered
+        return f"{self.encoding}-{self.rows}-{self.changes}-seed{self.seed}-regions{self.regions}{variant}"
+
+    @property
+    def has_transactions(self) -> bool:
+        return self.encoding == "transactions"
+
+    @property
+    def topic(self) -> str:
+        """Debezium's name for the table's topic, where `name` is the connector's prefix."""
+        return f"{self.name}.public.orders"
+
+    @property
+    def transaction_topic(self) -> str:
+        return f"{self.name}.transaction"
 
 
 class Orders:
