@@ -1,14 +1,21 @@
 //! Avro's encodings of numbers and of bytes, which both Kafka's messages and Hudi's logs use.
 
+#[inline]
 pub fn write_long(out: &mut Vec<u8>, value: i64) {
-    let mut zigzag = ((value << 1) ^ (value >> 63)) as u64;
-    while zigzag >= 0x80 {
-        out.push(zigzag as u8 | 0x80);
-        zigzag >>= 7;
-    }
-    out.push(zigzag as u8);
+    write_unsigned(out, ((value << 1) ^ (value >> 63)) as u64);
 }
 
+/// Writes seven bits to a byte, the lowest first. Parquet and Snappy spell their lengths like this too.
+#[inline]
+pub fn write_unsigned(out: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
+}
+
+#[inline]
 pub fn write_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     write_long(out, bytes.len() as i64);
     out.extend_from_slice(bytes);

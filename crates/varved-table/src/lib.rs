@@ -7,6 +7,7 @@
 //! | [`hudi`] | The names and bytes of Hudi's files, with no I/O |
 //! | [`table`] | An open table, and what is live in it |
 //! | [`rows`], [`index`], [`prune`] | Reading and writing data files, and finding the ones that matter |
+//! | [`picked`] | Rows that an encoder reads where they lie, with no copy |
 //! | [`mod@write`], [`evolution`] | Committing changes, and following the source's columns |
 //! | [`read`], [`consumers`], [`dead_letters`] | Scans and pulls, named readers, and refused records |
 //! | [`recovery`] | Clearing up after writers that failed |
@@ -27,6 +28,7 @@ pub mod interop;
 mod layout;
 pub mod ledger;
 pub mod maintain;
+pub mod picked;
 mod place;
 pub mod prune;
 mod publish;

@@ -294,9 +294,12 @@ impl ChangeBatch {
 
 /// The bytes of a batch's own rows, even if it is a slice of a larger one.
 pub fn batch_bytes(rows: &RecordBatch) -> usize {
-    let bytes =
-        |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
-    rows.columns().iter().map(bytes).sum()
+    rows.columns().iter().map(array_bytes).sum()
+}
+
+/// The bytes of an array's own values, even if it is a slice of a larger one.
+pub fn array_bytes(array: &ArrayRef) -> usize {
+    array.to_data().get_slice_memory_size().unwrap_or_else(|_| array.get_array_memory_size())
 }
 
 /// The bytes between an array's first and last offset.

@@ -7,19 +7,24 @@
 //! delete:   i32 3 | i32 length | Avro datum of HoodieDeleteRecordList
 //! ```
 
+use std::sync::Arc;
+
 use arrow::array::RecordBatch;
-use arrow::datatypes::Schema;
 use arrow_avro::reader::{Decoder, DecoderMode, ReaderBuilder};
-use arrow_avro::schema::{AvroSchema, SCHEMA_METADATA_KEY, SchemaStore};
-use arrow_avro::writer::format::AvroBinaryFormat;
-use arrow_avro::writer::{Encoder, WriterBuilder};
+use arrow_avro::schema::{AvroSchema, SchemaStore};
 use varved_core::{Error, Instant, Result, varint};
+
+use super::base::Encoded;
+use super::datum;
+use crate::picked::{Cells, PickedColumn};
 
 const MAGIC: &[u8] = b"#HUDI#";
 /// The bytes from which [`block_length`] tells a block's length.
 pub(crate) const PREFIX_BYTES: usize = MAGIC.len() + 8;
 /// The most rows in a data block.
 pub(crate) const MAX_BLOCK_ROWS: usize = 4096;
+/// About how large a data block is. A merge holds blocks of every log, so they are small.
+const BLOCK_BYTES: usize = 256 << 10;
 const FORMAT_VERSION: i32 = 1;
 const CONTENT_VERSION: i32 = 3;
 pub(super) const DELETE_BLOCK: i32 = 1;
@@ -38,29 +43,48 @@ fn put_sized(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend_from_slice(bytes);
 }
 
+/// Writes a length of `N` bytes, and then the bytes that `write` adds.
+#[inline]
+fn put_sized_by<const N: usize, T>(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+    out.extend_from_slice(&[0; N]);
+    let start = out.len();
+    let result = write(out);
+    let length = (out.len() - start) as u64;
+    out[start - N..start].copy_from_slice(&length.to_be_bytes()[8 - N..]);
+    result
+}
+
 /// Encodes the blocks of one log.
 pub struct BlockWriter {
     instant: String,
-    avro_schema: String,
-    encoder: Encoder,
+    avro_schema: Arc<str>,
 }
 
 impl BlockWriter {
-    pub fn new(instant: Instant, schema: &Schema, avro_schema: String) -> Result<Self> {
-        let described = schema.clone().with_metadata([(SCHEMA_METADATA_KEY.to_string(), avro_schema.clone())]);
-        let encoder = WriterBuilder::new(described).build_encoder::<AvroBinaryFormat>().map_err(Error::internal)?;
-        Ok(Self { instant: instant.to_string(), avro_schema, encoder })
+    pub fn new(instant: Instant, avro_schema: Arc<str>) -> Self {
+        Self { instant: instant.to_string(), avro_schema }
     }
 
-    pub fn data(&mut self, rows: &RecordBatch) -> Result<Vec<u8>> {
-        self.encoder.encode(rows).map_err(Error::internal)?;
-        let datums = self.encoder.flush();
-        Ok(self.block(DATA_BLOCK, 4 + datums.len() * 4 + datums.bytes().len(), |out| {
-            put_i32(out, datums.len() as i32);
-            for ends in datums.offsets().windows(2) {
-                put_sized(out, &datums.bytes()[ends[0]..ends[1]]);
-            }
-        }))
+    /// Encodes at least one row, in blocks of about the same size.
+    pub fn data(&self, columns: &[PickedColumn]) -> Result<Encoded> {
+        let rows = columns[0].rows();
+        let cells = columns.iter().map(PickedColumn::cells).collect::<Result<Vec<_>>>()?;
+        let plain_bytes = Vec::from_iter(cells.iter().map(Cells::plain_bytes));
+        let all_bytes: usize = plain_bytes.iter().sum();
+        let block_rows = rows.div_ceil(all_bytes.div_ceil(BLOCK_BYTES)).min(MAX_BLOCK_ROWS);
+        let mut blocks = Vec::new();
+        for start in (0..rows).step_by(block_rows) {
+            let mut in_block = start..rows.min(start + block_rows);
+            // A branch and a varint can take three bytes more than a plain value.
+            let likely_bytes = in_block.len() * (all_bytes / rows + 3 * columns.len());
+            let (block, written) = self.block(DATA_BLOCK, likely_bytes, |out| {
+                put_i32(out, in_block.len() as i32);
+                in_block.try_for_each(|row| put_sized_by::<4, _>(out, |out| datum::write_row(out, &cells, row)))
+            });
+            written?;
+            blocks.push(block);
+        }
+        Ok(Encoded { pieces: blocks, plain_bytes })
     }
 
     pub fn deletes<'a>(&self, partition: &str, keys: impl ExactSizeIterator<Item = &'a str>) -> Vec<u8> {
@@ -75,30 +99,33 @@ impl BlockWriter {
             varint::write_long(&mut datum, 0);
         }
         varint::write_long(&mut datum, 0);
-        self.block(DELETE_BLOCK, 4 + datum.len(), |out| put_sized(out, &datum))
+        let (block, ()) = self.block(DELETE_BLOCK, datum.len(), |out| put_sized(out, &datum));
+        block
     }
 
-    fn block(&self, kind: i32, body_bytes: usize, write_body: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-        let mut block = Vec::with_capacity(body_bytes + self.avro_schema.len() + 100);
-        let out = &mut block;
-        out.extend(MAGIC);
-        out.extend([0; 8]);
-        put_i32(out, FORMAT_VERSION);
-        put_i32(out, kind);
-        let headers = [(INSTANT_HEADER, &self.instant), (SCHEMA_HEADER, &self.avro_schema)];
-        put_i32(out, headers.len() as i32);
-        for (key, value) in headers {
-            put_i32(out, key);
-            put_sized(out, value.as_bytes());
-        }
-        out.extend((4 + body_bytes as u64).to_be_bytes());
-        put_i32(out, CONTENT_VERSION);
-        write_body(out);
-        put_i32(out, 0);
-        out.extend((out.len() as u64).to_be_bytes());
-        let following = (out.len() - PREFIX_BYTES) as u64;
-        out[MAGIC.len()..PREFIX_BYTES].copy_from_slice(&following.to_be_bytes());
-        block
+    /// Frames the body that `write_body` writes. Returns the block, and what `write_body` returned.
+    fn block<T>(&self, kind: i32, likely_bytes: usize, write_body: impl FnOnce(&mut Vec<u8>) -> T) -> (Vec<u8>, T) {
+        const FRAME_BYTES: usize = 128;
+        let mut block = Vec::with_capacity(likely_bytes + self.avro_schema.len() + FRAME_BYTES);
+        block.extend_from_slice(MAGIC);
+        let result = put_sized_by::<8, _>(&mut block, |out| {
+            put_i32(out, FORMAT_VERSION);
+            put_i32(out, kind);
+            let headers = [(INSTANT_HEADER, &*self.instant), (SCHEMA_HEADER, &*self.avro_schema)];
+            put_i32(out, headers.len() as i32);
+            for (key, value) in headers {
+                put_i32(out, key);
+                put_sized(out, value.as_bytes());
+            }
+            let result = put_sized_by::<8, _>(out, |out| {
+                put_i32(out, CONTENT_VERSION);
+                write_body(out)
+            });
+            put_i32(out, 0);
+            out.extend((out.len() as u64).to_be_bytes());
+            result
+        });
+        (block, result)
     }
 }
 

@@ -5,6 +5,7 @@
 pub mod avro;
 pub mod base;
 pub mod checkpoint;
+mod datum;
 pub mod foreign;
 pub mod history;
 pub mod log;

@@ -12,6 +12,7 @@ use varved_core::schema::meta;
 
 use super::bloom::Bloom;
 use crate::hudi::base::PAGE_ROWS;
+use crate::picked::{PickedColumn, PickedRows};
 use crate::rows::SortedBatch;
 
 const VERSION: u8 = 1;
@@ -180,12 +181,16 @@ pub struct FilterBuilder {
 }
 
 impl FilterBuilder {
-    pub fn add_rows(&mut self, batch: &SortedBatch) {
+    pub fn add_batch(&mut self, batch: SortedBatch) {
+        let PickedRows { keys, columns } = batch.into();
+        self.add_rows(&keys, &columns[meta::RECORD_KEY]);
+    }
+
+    pub fn add_rows(&mut self, sort_keys: &PickedColumn, record_keys: &PickedColumn) {
         let first_page_start = self.rows.len().next_multiple_of(PAGE_ROWS) - self.rows.len();
-        self.page_starts
-            .extend((first_page_start..batch.len()).step_by(PAGE_ROWS).map(|row| batch.keys.value(row).to_vec()));
-        let record_keys = batch.text(meta::RECORD_KEY);
-        self.rows.extend((0..batch.len()).map(|row| key::hash(record_keys.value(row))));
+        let page_starts = (first_page_start..sort_keys.rows()).step_by(PAGE_ROWS);
+        self.page_starts.extend(page_starts.map(|row| sort_keys.bytes_at(row).to_vec()));
+        self.rows.extend(record_keys.bytes().into_iter().map(|text| key::hash_bytes(text.unwrap_or_default())));
     }
 
     pub fn add_deletes<'a>(&mut self, record_keys: impl Iterator<Item = &'a str>) {

@@ -73,7 +73,7 @@ pub(crate) async fn rebuild(reader: &Reader, file: &DataFile) -> Result<Filter> 
         log.rows
     };
     while let Some(batch) = rows.try_next().await? {
-        builder.add_rows(&batch);
+        builder.add_batch(batch);
     }
     let is_base = file.is_base();
     let env = reader.table.env();

@@ -1,5 +1,6 @@
 //! A batch of stored rows with their sort keys, and the changes that can be made to its meta columns.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch, StringArray, StringBuilder};
@@ -34,6 +35,10 @@ impl SortedBatch {
     /// A column of text, such as a meta column.
     pub fn text(&self, column: usize) -> &StringArray {
         self.rows.column(column).as_string()
+    }
+
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        Self { keys: self.keys.slice(rows.start, rows.len()), rows: self.rows.slice(rows.start, rows.len()) }
     }
 
     pub fn filter(&self, keep: impl FnMut(usize) -> bool) -> Result<Self> {

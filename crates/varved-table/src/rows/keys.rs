@@ -131,6 +131,7 @@ pub fn count_while(keys: &BinaryArray, test: impl Fn(&[u8]) -> bool) -> usize {
 pub struct FastKey<'a>(u64, &'a [u8]);
 
 impl<'a> FastKey<'a> {
+    #[inline]
     pub fn new(key: &'a [u8]) -> Self {
         let padded = || key.iter().enumerate().fold(0, |prefix, (at, &byte)| prefix | u64::from(byte) << (56 - 8 * at));
         Self(key.first_chunk().map_or_else(padded, |first| u64::from_be_bytes(*first)), key)

@@ -5,6 +5,7 @@
 //! way of reading to it.
 
 mod base;
+mod encoder;
 mod keyed;
 mod keys;
 mod log;
@@ -25,6 +26,7 @@ use varved_core::schema::{ColumnIndex, META_COLUMNS, Schema, arrow_schema, confo
 use crate::prune::Predicate;
 use crate::table::Table;
 pub(crate) use base::{PageIndex, read_footer};
+pub use encoder::LogSchemas;
 pub use keyed::{SortedBatch, SortedStream, constant};
 pub use keys::KeySet;
 pub(crate) use keys::{FastKey, count_while};

@@ -1,27 +1,33 @@
 //! The rows of one commit.
 //!
 //! They stay in the arrays that they were decoded into. The write path passes [`RowId`]s around, and values are copied
-//! only once, when each file gathers its rows.
+//! only once, by the encoder of their file.
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, new_null_array};
-use arrow::buffer::OffsetBuffer;
-use arrow::compute::interleave;
+use arrow::array::{Array, ArrayRef, RecordBatch};
 use foldhash::{HashMap, HashSet};
-use varved_core::changes::{ChangeBatch, Event, Op, batch_bytes, write_seqno};
-use varved_core::key::{self, KeyCodec, Sortable};
+use varved_core::Result;
+use varved_core::changes::{ChangeBatch, Event, Op, batch_bytes};
+use varved_core::key::{self, Sortable};
 use varved_core::position::Position;
-use varved_core::schema::{Schema, arrow_schema, conform, meta};
-use varved_core::{Instant, Result};
+use varved_core::schema::{Schema, arrow_schema, conform};
 
-use crate::rows::{KeySet, SortedBatch, constant};
+use crate::picked::Pick;
+use crate::rows::KeySet;
 
 /// Where a row is in its [`Batch`]. The ids of records sort in the order of reading.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RowId {
     part: u32,
     row: u32,
+}
+
+impl RowId {
+    #[inline]
+    pub fn pick(self) -> Pick {
+        (self.part as usize, self.row as usize)
+    }
 }
 
 /// A row to be written.
@@ -38,13 +44,6 @@ impl From<RowId> for OutputRow {
     fn from(id: RowId) -> Self {
         Self { record: id, values: id }
     }
-}
-
-/// Which of the table's own columns a file gets. The others are null there.
-#[derive(Clone)]
-pub enum Columns {
-    All,
-    Only(Vec<usize>),
 }
 
 /// Cells that are taken from another row: by row, a column and the row that has its value.
@@ -215,63 +214,9 @@ impl Batch {
         mean(records).max(mean(stored)).max(1)
     }
 
-    /// Copies rows into the stored layout: Hudi's meta columns, and then the table's own.
-    pub fn gather(
-        &self,
-        rows: &[OutputRow],
-        instant: Instant,
-        partition: &str,
-        file_name: &str,
-        wanted: &Columns,
-    ) -> Result<SortedBatch> {
-        let pair = |id: RowId| (id.part as usize, id.row as usize);
-        let take = |of: &dyn Fn(&ChangeBatch) -> &dyn Array, places: &[(usize, usize)]| {
-            interleave(&self.parts.iter().map(of).collect::<Vec<_>>(), places)
-        };
-        let records: Vec<(usize, usize)> = rows.iter().map(|row| pair(row.record)).collect();
-        let values: Vec<(usize, usize)> = rows.iter().map(|row| pair(row.values)).collect();
-        let mut own = Vec::new();
-        for column in 0..self.schema.columns.len() {
-            if matches!(wanted, Columns::Only(only) if !only.contains(&column)) {
-                own.push(new_null_array(&self.schema.columns[column].kind.arrow(), rows.len()));
-                continue;
-            }
-            let filled: Vec<(usize, usize)>;
-            let places = if self.fills.is_empty() {
-                &values
-            } else {
-                filled = rows.iter().map(|row| pair(source_of(&self.fills, row.values, column))).collect();
-                &filled
-            };
-            own.push(take(&|part| part.rows.column(column), places)?);
-        }
-
-        let codec = KeyCodec::new(&self.schema)?;
-        let instant = instant.to_string();
-        let mut columns = vec![
-            constant(&instant, rows.len()),
-            self.seqnos(rows, &instant)?,
-            Arc::new(codec.record_keys(&own, rows.len())),
-            constant(partition, rows.len()),
-            constant(file_name, rows.len()),
-            take(&|part| &part.positions, &records)?,
-        ];
-        debug_assert!(columns.len() == meta::COUNT && columns[meta::RECORD_KEY].as_string::<i32>().null_count() == 0);
-        let keys = codec.sort_keys(&own, rows.len());
-        columns.extend(own);
-        Ok(SortedBatch { keys, rows: RecordBatch::try_new(arrow_schema(&self.schema.stored_columns()), columns)? })
-    }
-
-    fn seqnos(&self, rows: &[OutputRow], instant: &str) -> Result<ArrayRef> {
-        let mut text = Vec::with_capacity(rows.len() * 32);
-        let coordinates: Vec<(i32, i64)> =
-            rows.iter().map(|row| self.event(row.record)).map(|event| (event.partition, event.offset)).collect();
-        let offsets = OffsetBuffer::from_lengths(coordinates.into_iter().map(|(partition, offset)| {
-            let start = text.len();
-            write_seqno(&mut text, instant, partition, offset);
-            text.len() - start
-        }));
-        Ok(Arc::new(StringArray::try_new(offsets, text.into(), None)?))
+    /// One array of every part, in the order that [`RowId::pick`] counts them.
+    pub fn arrays(&self, of: impl Fn(&ChangeBatch) -> ArrayRef) -> Arc<[ArrayRef]> {
+        self.parts.iter().map(of).collect()
     }
 }
 

@@ -8,21 +8,23 @@ use varved_core::schema::Schema;
 use varved_core::{Instant, Result};
 
 use super::attempt::Attempt;
-use super::batch::{Columns, OutputRow};
+use super::batch::OutputRow;
 use super::deduplicate::Deduplicated;
+use super::output::{Destination, Output};
 use super::prepare::PreparedWrite;
 use super::route::{Route, Routes};
 use crate::hudi::log::MAX_BLOCK_ROWS;
 use crate::hudi::paths;
 use crate::ledger::GroupFile;
-use crate::rows::{FileWriter, Reader, Written};
+use crate::picked::PickedRows;
+use crate::rows::{FileWriter, LogSchemas, Reader, Written};
 use crate::storage::PARALLEL_REQUESTS;
 use crate::table::Table;
 use crate::table::state::TableState;
 use crate::{dead_letters, index, layout};
 
-/// The rows that one job gathers and encodes.
-const GATHER_BYTES: usize = 512 << 10;
+/// The rows that one job encodes.
+const JOB_BYTES: usize = 512 << 10;
 
 /// What all files of one commit are written from.
 struct Files<'a> {
@@ -30,7 +32,9 @@ struct Files<'a> {
     state: &'a TableState,
     attempt: &'a Attempt,
     deduplicated: &'a Arc<Deduplicated>,
-    gather_rows: usize,
+    output: Arc<Output>,
+    log_schemas: LogSchemas,
+    job_rows: usize,
 }
 
 /// Writes the files in parallel, and notes them in `prepared`.
@@ -42,8 +46,15 @@ pub async fn write(
     routes: &Routes,
     prepared: &mut PreparedWrite,
 ) -> Result<()> {
-    let gather_rows = (GATHER_BYTES / deduplicated.batch.row_bytes()).clamp(1, MAX_BLOCK_ROWS);
-    let files = Files { table, state, attempt, deduplicated, gather_rows };
+    let files = Files {
+        table,
+        state,
+        attempt,
+        deduplicated,
+        output: Arc::new(Output::new(deduplicated, attempt.instant)),
+        log_schemas: LogSchemas::new(&state.settings.name, &deduplicated.batch.schema),
+        job_rows: (JOB_BYTES / deduplicated.batch.row_bytes()).clamp(1, MAX_BLOCK_ROWS),
+    };
     let deletes: Vec<OutputRow> =
         deduplicated.winners.iter().copied().filter(|&id| !deduplicated.is_upsert(id)).map(OutputRow::from).collect();
     prepared.upserts = (deduplicated.winners.len() - deletes.len()) as u64;
@@ -59,9 +70,9 @@ pub async fn write(
         files.own_log(
             layout::deletes(attempt.instant, 0),
             deletes,
-            columns_of_deletes(state, &deduplicated.batch.schema),
+            Some(columns_of_deletes(state, &deduplicated.batch.schema)),
         ),
-        files.own_log(layout::kept_rows(attempt.instant, 0), deduplicated.kept.clone(), Columns::All),
+        files.own_log(layout::kept_rows(attempt.instant, 0), deduplicated.kept.clone(), None),
         dead_letters::write_file(table, &deduplicated.dead_letters, attempt.instant, letters_path),
         mark_partitions(table, attempt.instant, new_partitions),
     )
@@ -94,9 +105,9 @@ pub async fn write(
 }
 
 /// A delete is remembered by its key and its ordering value. The row that it removed must not outlive it.
-fn columns_of_deletes(state: &TableState, schema: &Schema) -> Columns {
+fn columns_of_deletes(state: &TableState, schema: &Schema) -> Vec<usize> {
     let names = schema.key.iter().chain(&state.settings.ordering_field);
-    Columns::Only(names.filter_map(|name| schema.index_of(name)).collect())
+    names.filter_map(|name| schema.index_of(name)).collect()
 }
 
 impl Files<'_> {
@@ -110,11 +121,13 @@ impl Files<'_> {
             return self.base(route, rows).await;
         }
         let path = self.attempt.track_path(paths::log_file(&route.partition, &route.id, instant));
-        let mut writer = FileWriter::log(self.table, &batch.schema, instant, path)?;
+        let mut writer = FileWriter::log(self.table, &self.log_schemas, instant, path);
         let deletes =
             route.deletes.iter().map(winner).map(|id| (batch.sort_key(id).to_vec(), batch.record_key(id).to_string()));
         writer.write_deletes(route.partition.clone(), deletes.collect()).await?;
-        let mut written = self.fill(writer, rows, &route.partition, &route.id, Columns::All).await?;
+        let destination =
+            Destination { partition: route.partition.clone(), file_name: route.id.clone(), only_columns: None };
+        let mut written = self.fill(writer, rows, destination).await?;
         written.file.inserts = route.new_keys.len() as u64;
         Ok(written)
     }
@@ -126,20 +139,21 @@ impl Files<'_> {
         let path = self.attempt.track_path(paths::base_file(&route.partition, &route.id, instant));
         let mut writer = FileWriter::base(self.table, &batch.schema, instant, path);
         let mut written = match &route.slice {
-            None => self.fill(writer, rows, "", "", Columns::All).await?,
+            None => self.fill(writer, rows, Destination::default()).await?,
             Some(slice) => {
                 let _memory = self.table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
                 let deletes = route.deletes.iter().map(|&place| self.deduplicated.keys.sort_keys.value(place as usize));
-                let deduplicated = self.deduplicated.clone();
+                let output = self.output.clone();
                 let cpu = self.table.env().cpu;
                 let gather = move |rows: Vec<OutputRow>| {
-                    let deduplicated = deduplicated.clone();
-                    cpu.run(move || deduplicated.batch.gather(&rows, instant, "", "", &Columns::All))
+                    let output = output.clone();
+                    cpu.run(move || output.gather(&rows))
                 };
-                let upserts = stream::iter(rows).chunks(self.gather_rows).then(gather).boxed();
+                let upserts = stream::iter(rows).chunks(self.job_rows).then(gather).boxed();
                 let reader = Reader::new(self.table, &batch.schema)?;
                 let files = slice.files().cloned().collect();
-                let merged = reader.merge_over(files, BinaryArray::from_iter_values(deletes), vec![upserts]);
+                let merged =
+                    reader.merge_over::<PickedRows>(files, BinaryArray::from_iter_values(deletes), vec![upserts]);
                 writer.write_all(merged).await?;
                 index::forget(self.table, &slice.base);
                 writer.finish().await?
@@ -152,32 +166,27 @@ impl Files<'_> {
     }
 
     /// Rows that only varved reads, in the shape of a log.
-    async fn own_log(&self, path: String, rows: Vec<OutputRow>, columns: Columns) -> Result<Option<Written>> {
+    async fn own_log(
+        &self,
+        path: String,
+        rows: Vec<OutputRow>,
+        only_columns: Option<Vec<usize>>,
+    ) -> Result<Option<Written>> {
         if rows.is_empty() {
             return Ok(None);
         }
         let path = self.attempt.track_path(path);
-        let writer = FileWriter::log(self.table, &self.deduplicated.batch.schema, self.attempt.instant, path)?;
-        self.fill(writer, rows, "", "", columns).await.map(Some)
+        let writer = FileWriter::log(self.table, &self.log_schemas, self.attempt.instant, path);
+        self.fill(writer, rows, Destination { only_columns, ..Destination::default() }).await.map(Some)
     }
 
-    /// Gathers and writes the rows, a piece at a time, and finishes the file.
-    async fn fill(
-        &self,
-        mut writer: FileWriter,
-        rows: Vec<OutputRow>,
-        partition: &str,
-        file_name: &str,
-        columns: Columns,
-    ) -> Result<Written> {
-        let instant = self.attempt.instant;
-        for rows in rows.chunks(self.gather_rows) {
-            let deduplicated = self.deduplicated.clone();
+    /// Writes the rows, a piece at a time, and finishes the file.
+    async fn fill(&self, mut writer: FileWriter, rows: Vec<OutputRow>, destination: Destination) -> Result<Written> {
+        for rows in rows.chunks(self.job_rows) {
+            let output = self.output.clone();
             let rows = rows.to_vec();
-            let partition = partition.to_string();
-            let file_name = file_name.to_string();
-            let columns = columns.clone();
-            writer.write(move || deduplicated.batch.gather(&rows, instant, &partition, &file_name, &columns)).await?;
+            let destination = destination.clone();
+            writer.write(move || output.pick(&rows, &destination)).await?;
         }
         writer.finish().await
     }

@@ -6,7 +6,7 @@
 //! 2. `prepare` turns them into files that no reader sees yet, and returns a `PreparedWrite`:
 //!    - `deduplicate` reduces them to one whole row or delete for each key;
 //!    - `route` asks the index which file groups get each;
-//!    - `files` writes the logs, base files and filters, under the pending instant of an `attempt`.
+//!    - `files` writes each group's `output` and its filter, under the pending instant of an `attempt`.
 //! 3. `commit` merges the prepared writes and appends them to the ledger, with their offsets.
 //!
 //! | Modules | Job |
@@ -41,6 +41,7 @@ mod lookup_plan;
 mod mode;
 mod moments;
 mod observe;
+mod output;
 mod prepare;
 mod preview;
 mod progress;

@@ -1,13 +1,16 @@
 //! A dry run of a commit, which lets a hot read show records that are not committed yet.
 
+use std::sync::Arc;
+
 use varved_core::Result;
 use varved_core::changes::ChangeBatch;
 use varved_core::schema::Growth;
 
-use super::batch::{Batch, Columns, OutputRow};
+use super::batch::{Batch, OutputRow};
 use super::deduplicate::deduplicate;
 use super::input::CommitInput;
 use super::mode::{NextPositions, WriteMode};
+use super::output::Output;
 use super::{Force, TopicInfo, progress};
 use crate::read::{self, Pending, Scan, Selection};
 use crate::rows::Reader;
@@ -37,9 +40,9 @@ pub async fn preview(table: &Table, origin: &TopicInfo, mut records: Vec<ChangeB
     }
     let upserts: Vec<OutputRow> =
         deduplicated.winners.iter().copied().filter(|&id| deduplicated.is_upsert(id)).map(OutputRow::from).collect();
-    let rows =
-        upserts.chunks(BATCH_ROWS).map(|rows| deduplicated.batch.gather(rows, state.latest, "", "", &Columns::All));
-    let rows = rows.collect::<Result<_>>()?;
+    let deduplicated = Arc::new(deduplicated);
+    let output = Output::new(&deduplicated, state.latest);
+    let rows = upserts.chunks(BATCH_ROWS).map(|rows| output.gather(rows)).collect::<Result<_>>()?;
     let keys = deduplicated.keys.sort_keys.clone();
     Ok(read::scan_with(table, &state, Pending { schema, keys, rows }))
 }

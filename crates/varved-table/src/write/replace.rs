@@ -16,7 +16,7 @@ use super::route::{MAX_GROUP_ROWS, new_group_id};
 use crate::hudi::paths;
 use crate::hudi::timeline::Action;
 use crate::ledger::{Commit, CommitKind, DataFile, GroupFile, Owners, Reason};
-use crate::rows::{FileWriter, Reader, Shuffle, SortedBatch, SortedStream};
+use crate::rows::{FileWriter, LogSchemas, Reader, Shuffle, SortedBatch, SortedStream};
 use crate::table::state::{Slice, TableState};
 use crate::{dead_letters, index, layout};
 
@@ -149,7 +149,7 @@ impl Replacement {
         while has_room(writer.size())
             && let Some(batch) = rows.try_next().await?
         {
-            writer.write(move || Ok(batch)).await?;
+            writer.write(move || Ok(batch.into())).await?;
         }
         self.store(writer).await
     }
@@ -182,7 +182,8 @@ impl Replacement {
         rows: SortedStream,
     ) -> Result<Option<Arc<DataFile>>> {
         let path = self.own_path(path);
-        let mut writer = FileWriter::log(&self.reader.table, &self.schema, self.instant(), path)?;
+        let schemas = LogSchemas::new(&self.based_on.settings.name, &self.schema);
+        let mut writer = FileWriter::log(&self.reader.table, &schemas, self.instant(), path);
         writer.write_all(rows).await?;
         self.store(writer).await
     }

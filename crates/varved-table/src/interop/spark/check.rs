@@ -97,7 +97,7 @@ impl Tally {
             let key = |row| SortKey(batch.keys.value(row).into());
             self.range = Some((self.range.map_or_else(|| key(0), |(least, _)| least), key(last)));
         }
-        self.filter.add_rows(batch);
+        self.filter.add_batch(batch.clone());
         self
     }
 }

@@ -263,7 +263,7 @@ async fn compact_slice(reader: &Reader, plan: &Plan, slice: &Slice, path: String
     let table = &reader.table;
     let _memory = table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
     let mut writer = FileWriter::base(table, &plan.schema, plan.instant, path);
-    writer.write_all(reader.live(slice)).await?;
+    writer.write_all(reader.live_picked(slice)).await?;
     let written = writer.finish().await?;
     index::store_base(table, &written).await?;
     Ok(GroupFile { group: slice.group.clone(), partition: slice.partition.clone(), file: Arc::new(written.file) })
