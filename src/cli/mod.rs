@@ -46,6 +46,7 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use crate::{Error, ErrorKind, Result, Table};
 use log::LogFormat;
 use trim::Trim;
+pub use trim::Trimming;
 
 /// The most threads that wait for a disk or for Kafka's answers, however many tables there are.
 const BLOCKING_THREADS: usize = 24;

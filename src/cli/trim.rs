@@ -8,13 +8,25 @@ use std::time::Duration;
 
 use varved_core::env::resident_bytes;
 
-/// Tells the allocator whether to give memory back to the kernel at once.
-pub type Trim = fn(bool);
+/// Tells the allocator what to do with freed memory.
+pub type Trim = fn(Trimming);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Trimming {
+    Off,
+    /// Freed memory goes back to the kernel at once, apart from this many bytes of large buffers that are kept for reuse.
+    AtOnce {
+        pool_bytes: usize,
+    },
+}
 
 /// Trimming starts and stops at different shares of the budget, so that it does not flap. A busy process seldom falls
 /// far below the start, so a much lower stop would leave it trimming for good.
 const START_PERCENT: usize = 75;
 const STOP_PERCENT: usize = 65;
+/// The share of the budget that large buffers may keep, until memory reaches the second share.
+const POOL_PERCENT: usize = 8;
+const NO_POOL_PERCENT: usize = 88;
 /// From this share of the budget on, memory is measured at the short interval.
 const WATCH_PERCENT: usize = 40;
 const SHORT_INTERVAL: Duration = Duration::from_millis(10);
@@ -22,14 +34,19 @@ const LONG_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Watches the process's memory for as long as it runs. Returns only if the resident size cannot be read.
 pub fn keep_within(budget_bytes: usize, trim: Trim) {
-    let mut is_trimming = false;
+    let one_percent = budget_bytes / 100;
+    let mut trimming = Trimming::Off;
     while let Some(bytes) = resident_bytes() {
-        let percent = bytes / (budget_bytes / 100);
-        let threshold = if is_trimming { STOP_PERCENT } else { START_PERCENT };
-        let should_trim = percent >= threshold;
-        if should_trim != is_trimming {
-            is_trimming = should_trim;
-            trim(is_trimming);
+        let percent = bytes / one_percent;
+        let threshold = if trimming == Trimming::Off { START_PERCENT } else { STOP_PERCENT };
+        let wanted = match percent {
+            NO_POOL_PERCENT.. => Trimming::AtOnce { pool_bytes: 0 },
+            _ if percent >= threshold => Trimming::AtOnce { pool_bytes: POOL_PERCENT * one_percent },
+            _ => Trimming::Off,
+        };
+        if wanted != trimming {
+            trimming = wanted;
+            trim(trimming);
         }
         std::thread::sleep(if percent >= WATCH_PERCENT { SHORT_INTERVAL } else { LONG_INTERVAL });
     }

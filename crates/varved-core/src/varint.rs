@@ -24,6 +24,11 @@ pub fn write_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
 /// Takes a number off the front of the input.
 #[inline]
 pub fn read_long(input: &mut &[u8]) -> Option<i64> {
+    // Most lengths, and many numbers, take one byte.
+    if let [byte @ ..0x80, rest @ ..] = *input {
+        *input = rest;
+        return Some(i64::from(byte >> 1) ^ -i64::from(byte & 1));
+    }
     let mut zigzag = 0u64;
     for (at, &byte) in input.iter().enumerate().take(10) {
         zigzag |= u64::from(byte & 0x7f) << (7 * at);

@@ -109,7 +109,7 @@ impl ColumnBuilder {
         self.valid.get(row) == Some(&true)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, cell: Cell<'_>) -> Decoded<()> {
         match (&mut self.values, cell) {
             (Values::Boolean(values), Cell::Boolean(value)) => values.push(value),

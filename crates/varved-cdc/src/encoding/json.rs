@@ -9,7 +9,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::Value;
 
-use super::{DecodeError, Decoded, Field, Input, MAX_DEPTH, MAX_SCHEMA_DEPTH, Node, Scalar, Wire};
+use super::{
+    Cell, DecodeError, Decoded, Field, Input, Label, Logical, MAX_DEPTH, MAX_SCHEMA_DEPTH, Node, Scalar, Values, Wire,
+    words,
+};
 
 pub(crate) struct JsonInput<'a> {
     text: &'a str,
@@ -93,24 +96,10 @@ impl<'a> JsonInput<'a> {
         }
     }
 
-    /// Moves to the next quote, backslash or control character, eight bytes at a time.
+    /// Moves to the next quote, backslash or control character.
     #[inline(always)]
     fn skip_plain_text(&mut self) {
-        const ONES: u64 = u64::MAX / 255;
-        // Sets the high bit of the first byte that is below `limit`. XOR turns a wanted byte into 0, which is below 1.
-        let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES * 0x80);
-        while let Some(chunk) = self.rest().first_chunk() {
-            let word = u64::from_le_bytes(*chunk);
-            let hits = below(word ^ (ONES * u64::from(b'"')), 1)
-                | below(word ^ (ONES * u64::from(b'\\')), 1)
-                | below(word, b' ');
-            if hits != 0 {
-                self.at += hits.trailing_zeros() as usize / 8;
-                return;
-            }
-            self.at += 8;
-        }
-        self.at += self.rest().iter().take_while(|&&byte| byte >= b' ' && byte != b'"' && byte != b'\\').count();
+        self.at += words::plain_text_length(self.rest());
     }
 
     /// Reads a string. A string with escapes gives `None`, and is left in `self.unescaped` if `keep` is set.
@@ -190,12 +179,7 @@ impl<'a> JsonInput<'a> {
     /// Reads digits, and returns their value, which may have wrapped, and their count.
     #[inline(always)]
     fn digits(&mut self) -> Decoded<(u64, usize)> {
-        let mut value = 0u64;
-        let mut count = 0;
-        for digit in self.rest().iter().map(|byte| byte.wrapping_sub(b'0')).take_while(|&digit| digit < 10) {
-            value = value.wrapping_mul(10).wrapping_add(digit.into());
-            count += 1;
-        }
+        let (value, count) = words::leading_digits(self.rest());
         self.at += count;
         if count == 0 { Err(self.expected("a value")) } else { Ok((value, count)) }
     }
@@ -380,9 +364,7 @@ impl Input for JsonInput<'_> {
         }
         let mut index = FieldIndex::default();
         self.members(*b"{}", |input| {
-            if let Some(field) = fields.get(next).filter(|field| input.rest().starts_with(field.label.as_bytes())) {
-                input.at += field.label.len();
-            } else {
+            if !fields.get(next).is_some_and(|field| input.skip_label(&field.label)) {
                 let plain = input.string(true)?;
                 input.require(b':', "a colon")?;
                 let name = plain.unwrap_or(&input.unescaped);
@@ -399,6 +381,39 @@ impl Input for JsonInput<'_> {
     #[inline]
     fn skip(&mut self, _: &Node) -> Decoded<()> {
         self.skip_value(MAX_DEPTH)
+    }
+
+    #[inline(always)]
+    fn plain_cell(&mut self, node: &Node, column: &Values) -> Option<Cell<'_>> {
+        if !matches!(node.logical, Logical::Plain | Logical::Declared(_)) {
+            return None;
+        }
+        match (column, self.rest()) {
+            (Values::Bytes { .. }, [b'"', rest @ ..]) if matches!(node.wire, Wire::Text | Wire::Untyped) => {
+                let (text, [b'"', ..]) = rest.split_at(words::plain_text_length(rest)) else { return None };
+                self.at += text.len() + 2;
+                Some(Cell::Bytes(text))
+            }
+            (Values::Int(_) | Values::Long(_), rest @ [b'1'..=b'9', ..]) => {
+                // Any 18 digits fit an `i64`.
+                let (number, count @ ..=18) = words::leading_digits(rest) else { return None };
+                let (b',' | b'}') = rest.get(count)? else { return None };
+                self.at += count;
+                Some(Cell::Int(number as i64))
+            }
+            _ => None,
+        }
+    }
+
+    fn json(&self) -> Option<&[u8]> {
+        Some(self.text.as_bytes())
+    }
+
+    #[inline(always)]
+    fn skip_label(&mut self, label: &Label) -> bool {
+        let Some(rest) = label.strip_from(self.rest()) else { return false };
+        self.at = self.text.len() - rest.len();
+        true
     }
 
     fn mark(&self) -> usize {

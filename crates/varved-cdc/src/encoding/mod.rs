@@ -14,8 +14,10 @@ mod definition;
 mod error;
 mod json;
 pub(crate) mod json_object;
+mod label;
 mod node;
 mod value;
+pub(crate) mod words;
 
 use std::borrow::Cow;
 
@@ -26,6 +28,7 @@ pub(crate) use column::{Cell, ColumnBuilder, SubMicro, Values};
 pub(crate) use definition::Definition;
 pub(crate) use error::{DecodeError, Decoded};
 pub(crate) use json::JsonInput;
+pub(crate) use label::Label;
 pub(crate) use node::{Field, Logical, MAX_SCALE, Node, Wire, add_column, check_columns};
 pub(crate) use value::{read_field, read_value, unknown_field};
 
@@ -87,6 +90,21 @@ pub(crate) trait Input: Sized {
 
     /// Skips a whole value, null or not.
     fn skip(&mut self, node: &Node) -> Decoded<()>;
+
+    /// A shortcut for a value that is stored just as it is written. It reads nothing unless it returns a cell.
+    fn plain_cell(&mut self, _node: &Node, _column: &Values) -> Option<Cell<'_>> {
+        None
+    }
+
+    /// The whole message, if it is JSON. [`Self::mark`] is an index into it.
+    fn json(&self) -> Option<&[u8]> {
+        None
+    }
+
+    /// Skips the label, if the message is JSON and goes on with it.
+    fn skip_label(&mut self, _label: &Label) -> bool {
+        false
+    }
 
     /// Where the reader is, for `rewind`.
     fn mark(&self) -> usize;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use varved_core::config::Decimals;
 use varved_core::schema::{Column, Kind, MAX_COLUMNS, check_limits, stored_name};
 
-use super::{DecodeError, Decoded, Definition};
+use super::{DecodeError, Decoded, Definition, Label};
 
 /// PostgreSQL's limit on the digits after the point.
 pub(crate) const MAX_SCALE: i32 = 16_383;
@@ -76,7 +76,7 @@ pub(crate) struct Field {
     pub default: Option<String>,
     pub definition: Definition,
     /// `"name":`, which is how the field starts in compact JSON.
-    pub(super) label: String,
+    pub label: Label,
 }
 
 impl Field {
@@ -86,7 +86,7 @@ impl Field {
             node,
             default: None,
             definition: Definition::default(),
-            label: format!("{}:", serde_json::Value::from(name)),
+            label: Label::new(format!("{}:", serde_json::Value::from(name)).as_bytes()),
         }
     }
 }

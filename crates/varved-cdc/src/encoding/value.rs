@@ -21,8 +21,15 @@ const INFINITE_TIMESTAMP: u64 = 9_223_372_036_825_200_000;
 const MAX_DECIMAL_BYTES: usize = 64 << 10;
 
 /// Appends the input's next value, or a null, to a column.
-#[inline]
+#[inline(always)]
 pub(crate) fn read_value<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder) -> Decoded<()> {
+    match input.plain_cell(node, &column.values) {
+        Some(cell) => column.push(cell),
+        None => convert_value(input, node, column),
+    }
+}
+
+fn convert_value<I: Input>(input: &mut I, node: &Node, column: &mut ColumnBuilder) -> Decoded<()> {
     if input.is_null(node)? {
         column.push_null();
         return Ok(());

@@ -13,8 +13,8 @@ use varved_core::{Error, Result};
 use crate::picked::Cells;
 
 /// The branches 0 and 1, as varints.
-const NULL: u8 = 0;
-const PRESENT: u8 = 2;
+pub(super) const NULL: u8 = 0;
+pub(super) const PRESENT: u8 = 2;
 
 #[inline]
 pub(super) fn write_row(out: &mut Vec<u8>, columns: &[Cells<'_>], row: usize) -> Result<()> {

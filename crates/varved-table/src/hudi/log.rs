@@ -16,6 +16,7 @@ use varved_core::{Error, Instant, Result, varint};
 
 use super::base::Encoded;
 use super::datum;
+use super::flat::FlatDecoder;
 use crate::picked::{Cells, PickedColumn};
 
 const MAGIC: &[u8] = b"#HUDI#";
@@ -210,7 +211,33 @@ pub struct BlockReader {
 /// The decoder of the last data block, with the schema that it was made from.
 struct CachedDecoder {
     schema: Vec<u8>,
-    decoder: Decoder,
+    decoder: RowDecoder,
+}
+
+enum RowDecoder {
+    Flat(FlatDecoder),
+    /// For a schema that has nested columns.
+    Library(Box<Decoder>),
+}
+
+impl RowDecoder {
+    fn new(schema: &[u8], wanted: Option<&Predicate<str>>) -> Result<Self> {
+        match FlatDecoder::new(schema, |name| wanted.is_none_or(|is_wanted| is_wanted(name))) {
+            Some(flat) => Ok(Self::Flat(flat)),
+            None => Ok(Self::Library(Box::new(new_decoder(schema, wanted)?))),
+        }
+    }
+
+    fn decode(&mut self, datums: Vec<&[u8]>) -> Result<RecordBatch> {
+        let decoder = match self {
+            Self::Flat(flat) => return flat.decode(datums).ok_or_else(torn),
+            Self::Library(decoder) => decoder,
+        };
+        for datum in datums {
+            require(decoder.decode(datum).map_err(Error::damaged)? == datum.len())?;
+        }
+        Ok(decoder.flush().map_err(Error::damaged)?.unwrap_or_else(|| RecordBatch::new_empty(decoder.schema())))
+    }
 }
 
 type Predicate<T> = Box<dyn Fn(&T) -> bool + Send + Sync>;
@@ -237,19 +264,19 @@ impl BlockReader {
         // A decoder that failed holds half a row, so it is kept only after a success.
         let mut cached = match self.decoder.take() {
             Some(cached) if cached.schema == schema => cached,
-            _ => CachedDecoder { schema: schema.to_vec(), decoder: new_decoder(schema, self.columns.as_ref())? },
+            _ => CachedDecoder { schema: schema.to_vec(), decoder: RowDecoder::new(schema, self.columns.as_ref())? },
         };
-        let decoder = &mut cached.decoder;
         let count = take_length::<4>(content)?;
         require((1..=MAX_BLOCK_ROWS).contains(&count))?;
+        let mut datums = Vec::with_capacity(count);
         for _ in 0..count {
             let datum = take_sized::<4>(content)?;
             if self.choose.as_ref().is_none_or(|choose| record_key(datum).is_none_or(choose)) {
-                require(decoder.decode(datum).map_err(Error::damaged)? == datum.len())?;
+                datums.push(datum);
             }
         }
         require(content.is_empty())?;
-        let rows = decoder.flush().map_err(Error::damaged)?.unwrap_or_else(|| RecordBatch::new_empty(decoder.schema()));
+        let rows = cached.decoder.decode(datums)?;
         self.decoder = Some(cached);
         Ok(rows)
     }

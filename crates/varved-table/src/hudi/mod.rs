@@ -6,6 +6,7 @@ pub mod avro;
 pub mod base;
 pub mod checkpoint;
 mod datum;
+mod flat;
 pub mod foreign;
 pub mod history;
 pub mod log;

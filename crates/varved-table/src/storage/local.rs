@@ -1,9 +1,12 @@
-//! What only a local disk needs: walking its folders, and finding the files that a crashed put left behind.
+//! What only a local disk needs: reading quickly, walking its folders, and finding the files that a crashed put left behind.
 
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
+use bytes::Bytes;
 use varved_core::env::Call;
 use varved_core::{Error, Result};
 
@@ -79,6 +82,27 @@ impl Storage {
         let start = folder.to_string();
         let listed = tokio::task::spawn_blocking(move || list(&root, &start)).await.map_err(Error::internal)?;
         listed.map_err(|Unreadable { folder, error }| self.disk_failure("list", &paths::join(&folder, ""), error))
+    }
+
+    /// Reads a part of a file. `object_store` would first fill the buffer with zeros, which takes a third of the time.
+    pub(super) async fn read_on_disk(&self, folder: &Path, path: &str, range: Range<u64>) -> Result<Option<Bytes>> {
+        // This refuses a path that leads out of the folder.
+        self.object_path(path)?;
+        self.metrics.count(Call::Get);
+        let location = folder.join(path);
+        let length = range.end.saturating_sub(range.start);
+        let read = move || {
+            let mut file = fs::File::open(location)?;
+            file.seek(SeekFrom::Start(range.start))?;
+            let mut bytes = Vec::with_capacity(length.min(file.metadata()?.len()) as usize);
+            file.take(length).read_to_end(&mut bytes)?;
+            io::Result::Ok(bytes)
+        };
+        match tokio::task::spawn_blocking(read).await.map_err(Error::internal)? {
+            Ok(bytes) => Ok(Some(bytes.into())),
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::IsADirectory) => Ok(None),
+            Err(error) => Err(self.disk_failure("read", path, error)),
+        }
     }
 
     pub(super) fn disk_failure(&self, verb: &str, path: &str, error: io::Error) -> Error {

@@ -197,6 +197,9 @@ impl Storage {
 
     /// A part of a file, if the file exists. It is short if the file is.
     pub(crate) async fn get_range(&self, path: &str, range: Range<u64>) -> Result<Option<Bytes>> {
+        if let Some(folder) = &self.local_folder {
+            return self.read_on_disk(folder, path, range).await;
+        }
         let start = range.start;
         let read = self.for_call(Call::Get).get_range(&self.object_path(path)?, range).await;
         match self.unless_missing(path, read) {

@@ -6,8 +6,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use futures::future;
 use varved_core::{Error, Instant, Result};
 
+use super::deduplicate::Deduplicated;
 use super::input::CommitInput;
 use super::mode::WriteMode;
 use super::prepare::{Preparation, PreparedWrite, WrittenKeys};
@@ -42,7 +44,10 @@ impl Writer {
         };
         let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
         let instant = attempt.instant;
-        let (write, written) = planned.prepare(&self.table, state, &attempt).await?;
+        let keys_noted = self.note_recent_keys(state, instant, planned.deduplicated(), &mode);
+        // Both are waited for even if one fails, so that no key of this attempt is noted during the next.
+        let (prepared, keys_noted) = future::join(planned.prepare(&self.table, state, &attempt), keys_noted).await;
+        let (write, written) = keys_noted.and(prepared)?;
         let files = self.commit_prepared(state, vec![write]).await?;
 
         done.instant = instant;
@@ -50,7 +55,7 @@ impl Writer {
         if mode.is_replay() {
             done.refused_again.extend_from_slice(&written.deduplicated.dead_letters);
         }
-        self.update_caches(state, instant, &written, &mode).await?;
+        self.note_logs(state, instant, &written).await?;
         Ok(Outcome::Committed { held: written.deduplicated.held_partitions() })
     }
 
@@ -63,24 +68,29 @@ impl Writer {
         Ok(files)
     }
 
-    /// Tells the in-memory indexes of the keys of a commit that was made on top of `before`.
-    async fn update_caches(
+    /// Adds the keys of a commit that is being made on top of `before`. That goes on beside the writing of its files,
+    /// which leaves a core idle. If the commit fails, the recent keys are of no state of the table, and are not used.
+    fn note_recent_keys(
         &self,
         before: &Arc<TableState>,
         instant: Instant,
-        written: &WrittenKeys,
+        deduplicated: &Arc<Deduplicated>,
         mode: &WriteMode,
-    ) -> Result<()> {
-        if mode.is_stream() && self.origin.may_scatter_keys(&written.deduplicated.seen) {
-            let table = self.table.clone();
-            let before = before.clone();
-            let deduplicated = written.deduplicated.clone();
-            let note_keys = move || {
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let is_needed = mode.is_stream() && self.origin.may_scatter_keys(&deduplicated.seen);
+        let table = self.table.clone();
+        let before = before.clone();
+        let deduplicated = deduplicated.clone();
+        self.table.env().cpu.run(move || {
+            if is_needed {
                 RecentKeys::add(&table, &before, instant, &deduplicated);
-                Ok(())
-            };
-            self.table.env().cpu.run(note_keys).await?;
-        }
+            }
+            Ok(())
+        })
+    }
+
+    /// Tells the index of the new keys in the logs of a commit that was made on top of `before`.
+    async fn note_logs(&self, before: &TableState, instant: Instant, written: &WrittenKeys) -> Result<()> {
         if before.settings.is_copy_on_write() {
             return Ok(());
         }

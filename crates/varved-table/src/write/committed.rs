@@ -53,9 +53,8 @@ impl Committed {
 
     pub(super) fn add(&mut self, deduplicated: &Deduplicated, files: usize, probes: usize) {
         self.records += deduplicated.records().count();
-        let upserts = deduplicated.winners.iter().filter(|&&id| deduplicated.is_upsert(id)).count();
-        self.upserts += upserts as u64;
-        self.deletes += (deduplicated.winners.len() - upserts) as u64;
+        self.upserts += (deduplicated.winners.len() - deduplicated.deletes.len()) as u64;
+        self.deletes += deduplicated.deletes.len() as u64;
         self.files += files;
         self.probes += probes;
         self.add_dead_letters(&deduplicated.dead_letters);

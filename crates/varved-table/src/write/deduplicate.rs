@@ -50,6 +50,8 @@ pub struct Deduplicated {
     pub batch: Batch,
     /// Each key's winning row or delete, in key order.
     pub winners: Vec<RowId>,
+    /// The winners that are deletes.
+    pub deletes: Vec<RowId>,
     /// The winners' keys.
     pub keys: Arc<KeySet>,
     /// The rows for the commit's file of kept rows, in key order.
@@ -194,6 +196,7 @@ fn finish(planned: Planned, looked_up: LookedUp, mode: &WriteMode) -> Result<Ded
     let superseded = plan.superseded.iter().chain(&merged.superseded).map(|&id| batch.event(id));
     let superseded = superseded.map(|event| (event.partition, event.offset)).collect();
     let keys = Arc::new(batch.key_set(&winners));
+    let deletes = winners.iter().copied().filter(|&id| batch.event(id).op != Op::Upsert).collect();
     let state = context.state.clone();
     let seen = seen_after(&batch, context, &merged);
     let kept = kept_output(&mut batch, merged.kept);
@@ -204,7 +207,7 @@ fn finish(planned: Planned, looked_up: LookedUp, mode: &WriteMode) -> Result<Ded
         stop_for_overflow(&batch, overflow, mode).keep_if_earliest(&mut stop);
     }
     let held_from = merged.held_from;
-    Ok(Deduplicated { batch, winners, keys, kept, dead_letters, held_from, superseded, counted, seen, stop })
+    Ok(Deduplicated { batch, winners, deletes, keys, kept, dead_letters, held_from, superseded, counted, seen, stop })
 }
 
 /// Each key's winner: what the merger left it with, or else its last record that is not held back.

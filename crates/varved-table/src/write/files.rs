@@ -55,8 +55,7 @@ pub async fn write(
         log_schemas: LogSchemas::new(&state.settings.name, &deduplicated.batch.schema),
         job_rows: (JOB_BYTES / deduplicated.batch.row_bytes()).clamp(1, MAX_BLOCK_ROWS),
     };
-    let deletes: Vec<OutputRow> =
-        deduplicated.winners.iter().copied().filter(|&id| !deduplicated.is_upsert(id)).map(OutputRow::from).collect();
+    let deletes: Vec<OutputRow> = deduplicated.deletes.iter().copied().map(OutputRow::from).collect();
     prepared.upserts = (deduplicated.winners.len() - deletes.len()) as u64;
     prepared.owners = routes.owners.clone();
 

@@ -213,12 +213,19 @@ struct Step {
 
 /// About what one stored row takes in memory.
 pub fn stored_row_bytes(state: &TableState) -> usize {
+    /// For a file that does not say how large its values are.
     const COMPRESSION: u64 = 3;
+    /// The meta columns, and the working space of a lookup.
+    const EXTRA_ROW_BYTES: u64 = 300;
     let mut bytes = 0;
     // Starting at one spares an empty table a division by zero.
     let mut rows = 1;
     for file in state.slices.values().flat_map(|slice| slice.files()) {
-        bytes += file.stored.size * if file.is_base() { COMPRESSION } else { 1 };
+        bytes += match file.plain_bytes {
+            0 if file.is_base() => file.stored.size * COMPRESSION,
+            0 => file.stored.size,
+            plain_bytes => plain_bytes + file.rows * EXTRA_ROW_BYTES,
+        };
         rows += file.rows;
     }
     (bytes / rows).max(1) as usize

@@ -65,6 +65,10 @@ pub struct WrittenKeys {
 }
 
 impl PlannedWrite {
+    pub fn deduplicated(&self) -> &Arc<Deduplicated> {
+        &self.keys.deduplicated
+    }
+
     /// Writes the files, under the attempt's instant.
     pub async fn prepare(
         self,

@@ -69,7 +69,7 @@ impl RecentKeys {
         self.last_commit == state.last_commit
     }
 
-    /// Adds the keys of a commit that was made on top of `before`.
+    /// Adds the keys of a commit that is made on top of `before`.
     pub fn add(table: &Table, before: &TableState, instant: Instant, deduplicated: &Deduplicated) {
         let since = observe::seen_by(before).furthest.clone();
         let fresh = || Self { older: Generation { since: since.clone(), ..Generation::default() }, ..Self::default() };

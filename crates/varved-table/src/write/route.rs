@@ -138,8 +138,9 @@ impl Partitions {
             of_winner: Vec::with_capacity(deduplicated.winners.len()),
         };
         let mut path = String::new();
+        let mut deletes = deduplicated.deletes.iter().peekable();
         for &id in &deduplicated.winners {
-            if !deduplicated.is_upsert(id) {
+            if deletes.next_if_eq(&&id).is_some() {
                 found.of_winner.push(DELETED);
                 continue;
             }

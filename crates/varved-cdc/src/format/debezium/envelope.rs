@@ -205,7 +205,7 @@ impl<'a> RowReader<'a> {
                         has_after = after.is_some();
                         Ok(())
                     }
-                    Role::Source => position.read(input, node, &envelope.source_roles),
+                    Role::Source => position.read_block(input, node, &envelope.source_roles),
                     Role::Op => read_action(input, node).map(|found| action = found),
                     Role::Other => input.skip(node),
                 }

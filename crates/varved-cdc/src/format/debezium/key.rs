@@ -21,7 +21,7 @@ use super::framing::Framing;
 use super::shape::image_of;
 use crate::encoding::json_object::members;
 use crate::encoding::{
-    AvroInput, Body, ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Node, Wire, read_value,
+    AvroInput, Body, ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Node, Wire, read_value, words,
 };
 use crate::records::{Record, Side};
 
@@ -108,8 +108,14 @@ impl Keys {
                 _ => Key { node: node.clone(), body },
             },
             (None, Body::Json(bytes)) if bytes.trim_ascii_start().starts_with(b"{") => {
-                let node = self.object_type(debezium, &bytes)?;
-                self.set_node(&node);
+                let is_like_last = self
+                    .inferred
+                    .as_ref()
+                    .is_some_and(|known| self.has_node(known) && is_one_plain_field(known, &bytes));
+                if !is_like_last {
+                    let node = self.object_type(debezium, &bytes)?;
+                    self.set_node(&node);
+                }
                 return Ok(Some(Body::Json(bytes)));
             }
             (None, body) => {
@@ -242,6 +248,18 @@ fn text_with_schema(node: &Node, body: &Body<'_>) -> Option<String> {
     match body {
         Body::Json(json) if matches!(node.wire, Wire::Text) => serde_json::from_slice(json).ok(),
         _ => None,
+    }
+}
+
+/// Whether a JSON object is the commonest kind of key: this struct's only field, with a whole number or plain ASCII.
+#[inline]
+fn is_one_plain_field(node: &Node, object: &[u8]) -> bool {
+    let (Wire::Struct(fields), [b'{', inside @ .., b'}']) = (&node.wire, object) else { return false };
+    let [field] = fields.as_slice() else { return false };
+    match field.label.strip_from(inside) {
+        Some([b'"', text @ .., b'"']) => text.is_ascii() && words::plain_text_length(text) == text.len(),
+        Some(number @ [b'1'..=b'9', ..]) => number.iter().all(u8::is_ascii_digit),
+        _ => false,
     }
 }
 

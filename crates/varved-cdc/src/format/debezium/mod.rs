@@ -5,7 +5,7 @@
 //! 1. `framing` finds the value's schema and body, and `key` finds the key's. `notice` spots records that hold no row.
 //! 2. When a schema changes, `shape` works out which field goes to which column, with `logical` for the types,
 //!    `defaults` for older rows, and `fitted` for the columns whose type follows their values.
-//! 3. `envelope` walks the message by that shape, and `position` reads its `source` block.
+//! 3. `envelope` walks the message by that shape, and `position` reads its `source` block, by its `source_layout`.
 //! 4. `batch` checks the row and collects it, and `placeholder` spots the values that the database left out.
 //!
 //! `declared` and `cloud_event` serve messages that lack a schema or an envelope. `transactions` reads transaction
@@ -26,6 +26,7 @@ mod placeholder;
 mod position;
 pub mod redact;
 mod shape;
+mod source_layout;
 mod transactions;
 
 use std::collections::HashSet;

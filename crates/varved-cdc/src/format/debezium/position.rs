@@ -4,6 +4,7 @@ use varved_core::changes::SnapshotMark;
 use varved_core::position::KAFKA_TIME_MARK;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::source_layout::{ChangingValue, SourceLayout};
 use crate::encoding::{Decoded, Input, Node, Scalar};
 
 #[rustfmt::skip]
@@ -23,6 +24,9 @@ const SNAPSHOT: usize = 11;
 /// The ranges of fields that can make up a place in the source's log. The first range whose first field is set is used.
 /// An Oracle snapshot has an `scn` alone.
 const PLACES: [std::ops::Range<usize>; 5] = [1..2, 2..5, 5..8, 8..11, 9..11];
+
+/// Records of several source tables may alternate, and learning the layout of each would then only cost time.
+const MAX_LAYOUTS_LEARNT: usize = 8;
 
 /// For each field of a `source` block, which of [`POSITION_FIELDS`] it is.
 pub(crate) fn roles(source: &Node) -> Vec<Option<usize>> {
@@ -49,6 +53,15 @@ pub(crate) struct Position {
     pub snapshot: Option<SnapshotMark>,
     /// The hashes of the parts of the source table's name, combined.
     pub source_table: u32,
+    last_block: Option<LastBlock>,
+    layouts_learnt: usize,
+}
+
+/// The layout of a recent `source` block, and what its constant fields say.
+struct LastBlock {
+    layout: SourceLayout,
+    snapshot: Option<SnapshotMark>,
+    source_table: u32,
 }
 
 impl Position {
@@ -75,38 +88,95 @@ impl Position {
         self.text.push_str(itoa::Buffer::new().format(timestamp_ms));
     }
 
+    /// Reads an envelope's `source` block. All blocks that one `Position` reads must have the same type.
+    pub fn read_block(&mut self, input: &mut impl Input, source: &Node, roles: &[Option<usize>]) -> Decoded<()> {
+        let start = input.mark();
+        if let Some(last) = self.last_block.take() {
+            let is_read = self.read_like(&last, input, source, roles);
+            self.last_block = Some(last);
+            if is_read {
+                return Ok(());
+            }
+            input.rewind(start);
+        }
+        self.read(input, source, roles)?;
+        if self.layouts_learnt < MAX_LAYOUTS_LEARNT && input.json().is_some() {
+            self.layouts_learnt += 1;
+            let end = input.mark();
+            input.rewind(start);
+            let is_constant = |name: &str, field: Option<usize>, value: &[u8]| match field.and_then(|at| roles[at]) {
+                Some(role) => role >= SNAPSHOT,
+                None => matches!(name, "version" | "connector") || value == b"null",
+            };
+            let Self { snapshot, source_table, .. } = *self;
+            self.last_block = SourceLayout::learn(input, source, is_constant).map(|layout| LastBlock {
+                layout,
+                snapshot,
+                source_table,
+            });
+            input.rewind(end);
+        }
+        Ok(())
+    }
+
+    /// Reads a block by the layout of the last. Returns false if the block has another layout, or is not valid.
+    fn read_like(&mut self, last: &LastBlock, input: &mut impl Input, source: &Node, roles: &[Option<usize>]) -> bool {
+        self.fields.iter_mut().for_each(String::clear);
+        for ChangingValue { before, field } in &last.layout.values {
+            if !input.skip_label(before) {
+                return false;
+            }
+            let read = match *field {
+                Some(at) => self.read_field(input, &source.fields()[at].node, roles[at]),
+                None => input.skip(source),
+            };
+            if read.is_err() {
+                return false;
+            }
+        }
+        if !input.skip_label(&last.layout.end) {
+            return false;
+        }
+        self.snapshot = last.snapshot;
+        self.source_table = last.source_table;
+        self.spell();
+        true
+    }
+
+    /// Reads a `source` block or a flattened row, field by field.
     pub fn read(&mut self, input: &mut impl Input, source: &Node, roles: &[Option<usize>]) -> Decoded<()> {
         if input.is_null(source)? {
             return Ok(());
         }
         self.fields.iter_mut().for_each(String::clear);
-        input.fields(
-            source,
-            |_| Ok(()),
-            |input, at| {
-                let node = &source.fields()[at].node;
-                let Some(role) = roles[at] else { return input.skip(node) };
-                if input.is_null(node)? {
-                    return Ok(());
-                }
-                match input.scalar(node)? {
-                    scalar if role == SNAPSHOT => self.snapshot = snapshot_mark(scalar),
-                    Scalar::Text(name) if role > SNAPSHOT => {
-                        self.source_table ^= xxh3_64_with_seed(name.as_bytes(), role as u64) as u32
-                    }
-                    _ if role > SNAPSHOT => {}
-                    Scalar::Int(number) => self.fields[role].push_str(itoa::Buffer::new().format(number)),
-                    // Of a binlog's name, such as `mysql-bin.000002`, only the number counts.
-                    Scalar::Text(name) if role == FILE => {
-                        self.fields[role].push_str(name.rsplit('.').next().unwrap_or(name))
-                    }
-                    Scalar::Text(text) | Scalar::Number(text) => self.fields[role].push_str(text),
-                    _ => {}
-                }
-                Ok(())
-            },
-        )?;
+        input.fields(source, |_| Ok(()), |input, at| self.read_field(input, &source.fields()[at].node, roles[at]))?;
+        self.spell();
+        Ok(())
+    }
 
+    #[inline(always)]
+    fn read_field(&mut self, input: &mut impl Input, node: &Node, role: Option<usize>) -> Decoded<()> {
+        let Some(role) = role else { return input.skip(node) };
+        if input.is_null(node)? {
+            return Ok(());
+        }
+        match input.scalar(node)? {
+            scalar if role == SNAPSHOT => self.snapshot = snapshot_mark(scalar),
+            Scalar::Text(name) if role > SNAPSHOT => {
+                self.source_table ^= xxh3_64_with_seed(name.as_bytes(), role as u64) as u32
+            }
+            _ if role > SNAPSHOT => {}
+            Scalar::Int(number) => self.fields[role].push_str(itoa::Buffer::new().format(number)),
+            // Of a binlog's name, such as `mysql-bin.000002`, only the number counts.
+            Scalar::Text(name) if role == FILE => self.fields[role].push_str(name.rsplit('.').next().unwrap_or(name)),
+            Scalar::Text(text) | Scalar::Number(text) => self.fields[role].push_str(text),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Makes the position's text from its fields.
+    fn spell(&mut self) {
         let place = PLACES.into_iter().find(|place| !self.fields[place.start].is_empty()).unwrap_or(0..0);
         for (at, field) in self.fields[place].iter().enumerate() {
             if at > 0 {
@@ -116,7 +186,6 @@ impl Position {
         }
         self.text.push('@');
         self.text.push_str(&self.fields[TIME]);
-        Ok(())
     }
 }
 

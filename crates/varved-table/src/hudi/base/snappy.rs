@@ -39,7 +39,7 @@ impl Compressor {
         let sample_bytes = (values.bytes.len() / 8).clamp(2 << 10, 16 << 10).min(values.bytes.len());
         let by_library = snap::raw::Encoder::new().compress_vec(&values.bytes[..sample_bytes])?.len();
         // A number is read in no time, so compression must save more of it to pay.
-        let least_saving = if values.are_numbers() { sample_bytes / 2 } else { sample_bytes / 8 };
+        let least_saving = if values.are_numbers() { sample_bytes / 2 } else { sample_bytes / 5 };
         if sample_bytes > 0 && by_library + least_saving > sample_bytes {
             return Ok(Self::None);
         }
@@ -108,7 +108,7 @@ fn by_value(head: &[u8], values: &PlainValues, length: usize) -> Vec<u8> {
 /// A bit for each byte of a window, set if the byte `distance` before it is the same. `None` near the end.
 #[inline(always)]
 fn equal_bytes(bytes: &[u8], at: usize, distance: u16) -> Option<u32> {
-    let window = |start: usize| bytes.get(start..)?.first_chunk().copied().map(u8x32::new);
+    let window = |start: usize| bytes.get(start..)?.first_chunk().copied().map(u8x32::from_array);
     Some(window(at)?.simd_eq(window(at - usize::from(distance))?).to_bitmask())
 }
 
