@@ -160,3 +160,31 @@ pub fn trim(trimming: Trimming) {
         libmimalloc_sys::mi_option_set(PURGE_DELAY_MS, delay_ms);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// This test's own vectors go through the allocator.
+    #[test]
+    fn a_pooled_buffer_comes_back_zeroed_and_grows_whole() {
+        trim(Trimming::AtOnce { pool_bytes: 1 << 20 });
+        let dirty = std::hint::black_box(vec![7u8; 300_000]);
+        let address = dirty.as_ptr().addr();
+        drop(dirty);
+        let mut reused = std::hint::black_box(vec![0u8; 310_000]);
+        assert_eq!(reused.as_ptr().addr(), address);
+        assert!(reused.iter().all(|&byte| byte == 0));
+
+        reused[..3].copy_from_slice(b"abc");
+        for length in [320_000, 900_000, 20 << 20, 70_000, 3] {
+            reused.resize(length, 1);
+            reused.shrink_to_fit();
+            assert_eq!(reused[..3], *b"abc");
+        }
+        let pool = lock(&POOL);
+        let pooled_bytes: usize = pool.buffers[..pool.count].iter().map(|buffer| buffer.bytes).sum();
+        drop(pool);
+        assert!((1..=1 << 20).contains(&pooled_bytes));
+    }
+}

@@ -19,11 +19,11 @@ impl Table {
 
     /// Leaves the table ready for Spark's Hudi writer. varved then refuses the table until it is adopted again.
     pub async fn hand_back(&self) -> Result<HandedBack> {
-        interop::hand_back(&self.live().await?, false).await
+        interop::hand_back(&self.live().await?).await
     }
 
     /// Reports what [`Self::hand_back`] would do, and changes nothing.
     pub async fn plan_hand_back(&self) -> Result<HandedBack> {
-        interop::hand_back(&self.live().await?, true).await
+        interop::plan_hand_back(&self.live().await?).await
     }
 }

@@ -41,7 +41,7 @@ impl Transaction {
         tables.sort_by_key(|table| table.state().id.clone());
         let mut inner = table::Transaction::default();
         for table in &tables {
-            if let Err(error) = inner.join(table, true).await {
+            if let Err(error) = inner.reserve(table).await {
                 return inner.abort().await.and(Err(error));
             }
         }

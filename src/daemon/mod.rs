@@ -108,7 +108,8 @@ impl Daemon {
         let daemon = self.state();
         let _http = self.serve_http_if_free().await;
         self.check_derived().await?;
-        let connect = daemon.shutdown.run_until_cancelled(Kafka::connect(daemon.config.clone(), &daemon.env, true));
+        let connect =
+            daemon.shutdown.run_until_cancelled(Kafka::connect(daemon.config.clone(), &daemon.env, RunMode::Bounded));
         let kafka = if daemon.config.has_topics() { connect.await.transpose()? } else { None };
         let Some(kafka) = kafka else { return self.derive_after(Ok(())).await };
         let missing = kafka.missing();

@@ -93,7 +93,7 @@ impl Service {
                         reloaded = self.until_reload(None) => return reloaded,
                     }
                 } else {
-                    Kafka::connect(daemon.config.clone(), &daemon.env, false).await?
+                    Kafka::connect(daemon.config.clone(), &daemon.env, RunMode::Continuous).await?
                 };
                 self.on_connect(kafka.insert(connected))?;
             }
@@ -169,7 +169,7 @@ async fn connect_with_retries(daemon: &DaemonState) -> Kafka {
     let mut backoff = Backoff::default();
     lock(&daemon.statuses.kafka_error).get_or_insert_with(|| "it is connecting to Kafka".into());
     loop {
-        match Kafka::connect(daemon.config.clone(), &daemon.env, false).await {
+        match Kafka::connect(daemon.config.clone(), &daemon.env, RunMode::Continuous).await {
             Ok(connected) => return connected,
             Err(error) => {
                 *lock(&daemon.statuses.kafka_error) = Some(error.to_string());

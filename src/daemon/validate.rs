@@ -10,6 +10,7 @@ use varved_cdc::Decoder;
 use varved_core::changes::Op;
 use varved_core::config::is_plain_name;
 use varved_core::{Error, Result};
+use varved_ingest::job::RunMode;
 use varved_ingest::job::needs_whole_topic;
 use varved_ingest::source::{Message, Source, Topic};
 use varved_table::ledger::{Database, SourceState, without_password};
@@ -74,7 +75,7 @@ async fn check_warehouse(daemon: &DaemonState) -> Result<()> {
 
 /// Checks the tables' topics, the groups' transaction topics and the replicas' ownership topics.
 async fn check_kafka(daemon: &DaemonState) -> Result<Vec<String>> {
-    let mut kafka = Kafka::connect(daemon.config.clone(), &daemon.env, true).await?;
+    let mut kafka = Kafka::connect(daemon.config.clone(), &daemon.env, RunMode::Bounded).await?;
     let mut checked = Vec::new();
     let mut failures = kafka.missing();
     let groups: BTreeSet<&str> = daemon.config.tables.iter().filter_map(|table| table.group.as_deref()).collect();

@@ -34,6 +34,7 @@ use tokio::task::JoinSet;
 use varved_core::config::{Config, KafkaConfig};
 use varved_core::env::Env;
 use varved_core::{Error, Result};
+use varved_ingest::job::RunMode;
 use varved_ingest::source::{Source, Topic};
 use varved_table::ledger::SourceState;
 
@@ -100,8 +101,9 @@ impl Kafka {
         options::check(config)
     }
 
-    /// With `is_bounded`, only the topics and records that are there at the start are read.
-    pub async fn connect(config: Arc<Config>, env: &Arc<Env>, is_bounded: bool) -> Result<Self> {
+    /// A bounded run reads only the topics and records that are there at its start.
+    pub async fn connect(config: Arc<Config>, env: &Arc<Env>, mode: RunMode) -> Result<Self> {
+        let is_bounded = mode == RunMode::Bounded;
         let kafka = config.kafka.as_ref().ok_or_else(|| Error::config("the config has no `[kafka]` with `brokers`"))?;
         Self::check(kafka)?;
         let source_bytes = env.memory.source_bytes();

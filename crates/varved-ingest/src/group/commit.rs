@@ -166,7 +166,7 @@ impl Group {
             let mut tables: Vec<_> = self.members.values().map(|member| &member.table).collect();
             tables.sort_by_key(|table| table.state().id.clone());
             for table in tables {
-                self.transaction.join(table, true).await?;
+                self.transaction.reserve(table).await?;
             }
         }
         let boundaries = cut.can_commit.then_some(&cut.boundaries);

@@ -92,7 +92,7 @@ impl Member {
         boundaries: Option<&Offsets>,
     ) -> Result<()> {
         if self.staging.is_none() && !ends.is_empty() {
-            let writer = Writer::new(&transaction.join(&self.table, false).await?, self.origin.clone(), usize::MAX);
+            let writer = Writer::new(&transaction.join(&self.table).await?, self.origin.clone(), usize::MAX);
             self.staging =
                 Some(Staging { writer, held: Vec::new(), marks: BTreeMap::new(), committed: Committed::default() });
         }

@@ -340,3 +340,92 @@ fn deleted_keys(mut datum: &[u8]) -> Option<Vec<String>> {
     }
     input.is_empty().then_some(keys)
 }
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::{Array, ArrayRef, Int64Builder, ListBuilder, MapBuilder, StringBuilder, StructArray};
+    use arrow::compute::concat_batches;
+    use varved_core::schema::{Column, Kind, arrow_schema, conform, conform_array, parse};
+
+    use super::*;
+    use crate::hudi::avro;
+
+    /// Three rows of every plain type: its extremes, with a null between them.
+    fn plain_columns() -> Vec<(Kind, ArrayRef)> {
+        let widest = "9".repeat(38);
+        let extremes = [
+            (Kind::Boolean, "false", "true"),
+            (Kind::Int, "-2147483648", "2147483647"),
+            (Kind::Long, "-9223372036854775808", "9223372036854775807"),
+            (Kind::Float, "-0.1", "3e38"),
+            (Kind::Double, "-1e-300", "0.25"),
+            (Kind::String, "", "née"),
+            (Kind::Date, "0001-01-01", "9999-12-31"),
+            (Kind::TimestampTz, "0001-01-01T00:00:00Z", "2026-12-31T23:59:59.999999Z"),
+            (Kind::Decimal(3, 2), "-9.99", "1.28"),
+            (Kind::Decimal(38, 0), "-1", &widest),
+        ];
+        let parsed = |(kind, least, greatest): (Kind, &str, &str)| {
+            let values = parse::column(&kind, &[Some(least.into()), None, Some(greatest.into())]).unwrap();
+            (kind, values)
+        };
+        let mut columns = Vec::from(extremes.map(parsed));
+        columns.push((Kind::Bytes, conform_array(&columns[5].1, &Kind::Bytes.arrow()).unwrap()));
+        columns
+    }
+
+    fn rows_of(columns: Vec<(Kind, ArrayRef)>) -> (Vec<Column>, RecordBatch) {
+        let described = |(at, (kind, _)): (usize, &(Kind, ArrayRef))| Column::new(format!("c{at}"), kind.clone());
+        let schema = Vec::from_iter(columns.iter().enumerate().map(described));
+        let arrays = columns.iter().map(|(kind, values)| conform_array(values, &kind.arrow()).unwrap()).collect();
+        let rows = RecordBatch::try_new(arrow_schema(&schema), arrays).unwrap();
+        (schema, rows)
+    }
+
+    /// The library must read what we write, and so must the decoder that a log's reader chooses.
+    fn assert_reads_back(schema: &[Column], rows: &RecordBatch) {
+        let avro_schema = avro::schema("t", schema);
+        let columns = Vec::from_iter(rows.columns().iter().cloned().map(PickedColumn::Whole));
+        let blocks = BlockWriter::new(Instant::default(), avro_schema.as_str().into()).data(&columns).unwrap().pieces;
+        let library = RowDecoder::Library(Box::new(new_decoder(avro_schema.as_bytes(), None).unwrap()));
+        for decoder in [None, Some(CachedDecoder { schema: avro_schema.into(), decoder: library })] {
+            let mut reader = BlockReader { decoder, ..BlockReader::default() };
+            let read = |block: &Vec<u8>| match reader.decode(block).unwrap() {
+                Block::Rows(read) => conform(&read, &rows.schema()).unwrap(),
+                Block::Deletes(_) => panic!("rows were written"),
+            };
+            assert_eq!(&concat_batches(&rows.schema(), &Vec::from_iter(blocks.iter().map(read))).unwrap(), rows);
+        }
+    }
+
+    #[test]
+    fn plain_columns_read_back_in_one_block_and_in_many() {
+        let (schema, rows) = rows_of(plain_columns());
+        assert!(FlatDecoder::new(avro::schema("t", &schema).as_bytes(), |_| true).is_some());
+        assert_reads_back(&schema, &rows);
+        assert_reads_back(&schema, &concat_batches(&rows.schema(), vec![&rows; 3001]).unwrap().slice(1, 9000));
+    }
+
+    #[test]
+    fn nested_columns_read_back() {
+        let mut lists = ListBuilder::new(Int64Builder::new());
+        lists.extend([Some(vec![]), None, Some(vec![Some(-1), None])]);
+        let mut maps = MapBuilder::new(None, StringBuilder::new(), Int64Builder::new());
+        maps.append(true).unwrap();
+        maps.append(false).unwrap();
+        maps.keys().append_value("k");
+        maps.values().append_null();
+        maps.append(true).unwrap();
+        let (fields, inner) = rows_of(plain_columns());
+        let (_, members, _) = StructArray::from(inner.clone()).into_parts();
+        let structs = StructArray::new(inner.schema().fields().clone(), members, Some(vec![true, true, false].into()));
+        assert_eq!(structs.null_count(), 1);
+        let (schema, rows) = rows_of(vec![
+            (Kind::List(Box::new(Kind::Long)), Arc::new(lists.finish())),
+            (Kind::Map(Box::new(Kind::Long)), Arc::new(maps.finish())),
+            (Kind::Struct(fields), Arc::new(structs)),
+        ]);
+        assert_reads_back(&schema, &rows);
+        assert_reads_back(&schema, &rows.slice(1, 2));
+    }
+}

@@ -37,12 +37,15 @@ pub struct HandedBack {
     pub warnings: Vec<String>,
 }
 
-pub async fn hand_back(table: &Table, dry_run: bool) -> Result<HandedBack> {
+/// What [`hand_back`] would do. It changes nothing.
+pub async fn plan_hand_back(table: &Table) -> Result<HandedBack> {
     let state = table.refresh().await?;
     check(table, &state)?;
-    if dry_run {
-        return Ok(report(&state, None));
-    }
+    Ok(report(&state, None))
+}
+
+pub async fn hand_back(table: &Table) -> Result<HandedBack> {
+    check(table, &*table.refresh().await?)?;
     recovery::recover(table, RollBack::All).await?;
     let mut writer = Writer::reserving(table);
     loop {

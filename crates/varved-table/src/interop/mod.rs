@@ -5,4 +5,4 @@ mod hand_back;
 pub(crate) mod spark;
 
 pub use adopt::{AdoptOptions, Adopted, adopt};
-pub use hand_back::{HandedBack, hand_back};
+pub use hand_back::{HandedBack, hand_back, plan_hand_back};

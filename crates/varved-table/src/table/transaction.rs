@@ -58,8 +58,17 @@ impl Part {
 }
 
 impl Transaction {
-    /// Returns the handle to write to a table through. With `reserves`, other writers of that table wait for the end.
-    pub async fn join(&mut self, table: &Table, reserves: bool) -> Result<Table> {
+    /// Returns the handle to write to a table through. If another writer commits to it first, the transaction fails.
+    pub async fn join(&mut self, table: &Table) -> Result<Table> {
+        self.join_under(WriteLease::new(table, u32::MAX), table).await
+    }
+
+    /// Joins a table and reserves it, so that its other writers wait for the transaction's end.
+    pub async fn reserve(&mut self, table: &Table) -> Result<Table> {
+        self.join_under(WriteLease::new(table, 0), table).await
+    }
+
+    async fn join_under(&mut self, mut lease: WriteLease, table: &Table) -> Result<Table> {
         if let Some(staged) = self.staged(table) {
             return Ok(staged);
         }
@@ -70,7 +79,6 @@ impl Transaction {
                 "{one} and {other} are not of one group, so they cannot commit together"
             )));
         }
-        let mut lease = WriteLease::new(table, if reserves { 0 } else { u32::MAX });
         let based_on = lease.take(table).await?;
         let log = table.log().staged_from(TableState { reservation: None, ..TableState::clone(&based_on) });
         let staged = Table::new(log, table.storage().clone(), table.0.pointer.clone());

@@ -58,7 +58,7 @@ impl Writer {
         }
         self.release().await?;
         let mut transaction = Transaction::default();
-        let staged = transaction.join(&self.table, true).await?;
+        let staged = transaction.reserve(&self.table).await?;
         Ok(BatchTransaction { transaction, writer: Self::for_batches(&staged) })
     }
 

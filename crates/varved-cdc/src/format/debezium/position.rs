@@ -197,3 +197,51 @@ fn snapshot_mark(snapshot: Scalar<'_>) -> Option<SnapshotMark> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::encoding::{JsonInput, Wire};
+    use crate::format::debezium::declared::envelope_around;
+
+    #[test]
+    fn a_block_reads_the_same_whichever_block_came_before() {
+        let usual =
+            r#"{"version":"3","ts_ms":17,"snapshot":"false","table":"a","sequence":"[\"1\"]","lsn":5,"xmin":null}"#;
+        let changes = [
+            ("", ""),
+            (":17", ":1790000000000"),
+            (":17", ": 18 "),
+            (":17", ":017"),
+            (":5", ":null"),
+            (":5", r#":"0/16B3748""#),
+            (":5", ":{}"),
+            ("false", "first"),
+            (r#""a""#, r#""b""#),
+            ("null", "7"),
+            (r#","xmin":null"#, ""),
+            (r#""lsn":5"#, r#""file":"bin.000002","pos":4,"row":0"#),
+            (r#""lsn":5"#, r#""lsn":5,"lsn":6"#),
+            ("}", ""),
+            (usual, "null"),
+            (usual, "{}"),
+        ];
+        let envelope = envelope_around(&Node::plain(Wire::Text));
+        let source = &envelope.field("source").unwrap().node;
+        let read = |position: &mut Position, block: &str| {
+            let mut input = JsonInput::new(block.as_bytes()).unwrap();
+            position.clear();
+            position.read_block(&mut input, source, &roles(source)).map_err(|error| error.to_string())?;
+            Ok::<_, String>((position.text.clone(), position.snapshot, position.source_table, input.mark()))
+        };
+        assert_eq!(read(&mut Position::default(), usual).unwrap().0, "5@17");
+        let blocks = changes.map(|(old, new)| usual.replace(old, new));
+        for before in &blocks {
+            for block in &blocks {
+                let mut position = Position::default();
+                let _ = read(&mut position, before);
+                assert_eq!(read(&mut position, block), read(&mut Position::default(), block), "{before} {block}");
+            }
+        }
+    }
+}
