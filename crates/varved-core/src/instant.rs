@@ -55,9 +55,12 @@ impl Instant {
         if text.len() != 17 || !text.bytes().all(|byte| byte.is_ascii_digit()) {
             return None;
         }
-        let part = |from: usize, to: usize| &text[from..to];
-        let date = format!("{}-{}-{}", part(0, 4), part(4, 6), part(6, 8));
-        Self::from_iso(&format!("{date}T{}:{}:{}.{}", part(8, 10), part(10, 12), part(12, 14), part(14, 17)))
+        let part =
+            |from: usize, to: usize| text[from..to].bytes().fold(0, |sum, digit| sum * 10 + i64::from(digit - b'0'));
+        let days = calendar::days_from_date(part(0, 4), part(4, 6), part(6, 8))?;
+        let [hour, minute, second] = [8, 10, 12].map(|from| part(from, from + 2));
+        let time_ms = ((hour * 60 + minute) * 60 + second) * 1000 + part(14, 17);
+        (hour < 24 && minute < 60 && second < 60).then(|| Self::from_unix_ms(days * DAY_MS + time_ms))
     }
 
     /// Reads the instant in a file's name: 17 digits, or the 14 that older releases of Hudi wrote.

@@ -161,6 +161,13 @@ impl Group {
     }
 
     async fn write(&mut self, cut: &Cut, failed_tries: u32) -> Result<()> {
+        for (topic, member) in &mut self.members {
+            if let Some(ends) = cut.ends.get(topic)
+                && self.transaction.staged(&member.table).is_none()
+            {
+                member.define(ends).await.map_err(|error| member.blame(error))?;
+            }
+        }
         if failed_tries >= RETRY_LIMIT || !cut.can_commit {
             // Tables are reserved in one order everywhere, so that no two transactions wait for each other.
             let mut tables: Vec<_> = self.members.values().map(|member| &member.table).collect();

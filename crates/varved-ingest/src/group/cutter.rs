@@ -145,6 +145,12 @@ impl Cutter {
         tally.uncounted_topic()
     }
 
+    /// Notes that a transaction has a truncate which its table is already past. Either the transaction is stored and the
+    /// truncate was sent again, or all its records were sent before one that is stored.
+    pub fn set_overtaken(&mut self, transaction: u64) {
+        self.transactions.entry(transaction).and_modify(|tally| tally.is_overtaken = true);
+    }
+
     /// Adds a record of the transaction topic. It returns as [`Self::push`] does.
     pub fn push_boundary(&mut self, boundary: &Boundary, needs: Vec<Need>) -> Option<TopicNumber> {
         let &Boundary { partition, offset, source_ms, ends, .. } = boundary;
@@ -187,16 +193,22 @@ impl Cutter {
         }
         let mut stale = Vec::new();
         let mut given_up = Vec::new();
+        let mut stored_before = Vec::new();
         for (&id, tally) in &self.transactions {
             let is_ready_to_commit = tally.has_records() && tally.is_complete();
             if is_ready_to_commit || !self.expects_no_more(tally) {
                 continue;
             }
-            if tally.has_records() {
-                given_up.push(id);
-            } else {
+            if !tally.has_records() {
                 stale.push(id);
+            } else if tally.is_overtaken {
+                stored_before.push(id);
+            } else {
+                given_up.push(id);
             }
+        }
+        for id in stored_before {
+            self.transactions.entry(id).and_modify(|tally| tally.is_given_up = true);
         }
         for id in &stale {
             self.transactions.remove(id);
@@ -224,6 +236,7 @@ impl Cutter {
     /// Whether every partition that could bring more of a transaction has been read past it.
     fn expects_no_more(&self, tally: &Tally) -> bool {
         let is_past = |queue: &PartitionQueue| match &tally.end {
+            _ if tally.is_overtaken && queue.drained_tick > tally.tick => true,
             Some(end) if !tally.has_records() => {
                 queue.mark.source_ms > end.source_ms + COARSE_CLOCK_MS || queue.drained_tick > end.tick + GRACE_TICKS
             }
@@ -301,11 +314,12 @@ impl Cutter {
         loop {
             let blocked_before = blocked.len();
             for (queue, limit) in self.queues.values().zip(limits.values_mut()) {
-                let is_blocked = |(index, run): (usize, &Run)| match run.transaction() {
-                    Some(id) => blocked.contains(&id),
-                    None => run.ends_mid_resend && index + 1 == queue.runs.len() && !queue.is_written_mid_resend,
-                };
-                let first_blocked = queue.runs.range(..*limit).enumerate().position(is_blocked).unwrap_or(*limit);
+                let is_blocked = |run: &Run| run.transaction().is_some_and(|id| blocked.contains(&id));
+                let mut first_blocked = queue.runs.range(..*limit).position(is_blocked).unwrap_or(*limit);
+                while first_blocked > 0 && queue.runs[first_blocked - 1].ends_mid_resend && !queue.is_written_mid_resend
+                {
+                    first_blocked -= 1;
+                }
                 blocked.extend(queue.runs.range(first_blocked..*limit).filter_map(Run::transaction));
                 *limit = first_blocked;
             }

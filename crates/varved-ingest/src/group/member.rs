@@ -1,10 +1,11 @@
 //! One table of a group: its waiting records, and its share of the transaction that is being written.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::sync::watch;
-use varved_core::changes::{ChangeBatch, Event};
+use varved_core::changes::{ChangeBatch, Event, Op};
 use varved_core::env::Reservation;
 use varved_core::{Error, Result};
 use varved_table::ledger::{Mark, Offsets};
@@ -82,6 +83,25 @@ impl Member {
         self.table.storage().metrics().set_buffered(self.waiting_bytes(), oldest_source_ms);
         let stored = self.table.state().source.offsets.clone();
         self.progress.send_replace(Progress { stored, held, wants_drained: true });
+    }
+
+    /// Makes a new table's first commit, if the waiting records up to these ends have a row to take its columns from.
+    pub async fn define(&mut self, ends: &Ends) -> Result<()> {
+        let is_row = |event: &Event| event.op == Op::Upsert && is_before(ends, event);
+        match self.waiting.iter().find(|waiting| waiting.part.events.iter().any(is_row)) {
+            Some(Waiting { part, .. }) if !self.table.state().schema.is_defined() => {
+                let rows = part.filter(|event| is_before(ends, event))?;
+                self.committer.writer.define_before_transaction(&[rows]).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the table has applied this truncate, or a later one.
+    pub fn has_truncated_since(&self, position: Option<&str>) -> bool {
+        let state = self.table.state();
+        let applied = state.source.truncate.as_ref().and_then(|truncate| truncate.position.as_deref());
+        state.source.seen().chronology().order(position, applied).is_some_and(Ordering::is_le)
     }
 
     /// Writes the waiting records up to these ends. `boundaries` is given with the transaction's last write.

@@ -246,7 +246,7 @@ impl Group {
                 return Err(member.blame(too_many.error));
             }
             member.push(part.clone());
-            for (event, stamp) in part.events.iter().zip(&mut stamps) {
+            for ((row, event), stamp) in part.events.iter().enumerate().zip(&mut stamps) {
                 let is_flat = event.is_flat && matches!(event.op, Op::Upsert | Op::Delete);
                 if stamp.transaction.is_none() && (stamp.is_change || is_flat) {
                     return Err(Error::input(format!(
@@ -257,6 +257,12 @@ impl Group {
                 }
                 if let Some(uncounted) = self.cutter.push(topic, event, stamp) {
                     return Err(self.uncounted_error(uncounted));
+                }
+                if event.op == Op::Truncate
+                    && let Some(transaction) = stamp.transaction
+                    && self.members[&topic].has_truncated_since(part.position(row))
+                {
+                    self.cutter.set_overtaken(transaction);
                 }
             }
         }

@@ -2,6 +2,9 @@
 //!
 //! After a restart, the connector sends again what followed its last stored offset. Those records would set rows back
 //! until the newest has come again too, so a commit must not end among them.
+//!
+//! A truncate has no key, so each copy of it may lie in another partition, and any copy empties the table. So every copy
+//! counts as a record of its transaction.
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
@@ -75,7 +78,13 @@ impl PartitionQueue {
         if stamp.source_ms > self.mark.source_ms {
             return Ordering::Greater;
         }
-        position::order(stamp.place.as_deref(), self.mark.place.as_deref()).unwrap_or(Ordering::Greater)
+        let by_place = position::order(stamp.place.as_deref(), self.mark.place.as_deref()).unwrap_or(Ordering::Greater);
+        match self.mark.in_transaction {
+            Some((transaction, order)) if stamp.transaction == Some(transaction) => {
+                by_place.then(stamp.order.cmp(&order))
+            }
+            _ => by_place,
+        }
     }
 
     /// Adds a record. If it begins a run, returns that run's kind.
@@ -90,17 +99,18 @@ impl PartitionQueue {
                     place: stamp.place.clone(),
                     source_ms: stamp.source_ms.max(self.mark.source_ms),
                     is_truncate: event.op == Op::Truncate,
+                    in_transaction: Some((id, stamp.order)),
                 });
                 self.is_mid_resend = false;
                 self.passed_ms = self.passed_ms.max(stamp.emitted_ms);
                 RunKind::Transaction(id)
             }
-            // Several records can share a place.
-            (Some(id), Ordering::Equal) if last_kind == Some(RunKind::Transaction(id)) => RunKind::Transaction(id),
-            (Some(_), order) => {
+            (Some(id), order) => {
                 // A truncate may come again in another partition. The table drops the rows from before it in any case.
                 self.is_mid_resend = order == Ordering::Less && !self.mark.is_truncate;
-                RunKind::Resent
+                // Records of a transaction that does not number them can share a place.
+                let shares_place = order == Ordering::Equal && last_kind == Some(RunKind::Transaction(id));
+                if shares_place || event.op == Op::Truncate { RunKind::Transaction(id) } else { RunKind::Resent }
             }
         };
         let continued =
@@ -136,5 +146,25 @@ impl PartitionQueue {
     pub fn is_ahead(&self) -> bool {
         let (Some(first), Some(last)) = (self.runs.front(), self.runs.back()) else { return false };
         first.kind != last.kind && last.kind != RunKind::Resent
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_resend_lasts_until_both_halves_of_a_key_change_have_come_again() {
+        let update = (Op::Upsert, "1:10", 1);
+        let [delete, create] = [(Op::Delete, "1:20", 2), (Op::Upsert, "1:20", 3)];
+        let mut queue = PartitionQueue::default();
+        let push = |(op, place, order): (Op, &str, u64)| {
+            let stamp =
+                TransactionStamp { transaction: Some(7), place: Some(place.into()), order, ..Default::default() };
+            queue.push(&Event::new(0, 0, op), &stamp);
+            queue.runs.back().unwrap().ends_mid_resend
+        };
+        let is_mid_resend = [update, delete, create, update, delete, create].map(push);
+        assert_eq!(is_mid_resend, [false, false, false, true, true, false]);
     }
 }

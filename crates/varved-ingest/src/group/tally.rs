@@ -21,6 +21,8 @@ pub struct Tally {
     /// The tick at which its last record came.
     pub tick: u64,
     pub is_given_up: bool,
+    /// Whether a table has stored it or a later transaction, so that Kafka already has all that will come of it.
+    pub is_overtaken: bool,
     /// Some of it is written though it is incomplete, so nothing can commit before the rest.
     pub is_open: bool,
 }

@@ -32,6 +32,10 @@ pub struct Seen {
     /// from then on a file of kept rows goes only when a writer has renewed those in it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_outranked_rows: bool,
+    /// The furthest position of a create that lost on `ordering_field`. A truncate from before it, which may still lie
+    /// unread in another partition, would have let it win.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outranked_create: Option<String>,
     /// Whether a partition may hold records older than those read, so that deletes must be remembered.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_catching_up: bool,

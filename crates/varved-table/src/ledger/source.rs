@@ -78,6 +78,9 @@ pub struct Mark {
     pub source_ms: i64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_truncate: bool,
+    /// A hash of its transaction's id, and its number in that transaction. The two halves of a key change share a place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub in_transaction: Option<(u64, u64)>,
 }
 
 /// The last record that a table has read in a partition, with the epoch of the leader that wrote it.

@@ -264,6 +264,12 @@ fn seen_after(batch: &Batch, context: CommitContext, merged: &Merged) -> Seen {
         seen.scattered_ms = Some(latest_ms.unwrap_or_default());
     }
     seen.has_outranked_rows |= merged.kept.iter().any(|kept| kept.reason == KeepReason::Outranked);
+    let chronology = seen.chronology();
+    for position in merged.outranked_creates.iter().filter_map(|&create| batch.position(create)) {
+        if !chronology.precedes(Some(position), seen.outranked_create.as_deref()) {
+            seen.outranked_create = Some(position.into());
+        }
+    }
     seen.doubled_ms = merged.doubled_ms.or(seen.doubled_ms);
     seen
 }

@@ -51,15 +51,25 @@ impl Writer {
     /// Begins a transaction, whose end the table's other writers wait for.
     /// A table that has no columns yet gets those of `first_rows`.
     pub async fn begin_transaction(&mut self, first_rows: &[ChangeBatch]) -> Result<BatchTransaction> {
-        // Spark would take a killed transaction's files as committed, were they older than the table's first commit.
-        while !self.table.state().schema.is_defined() {
-            let defined = self.define_for(first_rows).await;
-            self.finish_or_retry(defined).await.transpose()?;
-        }
+        self.define_before_transaction(first_rows).await?;
         self.release().await?;
         let mut transaction = Transaction::default();
         let staged = transaction.reserve(&self.table).await?;
         Ok(BatchTransaction { transaction, writer: Self::for_batches(&staged) })
+    }
+
+    /// Gives a table that has no columns yet those of these rows, in a commit of its own. Spark would take a failed
+    /// transaction's files as committed, were they older than the table's first commit.
+    pub async fn define_before_transaction(&mut self, rows: &[ChangeBatch]) -> Result<()> {
+        if self.table.state().schema.is_defined() {
+            return Ok(());
+        }
+        loop {
+            let defined = self.define_for(rows).await;
+            if let Some(result) = self.finish_or_retry(defined).await {
+                return result;
+            }
+        }
     }
 
     async fn define_for(&mut self, rows: &[ChangeBatch]) -> Result<()> {

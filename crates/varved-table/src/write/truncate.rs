@@ -4,11 +4,12 @@
 //! after it may have been read before it, and rows from before it may still be waiting. So positions say which rows it
 //! removes, and the table remembers the latest truncate for the rows that are still to come.
 //!
-//! A rollup cannot take a sum apart again. So its truncate goes ahead of the other partitions' records, and if later
-//! ones have been counted already, the table goes back and counts them anew.
+//! That is not enough where a row depends on the row before it. A rollup cannot take a sum apart again, and under
+//! `ordering_field` a new row may have lost to one that the truncate removes. So in those tables a truncate goes ahead of
+//! the other partitions' records. If it comes too late for that, the table goes back and reads the later records again.
 
 use std::cmp::Ordering;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use varved_core::changes::{ChangeBatch, Op};
@@ -73,17 +74,14 @@ pub fn drop_inapplicable(state: &TableState, pending: &mut [ChangeBatch]) {
     }
 }
 
-/// In a rollup: moves the partition of the latest truncate ahead of the others, unless it is one of those that wait.
+/// Where rows depend on earlier ones: moves the partition of the latest truncate ahead of the others, unless it is one of
+/// those that wait.
 pub fn put_first(state: &TableState, pending: &mut Vec<ChangeBatch>, waiting: &BTreeSet<i32>) -> Result<()> {
-    if state.settings.rollup.is_empty() {
+    let has_truncate = || pending.iter().flat_map(|part| &part.events).any(|event| event.op == Op::Truncate);
+    if !state.settings.reads_stored_rows() || !has_truncate() {
         return Ok(());
     }
-    let chronology = state.source.seen().chronology();
-    let records =
-        pending.iter().flat_map(|part| (0..part.len()).map(move |row| (&part.events[row], part.position(row))));
-    let truncates = records.filter(|(event, _)| event.op == Op::Truncate);
-    let latest = truncates.reduce(|a, b| if chronology.precedes(a.1, b.1) { b } else { a });
-    let Some(first) = latest.map(|(event, _)| event.partition) else { return Ok(()) };
+    let Some(first) = partition_of_latest(&state.source.seen().chronology(), pending) else { return Ok(()) };
     if waiting.contains(&first) {
         return Ok(());
     }
@@ -92,12 +90,45 @@ pub fn put_first(state: &TableState, pending: &mut Vec<ChangeBatch>, waiting: &B
     progress::move_to_back(pending, &others)
 }
 
-/// Whether a table with this source state has read a change from after the truncate, in another partition.
+/// The partition of the latest truncate among these records. If it was sent twice, the copy that counts is the one that
+/// no later change comes before.
+fn partition_of_latest(chronology: &Chronology, pending: &[ChangeBatch]) -> Option<i32> {
+    let mut furthest: BTreeMap<i32, Option<&str>> = BTreeMap::new();
+    let mut latest: Option<(i32, Option<&str>)> = None;
+    for (part, row) in pending.iter().flat_map(|part| (0..part.len()).map(move |row| (part, row))) {
+        let event = &part.events[row];
+        let position = part.position(row);
+        let before = furthest.entry(event.partition).or_default();
+        if chronology.precedes_in_log(position, *before) {
+            continue;
+        }
+        *before = position.or(*before);
+        if event.op == Op::Truncate && latest.is_none_or(|(_, known)| chronology.precedes(known, position)) {
+            latest = Some((event.partition, position));
+        }
+    }
+    latest.map(|(partition, _)| partition)
+}
+
+/// Whether a table with this source state has read a change from after the truncate. In the truncate's own partition
+/// that is so only if the connector has sent the truncate again.
 fn is_past(source_state: &SourceState, chronology: &Chronology, truncate: &Truncate) -> bool {
-    let seen = source_state.seen();
-    let mut others =
-        seen.furthest.iter().filter(|(partition, _)| **partition >= 0 && **partition != truncate.partition);
-    others.any(|(_, furthest)| chronology.precedes(truncate.position.as_deref(), Some(furthest)))
+    let position = truncate.position.as_deref();
+    source_state.seen().furthest.iter().any(|(&partition, furthest)| {
+        if partition == truncate.partition {
+            chronology.precedes_in_log(position, Some(furthest))
+        } else {
+            partition >= 0 && chronology.precedes(position, Some(furthest))
+        }
+    })
+}
+
+/// Whether a change from after the truncate may have been merged with a row from before it.
+fn has_merged_across(state: &TableState, chronology: &Chronology, truncate: &Truncate) -> bool {
+    // After a truncate, each key's first change is a create.
+    let has_lost_create =
+        chronology.precedes(truncate.position.as_deref(), state.source.seen().outranked_create.as_deref());
+    (has_lost_create || !state.settings.rollup.is_empty()) && is_past(&state.source, chronology, truncate)
 }
 
 impl Writer {
@@ -112,9 +143,8 @@ impl Writer {
         let latest = latest_position(state);
         let is_new = latest.is_none() || chronology.precedes(latest, position);
         // A group commits in the order of the source's transactions, and cannot go back alone.
-        let is_lone_rollup = !state.settings.rollup.is_empty() && state.settings.group.is_none();
-        if is_lone_rollup && is_new && is_past(&state.source, &chronology, &truncate) {
-            return self.count_again(state, &chronology, truncate).await;
+        if is_new && state.settings.group.is_none() && has_merged_across(state, &chronology, &truncate) {
+            return self.read_again(state, &chronology, truncate).await;
         }
 
         let (mut source_state, offsets) = self.origin.advance(state, [(record, 0)].into_iter());
@@ -134,23 +164,23 @@ impl Writer {
         self.replace(replacement).await
     }
 
-    /// Empties a rollup, and moves its offsets back to its last commit that had nothing from after the truncate. The
+    /// Empties the table, and moves its offsets back to its last commit that had nothing from after the truncate. The
     /// table now knows of the truncate, so of the records that it reads again only the later ones count.
-    async fn count_again(
-        &mut self,
-        state: &Arc<TableState>,
-        chronology: &Chronology,
-        truncate: Truncate,
-    ) -> Result<()> {
+    async fn read_again(&mut self, state: &Arc<TableState>, chronology: &Chronology, truncate: Truncate) -> Result<()> {
         let commits = read::commits_after(&self.table, state, Instant::EARLIEST).await?;
         let Some(rewind_to) = commits.iter().rfind(|commit| !is_past(&commit.source, chronology, &truncate)) else {
+            let merged = if state.settings.rollup.is_empty() {
+                "`ordering_field` has compared later records with the rows that it removes"
+            } else {
+                "the `rollup` has counted later records"
+            };
             return Err(Error::input(format!(
-                "partition {} offset {}: it truncates the source, but the `rollup` has counted later records, and its \
-                 history no longer says which; load the topic into a new table",
+                "partition {} offset {}: it truncates the source, but {merged}, and its history no longer says which; \
+                 load the topic into a new table",
                 truncate.partition, truncate.offset
             )));
         };
-        tracing::info!(table = state.settings.name, "counting the records since a truncate again, as it was read late");
+        tracing::info!(table = state.settings.name, "reading the records since a truncate again, as it was read late");
         let mut replacement = self.begin_replacement(state, &state.schema).await?;
         let removal = Removal {
             removes: Arc::new(|_, _| true),

@@ -1,6 +1,7 @@
 //! Holds the tables against the scenario and its model. Every check is an equality: no key or record is excused.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
 
 use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
@@ -52,15 +53,19 @@ pub async fn check(scenario: &Scenario, tables: &[Table]) -> Tally {
     tally
 }
 
-/// Each commit's ranges must start where the last commit's ended. Only a rollup may go back.
+/// Each commit's ranges must start where the last commit's ended. Only a rollup or an ordered table may go back.
 async fn check_offsets(scenario: &Scenario, table: &Table) -> Tally {
     let mut tally = Tally::default();
     let mut offsets = Offsets::new();
+    let mut state = table.state_at_history_start(&table.state()).await.unwrap();
     for (entry, commits) in commits_by_entry(table).await {
         tally.commits += commits.len() as u64;
-        let state = read::state_at_entry(table, table.state(), entry).await.unwrap();
+        let mut later_entries = pin!(table.entries(state.entry + 1..=entry));
+        while let Some(later) = later_entries.try_next().await.unwrap() {
+            state.apply(&later).unwrap();
+        }
         let stored = without_zeros(&state.source.offsets);
-        if scenario.kind == Kind::Rollup && state.source.seeks > tally.recounts {
+        if matches!(scenario.kind, Kind::Rollup | Kind::Ordered) && state.source.seeks > tally.recounts {
             tally.recounts += 1;
             offsets = stored;
             continue;
@@ -116,7 +121,7 @@ async fn check_cuts(scenario: &Scenario, tables: &[Table]) {
 async fn commits_by_entry(table: &Table) -> BTreeMap<u64, Vec<TimelineRow>> {
     let mut commits: BTreeMap<u64, Vec<TimelineRow>> = BTreeMap::new();
     for row in read::timeline(table).await.unwrap() {
-        // A rollup goes back with a `replacecommit` that has no ranges.
+        // A table goes back with a `replacecommit` that has no ranges.
         if !row.offsets.is_empty() || row.action == "replacecommit" {
             commits.entry(row.entry).or_default().push(row);
         }

@@ -1,5 +1,7 @@
 //! Failures that storms have found, shrunk to a few records. Each runs under a few storms of its own.
 
+use std::time::Duration;
+
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
@@ -14,19 +16,57 @@ use crate::seeds;
 fn a_group_commits_past_a_resend_whose_truncate_went_to_another_partition() {
     let changes = [insert(0), insert(2), Change::Truncate, insert(4)];
     let sendings = [first(0), first(1), first(2), again(0), again(1), again(2), first(3)];
-    run_group(changes, &sendings);
+    run(Kind::Group, changes, &sendings);
 }
 
 #[test]
 fn an_idle_group_commits_a_resend_whose_truncate_went_to_another_partition() {
     let changes = [insert(0), insert(2), Change::Truncate];
     let sendings = [first(0), first(1), first(2), again(0), again(1), again(2)];
-    run_group(changes, &sendings);
+    run(Kind::Group, changes, &sendings);
+}
+
+/// The process that reads the second copy may be a new one, which knows nothing of the truncate's transaction.
+#[test]
+fn a_group_commits_past_a_copy_of_a_stored_truncate() {
+    let changes = [insert(1), Change::Truncate, insert(0), insert(3)];
+    let sendings = [first(0), first(1), first(2), late(again(1)), late(again(2)), late(first(3))];
+    run(Kind::Group, changes, &sendings);
+}
+
+#[test]
+fn a_new_row_wins_over_a_greater_one_that_a_late_truncate_removes() {
+    let changes = [insert_with(1, 14), Change::Truncate, insert_with(1, 12)];
+    run(Kind::Ordered, changes, &[first(0), late(first(1)), first(2)]);
+}
+
+#[test]
+fn a_rollup_counts_again_if_it_reads_a_truncates_second_copy_first() {
+    let changes = [insert_with(1, 14), Change::Truncate, insert_with(1, 12)];
+    let delayed = |sending| Sending { arrives_after: Duration::from_secs(3), ..sending };
+    run(Kind::Rollup, changes, &[first(0), late(first(1)), first(2), delayed(again(1)), delayed(again(2))]);
+}
+
+/// These failed in ways that need a long history, or a fault at one certain moment.
+#[test]
+fn seeds_that_have_failed_pass() {
+    for seed in [1149, 2794, 4959, 5949, 6939, 8424, 8509, 10174] {
+        seeds::name_on_failure(seed, || storm::run(seed));
+    }
 }
 
 /// An even id goes to partition 0.
 fn insert(id: i64) -> Change {
-    Change::Insert { id, row: Row { n: 1, region: "north".into(), body: "body".into() } }
+    insert_with(id, 1)
+}
+
+fn insert_with(id: i64, n: i64) -> Change {
+    Change::Insert { id, row: Row { n, region: "north".into(), body: "body".into() } }
+}
+
+/// A sending that arrives once the others have been committed.
+fn late(sending: Sending) -> Sending {
+    Sending { arrives_after: Duration::from_secs(8), ..sending }
 }
 
 /// A first sending, which puts a truncate in partition 0.
@@ -39,9 +79,8 @@ fn again(transaction: usize) -> Sending {
     Sending { transaction, is_repeat: true, truncate_partition: 1, ..Sending::default() }
 }
 
-/// Runs a group whose topics have two partitions. Each change is a transaction on `orders`.
-fn run_group(changes: impl IntoIterator<Item = Change>, sendings: &[Sending]) {
-    let kind = Kind::Group;
+/// Runs a job whose topics have two partitions. Each change is a transaction on `orders`.
+fn run(kind: Kind, changes: impl IntoIterator<Item = Change>, sendings: &[Sending]) {
     let partitions = 2;
     let config = kind.config(|| "commit_records = 2\ncommit_interval = '50ms'".into());
     let transaction = |(change, lsn)| vec![Statement { table: "orders", lsn, change }];

@@ -46,7 +46,7 @@ pub struct Tally {
     pub faults: u64,
     pub restarts: u64,
     pub commits: u64,
-    /// How often a rollup went back, because it had read a truncate late.
+    /// How often a table went back, because it had read a truncate late.
     pub recounts: u64,
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BinaryArray, Date32Array, Float64Array, Int64Array, RecordBatch, StringArray};
 use arrow::compute::concat_batches;
+use arrow::datatypes::Schema;
 use bytes::Bytes;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection};
@@ -61,8 +62,10 @@ fn written(rows: &RecordBatch) -> ParquetRecordBatchReaderBuilder<Bytes> {
 }
 
 fn read(file: ParquetRecordBatchReaderBuilder<Bytes>) -> RecordBatch {
-    let schema = file.schema().clone();
-    concat_batches(&schema, &file.build().unwrap().collect::<Result<Vec<_>, _>>().unwrap()).unwrap()
+    // The file's own schema has the footer's entries too.
+    let schema = Arc::new(Schema::new(file.schema().fields().clone()));
+    let batches = file.build().unwrap().collect::<Result<Vec<_>, _>>().unwrap();
+    concat_batches(&schema, &batches).unwrap()
 }
 
 #[test]

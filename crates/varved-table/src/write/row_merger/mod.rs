@@ -15,6 +15,7 @@ mod order;
 mod values;
 mod waiting;
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, VecDeque};
 
 use arrow::array::Array;
@@ -50,6 +51,8 @@ pub struct Merged {
     pub chains: Vec<Chain>,
     /// The first record that only the operator can decide.
     pub stop: Option<Stop>,
+    /// The creates that lost on `ordering_field` to a row that the source wrote before them.
+    pub outranked_creates: Vec<RowId>,
     /// Whether a key was found in two partitions.
     pub found_scattered_key: bool,
     /// The source's time when two rows last shared a key.
@@ -180,6 +183,9 @@ impl<'a> RowMerger<'a> {
         self.give_up_former_key(record);
         self.keep_new_key(record);
         if let Some(winner) = lost_to {
+            if self.batch.event(record).is_create && self.order(record, winner) == Some(Ordering::Greater) {
+                self.merged.outranked_creates.push(record);
+            }
             // A rollup counts even a record that comes late. Its other columns stay the later row's.
             if rollup.is_empty() || !self.is_live(record) || !self.is_live(winner) {
                 self.keep_if_outranked(record, winner);
