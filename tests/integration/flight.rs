@@ -282,15 +282,14 @@ fn no_operator_copies_a_large_value_past_the_limit() {
         format!("{large} SELECT max(v) OVER () FROM (SELECT v FROM large UNION ALL SELECT 'a' FROM range(10000))"),
         format!("{large} SELECT {} FROM large", list_of(|start| format!("substr(v, {start})"))),
         format!("{large} SELECT {} FROM small", list_of(|number| format!("repeat(v || '{number}', 1000)"))),
+        format!("{large} SELECT left((SELECT v FROM large), CAST(value AS int)) FROM range(10000)"),
         "SELECT array_agg(value) OVER () FROM range(100000)".into(),
     ] {
         assert_refused(client.sql(&copying), Code::InvalidArgument, "share of the budget");
     }
-    // These fit once their batches are small enough.
-    for copying in ["v, value FROM large, range(10000)", "(SELECT v FROM large) AS v, value FROM range(10000)"] {
-        let first_rows = format!("{large} SELECT left(v, CAST(value AS int) + 4) FROM (SELECT {copying}) LIMIT 1");
-        assert_eq!(client.sql(&first_rows).unwrap().len(), 1);
-    }
+    // This fits once its batches are small enough.
+    let first_row = format!("{large} SELECT left(v, CAST(value AS int) + 4) FROM large, range(10000) LIMIT 1");
+    assert_eq!(client.sql(&first_row).unwrap(), ["   b"]);
     for (modest, answer) in [
         ("SELECT count(*), sum(length(a.part || b.part)) FROM t a JOIN t b USING (part)", "5 10"),
         ("SELECT max(n) FROM (SELECT sum(value) OVER (ORDER BY value) AS n FROM range(1000))", "499500"),

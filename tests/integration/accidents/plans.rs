@@ -9,8 +9,8 @@ use crate::support::{Lake, files_in};
 
 const PLAN: &str = "20261231114618835";
 /// `ENCODER_VERSION`, and the size and CRC-32 of the base file that it makes of the released table's plan.
-const ENCODER: u32 = 0;
-const BASE_FILE: (usize, u32) = (63_386, 2_909_825_703);
+const ENCODER: u32 = 1;
+const BASE_FILE: (usize, u32) = (62_809, 1_073_915_400);
 
 fn set_encoder(lake: &Lake, version: u32) {
     let path = last_file(&lake.table_path().join(".hoodie/varved/ledger"), ".json");

@@ -26,13 +26,9 @@ impl PlainValues {
         self.offsets.len() - 1
     }
 
-    pub fn are_numbers(&self) -> bool {
-        self.length_bytes == 0
-    }
-
     #[inline(always)]
     pub fn push(&mut self, value: &[u8]) {
-        if !self.are_numbers() {
+        if self.length_bytes > 0 {
             self.bytes.extend_from_slice(&(value.len() as u32).to_le_bytes());
         }
         self.bytes.extend_from_slice(value);

@@ -38,9 +38,8 @@ impl Compressor {
     pub fn for_values_like(values: &PlainValues) -> Result<Self> {
         let sample_bytes = (values.bytes.len() / 8).clamp(2 << 10, 16 << 10).min(values.bytes.len());
         let by_library = snap::raw::Encoder::new().compress_vec(&values.bytes[..sample_bytes])?.len();
-        // A number is read in no time, so compression must save more of it to pay.
-        let least_saving = if values.are_numbers() { sample_bytes / 2 } else { sample_bytes / 5 };
-        if sample_bytes > 0 && by_library + least_saving > sample_bytes {
+        // Saving less than a fifth does not pay for the time that every reader would spend.
+        if by_library * 5 > sample_bytes * 4 && sample_bytes > 0 {
             return Ok(Self::None);
         }
         let does_as_well =
