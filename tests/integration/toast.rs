@@ -115,6 +115,22 @@ fn no_value_is_taken_from_a_row_that_has_missed_a_dead_letter() {
 }
 
 #[test]
+fn a_bad_record_that_is_sent_again_is_no_change_that_a_newer_row_has_missed() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = documents();
+        topic.at(100).upsert(json!([1, "a", "first"]));
+        for _ in 0..2 {
+            topic.at(200).upsert(json!([1, {}, "second"])).upsert(json!([1, "b", "third"]));
+            topic.at(300).truncate().upsert(json!([2, "c", "other"]));
+            topic.at(500).give_up_key(json!([2]), &json!([1]));
+            topic.at(500).take_key(&json!([2]), json!([1, "c", PLACEHOLDER]));
+        }
+        topic.at(600).upsert(json!([1, "d", PLACEHOLDER]));
+        lake.expect_with_letters(&topic, json!([[1, "d", "other"]]), &[1, 8]);
+    });
+}
+
+#[test]
 fn a_placeholder_takes_the_value_of_an_update_that_lost_on_the_ordering_field() {
     Lake::in_any_commits("ordering_field = \"version\"", |lake| {
         let mut topic = Topic::new("id:int64 version:int64 body:string");

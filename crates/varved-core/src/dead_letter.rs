@@ -35,6 +35,11 @@ pub struct DeadLetter {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[doc(hidden)]
     pub key_fingerprint: Option<u64>,
+    /// Its position in the source, if that could be read. A letter that the connector has sent again lies after the
+    /// stored row in Kafka, and only this shows that the row is the newer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[doc(hidden)]
+    pub position: Option<String>,
 }
 
 /// For varved's own crates.

@@ -4,8 +4,11 @@
 //! not the source's, and no value may be taken from it. A letter is known by its Kafka key's fingerprint, since its key
 //! may be the very thing that could not be decoded.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
 use varved_core::changes::Event;
+use varved_core::position::Chronology;
 use varved_core::{DeadLetter, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -16,11 +19,12 @@ use crate::table::Table;
 use crate::table::state::TableState;
 
 /// What the index holds of a dead letter.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Entry {
     fingerprint: u64,
     partition: i32,
     offset: i64,
+    position: Option<Arc<str>>,
 }
 
 impl Entry {
@@ -28,7 +32,8 @@ impl Entry {
     fn of(letter: &DeadLetter) -> Option<Self> {
         let fingerprint = letter.key_fingerprint.or_else(|| letter.key.as_deref().map(xxh3_64));
         let fingerprint = fingerprint.filter(|&fingerprint| fingerprint != 0)?;
-        Some(Self { fingerprint, partition: letter.partition, offset: letter.offset })
+        let position = letter.position.as_deref().map(Arc::from);
+        Some(Self { fingerprint, partition: letter.partition, offset: letter.offset, position })
     }
 }
 
@@ -54,8 +59,8 @@ impl DeadLetterIndex {
         }
         for file in state.side.dead_letters.iter().filter(|file| Some(file.path()) != replayed_path) {
             let entries = cache::items_of(table, state, file, read_entries(table, file)).await?;
-            for &entry in entries.iter().filter(|entry| wanted.contains(&entry.fingerprint)) {
-                index.insert(entry);
+            for entry in entries.iter().filter(|entry| wanted.contains(&entry.fingerprint)) {
+                index.insert(entry.clone());
             }
         }
         Ok(index)
@@ -71,19 +76,34 @@ impl DeadLetterIndex {
         self.0.entry(entry.fingerprint).or_default().push(entry);
     }
 
-    /// The offset of a letter of the record's key that came before the record, and after the stored row if one is
-    /// given.
-    pub fn before(&self, record: &Event, row: Option<&Event>) -> Option<i64> {
-        let lies_between = |&&Entry { partition, offset, .. }: &&Entry| {
-            let is_before_record = partition != record.partition || offset < record.offset;
-            let is_after_row = match row {
-                Some(row) if row.partition == partition => offset > row.offset,
+    /// Whether a letter of the record's key came before the record.
+    pub fn has_letter_before(&self, record: &Event) -> bool {
+        self.before(record).next().is_some()
+    }
+
+    /// The offset of a letter of the record's key that came before the record, and after the stored row.
+    pub fn missed_by(
+        &self,
+        row: &Event,
+        row_position: Option<&str>,
+        record: &Event,
+        chronology: &Chronology,
+    ) -> Option<i64> {
+        let is_after_row = |letter: &&Entry| {
+            let is_later_in_kafka = if row.partition == letter.partition {
+                letter.offset > row.offset
+            } else {
                 // The row is from a partition that the key has left.
-                Some(_) => partition == record.partition,
-                None => true,
+                letter.partition == record.partition
             };
-            is_before_record && is_after_row
+            let is_sent_again = chronology.precedes_in_log(letter.position.as_deref(), row_position);
+            is_later_in_kafka && !is_sent_again
         };
-        self.0.get(&record.key_fingerprint)?.iter().find(lies_between).map(|entry| entry.offset)
+        self.before(record).find(is_after_row).map(|letter| letter.offset)
+    }
+
+    fn before(&self, record: &Event) -> impl Iterator<Item = &Entry> {
+        let letters = self.0.get(&record.key_fingerprint).into_iter().flatten();
+        letters.filter(|letter| letter.partition != record.partition || letter.offset < record.offset)
     }
 }

@@ -301,6 +301,35 @@ impl<'a> RowReader<'a> {
     }
 }
 
+/// Reads a value's position and nothing else, so that a row that cannot be read is no obstacle.
+pub(crate) fn read_position(value: &ValueShape, body: &Body<'_>, position: &mut Position) -> Decoded<()> {
+    match body {
+        Body::Json(bytes) => read_only_position(&mut JsonInput::new(bytes)?, value, position),
+        Body::Avro(datum) => read_only_position(&mut AvroInput::new(datum), value, position),
+    }
+}
+
+fn read_only_position(input: &mut impl Input, value: &ValueShape, position: &mut Position) -> Decoded<()> {
+    let Some(envelope) = &value.envelope else {
+        let has_position = !value.position_roles.is_empty();
+        return if has_position { position.read(input, &value.row, &value.position_roles) } else { Ok(()) };
+    };
+    if input.is_null(&envelope.node)? {
+        return Ok(());
+    }
+    input.fields(
+        &envelope.node,
+        |_| Ok(()),
+        |input, at| {
+            let node = &envelope.node.fields()[at].node;
+            match envelope.roles[at] {
+                Role::Source => position.read(input, node, &envelope.source_roles),
+                _ => input.skip(node),
+            }
+        },
+    )
+}
+
 fn read_action(input: &mut impl Input, node: &Node) -> Decoded<Option<Action>> {
     if input.is_null(node)? {
         return Ok(None);

@@ -50,7 +50,7 @@ fn a_rollup_counts_again_if_it_reads_a_truncates_second_copy_first() {
 /// These failed in ways that need a long history, or a fault at one certain moment.
 #[test]
 fn seeds_that_have_failed_pass() {
-    for seed in [1149, 2794, 4959, 5949, 6939, 8424, 8509, 10174] {
+    for seed in [1149, 2794, 3089, 4959, 5949, 6939, 8424, 8509, 10174] {
         seeds::name_on_failure(seed, || storm::run(seed));
     }
 }

@@ -64,11 +64,8 @@ impl RowMerger<'_> {
             _ => event.snapshot.is_some() || !self.agree(record, row, 0..self.batch.schema.columns.len()),
         };
         // Once a second row has been refused, nothing shows which of the two a change is about.
-        let is_shared = if event.is_create {
-            live_row.is_some_and(is_second_row)
-        } else {
-            self.letters.before(event, None).is_some()
-        };
+        let is_shared =
+            if event.is_create { live_row.is_some_and(is_second_row) } else { self.letters.has_letter_before(event) };
         if !is_shared {
             return Verdict::Apply;
         }

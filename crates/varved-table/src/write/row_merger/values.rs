@@ -83,11 +83,12 @@ impl RowMerger<'_> {
 
     /// Why a key's live row is not what the source held before a record, if it is not.
     pub(super) fn why_stale(&self, record: RowId, row: RowId) -> Option<String> {
+        let row_position = self.batch.position(row);
         let row = self.batch.event(row);
         if row.partition == RESTORED {
             return Some("the source has moved on from the row that a restore brought back".into());
         }
-        let offset = self.letters.before(self.batch.event(record), Some(row))?;
+        let offset = self.letters.missed_by(row, row_position, self.batch.event(record), &self.context.chronology)?;
         Some(format!("the stored row has missed the dead letter at offset {offset}, which must be replayed first"))
     }
 

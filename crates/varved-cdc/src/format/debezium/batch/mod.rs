@@ -10,7 +10,7 @@ use varved_core::changes::{ChangeBatch, Event, Note, Op};
 use varved_core::folders::{MAX_FOLDER_BYTES, write_partition_folder};
 use varved_core::schema::{Kind, arrow_schema};
 
-use super::envelope::{Action, RowReader};
+use super::envelope::{Action, RowReader, read_position};
 use super::position::Position;
 use super::shape::Shape;
 use super::{Debezium, fitted};
@@ -73,16 +73,35 @@ impl<'a> BatchBuilder<'a> {
                 event.key_fingerprint = self.key_fingerprint(record);
                 self.add(event);
             }
-            // A tombstone that has no usable key does no harm if it only follows a delete.
-            Err(error) => self.refuse(record, &error, if value.is_none() { Op::Tombstone } else { Op::Refused }),
+            Err(error) => {
+                self.read_position_alone(value);
+                // A tombstone that has no usable key does no harm if it only follows a delete.
+                self.add_dead_letter(record, &error, if value.is_none() { Op::Tombstone } else { Op::Refused });
+            }
         }
     }
 
-    /// Adds a record as a dead letter, and drops whatever was read of it.
+    /// Adds a record that has not been read as a dead letter.
     pub fn refuse(&mut self, record: &Record<'_>, error: &DecodeError, op: Op) {
-        self.columns.iter_mut().for_each(|column| column.truncate(self.events.len()));
         self.position.clear();
+        self.add_dead_letter(record, error, op);
+    }
+
+    /// Reads the position of a record that is refused, since the reading may have failed before it came to `source`.
+    fn read_position_alone(&mut self, value: Option<&Body<'_>>) {
+        self.position.clear();
+        if let Some((body, value)) = value.zip(self.shape.value.as_ref())
+            && read_position(value, body, &mut self.position).is_err()
+        {
+            self.position.clear();
+        }
+    }
+
+    /// Drops whatever was read of a record, and adds it as a dead letter.
+    fn add_dead_letter(&mut self, record: &Record<'_>, error: &DecodeError, op: Op) {
+        self.columns.iter_mut().for_each(|column| column.truncate(self.events.len()));
         let note = Note { letter: self.dead_letter(record, error), stops: error.is_stop(), ..Note::default() };
+        self.position.clear();
         self.add(Event { note: Some(Arc::new(note)), ..Event::new(record.partition, record.offset, op) });
     }
 

@@ -43,7 +43,8 @@ impl BatchBuilder<'_> {
 
     pub(super) fn dead_letter(&self, record: &Record<'_>, error: &DecodeError) -> DeadLetter {
         let key_fingerprint = record.key.map(|_| self.key_fingerprint(record));
-        DeadLetter { key_fingerprint, ..self.debezium.dead_letter(record, error) }
+        let position = self.position.text().map(String::from);
+        DeadLetter { key_fingerprint, position, ..self.debezium.dead_letter(record, error) }
     }
 
     #[inline]
