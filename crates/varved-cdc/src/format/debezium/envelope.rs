@@ -97,20 +97,9 @@ impl<'a> RowReader<'a> {
 
     fn read_before(&mut self, input: &mut impl Input, value: &ValueShape, targets: &Targets) -> Decoded<()> {
         let Some(envelope) = &value.envelope else { return Ok(()) };
-        if input.is_null(&envelope.node)? {
-            return Ok(());
-        }
-        input.fields(
-            &envelope.node,
-            |_| Ok(()),
-            |input, at| {
-                let node = &envelope.node.fields()[at].node;
-                match envelope.roles[at] {
-                    Role::Before => self.read_image(input, node, &value.row, targets, Markers::default()).map(drop),
-                    _ => input.skip(node),
-                }
-            },
-        )
+        read_one_part(input, envelope, Role::Before, |input, node| {
+            self.read_image(input, node, &value.row, targets, Markers::default()).map(drop)
+        })
     }
 
     fn clear(&mut self) {
@@ -310,10 +299,22 @@ pub(crate) fn read_position(value: &ValueShape, body: &Body<'_>, position: &mut 
 }
 
 fn read_only_position(input: &mut impl Input, value: &ValueShape, position: &mut Position) -> Decoded<()> {
-    let Some(envelope) = &value.envelope else {
-        let has_position = !value.position_roles.is_empty();
-        return if has_position { position.read(input, &value.row, &value.position_roles) } else { Ok(()) };
-    };
+    match &value.envelope {
+        Some(envelope) => read_one_part(input, envelope, Role::Source, |input, node| {
+            position.read(input, node, &envelope.source_roles)
+        }),
+        None if value.position_roles.is_empty() => Ok(()),
+        None => position.read(input, &value.row, &value.position_roles),
+    }
+}
+
+/// Reads the field of an envelope that has this role, and skips the others.
+fn read_one_part<I: Input>(
+    input: &mut I,
+    envelope: &Envelope,
+    role: Role,
+    mut read: impl FnMut(&mut I, &Node) -> Decoded<()>,
+) -> Decoded<()> {
     if input.is_null(&envelope.node)? {
         return Ok(());
     }
@@ -322,10 +323,7 @@ fn read_only_position(input: &mut impl Input, value: &ValueShape, position: &mut
         |_| Ok(()),
         |input, at| {
             let node = &envelope.node.fields()[at].node;
-            match envelope.roles[at] {
-                Role::Source => position.read(input, node, &envelope.source_roles),
-                _ => input.skip(node),
-            }
+            if envelope.roles[at] == role { read(input, node) } else { input.skip(node) }
         },
     )
 }
