@@ -211,7 +211,8 @@ def whole_states(records, tables):
             assert entry_of.setdefault(value["transaction"]["id"].split(":")[0], entry) == entry
         changes.append((entry, (record["topic"].rsplit(".")[-1], *key.values()), value["op"] != "d"))
     states = set()
-    for last in {entry for entry, _, _ in changes}:
+    # Entry 0 stands for the time before the first transaction, when the tables already have their columns.
+    for last in {0} | {entry for entry, _, _ in changes}:
         live = [
             key
             for key, is_live in {key: is_live for entry, key, is_live in changes if entry <= last}.items()
