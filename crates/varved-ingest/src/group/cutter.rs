@@ -236,7 +236,6 @@ impl Cutter {
     /// Whether every partition that could bring more of a transaction has been read past it.
     fn expects_no_more(&self, tally: &Tally) -> bool {
         let is_past = |queue: &PartitionQueue| match &tally.end {
-            _ if tally.is_overtaken && queue.drained_tick > tally.tick => true,
             Some(end) if !tally.has_records() => {
                 queue.mark.source_ms > end.source_ms + COARSE_CLOCK_MS || queue.drained_tick > end.tick + GRACE_TICKS
             }
@@ -247,9 +246,15 @@ impl Cutter {
             }
             _ => queue.passed_ms > tally.emitted_ms + GRACE_MS,
         };
+        // Kafka has all of an overtaken transaction. But a drain that is told at the next tick may be from before it.
+        let is_drained_since = |queue: &PartitionQueue| tally.is_overtaken && queue.drained_tick > tally.tick + 1;
         tally.lacking().into_iter().all(|topic| {
+            // A topic that was never added has not ended. It has only not been found yet.
+            let has_ended = self.inactive.contains_key(&topic) && self.stored_boundaries.contains_key(&topic);
             let mut queues = self.queues.range(partitions_of(topic)).map(|(_, queue)| queue);
-            self.inactive.get(&topic).is_some_and(is_past) || (self.fully_known.contains(&topic) && queues.all(is_past))
+            (tally.is_overtaken && has_ended)
+                || self.inactive.get(&topic).is_some_and(is_past)
+                || (self.fully_known.contains(&topic) && queues.all(|queue| is_past(queue) || is_drained_since(queue)))
         })
     }
 

@@ -1,7 +1,7 @@
 //! One table of a group: its waiting records, and its share of the transaction that is being written.
 
 use std::cmp::Ordering;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tokio::sync::watch;
@@ -44,7 +44,8 @@ pub struct Staging {
     writer: Writer,
     /// Records that wait for one in another partition.
     held: Vec<ChangeBatch>,
-    marks: BTreeMap<i32, Mark>,
+    /// How far its cuts have reached.
+    reached: Ends,
     pub committed: Committed,
 }
 
@@ -114,15 +115,15 @@ impl Member {
         if self.staging.is_none() && !ends.is_empty() {
             let writer = Writer::new(&transaction.join(&self.table).await?, self.origin.clone(), usize::MAX);
             self.staging =
-                Some(Staging { writer, held: Vec::new(), marks: BTreeMap::new(), committed: Committed::default() });
+                Some(Staging { writer, held: Vec::new(), reached: Ends::new(), committed: Committed::default() });
         }
-        let Some(Staging { writer, held, marks, committed }) = &mut self.staging else { return Ok(()) };
+        let Some(Staging { writer, held, reached, committed }) = &mut self.staging else { return Ok(()) };
         for Waiting { part, .. } in &self.waiting {
             if part.events.iter().any(|event| is_before(ends, event)) {
                 held.push(part.filter(|event| is_before(ends, event))?);
             }
         }
-        marks.extend(ends.iter().map(|(partition, end)| (*partition, Mark::clone(&end.mark))));
+        reached.extend(ends.clone());
         // Both halves of a key change are in one source transaction, so at its end there is nothing to wait for.
         let force = if boundaries.is_some() { Force::All } else { Force::No };
         let written = writer.write(held, force, committed).await;
@@ -132,7 +133,12 @@ impl Member {
         }
         if let Some(boundaries) = boundaries {
             transaction.amend(&self.table, |source_state| {
-                source_state.marks.extend(marks.clone());
+                for (&partition, end) in reached.iter() {
+                    // A rival may have stored more of the partition, and its mark must stay with its offset.
+                    if source_state.offsets.get(&partition).is_none_or(|&stored| stored <= end.offset) {
+                        source_state.marks.insert(partition, Mark::clone(&end.mark));
+                    }
+                }
                 source_state.boundaries.clone_from(boundaries);
             });
         }

@@ -145,7 +145,7 @@ impl<'a> Classified<'a> {
                 Op::Tombstone if lacks_key => classified.refused.push(id),
                 // Before the first row there is nothing to delete.
                 _ if !batch.schema.is_defined() => {}
-                _ if repeats.contains(&id) || (event.op == Op::Upsert && context.is_truncated(batch, id)) => {
+                _ if repeats.contains(&id) || (event.op != Op::Tombstone && context.is_truncated(batch, id)) => {
                     if context.is_replay {
                         classified.superseded.push(id);
                     }

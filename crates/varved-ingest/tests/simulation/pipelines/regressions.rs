@@ -6,7 +6,7 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 use super::connector::{self, Sending};
-use super::history::{Change, Row, Statement};
+use super::history::{Change, DUMMY, Row, Statement};
 use super::scenario::{Kind, Scenario};
 use super::storm;
 use crate::seeds;
@@ -47,10 +47,20 @@ fn a_rollup_counts_again_if_it_reads_a_truncates_second_copy_first() {
     run(Kind::Rollup, changes, &[first(0), late(first(1)), first(2), delayed(again(1)), delayed(again(2))]);
 }
 
+/// The table has forgotten the delete's first copy when it goes back, and it counts the insert after it only once.
+#[test]
+fn a_delete_from_before_a_truncate_takes_no_later_row_from_a_rollup() {
+    let changes = [insert_with(1, 14), Change::Delete { id: 1, n: DUMMY }, Change::Truncate, insert_with(1, 12)];
+    let delayed = |sending| Sending { arrives_after: Duration::from_secs(3), ..sending };
+    let first_sendings = [first(0), first(1), late(first(2)), delayed(first(3))];
+    let repeats = [delayed(again(1)), late(Sending { truncate_partition: 0, ..again(2) }), delayed(again(3))];
+    run(Kind::Rollup, changes, &[&first_sendings[..], &repeats].concat());
+}
+
 /// These failed in ways that need a long history, or a fault at one certain moment.
 #[test]
 fn seeds_that_have_failed_pass() {
-    for seed in [1149, 2794, 3089, 4959, 5949, 6939, 8424, 8509, 10174] {
+    for seed in [1149, 2794, 3089, 4959, 5949, 6939, 8424, 8509, 10174, 22583, 31268, 40438, 41364, 43264] {
         seeds::name_on_failure(seed, || storm::run(seed));
     }
 }
