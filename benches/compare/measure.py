@@ -5,8 +5,12 @@ A process inherits its parent's size in ru_maxrss. This parent is under 10 MiB, 
 
 import json
 import os
+import signal
 import sys
 import time
+
+# varved waits for good for a server that does not answer, so a command is killed after this long.
+DEADLINE_S = 1800
 
 
 def main() -> None:
@@ -14,6 +18,8 @@ def main() -> None:
     started = time.monotonic()
     pid = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet)
     print(json.dumps({"pid": pid, "started": started}), flush=True)
+    signal.signal(signal.SIGALRM, lambda *_: os.kill(pid, signal.SIGKILL))
+    signal.alarm(DEADLINE_S)
     _, status, usage = os.wait4(pid, 0)
     ended = {
         "seconds": time.monotonic() - started,

@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from http.server import BaseHTTPRequestHandler
+from urllib.parse import urlsplit
 
 from rig import serve
 from schemas import AVRO
@@ -14,7 +15,7 @@ ANSWERS = {f"/schemas/ids/{number}": json.dumps({"schema": schema}).encode() for
 
 class Registry(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
-        body = ANSWERS.get(self.path, b"")
+        body = ANSWERS.get(urlsplit(self.path).path, b"")
         self.send_response(200 if body else 404)
         self.send_header("Content-Type", "application/vnd.schemaregistry.v1+json")
         self.send_header("Content-Length", str(len(body)))
