@@ -15,12 +15,14 @@ use varved_table::write::Epochs;
 use super::cluster::Start;
 use super::continuity::{Continuity, Verdict};
 use super::native::{Description, Record};
+use super::pace::{Pace, Slowest};
 
 pub struct Feed {
     topic: String,
     pub description: Description,
     outbox: Outbox,
     partitions: Vec<Partition>,
+    slowest: Slowest,
     epochs: Epochs,
     /// A partition whose last record the broker must confirm, before anything more of it is taken.
     pub unconfirmed: Option<Unconfirmed>,
@@ -56,6 +58,7 @@ struct Partition {
     is_at_end: bool,
     is_assigned: bool,
     continuity: Continuity,
+    pace: Pace,
 }
 
 impl Partition {
@@ -90,6 +93,7 @@ impl Feed {
                 is_at_end: false,
                 is_assigned: false,
                 continuity: Continuity::new(*number, last, &origin.epochs),
+                pace: Pace::default(),
             }
         };
         Self {
@@ -97,6 +101,7 @@ impl Feed {
             description,
             outbox,
             partitions: origin.starts.iter().map(partition).collect(),
+            slowest: Slowest::default(),
             epochs: origin.epochs.clone(),
             unconfirmed: None,
             filling: Records::default(),
@@ -141,6 +146,7 @@ impl Feed {
             partition.next = record.offset + 1;
             partition.is_at_end = false;
             partition.continuity.note_record(record.offset, record.epoch, &self.epochs);
+            partition.pace.note_record(record.timestamp_ms);
             let Record { partition, offset, timestamp_ms, key, value, ref headers, .. } = record;
             self.filling.push(varved_cdc::Record {
                 partition,
@@ -251,9 +257,15 @@ impl Feed {
         let old_are_drained = (0..)
             .zip(&self.partitions)
             .all(|(number, old)| old.is_new || old.next >= old.end || held.contains(&number));
-        for (number, partition) in (0..).zip(&mut self.partitions) {
+        let may_read = |number: i32, partition: &Partition| {
             let is_done = self.is_bounded && partition.is_read_to_end();
-            let is_wanted = is_reading && !is_done && !held.contains(&number) && (old_are_drained || !partition.is_new);
+            is_reading && !is_done && !held.contains(&number) && (old_are_drained || !partition.is_new)
+        };
+        let with_more =
+            (0..).zip(&self.partitions).filter(|&(number, partition)| may_read(number, partition) && !partition.is_at_end);
+        self.slowest.find_among(with_more.map(|(_, partition)| &partition.pace), Instant::now());
+        for (number, partition) in (0..).zip(&mut self.partitions) {
+            let is_wanted = may_read(number, partition) && !partition.pace.is_ahead_of(&self.slowest);
             if is_wanted != partition.is_assigned {
                 if is_wanted {
                     requests.assign.insert(number, partition.continuity.resume_at(partition.next));

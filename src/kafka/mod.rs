@@ -20,6 +20,7 @@ mod native;
 mod oauth;
 mod options;
 mod ownership_topics;
+mod pace;
 mod session;
 mod topic;
 

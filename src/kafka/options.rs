@@ -83,13 +83,16 @@ fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientCo
     let mut client = ClientConfig::new();
     // The queue's limit counts values alone, and one fetch, which may grow thirtyfold when it is unpacked, overshoots
     // it.
-    let fetch_bytes = (prefetch_bytes / 16).clamp(64 << 10, 16 << 20).to_string();
+    let fetch_bytes = (prefetch_bytes / 16).clamp(64 << 10, 16 << 20);
+    // The broker fills a fetch from its first partitions, so each gets only a share. 1 MiB is librdkafka's default.
+    let partition_bytes = (fetch_bytes / 8).clamp(64 << 10, 1 << 20);
     client
         .set("client.id", "varved")
         .set("queued.max.messages.kbytes", (prefetch_bytes / 2 / 1024).clamp(256, 256 << 10).to_string())
         .set("queued.min.messages", (prefetch_bytes / 1024).clamp(1000, 500_000).to_string())
-        .set("fetch.max.bytes", &fetch_bytes)
-        .set("message.max.bytes", &fetch_bytes)
+        .set("fetch.max.bytes", fetch_bytes.to_string())
+        .set("message.max.bytes", fetch_bytes.to_string())
+        .set("fetch.message.max.bytes", partition_bytes.to_string())
         .set("fetch.queue.backoff.ms", "5")
         .set("fetch.wait.max.ms", "250")
         .set("reconnect.backoff.max.ms", "2000")
@@ -98,6 +101,10 @@ fn client_config(config: &KafkaConfig, prefetch_bytes: usize) -> Result<ClientCo
     if config.options.contains_key("message.max.bytes") {
         // `fetch.max.bytes` may not be less than `message.max.bytes`, and librdkafka sees to that if it is unset.
         client.remove("fetch.max.bytes");
+    }
+    if config.options.contains_key("max.partition.fetch.bytes") {
+        // This is the same setting under another name, and either value might win.
+        client.remove("fetch.message.max.bytes");
     }
     if config.options.contains_key("ssl.ca.pem") {
         client.remove("ssl.ca.location");

@@ -31,8 +31,8 @@ type Furthest = BTreeMap<i32, String>;
 /// Enough of a key's hash that a false match, which only costs a read, is rare.
 type ShortHash = [u8; 6];
 
-/// A generation holds one key for this many bytes of a commit's memory, so both together take about a quarter of that.
-const COMMIT_BYTES_PER_KEY: usize = 160;
+/// A generation holds one key for this many bytes of a commit's memory, so both together take about a third of that.
+const COMMIT_BYTES_PER_KEY: usize = 96;
 const CACHE_ENTRY: &str = "recent-keys";
 
 /// The keys of the commits since some point.
