@@ -147,7 +147,7 @@ pub fn trim(trimming: Trimming) {
     pool.max_bytes = pool_bytes;
     pool.free_excess();
     drop(pool);
-    // With huge pages, the next touch of any byte that was given back would take 2 MiB again.
+    // With huge pages, the first touch of any byte takes 2 MiB, also after the byte was given back.
     #[cfg(target_os = "linux")]
     // SAFETY: this call takes no pointer.
     unsafe {

@@ -22,11 +22,13 @@ pub enum Trimming {
 
 /// Trimming starts and stops at different shares of the budget, so that it does not flap. A busy process seldom falls
 /// far below the start, so a much lower stop would leave it trimming for good.
-const START_PERCENT: usize = 75;
-const STOP_PERCENT: usize = 65;
-/// The share of the budget that large buffers may keep, until memory reaches the second share.
-const POOL_PERCENT: usize = 8;
-const NO_POOL_PERCENT: usize = 88;
+const START_PERCENT: usize = 70;
+const STOP_PERCENT: usize = 60;
+/// The share of the budget that large buffers may keep. It shrinks in two steps as memory nears the budget.
+const POOL_PERCENT: usize = 20;
+const SMALL_POOL_PERCENT: usize = 8;
+const SMALL_POOL_FROM_PERCENT: usize = 84;
+const NO_POOL_FROM_PERCENT: usize = 88;
 /// From this share of the budget on, memory is measured at the short interval.
 const WATCH_PERCENT: usize = 40;
 const SHORT_INTERVAL: Duration = Duration::from_millis(10);
@@ -36,11 +38,13 @@ const LONG_INTERVAL: Duration = Duration::from_millis(100);
 pub fn keep_within(budget_bytes: usize, trim: Trim) {
     let one_percent = budget_bytes / 100;
     let mut trimming = Trimming::Off;
+    trim(trimming);
     while let Some(bytes) = resident_bytes() {
         let percent = bytes / one_percent;
         let threshold = if trimming == Trimming::Off { START_PERCENT } else { STOP_PERCENT };
         let wanted = match percent {
-            NO_POOL_PERCENT.. => Trimming::AtOnce { pool_bytes: 0 },
+            NO_POOL_FROM_PERCENT.. => Trimming::AtOnce { pool_bytes: 0 },
+            SMALL_POOL_FROM_PERCENT.. => Trimming::AtOnce { pool_bytes: SMALL_POOL_PERCENT * one_percent },
             _ if percent >= threshold => Trimming::AtOnce { pool_bytes: POOL_PERCENT * one_percent },
             _ => Trimming::Off,
         };

@@ -146,7 +146,7 @@ impl Feed {
             partition.next = record.offset + 1;
             partition.is_at_end = false;
             partition.continuity.note_record(record.offset, record.epoch, &self.epochs);
-            partition.pace.note_record(record.timestamp_ms);
+            partition.pace.note_record(record.timestamp_ms, &self.progress);
             let Record { partition, offset, timestamp_ms, key, value, ref headers, .. } = record;
             self.filling.push(varved_cdc::Record {
                 partition,
@@ -261,8 +261,9 @@ impl Feed {
             let is_done = self.is_bounded && partition.is_read_to_end();
             is_reading && !is_done && !held.contains(&number) && (old_are_drained || !partition.is_new)
         };
-        let with_more =
-            (0..).zip(&self.partitions).filter(|&(number, partition)| may_read(number, partition) && !partition.is_at_end);
+        let with_more = (0..)
+            .zip(&self.partitions)
+            .filter(|&(number, partition)| may_read(number, partition) && !partition.is_at_end);
         self.slowest.find_among(with_more.map(|(_, partition)| &partition.pace), Instant::now());
         for (number, partition) in (0..).zip(&mut self.partitions) {
             let is_wanted = may_read(number, partition) && !partition.pace.is_ahead_of(&self.slowest);

@@ -9,8 +9,12 @@
 
 use std::time::{Duration, Instant};
 
+use varved_ingest::source::Progress;
+
 /// Pausing drops what was fetched ahead, so milestones are several fetches apart.
 const MILESTONE_RECORDS: u32 = 32_768;
+/// A group holds the whole lead in memory, where another table holds only the hashes of its keys.
+const GROUP_MILESTONE_RECORDS: u32 = 8192;
 /// A partition that gives nothing for this long may have no leader, and must not hold up the others.
 const LONGEST_STALL: Duration = Duration::from_secs(5);
 
@@ -26,10 +30,11 @@ pub struct Pace {
 }
 
 impl Pace {
-    pub fn note_record(&mut self, timestamp_ms: Option<i64>) {
+    pub fn note_record(&mut self, timestamp_ms: Option<i64>, progress: &Progress) {
         self.reached_ms = self.reached_ms.max(timestamp_ms);
         self.records_since_milestone += 1;
-        if self.records_since_milestone == MILESTONE_RECORDS {
+        let spacing = if progress.joins_partitions { GROUP_MILESTONE_RECORDS } else { MILESTONE_RECORDS };
+        if self.records_since_milestone >= spacing {
             self.records_since_milestone = 0;
             self.earlier_milestone_ms = std::mem::replace(&mut self.last_milestone_ms, self.reached_ms);
         }
@@ -72,7 +77,7 @@ mod tests {
 
     /// Reads a milestone's worth of records that all have this time.
     fn read_to(pace: &mut Pace, timestamp_ms: i64) {
-        (0..MILESTONE_RECORDS).for_each(|_| pace.note_record(Some(timestamp_ms)));
+        (0..MILESTONE_RECORDS).for_each(|_| pace.note_record(Some(timestamp_ms), &Progress::default()));
     }
 
     #[test]

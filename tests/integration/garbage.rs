@@ -127,7 +127,7 @@ fn a_damaged_log_block_is_an_error_or_a_block() {
         let whole = &blocks[random.random_range(0..blocks.len())];
         let mut block = whole.clone();
         damage(&mut random, &mut block);
-        refused += usize::from(reader.decode(&block).is_err());
+        refused += usize::from(reader.decode(&block.into()).is_err());
         assert!(reader.decode(whole).is_ok(), "seed {seed}: damage must not outlast its block");
     }
     assert!(refused > 750);

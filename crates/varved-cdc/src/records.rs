@@ -1,9 +1,6 @@
 //! Kafka records as they came, many to one buffer.
 
 use std::ops::Range;
-use std::sync::Mutex;
-
-use varved_core::env::lock;
 
 /// Debezium sends a change of key as a delete and a create. Each has a header that holds the other's key.
 pub(crate) const NEW_KEY_HEADER: &str = "__debezium.newkey";
@@ -11,11 +8,6 @@ pub(crate) const OLD_KEY_HEADER: &str = "__debezium.oldkey";
 
 /// The most bytes of records that are decoded as one job.
 pub const FULL_CHUNK_BYTES: usize = 1 << 20;
-
-/// The buffers of full chunks that have been decoded. Near its memory budget the process gives freed memory back to the
-/// kernel at once, and every page of a new buffer would then cost a fault.
-static SPARE_BUFFERS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
-const MAX_SPARE_BUFFERS: usize = 8;
 
 /// Whether decoding reads a header. Sources drop the others.
 pub fn is_wanted_header(name: &[u8]) -> bool {
@@ -71,13 +63,14 @@ impl<'a> Record<'a> {
 }
 
 impl Records {
-    /// An empty chunk, with room for about as many records as this one has.
+    /// An empty chunk, with room for about as many records as this one has. The room shrinks only by an eighth at a time,
+    /// since a short chunk is often followed by a full one, and growing a buffer copies it.
     pub fn empty_like(&self) -> Self {
-        let is_full = self.bytes() >= FULL_CHUNK_BYTES;
-        let length = if is_full { FULL_CHUNK_BYTES } else { self.bytes.len() };
-        let spare = if is_full { lock(&SPARE_BUFFERS).pop() } else { None };
-        let bytes = spare.unwrap_or_else(|| Vec::with_capacity(length + length / 16));
-        Self { bytes, slots: Vec::with_capacity(self.len() + self.len() / 16) }
+        let room = |used: usize, capacity: usize| (used + used / 16).max(capacity - capacity / 8);
+        Self {
+            bytes: Vec::with_capacity(room(self.bytes.len(), self.bytes.capacity().min(FULL_CHUNK_BYTES))),
+            slots: Vec::with_capacity(room(self.slots.len(), self.slots.capacity())),
+        }
     }
 
     pub fn push(&mut self, record: Record<'_>) {
@@ -118,18 +111,5 @@ impl Records {
             headers: &slot.headers,
             is_marker: slot.is_marker,
         })
-    }
-}
-
-impl Drop for Records {
-    fn drop(&mut self) {
-        if !(FULL_CHUNK_BYTES..2 * FULL_CHUNK_BYTES).contains(&self.bytes.capacity()) {
-            return;
-        }
-        let mut spares = lock(&SPARE_BUFFERS);
-        if spares.len() < MAX_SPARE_BUFFERS {
-            self.bytes.clear();
-            spares.push(std::mem::take(&mut self.bytes));
-        }
     }
 }

@@ -4,6 +4,7 @@
 //! Copying them into one batch, only to encode that, would move every value twice. So the writer of a file is given the
 //! batches and a list of *picks*, which says where each row is. It follows the picks one column at a time.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, RecordBatch};
@@ -105,7 +106,7 @@ impl PickedColumn {
 
     pub fn cells(&self) -> Result<Cells<'_>> {
         Ok(match self.data_type() {
-            DataType::Utf8 | DataType::Binary => Cells::Bytes(self.bytes()),
+            DataType::Utf8 | DataType::Binary | DataType::BinaryView => Cells::Bytes(self.bytes()),
             DataType::Int32 => Cells::Ints(self.numbers::<Int32Type>()),
             DataType::Date32 => Cells::Ints(self.numbers::<Date32Type>()),
             DataType::Int64 => Cells::Longs(self.numbers::<Int64Type>()),
@@ -119,7 +120,8 @@ impl PickedColumn {
         match self {
             Self::Constant { text, rows } => vec![Some(text.as_bytes()); *rows],
             _ if *self.data_type() == DataType::Utf8 => self.slices::<Utf8Type>(),
-            _ => self.slices::<BinaryType>(),
+            _ if *self.data_type() == DataType::Binary => self.slices::<BinaryType>(),
+            _ => self.read(|array| array.as_binary_view(), |array, row| array.value(row)),
         }
     }
 
@@ -171,6 +173,14 @@ impl PickedColumn {
 }
 
 impl Cells<'_> {
+    /// Brings the texts of some rows into the CPU's cache. A commit's rows are picked from all over its memory. An encoder
+    /// would wait for each text in turn, but in this short loop the waits overlap.
+    pub fn prefetch(&self, rows: Range<usize>) {
+        let Self::Bytes(cells) = self else { return };
+        let ends = cells[rows].iter().flatten().filter_map(|text| Some(text.first()? ^ text.last()?));
+        std::hint::black_box(ends.fold(0, u8::wrapping_add));
+    }
+
     /// The memory that the values would take in one Arrow array.
     pub fn plain_bytes(&self) -> usize {
         match self {

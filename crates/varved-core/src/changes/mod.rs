@@ -269,6 +269,9 @@ impl ChangeBatch {
     }
 
     pub fn filter(&self, keep: impl Fn(&Event) -> bool) -> Result<Self> {
+        if self.events.iter().all(&keep) {
+            return Ok(self.clone());
+        }
         let mask: BooleanArray = self.events.iter().map(&keep).collect::<Vec<_>>().into();
         Ok(Self {
             schema: self.schema.clone(),

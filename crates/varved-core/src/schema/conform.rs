@@ -100,6 +100,10 @@ pub fn conform_array(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
             let moments = array.as_primitive::<TimestampMicrosecondType>();
             Arc::new(moments.iter().map(|micros| micros.map(spell)).collect::<StringArray>())
         }
+        // Views hold a column of texts, so any other value is first spelled as it would be there.
+        (from, DataType::BinaryView) if !from.is_string() => {
+            conform_array(&conform_array(array, &DataType::Utf8)?, to)?
+        }
         (DataType::Date32, DataType::Utf8) => as_text(array, &Kind::Date),
         // A time of day is held as microseconds, and a cast would keep the number as it is.
         (DataType::Time32(_), DataType::Int64) => {

@@ -16,6 +16,8 @@ use crate::runtime::{TableRuntime, outage_message};
 const RETRY_LIMIT: u32 = 3;
 /// Partitions that are far ahead can keep memory short for long, which must not make every record a commit.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(250);
+/// A search for a cut looks at every waiting transaction, so it is not repeated for each chunk that comes.
+const SEARCH_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Flush {
@@ -38,15 +40,27 @@ impl Group {
         self.members.values().map(Member::waiting_bytes).sum()
     }
 
-    pub(super) fn is_short_of_memory(&self) -> bool {
-        self.waiting_bytes() >= self.env.memory.batch_bytes() / 2
+    /// Whether the records that no cut can take yet fill half of a commit's memory.
+    pub(super) fn lacks_memory_for_incomplete(&self) -> bool {
+        let limit = self.env.memory.batch_bytes() / 2;
+        let waiting_bytes = self.waiting_bytes();
+        if waiting_bytes < limit {
+            return false;
+        }
+        let waiting = self.cutter.waiting_records();
+        let incomplete = waiting - self.cutter.cut(&|_| usize::MAX).records;
+        self.has_spilled || waiting_bytes / waiting.max(1) * incomplete >= limit
     }
 
     /// Writes cuts for as long as one is worth writing. Returns why the pipeline must end, if it must.
     pub(super) async fn flush(&mut self, flush: Flush) -> Result<Option<Ending>> {
         let mut size = CutSize::Configured;
         while let Some(cut) = self.next_cut(flush, size) {
-            match self.store(&cut).await {
+            let env = self.env.clone();
+            let mut inputs = std::mem::take(&mut self.inputs);
+            let stored = inputs.decoding_during(&env.memory, self.store(&cut)).await;
+            self.inputs = inputs;
+            match stored {
                 Ok(None) => {}
                 Err(error)
                     if error.kind() == ErrorKind::Input
@@ -64,15 +78,23 @@ impl Group {
 
     /// The cut that is worth writing now, if there is one.
     fn next_cut(&mut self, flush: Flush, size: CutSize) -> Option<Cut> {
+        self.search_at = None;
         let is_full = flush == Flush::Due && self.waiting_bytes() >= self.env.memory.batch_bytes();
-        let is_urgent =
-            (self.is_short_of_memory() || self.has_spilled) && self.written_at.elapsed() >= SHORTEST_INTERVAL;
+        let is_urgent = (self.is_held_up || self.has_spilled) && self.written_at.elapsed() >= SHORTEST_INTERVAL;
         let is_due = flush == Flush::All
             || size == CutSize::Smallest
             || is_full
             || is_urgent
             || self.commit_at.is_some_and(|at| at <= Instant::now());
         if !is_due && !self.members.values().any(Member::has_full_commit) {
+            return None;
+        }
+        let may_wait = flush == Flush::Due && size == CutSize::Configured && !is_full;
+        if may_wait
+            && let Some(at) = self.searched_in_vain_at
+            && at.elapsed() < SEARCH_INTERVAL
+        {
+            self.search_at = Some(at + SEARCH_INTERVAL);
             return None;
         }
         let mut cut = self.cut(size);
@@ -91,6 +113,7 @@ impl Group {
         } else {
             is_full && cut.records > 0
         };
+        self.searched_in_vain_at = (!is_worthwhile).then(Instant::now);
         is_worthwhile.then_some(cut)
     }
 

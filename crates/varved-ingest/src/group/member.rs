@@ -83,7 +83,7 @@ impl Member {
         let oldest_source_ms = first_source_ms(self.waiting.iter().map(|waiting| &waiting.part));
         self.table.storage().metrics().set_buffered(self.waiting_bytes(), oldest_source_ms);
         let stored = self.table.state().source.offsets.clone();
-        self.progress.send_replace(Progress { stored, held, wants_drained: true });
+        self.progress.send_replace(Progress { stored, held, wants_drained: true, joins_partitions: true });
     }
 
     /// Makes a new table's first commit, if the waiting records up to these ends have a row to take its columns from.

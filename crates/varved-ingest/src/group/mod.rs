@@ -15,8 +15,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::stream::{BoxStream, SelectAll};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use varved_cdc::{Boundary, Decoder, TransactionStamp};
@@ -35,7 +33,7 @@ use crate::runtime::{Backlog, TableRuntime};
 use crate::source::{Progress, Subscription};
 use commit::Flush;
 use cutter::{Cutter, Tick};
-use input::{GroupEvent, Input};
+use input::{GroupEvent, Input, Inputs};
 use member::Member;
 use tally::Need;
 
@@ -59,7 +57,7 @@ pub(crate) struct Group {
     alternative_names: BTreeMap<String, TopicNumber>,
     members: BTreeMap<TopicNumber, Member>,
     runtimes: Vec<TableRuntime>,
-    inputs: SelectAll<BoxStream<'static, GroupEvent>>,
+    inputs: Inputs,
     /// `None` until the transaction topic is subscribed to.
     boundaries_progress: Option<watch::Sender<Progress>>,
     boundaries_stored: Offsets,
@@ -71,6 +69,12 @@ pub(crate) struct Group {
     has_spilled: bool,
     commit_interval: Duration,
     commit_at: Option<Instant>,
+    /// When a search for a cut last found none worth writing.
+    searched_in_vain_at: Option<Instant>,
+    /// When a search that was put off is due.
+    search_at: Option<Instant>,
+    /// Whether records that cannot be committed yet took much of the memory, when the sources were last told.
+    is_held_up: bool,
     tick_at: Instant,
     written_at: Instant,
     planned_at: Instant,
@@ -88,7 +92,7 @@ impl Group {
             alternative_names: BTreeMap::new(),
             members: BTreeMap::new(),
             runtimes: Vec::new(),
-            inputs: SelectAll::new(),
+            inputs: Inputs::default(),
             boundaries_progress: None,
             boundaries_stored: Offsets::new(),
             topic_missing_since: None,
@@ -96,6 +100,9 @@ impl Group {
             transaction: Transaction::default(),
             has_spilled: false,
             commit_at: None,
+            searched_in_vain_at: None,
+            search_at: None,
+            is_held_up: false,
             tick_at: Instant::now(),
             written_at: Instant::now(),
             planned_at: Instant::now(),
@@ -145,7 +152,8 @@ impl Group {
         let state = table.state();
         let topic = self.number_of(&state.settings.topic);
         self.cutter.add_topic(topic, &origin.starts, &state.source);
-        self.inputs.push(input::decode(topic, inbox, decoder, self.env.clone()));
+        self.inputs.add(topic, inbox, decoder, self.env.clone());
+        progress.send_modify(|progress| progress.joins_partitions = true);
         let committer = runtime.start_committer(Writer::for_batches(&table));
         runtime.start_cleaner();
         self.runtimes.push(runtime);
@@ -167,7 +175,7 @@ impl Group {
     pub fn add_transaction_topic(&mut self, decoder: Decoder, subscription: Subscription) {
         let Subscription { origin, progress, inbox, .. } = subscription;
         self.cutter.add_topic(TRANSACTION_TOPIC, &origin.starts, &SourceState::default());
-        self.inputs.push(input::decode(TRANSACTION_TOPIC, inbox, decoder, self.env.clone()));
+        self.inputs.add(TRANSACTION_TOPIC, inbox, decoder, self.env.clone());
         self.boundaries_progress = Some(progress);
     }
 
@@ -187,10 +195,8 @@ impl Group {
 
     /// Nothing is lost if the call is dropped.
     pub async fn next_event(&mut self) -> GroupEvent {
-        let wake_at = match self.commit_at {
-            Some(commit_at) if commit_at > Instant::now() => commit_at.min(self.tick_at),
-            _ => self.tick_at,
-        };
+        let commit_at = self.commit_at.filter(|&at| at > Instant::now());
+        let wake_at = [commit_at, self.search_at].into_iter().flatten().fold(self.tick_at, Instant::min);
         tokio::select! {
             biased;
             failure = TableRuntime::first_failure(&mut self.runtimes) => GroupEvent::TaskFailed(failure),
@@ -340,14 +346,16 @@ impl Group {
     }
 
     /// Tells the sources what is stored, and which partitions to pause.
-    fn report_progress(&self) {
-        let may_pause = self.is_short_of_memory() && self.written_at.elapsed() < LONGEST_PAUSE;
+    fn report_progress(&mut self) {
+        self.is_held_up = self.lacks_memory_for_incomplete();
+        let may_pause = self.is_held_up && self.written_at.elapsed() < LONGEST_PAUSE;
         for (&topic, member) in &self.members {
             member.report_progress(if may_pause { self.cutter.partitions_ahead(topic) } else { BTreeSet::new() });
         }
         if let Some(progress) = &self.boundaries_progress {
             let held = self.cutter.boundary_partitions_ahead();
-            progress.send_replace(Progress { stored: self.boundaries_stored.clone(), held, wants_drained: true });
+            let stored = self.boundaries_stored.clone();
+            progress.send_replace(Progress { stored, held, wants_drained: true, joins_partitions: false });
         }
     }
 

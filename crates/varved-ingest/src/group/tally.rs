@@ -74,12 +74,15 @@ impl Tally {
     /// The topics that have yet to bring some of the transaction.
     pub fn lacking(&self) -> Vec<TopicNumber> {
         let Some(end) = &self.end else { return vec![TRANSACTION_TOPIC] };
-        let is_short = |need: &&Need| self.counts.get(&need.topic).copied().unwrap_or(0) < need.records;
-        end.needs.iter().filter(is_short).map(|need| need.topic).collect()
+        end.needs.iter().filter(|need| !self.meets(need)).map(|need| need.topic).collect()
+    }
+
+    fn meets(&self, need: &Need) -> bool {
+        self.counts.get(&need.topic).copied().unwrap_or(0) >= need.records
     }
 
     pub fn is_complete(&self) -> bool {
-        self.is_given_up || self.lacking().is_empty()
+        self.is_given_up || self.end.as_ref().is_some_and(|end| end.needs.iter().all(|need| self.meets(need)))
     }
 
     /// Whether any of its records have been read and not committed.

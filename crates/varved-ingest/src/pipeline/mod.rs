@@ -290,7 +290,8 @@ impl Pipeline {
         if !held.is_empty() {
             tracing::debug!(table = state.settings.name, "partitions {held:?} wait for a record in another");
         }
-        self.progress.send_replace(Progress { stored: state.source.offsets.clone(), held, wants_drained });
+        let stored = state.source.offsets.clone();
+        self.progress.send_replace(Progress { stored, held, wants_drained, joins_partitions: false });
     }
 
     fn update_metrics(&self) {

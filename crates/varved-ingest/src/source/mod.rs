@@ -87,6 +87,8 @@ pub struct Progress {
     pub held: BTreeSet<i32>,
     /// Asks for [`Message::Drained`] even if no partition is held.
     pub wants_drained: bool,
+    /// Whether records wait in memory for those of other partitions, so that none should run far ahead.
+    pub joins_partitions: bool,
 }
 
 /// The table's end of one reading of a topic. Dropping it ends the reading.

@@ -6,16 +6,18 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, ArrowPrimitiveType, BinaryArray, BooleanArray, NullBufferBuilder, PrimitiveArray, RecordBatch,
-    RecordBatchOptions, StringArray,
+    ArrayRef, ArrowPrimitiveType, BinaryArray, BinaryViewArray, BooleanArray, NullBufferBuilder, PrimitiveArray,
+    RecordBatch, RecordBatchOptions, StringArray, make_view,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{
-    Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type, SchemaRef, TimestampMicrosecondType,
+    self, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type, Int64Type, SchemaRef,
+    TimestampMicrosecondType,
 };
+use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::Value;
-use varved_core::schema::{Column, Kind, arrow_schema, decimal};
+use varved_core::schema::{Kind, decimal};
 use varved_core::varint::{read_bytes, read_long};
 
 use super::datum::{NULL, PRESENT};
@@ -28,7 +30,16 @@ pub(super) struct FlatDecoder {
 
 struct Field {
     kind: Kind,
-    is_wanted: bool,
+    form: Form,
+}
+
+/// What becomes of a column's values.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    Skipped,
+    Copied,
+    /// Texts are left in the block, and are not checked to be UTF-8. Values of other types are copied.
+    Viewed,
 }
 
 /// What is left of each datum.
@@ -36,7 +47,7 @@ type Cursors<'a, 'block> = &'a mut [&'block [u8]];
 
 impl FlatDecoder {
     /// `None` unless every column of this Avro schema has a plain type, spelled as varved spells it.
-    pub fn new(avro_schema: &[u8], is_wanted: impl Fn(&str) -> bool) -> Option<Self> {
+    pub fn new(avro_schema: &[u8], form_of: impl Fn(&str) -> Form) -> Option<Self> {
         #[derive(Deserialize)]
         struct Record {
             fields: Vec<Nullable>,
@@ -50,25 +61,28 @@ impl FlatDecoder {
         let mut wanted = Vec::new();
         for Nullable { name, r#type: [null, present] } in serde_json::from_slice::<Record>(avro_schema).ok()?.fields {
             let kind = plain_kind(&present).filter(|_| null == "null")?;
-            let is_wanted = is_wanted(&name);
-            if is_wanted {
-                wanted.push(Column::new(name, kind.clone()));
+            let form = form_of(&name);
+            match (form, &kind) {
+                (Form::Skipped, _) => {}
+                (Form::Viewed, Kind::String) => wanted.push(datatypes::Field::new(name, DataType::BinaryView, true)),
+                _ => wanted.push(datatypes::Field::new(name, kind.arrow(), true)),
             }
-            fields.push(Field { kind, is_wanted });
+            fields.push(Field { kind, form });
         }
-        Some(Self { fields, schema: arrow_schema(&wanted) })
+        Some(Self { fields, schema: Arc::new(datatypes::Schema::new(wanted)) })
     }
 
-    /// `None` if a datum is no row of the schema.
-    pub fn decode(&self, mut datums: Vec<&[u8]>) -> Option<RecordBatch> {
+    /// `None` if a datum is no row of the schema. The datums must lie in the block.
+    pub fn decode(&self, block: &Bytes, mut datums: Vec<&[u8]>) -> Option<RecordBatch> {
         let mut columns = Vec::with_capacity(self.schema.fields().len());
-        for Field { kind, is_wanted } in &self.fields {
-            if *is_wanted {
-                columns.push(column(&mut datums, kind)?);
-            } else if matches!(kind, Kind::String | Kind::Bytes) {
-                values(&mut datums, |datum| read_bytes(datum).map(drop))?;
-            } else {
-                column(&mut datums, kind)?;
+        for Field { kind, form } in &self.fields {
+            match (form, kind) {
+                (Form::Skipped, Kind::String | Kind::Bytes) => {
+                    values(&mut datums, |datum| read_bytes(datum).map(drop))?;
+                }
+                (Form::Skipped, _) => drop(column(&mut datums, kind)?),
+                (Form::Viewed, Kind::String) => columns.push(Arc::new(views(block, &mut datums)?) as ArrayRef),
+                _ => columns.push(column(&mut datums, kind)?),
             }
         }
         if datums.iter().any(|rest| !rest.is_empty()) {
@@ -160,6 +174,16 @@ fn numbers<T: ArrowPrimitiveType>(
 ) -> Option<ArrayRef> {
     let (values, nulls) = values(datums, read)?;
     Some(Arc::new(PrimitiveArray::<T>::new(values.into(), nulls).with_data_type(kind.arrow())))
+}
+
+fn views(block: &Bytes, datums: Cursors<'_, '_>) -> Option<BinaryViewArray> {
+    let read_view = |datum: &mut &[u8]| {
+        let value = read_bytes(datum)?;
+        let offset = u32::try_from(value.as_ptr().addr() - block.as_ptr().addr()).ok()?;
+        Some(make_view(value, 0, offset))
+    };
+    let (views, nulls) = values(datums, read_view)?;
+    BinaryViewArray::try_new(views.into(), vec![block.clone().into()], nulls).ok()
 }
 
 fn bytes(datums: Cursors<'_, '_>) -> Option<BinaryArray> {

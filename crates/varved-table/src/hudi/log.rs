@@ -12,11 +12,12 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow_avro::reader::{Decoder, DecoderMode, ReaderBuilder};
 use arrow_avro::schema::{AvroSchema, SchemaStore};
+use bytes::Bytes;
 use varved_core::{Error, Instant, Result, varint};
 
 use super::base::Encoded;
 use super::datum;
-use super::flat::FlatDecoder;
+use super::flat::{FlatDecoder, Form};
 use crate::picked::{Cells, PickedColumn};
 
 const MAGIC: &[u8] = b"#HUDI#";
@@ -76,6 +77,7 @@ impl BlockWriter {
         let mut blocks = Vec::new();
         for start in (0..rows).step_by(block_rows) {
             let mut in_block = start..rows.min(start + block_rows);
+            cells.iter().for_each(|cells| cells.prefetch(in_block.clone()));
             // A branch and a varint can take three bytes more than a plain value.
             let likely_bytes = in_block.len() * (all_bytes / rows + 3 * columns.len());
             let (block, written) = self.block(DATA_BLOCK, likely_bytes, |out| {
@@ -204,6 +206,8 @@ pub struct BlockReader {
     decoder: Option<CachedDecoder>,
     /// Says by its name whether a column is wanted.
     columns: Option<Predicate<str>>,
+    /// Says by its name whether a column of texts may be given as views of the block.
+    pub viewed: Option<Predicate<str>>,
     /// Says by its record key whether a row is wanted.
     pub choose: Option<Predicate<[u8]>>,
 }
@@ -221,16 +225,21 @@ enum RowDecoder {
 }
 
 impl RowDecoder {
-    fn new(schema: &[u8], wanted: Option<&Predicate<str>>) -> Result<Self> {
-        match FlatDecoder::new(schema, |name| wanted.is_none_or(|is_wanted| is_wanted(name))) {
+    fn new(schema: &[u8], wanted: Option<&Predicate<str>>, viewed: Option<&Predicate<str>>) -> Result<Self> {
+        let form_of = |name: &str| match (wanted, viewed) {
+            (Some(is_wanted), _) if !is_wanted(name) => Form::Skipped,
+            (_, Some(is_viewed)) if is_viewed(name) => Form::Viewed,
+            _ => Form::Copied,
+        };
+        match FlatDecoder::new(schema, form_of) {
             Some(flat) => Ok(Self::Flat(flat)),
             None => Ok(Self::Library(Box::new(new_decoder(schema, wanted)?))),
         }
     }
 
-    fn decode(&mut self, datums: Vec<&[u8]>) -> Result<RecordBatch> {
+    fn decode(&mut self, block: &Bytes, datums: Vec<&[u8]>) -> Result<RecordBatch> {
         let decoder = match self {
-            Self::Flat(flat) => return flat.decode(datums).ok_or_else(torn),
+            Self::Flat(flat) => return flat.decode(block, datums).ok_or_else(torn),
             Self::Library(decoder) => decoder,
         };
         for datum in datums {
@@ -245,26 +254,29 @@ type Predicate<T> = Box<dyn Fn(&T) -> bool + Send + Sync>;
 impl BlockReader {
     /// A reader of some columns.
     pub fn of(columns: Predicate<str>) -> Self {
-        Self { decoder: None, columns: Some(columns), choose: None }
+        Self { columns: Some(columns), ..Self::default() }
     }
 
-    pub fn decode(&mut self, block: &[u8]) -> Result<Block> {
+    pub fn decode(&mut self, block: &Bytes) -> Result<Block> {
         let frame = Frame::of(block)?;
         let schema = frame.header(SCHEMA_HEADER);
         let content = &mut { frame.content };
         require(take_length::<4>(content)? == CONTENT_VERSION as usize)?;
         match frame.kind {
-            DATA_BLOCK => self.rows(schema.ok_or_else(torn)?, content).map(Block::Rows),
+            DATA_BLOCK => self.rows(block, schema.ok_or_else(torn)?, content).map(Block::Rows),
             DELETE_BLOCK => deleted_keys(take_sized::<4>(content)?).ok_or_else(torn).map(Block::Deletes),
             other => Err(Error::damaged(format!("a log block has the type {other}, which varved does not write"))),
         }
     }
 
-    fn rows(&mut self, schema: &[u8], content: &mut &[u8]) -> Result<RecordBatch> {
+    fn rows(&mut self, block: &Bytes, schema: &[u8], content: &mut &[u8]) -> Result<RecordBatch> {
         // A decoder that failed holds half a row, so it is kept only after a success.
         let mut cached = match self.decoder.take() {
             Some(cached) if cached.schema == schema => cached,
-            _ => CachedDecoder { schema: schema.to_vec(), decoder: RowDecoder::new(schema, self.columns.as_ref())? },
+            _ => CachedDecoder {
+                schema: schema.to_vec(),
+                decoder: RowDecoder::new(schema, self.columns.as_ref(), self.viewed.as_ref())?,
+            },
         };
         let count = take_length::<4>(content)?;
         require((1..=MAX_BLOCK_ROWS).contains(&count))?;
@@ -276,7 +288,7 @@ impl BlockReader {
             }
         }
         require(content.is_empty())?;
-        let rows = cached.decoder.decode(datums)?;
+        let rows = cached.decoder.decode(block, datums)?;
         self.decoder = Some(cached);
         Ok(rows)
     }
@@ -388,9 +400,11 @@ mod tests {
         let columns = Vec::from_iter(rows.columns().iter().cloned().map(PickedColumn::Whole));
         let blocks = BlockWriter::new(Instant::default(), avro_schema.as_str().into()).data(&columns).unwrap().pieces;
         let library = RowDecoder::Library(Box::new(new_decoder(avro_schema.as_bytes(), None).unwrap()));
-        for decoder in [None, Some(CachedDecoder { schema: avro_schema.into(), decoder: library })] {
-            let mut reader = BlockReader { decoder, ..BlockReader::default() };
-            let read = |block: &Vec<u8>| match reader.decode(block).unwrap() {
+        let decoder = Some(CachedDecoder { schema: avro_schema.into(), decoder: library });
+        let with_library = BlockReader { decoder, ..BlockReader::default() };
+        let with_views = BlockReader { viewed: Some(Box::new(|_| true)), ..BlockReader::default() };
+        for mut reader in [BlockReader::default(), with_library, with_views] {
+            let read = |block: &Vec<u8>| match reader.decode(&block.clone().into()).unwrap() {
                 Block::Rows(read) => conform(&read, &rows.schema()).unwrap(),
                 Block::Deletes(_) => panic!("rows were written"),
             };
@@ -401,7 +415,7 @@ mod tests {
     #[test]
     fn plain_columns_read_back_in_one_block_and_in_many() {
         let (schema, rows) = rows_of(plain_columns());
-        assert!(FlatDecoder::new(avro::schema("t", &schema).as_bytes(), |_| true).is_some());
+        assert!(FlatDecoder::new(avro::schema("t", &schema).as_bytes(), |_| Form::Copied).is_some());
         assert_reads_back(&schema, &rows);
         assert_reads_back(&schema, &concat_batches(&rows.schema(), vec![&rows; 3001]).unwrap().slice(1, 9000));
     }

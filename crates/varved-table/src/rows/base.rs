@@ -3,10 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use arrow::datatypes::{DataType, FieldRef, Schema};
 use futures::{StreamExt, TryStreamExt, stream};
 use parquet::DecodeResult;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowSelection, RowSelectionPolicy};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, RowSelection, RowSelectionPolicy,
+};
 use parquet::arrow::push_decoder::{ParquetPushDecoder, ParquetPushDecoderBuilder};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder};
@@ -50,7 +53,7 @@ impl Reader {
     }
 
     fn base_columns(&self, file: &DataFile, only: Option<Vec<Range<usize>>>, columns: Columns) -> SortedStream {
-        let file = self.table.open_file(&file.stored, 0);
+        let file = self.table.open_file(&file.stored, self.least_read_bytes);
         let scan = stream::once(BaseScan::open(self.clone(), file, only, columns));
         scan.map_ok(|scan| stream::try_unfold(scan, BaseScan::next)).try_flatten().boxed()
     }
@@ -89,7 +92,8 @@ impl BaseScan {
             Columns::Key => PAGE_ROWS,
             Columns::Wanted => (BATCH_BYTES / row_bytes).clamp(1, PAGE_ROWS),
         };
-        let mut builder = ParquetPushDecoderBuilder::try_new_decoder(Arc::new(metadata)).map_err(unreadable(&file))?;
+        let metadata = with_arrow_types(&reader, metadata).map_err(unreadable(&file))?;
+        let mut builder = ParquetPushDecoderBuilder::new_with_metadata(metadata);
         let stored = builder.parquet_schema();
         let fields = stored.root_schema().get_fields();
         let is_read = |name: &str| match columns {
@@ -132,6 +136,22 @@ impl BaseScan {
             }
         }
     }
+}
+
+/// Adds to a footer the types that its columns are decoded as: their own, or views for the texts that the reader views.
+fn with_arrow_types(reader: &Reader, footer: ParquetMetaData) -> Result<ArrowReaderMetadata, ParquetError> {
+    let footer = Arc::new(footer);
+    let as_stored = ArrowReaderMetadata::try_new(footer.clone(), ArrowReaderOptions::new())?;
+    let is_viewed = |field: &FieldRef| *field.data_type() == DataType::Utf8 && reader.views(field.name());
+    if !as_stored.schema().fields().iter().any(is_viewed) {
+        return Ok(as_stored);
+    }
+    let retyped = |field: &FieldRef| {
+        let stored = field.as_ref().clone();
+        if is_viewed(field) { stored.with_data_type(DataType::Utf8View) } else { stored }
+    };
+    let schema = Schema::new(Vec::from_iter(as_stored.schema().fields().iter().map(retyped)));
+    ArrowReaderMetadata::try_new(footer, ArrowReaderOptions::new().with_schema(Arc::new(schema)))
 }
 
 pub(crate) async fn read_footer(file: &mut FileReader, page_index: PageIndex) -> Result<ParquetMetaData> {

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use arrow::array::{Array, BinaryArray};
+use foldhash::HashSet;
 use varved_core::key::{self, KeyCodec};
 use varved_core::schema::Schema;
 use varved_core::{Error, Result};
@@ -21,7 +22,8 @@ use crate::ledger::SortKey;
 pub struct KeySet {
     pub sort_keys: BinaryArray,
     pub hashes: Vec<u64>,
-    /// Built on first use, since most sets are never searched by hash.
+    /// These two are built on first use, since most sets are never searched by hash.
+    hash_set: OnceLock<HashSet<u64>>,
     by_hash: OnceLock<ByHash>,
 }
 
@@ -34,7 +36,7 @@ struct ByHash {
 
 impl KeySet {
     pub fn new(sort_keys: BinaryArray, hashes: Vec<u64>) -> Self {
-        Self { sort_keys, hashes, by_hash: OnceLock::new() }
+        Self { sort_keys, hashes, hash_set: OnceLock::new(), by_hash: OnceLock::new() }
     }
 
     /// The keys of batches that follow each other in key order.
@@ -67,7 +69,7 @@ impl KeySet {
     }
 
     pub fn has_hash(&self, hash: u64) -> bool {
-        index::contains(&self.by_hash().sorted, hash)
+        self.hash_set.get_or_init(|| self.hashes.iter().copied().collect()).contains(&hash)
     }
 
     /// The places of the keys that have these hashes, in order.

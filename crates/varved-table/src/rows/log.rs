@@ -34,10 +34,12 @@ impl Reader {
     ) -> Result<OpenLog> {
         let reader = self.clone();
         let mut blocks = BlockReader::of(Box::new(move |column| reader.reads(column)));
+        let reader = self.clone();
+        blocks.viewed = Some(Box::new(move |column| reader.views(column)));
         if let Some(keys) = only {
             blocks.choose = Some(Box::new(move |record_key| keys.has_hash(key::hash_bytes(record_key))));
         }
-        let bytes = self.table.open_file(&file.stored, readahead_bytes);
+        let bytes = self.table.open_file(&file.stored, readahead_bytes.max(self.least_read_bytes));
         let mut scan = LogScan { reader: self.clone(), file: bytes, at: 0, blocks };
         let (deleted, deleted_sort_keys) = match file.deletes {
             0 => (Vec::new(), BinaryArray::new_null(0)),

@@ -20,6 +20,8 @@ use crate::table::state::Slice;
 
 /// What the logs of one merge may read ahead, together.
 const MERGE_READAHEAD_BYTES: usize = 4 << 20;
+/// The same for a compaction in an object store, where every request takes long and is billed.
+const REMOTE_READAHEAD_BYTES: usize = 24 << 20;
 
 /// Keys in order.
 enum Batch {
@@ -133,7 +135,18 @@ impl Reader {
 
     /// The live rows of a slice, for a file's writer.
     pub fn live_picked(&self, slice: &Slice) -> BoxStream<'static, Result<PickedRows>> {
-        self.merge_runs(slice.files().cloned().collect(), Vec::new())
+        let files: Vec<Arc<DataFile>> = slice.files().cloned().collect();
+        let mut reader = self.viewing_texts();
+        if !self.table.storage().is_local() {
+            reader.least_read_bytes = (REMOTE_READAHEAD_BYTES / files.len()).min(ROW_GROUP_BYTES / 2);
+        }
+        reader.merge_runs(files, Vec::new())
+    }
+
+    /// About how much memory [`Self::live_picked`] takes, with the writer of its rows.
+    pub fn compaction_bytes(&self, slice: &Slice) -> usize {
+        let remote_readahead = if self.table.storage().is_local() { 0 } else { REMOTE_READAHEAD_BYTES };
+        Self::merge_bytes(slice.files()) + remote_readahead.min(slice.log_bytes() as usize)
     }
 
     /// The live rows of these files, after these deletes and then these rows, each of which is in key order.

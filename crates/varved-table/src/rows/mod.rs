@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
 use arrow::compute::interleave;
-use arrow::datatypes::{FieldRef, SchemaRef};
+use arrow::datatypes::{self, DataType, FieldRef, SchemaRef};
 use varved_core::Result;
 use varved_core::key::KeyCodec;
 use varved_core::schema::{ColumnIndex, META_COLUMNS, Schema, arrow_schema, conform, meta};
@@ -49,9 +49,11 @@ pub struct Reader {
     codec: Arc<KeyCodec>,
     /// Where each column of `stored_schema` lies.
     places: Arc<ColumnIndex>,
-    /// The meta columns that are left null, or made from the key.
+    /// The columns that are left null, or made from the key, in their order.
     unread: Arc<[usize]>,
     makes_record_keys: bool,
+    /// The least that one request for a file's bytes fetches.
+    least_read_bytes: usize,
     /// Pages of base files that hold no row that passes it are skipped. Rows that fail it may still come from other
     /// pages.
     pub predicate: Option<Arc<Predicate>>,
@@ -77,6 +79,7 @@ impl Reader {
             places,
             unread,
             makes_record_keys,
+            least_read_bytes: 0,
             predicate: None,
         })
     }
@@ -92,7 +95,36 @@ impl Reader {
     }
 
     fn reads(&self, name: &str) -> bool {
-        self.places.find(name).is_some_and(|at| !self.unread.contains(&at))
+        self.places.find(name).is_some_and(|at| !self.is_unread(at))
+    }
+
+    fn is_unread(&self, column: usize) -> bool {
+        self.unread.binary_search(&column).is_ok()
+    }
+
+    /// A reader that leaves all of the table's own columns null, apart from the key and this one.
+    pub fn only_key_and(&self, name: &str) -> Self {
+        let fields = self.stored_schema.fields();
+        let is_wanted = |at: usize| self.places.find(name) == Some(at) || self.is_key(fields[at].name());
+        let own = (meta::COUNT..fields.len()).filter(|&at| !is_wanted(at));
+        Self { unread: self.unread.iter().copied().chain(own).collect(), ..self.clone() }
+    }
+
+    /// A reader whose texts, apart from keys, are views of the bytes that were read. Its rows are fit only for an encoder,
+    /// which then makes the only copy of each text, and none of a row that a later one replaces.
+    fn viewing_texts(&self) -> Self {
+        let retyped = |(at, field): (usize, &FieldRef)| {
+            let is_key = at == meta::RECORD_KEY || self.is_key(field.name());
+            let is_viewed = *field.data_type() == DataType::Utf8 && !is_key && !self.is_unread(at);
+            let field = field.as_ref().clone();
+            if is_viewed { field.with_data_type(DataType::BinaryView) } else { field }
+        };
+        let fields = Vec::from_iter(self.stored_schema.fields().iter().enumerate().map(retyped));
+        Self { stored_schema: Arc::new(datatypes::Schema::new(fields)), ..self.clone() }
+    }
+
+    fn views(&self, name: &str) -> bool {
+        self.places.find(name).is_some_and(|at| *self.stored_schema.field(at).data_type() == DataType::BinaryView)
     }
 
     /// A reader of every column as it is stored.
@@ -128,7 +160,7 @@ impl Reader {
     /// Copies rows into one batch. Each is given as the index of its batch and its index in that batch.
     pub fn gather(&self, batches: &[&RecordBatch], rows: &[(usize, usize)]) -> Result<SortedBatch> {
         let column = |(at, field): (usize, &FieldRef)| {
-            if self.unread.contains(&at) {
+            if self.is_unread(at) {
                 return Ok(new_null_array(field.data_type(), rows.len()));
             }
             interleave(&batches.iter().map(|batch| batch.column(at).as_ref()).collect::<Vec<_>>(), rows)

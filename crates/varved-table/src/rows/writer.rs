@@ -33,15 +33,16 @@ pub struct Written {
 impl FileWriter {
     /// A writer of a base file. It fills in the rows' partition and file name.
     pub fn base(table: &Table, schema: &Arc<Schema>, instant: Instant, path: String) -> Self {
-        Self::new(table, instant, Encoder::of_base(schema, &path), path)
+        let encoder = Encoder::of_base(schema, &path);
+        Self::new(table, instant, encoder, Upload::new(table.storage().clone(), path))
     }
 
     pub fn log(table: &Table, schemas: &LogSchemas, instant: Instant, path: String) -> Self {
-        Self::new(table, instant, Encoder::of_log(schemas, instant, &path), path)
+        let encoder = Encoder::of_log(schemas, instant, &path);
+        Self::new(table, instant, encoder, Upload::new(table.storage().clone(), path).in_large_parts())
     }
 
-    fn new(table: &Table, instant: Instant, encoder: Encoder, path: String) -> Self {
-        let upload = Upload::new(table.storage().clone(), path);
+    fn new(table: &Table, instant: Instant, encoder: Encoder, upload: Upload) -> Self {
         Self { table: table.clone(), instant, upload, encoder: Some(Box::new(encoder)) }
     }
 

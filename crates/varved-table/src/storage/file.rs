@@ -119,9 +119,11 @@ impl FileReader {
         }
         let buffered = self.buffer_start..self.buffer_start + self.buffer.len() as u64;
         if range.start < buffered.start || range.end > buffered.end {
-            // A read that runs on from the last one keeps the bytes that it already has.
-            let is_continued = buffered.contains(&range.start);
+            // A read that runs on from the last one keeps the bytes that it already has. That copies the whole range, so a
+            // long range rather fetches its first chunk again.
             let chunk = CHUNK_BYTES as u64;
+            let is_long = range.end - range.start > 4 * chunk && range.start + chunk >= buffered.end;
+            let is_continued = buffered.contains(&range.start) && !is_long;
             let start = if is_continued { buffered.end } else { range.start / chunk * chunk };
             let end = range.end.max(start + self.readahead_bytes).next_multiple_of(chunk).min(self.file.size);
             let fetched = self.fetch(start..end).await?.map_err(|flaw| self.damaged(flaw))?;
@@ -141,7 +143,8 @@ impl FileReader {
         let mut order: Vec<usize> = (0..ranges.len()).collect();
         order.sort_by_key(|&at| ranges[at].start);
         let mut found = vec![Bytes::new(); ranges.len()];
-        for near in order.chunk_by(|&a, &b| ranges[b].start <= ranges[a].end + CHUNK_BYTES as u64) {
+        let widest_gap = self.readahead_bytes.max(CHUNK_BYTES as u64);
+        for near in order.chunk_by(|&a, &b| ranges[b].start <= ranges[a].end + widest_gap) {
             let start = ranges[near[0]].start;
             let end = near.iter().map(|&at| ranges[at].end).max().unwrap_or(start);
             let bytes = self.read(start..end).await?;

@@ -2,8 +2,9 @@
 
 use bytes::Bytes;
 use object_store::{MultipartUpload, ObjectStoreExt, PutPayload};
-use varved_core::Result;
+use tokio::task::JoinSet;
 use varved_core::env::Call;
+use varved_core::{Error, Result};
 
 use super::file::PART_BYTES;
 use super::{CHUNK_BYTES, Storage, StoredFile};
@@ -20,20 +21,39 @@ pub struct Upload {
     /// The bytes that are not sent yet.
     waiting: Vec<Bytes>,
     waiting_bytes: usize,
+    part_bytes: usize,
     parts: Option<Box<dyn MultipartUpload>>,
+    /// The part that is being sent while the next one fills.
+    sending: JoinSet<object_store::Result<()>>,
 }
 
 impl Upload {
     pub fn new(storage: Storage, path: String) -> Self {
         let file = StoredFile { path, size: 0, checksums: String::new() };
-        Self { storage, file, checksum: Default::default(), waiting: Vec::new(), waiting_bytes: 0, parts: None }
+        Self {
+            part_bytes: if storage.is_local() { LOCAL_PART_BYTES } else { PART_BYTES },
+            storage,
+            file,
+            checksum: Default::default(),
+            waiting: Vec::new(),
+            waiting_bytes: 0,
+            parts: None,
+            sending: JoinSet::new(),
+        }
+    }
+
+    /// For a file whose rows are all in memory anyway. In an object store, two parts take four requests.
+    pub(crate) fn in_large_parts(mut self) -> Self {
+        if !self.storage.is_local() {
+            self.part_bytes = 4 * PART_BYTES;
+        }
+        self
     }
 
     pub async fn write(&mut self, bytes: impl Into<Bytes>) -> Result<()> {
-        let part_bytes = if self.storage.is_local() { LOCAL_PART_BYTES } else { PART_BYTES };
         let mut bytes = bytes.into();
         while !bytes.is_empty() {
-            if self.waiting_bytes == part_bytes {
+            if self.waiting_bytes == self.part_bytes {
                 self.send_part().await?;
             }
             let piece = bytes.split_to(bytes.len().min(CHUNK_BYTES - self.waiting_bytes % CHUNK_BYTES));
@@ -61,6 +81,7 @@ impl Upload {
     }
 
     async fn send_part(&mut self) -> Result<()> {
+        self.finish_sending().await?;
         let part = self.take_waiting();
         let parts = match &mut self.parts {
             Some(parts) => parts,
@@ -71,7 +92,13 @@ impl Upload {
             }
         };
         self.storage.metrics.count(Call::Put);
-        parts.put_part(part).await.map_err(|error| self.storage.failure("write", &self.file.path, &error))
+        self.sending.spawn(parts.put_part(part));
+        Ok(())
+    }
+
+    async fn finish_sending(&mut self) -> Result<()> {
+        let Some(sent) = self.sending.join_next().await else { return Ok(()) };
+        sent.map_err(Error::internal)?.map_err(|error| self.storage.failure("write", &self.file.path, &error))
     }
 
     /// The file exists only once this has returned.
@@ -82,6 +109,7 @@ impl Upload {
             return Ok(self.file.clone());
         }
         self.send_part().await?;
+        self.finish_sending().await?;
         if let Some(parts) = &mut self.parts {
             parts.complete().await.map_err(|error| self.storage.failure("write", &self.file.path, &error))?;
         }
@@ -96,7 +124,12 @@ impl Drop for Upload {
         if let Some(mut parts) = self.parts.take()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            runtime.spawn(async move { parts.abort().await });
+            let sending = std::mem::take(&mut self.sending);
+            runtime.spawn(async move {
+                // A part that landed after the abort would be kept.
+                sending.join_all().await;
+                parts.abort().await
+            });
         }
     }
 }

@@ -129,7 +129,7 @@ impl TableLog {
     }
 
     /// Whether a call to the ledger costs next to nothing.
-    pub(super) fn is_on_disk(&self) -> bool {
+    pub(crate) fn is_on_disk(&self) -> bool {
         self.location.postgres.is_none() && self.location.folder.is_local()
     }
 

@@ -37,13 +37,16 @@ impl Writer {
         mode: WriteMode,
         done: &mut Committed,
     ) -> Result<Outcome> {
-        let planned = match self.plan_write(state, input, &mode).await? {
+        // A claim takes two round trips, so it is made during the planning. One that is not used does no harm.
+        let (preparation, claimed) =
+            future::join(self.plan_write(state, input, &mode), self.table.claim_instant(state)).await;
+        let planned = match preparation? {
             Preparation::Ready(planned) => planned,
             Preparation::AllHeld(held) => return Ok(Outcome::Committed { held }),
             Preparation::StopsAfter(records) => return Ok(Outcome::StopsAfter(records)),
         };
-        let attempt = self.begin(state, Action::of_writes(&state.settings)).await?;
-        let instant = attempt.instant;
+        let instant = claimed?;
+        let attempt = self.begin_claimed(instant, Action::of_writes(&state.settings)).await?;
         let keys_noted = self.note_recent_keys(state, instant, planned.deduplicated(), &mode);
         // Both are waited for even if one fails, so that no key of this attempt is noted during the next.
         let (prepared, keys_noted) = future::join(planned.prepare(&self.table, state, &attempt), keys_noted).await;

@@ -23,8 +23,10 @@ pub struct LookupPlan {
     pub keys: Vec<KeyRun>,
     /// The records of the keys that need a lookup, in the order of reading.
     pub needs_lookup: Vec<RowId>,
-    /// The keys that need a lookup, and the old keys that their records name.
+    /// The keys whose whole rows are needed, and the old keys that their records name.
     pub wanted: Arc<KeySet>,
+    /// The keys that need a lookup only to learn whether their stored row wins on `ordering_field`.
+    pub wanted_for_order: Arc<KeySet>,
     /// The keys whose kept rows may be needed.
     pub wanted_kept: Arc<KeySet>,
     /// The fingerprints of the Kafka keys whose dead letters matter.
@@ -55,8 +57,8 @@ impl LookupPlan {
         let Findings { repeats, open_inserts, expiring_keys } = findings;
         let Classified { changes, refused, superseded, dependent } = Classified::of(batch, context, lateness, repeats);
         let settings = &context.state.settings;
-        let looks_up_all =
-            context.is_replay || settings.reads_stored_rows() || !context.source_state.settles_at.is_empty();
+        let needs_all_rows =
+            context.is_replay || !settings.rollup.is_empty() || !context.source_state.settles_at.is_empty();
 
         let notes = dependent.iter().flat_map(|&id| &batch.event(id).note);
         let mut old_keys: BTreeMap<&[u8], u64> =
@@ -74,22 +76,25 @@ impl LookupPlan {
         let mut keys = Vec::with_capacity(changes.len());
         let mut needs_lookup = Vec::new();
         let mut wanted: Vec<(&[u8], u64)> = old_keys.iter().map(|(key, hash)| (*key, *hash)).collect();
+        let mut wanted_for_order = Vec::new();
         let mut end = 0;
         for records in changes.chunk_by(|a, b| a.0 == b.0) {
             let first = records[0].1;
             let is_unordered = |&(_, id): &(_, RowId)| {
                 context.is_scattered || batch.event(id).partition != batch.event(first).partition
             };
-            let is_looked_up = looks_up_all
+            let needs_row = needs_all_rows
                 || records[1..].iter().any(is_unordered)
                 || (!dependent.is_empty() && records.iter().any(|(_, id)| dependent.contains(id)))
                 || open_inserts.may_meet_row(batch, records.iter().map(|&(_, id)| id))
                 || (!old_keys.is_empty() && old_keys.contains_key(batch.sort_key(first)))
                 || (!context.state.erasures.is_empty() && context.erased.holds(batch.record_key(first)));
+            let is_looked_up = needs_row || settings.ordering_field.is_some();
             if is_looked_up {
                 // The delete of a former key is left out, since the merger applies it with its update.
                 needs_lookup.extend(records.iter().map(|&(_, id)| id).filter(|&id| batch.is_record(id)));
-                wanted.push(batch.key_and_hash(first));
+                let keys = if needs_row { &mut wanted } else { &mut wanted_for_order };
+                keys.push(batch.key_and_hash(first));
             }
             end += records.len() as u32;
             keys.push(KeyRun { end, needs_lookup: is_looked_up });
@@ -102,6 +107,7 @@ impl LookupPlan {
             keys,
             needs_lookup,
             wanted: Arc::new(KeySet::from_sorted(wanted.into_iter())),
+            wanted_for_order: Arc::new(KeySet::from_sorted(wanted_for_order.into_iter())),
             wanted_kept: Arc::new(KeySet::from_sorted(wanted_kept.into_iter())),
             wanted_letters,
             refused,

@@ -85,7 +85,7 @@ impl PlannedWrite {
 }
 
 impl Writer {
-    /// Deduplicates and routes records. It only reads, so no instant is claimed for records that cannot be written.
+    /// Deduplicates and routes records. It only reads, so no instant is begun for records that cannot be written.
     pub(super) async fn plan_write(
         &self,
         state: &Arc<TableState>,

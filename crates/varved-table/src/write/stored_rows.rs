@@ -21,7 +21,7 @@ use crate::table::state::TableState;
 /// What is stored of the keys in a [`LookupPlan`].
 #[derive(Default)]
 pub struct LookedUp {
-    /// Each key's live row, or else its remembered delete.
+    /// Each key's live row, or else its remembered delete. Where only the order is wanted, most columns are null.
     pub current: Vec<RowId>,
     /// The rows that earlier commits kept, oldest first.
     pub kept: Vec<RowId>,
@@ -51,7 +51,7 @@ pub async fn look_up(
     mode: &WriteMode,
 ) -> Result<LookedUp> {
     let mut looked_up = LookedUp::default();
-    if plan.wanted.hashes.is_empty() {
+    if plan.wanted.hashes.is_empty() && plan.wanted_for_order.hashes.is_empty() {
         return Ok(looked_up);
     }
     let state = &context.state;
@@ -59,12 +59,17 @@ pub async fn look_up(
         WriteMode::Replay { path, deletes } => (Some(path.as_str()), deletes),
         _ => (None, &state.side.remembered_deletes),
     };
-    let live: Vec<SortedBatch> = reader.find(state, &plan.wanted).await?.into_iter().map(|found| found.rows).collect();
-    let absent = Arc::new(without(&plan.wanted, &live));
-    looked_up.current = add_stored(batch, live, Op::Upsert)?;
-    let deleted = add_stored(batch, reader.find_in(deletes.clone(), &absent).await?, Op::Delete)?;
-    // A truncate starts the table afresh, so a delete from before it keeps nothing out.
-    looked_up.current.extend(deleted.into_iter().filter(|&id| !context.is_truncated(batch, id)));
+    let narrow_reader = state.settings.ordering_field.as_deref().map(|column| reader.only_key_and(column));
+    let narrow_lookup = narrow_reader.as_ref().map(|reader| (reader, &plan.wanted_for_order));
+    let lookups: Vec<(&Reader, &Arc<KeySet>)> = [(reader, &plan.wanted)].into_iter().chain(narrow_lookup).collect();
+    for (reader, keys) in lookups {
+        let live: Vec<SortedBatch> = reader.find(state, keys).await?.into_iter().map(|found| found.rows).collect();
+        let absent = Arc::new(without(keys, &live));
+        looked_up.current.extend(add_stored(batch, live, Op::Upsert)?);
+        let deleted = add_stored(batch, reader.find_in(deletes.clone(), &absent).await?, Op::Delete)?;
+        // A truncate starts the table afresh, so a delete from before it keeps nothing out.
+        looked_up.current.extend(deleted.into_iter().filter(|&id| !context.is_truncated(batch, id)));
+    }
     for file in &state.side.kept_rows {
         let rows = add_stored(batch, reader.all_in_log(file.clone(), &plan.wanted_kept).await?, Op::Upsert)?;
         if state.expired_kept_rows() == Some(file) {

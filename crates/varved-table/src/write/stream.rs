@@ -35,7 +35,7 @@ impl Writer {
         let mut waiting: BTreeSet<i32> = BTreeSet::new();
         let mut stops_after = None;
         loop {
-            let state = self.acquire().await?;
+            let state = self.acquire_optimistically().await?;
             if self.is_overtaken_by_seek() {
                 return Err(Error::conflict("the table or its offsets were moved"));
             }

@@ -10,10 +10,11 @@
 //! ```
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use varved_core::env::Backoff;
 use varved_core::schema::Schema;
-use varved_core::{Error, ErrorKind, Result};
+use varved_core::{Error, ErrorKind, Instant, Result};
 
 use super::attempt::Attempt;
 use super::{Replacement, TopicInfo};
@@ -30,6 +31,8 @@ const STREAM_RETRY_LIMIT: u32 = 3;
 const BATCH_RETRY_LIMIT: u32 = 1;
 /// How often work is tried again after a transient error.
 const TRANSIENT_RETRY_LIMIT: u32 = 10;
+/// For this long after a commit, another writer is unlikely to have made one.
+const FRESH_FOR: Duration = Duration::from_millis(250);
 
 /// Commits to one table. It holds no lock: the ledger settles any race.
 pub struct Writer {
@@ -43,6 +46,8 @@ pub struct Writer {
     pub(super) doubtful_load: Option<Arc<Attempt>>,
     pub(super) lease: WriteLease,
     backoff: Backoff,
+    /// When the last commit ended, unless work has begun since.
+    committed_at: Option<tokio::time::Instant>,
 }
 
 impl Writer {
@@ -57,6 +62,7 @@ impl Writer {
             doubtful_load: None,
             lease,
             backoff: Default::default(),
+            committed_at: None,
         }
     }
 
@@ -85,6 +91,17 @@ impl Writer {
     pub async fn acquire(&mut self) -> Result<Arc<TableState>> {
         self.roll_back().await?;
         self.lease.take(&self.table).await
+    }
+
+    /// As [`Self::acquire`], but right after a commit it spares a distant ledger the question of what is new. If another
+    /// writer has got in meanwhile, the next commit loses, as it would to one that came a moment later.
+    pub(super) async fn acquire_optimistically(&mut self) -> Result<Arc<TableState>> {
+        let is_fresh = self.committed_at.take().is_some_and(|at| at.elapsed() < FRESH_FOR);
+        let state = self.table.state();
+        if is_fresh && !self.table.log().is_on_disk() && self.unfinished.is_none() && state.reservation.is_none() {
+            return Ok(state);
+        }
+        self.acquire().await
     }
 
     /// Rolls back as [`Self::acquire`] does, and gives up any reservation.
@@ -119,7 +136,13 @@ impl Writer {
 
     /// Claims an instant, and marks it pending.
     pub(super) async fn begin(&mut self, state: &TableState, action: Action) -> Result<Arc<Attempt>> {
-        let attempt = self.unfinished.insert(Arc::new(Attempt::new(self.table.claim_instant(state).await?, action)));
+        let instant = self.table.claim_instant(state).await?;
+        self.begin_claimed(instant, action).await
+    }
+
+    /// Marks an instant pending, which this writer has claimed.
+    pub(super) async fn begin_claimed(&mut self, instant: Instant, action: Action) -> Result<Arc<Attempt>> {
+        let attempt = self.unfinished.insert(Arc::new(Attempt::new(instant, action)));
         attempt.mark_pending(&self.table).await?;
         Ok(attempt.clone())
     }
@@ -138,6 +161,7 @@ impl Writer {
         }
         self.unfinished = None;
         self.lease.losses = 0;
+        self.committed_at = Some(tokio::time::Instant::now());
         Ok(())
     }
 

@@ -261,7 +261,7 @@ pub(crate) async fn in_parallel<T, F: Future<Output = Result<T>>>(
 
 async fn compact_slice(reader: &Reader, plan: &Plan, slice: &Slice, path: String) -> Result<GroupFile> {
     let table = &reader.table;
-    let _memory = table.env().memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
+    let _memory = table.env().memory.reserve_merge(reader.compaction_bytes(slice)).await?;
     let mut writer = FileWriter::base(table, &plan.schema, plan.instant, path);
     writer.write_all(reader.live_picked(slice)).await?;
     let written = writer.finish().await?;
