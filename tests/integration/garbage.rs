@@ -128,7 +128,7 @@ fn a_damaged_log_block_is_an_error_or_a_block() {
         let mut block = whole.clone();
         damage(&mut random, &mut block);
         refused += usize::from(reader.decode(&block.into()).is_err());
-        assert!(reader.decode(whole).is_ok(), "seed {seed}: damage must not outlast its block");
+        assert!(reader.decode(&whole.clone().into()).is_ok(), "seed {seed}: damage must not outlast its block");
     }
     assert!(refused > 750);
 }

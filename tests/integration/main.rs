@@ -38,6 +38,7 @@ mod registries;
 mod released;
 mod reload;
 mod replicas;
+mod requests;
 mod rollup;
 mod schemas;
 mod settings;

@@ -120,3 +120,26 @@ fn midnight(days: i32) -> Result<i64, ArrowError> {
     let micros = i64::from(days).checked_mul(DAY_US);
     micros.ok_or_else(|| ArrowError::CastError("a date lies past the range of timestamps".into()))
 }
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::{Date32Array, StringViewArray, TimestampMicrosecondArray};
+
+    use super::*;
+
+    #[test]
+    fn a_view_spells_a_value_as_a_text_does() {
+        let arrays: [ArrayRef; 4] = [
+            Arc::new(TimestampMicrosecondArray::from(vec![Some(1), None, Some(INFINITE_US)])),
+            Arc::new(Date32Array::from(vec![Some(-1), None])),
+            Arc::new(StringArray::from(vec![Some("longer than twelve bytes"), Some(""), None])),
+            Arc::new(StringViewArray::from(vec![Some("longer than twelve bytes"), Some("née"), None])),
+        ];
+        for array in arrays {
+            let texts = conform_array(&array, &DataType::Utf8).unwrap();
+            let views = conform_array(&array, &DataType::BinaryView).unwrap();
+            let expected = texts.as_string::<i32>().iter().map(|text| text.map(str::as_bytes));
+            assert_eq!(Vec::from_iter(views.as_binary_view()), Vec::from_iter(expected));
+        }
+    }
+}
