@@ -40,6 +40,7 @@ mod validate;
 mod verify;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
@@ -50,6 +51,8 @@ pub use trim::Trimming;
 
 /// The most threads that wait for a disk or for Kafka's answers, however many tables there are.
 const BLOCKING_THREADS: usize = 24;
+/// How long the exit waits for threads to end. With no wait they are detached while they end, at which glibc can crash.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Turns Debezium change streams in Kafka into Apache Hudi tables.
 #[derive(Parser)]
@@ -167,7 +170,7 @@ pub fn main(trim: Trim) -> ExitCode {
         .build();
     let result = runtime.map_err(Error::internal).and_then(|runtime| {
         let result = runtime.block_on(command.run(trim));
-        runtime.shutdown_background();
+        runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
         result
     });
     match result {

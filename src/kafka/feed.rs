@@ -15,14 +15,13 @@ use varved_table::write::Epochs;
 use super::cluster::Start;
 use super::continuity::{Continuity, Verdict};
 use super::native::{Description, Record};
-use super::pace::{Pace, Slowest};
+use super::pace::Pace;
 
 pub struct Feed {
     topic: String,
     pub description: Description,
     outbox: Outbox,
     partitions: Vec<Partition>,
-    slowest: Slowest,
     epochs: Epochs,
     /// A partition whose last record the broker must confirm, before anything more of it is taken.
     pub unconfirmed: Option<Unconfirmed>,
@@ -101,7 +100,6 @@ impl Feed {
             description,
             outbox,
             partitions: origin.starts.iter().map(partition).collect(),
-            slowest: Slowest::default(),
             epochs: origin.epochs.clone(),
             unconfirmed: None,
             filling: Records::default(),
@@ -259,14 +257,16 @@ impl Feed {
             .all(|(number, old)| old.is_new || old.next >= old.end || held.contains(&number));
         let may_read = |number: i32, partition: &Partition| {
             let is_done = self.is_bounded && partition.is_read_to_end();
-            is_reading && !is_done && !held.contains(&number) && (old_are_drained || !partition.is_new)
+            !is_done && !held.contains(&number) && (old_are_drained || !partition.is_new)
         };
         let with_more = (0..)
             .zip(&self.partitions)
             .filter(|&(number, partition)| may_read(number, partition) && !partition.is_at_end);
-        self.slowest.find_among(with_more.map(|(_, partition)| &partition.pace), Instant::now());
+        let slowest = with_more.map(|(_, partition)| partition.pace.reached()).min();
+        let now = Instant::now();
         for (number, partition) in (0..).zip(&mut self.partitions) {
-            let is_wanted = may_read(number, partition) && !partition.pace.is_ahead_of(&self.slowest);
+            let is_ahead = partition.pace.waits_for(slowest, now);
+            let is_wanted = is_reading && !is_ahead && may_read(number, partition);
             if is_wanted != partition.is_assigned {
                 if is_wanted {
                     requests.assign.insert(number, partition.continuity.resume_at(partition.next));

@@ -15,59 +15,53 @@ use varved_ingest::source::Progress;
 const MILESTONE_RECORDS: u32 = 32_768;
 /// A group holds the whole lead in memory, where another table holds only the hashes of its keys.
 const GROUP_MILESTONE_RECORDS: u32 = 8192;
-/// A partition that gives nothing for this long may have no leader, and must not hold up the others.
-const LONGEST_STALL: Duration = Duration::from_secs(5);
+/// The slowest partition may have no leader, or the timestamps may be wrong. So a pause ends after this long,
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// and the partition then reads on for this long, whatever the others do.
+const EXEMPT_FOR: Duration = Duration::from_secs(120);
 
 /// How far one partition has come.
 #[derive(Default)]
 pub struct Pace {
-    /// The greatest timestamp so far. `None` sorts before every time.
-    reached_ms: Option<i64>,
+    reached: Reached,
     records_since_milestone: u32,
-    last_milestone_ms: Option<i64>,
-    earlier_milestone_ms: Option<i64>,
-    is_ahead: bool,
+    last_milestone: Reached,
+    earlier_milestone: Reached,
+    paused_at: Option<Instant>,
+    exempt_until: Option<Instant>,
 }
 
+/// The timestamp of a partition's last record. A partition that has given none is behind all others.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Reached(Option<i64>);
+
 impl Pace {
+    pub fn reached(&self) -> Reached {
+        self.reached
+    }
+
     pub fn note_record(&mut self, timestamp_ms: Option<i64>, progress: &Progress) {
-        self.reached_ms = self.reached_ms.max(timestamp_ms);
+        self.reached = Reached(timestamp_ms.or(self.reached.0));
         self.records_since_milestone += 1;
         let spacing = if progress.joins_partitions { GROUP_MILESTONE_RECORDS } else { MILESTONE_RECORDS };
         if self.records_since_milestone >= spacing {
             self.records_since_milestone = 0;
-            self.earlier_milestone_ms = std::mem::replace(&mut self.last_milestone_ms, self.reached_ms);
+            self.earlier_milestone = std::mem::replace(&mut self.last_milestone, self.reached);
         }
     }
 
-    /// Whether the partition should pause. Once paused it waits for one more milestone, so that it seldom pauses.
-    pub fn is_ahead_of(&mut self, slowest: &Slowest) -> bool {
-        let awaited_ms = if self.is_ahead { self.last_milestone_ms } else { self.earlier_milestone_ms };
-        self.is_ahead = slowest.is_awaited && slowest.reached_ms < awaited_ms;
-        self.is_ahead
-    }
-}
-
-/// The partition that is furthest behind, among those that have more to give.
-#[derive(Default)]
-pub struct Slowest {
-    reached_ms: Option<i64>,
-    moved_at: Option<Instant>,
-    is_awaited: bool,
-}
-
-impl Slowest {
-    pub fn find_among<'a>(&mut self, paces: impl Iterator<Item = &'a Pace>, now: Instant) {
-        let Some(reached_ms) = paces.map(|pace| pace.reached_ms).min() else {
-            *self = Self::default();
-            return;
-        };
-        if reached_ms != self.reached_ms {
-            self.reached_ms = reached_ms;
-            self.moved_at = None;
+    /// Whether the partition should pause for the slowest of those that have more to give. Once paused it waits for one
+    /// more milestone, so that it seldom pauses.
+    pub fn waits_for(&mut self, slowest: Option<Reached>, now: Instant) -> bool {
+        if self.paused_at.is_some_and(|at| now - at >= LONGEST_PAUSE) {
+            self.exempt_until = Some(now + EXEMPT_FOR);
         }
-        let moved_at = *self.moved_at.get_or_insert(now);
-        self.is_awaited = now - moved_at < LONGEST_STALL;
+        let milestone = if self.paused_at.is_some() { self.last_milestone } else { self.earlier_milestone };
+        // A milestone past the partition's own last record has a wrong timestamp.
+        let is_ahead = slowest.is_some_and(|slowest| slowest < milestone.min(self.reached));
+        let waits = is_ahead && self.exempt_until.is_none_or(|until| until <= now);
+        self.paused_at = if waits { self.paused_at.or(Some(now)) } else { None };
+        waits
     }
 }
 
@@ -80,38 +74,37 @@ mod tests {
         (0..MILESTONE_RECORDS).for_each(|_| pace.note_record(Some(timestamp_ms), &Progress::default()));
     }
 
-    #[test]
-    fn a_partition_pauses_until_the_slowest_has_caught_up() {
-        let mut fast = Pace::default();
-        let mut slow = Pace::default();
-        let mut slowest = Slowest::default();
-        let mut is_paused = |fast: &mut Pace, slow: &mut Pace| {
-            slowest.find_among([&*fast, &*slow].into_iter(), Instant::now());
-            [fast.is_ahead_of(&slowest), slow.is_ahead_of(&slowest)]
-        };
-        read_to(&mut fast, 100);
-        assert_eq!(is_paused(&mut fast, &mut slow), [false, false]);
-        read_to(&mut fast, 200);
-        assert_eq!(is_paused(&mut fast, &mut slow), [true, false]);
-        read_to(&mut slow, 150);
-        assert_eq!(is_paused(&mut fast, &mut slow), [true, false]);
-        read_to(&mut slow, 200);
-        assert_eq!(is_paused(&mut fast, &mut slow), [false, false]);
+    fn at(timestamp_ms: i64) -> Option<Reached> {
+        Some(Reached(Some(timestamp_ms)))
     }
 
     #[test]
-    fn nothing_waits_for_a_partition_that_has_ended_or_stalled() {
-        let mut fast = Pace::default();
-        read_to(&mut fast, 100);
-        read_to(&mut fast, 200);
-        let silent = Pace::default();
-        let mut slowest = Slowest::default();
+    fn a_partition_pauses_until_the_slowest_has_caught_up() {
+        let now = Instant::now();
+        let mut pace = Pace::default();
+        read_to(&mut pace, 100);
+        assert!(!pace.waits_for(Some(Reached::default()), now));
+        read_to(&mut pace, 200);
+        let waits = [at(150), at(50), at(150), at(200), at(50), None].map(|slowest| pace.waits_for(slowest, now));
+        assert_eq!(waits, [false, true, true, false, true, false]);
+    }
+
+    #[test]
+    fn a_slowest_partition_that_never_catches_up_holds_the_others_only_briefly() {
         let start = Instant::now();
-        slowest.find_among([&silent].into_iter(), start);
-        assert!(fast.is_ahead_of(&slowest));
-        slowest.find_among([&silent].into_iter(), start + LONGEST_STALL);
-        assert!(!fast.is_ahead_of(&slowest));
-        slowest.find_among([].into_iter(), start);
-        assert!(!fast.is_ahead_of(&slowest));
+        let mut pace = Pace::default();
+        read_to(&mut pace, 1 << 50);
+        read_to(&mut pace, 1 << 51);
+        let seconds = 0..1000;
+        let waits = |&second: &i64| pace.waits_for(at(second), start + Duration::from_secs(second as u64));
+        assert_eq!(seconds.filter(waits).count(), 40);
+    }
+
+    #[test]
+    fn a_timestamp_from_the_future_is_soon_forgotten() {
+        let mut pace = Pace::default();
+        read_to(&mut pace, 1 << 50);
+        read_to(&mut pace, 100);
+        assert!(!pace.waits_for(at(100), Instant::now()));
     }
 }

@@ -9,7 +9,7 @@ use varved::ErrorKind;
 use varved_cdc::{Decoder, Record, Records};
 use varved_core::changes::ChangeBatch;
 use varved_core::config::Settings;
-use varved_core::env::Env;
+use varved_core::env::{Clock, Env};
 use varved_table::rows::Reader;
 use varved_table::storage::Storage;
 use varved_table::table::Table;
@@ -51,6 +51,25 @@ async fn a_commit_that_follows_another_takes_ten_requests_for_one_log() {
     // It puts a claim, two pending marks, the log, its filter, the entry and the completed instant. It reads the last
     // entry once, and the GC boundary twice.
     assert_eq!(requests() - before, 7 + 3);
+}
+
+#[tokio::test]
+async fn claims_that_are_never_used_leave_instants_to_claim() {
+    struct StoppedClock;
+    impl Clock for StoppedClock {
+        fn now_ms(&self) -> i64 {
+            1_800_000_000_000
+        }
+    }
+    let env = Arc::new(Env::simulated(Arc::new(StoppedClock), 0));
+    let storage = Storage::new(Arc::new(InMemory::new()), "memory://t");
+    let table = Table::open_or_create(storage, env, &Settings::default()).await.unwrap();
+    let mut last = table.state().latest;
+    for _ in 0..300 {
+        let instant = table.claim_instant(&table.state()).await.unwrap();
+        assert!(instant > last);
+        last = instant;
+    }
 }
 
 #[tokio::test(start_paused = true)]

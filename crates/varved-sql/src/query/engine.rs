@@ -203,8 +203,13 @@ fn likeness(written: &str, known: &str) -> [u32; 3] {
 }
 
 impl Drop for Engine {
+    /// `shutdown_background` detaches threads while they end, at which glibc can crash (its bug 19951). So another thread
+    /// waits for them. That one gets the runtime only after it has itself been detached.
     fn drop(&mut self) {
-        if let Some(runtime) = self.runtime.take() {
+        let Some(runtime) = self.runtime.take() else { return };
+        let (sender, receiver) = std::sync::mpsc::channel();
+        drop(std::thread::Builder::new().spawn(move || drop(receiver.recv())));
+        if let Err(std::sync::mpsc::SendError(runtime)) = sender.send(runtime) {
             runtime.shutdown_background();
         }
     }

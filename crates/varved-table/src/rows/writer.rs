@@ -33,17 +33,21 @@ pub struct Written {
 impl FileWriter {
     /// A writer of a base file. It fills in the rows' partition and file name.
     pub fn base(table: &Table, schema: &Arc<Schema>, instant: Instant, path: String) -> Self {
-        let encoder = Encoder::of_base(schema, &path);
-        Self::new(table, instant, encoder, Upload::new(table.storage().clone(), path))
+        Self::new(table, instant, Encoder::of_base(schema, &path), path)
     }
 
     pub fn log(table: &Table, schemas: &LogSchemas, instant: Instant, path: String) -> Self {
-        let encoder = Encoder::of_log(schemas, instant, &path);
-        Self::new(table, instant, encoder, Upload::new(table.storage().clone(), path).in_large_parts())
+        Self::new(table, instant, Encoder::of_log(schemas, instant, &path), path)
     }
 
-    fn new(table: &Table, instant: Instant, encoder: Encoder, upload: Upload) -> Self {
+    fn new(table: &Table, instant: Instant, encoder: Encoder, path: String) -> Self {
+        let upload = Upload::new(table.storage().clone(), path);
         Self { table: table.clone(), instant, upload, encoder: Some(Box::new(encoder)) }
+    }
+
+    /// Spares requests, for a file whose rows are all in memory anyway.
+    pub fn in_large_parts(self) -> Self {
+        Self { upload: self.upload.in_large_parts(), ..self }
     }
 
     /// Gives a base file Hudi's own filter, and none of the columns that only varved fills.

@@ -42,7 +42,7 @@ impl Upload {
         }
     }
 
-    /// For a file whose rows are all in memory anyway. In an object store, two parts take four requests.
+    /// Sends a file of up to 32 MiB to an object store in one put. Even two parts would take four requests.
     pub(crate) fn in_large_parts(mut self) -> Self {
         if !self.storage.is_local() {
             self.part_bytes = 4 * PART_BYTES;

@@ -40,6 +40,8 @@ pub(crate) struct TableLog {
     state: Mutex<Arc<TableState>>,
     /// Whether the table has been found to have left this ledger or this folder.
     is_left_behind: AtomicBool,
+    /// The last instant that this handle has claimed. It may never have reached the ledger.
+    last_claimed: Arc<Mutex<Instant>>,
     /// In a [`Transaction`](super::Transaction): the changes so far, which nobody else sees yet.
     pub(super) staged: Option<Mutex<Vec<Change>>>,
 }
@@ -80,6 +82,7 @@ impl TableLog {
             table_location,
             state: Mutex::default(),
             is_left_behind: false.into(),
+            last_claimed: Arc::default(),
             staged: None,
         })
     }
@@ -95,6 +98,7 @@ impl TableLog {
             writer: self.writer.clone(),
             state: Mutex::new(Arc::new(state)),
             is_left_behind: false.into(),
+            last_claimed: self.last_claimed.clone(),
             staged: Some(Mutex::default()),
         }
     }
@@ -291,11 +295,12 @@ impl TableLog {
         if self.has_moved() {
             return Err(self.moved());
         }
-        let mut instant = state.latest;
+        let mut instant = state.latest.max(*lock(&self.last_claimed));
         for tries in 0..MAX_RACES {
             // After a clock's jump the ledger runs ahead, and its next milliseconds may all be taken by failed writers.
             instant = instant.next(self.env.clock.now_ms().max(instant.unix_ms() + (tries * tries) as i64));
             if self.ledger.claim(instant, self.env.uuid()).await? == Created::Won {
+                *lock(&self.last_claimed) = instant;
                 // Old claims are forgotten, so a process that slept for long could win one that a commit has used.
                 return if self.gc_boundary().await? > state.entry { Err(self.overtaken()) } else { Ok(instant) };
             }

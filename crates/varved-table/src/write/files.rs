@@ -120,7 +120,7 @@ impl Files<'_> {
             return self.base(route, rows).await;
         }
         let path = self.attempt.track_path(paths::log_file(&route.partition, &route.id, instant));
-        let mut writer = FileWriter::log(self.table, &self.log_schemas, instant, path);
+        let mut writer = FileWriter::log(self.table, &self.log_schemas, instant, path).in_large_parts();
         let deletes =
             route.deletes.iter().map(winner).map(|id| (batch.sort_key(id).to_vec(), batch.record_key(id).to_string()));
         writer.write_deletes(route.partition.clone(), deletes.collect()).await?;
