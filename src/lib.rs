@@ -28,7 +28,7 @@ pub mod cli;
 mod daemon;
 mod kafka;
 
-pub use api::{Sql, Table, Transaction};
+pub use api::{Erasure, Sql, Table, Transaction};
 pub use arrow;
 pub use daemon::Daemon;
 pub use varved_core::DeadLetter;
@@ -36,13 +36,17 @@ pub use varved_core::Instant;
 pub use varved_core::config::{Config, LargeNulls, Snapshots};
 pub use varved_core::schema::{Column, Kind};
 pub use varved_core::{Error, ErrorKind, Result};
+pub use varved_ingest::status::TableReport;
 pub use varved_ingest::{Replayed, UpsertOptions, UpsertProgress};
 pub use varved_table::consumers::ConsumerInfo;
+pub use varved_table::dead_letters::ReasonCount;
 pub use varved_table::interop::{AdoptOptions, Adopted, HandedBack};
-pub use varved_table::ledger::OffsetRange;
+pub use varved_table::ledger::{OffsetRange, SnapshotKind};
 pub use varved_table::maintain::redirect::{RedirectOptions, RedirectProgress, RedirectStatus};
+pub use varved_table::maintain::resync::ResyncOptions;
 pub use varved_table::maintain::{
     Alteration, CleanOptions, Cleaned, ClusterOptions, Erased, Finding, RestorePlan, Restored, SavepointInfo, Seek,
     Severity,
 };
 pub use varved_table::read::{FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow, View};
+pub use varved_table::table::schema_changes::SchemaChange;

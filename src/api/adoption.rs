@@ -14,7 +14,11 @@ impl Table {
     /// must have stopped. A table that cannot be taken over is left untouched, and the error has the Spark SQL that
     /// prepares it.
     pub async fn adopt(location: &str, options: &AdoptOptions) -> Result<Adopted> {
-        interop::adopt(Storage::open(location, &BTreeMap::new())?, Env::system(DEFAULT_MEMORY_BYTES), options).await
+        Self::adopt_in(Storage::open(location, &BTreeMap::new())?, options).await
+    }
+
+    pub(crate) async fn adopt_in(storage: Storage, options: &AdoptOptions) -> Result<Adopted> {
+        interop::adopt(storage, Env::system(DEFAULT_MEMORY_BYTES), options).await
     }
 
     /// Leaves the table ready for Spark's Hudi writer. varved then refuses the table until it is adopted again.

@@ -19,6 +19,11 @@ impl Table {
         consumers::advance(&self.live().await?, consumer, since, until).await
     }
 
+    /// Advances a consumer to where a pull of its ended, wherever it stands. Fails if that would move it back.
+    pub async fn acknowledge_until(&self, consumer: &str, until: Instant) -> Result<()> {
+        consumers::acknowledge(&self.live().await?, consumer, until).await
+    }
+
     /// Waits until the table has a commit later than this instant. This lists no files: a ledger in PostgreSQL sends a
     /// notification, and one in the table's storage is polled ten times a second.
     pub async fn wait_for_commit_after(&self, instant: Instant) -> Result<()> {

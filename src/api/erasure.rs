@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use arrow::array::AsArray;
 use arrow::array::{ArrayRef, StringArray};
 use aws_lc_rs::hmac;
 use varved_cdc::redact::redact;
@@ -14,6 +15,7 @@ use varved_ingest::DeadLetterSearch;
 use varved_sql::derive::Derived;
 use varved_sql::query::{Engine, Priority};
 use varved_table::maintain::erase;
+use varved_table::maintain::erase::ErasedRows;
 use varved_table::rows::KeySet;
 use varved_table::storage::Storage;
 use varved_table::table;
@@ -23,33 +25,92 @@ use varved_table::write::Writer;
 use super::{Table, checked_registry};
 use crate::{Config, Erased, Error, Result};
 
-#[derive(Clone, Copy, PartialEq)]
-enum Mode {
-    Erase,
-    DryRun,
+/// What [`Table::erase_rows`] removes.
+#[derive(Debug, Clone)]
+pub struct Erasure {
+    rows: Choice,
+    old_versions: bool,
+    dry_run: bool,
+}
+
+#[derive(Debug, Clone)]
+enum Choice {
+    Keys(Vec<String>),
+    Condition(String),
+}
+
+impl Erasure {
+    /// The rows of these keys, which are spelled as for [`Table::locate`].
+    pub fn of_keys(keys: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { rows: Choice::Keys(keys.into_iter().map(Into::into).collect()), old_versions: false, dry_run: false }
+    }
+
+    /// The rows that pass a [condition](crate::ReadOptions::filter), deleted ones too. A live row that passed it only in
+    /// the past stays, and loses its earlier versions.
+    pub fn of_condition(condition: impl Into<String>) -> Self {
+        Self { rows: Choice::Condition(condition.into()), old_versions: false, dry_run: false }
+    }
+
+    /// Keeps the live rows, and erases only their earlier versions.
+    pub fn old_versions(self, old_versions: bool) -> Self {
+        Self { old_versions, ..self }
+    }
+
+    /// Only reports what would be erased.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
+    /// The keys of the chosen rows, as the table stores them.
+    async fn keys_in(&self, table: &table::Table, hash_key: Option<&Secret>) -> Result<ErasedRows> {
+        let state = table.state();
+        let (chosen, mut old_versions_of) = match &self.rows {
+            Choice::Keys(keys) => (stored_keys(keys, &state, hash_key)?, Vec::new()),
+            Choice::Condition(condition) => {
+                let respell = |column: &Column, literal: String| stored_literal(&state, hash_key, column, literal);
+                let matched = erase::matching(table, condition, &respell).await?;
+                (Vec::from_iter(matched.live), Vec::from_iter(matched.past))
+            }
+        };
+        if !self.old_versions {
+            return Ok(ErasedRows { keys: chosen, old_versions_of });
+        }
+        old_versions_of.extend(chosen);
+        Ok(ErasedRows { keys: Vec::new(), old_versions_of })
+    }
 }
 
 impl Table {
     /// Removes these keys' rows from every file of the table, and of the derived tables in its warehouse. Keys are
     /// spelled as for [`Self::locate`], and a hashed column may be given as the source has it.
     ///
-    /// If any file mentions one of the keys, the table's history ends here: time travel and pulls from earlier instants
-    /// fail as expired. The config supplies the `hash_key`, and the schema registry with which dead letters are read.
+    /// If any file mentions one of the keys, the table's history ends here, so time travel and pulls from earlier instants
+    /// fail as expired. Named consumers keep their places, and pull the deletes. The config supplies the `hash_key`, and
+    /// the schema registry with which dead letters are read.
     pub async fn erase(&self, keys: &[String], config: Option<&Config>) -> Result<Erased> {
-        self.erase_keys(keys, config, Mode::Erase).await
+        self.erase_rows(&Erasure::of_keys(keys), config).await
     }
 
     /// Reports what [`Self::erase`] would find, and changes nothing.
     pub async fn plan_erasure(&self, keys: &[String], config: Option<&Config>) -> Result<Erased> {
-        self.erase_keys(keys, config, Mode::DryRun).await
+        self.erase_rows(&Erasure::of_keys(keys).dry_run(true), config).await
     }
 
-    async fn erase_keys(&self, keys: &[String], config: Option<&Config>, mode: Mode) -> Result<Erased> {
-        let dry_run = mode == Mode::DryRun;
+    /// As [`Self::erase`], for rows that a condition chooses, or for only their earlier versions.
+    pub async fn erase_rows(&self, erasure: &Erasure, config: Option<&Config>) -> Result<Erased> {
+        let dry_run = erasure.dry_run;
         let table = self.live().await?;
         let state = table.state();
         let hash_key = config.and_then(|config| config.table_for(&state.settings.topic)?.hash_key.as_ref());
-        let keys = stored_keys(keys, &state, hash_key)?;
+        let keys = erasure.keys_in(&table, hash_key).await?;
+        if keys.keys.is_empty() && keys.old_versions_of.is_empty() {
+            // The same erasure may have been killed late, when no row was left to match.
+            if !dry_run && !state.erasures.is_empty() {
+                erase::finish_last(&table).await?;
+                Dependents::of(&self.opened_at, &table).await?.erase_copies(&table).await?;
+            }
+            return Ok(Erased::default());
+        }
         let registry = checked_registry(config).await?;
         let dependents = Dependents::of(&self.opened_at, &table).await?;
         for dependent in &dependents.tables {
@@ -90,7 +151,7 @@ fn stored_keys(keys: &[String], state: &TableState, configured: Option<&Secret>)
         None => state.settings.hash_key(None).ok().flatten(),
         given => state.settings.hash_key(given)?,
     };
-    let is_hash = |text: &str| text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+
     let mut stored = Vec::new();
     for key in keys {
         let values: Vec<Option<String>> =
@@ -111,6 +172,20 @@ fn stored_keys(keys: &[String], state: &TableState, configured: Option<&Secret>)
         }
     }
     Ok(stored)
+}
+
+fn is_hash(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// Spells a condition's value as the table stores it in a column. For a hashed one, it may be the source's or the hash.
+fn stored_literal(state: &TableState, configured: Option<&Secret>, column: &Column, literal: String) -> Result<String> {
+    if !state.settings.hashes(&column.name) || is_hash(&literal) {
+        return Ok(literal);
+    }
+    let Some(hash_key) = state.settings.hash_key(configured)? else { return Ok(literal) };
+    let hashes = keyed_hashes(&hash_key, &Kind::String, &StringArray::from(vec![literal]));
+    Ok(hashes.as_string::<i32>().value(0).into())
 }
 
 /// Makes the record key of these values, after hashing those of the hashed columns.
@@ -195,7 +270,7 @@ impl Dependents {
                 let done = if has_copies {
                     bring_up_to_date(derived, &engine, table).await
                 } else {
-                    erase::finish_erasing_copies(table).await
+                    erase::finish_last(table).await
                 };
                 done.map_err(|error| {
                     error.within(format!("the rows are erased, but not yet from the derived table {name}"))

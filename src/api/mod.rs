@@ -4,8 +4,10 @@ mod adoption;
 mod answers;
 mod consumers;
 mod erasure;
+mod lifecycle;
 mod moves;
 mod sql;
+mod status;
 mod transaction;
 mod upkeep;
 
@@ -19,12 +21,17 @@ use varved_core::config::Config;
 use varved_core::env::{DEFAULT_MEMORY_BYTES, Env, lock};
 use varved_core::{DeadLetter, Error, Instant, Result};
 use varved_ingest::Replayed;
+use varved_sql::query::evaluate;
+use varved_table::dead_letters::ReasonCount;
+use varved_table::maintain::resync;
 use varved_table::maintain::{self, Finding, Seek, compact};
 use varved_table::read::{self, FileSlice, Location, Pull, ReadOptions, Rows, TimelineRow};
 use varved_table::storage::Storage;
 use varved_table::{dead_letters, table};
 
+pub use erasure::Erasure;
 pub use sql::Sql;
+pub(crate) use sql::require_warehouse;
 pub use transaction::Transaction;
 
 /// A handle for reading and maintaining a table that varved wrote.
@@ -48,7 +55,10 @@ impl Table {
     /// Opens a table with `object_store` options, such as `endpoint`, which override the environment.
     pub async fn open_with<'a>(location: &str, options: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let options = options.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
-        let opened_at = Storage::open(location, &options)?;
+        Self::open_in(Storage::open(location, &options)?).await
+    }
+
+    pub(crate) async fn open_in(opened_at: Storage) -> Result<Self> {
         let handle = table::Table::open_in(opened_at.clone(), Env::system(DEFAULT_MEMORY_BYTES)).await?;
         Ok(Self { opened_at, handle: Arc::new(Mutex::new(handle)) })
     }
@@ -98,7 +108,7 @@ impl Table {
 
     /// Returns the next Kafka offset to read in each partition.
     pub async fn offsets(&self) -> Result<BTreeMap<i32, i64>> {
-        Ok(self.live().await?.state().source.offsets.clone())
+        Ok(resync::reading_table(&self.live().await?).await?.state().source.offsets.clone())
     }
 
     /// Moves the table's Kafka offsets, to skip records or to read them again. A running daemon continues from there.
@@ -133,7 +143,17 @@ impl Table {
 
     /// Streams the records that the table could not store and that no replay has settled, oldest first.
     pub async fn dead_letters(&self) -> Result<BoxStream<'static, Result<DeadLetter>>> {
-        Ok(dead_letters::list(&self.live().await?).await?.boxed())
+        Ok(dead_letters::list(&resync::reading_table(&self.live().await?).await?).await?.boxed())
+    }
+
+    /// Counts the dead letters by their reasons, commonest first.
+    pub async fn count_dead_letters(&self) -> Result<Vec<ReasonCount>> {
+        dead_letters::count_all_by_reason(&resync::reading_table(&self.live().await?).await?).await
+    }
+
+    /// Gives up the dead letters whose reason holds this text, or else all. Returns how many there were.
+    pub async fn discard_dead_letters(&self, reason: Option<&str>) -> Result<u64> {
+        dead_letters::discard(&resync::reading_table(&self.live().await?).await?, reason).await
     }
 
     /// Decodes the dead letters again, and commits those that are now good.
@@ -142,10 +162,12 @@ impl Table {
     /// a config, the stored settings are used.
     pub async fn replay_dead_letters(&self, config: Option<&Config>) -> Result<Vec<Replayed>> {
         let table = self.live().await?;
+        table.state().require_no_resync()?;
         let topic = table.state().settings.topic.clone();
         let Some(config) = config else {
-            let decoder =
-                Decoder::new(table.state().settings.clone(), None, None)?.with_table_schema(&table.state().schema);
+            let decoder = Decoder::new(table.state().settings.clone(), None, None)?
+                .with_evaluator(evaluate)
+                .with_table_schema(&table.state().schema);
             return varved_ingest::replay(&table, &decoder).await;
         };
         let own = config
@@ -154,6 +176,7 @@ impl Table {
         let registry = checked_registry(Some(config)).await?;
         let settings = table.configure(&own.settings(&topic)).await?.settings.clone();
         let decoder = Decoder::new(settings, own.hash_key.as_ref(), registry.map(Into::into))?
+            .with_evaluator(evaluate)
             .with_table_schema(&table.state().schema);
         let report = varved_ingest::replay(&table, &decoder).await?;
         varved_ingest::replay::apply_privacy(&table, &decoder).await?;

@@ -43,7 +43,10 @@ impl Table {
     ///
     /// Readers and writers wait during the move. If it is interrupted, they wait until this is called again.
     pub async fn move_ledger(location: &str, url: Option<&str>) -> Result<bool> {
-        let mut storage = Storage::open(location, &BTreeMap::new())?;
+        Self::move_ledger_in(Storage::open(location, &BTreeMap::new())?, url).await
+    }
+
+    pub(crate) async fn move_ledger_in(mut storage: Storage, url: Option<&str>) -> Result<bool> {
         let env = Env::system(DEFAULT_MEMORY_BYTES);
         if let Some(url) = url {
             let _ = env.ledger_url.set(url.to_string());

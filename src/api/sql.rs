@@ -34,11 +34,12 @@ impl Sql {
         memory_bytes: usize,
     ) -> Result<Self> {
         let options: BTreeMap<_, _> = options.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
-        let storage = Storage::open(warehouse, &options)?;
+        Self::open_in(Storage::open(warehouse, &options)?, memory_bytes)
+    }
+
+    pub(crate) fn open_in(storage: Storage, memory_bytes: usize) -> Result<Self> {
         let env = Env::system(memory_bytes);
-        if storage.url("")?.to_file_path().is_ok_and(|folder| !folder.is_dir()) {
-            return Err(Error::input(format!("there is no folder `{warehouse}`")));
-        }
+        require_warehouse(&storage)?;
         let query_bytes = env.memory.query_bytes() * 4;
         Session::new(&Engine::new(storage, env, query_bytes, Priority::Normal)?, Access::Local).map(Self)
     }
@@ -59,4 +60,12 @@ impl Sql {
     pub(crate) async fn execute(&mut self, statement: Statement) -> Result<Option<Rows>> {
         self.0.execute(statement).await
     }
+}
+
+/// Refuses a warehouse on a disk that is not there, which would look like one without tables.
+pub(crate) fn require_warehouse(warehouse: &Storage) -> Result<()> {
+    if warehouse.url("")?.to_file_path().is_ok_and(|folder| !folder.is_dir()) {
+        return Err(Error::input(format!("there is no folder `{}`", warehouse.location())));
+    }
+    Ok(())
 }

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use varved_cdc::redact::redact;
 use varved_core::env::{DEFAULT_MEMORY_BYTES, Env};
+use varved_sql::query::evaluate;
+use varved_table::maintain::resync;
 use varved_table::maintain::{self, savepoint};
 use varved_table::storage::Storage;
 
@@ -33,7 +35,10 @@ impl Table {
         options: UpsertOptions,
     ) -> Result<u64> {
         let files = files.into_iter().map(Into::into).collect();
-        let storage = Storage::open(location, &BTreeMap::new())?;
+        Self::upsert_in(Storage::open(location, &BTreeMap::new())?, files, options).await
+    }
+
+    pub(crate) async fn upsert_in(storage: Storage, files: Vec<PathBuf>, options: UpsertOptions) -> Result<u64> {
         varved_ingest::upsert(storage, Env::system(DEFAULT_MEMORY_BYTES), files, options).await
     }
 
@@ -50,9 +55,11 @@ impl Table {
     }
 
     /// Changes the columns or the partitioning in one commit. Returns its instant, or `None` if nothing had to change.
+    ///
+    /// During a resync, this changes the table that the resync will leave.
     pub async fn alter(&self, alterations: &[Alteration]) -> Result<Option<Instant>> {
         let table = self.live().await?;
-        let instant = maintain::alter(&table, alterations).await?;
+        let instant = maintain::alter(&resync::reading_table(&table).await?, alterations, Some(evaluate)).await?;
         if alterations.iter().any(|alteration| matches!(alteration, Alteration::Drop(_))) {
             maintain::erase::redact_dead_letters(&table, redact).await?;
         }

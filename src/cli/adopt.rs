@@ -2,6 +2,7 @@
 
 use clap::Args;
 
+use super::TableArgument;
 use super::log::note;
 use super::output::print_line;
 use super::progress::Bar;
@@ -9,8 +10,8 @@ use crate::{AdoptOptions, Result, Table};
 
 #[derive(Args)]
 pub struct Adopt {
-    /// The folder or URL of the Hudi table. Its writers must have stopped
-    table: String,
+    #[command(flatten)]
+    table: TableArgument,
     /// Make every check and say what would change, but change nothing
     #[arg(long)]
     dry_run: bool,
@@ -21,15 +22,16 @@ impl Adopt {
         let bar = Bar::new("file groups");
         let options =
             AdoptOptions::default().dry_run(self.dry_run).on_progress(move |stage, done, of| bar.show(stage, done, of));
-        let adopted = Table::adopt(&self.table, &options).await?;
+        let storage = self.table.folder()?;
+        let adopted = Table::adopt_in(storage.clone(), &options).await?;
         // The options own the bar, which must leave the screen before anything is printed.
         drop(options);
         adopted.changes.iter().try_for_each(print_line)?;
         let Some(instant) = adopted.instant else {
-            note!("{} can be adopted; nothing was changed", self.table);
+            note!("{} can be adopted; nothing was changed", storage.location());
             return Ok(());
         };
-        let folder = self.table.trim_end_matches('/');
+        let folder = storage.location().trim_end_matches('/');
         let (warehouse, name) = folder.rsplit_once('/').unwrap_or((".", folder));
         let topic = adopted.topic.as_deref().unwrap_or("…");
         note!("adopted {} row(s) as {instant}; to feed the table, put this in a config:", adopted.rows);

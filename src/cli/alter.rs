@@ -2,11 +2,13 @@
 
 use clap::{ArgGroup, Args};
 use varved_core::schema::partition::split_list;
+use varved_core::schema::sql::parse_type;
 
 use super::TableArgument;
 use super::log::note;
 use super::progress::with_spinner;
 use crate::{Alteration, Result};
+use crate::{Error, Kind};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("change").required(true).multiple(true))]
@@ -29,6 +31,13 @@ pub struct Alter {
     /// Store these columns as text, whatever their types in the source. This rewrites the table
     #[arg(long, group = "change", value_name = "COLUMNS", value_delimiter = ',')]
     as_text: Vec<String>,
+    /// Convert a column to another type, such as total=decimal(12,2). Repeat the flag for other columns. This rewrites the
+    /// table
+    #[arg(long = "type", group = "change", value_name = "COLUMN=TYPE", value_parser = column_and_type)]
+    types: Vec<(String, Kind)>,
+    /// Compute the new value of the --type column with this SQL expression, such as "nullif(code, 'n/a')"
+    #[arg(long, value_name = "SQL", requires = "types")]
+    using: Option<String>,
     /// The source renamed this column, so keep its values under the new name
     #[arg(long, group = "change", help_heading = ANSWERS, value_name = "OLD=NEW", value_delimiter = ',', value_parser = source_renamed)]
     source_renamed: Vec<Alteration>,
@@ -47,7 +56,7 @@ pub struct Alter {
     /// The source's primary key now consists of these columns
     #[arg(long, group = "change", help_heading = ANSWERS, value_name = "COLUMNS", value_delimiter = ',')]
     source_key: Vec<String>,
-    /// Delete the stored rows when the key changes, so that a new Debezium snapshot can load them again
+    /// Delete the stored rows when the key changes. `resync` instead keeps them until a snapshot has replaced them
     #[arg(long, help_heading = ANSWERS, requires = "source_key")]
     empty: bool,
 }
@@ -69,6 +78,12 @@ fn old_and_new(text: &str) -> Result<(String, String), &'static str> {
     Ok((old.trim().into(), new.trim().into()))
 }
 
+fn column_and_type(text: &str) -> Result<(String, Kind)> {
+    let (column, kind) =
+        text.split_once('=').ok_or_else(|| Error::config("give a column and a type, such as code=int"))?;
+    Ok((column.trim().into(), parse_type(kind)?))
+}
+
 fn fill(text: &str) -> Result<Alteration, &'static str> {
     let (column, value) = text.split_once('=').ok_or("give a column and a value, such as tier=3")?;
     Ok(Alteration::Fill { column: column.into(), value: Some(value.into()) })
@@ -84,6 +99,12 @@ impl Alter {
             alterations.push(Alteration::PartitionBy(split_list(&fields)));
         }
         alterations.extend(self.as_text.into_iter().map(Alteration::AsText));
+
+        if self.using.is_some() && self.types.len() > 1 {
+            return Err(Error::config("`--using` is for one column; give each `--type` a command of its own"));
+        }
+        let retype = |(column, kind)| Alteration::Type { column, kind, using: self.using.clone() };
+        alterations.extend(self.types.into_iter().map(retype));
 
         let mut answers = self.source_renamed;
         answers.extend(self.source_added.into_iter().map(Alteration::SourceAdded));

@@ -18,6 +18,16 @@ pub enum Consumers {
         #[command(flatten)]
         output: Output,
     },
+    /// Advance a consumer past a pull that was made with --no-ack
+    Ack {
+        #[command(flatten)]
+        table: TableArgument,
+        /// The consumer's name
+        name: String,
+        /// The instant at which that pull ended, which it printed
+        #[arg(value_name = "INSTANT", value_parser = Instant::or_earliest)]
+        until: Instant,
+    },
     /// Move a consumer's position, to repeat or skip changes
     Reset {
         #[command(flatten)]
@@ -41,6 +51,7 @@ impl Consumers {
     pub async fn run(self) -> Result<()> {
         match self {
             Self::List { table, output } => output.list(COLUMNS, table.open().await?.consumers().await?).await,
+            Self::Ack { table, name, until } => table.open().await?.acknowledge_until(&name, until).await,
             Self::Reset { table, name, to } => table.open().await?.reset_consumer(&name, to).await,
             Self::Delete { table, name } => table.open().await?.delete_consumer(&name).await,
         }

@@ -1,6 +1,4 @@
-//! `varved dead-letters` lists or replays the records that a table could not store.
-
-use std::path::PathBuf;
+//! `varved dead-letters` lists, counts, replays or discards the records that a table could not store.
 
 use clap::{Args, Subcommand};
 use futures::{StreamExt, TryStreamExt};
@@ -10,17 +8,41 @@ use super::TableArgument;
 use super::log::note;
 use super::output::Output;
 use super::progress::with_spinner;
-use crate::{Config, DeadLetter, Error, Result};
+use crate::{DeadLetter, Error, Result};
 
 const LETTER_COLUMNS: &str = "topic string, partition int, offset bigint, reason string, redacted boolean, key string, payload string, key_base64 string, payload_base64 string";
+const BRIEF_COLUMNS: &str = "partition int, offset bigint, reason string";
+const COUNT_COLUMNS: &str = "count bigint, reason string";
 const REPLAY_COLUMNS: &str = "topic string, partition int, offset bigint, outcome string, reason string";
 
 #[derive(Subcommand)]
 pub enum DeadLetters {
-    /// Print each dead letter, with its bytes and the reason why it was not stored
+    /// Count the dead letters by the reason why they were not stored
+    Count(Count),
+    /// Print each dead letter's place and reason. Any format but `table` also has its bytes
     List(List),
-    /// Try the dead letters again, and store those that now decode and whose rows have not changed since
+    /// Try the dead letters again, and store those that now decode and whose rows have not changed since. --config supplies
+    /// the schema registry and corrected settings
     Replay(Replay),
+    /// Give the dead letters up. The table then lacks their changes until those rows change again, or a `resync`
+    Discard(Discard),
+}
+
+#[derive(Args)]
+pub struct Count {
+    #[command(flatten)]
+    table: TableArgument,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Args)]
+pub struct Discard {
+    #[command(flatten)]
+    table: TableArgument,
+    /// Give up only those whose reason holds this text
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
 }
 
 #[derive(Args)]
@@ -35,10 +57,7 @@ pub struct List {
 pub struct Replay {
     #[command(flatten)]
     table: TableArgument,
-    /// Take the schema registry and corrected settings from this config [default: the settings that the table last ran
-    /// with]
-    #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
+
     #[command(flatten)]
     output: Output,
 }
@@ -48,10 +67,21 @@ impl DeadLetters {
         match self {
             Self::List(List { table, output }) => {
                 let letters = table.open().await?.dead_letters().await?.map(|letter| with_text(&letter?));
-                output.stream(LETTER_COLUMNS, letters.into_stream().boxed()).await
+                let columns = if output.is_for_people() { BRIEF_COLUMNS } else { LETTER_COLUMNS };
+                output.stream(columns, letters.into_stream().boxed()).await
             }
-            Self::Replay(Replay { table, config, output }) => {
-                let config = config.map(Config::load).transpose()?;
+            Self::Count(Count { table, output }) => {
+                output.list(COUNT_COLUMNS, table.open().await?.count_dead_letters().await?).await
+            }
+            Self::Discard(Discard { table, reason }) => {
+                note!(
+                    "discarded {} dead letter(s)",
+                    table.open().await?.discard_dead_letters(reason.as_deref()).await?
+                );
+                Ok(())
+            }
+            Self::Replay(Replay { table, output }) => {
+                let config = table.config()?;
                 let table = table.open().await?;
                 let report = with_spinner("replaying", table.replay_dead_letters(config.as_ref())).await?;
                 let count = |outcome: &str| report.iter().filter(|letter| letter.outcome == outcome).count();

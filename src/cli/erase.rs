@@ -1,24 +1,40 @@
 //! `varved erase` removes rows from every file of a table, history included.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
 
-use clap::Args;
+use clap::{ArgGroup, Args};
+use varved_core::env::{DEFAULT_MEMORY_BYTES, Env};
+use varved_ingest::sheet::utf8_reader;
+use varved_table::place;
+use varved_table::prune::Predicate;
 
-use super::TableArgument;
 use super::log::note;
+use super::place::WarehouseArgument;
 use super::progress::with_spinner;
-use crate::{Config, Result};
+use crate::{Erased, Erasure, Error, Result, Table};
 
 #[derive(Args)]
+#[command(group = ArgGroup::new("rows").required(true))]
 pub struct Erase {
+    /// The table's folder, URL or name [default with --where: every table of the warehouse that has those columns]
+    #[arg(value_name = "TABLE", required_unless_present = "condition")]
+    table: Option<String>,
     #[command(flatten)]
-    table: TableArgument,
+    warehouse: WarehouseArgument,
     /// The keys of the rows to erase, spelled as in _hoodie_record_key: `7`, or `order_id:7,line:2`
-    #[arg(long, required = true, num_args = 1.., allow_negative_numbers = true)]
+    #[arg(long, group = "rows", num_args = 1.., allow_negative_numbers = true)]
     key: Vec<String>,
-    /// Take the `hash_key` and the schema registry from this config. A hashed key and Avro dead letters need them
-    #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
+    /// Take the keys from this file, one on each line; `-` is stdin
+    #[arg(long, group = "rows", value_name = "FILE")]
+    keys_from: Option<PathBuf>,
+    /// Erase the rows that match this condition, deleted ones too, such as "email = 'ada@example.com'"
+    #[arg(long = "where", group = "rows", value_name = "CONDITION")]
+    condition: Option<String>,
+    /// Keep the live rows, and erase only their earlier versions, as after the source has anonymised them
+    #[arg(long)]
+    old_versions: bool,
     /// Say what would be erased, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -26,23 +42,86 @@ pub struct Erase {
 
 impl Erase {
     pub async fn run(self) -> Result<()> {
-        let table = self.table.open().await?;
-        let config = self.config.map(Config::load).transpose()?;
-        let erased = if self.dry_run {
-            with_spinner("searching", table.plan_erasure(&self.key, config.as_ref())).await?
-        } else {
-            with_spinner("erasing", table.erase(&self.key, config.as_ref())).await?
+        let erasure = match (&self.condition, &self.keys_from) {
+            (Some(condition), _) => Erasure::of_condition(condition),
+            (None, Some(path)) => Erasure::of_keys(keys_in(path)?),
+            (None, None) => Erasure::of_keys(&self.key),
         };
+        let erasure = erasure.old_versions(self.old_versions).dry_run(self.dry_run);
+        let config = self.warehouse.config.load()?;
+        let activity = if self.dry_run { "searching" } else { "erasing" };
+        if let Some(table) = &self.table {
+            let table = Table::open_in(self.warehouse.folder_of(table)?).await?;
+            self.report("", &with_spinner(activity, table.erase_rows(&erasure, config.as_ref())).await?);
+            return Ok(());
+        }
+        // One table that cannot be erased must not keep the rows in the others.
+        let mut failures = Vec::new();
+        for (name, table) in self.tables_with_columns(&mut failures).await? {
+            match with_spinner(activity, table.erase_rows(&erasure, config.as_ref())).await {
+                Ok(erased) => self.report(&format!("{name}: "), &erased),
+                Err(error) => failures.push(error.in_table(&name)),
+            }
+        }
+        Error::all(failures)
+    }
+
+    /// The warehouse's tables that have every column of the condition. A derived table follows its sources by itself.
+    async fn tables_with_columns(&self, failures: &mut Vec<Error>) -> Result<Vec<(String, Table)>> {
+        let warehouse = self.warehouse.storage()?;
+        let columns = Predicate::column_names(self.condition.as_deref().unwrap_or_default())?;
+        let mut tables = Vec::new();
+        for name in place::table_names(&warehouse, &Env::system(DEFAULT_MEMORY_BYTES)).await? {
+            match Table::open_in(warehouse.child(&name)?).await {
+                Ok(table) => {
+                    let state = table.inner().state();
+                    if state.settings.sql.is_none() && columns.iter().all(|column| state.schema.find(column).is_ok()) {
+                        tables.push((name, table));
+                    }
+                }
+                Err(error) => failures.push(error.in_table(&name)),
+            }
+        }
+        if tables.is_empty() {
+            failures.push(Error::config(format!(
+                "no table of {} has the column(s) {}",
+                warehouse.location(),
+                columns.join(", ")
+            )));
+        }
+        Ok(tables)
+    }
+
+    fn report(&self, table: &str, erased: &Erased) {
         let verb = if self.dry_run { "would erase" } else { "erased" };
+        let mut what = format!("{} live row(s)", erased.rows);
+        if erased.staying_rows > 0 {
+            what += &format!(", and the earlier versions of {} that stay", erased.staying_rows);
+        }
         let history = if erased.ends_history {
-            "that ends the history, so earlier pulls must start again from `earliest`"
+            "that ends the history, but named consumers keep their places"
         } else {
             "no file mentions the key(s), so the history stays"
         };
-        note!("{verb} {} live row(s); {history}", erased.rows);
-        for name in &erased.derived_tables {
-            note!("{verb} the past of the derived table {name}, which may have copied them");
+        note!("{table}{verb} {what}; {history}");
+        if !erased.awaited_consumers.is_empty() {
+            note!(
+                "{table}the deleted keys, and no other value, stay until these consumers have pulled: {}",
+                erased.awaited_consumers.join(", ")
+            );
         }
-        Ok(())
+        for name in &erased.derived_tables {
+            note!("{table}{verb} the past of the derived table {name}, which may have copied them");
+        }
     }
+}
+
+fn keys_in(path: &Path) -> Result<Vec<String>> {
+    let text = if path.as_os_str() == "-" {
+        io::read_to_string(utf8_reader(io::stdin()))
+    } else {
+        File::open(path).map(utf8_reader).and_then(io::read_to_string)
+    };
+    let text = text.map_err(|error| Error::input(format!("cannot read {}: {error}", path.display())))?;
+    Ok(text.split(['\r', '\n']).map(str::trim).filter(|key| !key.is_empty()).map(String::from).collect())
 }

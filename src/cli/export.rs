@@ -21,7 +21,7 @@ pub struct Export {
 
 impl Export {
     pub async fn run(self) -> Result<()> {
-        let table = self.table.open().await?;
+        let table = self.table.open_to_read().await?;
         let rows = with_spinner("exporting", table.export(&self.destination, self.as_of.as_deref())).await?;
         note!("wrote {rows} row(s) to {}", self.destination);
         Ok(())

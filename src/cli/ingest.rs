@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::ConfigFile;
 use super::progress::with_spinner;
 use super::run::daemon;
 use super::trim::Trim;
@@ -11,9 +12,8 @@ use crate::Result;
 
 #[derive(Args)]
 pub struct Ingest {
-    /// The config file, which needs no [kafka] section
-    #[arg(long, short, value_name = "FILE")]
-    config: PathBuf,
+    #[command(flatten)]
+    config: ConfigFile,
     /// Files with one record a line, gzipped or not; `-` is stdin. Records that are already stored are skipped
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -21,6 +21,6 @@ pub struct Ingest {
 
 impl Ingest {
     pub async fn run(self, trim: Trim) -> Result<()> {
-        with_spinner("ingesting", daemon(&self.config, trim)?.ingest(self.files)).await
+        with_spinner("ingesting", daemon(self.config.required()?, trim)?.ingest(self.files)).await
     }
 }

@@ -35,7 +35,7 @@ impl Ledger {
         match self {
             Self::Show { table } => print_line(table.open().await?.ledger_url().await?.as_deref().unwrap_or("store"))?,
             Self::Move { table, to } => {
-                if with_spinner("moving the ledger", Table::move_ledger(&table.location, ledger_url(&to))).await? {
+                if with_spinner("moving the ledger", Table::move_ledger_in(table.folder()?, ledger_url(&to))).await? {
                     note!("moved the ledger");
                 } else {
                     note!("the ledger is there");

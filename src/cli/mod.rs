@@ -13,10 +13,12 @@ mod completions;
 mod consumers;
 mod dead_letters;
 mod demo;
+mod drop;
 mod erase;
 mod examples;
 mod export;
 mod files;
+mod groups;
 mod hand_back;
 mod health;
 mod ingest;
@@ -24,28 +26,35 @@ mod ledger;
 mod locate;
 mod log;
 mod output;
+mod place;
 mod progress;
 mod pull;
 mod read;
 mod redirect;
+mod rename;
 mod restore;
+mod resync;
 mod run;
 mod savepoint;
+mod schema;
 mod seek;
 mod sql;
+mod status;
 mod timeline;
 mod trim;
 mod upsert;
 mod validate;
 mod verify;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::{Error, ErrorKind, Result, Table};
+use crate::{Error, ErrorKind, Result};
 use log::LogFormat;
+use place::{ConfigFile, TableArgument};
 use trim::Trim;
 pub use trim::Trimming;
 
@@ -60,6 +69,9 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(100);
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// The config file, TOML or YAML. It lets a command take a table by its name, and supplies its storage options
+    #[arg(long, short, global = true, value_name = "FILE", display_order = 99)]
+    config: Option<PathBuf>,
     /// The format of the log on stderr. Set VARVED_LOG=varved=debug to log each commit
     #[arg(long, global = true, env = "VARVED_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     #[arg(ignore_case = true, display_order = 100)]
@@ -74,8 +86,10 @@ enum Command {
     Run(run::Run),
     /// Load Kafka records from files that `kcat -J` saved, without a broker
     Ingest(ingest::Ingest),
-    /// Check a config file, and that its brokers, topics and storage answer
+    /// Check a config and its servers, and show the tables that it would make
     Validate(validate::Validate),
+    /// Show each table's state, and the source's time up to which it is complete
+    Status(status::Status),
     /// Ask a running daemon whether it is alive, and exit 0 if it is
     Health(health::Health),
     /// Load Parquet, CSV or JSON Lines files into a table, even while the daemon runs
@@ -89,6 +103,8 @@ enum Command {
     /// Manage consumers, the named readers whose `pull` position a table stores
     #[command(subcommand)]
     Consumers(consumers::Consumers),
+    /// List a table's columns, or the changes that they have had
+    Schema(schema::Schema),
     /// List a table's commits, compactions and cleans
     Timeline(timeline::Timeline),
     /// List the base files and log files that hold a table's current rows
@@ -103,6 +119,12 @@ enum Command {
     Cluster(cluster::Cluster),
     /// Change a table's columns or partitioning, or explain a source's schema change
     Alter(alter::Alter),
+    /// Reload a table from a new snapshot of its source, under its own name
+    Resync(resync::Resync),
+    /// Give a table another name
+    Rename(rename::Rename),
+    /// Delete a table, with all its history
+    Drop(drop::DropTable),
     /// Manage savepoints, the named states of a table that cleaning keeps
     #[command(subcommand)]
     Savepoint(savepoint::Savepoint),
@@ -116,7 +138,7 @@ enum Command {
     /// Show or move a table's ledger, the log that records its commits
     #[command(subcommand)]
     Ledger(ledger::Ledger),
-    /// Take over a table that Hudi's own writers made, so that varved can write it
+    /// Take over a table that Hudi's own writers made, once they have stopped
     Adopt(adopt::Adopt),
     /// Stop writing a table with varved, and leave it ready for Spark's Hudi writer
     HandBack(hand_back::HandBack),
@@ -130,34 +152,21 @@ enum Command {
     Seek(seek::Seek),
     /// Let a stopped table continue, by answering its question about the source
     Answer(answer::Answer),
-    /// List or retry the records that a table could not store
+    /// List, retry or give up the records that a table could not store
     #[command(subcommand)]
     DeadLetters(dead_letters::DeadLetters),
     /// Print the script that lets a shell complete commands and flags
     Completions(completions::Completions),
 }
 
-#[derive(Args)]
-struct TableArgument {
-    /// The table's folder or URL: `<warehouse>/<name>`
-    #[arg(value_name = "TABLE")]
-    location: String,
-}
-
-impl TableArgument {
-    async fn open(&self) -> Result<Table> {
-        Table::open(&self.location).await
-    }
-}
-
 /// The definition of every command and flag, with its help.
 fn command() -> clap::Command {
-    examples::add_to(Cli::command())
+    groups::add_to(examples::add_to(Cli::command()))
 }
 
 /// Runs the command that the process was started with.
 pub fn main(trim: Trim) -> ExitCode {
-    let Cli { command, log_format } =
+    let Cli { command, log_format, .. } =
         Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
     log_format.start(if matches!(command, Command::Demo(_)) { "warn" } else { "info" });
 
@@ -190,6 +199,11 @@ impl Command {
             Self::Ingest(command) => command.run(trim).await,
             Self::Validate(command) => command.run().await,
             Self::Health(command) => command.run().await,
+            Self::Status(command) => command.run().await,
+            Self::Schema(command) => command.run().await,
+            Self::Resync(command) => command.run().await,
+            Self::Rename(command) => command.run().await,
+            Self::Drop(command) => command.run().await,
             Self::Upsert(command) => command.run().await,
             Self::Read(command) => command.run().await,
             Self::Pull(command) => command.run().await,

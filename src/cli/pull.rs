@@ -1,13 +1,16 @@
 //! `varved pull` prints the rows that changed since an earlier commit.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
 use varved_core::env::Backoff;
+use varved_core::error::Remedy;
 
 use super::TableArgument;
 use super::log::note;
 use super::output::{Delivery, Output};
+use crate::Rows;
 use crate::{Error, ErrorKind, Instant, Result, Table};
 
 /// A follower with nothing to print still pulls this often, which tells the cleaner that it is alive.
@@ -21,7 +24,8 @@ pub struct Pull {
     /// Print the changes after this instant, or every row with `earliest`
     #[arg(long, group = "start", value_name = "INSTANT", value_parser = instant_or_earliest)]
     since: Option<Instant>,
-    /// Continue from this consumer's stored position, and advance it once the output is written
+    /// Continue from this consumer's stored position, and advance it once the COMMAND has succeeded or the output is
+    /// written
     #[arg(long, group = "start", value_name = "NAME")]
     consumer: Option<String>,
     /// Print the changes up to and including this instant [default: the newest commit]
@@ -30,8 +34,14 @@ pub struct Pull {
     /// Keep running, and print each new commit's changes. This appends to an output file
     #[arg(long, conflicts_with = "until")]
     follow: bool,
+    /// Leave the consumer where it is, and print the `consumers ack` command that advances it later
+    #[arg(long, requires = "consumer", conflicts_with_all = ["follow", "job", "since"])]
+    no_ack: bool,
     #[command(flatten)]
     output: Output,
+    /// A command that reads the changes on its stdin, by default as JSON Lines. The consumer advances only if it exits 0
+    #[arg(last = true, value_name = "COMMAND", conflicts_with = "output")]
+    job: Vec<OsString>,
 }
 
 fn instant_or_earliest(text: &str) -> Result<Instant> {
@@ -46,12 +56,18 @@ pub fn position(text: &str) -> Result<Instant> {
 
 impl Pull {
     pub async fn run(self) -> Result<()> {
-        let table = self.table.open().await?;
+        let table = self.table.open_to_read().await?;
         if self.follow {
             return self.keep_pulling(&table).await;
         }
         let pull = self.pull(&table, self.since).await?;
-        match (self.output.deliver(pull.rows).await?, &self.consumer) {
+        let delivery =
+            if self.job.is_empty() { self.output.deliver(pull.rows).await? } else { self.run_job(pull.rows).await? };
+        match (delivery, &self.consumer) {
+            (Delivery::Complete, Some(name)) if self.no_ack => {
+                let ack = Remedy::new("consumers ack", &[name, &pull.until.to_string()]);
+                note!("once the changes are handled, run `{}`", ack.command_line(self.table.folder()?.location()));
+            }
             (Delivery::Complete, Some(name)) => table.acknowledge(name, pull.since, pull.until).await?,
             (Delivery::Complete, None) => note!("the next pull starts with --since {}", pull.until),
             (Delivery::ClosedEarly, Some(name)) => {
@@ -62,6 +78,15 @@ impl Pull {
         Ok(())
     }
 
+    /// Fails unless the job has had all the rows at its disposal, and has exited 0.
+    async fn run_job(&self, rows: Rows) -> Result<Delivery> {
+        self.output.pipe_into(&self.job, rows).await.map_err(|error| match &self.consumer {
+            Some(name) => error.reworded(|message| format!("{message}, so `{name}` has not moved")),
+            None => error,
+        })?;
+        Ok(Delivery::Complete)
+    }
+
     async fn pull(&self, table: &Table, since: Option<Instant>) -> Result<crate::Pull> {
         match &self.consumer {
             Some(name) => table.pull_as(name, self.until).await,
@@ -70,13 +95,18 @@ impl Pull {
     }
 
     async fn keep_pulling(&self, table: &Table) -> Result<()> {
-        let mut feed = self.output.feed()?;
+        let mut feed = if self.job.is_empty() { Some(self.output.feed()?) } else { None };
         let mut since = self.since;
         let mut backoff = Backoff::default();
         loop {
             let round = async {
                 let pull = self.pull(table, since).await?;
-                if feed.append(pull.rows).await? == Delivery::ClosedEarly {
+                let delivery = match &mut feed {
+                    Some(feed) => feed.append(pull.rows).await?,
+                    None if pull.until == pull.since => Delivery::Complete,
+                    None => self.run_job(pull.rows).await?,
+                };
+                if delivery == Delivery::ClosedEarly {
                     return Ok(Delivery::ClosedEarly);
                 }
                 since = Some(pull.until);

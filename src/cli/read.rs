@@ -22,6 +22,12 @@ pub struct Read {
     /// Print only the rows that match this condition, such as "region = 'eu' and total >= 100"
     #[arg(long = "where", value_name = "CONDITION")]
     filter: Option<String>,
+    /// Print only these columns, in this order
+    #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
+    columns: Vec<String>,
+    /// Print at most this many rows. They come in no stated order
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
     #[command(flatten)]
     output: Output,
 }
@@ -40,13 +46,16 @@ impl Read {
             ViewName::Snapshot => View::Snapshot,
             ViewName::ReadOptimized => View::ReadOptimized,
         };
-        let mut options = ReadOptions::default().view(view).meta(self.meta);
+        let mut options = ReadOptions::default().view(view).meta(self.meta).columns(self.columns);
+        if let Some(rows) = self.limit {
+            options = options.limit(rows);
+        }
         if let Some(instant) = self.as_of {
             options = options.as_of(instant);
         }
         if let Some(condition) = self.filter {
             options = options.filter(condition);
         }
-        self.output.rows(self.table.open().await?.read(options).await?).await
+        self.output.rows(self.table.open_to_read().await?.read(options).await?).await
     }
 }

@@ -1,20 +1,20 @@
 //! `varved run` starts the daemon, and connects it to the process's signals.
 
 use std::panic::AssertUnwindSafe;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::Args;
 use futures::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::ConfigFile;
 use super::trim::{Trim, keep_within};
 use crate::{Config, Daemon, Error, Result};
 
 #[derive(Args)]
 pub struct Run {
-    /// The config file, TOML or YAML
-    #[arg(long, short, value_name = "FILE")]
-    config: PathBuf,
+    #[command(flatten)]
+    config: ConfigFile,
     /// Commit the records that the topics hold now, finish the compactions that are due, and exit
     #[arg(long)]
     until_caught_up: bool,
@@ -22,7 +22,8 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self, trim: Trim) -> Result<()> {
-        let daemon = daemon(&self.config, trim)?;
+        let path = self.config.required()?.to_owned();
+        let daemon = daemon(&path, trim)?;
         if self.until_caught_up {
             return daemon.run_until_caught_up().await;
         }
@@ -31,9 +32,9 @@ impl Run {
         tokio::spawn(async move {
             while hangup.recv().await.is_some() {
                 // A panic must not leave later signals unanswered.
-                let reloaded = AssertUnwindSafe(reloader.reload_file(&self.config)).catch_unwind().await;
+                let reloaded = AssertUnwindSafe(reloader.reload_file(&path)).catch_unwind().await;
                 match reloaded.unwrap_or_else(|_| Err(Error::internal("it has panicked, which is a bug in varved"))) {
-                    Ok(()) => tracing::info!("reloaded {}", self.config.display()),
+                    Ok(()) => tracing::info!("reloaded {}", path.display()),
                     Err(error) => tracing::error!("the reload is refused, and nothing has changed: {error}"),
                 }
             }

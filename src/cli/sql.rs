@@ -14,15 +14,15 @@ use varved_sql::query::{is_query, parse};
 
 use super::log::note;
 use super::output::Output;
+use super::place::WarehouseArgument;
 use super::progress::with_spinner;
 use super::trim::{Trim, keep_within};
 use crate::{Error, Result};
 
 #[derive(Args)]
 pub struct Sql {
-    /// The folder or URL that holds the tables
-    #[arg(long, short, env = "VARVED_WAREHOUSE")]
-    warehouse: String,
+    #[command(flatten)]
+    warehouse: WarehouseArgument,
     /// The statements to run, separated by `;` [default: those on stdin, or a prompt]
     query: Option<String>,
     /// Read the statements from this file
@@ -39,7 +39,7 @@ impl Sql {
     pub async fn run(self, trim: Trim) -> Result<()> {
         let budget_bytes = (self.memory.0 as usize).max(MIN_MEMORY_BYTES);
         std::thread::spawn(move || keep_within(budget_bytes, trim));
-        let mut session = crate::Sql::open_with(&self.warehouse, [], budget_bytes)?;
+        let mut session = crate::Sql::open_in(self.warehouse.storage()?, budget_bytes)?;
         let text = match (&self.query, &self.file) {
             (Some(query), _) => io::read_to_string(utf8_reader(query.as_bytes())),
             (_, Some(path)) => File::open(path).map(utf8_reader).and_then(io::read_to_string),

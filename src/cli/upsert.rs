@@ -8,7 +8,7 @@ use varved_core::schema::partition::split_list;
 use super::TableArgument;
 use super::log::note;
 use super::progress::Bar;
-use crate::{Config, Result, Table, UpsertOptions, UpsertProgress};
+use crate::{Result, Table, UpsertOptions, UpsertProgress};
 
 #[derive(Args)]
 pub struct Upsert {
@@ -47,9 +47,6 @@ pub struct Upsert {
     /// What to do with CSV rows that look like totals, such as "Total,,300" [default: fail]
     #[arg(long, value_enum, value_name = "ACTION")]
     totals: Option<Totals>,
-    /// Take the table's `hash_key` from this config, if the table hashes columns
-    #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -81,7 +78,7 @@ impl Upsert {
         let options = self.options()?;
         let bar = Bar::new("rows");
         let options = options.on_progress(move |progress| show(&bar, progress));
-        let rows = Table::upsert_into(&self.table.location, self.files, options).await?;
+        let rows = Table::upsert_in(self.table.folder()?, self.files, options).await?;
         let verb = if self.delete { "deleted the keys of" } else { "wrote" };
         note!("{verb} {rows} row(s)");
         Ok(())
@@ -113,8 +110,8 @@ impl Upsert {
         if let Some(totals) = self.totals {
             options = options.skip_totals(totals == Totals::Skip);
         }
-        if let Some(path) = &self.config {
-            options = options.config(Config::load(path)?);
+        if let Some(config) = self.table.config()? {
+            options = options.config(config);
         }
         Ok(options)
     }

@@ -1,18 +1,18 @@
 //! `varved validate` checks a config before the daemon runs it.
 
-use std::path::PathBuf;
-
 use clap::Args;
 
+use super::ConfigFile;
 use super::log::note;
+use super::output::print_line;
 use super::progress::with_spinner;
+use crate::daemon::Validation;
 use crate::{Config, Daemon, Result};
 
 #[derive(Args)]
 pub struct Validate {
-    /// The config file, TOML or YAML
-    #[arg(long, short, value_name = "FILE")]
-    config: PathBuf,
+    #[command(flatten)]
+    config: ConfigFile,
     /// Check only the file, and contact no server
     #[arg(long)]
     offline: bool,
@@ -20,13 +20,16 @@ pub struct Validate {
 
 impl Validate {
     pub async fn run(self) -> Result<()> {
-        let daemon = Daemon::new(Config::load(&self.config)?)?;
+        let path = self.config.required()?;
+        let daemon = Daemon::new(Config::load(path)?)?;
         if !self.offline {
-            for line in with_spinner("checking", daemon.validate()).await? {
+            let Validation { checked, tables } = with_spinner("checking", daemon.validation()).await?;
+            for line in checked {
                 note!("{line}");
             }
+            tables.iter().try_for_each(print_line)?;
         }
-        note!("{} is valid", self.config.display());
+        note!("{} is valid", path.display());
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use varved_core::env::Backoff;
 use varved_core::{Error, ErrorKind, Result};
 use varved_ingest::job::{AfterStop, Ending, Job, JobContext, OutageLimit, RetryPolicy, RunMode, Supervision};
 use varved_ingest::runtime::{Backlog, Committer, TableRuntime};
+use varved_ingest::status::StoredStop;
 use varved_ingest::status::{Stop, TableStatus};
 use varved_sql::derive::Derived;
 use varved_sql::query::Engine;
@@ -82,9 +83,16 @@ impl Job for DerivedJob {
         }
     }
 
-    async fn report_failure(&mut self, error: Error, _mode: RunMode) -> Error {
-        let stop = Stop::at(error, &self.context.warehouse.locate(self.name()));
+    async fn report_failure(&mut self, error: Error) -> Error {
+        let stop = Stop::at(error.clone(), &self.context.warehouse.locate(self.name()));
         self.status.set_failed(&stop, self.context.env.clock.now_ms());
+        if !error.is_transient()
+            && let Ok(storage) = self.context.warehouse.child(self.name())
+            && let Ok(Some(table)) = Table::find(&storage, &self.context.env).await
+            && table.state().settings.sql.is_some()
+        {
+            StoredStop::new(&error, &self.status, None).write(&table).await;
+        }
         stop.error.without_values()
     }
 
@@ -172,6 +180,9 @@ impl DerivedJob {
                         continue;
                     }
                     round => round?,
+                }
+                if commits_at_last_round.is_none() && StoredStop::read(table.storage()).await?.is_some() {
+                    StoredStop::delete(table.storage()).await?;
                 }
                 commits_at_last_round = Some(commits);
                 *backoff = Backoff::default();

@@ -14,6 +14,7 @@ use varved_core::{Error, Result};
 use varved_ingest::Pipelines;
 use varved_ingest::source::{Message, Topic};
 use varved_sql::flight::UncommittedRows;
+use varved_sql::query::evaluate;
 use varved_table::read::Scan;
 use varved_table::table::Table;
 use varved_table::write::{self, TopicInfo};
@@ -76,7 +77,9 @@ impl HotReads {
         let config = lock(&self.config).clone();
         let hash_key = config.table_for(topic.name()).and_then(|config| config.hash_key.as_ref());
         let decoder = Arc::new(
-            Decoder::new(state.settings.clone(), hash_key, self.registry.clone())?.with_table_schema(&state.schema),
+            Decoder::new(state.settings.clone(), hash_key, self.registry.clone())?
+                .with_evaluator(evaluate)
+                .with_table_schema(&state.schema),
         );
         let mut subscription = topic.peek(&state.source).await?;
         tail.origin = subscription.origin.clone();

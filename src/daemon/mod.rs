@@ -12,6 +12,8 @@ mod service;
 mod state;
 mod validate;
 
+pub(crate) use validate::Validation;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +25,7 @@ use varved_core::env::{Env, lock};
 use varved_core::{Error, Result};
 use varved_ingest::job::{RunMode, supervise};
 use varved_ingest::source::{Files, Source};
+use varved_ingest::status::Heartbeats;
 use varved_ingest::status::show_stored_stops;
 use varved_sql::flight;
 use varved_table::storage::Storage;
@@ -177,10 +180,21 @@ impl Daemon {
     async fn read_to_end(&self, mut source: impl Source, mut failures: Vec<Error>) -> Result<()> {
         let daemon = self.state();
         let mut jobs = Jobs::new(daemon.clone(), RunMode::Bounded);
+        let new_heartbeats = || Heartbeats::new(daemon.registry.clone(), daemon.env.clone());
+        let mut heartbeats = new_heartbeats();
+        let mut saved_heartbeats = JoinSet::new();
         while let Some(found) = daemon.shutdown.run_until_cancelled(source.next_topic()).await {
             match found {
                 Ok(Some(topic)) => {
-                    let Some(job) = JobId::reading(&daemon.config, topic.name()) else { continue };
+                    let Some(job) = JobId::reading(&daemon.config, topic.name()) else {
+                        saved_heartbeats.spawn(new_heartbeats().read_saved(topic));
+                        continue;
+                    };
+                    let connector =
+                        daemon.config.table_for(topic.name()).and_then(|table| table.connector_of(topic.name()));
+                    if let Some((connector, cluster)) = connector.zip(topic.cluster()) {
+                        heartbeats.read_first(&connector, &*cluster).await;
+                    }
                     jobs.add(&job, Some(topic));
                     jobs.start(&job);
                 }
@@ -189,6 +203,11 @@ impl Daemon {
             }
         }
         failures.extend(jobs.finish().await);
+        if !daemon.shutdown.is_cancelled() {
+            // A file that breaks off has given its error already, and its heartbeats vouch for nothing.
+            saved_heartbeats.join_all().await.into_iter().flatten().for_each(|saved| heartbeats.extend(saved));
+            failures.extend(heartbeats.store_completeness(&daemon.statuses).await.err());
+        }
         source.close().await;
         Error::all(failures)
     }

@@ -86,7 +86,7 @@ impl DaemonState {
             );
             return Err(Error::config(cause).within(place));
         }
-        state.settings_after(&settings).map_err(|error| error.within(place))?;
+        state.settings_after(&settings).map_err(|error| error.within(place).located(table.storage().location()))?;
         Ok(Some(table))
     }
 }

@@ -1,6 +1,7 @@
 //! A continuous run. It starts and stops jobs as topics appear, replicas rebalance and the config changes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::{StreamExt, future, stream};
 use tokio::sync::watch;
@@ -9,6 +10,7 @@ use varved_core::env::{Backoff, lock};
 use varved_core::{Error, Result};
 use varved_ingest::job::{RunMode, is_table_topic};
 use varved_ingest::source::{Source, Topic};
+use varved_ingest::status::{CompletenessWatch, Heartbeats};
 
 use super::DaemonState;
 use super::jobs::{JobId, Jobs};
@@ -22,7 +24,8 @@ struct Service {
     replica: Option<Replica>,
     /// On a replica: the checks of whether newly found topics make tables. Each returns its topic if it does.
     candidates: JoinSet<Option<(JobId, Arc<dyn Topic>)>>,
-    lag_watcher: JoinSet<()>,
+    /// The task that measures the tables against their topics' ends.
+    watchers: JoinSet<()>,
     has_reloaded: bool,
 }
 
@@ -35,12 +38,13 @@ pub(super) async fn run(mut reloads: watch::Receiver<Arc<DaemonState>>) -> Resul
         jobs: Jobs::new(daemon.clone(), RunMode::Continuous),
         replica: None,
         candidates: JoinSet::new(),
-        lag_watcher: JoinSet::new(),
+        watchers: JoinSet::new(),
         has_reloaded: false,
     };
     let mut kafka = None;
     let failure = daemon.shutdown.run_until_cancelled(service.serve(&mut kafka)).await;
     service.candidates.shutdown().await;
+    service.watchers.shutdown().await;
     service.jobs.stop_all();
     let mut failures = service.jobs.finish().await;
     failures.extend(failure);
@@ -104,13 +108,14 @@ impl Service {
 
     fn on_connect(&mut self, kafka: &mut Kafka) -> Result<()> {
         self.replica = self.daemon.config.replicas().map(|config| Replica::join(config, kafka)).transpose()?;
-        if self.daemon.config.http.is_some() {
-            let daemon = self.daemon.clone();
-            let topic_ends = kafka.watch_ends();
-            self.lag_watcher.spawn(async move {
-                daemon.env.keep_running("lag", || record_ends(&daemon, topic_ends.clone())).await;
-            });
-        }
+        let daemon = self.daemon.clone();
+        let topic_ends = kafka.watch_ends();
+        self.watchers.spawn(async move {
+            let lag = daemon.env.keep_running("lag", || record_ends(&daemon, topic_ends.clone()));
+            let completeness =
+                daemon.env.keep_running("completeness", || watch_completeness(&daemon, topic_ends.clone()));
+            future::join(lag, completeness).await;
+        });
         show_missing_topics(&self.daemon, kafka);
         Ok(())
     }
@@ -205,4 +210,24 @@ async fn record_ends(daemon: &DaemonState, mut topic_ends: watch::Receiver<Topic
     }
     // Kafka has been closed, since the daemon is stopping.
     future::pending().await
+}
+
+/// Keeps the time up to which each table is complete, in one round for each report of where the topics end.
+async fn watch_completeness(daemon: &DaemonState, mut topic_ends: watch::Receiver<TopicEnds>) {
+    /// A connector's records go to different partitions in batches, so one may land a moment after a later one.
+    const SENDING_SLACK: Duration = Duration::from_secs(2);
+    let heartbeats = Heartbeats::new(daemon.registry.clone(), daemon.env.clone());
+    let mut watch = CompletenessWatch::new(daemon.statuses.clone(), heartbeats);
+    loop {
+        watch.look().await;
+        tokio::time::sleep(SENDING_SLACK).await;
+        topic_ends.mark_unchanged();
+        if topic_ends.changed().await.is_err() {
+            return future::pending().await;
+        }
+        let report = topic_ends.borrow_and_update().clone();
+        if let Ok(ends) = report {
+            watch.claim(&ends).await;
+        }
+    }
 }

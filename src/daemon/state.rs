@@ -11,6 +11,7 @@ use varved_ingest::job::{CatalogGuard, CatalogHook, JobContext, TableNames};
 use varved_ingest::status::StatusRegistry;
 use varved_sql::derive::Derived;
 use varved_sql::flight;
+use varved_sql::query::evaluate;
 use varved_sql::query::{Engine, Priority};
 use varved_table::ledger::Database;
 use varved_table::storage::Storage;
@@ -114,6 +115,7 @@ impl DaemonState {
             env: self.env.clone(),
             warehouse: self.warehouse.clone(),
             registry: self.registry.clone(),
+            evaluate: Some(evaluate),
             statuses: self.statuses.clone(),
             names: self.names.clone(),
             pipelines: self.hot_reads.as_ref().map(|hot_reads| hot_reads.pipelines.clone()),

@@ -1,5 +1,6 @@
 //! Asking every server in a config whether a run could start. It changes no table.
 
+use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
@@ -9,11 +10,14 @@ use futures::future;
 use varved_cdc::Decoder;
 use varved_core::changes::Op;
 use varved_core::config::is_plain_name;
+use varved_core::schema::Schema;
 use varved_core::{Error, Result};
 use varved_ingest::job::RunMode;
 use varved_ingest::job::needs_whole_topic;
 use varved_ingest::source::{Message, Source, Topic};
+use varved_sql::query::evaluate;
 use varved_table::ledger::{Database, SourceState, without_password};
+use varved_table::maintain::resync;
 use varved_table::table::Table;
 use varved_table::table::state::TableState;
 
@@ -27,10 +31,33 @@ const PARALLEL_TOPICS: usize = 16;
 const SAMPLE_RECORDS: usize = 100;
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// What a validation has found.
+pub(crate) struct Validation {
+    /// A line for each thing that was checked.
+    pub checked: Vec<String>,
+    /// A line for each table: its name, its topic, its key and its columns.
+    pub tables: Vec<String>,
+}
+
+/// What a topic's next records show.
+enum Sample {
+    /// They fit the settings, and have this schema.
+    Rows(Arc<Schema>),
+    /// They are the connector's own, so a pattern makes no table of them.
+    SideTopic,
+    Nothing,
+}
+
 impl Daemon {
     /// Checks that the storage, the brokers, the topics and the registry answer, and that the settings fit the stored
-    /// tables and the topics' next records. Returns a line for each thing that was checked.
+    /// tables and the topics' next records. Returns a line for each thing that was checked, and then one for each
+    /// table, with its key and the types of its columns.
     pub async fn validate(&self) -> Result<Vec<String>> {
+        let Validation { checked, tables } = self.validation().await?;
+        Ok([checked, tables].concat())
+    }
+
+    pub(crate) async fn validation(&self) -> Result<Validation> {
         let daemon = self.state();
         check_warehouse(&daemon).await?;
         let mut checked = vec![format!("the warehouse {} can be written", daemon.warehouse.location())];
@@ -51,14 +78,13 @@ impl Daemon {
         self.check_derived().await?;
         checked.extend(check_stored_tables(&daemon).await?);
         if !daemon.config.has_topics() && daemon.config.replicas().is_none() {
-            return Ok(checked);
+            return Ok(Validation { checked, tables: Vec::new() });
         }
         if daemon.config.kafka.is_none() {
             checked.push("there is no [kafka], so this config serves `ingest` alone".into());
-            return Ok(checked);
+            return Ok(Validation { checked, tables: Vec::new() });
         }
-        checked.extend(check_kafka(&daemon).await?);
-        Ok(checked)
+        check_kafka(&daemon, checked).await
     }
 }
 
@@ -74,9 +100,9 @@ async fn check_warehouse(daemon: &DaemonState) -> Result<()> {
 }
 
 /// Checks the tables' topics, the groups' transaction topics and the replicas' ownership topics.
-async fn check_kafka(daemon: &DaemonState) -> Result<Vec<String>> {
+async fn check_kafka(daemon: &DaemonState, mut checked: Vec<String>) -> Result<Validation> {
     let mut kafka = Kafka::connect(daemon.config.clone(), &daemon.env, RunMode::Bounded).await?;
-    let mut checked = Vec::new();
+    let mut tables: BTreeMap<String, (&str, String)> = BTreeMap::new();
     let mut failures = kafka.missing();
     let groups: BTreeSet<&str> = daemon.config.tables.iter().filter_map(|table| table.group.as_deref()).collect();
     for topic in groups.into_iter().filter_map(|group| daemon.config.transaction_topic(group)) {
@@ -89,10 +115,22 @@ async fn check_kafka(daemon: &DaemonState) -> Result<Vec<String>> {
         topics.push(topic);
     }
     for chunk in topics.chunks(PARALLEL_TOPICS) {
-        for outcome in future::join_all(chunk.iter().map(|topic| check_topic(daemon, &kafka, &**topic))).await {
-            match outcome {
-                Ok(line) => checked.push(line),
-                Err(error) => failures.push(error),
+        let outcomes = future::join_all(chunk.iter().map(|topic| check_topic(daemon, &kafka, &**topic))).await;
+        for (topic, outcome) in chunk.iter().map(|topic| topic.name()).zip(outcomes) {
+            let (line, table) = match outcome {
+                Ok(found) => found,
+                Err(error) => {
+                    failures.push(error);
+                    continue;
+                }
+            };
+            checked.push(line);
+            if let Some((name, description)) = table
+                && let Some((other, _)) = tables.insert(name.clone(), (topic, description))
+            {
+                failures.push(Error::config(format!(
+                    "the topics {other} and {topic} both make the table {name}; give one another `name`"
+                )));
             }
         }
     }
@@ -106,7 +144,8 @@ async fn check_kafka(daemon: &DaemonState) -> Result<Vec<String>> {
         }
     }
     kafka.close().await;
-    Error::all(failures).map(|()| checked)
+    let tables = tables.into_iter().map(|(name, (topic, description))| format!("{name} (from {topic}): {description}"));
+    Error::all(failures).map(|()| Validation { checked, tables: tables.collect() })
 }
 
 /// Checks the settings against the columns of the tables that exist, which needs no Kafka.
@@ -143,11 +182,19 @@ async fn check_stored_tables(daemon: &DaemonState) -> Result<Vec<String>> {
     Error::all(failures).map(|()| checked)
 }
 
-/// Checks that a topic can be read from where its table stands, and that its next records fit the settings.
-async fn check_topic(daemon: &DaemonState, kafka: &Kafka, topic: &dyn Topic) -> Result<String> {
+/// Checks that a topic can be read from where its table stands, and that its next records fit the settings. Returns a line
+/// that says so, and the name and description of the topic's table if it has one.
+async fn check_topic(
+    daemon: &DaemonState,
+    kafka: &Kafka,
+    topic: &dyn Topic,
+) -> Result<(String, Option<(String, String)>)> {
     let name = topic.name();
     let stored = daemon.stored_table(name).await?;
-    let state = stored.as_ref().map(Table::state).unwrap_or_default();
+    let state = match &stored {
+        Some(table) => resync::reading_table(table).await?.state(),
+        None => Arc::default(),
+    };
     kafka.check_topic(name, &state.source).await?;
     // A pattern also matches topics that make no table.
     if let Some(table) = daemon.config.table_for(name)
@@ -161,19 +208,32 @@ async fn check_topic(daemon: &DaemonState, kafka: &Kafka, topic: &dyn Topic) -> 
         }
     }
     let sampled = tokio::time::timeout(SAMPLE_TIMEOUT, check_next_records(daemon, topic, &state)).await;
-    if sampled.unwrap_or(Ok(false))? {
-        Ok(format!("the topic {name} can be read, and its next records fit the settings"))
-    } else {
-        Ok(format!("the topic {name} can be read"))
-    }
+    let mut line = format!("the topic {name} can be read");
+    let description = match sampled.unwrap_or(Ok(Sample::Nothing))? {
+        Sample::Rows(schema) => {
+            line += ", and its next records fit the settings";
+            describe(&schema)
+        }
+        Sample::SideTopic => return Ok((line + ", and holds no table", None)),
+        Sample::Nothing if state.schema.is_defined() => describe(&state.schema),
+        Sample::Nothing => "no row yet to show its columns".into(),
+    };
+    let table = daemon.config.table_for(name).map(|table| (table.settings(name).name, description));
+    Ok((line, table))
 }
 
-/// Returns false if there was no row to check the settings against.
-async fn check_next_records(daemon: &DaemonState, topic: &dyn Topic, state: &TableState) -> Result<bool> {
-    let Some(config) = daemon.config.table_for(topic.name()) else { return Ok(false) };
+/// A table's key, and its columns with their types.
+fn describe(schema: &Schema) -> String {
+    let key = if schema.is_keyless() { "no key".into() } else { format!("key ({})", schema.key.join(", ")) };
+    let columns = Vec::from_iter(schema.own_columns().iter().map(|column| format!("{} {}", column.name, column.kind)));
+    format!("{key}; {}", columns.join(", "))
+}
+async fn check_next_records(daemon: &DaemonState, topic: &dyn Topic, state: &TableState) -> Result<Sample> {
+    let Some(config) = daemon.config.table_for(topic.name()) else { return Ok(Sample::Nothing) };
     let settings = Arc::new(state.settings_after(&config.settings(topic.name()))?);
     let unfit = |cause: &dyn Display| Error::config(cause).in_table(&settings.name);
     let decoder = Decoder::new(settings.clone(), config.hash_key.as_ref(), daemon.registry.clone())?
+        .with_evaluator(evaluate)
         .with_table_schema(&state.schema);
     let mut subscription = topic.peek(&state.source).await?;
     let mut first_bad_record = None;
@@ -184,11 +244,14 @@ async fn check_next_records(daemon: &DaemonState, topic: &dyn Topic, state: &Tab
         seen += records.len();
         decoder.fetch_schemas(&daemon.env, &records).await;
         if settings.is_matched && !state.schema.is_defined() && decoder.is_side_topic(&records) == Some(true) {
-            return Ok(false);
+            return Ok(Sample::SideTopic);
         }
         let parts = decoder.decode(&records).map_err(|error| unfit(&error))?;
         if let Some(rows) = parts.iter().find(|part| part.has_row_shape) {
-            return state.check_next_records(&settings, rows).map(|()| true).map_err(|error| unfit(&error));
+            return state
+                .check_next_records(&settings, rows)
+                .map(|()| Sample::Rows(rows.schema.clone()))
+                .map_err(|error| unfit(&error));
         }
         if first_bad_record.is_none() {
             let mut bad = parts.iter().flat_map(|part| &part.events).filter(|event| event.op == Op::Refused);
@@ -201,5 +264,5 @@ async fn check_next_records(daemon: &DaemonState, topic: &dyn Topic, state: &Tab
     {
         return Err(unfit(&format!("none of the topic's first records can be stored: {bad_record}")));
     }
-    Ok(false)
+    Ok(Sample::Nothing)
 }

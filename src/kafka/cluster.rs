@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::types::RDKafkaErrorCode as Code;
+use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::Semaphore;
 use varved_core::env::lock;
 use varved_core::error::Remedy;
@@ -160,6 +161,30 @@ impl Cluster {
         Ok(Start { origin, description, firsts })
     }
 
+    /// Each partition's first offset whose record has this timestamp or a later one, or else its end.
+    pub async fn offsets_at(&self, topic: &str, unix_ms: i64) -> Result<Offsets> {
+        let mut offsets = self.start(topic, &SourceState::default()).await?.origin.ends;
+        let name = topic.to_string();
+        let partitions = Vec::from_iter(offsets.keys().copied());
+        let request = move |client: &BaseConsumer| {
+            let mut wanted = TopicPartitionList::new();
+            for partition in partitions {
+                wanted.add_partition_offset(&name, partition, Offset::Offset(unix_ms)).map_err(error_code)?;
+            }
+            let found = client.offsets_for_times(wanted, TIMEOUT).map_err(error_code)?;
+            let mut later = Offsets::new();
+            for partition in found.elements() {
+                partition.error().map_err(error_code)?;
+                if let Offset::Offset(offset) = partition.offset() {
+                    later.insert(partition.partition(), offset);
+                }
+            }
+            Ok(later)
+        };
+        offsets.extend(self.ask(request).await?);
+        Ok(offsets)
+    }
+
     /// Fails if the records before these oldest offsets may have held rows that no later record has.
     ///
     /// Compaction alone removes only what a later record of the key replaces.
@@ -213,7 +238,9 @@ fn error_code(error: rdkafka::error::KafkaError) -> Code {
 /// An error after which the stored offsets are of no use.
 fn must_start_over(cause: String) -> Error {
     let seek = Remedy::seek_to_earliest();
-    Error::input(format!("{cause}; {seek} goes on from the oldest record that it has")).with_remedies([seek])
+    let resync = Remedy::new("resync", &[]);
+    Error::input(format!("{cause}; {seek} goes on from the oldest record that it has, and {resync} reloads the table"))
+        .with_remedies([seek, resync])
 }
 
 fn check_identity(topic: &str, stored: &SourceState, found: &TopicInfo) -> Result<()> {
@@ -256,11 +283,13 @@ fn starts(topic: &str, stored: &Offsets, watermarks: &[Watermarks]) -> Result<Of
     }
     if !gaps.is_empty() {
         let seek = Remedy::seek_to(past_gaps);
+        let resync = Remedy::new("resync", &[]);
         return Err(Error::input(format!(
-            "records of {topic} expired unread, which leaves a gap: {}; to go on without them, run {seek}",
+            "records of {topic} expired unread, which leaves a gap: {}; to go on without them, run {seek}. To reload \
+             the table from a new snapshot, run {resync}",
             gaps.join(", ")
         ))
-        .with_remedies([seek]));
+        .with_remedies([seek, resync]));
     }
     Ok(starts)
 }

@@ -7,6 +7,7 @@
 //! | `continuity` | Notices by leader epochs that a broker has lost records |
 //! | `cluster`, `ends` | Requests for topics, offsets and settings |
 //! | `member`, `session`, `ownership_topics` | The consumer group through which replicas share out tables |
+//! | `signal` | Sending a signal to a connector |
 //! | `options`, `oauth` | The clients' settings and logins |
 //! | `native` | Direct calls into librdkafka |
 
@@ -22,6 +23,7 @@ mod options;
 mod ownership_topics;
 mod pace;
 mod session;
+mod signal;
 mod topic;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -30,6 +32,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use rdkafka::consumer::BaseConsumer;
+use rdkafka::consumer::Consumer;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use varved_core::config::{Config, KafkaConfig};
@@ -37,6 +40,7 @@ use varved_core::env::Env;
 use varved_core::{Error, Result};
 use varved_ingest::job::RunMode;
 use varved_ingest::source::{Source, Topic};
+use varved_table::ledger::Offsets;
 use varved_table::ledger::SourceState;
 
 use cluster::Cluster;
@@ -83,6 +87,9 @@ struct Shared {
     reporter: Weak<BaseConsumer>,
     commands: mpsc::Sender<Command>,
     is_bounded: bool,
+    /// For the producer of signals, which is made only when one is sent.
+    config: KafkaConfig,
+    env: Arc<Env>,
 }
 
 impl Shared {
@@ -123,7 +130,7 @@ impl Kafka {
             if let Some(membership) = &membership {
                 clients.push(membership.client.clone());
             }
-            let wait = login.renew(env, &clients).await?;
+            let wait = login.renew(env, &Vec::from_iter(clients.iter().map(|consumer| consumer.client()))).await?;
             token_renewal.spawn(login.keep_renewing(env.clone(), clients, wait));
         }
 
@@ -135,6 +142,8 @@ impl Kafka {
             reporter: Arc::downgrade(&reporter),
             commands,
             is_bounded,
+            config: kafka.clone(),
+            env: env.clone(),
         });
         let dispatch = move || {
             Dispatcher::new(consumer.clone(), reporter, source_bytes).run(&inbox);
@@ -188,6 +197,11 @@ impl Kafka {
     /// Checks that a table in this state could go on in the topic.
     pub async fn check_topic(&self, topic: &str, source_state: &SourceState) -> Result<()> {
         self.shared.cluster.start(topic, source_state).await.map(drop)
+    }
+
+    /// Where a topic's partitions end.
+    pub async fn ends_of(&self, topic: &str) -> Result<Offsets> {
+        Ok(self.shared.cluster.start(topic, &SourceState::default()).await?.origin.ends)
     }
 
     /// Checks that a new table would find the topic's first records.

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rdkafka::client::{Client, ClientContext};
 use rdkafka::consumer::BaseConsumer;
+use rdkafka::consumer::Consumer;
 use serde::Deserialize;
 use varved_cdc::http_client;
 use varved_core::config::{KafkaConfig, OauthConfig};
@@ -48,7 +50,7 @@ impl Login {
     }
 
     /// Gives the clients a new token, and returns how long until they need the next.
-    pub async fn renew(&self, env: &Env, clients: &[Arc<BaseConsumer>]) -> Result<Duration> {
+    pub async fn renew(&self, env: &Env, clients: &[&Client<impl ClientContext>]) -> Result<Duration> {
         let token = fetch(&self.config).await?;
         let life = token.expires_in.map_or(ASSUMED_LIFE, |seconds| Duration::from_secs(seconds.max(1).into()));
         let expires_ms = env.clock.now_ms() + life.as_millis() as i64;
@@ -70,7 +72,7 @@ impl Login {
     async fn renew_in_loop(&self, env: &Env, clients: &[Arc<BaseConsumer>]) {
         let mut backoff = Backoff::default();
         loop {
-            match self.renew(env, clients).await {
+            match self.renew(env, &Vec::from_iter(clients.iter().map(|consumer| consumer.client()))).await {
                 Ok(wait) => {
                     backoff = Backoff::default();
                     tokio::time::sleep(wait).await;

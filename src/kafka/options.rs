@@ -6,6 +6,7 @@ use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
+use rdkafka::producer::{BaseProducer, ProducerContext};
 use varved_core::config::KafkaConfig;
 use varved_core::{Error, Result};
 
@@ -70,6 +71,15 @@ pub fn member(config: &KafkaConfig) -> Result<(BaseConsumer, Duration)> {
     }
     client.set("group.id", config.replica_group()).set("statistics.interval.ms", "1000");
     Ok((create(&client)?, Duration::from_millis(timeout_ms)))
+}
+
+/// The client that sends a signal. librdkafka ignores the consumer's settings in it, with a line in its log for each.
+pub fn producer<C: ProducerContext>(config: &KafkaConfig, context: C) -> Result<BaseProducer<C>> {
+    let mut client = client_config(config, 0)?;
+    if !config.options.contains_key("debug") {
+        client.set("log_level", "3");
+    }
+    client.create_with_context(context).map_err(explain)
 }
 
 /// Checks the settings without connecting.

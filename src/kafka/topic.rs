@@ -1,16 +1,20 @@
 //! A Kafka topic as a table sees it: something to subscribe to, and to check before each commit.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use varved_core::Result;
+use varved_ingest::source::Cluster;
 use varved_ingest::source::{Subscription, Topic, TopicIdCheck, subscription};
 use varved_table::ledger::{Offsets, SourceState};
 
 use super::Shared;
 use super::dispatcher::Command;
 use super::feed::Feed;
+use super::signal;
 
 /// How long a commit waits to hear that its topic is the same. While the brokers are out of reach, no records of a
 /// re-created topic can have been read either.
@@ -53,6 +57,39 @@ impl Topic for KafkaTopic {
         let (feed, subscription) = self.feed(source_state, true).await?;
         self.shared.command(Command::Peek(self.name.clone(), feed));
         Ok(subscription)
+    }
+
+    fn cluster(&self) -> Option<Arc<dyn Cluster>> {
+        Some(Arc::new(KafkaCluster(self.shared.clone())))
+    }
+}
+
+struct KafkaCluster(Arc<Shared>);
+
+#[async_trait]
+impl Cluster for KafkaCluster {
+    fn topic(&self, name: &str) -> Arc<dyn Topic> {
+        Arc::new(KafkaTopic { name: name.into(), shared: self.0.clone() })
+    }
+
+    async fn extent(&self, topic: &str) -> Result<BTreeMap<i32, Range<i64>>> {
+        let start = self.0.cluster.start(topic, &SourceState::default()).await?;
+        Ok(start
+            .firsts
+            .into_iter()
+            .zip(start.origin.ends.into_values())
+            .map(|((partition, first), end)| (partition, first..end))
+            .collect())
+    }
+
+    async fn offsets_at(&self, topic: &str, unix_ms: i64) -> Result<Offsets> {
+        self.0.cluster.offsets_at(topic, unix_ms).await
+    }
+
+    async fn send(&self, topic: &str, key: &str, value: &str) -> Result<()> {
+        // A signal in a topic that no connector reads would be waited on for ever. A connector makes its topic as it starts.
+        self.extent(topic).await?;
+        signal::send(&self.0.config, &self.0.env, topic, key, value).await
     }
 }
 

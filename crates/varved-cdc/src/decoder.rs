@@ -4,10 +4,14 @@ use std::sync::Arc;
 
 use varved_core::Result;
 use varved_core::changes::ChangeBatch;
+use varved_core::config::Format;
 use varved_core::config::{Secret, Settings};
 use varved_core::env::Env;
+use varved_core::env::Metrics;
 use varved_core::schema::Schema;
+use varved_core::schema::retype::Evaluate;
 
+use crate::format::SnapshotReport;
 use crate::format::debezium::Debezium;
 use crate::format::{Boundary, MessageFormat, TransactionStamp};
 use crate::records::Records;
@@ -18,18 +22,44 @@ pub struct Decoder {
     settings: Arc<Settings>,
     registry: Option<Arc<Registry>>,
     format: Box<dyn MessageFormat>,
+    metrics: Option<Arc<Metrics>>,
 }
 
 impl Decoder {
     pub fn new(settings: Arc<Settings>, hash_key: Option<&Secret>, registry: Option<Arc<Registry>>) -> Result<Self> {
         let format = Box::new(Debezium::new(settings.clone(), hash_key, registry.clone())?);
-        Ok(Self { settings, registry, format })
+        Ok(Self { settings, registry, format, metrics: None })
     }
 
     /// Tells the decoder which columns and key the table already has.
     pub fn with_table_schema(mut self, schema: &Schema) -> Self {
         self.format.set_table_schema(schema);
         self
+    }
+
+    /// A decoder for a topic that holds no table: transactions, heartbeats or notifications.
+    pub fn for_side_topic(topic: &str, registry: Option<Arc<Registry>>) -> Result<Self> {
+        // With `columns`, messages need no schema.
+        let columns = Some("id string".into());
+        let settings = Settings { topic: topic.into(), columns, format: Some(Format::Rows), ..Settings::default() };
+        Self::new(Arc::new(settings), None, registry)
+    }
+
+    /// Lets records lack a key even if others have one, for a table that takes the key of its next snapshot.
+    pub fn taking_any_key(mut self) -> Self {
+        self.format.take_any_key();
+        self
+    }
+
+    /// Supplies what computes the expressions of `alter --using`.
+    pub fn with_evaluator(mut self, evaluate: Evaluate) -> Self {
+        self.format.set_evaluator(evaluate);
+        self
+    }
+
+    /// Makes [`Self::decode`] note the last change of each chunk in a table's metrics.
+    pub fn reporting_to(self, metrics: Arc<Metrics>) -> Self {
+        Self { metrics: Some(metrics), ..self }
     }
 
     pub fn has_registry(&self) -> bool {
@@ -45,6 +75,11 @@ impl Decoder {
 
     /// Gives one batch for each run of records with the same schemas. Call [`Self::fetch_schemas`] first.
     pub fn decode(&self, records: &Records) -> Result<Vec<ChangeBatch>> {
+        if let Some(metrics) = &self.metrics
+            && let Some(change) = self.format.last_change(records)
+        {
+            metrics.note_change(change);
+        }
         self.format.decode(records)
     }
 
@@ -68,5 +103,15 @@ impl Decoder {
     /// Reads the records of a transaction topic. An error says what is wrong with which record.
     pub fn boundaries(&self, records: &Records) -> Vec<Result<Boundary, String>> {
         self.format.boundaries(records)
+    }
+
+    /// The time of the latest of these heartbeats, by the connector's clock.
+    pub fn latest_heartbeat_ms(&self, records: &Records) -> Option<i64> {
+        self.format.latest_heartbeat_ms(records)
+    }
+
+    /// What the records of a topic of notifications say of snapshots.
+    pub fn snapshot_reports(&self, records: &Records) -> Vec<SnapshotReport> {
+        self.format.snapshot_reports(records)
     }
 }

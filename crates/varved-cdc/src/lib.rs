@@ -23,6 +23,8 @@ mod registry;
 
 pub use decoder::Decoder;
 pub use format::debezium::redact;
-pub use format::{Boundary, MAX_KEY_BYTES, MAX_RECORD_BYTES, TransactionStamp, keyed_hashes};
+pub use format::{
+    Boundary, MAX_KEY_BYTES, MAX_RECORD_BYTES, SnapshotEvent, SnapshotReport, TransactionStamp, keyed_hashes,
+};
 pub use records::{FULL_CHUNK_BYTES, Headers, Record, Records, is_wanted_header};
 pub use registry::{Registry, http_client};

@@ -5,14 +5,17 @@ use std::ops::Range;
 /// Debezium sends a change of key as a delete and a create. Each has a header that holds the other's key.
 pub(crate) const NEW_KEY_HEADER: &str = "__debezium.newkey";
 pub(crate) const OLD_KEY_HEADER: &str = "__debezium.oldkey";
+/// An id that is new at each start of the connector.
+pub(crate) const RUN_HEADER: &str = "__debezium.context.runId";
 
 /// The most bytes of records that are decoded as one job.
 pub const FULL_CHUNK_BYTES: usize = 1 << 20;
 
-/// Whether decoding reads a header. Sources drop the others.
-pub fn is_wanted_header(name: &[u8]) -> bool {
+/// Whether decoding reads a header of a record, which may have a key. Sources drop the others.
+pub fn is_wanted_header(name: &[u8], has_key: bool) -> bool {
     let is_key_change = [NEW_KEY_HEADER, OLD_KEY_HEADER].iter().any(|wanted| wanted.as_bytes() == name);
-    is_key_change || name.ends_with(b"_schema_id") || name.starts_with(b"apicurio.")
+    let is_run = !has_key && name == RUN_HEADER.as_bytes();
+    is_key_change || is_run || name.ends_with(b"_schema_id") || name.starts_with(b"apicurio.")
 }
 
 pub type Headers = Vec<(String, Vec<u8>)>;

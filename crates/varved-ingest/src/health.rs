@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use varved_core::changes::{ChangeBatch, Op};
 use varved_core::error::{Cause, Remedy};
 use varved_core::{Error, Result};
+use varved_table::table::state::TableState;
 use varved_table::write::Committed;
 
 /// A table stops once `TOO_MANY` of its last `WINDOW` records are bad.
@@ -56,8 +57,12 @@ impl HealthCheck {
     }
 
     /// Counts a commit's dead letters, and warns of them. Some records are found bad only against the stored rows.
-    pub fn check_commit(&mut self, table: &str, committed: &Committed) -> Result<()> {
-        committed.warn_of_dead_letters(table);
+    pub fn check_commit(&mut self, table: &TableState, committed: &Committed) -> Result<()> {
+        // A staging table lacks the rows of most changes until its snapshot brings them, which supersedes their letters.
+        if table.source.seen().reload.is_some() {
+            return Ok(());
+        }
+        committed.warn_of_dead_letters(&table.settings.name);
         self.committed_records += committed.records;
         self.committed_dead_letters += committed.dead_letters;
         if (self.committed_records as u64) < WINDOW {

@@ -3,6 +3,7 @@
 use serde::Serialize;
 use varved_core::{Error, ErrorKind, Instant, Result};
 
+use crate::ledger::CarriedDeletes;
 use crate::ledger::{Change, Consumer};
 use crate::read::{self, Pull};
 use crate::table::Table;
@@ -42,14 +43,54 @@ impl TableState {
         position != Instant::EARLIEST && position < self.earliest()
     }
 
-    /// The earliest position that the cleaner still waits for.
-    pub fn slowest_consumer(&self, now_ms: i64) -> Option<Instant> {
-        let is_awaited = |consumer: &&Consumer| {
+    /// Whether a pull can start at a position: within the history, or among the deletes that an erasure carried over.
+    pub fn can_pull_from(&self, position: Instant) -> bool {
+        !self.is_expired(position) || self.carried_deletes().is_some_and(|carried| position >= carried.since)
+    }
+
+    /// The carried deletes, while the history still begins where they end.
+    pub(crate) fn carried_deletes(&self) -> Option<&CarriedDeletes> {
+        self.retention.carried.as_ref().filter(|carried| carried.until >= self.earliest())
+    }
+
+    /// The consumers that the cleaner still waits for, with their positions.
+    pub(crate) fn awaited_consumers(&self, now_ms: i64) -> impl Iterator<Item = (&String, Instant)> {
+        let is_awaited = move |consumer: &Consumer| {
             consumer.position != Instant::EARLIEST
-                && consumer.position >= self.earliest()
+                && self.can_pull_from(consumer.position)
                 && now_ms - consumer.seen.unix_ms() < self.settings.wait_for_consumers_ms()
         };
-        self.retention.consumers.values().filter(is_awaited).map(|consumer| consumer.position).min()
+        let awaited = self.retention.consumers.iter().filter(move |(_, consumer)| is_awaited(consumer));
+        awaited.map(|(name, consumer)| (name, consumer.position))
+    }
+
+    /// The earliest commit of the history that the cleaner keeps for a consumer.
+    pub fn slowest_consumer(&self, now_ms: i64) -> Option<Instant> {
+        self.awaited_consumers(now_ms).map(|(_, position)| position.max(self.earliest())).min()
+    }
+
+    /// Whether a consumer that the cleaner waits for has yet to pull the carried deletes.
+    pub(crate) fn awaits_carried_deletes(&self, now_ms: i64) -> bool {
+        self.carried_deletes()
+            .is_some_and(|carried| self.awaited_consumers(now_ms).any(|(_, position)| position < carried.until))
+    }
+
+    /// The table's consumers, by name.
+    pub fn consumers(&self) -> Vec<ConsumerInfo> {
+        let info = |(name, &Consumer { position, seen }): (&String, &Consumer)| ConsumerInfo {
+            name: name.clone(),
+            position,
+            seen,
+            held_until: seen.plus_ms(self.settings.wait_for_consumers_ms()),
+            state: if !self.can_pull_from(position) {
+                "expired"
+            } else if position < self.last_commit {
+                "behind"
+            } else {
+                "current"
+            },
+        };
+        self.retention.consumers.iter().map(info).collect()
     }
 
     fn position_of(&self, name: &str) -> Instant {
@@ -59,21 +100,7 @@ impl TableState {
 
 /// The table's consumers, by name.
 pub async fn list(table: &Table) -> Result<Vec<ConsumerInfo>> {
-    let state = table.refresh().await?;
-    let info = |(name, &Consumer { position, seen }): (&String, &Consumer)| ConsumerInfo {
-        name: name.clone(),
-        position,
-        seen,
-        held_until: seen.plus_ms(state.settings.wait_for_consumers_ms()),
-        state: if state.is_expired(position) {
-            "expired"
-        } else if position < state.last_commit {
-            "behind"
-        } else {
-            "current"
-        },
-    };
-    Ok(state.retention.consumers.iter().map(info).collect())
+    Ok(table.refresh().await?.consumers())
 }
 
 /// Reads the changes after a consumer's position. The consumer stays where it is until [`advance`] is called.
@@ -101,7 +128,39 @@ pub async fn advance(table: &Table, name: &str, from: Instant, to: Instant) -> R
         }
         Ok(Some(Change::Consumer { name: name.into(), to: Some(Consumer { position: to, seen }) }))
     };
-    table.append(propose).await.map(drop)
+    append_move(table, propose).await
+}
+
+/// Moves a consumer forward to where a pull of its ended, wherever it stands. It is safe to repeat.
+pub async fn acknowledge(table: &Table, name: &str, until: Instant) -> Result<()> {
+    check_name(name)?;
+    let state = table.refresh().await?;
+    let position = state.position_of(name);
+    if until > state.last_commit {
+        return Err(Error::input(format!(
+            "no pull has reached {until}: the table's last commit is {}",
+            state.last_commit
+        )));
+    }
+    if until < position {
+        return Err(Error::input(format!(
+            "consumer `{name}` is at {position} already; `varved consumers reset` moves it back"
+        )));
+    }
+    advance(table, name, position, until).await
+}
+
+/// Appends a consumer's move. If no consumer needs the carried deletes any more, their files go at once, since they name
+/// erased keys.
+async fn append_move(table: &Table, propose: impl Fn(&TableState) -> Result<Option<Change>>) -> Result<()> {
+    let carried: Vec<String> = table.state().carried_files().map(|file| file.path().into()).collect();
+    let state = table.append(propose).await?;
+    if state.retention.carried.is_none()
+        && let Err(error) = table.storage().delete_all(carried).await
+    {
+        tracing::debug!("the next clean deletes the carried deletes: {error}");
+    }
+    Ok(())
 }
 
 /// Puts a consumer at a position, or forgets the consumer if none is given.
@@ -110,7 +169,7 @@ pub async fn reset(table: &Table, name: &str, to: Option<Instant>) -> Result<()>
     table.refresh().await?;
     let seen = Instant::from_unix_ms(table.env().clock.now_ms());
     let propose = |state: &TableState| match to {
-        Some(position) if state.is_expired(position) => Err(read::expired(state, position)),
+        Some(position) if !state.can_pull_from(position) => Err(read::expired(state, position)),
         None if !state.retention.consumers.contains_key(name) => {
             Err(Error::input(format!("no consumer is named `{name}`")))
         }
@@ -119,7 +178,7 @@ pub async fn reset(table: &Table, name: &str, to: Option<Instant>) -> Result<()>
             Ok(Some(Change::Consumer { name: name.into(), to }))
         }
     };
-    table.append(propose).await.map(drop)
+    append_move(table, propose).await
 }
 
 /// Returns once the table has a commit later than this instant. It waits for the next ledger entry, and never lists

@@ -47,6 +47,20 @@ pub fn spark_jobs(instant: Instant) -> String {
     format!("{OWN_FOLDER}/spark/{instant}")
 }
 
+/// The folder that holds a resync's staging table.
+pub fn staging_tables() -> String {
+    format!("{OWN_FOLDER}/resync")
+}
+
+pub fn staging_table(resync: Instant) -> String {
+    format!("{}/{resync}", staging_tables())
+}
+
+/// The marker that exists while a table is being dropped.
+pub fn dropped() -> String {
+    format!("{OWN_FOLDER}/dropped")
+}
+
 /// The marker that exists once a hand-back is wholly published.
 pub fn handed_back() -> String {
     format!("{OWN_FOLDER}/handed-back")

@@ -29,7 +29,7 @@ mod layout;
 pub mod ledger;
 pub mod maintain;
 pub mod picked;
-mod place;
+pub mod place;
 pub mod prune;
 mod publish;
 pub mod read;

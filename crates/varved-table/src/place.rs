@@ -8,6 +8,7 @@ use varved_core::env::Env;
 use varved_core::{Error, Result};
 
 use crate::hudi::paths;
+use crate::ledger::TablePointer;
 use crate::storage::{Storage, inner_tables};
 use crate::table::Table;
 
@@ -41,4 +42,22 @@ pub(crate) async fn require_free_place(storage: &Storage, env: &Arc<Env>) -> Res
         .naming_file(path));
     }
     Ok(())
+}
+
+/// Whether a folder only points to a table beside it, as it does after a rename.
+pub async fn is_former_name(folder: &Storage) -> Result<bool> {
+    let Some(forward) = TablePointer::of(folder).await?.forward else { return Ok(false) };
+    Ok(folder.elsewhere(&forward.to)?.parent()?.url("")? == folder.parent()?.url("")?)
+}
+
+/// The names of a warehouse's tables. They are not opened.
+pub async fn table_names(warehouse: &Storage, env: &Env) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for name in warehouse.folders().await?.into_iter().filter(|name| !name.starts_with('.')) {
+        let folder = warehouse.child(&name)?;
+        if Table::exists(&folder, env).await? && !is_former_name(&folder).await? {
+            names.push(name);
+        }
+    }
+    Ok(names)
 }

@@ -2,6 +2,7 @@
 
 mod binary;
 mod feed;
+mod job;
 mod listing;
 mod text;
 
@@ -89,6 +90,11 @@ impl Output {
         self.format() != Format::Table || self.output.is_some()
     }
 
+    /// Whether the output is a table for a person to read.
+    pub fn is_for_people(&self) -> bool {
+        self.format() == Format::Table
+    }
+
     /// Whether a second result would overwrite or corrupt the first.
     pub fn holds_one_result(&self) -> bool {
         self.path().is_some() || matches!(self.format(), Format::Parquet | Format::Arrow)
@@ -141,13 +147,19 @@ impl Output {
     }
 
     fn printer(&self, columns: Vec<Column>) -> Result<Box<dyn Printer>> {
-        Ok(match self.format() {
+        let is_binary = matches!(self.format(), Format::Parquet | Format::Arrow);
+        if is_binary && self.path().is_none() && io::stdout().is_terminal() {
+            return Err(Error::config("this format is no text; give --output FILE"));
+        }
+        self.printer_of(self.format(), columns)
+    }
+
+    fn printer_of(&self, format: Format, columns: Vec<Column>) -> Result<Box<dyn Printer>> {
+        Ok(match format {
             Format::Table => Box::new(text::Aligned::new(columns)),
             Format::Jsonl => Box::new(text::JsonLines(columns)),
             Format::Csv => Box::new(text::Csv::new(columns)),
-            _ if self.path().is_none() && io::stdout().is_terminal() => {
-                return Err(Error::config("this format is no text; give --output FILE"));
-            }
+
             Format::Parquet => binary::parquet(&columns)?,
             Format::Arrow if self.output.is_some() => binary::arrow_file(&columns)?,
             Format::Arrow => binary::arrow_stream(&columns)?,

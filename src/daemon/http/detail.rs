@@ -21,6 +21,7 @@ use super::summary::Summary;
 /// The newest ledger entries are shown, and the slices with the most logs.
 const SHOWN_ENTRIES: u64 = 150;
 const SHOWN_SLICES: usize = 60;
+const SHOWN_SCHEMA_CHANGES: usize = 10;
 const CACHED_TABLES: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -44,6 +45,12 @@ struct ShownInstant {
 pub(super) async fn of(status: &TableStatus, server: &Server) -> Value {
     let mut detail = json!(Summary::of(status, server));
     detail["throughput"] = json!(server.throughput.rates(&status.name));
+    if let Some(table) = &status.details().table {
+        let changes = &table.state().schema_changes.latest;
+        let shown = changes.iter().rev().take(SHOWN_SCHEMA_CHANGES);
+        detail["latest_schema_changes"] =
+            shown.map(|change| json!({"at_ms": change.instant.unix_ms(), "text": change.to_string()})).collect();
+    }
     let read = tokio::time::timeout(TIMEOUT, read(status, server)).await;
     match read.unwrap_or_else(|_| Err(Error::unavailable("its ledger takes too long to answer"))) {
         Ok((timeline, slices)) => {

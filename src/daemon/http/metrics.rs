@@ -12,6 +12,7 @@ use varved_core::env::{Call, Metrics, lock, resident_bytes};
 use varved_ingest::status::RunState;
 
 use super::Server;
+use super::summary::ConsumerSummary;
 use super::summary::{Stored, Summary};
 
 /// A name without `varved_`, what it measures, and where its value is.
@@ -30,7 +31,10 @@ const COUNTERS: [Measured<Metrics, u64>; 8] = [
     ("compactions", "Compactions completed", |metrics| metrics.compactions.get()),
     ("store_errors", "Calls to the store that failed", |metrics| metrics.store_errors.get()),
 ];
-const GAUGES: [Measured<Summary, Option<f64>>; 5] = [
+const GAUGES: [Measured<Summary, Option<f64>>; 6] = [
+    ("complete_to_timestamp_seconds", "The source's time up to which the table has every change", |table| {
+        Some(table.complete_to_ms? as f64 / 1e3)
+    }),
     ("table_waiting", "1 while the table waits for its topic, or for an outage to pass", |table| {
         Some(table.waiting.is_some().into())
     }),
@@ -53,6 +57,18 @@ const SIZES: [Measured<Stored, u64>; 7] = [
     ("compaction_backlog_bytes", "Size of those logs", |stored| stored.log_bytes),
     ("compactions_pending", "Compactions that are planned and not completed", |stored| stored.pending_compactions),
     ("dead_letters_stored", "Dead letters that no replay has settled", |stored| stored.dead_letters),
+];
+
+const CONSUMER_GAUGES: [Measured<ConsumerSummary, Option<f64>>; 3] = [
+    ("consumer_lag_seconds", "Time from the last commit that a consumer has pulled to the table's last", |consumer| {
+        consumer.lag_seconds
+    }),
+    ("consumer_held_until_timestamp_seconds", "When the cleaner stops keeping history for a consumer", |consumer| {
+        Some(consumer.held_until_ms as f64 / 1e3)
+    }),
+    ("consumer_expired", "1 if the history no longer reaches a consumer's position", |consumer| {
+        Some((consumer.state == "expired").into())
+    }),
 ];
 
 #[derive(Debug)]
@@ -82,7 +98,6 @@ pub(super) fn text(server: &Server) -> Result<String, fmt::Error> {
 }
 
 impl Collector for Scrape {
-    /// The library escapes no label, and need not: a table's name is plain ASCII.
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
         for (name, help, value) in &self.process {
             ConstGauge::new(*value).encode(out.encode_descriptor(name, help, None, MetricType::Gauge)?)?;
@@ -109,6 +124,18 @@ impl Collector for Scrape {
                 Some(ConstCounter::new(of(&table.metrics)))
             })?;
         }
+        let changes = ("schema_changes", "Changes of columns or of the key", MetricType::Counter);
+        self.family(&mut out, changes, |table| Some(ConstCounter::new(table.stored.as_ref()?.schema_changes)))?;
+        for (name, help, of) in CONSUMER_GAUGES {
+            let values = |stored: &Stored| {
+                stored.consumers.iter().filter_map(|consumer| Some((consumer.name.clone(), of(consumer)?))).collect()
+            };
+            self.labelled_family(&mut out, (name, help, "consumer"), values)?;
+        }
+        let by_reason = ("dead_letters_by_reason", "Stored dead letters, by their commonest reasons", "reason");
+        self.labelled_family(&mut out, by_reason, |stored| {
+            stored.dead_letter_reasons.iter().map(|counted| (counted.reason.clone(), counted.count as f64)).collect()
+        })?;
         let times = ("commit_duration_seconds", "Time to write and decide a commit", MetricType::Histogram);
         self.family(&mut out, times, |table| Some(table.metrics.commit_seconds.0.clone()))?;
         let mut calls = out.encode_descriptor("store_calls", "Calls to the store", None, MetricType::Counter)?;
@@ -122,6 +149,24 @@ impl Collector for Scrape {
 }
 
 impl Scrape {
+    /// Encodes a gauge with several series for each table, which differ in one more label.
+    fn labelled_family(
+        &self,
+        out: &mut DescriptorEncoder<'_>,
+        (name, help, label): Metric<&str>,
+        of: impl Fn(&Stored) -> Vec<(String, f64)>,
+    ) -> fmt::Result {
+        let mut family = out.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        for table in &self.tables {
+            for (text, value) in table.stored.iter().flat_map(&of) {
+                // The library escapes no label. A table's name needs no escaping.
+                let escaped = text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+                ConstGauge::new(value)
+                    .encode(family.encode_family(&[("table", table.name.as_str()), (label, &escaped)])?)?;
+            }
+        }
+        Ok(())
+    }
     /// Encodes a metric with one series for each table that has a value.
     fn family<M: EncodeMetric>(
         &self,

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use serde::Serialize;
+use varved_core::Instant;
 use varved_core::env::{Metrics, lock};
 use varved_ingest::status::{RunState, TableStatus};
+use varved_table::consumers::ConsumerInfo;
+use varved_table::dead_letters::{self, ReasonCount};
 use varved_table::table::state::TableState;
 
 use super::Server;
@@ -28,6 +31,8 @@ pub struct Summary {
     location: String,
     pub lag_offsets: Option<i64>,
     pub lag_seconds: Option<f64>,
+    /// The source's time up to which the table has every change.
+    pub complete_to_ms: Option<i64>,
     records_per_second: f64,
     #[serde(flatten)]
     pub stored: Option<Stored>,
@@ -39,22 +44,43 @@ pub struct Summary {
 pub struct Stored {
     /// An estimate while there are logs.
     pub rows: u64,
+    pub is_rows_exact: bool,
     pub bytes: u64,
     pub file_groups: u64,
     pub logs: u64,
     pub log_bytes: u64,
     pub pending_compactions: u64,
     pub dead_letters: u64,
+    pub dead_letter_reasons: Vec<ReasonCount>,
     pub last_commit_ms: Option<i64>,
+    /// How many changes of schema the table has had.
+    pub schema_changes: u64,
+    pub consumers: Vec<ConsumerSummary>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ConsumerSummary {
+    pub name: String,
+    pub state: &'static str,
+    /// The time from the last commit that it has pulled to the table's last. `None` if it has pulled none.
+    pub lag_seconds: Option<f64>,
+    /// When the cleaner stops waiting for it.
+    pub held_until_ms: i64,
 }
 
 impl Summary {
     pub(super) fn of(status: &TableStatus, server: &Server) -> Self {
         let lag = status.lag(server.daemon.env.clock.now_ms());
+        let complete_to_ms = status.complete_to_ms();
         let details = status.details();
         let state = details.state();
         let stop = details.shown_stop();
-        let waiting = if state == RunState::Running { lock(&status.metrics.trouble).clone() } else { None };
+        let outage = lock(&status.metrics.trouble).clone();
+        let waiting = match state {
+            RunState::Running => outage,
+            RunState::Resyncing => outage.or(details.resync_progress.clone()),
+            RunState::Stopped | RunState::Paused | RunState::Elsewhere => None,
+        };
         let stored = match &details.table {
             Some(table) if !details.is_elsewhere => Some(Stored::of(&table.state())),
             _ => None,
@@ -71,6 +97,7 @@ impl Summary {
             location: server.daemon.warehouse.locate(&status.name),
             lag_offsets: lag.map(|lag| lag.offsets),
             lag_seconds: lag.map(|lag| lag.seconds),
+            complete_to_ms,
             records_per_second: server.throughput.recent_rate(&status.name),
             stored,
             metrics: status.metrics.clone(),
@@ -81,7 +108,16 @@ impl Summary {
 impl Stored {
     fn of(state: &TableState) -> Self {
         let slices = || state.slices.values();
+        let consumer = |ConsumerInfo { name, state: standing, position, held_until, .. }| {
+            let lag_ms = (position > Instant::EARLIEST).then(|| state.last_commit.unix_ms() - position.unix_ms());
+            let lag_seconds = lag_ms.map(|ms| ms as f64 / 1e3);
+            ConsumerSummary { name, state: standing, lag_seconds, held_until_ms: held_until.unix_ms() }
+        };
         Self {
+            is_rows_exact: slices().all(|slice| slice.logs.is_empty()),
+            dead_letter_reasons: dead_letters::count_by_reason(state),
+            schema_changes: state.schema_changes.count,
+            consumers: state.consumers().into_iter().map(consumer).collect(),
             rows: slices().map(|slice| slice.estimated_rows()).sum(),
             bytes: slices().flat_map(|slice| slice.files()).map(|file| file.stored.size).sum(),
             file_groups: state.slices.len() as u64,

@@ -12,6 +12,7 @@ use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
 use std::time::Duration;
 
+use rdkafka::client::{Client, ClientContext};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaResult;
 use rdkafka::types::{RDKafkaErrorCode as Code, RDKafkaRespErr};
@@ -199,7 +200,7 @@ unsafe fn wanted_headers(message: &c::rd_kafka_message_t) -> Headers {
             let mut value = null();
             let mut length = 0;
             if c::rd_kafka_header_get_all(all, at, &mut name, &mut value, &mut length) == FOUND
-                && is_wanted_header(CStr::from_ptr(name).to_bytes())
+                && is_wanted_header(CStr::from_ptr(name).to_bytes(), !message.key.is_null())
                 && let Some(value) = bytes(value, length)
             {
                 wanted.push((text(name).into(), value.into()));
@@ -215,14 +216,19 @@ fn c_strings(texts: &[String]) -> Result<Vec<CString>, Code> {
 
 /// Gives the client the token for its next logins. Returns false if librdkafka finds it malformed.
 /// `extensions` are names and values in turn.
-pub fn set_token(client: &BaseConsumer, token: &str, expires_unix_ms: i64, extensions: &[String]) -> bool {
+pub fn set_token(
+    client: &Client<impl ClientContext>,
+    token: &str,
+    expires_unix_ms: i64,
+    extensions: &[String],
+) -> bool {
     let Ok(extensions) = c_strings(extensions) else { return false };
     let mut pointers: Vec<*const c_char> = extensions.iter().map(|text| text.as_ptr()).collect();
     let Ok(token) = CString::new(token) else { return false };
     let mut error_text = [0; 256];
     // SAFETY: the call copies the strings, and writes no more of the error text than fits.
     let code = unsafe {
-        let native = client.client().native_ptr();
+        let native = client.native_ptr();
         c::rd_kafka_oauthbearer_set_token(
             native,
             token.as_ptr(),

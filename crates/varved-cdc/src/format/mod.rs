@@ -8,6 +8,8 @@ use arrow::array::{Array, ArrayRef, StringArray};
 use aws_lc_rs::hmac;
 use varved_core::Result;
 use varved_core::changes::ChangeBatch;
+use varved_core::env::SentChange;
+use varved_core::schema::retype::Evaluate;
 use varved_core::schema::text::write_text;
 use varved_core::schema::{Kind, Schema};
 
@@ -26,6 +28,12 @@ pub(crate) trait MessageFormat: Send + Sync {
     /// Tells the format which columns and key the table already has, since a message may not say.
     fn set_table_schema(&mut self, schema: &Schema);
 
+    /// Lets records lack a key even if others have one.
+    fn take_any_key(&mut self);
+
+    /// Supplies what computes the expressions of `alter --using`.
+    fn set_evaluator(&mut self, evaluate: Evaluate);
+
     /// Decodes a chunk into batches, in the order of its records, with a new batch wherever the schemas change.
     ///
     /// Every record gives an event, so that its offset is committed. A bad record gives one with a dead letter, and
@@ -40,6 +48,34 @@ pub(crate) trait MessageFormat: Send + Sync {
 
     /// Gives one boundary, or what is wrong, for each record of a transaction topic.
     fn boundaries(&self, records: &Records) -> Vec<Result<Boundary, String>>;
+
+    /// The times of the latest insert, update or delete among a table's records.
+    fn last_change(&self, records: &Records) -> Option<SentChange>;
+
+    /// The time of the latest record of a topic of heartbeats.
+    fn latest_heartbeat_ms(&self, records: &Records) -> Option<i64>;
+
+    /// What the records of a topic of notifications say of snapshots.
+    fn snapshot_reports(&self, records: &Records) -> Vec<SnapshotReport>;
+}
+
+/// The connector's word on the progress of a snapshot.
+#[derive(Debug, Clone)]
+pub struct SnapshotReport {
+    /// The id of the signal that asked for the snapshot, if it had one.
+    pub id: String,
+    pub sent_ms: i64,
+    pub event: SnapshotEvent,
+}
+
+#[derive(Debug, Clone)]
+pub enum SnapshotEvent {
+    Started,
+    /// Every row of a source table has been read.
+    TableSent {
+        source_table: String,
+        rows: u64,
+    },
 }
 
 /// Where one record of a table stands among the source's transactions.

@@ -1,6 +1,7 @@
 //! Decoded records on their way into a table.
 
 mod reshape;
+mod retype;
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use crate::position::KAFKA_TIME_MARK;
 use crate::schema::{Schema, arrow_schema, conform};
 use crate::{DeadLetter, Instant, Result};
 pub use reshape::NewNames;
+pub use retype::Misfits;
 
 /// Stands in for the Kafka partition of a row that came from no record.
 pub const NO_PARTITION: i32 = -1;
@@ -83,9 +85,25 @@ pub struct Note {
     pub unavailable: Vec<String>,
     /// In the create half of a key change: the old key's sort key and hash.
     pub old_key: Option<(Vec<u8>, u64)>,
-    /// In an update that changes the table's key and not Kafka's: the delete of the key that the row had.
+    /// In an update that changes the table's key and not Kafka's: the delete of the key that the row had. In a table
+    /// with no key, it holds the whole old row until the writer has found that row.
     pub former_key: Option<ChangeBatch>,
     pub key_doubt: Option<KeyDoubt>,
+    /// In a record of a table with no key: how it was sent.
+    pub sending: Option<Sending>,
+}
+
+/// What tells a record that the connector has sent again from an equal one. Only a table with no key needs it.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Sending {
+    /// A hash of its row as the source had it, whatever columns the table has by now.
+    pub row_hash: u64,
+    /// A hash of the record's value, which holds the time at which it was sent.
+    pub value_hash: u64,
+    /// A hash of the id that the connector takes at each start, if the record has one.
+    pub run: Option<u64>,
+    /// The record's number among its table's records in its transaction, if it has one.
+    pub order: Option<u64>,
 }
 
 /// Why a record's key may not name one row of the source.
@@ -136,6 +154,11 @@ impl Event {
     pub fn refuse(&mut self, letter: DeadLetter) {
         self.op = Op::Refused;
         self.note = Some(Arc::new(Note { letter, ..Note::default() }));
+    }
+
+    /// Whether the record is a row of a snapshot that marks no start or end, as an incremental one does not.
+    pub fn is_unmarked_read(&self) -> bool {
+        self.is_create && !self.is_insert && self.snapshot.is_none()
     }
 
     /// Whether storing the record needs a lookup of an earlier row.

@@ -36,6 +36,11 @@ pub fn names<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<String>, D::Error> 
     })
 }
 
+/// One regex or a list of them. A regex may have commas, so one text is never split.
+pub fn patterns<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<String>, D::Error> {
+    Ok(secrets(from)?.into_iter().map(|pattern| pattern.0).collect())
+}
+
 /// One name or a list of them, as one text with commas between.
 pub fn joined<'a, D: Deserializer<'a>>(from: D) -> Result<String, D::Error> {
     Ok(names(from)?.join(","))

@@ -1,6 +1,7 @@
 //! The config file: what it may say, and whether that makes sense.
 
 mod adoption;
+mod connector;
 mod deserializers;
 mod flight;
 mod groups;
@@ -8,6 +9,7 @@ mod hive;
 mod http;
 mod load;
 mod names;
+mod pattern;
 mod private;
 mod settings;
 mod spark;
@@ -23,6 +25,7 @@ use serde::Deserialize;
 use crate::env::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES};
 use crate::{Error, Result};
 pub use adoption::{Adoption, Folders};
+pub use connector::{Connector, HEARTBEAT_PREFIX};
 pub use flight::FlightConfig;
 pub use hive::HiveConfig;
 pub use http::HttpConfig;
@@ -183,10 +186,7 @@ impl Config {
     #[doc(hidden)]
     pub fn table_for(&self, topic: &str) -> Option<&TableConfig> {
         let named = self.tables.iter().find(|table| table.topic.as_deref() == Some(topic));
-        // Kafka's own topics and Debezium's heartbeats start with two underscores.
-        let matches = |table: &&TableConfig| {
-            !topic.starts_with("__") && table.pattern.as_ref().is_some_and(|pattern| pattern.0.is_match(topic))
-        };
+        let matches = |table: &&TableConfig| table.pattern.as_ref().is_some_and(|pattern| pattern.matches(topic));
         named.or_else(|| self.tables.iter().find(matches))
     }
 

@@ -1,4 +1,4 @@
-//! Which columns `exclude` and `hash` keep private, and the key that hashes them.
+//! Which columns `exclude`, `include` and `hash` keep private, and the key that hashes them.
 
 use aws_lc_rs::hmac;
 
@@ -13,12 +13,21 @@ pub(super) fn digest(key: &Secret) -> String {
     hex::encode(&tag.as_ref()[..8])
 }
 
-fn has_name(list: &[String], name: &str) -> bool {
-    list.iter().any(|known| known.eq_ignore_ascii_case(name))
+fn has_name(list: &[impl AsRef<str>], name: &str) -> bool {
+    list.iter().any(|known| known.as_ref().eq_ignore_ascii_case(name))
 }
 
 impl Settings {
-    /// Whether a column of the source, or of the table, is never stored.
+    /// Whether `exclude` or `include` keeps a column out of a table with this key.
+    pub fn withholds(&self, column: &str, key: &[String]) -> bool {
+        let is_included = self.include.is_empty()
+            || has_name(key, column)
+            || column.starts_with("_varved_")
+            || self.include.iter().any(|name| self.is_same_column(name, column));
+        !is_included || self.excludes(column)
+    }
+
+    /// Whether `exclude` names a column of the source, or of the table.
     pub fn excludes(&self, column: &str) -> bool {
         self.exclude.iter().any(|name| self.is_same_column(name, column))
     }
@@ -29,7 +38,7 @@ impl Settings {
     }
 
     pub fn has_private_columns(&self) -> bool {
-        !self.exclude.is_empty() || !self.hash.is_empty()
+        !self.exclude.is_empty() || !self.include.is_empty() || !self.hash.is_empty()
     }
 
     /// Whether two names mean one column: in any case, and before or after a rename.
@@ -128,11 +137,23 @@ impl Settings {
             self.check_spelling("exclude", name, &others).map_err(Error::config)?;
         }
 
+        // A slip in `include` would erase the column that was meant.
+        for name in self.include.iter().filter(|name| !has_name(&columns, name)) {
+            let is_meant = |column: &&&str| is_near_miss(name, column) && self.withholds(column, &schema.key);
+            if let Some(meant) = others.iter().find(is_meant) {
+                return Err(Error::config(format!(
+                    "`include` names `{name}`, but the columns are {}, and `{meant}` would be erased; mend the name",
+                    listed(&columns)
+                )));
+            }
+        }
+        let includes_less = !self.include.is_empty()
+            && (stored.include.is_empty() || stored.include.iter().any(|name| !has_name(&self.include, name)));
         let is_new = |(_, name): (&str, &str)| !stored.excludes(name) && !stored.hashes(name);
         let table_exists = !stored.name.is_empty();
         self.is_purge_due = stored.is_purge_due
-            || (table_exists && self.private_names().any(is_new))
-            || columns.iter().any(|column| self.excludes(column));
+            || (table_exists && (includes_less || self.private_names().any(is_new)))
+            || columns.iter().any(|column| self.withholds(column, &schema.key));
         Ok(())
     }
 }

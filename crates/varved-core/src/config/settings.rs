@@ -6,8 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Adoption, Folders, nearest};
+use crate::error::Remedy;
+use crate::schema::Kind;
 use crate::schema::assume::{OnReplacedColumn, OnReturningColumn, OnUnknownDefault};
 use crate::schema::partition::{Field, Transform};
+use crate::schema::retype::Conversion;
 use crate::schema::sql::Declared;
 use crate::schema::{PARTITION_COLUMN, Schema};
 use crate::{Error, Result};
@@ -46,6 +49,12 @@ pub struct Settings {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub rollup: BTreeMap<String, Rollup>,
     pub exclude: Vec<String>,
+    /// The only columns that are stored, beside the key. Empty stands for all.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub include: Vec<String>,
+    /// The types in which some columns are stored, whatever the source sends.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub types: BTreeMap<String, Kind>,
     pub hash: Vec<String>,
     /// Columns that are stored as they are sent, without their logical type.
     pub raw: Vec<String>,
@@ -79,12 +88,19 @@ pub struct Settings {
     pub file_group_bytes: Option<u64>,
     pub retain_ms: Option<i64>,
     pub wait_for_consumers_ms: Option<i64>,
-    /// The partitionings that the table has had. This field and the next two are set by `alter`, and never by a config.
+    /// The partitionings that the table has had. This field and the next three are set by `alter`, and never by a
+    /// config.
     pub former_partition_by: Vec<Vec<String>>,
     /// Whether the folders have a level for transforms, although there may be none now.
     pub keeps_partition_column: bool,
     /// What has become of the source's columns: a new name, or none.
     pub renamed: BTreeMap<String, Option<String>>,
+    /// The latest change of each column's type.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub conversions: BTreeMap<String, Conversion>,
+    /// The topic that the table read before `resync` gave it another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub former_topic: Option<String>,
     /// What `adopt` found in the table. It sets `folders` too.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub adoption: Option<Adoption>,
@@ -210,6 +226,15 @@ impl Settings {
         self.renamed.get(source).map_or(Some(source), Option::as_deref)
     }
 
+    /// The type that `types` gives a column.
+    pub fn type_of(&self, column: &str) -> Option<&Kind> {
+        self.types.iter().find(|(name, _)| self.is_same_column(name, column)).map(|(_, kind)| kind)
+    }
+
+    pub fn conversion_of(&self, column: &str) -> Option<&Conversion> {
+        self.conversions.iter().find(|(name, _)| name.eq_ignore_ascii_case(column)).map(|(_, conversion)| conversion)
+    }
+
     /// The bytes of Debezium's placeholder. As in Debezium, `hex:` may lead.
     pub fn unavailable_value(&self) -> Result<Vec<u8>> {
         let text = self.unavailable_value.as_deref().unwrap_or(DEFAULT_UNAVAILABLE_VALUE);
@@ -257,7 +282,7 @@ impl Settings {
             return cannot_change("rollup", &json!(stored.rollup).to_string(), &json!(self.rollup).to_string());
         }
         if !stored.topic.is_empty() && self.topic != stored.topic {
-            return cannot_change("topic", &format!("{:?}", stored.topic), &format!("{:?}", self.topic));
+            return Err(other_topic(stored, &self.topic));
         }
         if has_rows && self.table_type != stored.table_type {
             return cannot_change("type", &json!(stored.table_type).to_string(), &json!(self.table_type).to_string());
@@ -276,6 +301,8 @@ impl Settings {
         self.name = stored.name.clone();
         self.former_partition_by = stored.former_partition_by.clone();
         self.renamed = stored.renamed.clone();
+        self.conversions = stored.conversions.clone();
+        self.former_topic = stored.former_topic.clone();
         self.keeps_partition_column = stored.keeps_partition_column;
         Ok(())
     }
@@ -297,7 +324,9 @@ impl Settings {
         let ordering = self.ordering_field.as_slice();
         let partition_columns: Vec<String> = self.partition_fields().into_iter().map(|field| field.column).collect();
         let rolled_up: Vec<String> = self.rollup.keys().cloned().collect();
+        let typed: Vec<String> = self.types.keys().cloned().collect();
         let lists = [
+            ("types", &typed[..]),
             ("rollup", &rolled_up[..]),
             ("key", &self.key[..]),
             ("partition_by", &partition_columns),
@@ -315,6 +344,10 @@ impl Settings {
                     "twice".into()
                 } else if self.excludes(name) {
                     "and so does `exclude`".into()
+                } else if !matches!(setting, "key" | "types") && self.withholds(name, &self.key) {
+                    "but `include` does not".into()
+                } else if setting == "types" && self.hashes(name) {
+                    "and so does `hash`, which stores text".into()
                 } else if matches!(setting, "ordering_field" | "rollup") && self.hashes(name) {
                     "and so does `hash`, which would destroy its order".into()
                 } else if setting == "rollup" && self.key.contains(name) {
@@ -339,4 +372,22 @@ impl Settings {
         }
         Ok(())
     }
+}
+
+/// The refusal of a config that gives a stored table another topic.
+fn other_topic(stored: &Settings, configured: &str) -> Error {
+    let topic = &stored.topic;
+    if stored.former_topic.as_deref() == Some(configured) {
+        return Error::config(format!(
+            "the table reads {topic} now, and no longer {configured}; give it a [[table]] with `topic = \"{topic}\"` and \
+             `name = \"{}\"`, and reload",
+            stored.name
+        ));
+    }
+    let resync = Remedy::new("resync", &["--topic", configured]);
+    Error::config(format!(
+        "`topic` is {configured:?}, but the table was made with {topic:?}; put it back, or choose a new `name`. If the \
+         source table was renamed, run {resync}"
+    ))
+    .with_remedies([resync])
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use regex::Regex;
 use serde::Deserialize;
 
+use super::pattern::{Pattern, as_name};
 use super::{
     CompactOn, Decimals, Format, LargeNulls, OnBadRecord, Rollup, Secret, Settings, Size, Snapshots, Span, TableType,
     deserializers, is_plain_name, private, reject_first,
@@ -19,7 +19,13 @@ use crate::{Error, Result};
 pub struct TableConfig {
     pub topic: Option<String>,
     pub(super) topic_pattern: Option<String>,
+    #[serde(deserialize_with = "deserializers::patterns")]
+    except: Vec<String>,
     pub sql: Option<String>,
+    pub(super) connector: Option<String>,
+    pub(super) source_table: Option<String>,
+    pub(super) signal_topic: Option<String>,
+    pub(super) notification_topic: Option<String>,
     pub group: Option<String>,
     pub(super) transaction_topic: Option<String>,
     pub(super) name: Option<String>,
@@ -38,6 +44,9 @@ pub struct TableConfig {
     rollup: BTreeMap<String, Rollup>,
     #[serde(deserialize_with = "deserializers::names")]
     exclude: Vec<String>,
+    #[serde(deserialize_with = "deserializers::names")]
+    include: Vec<String>,
+    types: BTreeMap<String, String>,
     #[serde(deserialize_with = "deserializers::names")]
     hash: Vec<String>,
     pub hash_key: Option<Secret>,
@@ -73,15 +82,6 @@ pub struct TableConfig {
     pub(super) pattern: Option<Pattern>,
 }
 
-#[derive(Debug, Clone)]
-pub(super) struct Pattern(pub Regex);
-
-impl PartialEq for Pattern {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.as_str() == other.0.as_str()
-    }
-}
-
 impl TableConfig {
     pub fn commit_interval(&self) -> Duration {
         let default_seconds = if self.sql.is_some() { 1 } else { 10 };
@@ -94,11 +94,18 @@ impl TableConfig {
 
     /// The table's name. A `topic_pattern` has none, since each topic names its own table.
     pub fn fixed_name(&self) -> Option<String> {
-        self.topic.as_ref().map(|topic| self.name_for(topic)).or_else(|| self.name.clone())
+        match &self.topic {
+            Some(topic) => Some(self.name_for(topic)),
+            None => self.name.clone().filter(|_| self.topic_pattern.is_none()),
+        }
     }
 
     pub(super) fn name_for(&self, topic: &str) -> String {
-        self.name.clone().unwrap_or_else(|| topic.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_"))
+        match (&self.name, &self.pattern) {
+            (Some(template), Some(pattern)) => pattern.name_for(topic, template),
+            (Some(name), None) => name.clone(),
+            (None, _) => as_name(topic),
+        }
     }
 
     /// What the table's ledger records.
@@ -126,6 +133,12 @@ impl TableConfig {
             ordering_field: self.ordering_field.as_deref().map(stored_name),
             remember_deletes_ms: self.remember_deletes.map(Span::ms),
             exclude: stored(&self.exclude),
+            include: stored(&self.include),
+            types: self
+                .types
+                .iter()
+                .flat_map(|(name, of)| Some((stored_name(name), sql::parse_type(of).ok()?)))
+                .collect(),
             hash: stored(&self.hash),
             raw: stored(&self.raw),
             hash_key_digest: self.hash_key.as_ref().map(private::digest),
@@ -153,6 +166,9 @@ impl TableConfig {
         for text in &self.partition_by {
             text.parse::<partition::Field>()?;
         }
+        for (name, of) in &self.types {
+            sql::parse_type(of).map_err(|error| error.within(format!("`types.{name}`")))?;
+        }
         let declared = self.columns.as_deref().map(sql::parse_columns).transpose()?;
         self.settings("").check(declared.as_deref())
     }
@@ -171,11 +187,7 @@ impl TableConfig {
                 "a `topic` holds only letters, digits, `.`, `_` and `-`; for a regex use `topic_pattern`",
             )),
             (None, Some(pattern)) => {
-                // The pattern is first compiled alone, so that an error quotes it as the user wrote it.
-                let anchored = Regex::new(pattern)
-                    .and_then(|_| Regex::new(&format!("^(?:{pattern})$")))
-                    .map_err(|error| Error::config(format!("`topic_pattern` is no regex: {error}")))?;
-                self.pattern = Some(Pattern(anchored));
+                self.pattern = Some(Pattern::new(pattern, &self.except, self.name.as_deref())?);
                 Ok(())
             }
         }
@@ -183,12 +195,13 @@ impl TableConfig {
 
     fn check_combinations(&self) -> Result<()> {
         reject_first(&[
+            (!self.except.is_empty() && self.pattern.is_none(), "`except` has no use without `topic_pattern`"),
             (
-                self.name.is_some() && self.pattern.is_some(),
-                "`name` and `topic_pattern` are both set, but each topic names its own table",
+                self.source_table.is_some() && self.pattern.is_some(),
+                "`source_table` and `topic_pattern` are both set, but each topic has its own source table",
             ),
             (
-                self.name.as_ref().is_some_and(|name| !is_plain_name(name)),
+                self.fixed_name().is_some_and(|name| self.name.is_some() && !is_plain_name(&name)),
                 "`name` may hold only letters, digits, `_` and `-`",
             ),
             (
@@ -239,6 +252,12 @@ impl TableConfig {
             ("ordering_field", self.ordering_field.is_some()),
             ("rollup", !self.rollup.is_empty()),
             ("exclude", !self.exclude.is_empty()),
+            ("include", !self.include.is_empty()),
+            ("types", !self.types.is_empty()),
+            ("connector", self.connector.is_some()),
+            ("source_table", self.source_table.is_some()),
+            ("signal_topic", self.signal_topic.is_some()),
+            ("notification_topic", self.notification_topic.is_some()),
             ("hash", !self.hash.is_empty()),
             ("raw", !self.raw.is_empty()),
             ("unavailable_value", self.unavailable_value.is_some()),

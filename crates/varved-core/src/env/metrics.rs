@@ -41,8 +41,17 @@ pub struct Metrics {
     pub buffered_bytes: Gauge,
     /// The source's time of the oldest of those records, or 0.
     pub oldest_source_ms: Gauge,
+    /// Of the changes that have been decoded, the one that the connector sent last.
+    pub last_change: Mutex<Option<SentChange>>,
     /// The outage that the table is waiting out.
     pub trouble: Mutex<Option<String>>,
+}
+
+/// When the source made a change, and when the connector sent it. The difference is how far the connector lags.
+#[derive(Debug, Clone, Copy)]
+pub struct SentChange {
+    pub source_ms: i64,
+    pub sent_ms: i64,
 }
 
 #[derive(Debug)]
@@ -67,6 +76,14 @@ impl Metrics {
     pub fn set_buffered(&self, bytes: usize, oldest_source_ms: Option<i64>) {
         self.buffered_bytes.set(bytes as i64);
         self.oldest_source_ms.set(oldest_source_ms.unwrap_or(0));
+    }
+
+    /// Records a change that has been decoded, unless the connector sent the last one later.
+    pub fn note_change(&self, change: SentChange) {
+        let mut last = super::lock(&self.last_change);
+        if last.is_none_or(|last| last.sent_ms <= change.sent_ms) {
+            *last = Some(change);
+        }
     }
 
     /// Records the outage that the table is waiting out, or that it has ended.

@@ -20,7 +20,7 @@ pub use backoff::Backoff;
 pub use cache::Cache;
 pub use cpu::Cpu;
 pub use memory::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES, Memory, Reservation, resident_bytes};
-pub use metrics::{Call, Metrics};
+pub use metrics::{Call, Metrics, SentChange};
 pub use spark::Spark;
 use tasks::Restarts;
 

@@ -31,7 +31,7 @@ impl Schema {
                 self.key.join(", ")
             )));
         }
-        let rules = Rules { text_takes_others: is_older, is_nested: false };
+        let rules = Rules::of_column(is_older);
         let columns = grow_columns(&self.columns, &incoming.columns, rules)?;
         // A table that is already past a limit keeps working, as long as it does not grow.
         if columns != self.columns {
@@ -94,12 +94,20 @@ struct Rules {
     text_takes_others: bool,
     /// Whether the type lies within a list, a map or a struct.
     is_nested: bool,
+    /// Whether the new type is that of rows from before the table took its present shape.
+    is_older: bool,
+}
+
+impl Rules {
+    fn of_column(is_older: bool) -> Self {
+        Self { text_takes_others: is_older, is_nested: false, is_older }
+    }
 }
 
 impl Column {
     /// The narrowest column that holds the values of both, if there is one. `is_older` is as in [`Schema::grown_to`].
     pub fn widened(&self, new: &Column, is_older: bool) -> Option<Column> {
-        self.widened_by(new, Rules { text_takes_others: is_older, is_nested: false })
+        self.widened_by(new, Rules::of_column(is_older))
     }
 
     /// Widens a decimal whose type follows its values, so that it holds this number too.
@@ -120,6 +128,12 @@ impl Column {
     }
 
     fn widened_by(&self, new: &Column, rules: Rules) -> Option<Column> {
+        if self.is_rounded
+            && rules.is_older
+            && let Some(rounded) = self.rounded_to(new, self)
+        {
+            return Some(rounded);
+        }
         let is_fitted = self.is_fitted || new.is_fitted;
         let text_takes_others = rules.text_takes_others || self.became_text || is_fitted;
         let kind = match &self.kind {
@@ -127,7 +141,18 @@ impl Column {
             old => common_kind(old, &new.kind, Rules { text_takes_others, ..rules })?,
         };
         let became_text = self.became_text || (*kind.item() == Kind::String && kind != self.kind);
-        Some(Column { name: self.name.clone(), kind, became_text, is_fitted })
+        let is_rounded = self.is_rounded && kind == self.kind && !is_fitted;
+        Some(Column { name: self.name.clone(), kind, became_text, is_fitted, is_rounded })
+    }
+
+    /// A decimal with room for the whole digits of this column and of `other`, and only the places of `narrow`. `None`
+    /// unless all three are decimals.
+    pub fn rounded_to(&self, other: &Column, narrow: &Column) -> Option<Column> {
+        let digits = |column: &Column| matches!(column.kind, Kind::Decimal(..)).then(|| exact_digits(&column.kind))?;
+        let whole_digits = digits(self)?.0.max(digits(other)?.0);
+        let scale = digits(narrow)?.1;
+        let kind = Kind::Decimal((whole_digits + scale).min(MAX_PRECISION), scale);
+        Some(Column { is_rounded: true, ..Column::new(&self.name, kind) })
     }
 }
 

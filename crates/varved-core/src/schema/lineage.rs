@@ -34,7 +34,14 @@ pub struct Lineage {
     /// The keys that the table had before, oldest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub former_keys: Vec<FormerKey>,
+    /// How often `resync` has reloaded the table. Each time, the rest of the lineage starts afresh.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub reloads: u32,
     pub answers: Answers,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 /// The history of one column.
@@ -144,8 +151,16 @@ impl Lineage {
 
     /// The present name of a column that had this one in an earlier lineage, if the source has renamed it since.
     pub fn renamed_since(&self, earlier: &Self, name: &str) -> Option<&str> {
+        if self.reloads != earlier.reloads {
+            return None;
+        }
         let mut later = self.aliases.iter().skip(earlier.aliases.len());
         later.find(|alias| alias.name == name).map(|alias| alias.column.as_str())
+    }
+
+    /// Whether the column `now` only has the place of the one that an earlier lineage calls `then`, and is another.
+    pub fn is_replaced_since(&self, earlier: &Self, then: &str, now: &str) -> bool {
+        self.reloads == earlier.reloads && earlier.generation(then) != self.generation(now)
     }
 
     /// Whether the table has been emptied since an earlier lineage.

@@ -12,6 +12,7 @@ mod limits;
 pub mod lineage;
 pub mod parse;
 pub mod partition;
+pub mod retype;
 mod sent;
 pub mod sql;
 pub mod text;
@@ -60,6 +61,9 @@ pub const PARTITION_COLUMN: &str = "_varved_partition";
 
 /// The stored column that holds what a rollup's means and variances are made from.
 pub const ROLLUP_COLUMN: &str = "_varved_rollup";
+
+/// The stored column that is the key of a table whose source has none. It tells equal rows apart.
+pub const ROW_ID_COLUMN: &str = "_varved_row";
 
 /// The field that Debezium's router adds to the key when it sends the rows of several tables to one topic.
 pub const SHARD_COLUMN: &str = "__dbz__physicalTableIdentifier";
@@ -177,12 +181,20 @@ pub struct Column {
     /// Whether its type widens to fit its values, because the source's type has no fixed size, like a plain `numeric`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_fitted: bool,
+    /// Whether the source has cut this decimal's scale. If so, the values of older records are rounded to it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_rounded: bool,
 }
 
 impl Column {
     /// A column with this name and type.
     pub fn new(name: impl Into<String>, kind: Kind) -> Self {
-        Self { name: name.into(), kind, became_text: false, is_fitted: false }
+        Self { name: name.into(), kind, became_text: false, is_fitted: false, is_rounded: false }
+    }
+
+    /// Whether varved adds the column for its own use.
+    pub(crate) fn is_internal(&self) -> bool {
+        self.name == ROLLUP_COLUMN || self.name == ROW_ID_COLUMN
     }
 
     /// Whether the column stays in a table that is handed back. varved's own do not, since Spark's writer refuses rows
@@ -251,6 +263,11 @@ impl Schema {
         !self.key.is_empty()
     }
 
+    /// Whether the source table has no key, so that [`ROW_ID_COLUMN`] stands in for one.
+    pub fn is_keyless(&self) -> bool {
+        self.key == [ROW_ID_COLUMN]
+    }
+
     pub fn index_of(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| column.name == name)
     }
@@ -266,7 +283,7 @@ impl Schema {
 
     /// The columns that a user sees.
     pub fn own_columns(&self) -> Vec<Column> {
-        self.columns.iter().filter(|column| column.name != ROLLUP_COLUMN).cloned().collect()
+        self.columns.iter().filter(|column| !column.is_internal()).cloned().collect()
     }
 
     /// The columns of a data file: those of a stored row, and [`PARTITION_COLUMN`] after the meta columns if it has

@@ -27,6 +27,9 @@ pub struct SourceColumn {
     pub stored_as: Option<String>,
     #[serde(default, skip_serializing_if = "Fill::is_null")]
     pub fill: Fill,
+    /// Its scale, if the source declares it as a decimal that has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scale: Option<u8>,
 }
 
 impl SourceColumn {

@@ -53,6 +53,17 @@ pub fn parse_columns(text: &str) -> Result<Vec<Declared>> {
     Ok(columns)
 }
 
+/// Parses one type, such as `decimal(20,4)`.
+pub fn parse_type(text: &str) -> Result<Kind> {
+    match parse_columns(&format!("value {text}")).as_deref() {
+        Ok([only]) => Ok(only.column().kind),
+        _ => Err(Error::config(format!(
+            "`{text:.100}` is no type; give one such as int, bigint, double, decimal(20,4), boolean, text, date or \
+             timestamptz"
+        ))),
+    }
+}
+
 struct Parser<'a> {
     rest: &'a str,
 }

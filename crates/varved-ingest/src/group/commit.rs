@@ -47,9 +47,12 @@ impl Group {
         if waiting_bytes < limit {
             return false;
         }
+        if self.has_spilled {
+            return true;
+        }
         let waiting = self.cutter.waiting_records();
         let incomplete = waiting - self.cutter.cut(&|_| usize::MAX).records;
-        self.has_spilled || waiting_bytes / waiting.max(1) * incomplete >= limit
+        waiting_bytes / waiting.max(1) * incomplete >= limit
     }
 
     /// Writes cuts for as long as one is worth writing. Returns why the pipeline must end, if it must.
@@ -186,6 +189,7 @@ impl Group {
     async fn write(&mut self, cut: &Cut, failed_tries: u32) -> Result<()> {
         for (topic, member) in &mut self.members {
             if let Some(ends) = cut.ends.get(topic)
+                && member.own_transaction.is_none()
                 && self.transaction.staged(&member.table).is_none()
             {
                 member.define(ends).await.map_err(|error| member.blame(error))?;
@@ -193,7 +197,12 @@ impl Group {
         }
         if failed_tries >= RETRY_LIMIT || !cut.can_commit {
             // Tables are reserved in one order everywhere, so that no two transactions wait for each other.
-            let mut tables: Vec<_> = self.members.values().map(|member| &member.table).collect();
+            let mut tables: Vec<_> = self
+                .members
+                .values()
+                .filter(|member| member.own_transaction.is_none())
+                .map(|member| &member.table)
+                .collect();
             tables.sort_by_key(|table| table.state().id.clone());
             for table in tables {
                 self.transaction.reserve(table).await?;
@@ -206,6 +215,9 @@ impl Group {
             written.map_err(|error| member.blame(error))?;
         }
         if cut.can_commit {
+            for own in self.members.values_mut().filter_map(|member| member.own_transaction.as_mut()) {
+                own.commit().await?;
+            }
             self.transaction.commit().await?;
         }
         Ok(())
@@ -216,8 +228,11 @@ impl Group {
         for member in self.members.values_mut() {
             member.staging = None;
         }
-        if let Err(error) = std::mem::take(&mut self.transaction).abort().await {
-            tracing::debug!(group = self.name, "a later writer must clear up: {error}");
+        let own = self.members.values_mut().filter_map(|member| member.own_transaction.as_mut());
+        for transaction in own.chain([&mut self.transaction]) {
+            if let Err(error) = std::mem::take(transaction).abort().await {
+                tracing::debug!(group = self.name, "a later writer must clear up: {error}");
+            }
         }
     }
 
@@ -227,7 +242,7 @@ impl Group {
         for member in self.members.values_mut() {
             let Some(committed) = member.staging.take().map(|staging| staging.committed) else { continue };
             committed.report(&member.table, started_at.elapsed());
-            let Err(error) = member.health.check_commit(&member.table.state().settings.name, &committed) else {
+            let Err(error) = member.health.check_commit(&member.table.state(), &committed) else {
                 continue;
             };
             let error = member.blame(error);

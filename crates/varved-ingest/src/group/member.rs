@@ -31,6 +31,8 @@ pub struct Member {
     pub waiting: Vec<Waiting>,
     pub staging: Option<Staging>,
     pub backlog: Backlog,
+    /// During a resync, `table` is the staging table. That has a ledger of its own, so it commits just before the group.
+    pub own_transaction: Option<Transaction>,
 }
 
 /// Records that are not written yet.
@@ -112,6 +114,7 @@ impl Member {
         ends: &Ends,
         boundaries: Option<&Offsets>,
     ) -> Result<()> {
+        let transaction = self.own_transaction.as_mut().unwrap_or(transaction);
         if self.staging.is_none() && !ends.is_empty() {
             let writer = Writer::new(&transaction.join(&self.table).await?, self.origin.clone(), usize::MAX);
             self.staging =

@@ -168,6 +168,7 @@ impl Group {
             waiting: Vec::new(),
             staging: None,
             backlog: Backlog::Unknown,
+            own_transaction: state.source.seen().reload.is_some().then(Transaction::default),
         };
         self.members.insert(topic, member);
     }

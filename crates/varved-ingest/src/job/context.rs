@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use varved_cdc::Registry;
 use varved_core::config::Config;
 use varved_core::env::{Env, lock};
+use varved_core::schema::retype::Evaluate;
 use varved_core::{Error, Result};
 use varved_table::storage::Storage;
 use varved_table::table::Table;
@@ -19,6 +20,8 @@ pub struct JobContext {
     pub env: Arc<Env>,
     pub warehouse: Storage,
     pub registry: Option<Arc<Registry>>,
+    /// Computes the expressions of `alter --using`.
+    pub evaluate: Option<Evaluate>,
     pub statuses: Arc<StatusRegistry>,
     pub names: Arc<TableNames>,
     /// Where pipelines register, if hot reads may ask for records that are not committed yet.

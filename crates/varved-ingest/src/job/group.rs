@@ -8,17 +8,19 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio_util::sync::CancellationToken;
+
 use varved_cdc::Decoder;
-use varved_core::config::{Format, Settings};
+
 use varved_core::{Error, ErrorKind, Result};
 use varved_table::ledger::{LedgerLocation, SourceState};
 use varved_table::table::Table;
 
+use super::resync::ResyncWatch;
 use super::topic_table::{StartedTable, TopicTable};
 use super::{Ending, Job, JobContext, RetryPolicy, RunMode, Supervision};
 use crate::group::Group;
 use crate::source::Topic;
+use crate::status::StoredStop;
 use crate::status::{self, Stop, TableStatus};
 
 pub struct GroupJob {
@@ -33,6 +35,8 @@ pub struct GroupJob {
     starting: FuturesUnordered<BoxFuture<'static, StartOutcome>>,
     /// The tables whose start has ended in the present try, well or badly.
     tables: Vec<TopicTable>,
+    /// The resyncs of the present try, each with its table's index in `tables`.
+    resyncs: Vec<(usize, ResyncWatch)>,
     /// The pipeline of the try that has just ended, until it is released.
     ended_pipeline: Option<Group>,
 }
@@ -58,24 +62,31 @@ impl Job for GroupJob {
         let mut group = Group::new(&name, &self.transaction_topic_name, context.config.clone(), context.env.clone());
         let ending = tokio::select! {
             biased;
-            ending = self.feed(&mut group, &supervision.cancel) => ending,
+            ending = self.feed(&mut group, supervision) => ending,
             never = status::resume_once_past_cause(|| context.statuses.of_group(&name)) => match never {},
         };
         self.ended_pipeline = Some(group);
+        if ending.is_err() {
+            for table in &self.tables {
+                if table.has_lost_staging().await {
+                    return Ok(Ending::Restart);
+                }
+            }
+        }
         ending
     }
 
     fn retry_policy(&self) -> RetryPolicy {
         let has_started_reading = self.ended_pipeline.as_ref().is_some_and(Group::has_tables);
         // If one table could not be opened then none is watched, since its remedy may leave no trace in the others.
-        let opened: Option<Vec<Table>> = self.tables.iter().map(|table| table.opened().cloned()).collect();
-        RetryPolicy::for_topics(has_started_reading, opened.unwrap_or_default())
+        let opened: Option<Vec<Vec<Table>>> = self.tables.iter().map(TopicTable::watched).collect();
+        RetryPolicy::for_topics(has_started_reading, opened.unwrap_or_default().concat())
     }
 
     /// Every table of the group shows the failure, with the commands for the table at fault.
-    async fn report_failure(&mut self, error: Error, mode: RunMode) -> Error {
+    async fn report_failure(&mut self, error: Error) -> Error {
         let stop_at_fault = match self.tables.iter_mut().find(|table| error.table() == Some(table.name())) {
-            Some(table) => Some(table.report_failure(error.clone(), mode).await),
+            Some(table) => Some(table.report_failure(error.clone()).await),
             None => None,
         };
         for status in self.statuses() {
@@ -88,6 +99,10 @@ impl Job for GroupJob {
                 None => Stop::anywhere(error.clone()),
             };
             status.set_failed(&stop, self.context.env.clock.now_ms());
+            let is_bystander = |table: &&TopicTable| table.name() == status.name && error.table() != Some(table.name());
+            if let Some(table) = self.tables.iter().find(is_bystander).filter(|_| !error.is_transient()) {
+                table.store_stop(&StoredStop::of_bystander(&stop, &status)).await;
+            }
         }
         stop_at_fault.map_or(error, |stop| stop.error)
     }
@@ -117,19 +132,34 @@ impl GroupJob {
             has_skipped_transactions: false,
             starting: FuturesUnordered::new(),
             tables: Vec::new(),
+            resyncs: Vec::new(),
             ended_pipeline: None,
         })
     }
 
     /// Drives the pipeline, and gives it each topic as that becomes ready.
-    async fn feed(&mut self, group: &mut Group, cancel: &CancellationToken) -> Result<Ending> {
+    async fn feed(&mut self, group: &mut Group, supervision: &Supervision) -> Result<Ending> {
+        let cancel = &supervision.cancel;
+        self.resyncs.clear();
+        let mut watched_resyncs: FuturesUnordered<BoxFuture<'static, (usize, ResyncWatch)>> = FuturesUnordered::new();
         for table in std::mem::take(&mut self.tables) {
             self.start_table(table, group);
         }
         self.read_transaction_topic(group).await?;
         loop {
             if self.new_topics.is_none() && self.starting.is_empty() && group.has_read_all() {
-                return group.finish().await;
+                let ending = group.finish().await?;
+                if ending == Ending::Finished {
+                    for (index, resync) in std::mem::take(&mut self.resyncs) {
+                        self.finish_resync(index, resync).await?;
+                    }
+                }
+                return Ok(ending);
+            }
+            if supervision.mode == RunMode::Continuous {
+                let watch =
+                    |(index, resync): (usize, ResyncWatch)| async move { (index, resync.until_over().await) }.boxed();
+                watched_resyncs.extend(self.resyncs.drain(..).map(watch));
             }
             tokio::select! {
                 biased;
@@ -148,6 +178,10 @@ impl GroupJob {
                         return Ok(Ending::Restart);
                     }
                 }
+                Some((index, resync)) = watched_resyncs.next() => {
+                    group.abort().await;
+                    return self.finish_resync(index, resync).await.map(|()| Ending::Restart);
+                }
                 event = group.next_event() => {
                     if let Some(ending) = group.handle(event).await? {
                         return Ok(ending);
@@ -155,6 +189,11 @@ impl GroupJob {
                 }
             }
         }
+    }
+
+    async fn finish_resync(&mut self, index: usize, resync: ResyncWatch) -> Result<()> {
+        let table = &self.tables[index];
+        table.finish_resync(resync).await.map_err(|error| error.in_table(table.name()))
     }
 
     fn start_table(&mut self, mut table: TopicTable, group: &mut Group) {
@@ -169,7 +208,8 @@ impl GroupJob {
     /// A table that has failed to start is kept for the next try. A topic that is no table's is dropped.
     fn add_table(&mut self, StartOutcome { table, started }: StartOutcome, group: &mut Group) -> Result<()> {
         let Some(started) = started.transpose() else { return Ok(()) };
-        let added = started.and_then(|StartedTable { runtime, subscription }| {
+        let added = started.and_then(|StartedTable { runtime, subscription, resync }| {
+            self.resyncs.extend(resync.map(|resync| (self.tables.len(), resync)));
             let decoder = table.decoder_for(runtime.table())?;
             group.add_table(runtime, table.config(), decoder, subscription);
             Ok(())
@@ -192,14 +232,7 @@ impl GroupJob {
             Err(error) if error.kind() == ErrorKind::Input => topic.subscribe(&SourceState::default()).await?,
             subscribed => subscribed?,
         };
-        // With `columns`, messages need no schema.
-        let settings = Settings {
-            topic: topic.name().into(),
-            columns: Some("id string".into()),
-            format: Some(Format::Rows),
-            ..Settings::default()
-        };
-        let decoder = Decoder::new(Arc::new(settings), None, self.context.registry.clone())?;
+        let decoder = Decoder::for_side_topic(topic.name(), self.context.registry.clone())?;
         group.add_transaction_topic(decoder, subscription);
         Ok(())
     }

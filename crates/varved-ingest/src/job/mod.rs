@@ -13,6 +13,7 @@
 
 mod context;
 mod group;
+mod resync;
 mod retry;
 mod topic;
 mod topic_table;
@@ -75,7 +76,7 @@ pub trait Job: Send {
     fn retry_policy(&self) -> RetryPolicy;
 
     /// Shows a try's failure in the status of the job's tables. Returns the error as it is to be logged or returned.
-    async fn report_failure(&mut self, error: Error, mode: RunMode) -> Error;
+    async fn report_failure(&mut self, error: Error) -> Error;
 
     /// Releases what the last try still holds, however it ended.
     async fn release(&mut self) {}
@@ -98,7 +99,7 @@ pub async fn supervise(mut job: impl Job, mode: RunMode, env: Arc<Env>, cancel: 
         let policy = job.retry_policy();
         let outcome = match outcome {
             Ok(ending) => Ok(ending),
-            Err(error) => Err(job.report_failure(error, mode).await),
+            Err(error) => Err(job.report_failure(error).await),
         };
         job.release().await;
 
@@ -111,6 +112,10 @@ pub async fn supervise(mut job: impl Job, mode: RunMode, env: Arc<Env>, cancel: 
         let waited = match outcome {
             Ok(Ending::Finished) => {
                 status::resume_all(&job.statuses()).await;
+
+                for status in job.statuses() {
+                    status.note_end_of_records();
+                }
                 return Ok(());
             }
             Ok(Ending::Cancelled) => return Ok(()),

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
 use varved_core::{Error, Result};
 
 use super::topic_table::{StartedTable, TopicTable};
 use super::{Ending, Job, JobContext, RetryPolicy, RunMode, Supervision};
 use crate::pipeline;
+use crate::runtime::TableRuntime;
+use crate::source::Subscription;
 use crate::source::Topic;
 use crate::status::{self, TableStatus};
 
@@ -22,6 +25,23 @@ impl TopicJob {
     pub fn new(context: Arc<JobContext>, topic: Arc<dyn Topic>) -> Result<Self> {
         let table = TopicTable::new(context.clone(), topic)?;
         Ok(Self { context, table, has_started_reading: false })
+    }
+
+    async fn read(
+        &mut self,
+        runtime: TableRuntime,
+        subscription: Subscription,
+        cancel: &CancellationToken,
+    ) -> Result<Ending> {
+        let decoder = self.table.decoder_for(runtime.table())?;
+        let status = self.table.status();
+        let is_stopped = status.details().is_stopped();
+        let pipelines = self.context.pipelines.as_deref();
+        tokio::select! {
+        biased;
+        ending = pipeline::run(runtime, self.table.config(), decoder, subscription, pipelines, cancel) => ending,
+        never = status::resume_once_past_cause(|| vec![status.clone()]), if is_stopped => match never {},
+        }
     }
 }
 
@@ -38,26 +58,34 @@ impl Job for TopicJob {
     async fn run(&mut self, supervision: &mut Supervision) -> Result<Ending> {
         let cancel = &supervision.cancel;
         let Some(started) = cancel.run_until_cancelled(self.table.start()).await else { return Ok(Ending::Cancelled) };
-        let Some(StartedTable { runtime, subscription }) = started? else { return Ok(Ending::Finished) };
+        let Some(StartedTable { runtime, subscription, resync }) = started? else { return Ok(Ending::Finished) };
         self.has_started_reading = true;
+        let reading = self.read(runtime, subscription, cancel);
+        let Some(resync) = resync else { return reading.await };
 
-        let decoder = self.table.decoder_for(runtime.table())?;
-        let status = self.table.status();
-        let is_stopped = status.details().is_stopped();
-        let pipelines = self.context.pipelines.as_deref();
-        tokio::select! {
-            biased;
-            ending = pipeline::run(runtime, self.table.config(), decoder, subscription, pipelines, cancel) => ending,
-            never = status::resume_once_past_cause(|| vec![status.clone()]), if is_stopped => match never {},
+        let ended = if supervision.mode == RunMode::Bounded {
+            reading.await.map(|ending| (ending, (ending == Ending::Finished).then_some(resync)))
+        } else {
+            tokio::select! {
+                biased;
+                resync = resync.until_over() => Ok((Ending::Restart, Some(resync))),
+                ending = reading => ending.map(|ending| (ending, None)),
+            }
+        };
+        match ended {
+            Ok((ending, Some(resync))) => self.table.finish_resync(resync).await.map(|()| ending),
+            Ok((ending, None)) => Ok(ending),
+            Err(_) if self.table.has_lost_staging().await => Ok(Ending::Restart),
+            Err(error) => Err(error),
         }
     }
 
     fn retry_policy(&self) -> RetryPolicy {
-        RetryPolicy::for_topics(self.has_started_reading, self.table.opened().cloned())
+        RetryPolicy::for_topics(self.has_started_reading, self.table.watched().unwrap_or_default())
     }
 
-    async fn report_failure(&mut self, error: Error, mode: RunMode) -> Error {
-        self.table.report_failure(error, mode).await.error
+    async fn report_failure(&mut self, error: Error) -> Error {
+        self.table.report_failure(error).await.error
     }
 
     fn statuses(&self) -> Vec<Arc<TableStatus>> {

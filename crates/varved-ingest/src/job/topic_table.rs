@@ -9,9 +9,11 @@ use varved_core::env::Backoff;
 use varved_core::error::{Cause, Remedy};
 use varved_core::{Error, ErrorKind, Result};
 use varved_table::ledger::SourceState;
+use varved_table::maintain::{Seek, resync, seek};
 use varved_table::table::Table;
 
-use super::{CatalogGuard, JobContext, RunMode};
+use super::resync::ResyncWatch;
+use super::{CatalogGuard, JobContext};
 use crate::replay;
 use crate::runtime::TableRuntime;
 use crate::source::{Message, Subscription, Topic};
@@ -32,6 +34,8 @@ pub(super) struct TopicTable {
     sampling_subscription: Option<Subscription>,
     /// The table, once the present try has opened it.
     table: Option<Table>,
+    /// The table that takes the records in its place during a resync.
+    staging: Option<Table>,
     was_ever_opened: bool,
     dead_letters_at_open: u64,
     catalog_guard: Option<CatalogGuard>,
@@ -41,8 +45,10 @@ pub(super) struct TopicTable {
 
 /// A recovered table, and its topic's records from where the table stands.
 pub(super) struct StartedTable {
+    /// During a resync, this is of the staging table.
     pub runtime: TableRuntime,
     pub subscription: Subscription,
+    pub resync: Option<ResyncWatch>,
 }
 
 impl TopicTable {
@@ -55,6 +61,7 @@ impl TopicTable {
             topic,
             sampling_subscription: None,
             table: None,
+            staging: None,
             was_ever_opened: false,
             dead_letters_at_open: 0,
             catalog_guard: None,
@@ -79,6 +86,16 @@ impl TopicTable {
         self.table.as_ref()
     }
 
+    /// The tables whose ledgers an operator's command may change, if the present try has opened them.
+    pub fn watched(&self) -> Option<Vec<Table>> {
+        self.opened().map(|table| [table].into_iter().chain(&self.staging).cloned().collect())
+    }
+
+    /// The table that takes the records.
+    fn reading(&self) -> Option<&Table> {
+        self.staging.as_ref().or(self.opened())
+    }
+
     /// The table's status, which the first call registers.
     pub fn status(&mut self) -> Arc<TableStatus> {
         let register = || self.context.statuses.register(&self.settings.name, Some(self.topic.name()), &self.config);
@@ -90,11 +107,15 @@ impl TopicTable {
     }
 
     pub fn decoder_for(&self, table: &Table) -> Result<Decoder> {
-        Ok(self.decoder(table.state().settings.clone())?.with_table_schema(&table.state().schema))
+        let state = table.state();
+        let decoder = self.decoder(state.settings.clone())?.reporting_to(table.storage().metrics().clone());
+        let is_staging = state.source.seen().reload.is_some();
+        Ok(if is_staging { decoder.taking_any_key() } else { decoder.with_table_schema(&state.schema) })
     }
 
     fn decoder(&self, settings: Arc<Settings>) -> Result<Decoder> {
-        Decoder::new(settings, self.config.hash_key.as_ref(), self.context.registry.clone())
+        let decoder = Decoder::new(settings, self.config.hash_key.as_ref(), self.context.registry.clone())?;
+        Ok(self.context.evaluate.into_iter().fold(decoder, Decoder::with_evaluator))
     }
 
     fn location(&self) -> String {
@@ -109,23 +130,30 @@ impl TopicTable {
     /// rows, as Debezium's topic of heartbeats does not.
     pub async fn start(&mut self) -> Result<Option<StartedTable>> {
         self.table = None;
+        self.staging = None;
         if !self.is_table_topic().await? {
             return Ok(None);
         }
         self.context.names.claim(self.name(), self.topic.name())?;
         let status = self.status();
         status.details().attempt = Attempt::Opening;
-        let runtime = self.open(&status).await?;
-        let table = runtime.table();
-        replay::apply_privacy(table, &self.decoder_for(table)?).await?;
-        self.catalog_guard = self.context.sync_to_catalog(table);
-        self.restore_stop(table, &status).await?;
+        status.details().connector = self.config.connector_of(self.topic.name());
+        status.details().cluster = self.topic.cluster();
+        let mut runtime = self.open(&status).await?;
+        let table = runtime.table().clone();
+        replay::apply_privacy(&table, &self.decoder_for(&table)?).await?;
+        self.catalog_guard = self.context.sync_to_catalog(&table);
+        let mut resync = None;
+        if let Some(staging) = self.open_staging(&table, &status).await? {
+            let watch = ResyncWatch::new(&self.context, &table, &staging, status.clone(), self.topic.cluster())?;
+            // A bounded run reads up to the ends that the topic has after this, and so all that is reported here.
+            resync.insert(watch).read_reports().await?;
+            runtime = TableRuntime::recovered(staging).await?;
+        }
+        self.restore_stop(runtime.table(), &table, &status).await?;
 
-        let source_state = table.state().source.clone();
-        let subscription = match self.sampling_subscription.take() {
-            Some(subscription) => subscription,
-            None => self.topic.subscribe(&source_state).await?,
-        };
+        let subscription = self.subscribe(runtime.table()).await?;
+        let source_state = runtime.table().state().source.clone();
         status.details().starts = subscription.origin.starts.clone();
         if needs_whole_topic(&self.config, &source_state) {
             self.topic.require_whole(&subscription.origin.starts).await?;
@@ -133,8 +161,60 @@ impl TopicTable {
         status.details().read_to = subscription.inbox.read_to.clone();
         status.details().attempt = Attempt::Reading;
         status.set_running_unless_stopped();
+        if let Some(resync) = &mut resync {
+            resync.request_snapshot().await?;
+        }
         tracing::info!(table = self.settings.name, "reading {} into {}", self.topic.name(), table.storage().location());
-        Ok(Some(StartedTable { runtime, subscription }))
+        Ok(Some(StartedTable { runtime, subscription, resync }))
+    }
+
+    async fn open_staging(&mut self, table: &Table, status: &TableStatus) -> Result<Option<Table>> {
+        // A kill may have left a staging table behind only if the table has ever had a resync, which counts as a seek.
+        if table.state().source.seeks > 0 {
+            resync::delete_old_staging(table).await?;
+        }
+        self.staging = resync::open_staging(table).await?;
+        let mut details = status.details();
+        details.end_resync();
+        details.staging.clone_from(&self.staging);
+        Ok(self.staging.clone())
+    }
+
+    /// Subscribes to the topic where a table stands.
+    async fn subscribe(&mut self, table: &Table) -> Result<Subscription> {
+        if let Some(subscription) = self.sampling_subscription.take() {
+            return Ok(subscription);
+        }
+        if let Some(unix_ms) = table.state().source.skips_to_ms {
+            let cluster = self.topic.cluster().ok_or_else(|| {
+                Error::input(
+                    "`seek --latest` waits for Kafka to say where the topic ended; give `seek --to` the offsets",
+                )
+            })?;
+            seek(table, &Seek::To(cluster.offsets_at(self.topic.name(), unix_ms).await?)).await?;
+        }
+        let awaits_snapshot = table.state().source.seen().reload.as_ref().is_some_and(|reload| reload.rows() == 0);
+        match self.topic.subscribe(&table.state().source).await {
+            // The snapshot will bring the rows of the records that are gone.
+            Err(error) if awaits_snapshot && error.kind() == ErrorKind::Input && !error.remedies().is_empty() => {
+                seek(table, &Seek::Earliest).await?;
+                self.topic.subscribe(&table.state().source).await
+            }
+            subscribed => subscribed,
+        }
+    }
+
+    /// Ends a resync whose snapshot is whole.
+    pub async fn finish_resync(&self, resync: ResyncWatch) -> Result<()> {
+        let Some(staging) = &self.staging else { return Ok(()) };
+        resync.finish(&self.decoder_for(staging)?).await
+    }
+
+    /// Whether an operator has cancelled the resync or begun another, which deletes the staging table under its pipeline.
+    pub async fn has_lost_staging(&self) -> bool {
+        let (Some(table), Some(staging)) = (&self.table, &self.staging) else { return false };
+        let current = async { resync::reading_table(&table.followed().await?).await };
+        current.await.is_ok_and(|current| current.state().id != staging.state().id)
     }
 
     async fn open(&mut self, status: &TableStatus) -> Result<TableRuntime> {
@@ -159,10 +239,10 @@ impl TopicTable {
     }
 
     /// Takes over the stop that an earlier try has stored. Fails if the table is not to be tried yet.
-    async fn restore_stop(&self, table: &Table, status: &TableStatus) -> Result<()> {
+    async fn restore_stop(&self, reading: &Table, table: &Table, status: &TableStatus) -> Result<()> {
         let Some(stored) = StoredStop::read(table.storage()).await? else { return Ok(()) };
         stored.show_in(status, &self.location());
-        if stored.blocking_fingerprint == Some(self.fingerprint(table)) {
+        if stored.blocking_fingerprint == Some(self.fingerprint(reading)) {
             return Err(stored.error());
         }
         Ok(())
@@ -228,8 +308,8 @@ impl TopicTable {
         Ok(holds_rows)
     }
 
-    /// Shows a failure in the table's status, and stores it if it is a stop that the next process should know of.
-    pub async fn report_failure(&mut self, mut error: Error, mode: RunMode) -> Stop {
+    /// Shows a failure in the table's status, and stores it if it is a stop.
+    pub async fn report_failure(&mut self, mut error: Error) -> Stop {
         // An outage is no reason to list a topic that may be no table's.
         if self.status.is_none() && self.config.topic.is_none() && error.is_transient() {
             return Stop::at(error, &self.location());
@@ -238,7 +318,7 @@ impl TopicTable {
         // Files may be mended before the next `ingest`, which is harmless to try if this one has made no dead letter.
         let blocks_retries = error.cause() == Some(Cause::BadRecords)
             && (self.topic.can_rewind() || status.metrics.dead_letters.get() > self.dead_letters_at_open);
-        if blocks_retries && let Some(table) = &self.table {
+        if blocks_retries && let Some(table) = self.reading() {
             error = with_seek_in_place(error, &table.state().source);
         }
         let stop = Stop::at(error.clone(), &self.location());
@@ -246,24 +326,33 @@ impl TopicTable {
         if status.details().topic.as_deref() != Some(self.topic.name()) {
             return stop;
         }
-        let was_reading = status.details().attempt == Attempt::Reading;
+
         if let Some((partition, offset)) = error.record() {
             status.details().read_to.include(partition, offset);
         }
         status.set_failed(&stop, self.context.env.clock.now_ms());
 
-        // Other stops come again as soon as the table is opened, or leave its folder unfit to write to.
-        let is_at_a_record = was_reading && error.kind() == ErrorKind::Input;
-        if is_at_a_record
-            && (blocks_retries || mode == RunMode::Continuous)
-            && let Some(table) = &self.table
-        {
-            let stored = StoredStop::new(&error, &status, blocks_retries.then(|| self.fingerprint(table)));
-            if let Err(error) = stored.write(table).await {
-                tracing::warn!(table = self.settings.name, "its next start will not know that it has stopped: {error}");
-            }
+        if !error.is_transient() {
+            let fingerprint = self.reading().filter(|_| blocks_retries).map(|table| self.fingerprint(table));
+            self.store_stop(&StoredStop::new(&error, &status, fingerprint)).await;
         }
         stop
+    }
+
+    /// Stores a stop with the table, for `varved status` and for the next process.
+    pub async fn store_stop(&self, stop: &StoredStop) {
+        let table = match &self.table {
+            Some(table) => Some(table.clone()),
+            // A table that its config does not fit can still be opened for reading.
+            None => {
+                async { Table::find(&self.context.warehouse.child(self.name()).ok()?, &self.context.env).await.ok()? }
+                    .await
+            }
+        };
+        // A table of that name may be another topic's, and be running.
+        if let Some(table) = table.filter(|table| table.state().settings.topic == self.settings.topic) {
+            stop.write(&table).await;
+        }
     }
 }
 

@@ -272,7 +272,7 @@ impl Pipeline {
         self.report_progress(committer.held_partitions());
         let committed = committed?;
         committed.report(&self.table, self.commit_started_at.elapsed());
-        self.health.check_commit(&self.table.state().settings.name, &committed)?;
+        self.health.check_commit(&self.table.state(), &committed)?;
         self.paced_until = self.commit_started_at + Duration::from_secs(1) * committed.files as u32 / FILES_PER_SECOND;
         self.committer = Some(*committer);
         Ok(None)

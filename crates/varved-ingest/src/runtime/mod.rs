@@ -43,6 +43,11 @@ impl TableRuntime {
     ) -> Result<Self> {
         let table = Table::open_or_create(storage, env, settings).await?;
         on_open(&table);
+        Self::recovered(table).await
+    }
+
+    /// As [`Self::open`], for a table that is open already.
+    pub(crate) async fn recovered(table: Table) -> Result<Self> {
         recovery::recover(&table, RollBack::All).await?;
         let compactor = Arc::new(Compactor::new(table.clone()));
         Ok(Self { table, compactor, compacting: JoinSet::new(), cleaning: JoinSet::new() })

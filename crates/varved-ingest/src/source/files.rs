@@ -15,6 +15,7 @@ use flate2::bufread::MultiGzDecoder;
 use tokio::sync::{mpsc, oneshot};
 use varved_cdc::{MAX_RECORD_BYTES, Records};
 use varved_core::config::Config;
+use varved_core::config::HEARTBEAT_PREFIX;
 use varved_core::env::{Env, lock};
 use varved_core::{Error, Result};
 use varved_table::ledger::{Offsets, SourceState};
@@ -167,7 +168,7 @@ impl Reader {
 
     /// Offers a topic to the daemon, and waits until its table is open.
     fn start(&self, topic: &str) -> Option<TopicFeed> {
-        if !self.config.reads(topic) {
+        if !self.config.reads(topic) && !topic.starts_with(HEARTBEAT_PREFIX) {
             tracing::info!("passing over the topic {topic}, which no table reads");
             return None;
         }

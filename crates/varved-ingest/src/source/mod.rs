@@ -2,8 +2,11 @@
 
 mod files;
 mod saved;
+mod side_topic;
 
+use std::collections::BTreeMap;
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
@@ -17,6 +20,7 @@ use varved_table::write::TopicInfo;
 use crate::job::Ending;
 pub use files::Files;
 pub use saved::SavedRecord;
+pub(crate) use side_topic::SideTopic;
 
 /// How many chunks of records wait for one table.
 const QUEUED_CHUNKS: usize = 4;
@@ -51,6 +55,27 @@ pub trait Topic: Send + Sync {
     async fn peek(&self, _source_state: &SourceState) -> Result<Subscription> {
         Err(Error::internal("the topic can be read only once"))
     }
+
+    /// The cluster that the topic is in. Files have none.
+    fn cluster(&self) -> Option<Arc<dyn Cluster>> {
+        None
+    }
+}
+
+/// What a table asks of Kafka beside its topic's records.
+#[async_trait]
+pub trait Cluster: Send + Sync {
+    /// A topic by its name, whether or not it exists.
+    fn topic(&self, name: &str) -> Arc<dyn Topic>;
+
+    /// Each partition's offsets, from its oldest record to its end. A missing topic is an error of the kind `Input`.
+    async fn extent(&self, topic: &str) -> Result<BTreeMap<i32, Range<i64>>>;
+
+    /// Each partition's first offset whose record has this timestamp or a later one, or else its end.
+    async fn offsets_at(&self, topic: &str, unix_ms: i64) -> Result<Offsets>;
+
+    /// Writes a record to a topic's first partition.
+    async fn send(&self, topic: &str, key: &str, value: &str) -> Result<()>;
 }
 
 /// What a source sends to a table.

@@ -64,8 +64,8 @@ impl SavedRecord {
             (Body::Absent, Body::Absent) => return Err(Error::input("it has no `payload`; a tombstone's is null")),
             _ => None,
         };
-        let headers =
-            headers(&line.headers).ok_or_else(|| Error::input("its `headers` are no list of names and values"))?;
+        let headers = headers(&line.headers, key.is_some())
+            .ok_or_else(|| Error::input("its `headers` are no list of names and values"))?;
         let timestamp_ms = line.ts.as_i64().filter(|&ms| ms > 0);
         Ok(Self { topic, partition, offset, timestamp_ms, key, value, headers })
     }
@@ -99,7 +99,7 @@ fn explain(error: serde_json::Error) -> Error {
 
 /// Reads the headers that varved uses. kcat writes a list of name, value, name, value. Its older versions write an
 /// object.
-fn headers(saved: &Value) -> Option<Headers> {
+fn headers(saved: &Value, has_key: bool) -> Option<Headers> {
     let pairs: Vec<(&str, &Value)> = match saved {
         Value::Null => Vec::new(),
         Value::Array(items) => {
@@ -110,7 +110,7 @@ fn headers(saved: &Value) -> Option<Headers> {
     };
     let mut headers = Headers::default();
     for (name, value) in pairs {
-        if is_wanted_header(name.as_bytes()) && !value.is_null() {
+        if is_wanted_header(name.as_bytes(), has_key) && !value.is_null() {
             let text = value.as_str().map_or_else(|| value.to_string(), String::from);
             headers.push((name.into(), text.into()));
         }

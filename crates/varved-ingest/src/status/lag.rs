@@ -37,7 +37,7 @@ impl TableStatus {
     fn stored_offsets(&self) -> Option<Offsets> {
         let details = self.details();
         let mut stored = details.starts.clone();
-        stored.extend(&details.table.as_ref()?.state().source.offsets);
+        stored.extend(&details.reading_table()?.state().source.offsets);
         Some(stored)
     }
 

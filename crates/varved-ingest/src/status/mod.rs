@@ -1,6 +1,8 @@
 //! How every table is doing. The jobs write it down here, and the HTTP server reads it.
 
+mod complete;
 mod lag;
+mod report;
 mod resume;
 mod stop;
 mod stored_stop;
@@ -10,19 +12,23 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use varved_core::Error;
+use varved_core::config::Connector;
 use varved_core::config::{Config, TableConfig};
 use varved_core::env::{Metrics, lock};
 use varved_table::ledger::Offsets;
 use varved_table::table::Table;
 
+use crate::source::Cluster;
 use crate::source::ReadTo;
+pub use complete::{CompletenessWatch, Heartbeats};
 use lag::EndHistory;
 pub use lag::Lag;
+pub use report::{TableReport, report_of, report_of_warehouse, reports_as_rows, warn_if_standing_still};
 use resume::PendingWork;
 pub(crate) use resume::{resume_all, resume_once_past_cause};
 pub use stop::Stop;
-pub use stored_stop::show_stored_stops;
-pub(crate) use stored_stop::{StoredStop, fingerprint};
+pub(crate) use stored_stop::fingerprint;
+pub use stored_stop::{StoredStop, show_stored_stops};
 
 #[derive(Default)]
 pub struct StatusRegistry {
@@ -52,6 +58,15 @@ pub struct StatusDetails {
     phase: Phase,
     /// `None` until the table has been opened.
     pub table: Option<Table>,
+    /// During a resync: the table that takes the records, and what the resync waits for.
+    pub(crate) staging: Option<Table>,
+    pub resync_progress: Option<String>,
+    pub(crate) connector: Option<Connector>,
+    /// `None` for a source of files.
+    pub(crate) cluster: Option<Arc<dyn Cluster>>,
+    completeness: complete::Progress,
+    /// Whether the last try of a bounded run has committed all of its topic.
+    pub(crate) has_read_all: bool,
     /// Where reading began, for partitions that have had no commit.
     pub(crate) starts: Offsets,
     ends: EndHistory,
@@ -84,17 +99,19 @@ enum Phase {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RunState {
     Running,
+    Resyncing,
     Stopped,
     Paused,
     Elsewhere,
 }
 
 impl RunState {
-    pub const ALL: [Self; 4] = [Self::Running, Self::Stopped, Self::Paused, Self::Elsewhere];
+    pub const ALL: [Self; 5] = [Self::Running, Self::Resyncing, Self::Stopped, Self::Paused, Self::Elsewhere];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Running => "running",
+            Self::Resyncing => "resyncing",
             Self::Stopped => "stopped",
             Self::Paused => "paused",
             Self::Elsewhere => "elsewhere",
@@ -115,9 +132,21 @@ impl StatusDetails {
             RunState::Elsewhere
         } else if self.is_stopped() {
             RunState::Stopped
+        } else if self.staging.is_some() {
+            RunState::Resyncing
         } else {
             RunState::Running
         }
+    }
+
+    /// The table that takes the topic's records.
+    fn reading_table(&self) -> Option<&Table> {
+        self.staging.as_ref().or(self.table.as_ref())
+    }
+
+    pub(crate) fn end_resync(&mut self) {
+        self.staging = None;
+        self.resync_progress = None;
     }
 
     /// Why the table's state is [`RunState::Stopped`], if it is.
@@ -147,6 +176,13 @@ impl TableStatus {
         details.behind_since_ms = None;
     }
 
+    /// The source has no more records. A group may still have left some, which wait for the rest of their transaction.
+    pub(crate) fn note_end_of_records(&self) {
+        let mut details = self.details();
+        let stored = details.table.as_ref().map(|table| table.state().source.offsets.clone()).unwrap_or_default();
+        details.has_read_all = complete::reaches(&stored, &details.read_to.offsets());
+    }
+
     /// A try has begun, which is not enough to end a stop.
     pub fn set_running_unless_stopped(&self) {
         if !self.details().is_stopped() {
@@ -165,7 +201,7 @@ impl TableStatus {
         if is_transient {
             return;
         }
-        match &details.table {
+        match details.reading_table() {
             Some(table) if attempt == Attempt::Reading => {
                 details.pending_work = PendingWork::new(&table.state(), details.read_to.offsets());
             }

@@ -82,7 +82,7 @@ pub(crate) async fn resume_once_past_cause(statuses: impl Fn() -> Vec<Arc<TableS
         for status in &statuses {
             let details = status.details();
             if details.is_stopped()
-                && let Some(table) = &details.table
+                && let Some(table) = details.reading_table()
             {
                 let state = table.state();
                 all_are_cleared &= details.pending_work.is_cleared(&state);

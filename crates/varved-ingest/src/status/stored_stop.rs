@@ -1,4 +1,4 @@
-//! A file in the table's folder that carries a stop, and its lag, over a restart of the process.
+//! A file in the table's folder that tells of a stop: to `varved status`, and with its lag to the next process.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +22,7 @@ const READ_ALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// A stop decides nothing about the table's data, so it is a plain file and not a ledger entry.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct StoredStop {
+pub struct StoredStop {
     /// The error's message. It quotes no value, and its commands have the word TABLE for the location.
     reason: String,
     remedies: Vec<Remedy>,
@@ -31,7 +31,7 @@ pub(crate) struct StoredStop {
     behind_since_ms: Option<i64>,
     /// Set after too many bad records. The table is not tried while it has this [`fingerprint`].
     #[serde(rename = "holds_while")]
-    pub blocking_fingerprint: Option<u64>,
+    pub(crate) blocking_fingerprint: Option<u64>,
 }
 
 fn path() -> String {
@@ -51,17 +51,27 @@ impl StoredStop {
         }
     }
 
+    /// The stop of a table that another one of its group has stopped. The commands in its reason are for that other table.
+    pub(crate) fn of_bystander(stop: &Stop, status: &TableStatus) -> Self {
+        Self { remedies: Vec::new(), ..Self::new(&stop.error, status, None) }
+    }
+
     /// A file that cannot be parsed counts as none, since the next try finds the cause again.
     pub async fn read(storage: &Storage) -> Result<Option<Self>> {
         Ok(storage.get(&path()).await?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }
 
     /// Writes nothing into a folder that has been deleted or replaced.
-    pub async fn write(&self, table: &Table) -> Result<()> {
-        if !table.is_still_there().await? {
-            return Ok(());
+    pub async fn write(&self, table: &Table) {
+        let write = async {
+            if !table.is_still_there().await? {
+                return Ok(());
+            }
+            table.storage().put(&path(), serde_json::to_vec(self).map_err(Error::internal)?).await
+        };
+        if let Err(error) = write.await {
+            tracing::warn!(table = table.state().settings.name, "cannot store that it has stopped: {error}");
         }
-        table.storage().put(&path(), serde_json::to_vec(self).map_err(Error::internal)?).await
     }
 
     pub async fn delete(storage: &Storage) -> Result<()> {

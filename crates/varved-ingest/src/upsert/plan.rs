@@ -36,7 +36,7 @@ impl Plan {
         let name = stored_name(header);
         let lower = header.to_ascii_lowercase();
         let is_meta = lower.starts_with("_hoodie_") || lower.starts_with("_varved_") || lower == CHANGE_COLUMN;
-        if is_meta || self.settings.excludes(&name) {
+        if is_meta || self.settings.withholds(&name, &self.schema.key) {
             return None;
         }
         let is_same = |other: &&String| other.eq_ignore_ascii_case(&name);
@@ -128,7 +128,9 @@ impl Plan {
         let present: HashSet<usize> = present.collect();
         // A rollup skips a null by itself, and would count a kept value twice.
         let is_kept = |name: &&String| {
-            *name != ROLLUP_COLUMN && !self.settings.rollup.contains_key(*name) && !self.settings.excludes(name)
+            *name != ROLLUP_COLUMN
+                && !self.settings.rollup.contains_key(*name)
+                && !self.settings.withholds(name, &self.schema.key)
         };
         let absent = self.schema.columns.iter().enumerate().filter(|(at, _)| !present.contains(at));
         let lacking: Vec<String> = absent.map(|(_, column)| &column.name).filter(is_kept).cloned().collect();

@@ -13,6 +13,7 @@ use varved_core::env::Env;
 use varved_core::{ErrorKind, Instant, Result};
 use varved_ingest::source::SavedRecord;
 use varved_table::consumers;
+use varved_table::maintain::erase::ErasedRows;
 use varved_table::maintain::{
     Alteration, CleanOptions, ClusterOptions, alter, cluster, erase, restore, savepoint, upkeep,
 };
@@ -83,7 +84,7 @@ impl World {
             0 => cluster(table, &ClusterOptions::by(["amount", "body"]).z_order(true).files(2)).await.map(drop),
             1 => {
                 let fields: &[&str] = [&[][..], &["region"], &["bucket(2, id)"], &["bucket(3, body)"]][self.draw(0..4)];
-                alter(table, &[Alteration::PartitionBy(fields.iter().map(|field| field.to_string()).collect())])
+                alter(table, &[Alteration::PartitionBy(fields.iter().map(|field| field.to_string()).collect())], None)
                     .await
                     .map(drop)
             }
@@ -96,7 +97,13 @@ impl World {
             6 | 7 => self.load(table).await,
             _ => {
                 let Some(key) = self.chronicle.lock().unwrap().loaded.pop_first() else { return Ok(()) };
-                erase(table, &[key.to_string()], &|_| Ok(false), false).await?;
+                erase(
+                    table,
+                    &ErasedRows { keys: vec![key.to_string()], ..ErasedRows::default() },
+                    &|_| Ok(false),
+                    false,
+                )
+                .await?;
                 self.chronicle.lock().unwrap().erased.insert(key);
                 Ok(())
             }

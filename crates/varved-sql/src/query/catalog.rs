@@ -7,11 +7,13 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use datafusion::catalog::{MemorySchemaProvider, SchemaProvider, TableProvider};
 use datafusion::common::TableReference;
+use datafusion::datasource::MemTable;
 use datafusion::error::Result as SqlResult;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::TableType;
 use varved_core::env::lock;
 use varved_core::{Error, Instant, Result};
+use varved_ingest::status::reports_as_rows;
 use varved_table::read::{self, Scan, Selection};
 use varved_table::table::Table;
 use varved_table::table::state::TableState;
@@ -19,9 +21,12 @@ use varved_table::table::state::TableState;
 use super::provider::Provider;
 use super::syntax::{self, Setting};
 use super::{Engine, to_datafusion};
+use super::{from_datafusion, sql_schema};
 
 pub const CATALOG: &str = "varved";
 pub const SCHEMA: &str = "public";
+/// A row for each of the warehouse's tables, as `varved status` prints them.
+const STATUS_TABLE: &str = "varved_status";
 
 /// The tables that one session can name: its own, and the warehouse's.
 pub struct SessionCatalog {
@@ -77,6 +82,19 @@ impl SessionCatalog {
         let named = named.iter().map(|name| name.to_string()).collect();
         *lock(&self.sources.statement) = CurrentStatement { heads: BTreeMap::new(), meta, listed, named };
         Ok(())
+    }
+
+    /// The warehouse's tables that the statement names and reads.
+    pub fn tables_read(&self) -> Vec<Table> {
+        let statement = lock(&self.sources.statement);
+        let is_read = |name: &String| statement.listed.is_empty() || statement.named.contains(name);
+        statement.heads.iter().filter(|(name, _)| is_read(name)).map(|(_, pinned)| pinned.table.clone()).collect()
+    }
+
+    async fn status_table(&self) -> Result<Arc<dyn TableProvider>> {
+        let (columns, rows) = reports_as_rows(&self.sources.engine.reports().await?)?;
+        let schema = Arc::new(sql_schema(&columns));
+        Ok(Arc::new(MemTable::try_new(schema, vec![vec![rows]]).map_err(from_datafusion)?))
     }
 
     fn is_only_listed(&self, name: &str) -> bool {
@@ -199,6 +217,9 @@ impl SchemaProvider for SessionCatalog {
             }
             found => found.map_err(to_datafusion)?,
         };
+        if found.is_none() && name == STATUS_TABLE {
+            return self.status_table().await.map(Some).map_err(to_datafusion);
+        }
         let Some((stored_name, scan)) = found else { return Ok(None) };
         let meta = lock(&self.sources.statement).meta.clone();
         Ok(Some(Arc::new(Provider::new(stored_name, scan, &meta).following(self.sources.clone(), name))))

@@ -19,6 +19,8 @@ use varved_core::config::is_plain_name;
 use varved_core::env::{Env, lock};
 use varved_core::error::Cause;
 use varved_core::{Error, Result};
+use varved_ingest::status::{TableReport, report_of_warehouse};
+use varved_table::place;
 use varved_table::storage::Storage;
 use varved_table::table::Table;
 
@@ -85,13 +87,14 @@ impl Engine {
 
     /// The names of the warehouse's tables, sorted.
     pub(crate) async fn table_names(&self) -> Result<Vec<String>> {
-        let mut names = Vec::new();
-        for name in self.warehouse.folders().await? {
-            if can_name_table(&name) && Table::exists(&self.warehouse.child(&name)?, &self.env).await? {
-                names.push(name);
-            }
-        }
+        let mut names = place::table_names(&self.warehouse, &self.env).await?;
+        names.retain(|name| can_name_table(name));
         Ok(names)
+    }
+
+    /// How each of the warehouse's tables is doing.
+    pub(super) async fn reports(&self) -> Result<Vec<TableReport>> {
+        report_of_warehouse(&self.warehouse, &self.env).await
     }
 
     /// A table at its newest entry, and its name as it is stored, which may differ in case. Nothing outside the

@@ -43,7 +43,7 @@ fn nearest_storable(data_type: &DataType) -> DataType {
     }
 }
 
-fn to_storable(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {
+pub fn to_storable(array: &ArrayRef) -> Result<(Kind, ArrayRef)> {
     let strictly = CastOptions { safe: false, ..Default::default() };
     adopt(&cast_with_options(array, &nearest_storable(array.data_type()), &strictly).map_err(Error::input)?)
 }

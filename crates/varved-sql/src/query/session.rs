@@ -14,11 +14,13 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt, stream};
 use varved_core::error::Cause;
 use varved_core::{Error, Result};
+use varved_ingest::status::warn_if_standing_still;
 use varved_table::read::{Batches, Rows};
 
 use super::catalog::{CATALOG, SCHEMA, SessionCatalog};
 use super::engine::Engine;
 use super::errors::{from_datafusion, without_values};
+use super::json;
 use super::results::{self, columns_of, stored_batch};
 use super::sizes::SizeLimit;
 use super::syntax::{self, Statement, is_query};
@@ -62,7 +64,8 @@ impl Session {
         let catalog = Arc::new(SessionCatalog::new(engine.clone()));
         let schemas = MemoryCatalogProvider::new();
         schemas.register_schema(SCHEMA, catalog.clone()).map_err(from_datafusion)?;
-        let context = SessionContext::new_with_config_rt(config, engine.resources(access)?);
+        let mut context = SessionContext::new_with_config_rt(config, engine.resources(access)?);
+        json::register(&mut context).map_err(from_datafusion)?;
         context.register_catalog(CATALOG, Arc::new(schemas));
         if access == Access::Remote {
             SizeLimit::within(engine.memory_bytes).apply_to_functions(&context);
@@ -111,6 +114,11 @@ impl Session {
             remote::check_plan(&plan)?;
         }
         self.reject_write_to_warehouse(&plan).await?;
+        if self.access == Access::Local {
+            for table in self.catalog.tables_read() {
+                warn_if_standing_still(&table).await;
+            }
+        }
         Ok(Some(plan))
     }
 

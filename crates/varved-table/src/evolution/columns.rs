@@ -21,7 +21,12 @@ impl SchemaEvolver<'_> {
             let lineage = self.schema.lineage_mut();
             let life = ColumnHistory { seen: seen.clone(), fill: fill.clone(), ..ColumnHistory::default() };
             lineage.lives.entry(column.name.clone()).or_insert(life);
-            lineage.newest.columns.push(SourceColumn { name: column.name.clone(), stored_as: Some(column.name), fill });
+            lineage.newest.columns.push(SourceColumn {
+                name: column.name.clone(),
+                stored_as: Some(column.name),
+                fill,
+                scale: None,
+            });
         }
     }
 

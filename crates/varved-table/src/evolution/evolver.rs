@@ -6,6 +6,7 @@ use std::sync::Arc;
 use varved_core::Result;
 use varved_core::changes::ChangeBatch;
 use varved_core::config::Settings;
+use varved_core::schema::lineage::Lineage;
 use varved_core::schema::{Column, ColumnIndex, Fill, Kind, Schema};
 
 use super::names::under_table_names;
@@ -27,11 +28,22 @@ pub struct SchemaEvolver<'a> {
     pub older_rows: RangeInclusive<u64>,
     /// The columns in which older rows are about to get a default.
     pub(super) filled: Vec<String>,
+    /// The table's lineage before these records.
+    former_lineage: Arc<Lineage>,
 }
 
 impl<'a> SchemaEvolver<'a> {
     pub fn new(settings: &'a Settings, table: &Schema, furthest: Option<&'a str>, span: &'a Span<'a>) -> Self {
-        Self { settings, schema: table.clone(), furthest, span, has_rows: true, older_rows: 0..=0, filled: Vec::new() }
+        Self {
+            settings,
+            schema: table.clone(),
+            furthest,
+            span,
+            has_rows: true,
+            older_rows: 0..=0,
+            filled: Vec::new(),
+            former_lineage: table.lineage.clone(),
+        }
     }
 
     /// Notes the columns that were renamed, added or dropped, and any new key.
@@ -79,6 +91,7 @@ impl<'a> SchemaEvolver<'a> {
             if let Some(place) = places.find(&new.name)
                 && self.schema.columns[place].kind != new.kind
             {
+                self.follow_scale(place, new);
                 self.check_type(self.schema.columns[place].clone(), new, incoming)?;
             }
         }
@@ -91,6 +104,24 @@ impl<'a> SchemaEvolver<'a> {
             fill.array(column, 1).map_err(|_| questions::unusable_fill(column))?;
         }
         Ok(grown)
+    }
+
+    /// Cuts the scale of a decimal if the source has. The source then rounded its values, and sent no change for that.
+    fn follow_scale(&mut self, place: usize, new: &Column) {
+        let old = &self.schema.columns[place];
+        let (Kind::Decimal(_, old_scale), Kind::Decimal(_, scale)) = (&old.kind, &new.kind) else { return };
+        if scale >= old_scale || new.is_fitted || !self.span.passes(self.furthest) {
+            return;
+        }
+        let former_scale = self.former_lineage.newest.stored().get(&*old.name).and_then(|sent| sent.scale);
+        let had_more_places = old.is_fitted || former_scale > Some(*scale);
+        let is_source_value = !self.schema.key.contains(&old.name) && !self.settings.rollup.contains_key(&old.name);
+        if had_more_places
+            && is_source_value
+            && let Some(rounded) = old.rounded_to(new, new)
+        {
+            self.schema.columns[place] = rounded;
+        }
     }
 
     /// Checks that a column can take the records' other type, or replaces the column if the operator has said so.
@@ -107,7 +138,7 @@ impl<'a> SchemaEvolver<'a> {
         };
         if widened.kind == Kind::String && old.kind != Kind::String {
             if is_key && !matches!(old.kind, Kind::Int | Kind::Long | Kind::Decimal(..) | Kind::Date) {
-                return Err(questions::key_respelled(&self.schema, &old));
+                return Err(questions::key_respelled(&old));
             }
             if self.settings.ordering_field.as_ref() == Some(&old.name) {
                 return Err(questions::ordering_became_text(&old));

@@ -39,7 +39,8 @@ impl SchemaEvolver<'_> {
             let former = FormerKey { columns: self.schema.key.clone(), until, was_emptied: answer.empties };
             if former.was_emptied {
                 let former_keys = self.schema.lineage.former_keys.clone();
-                self.schema.lineage = Arc::new(Lineage { former_keys, ..Lineage::default() });
+                self.schema.lineage =
+                    Arc::new(Lineage { former_keys, reloads: self.schema.lineage.reloads, ..Lineage::default() });
                 self.schema.columns.clear();
                 self.has_rows = false;
             }

@@ -1,14 +1,18 @@
 //! Rows that were stored under one schema of a table, as rows of a later one.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, new_null_array};
 use arrow::compute::is_not_null;
 use arrow::compute::kernels::zip::zip;
 use varved_core::key::KeyCodec;
+use varved_core::schema::retype::{Conversion, Evaluate, Excess, Retyped, holds, retype};
+use varved_core::schema::text::write_text;
 use varved_core::schema::{Column, ColumnIndex, Schema, convert, meta};
 use varved_core::{Instant, Result, position};
 
+use super::questions;
 use crate::rows::{Reader, SortedBatch};
 
 /// Converts stored rows from one schema to a later one, following renames, replaced columns and new defaults.
@@ -20,6 +24,11 @@ pub struct RowMigration {
     reader: Reader,
     /// The source of each column of the later schema.
     sources: Arc<[Source]>,
+    /// What `alter --type` does to columns, by their place in the later schema.
+    conversions: Arc<BTreeMap<usize, Conversion>>,
+    evaluate: Option<Evaluate>,
+    /// Whether a value that a conversion cannot take becomes null, rather than an error.
+    drops_misfits: bool,
 }
 
 /// Where a column's values come from. Each place is among the earlier schema's columns.
@@ -47,11 +56,39 @@ impl RowMigration {
             let Some(new) = places.find(renamed.unwrap_or(&name)) else { continue };
             // A column that was renamed to the name of a dropped one takes that one's place.
             if renamed.is_some() || sources[new] == Source::Added {
-                let is_same = from.lineage.generation(&column.name) == to.lineage.generation(&to.columns[new].name);
-                sources[new] = if is_same { Source::Column(old) } else { Source::Replaced(old) };
+                let is_replaced = to.lineage.is_replaced_since(&from.lineage, &column.name, &to.columns[new].name);
+                sources[new] = if is_replaced { Source::Replaced(old) } else { Source::Column(old) };
             }
         }
-        Self { from: from.clone(), to: to.clone(), reader: reader.clone(), sources: sources.into() }
+        Self {
+            from: from.clone(),
+            to: to.clone(),
+            reader: reader.clone(),
+            sources: sources.into(),
+            conversions: Arc::default(),
+            evaluate: None,
+            drops_misfits: false,
+        }
+    }
+
+    /// Converts these columns, which have the same names in both schemas, as `alter --type` does.
+    pub fn converting(self, conversions: &BTreeMap<String, Conversion>, evaluate: Option<Evaluate>) -> Self {
+        let by_place =
+            conversions.iter().filter_map(|(name, conversion)| Some((self.to.index_of(name)?, conversion.clone())));
+        Self { conversions: Arc::new(by_place.collect()), evaluate, ..self }
+    }
+
+    /// The same migration for rows that are no longer live, whose values the source never had to convert.
+    pub fn for_dead_rows(&self) -> Self {
+        Self { drops_misfits: true, ..self.clone() }
+    }
+
+    /// Whether a column's values may become other values, and not just be spelled in another type.
+    fn may_alter(&self, new: usize, old: usize) -> bool {
+        let has_expression = self.conversions.get(&new).is_some_and(|conversion| conversion.using.is_some());
+        let old_kind = &self.from.columns[old].kind;
+        let new_kind = &self.to.columns[new].kind;
+        has_expression || (old_kind != new_kind && !holds(new_kind, old_kind))
     }
 
     /// Makes a column fall back on an earlier one, in the rows in which it would be null.
@@ -66,7 +103,9 @@ impl RowMigration {
     /// Whether a column has the values that it had, and prints them as it did.
     pub fn keeps(&self, name: &str) -> bool {
         self.to.index_of(name).is_some_and(|new| match self.sources[new] {
-            Source::Column(old) => self.from.columns[old].kind.keeps_spelling(&self.to.columns[new].kind),
+            Source::Column(old) => {
+                !self.may_alter(new, old) && self.from.columns[old].kind.keeps_spelling(&self.to.columns[new].kind)
+            }
             _ => false,
         })
     }
@@ -82,20 +121,24 @@ impl RowMigration {
         self.sources.iter().position(takes_it).map(|new| self.to.columns[new].name.as_str())
     }
 
-    /// Whether any row can gain or lose a value.
+    /// Whether any row can gain, lose or change a value.
     pub fn changes_values(&self) -> bool {
-        self.to.columns.iter().zip(self.sources.iter()).any(|(column, source)| match source {
-            Source::Added => self.to.lineage.fill(&column.name).is_value(),
+        self.sources.iter().enumerate().any(|(new, source)| match *source {
+            Source::Added => self.to.lineage.fill(&self.to.columns[new].name).is_value(),
             Source::Replaced(_) => true,
-            Source::Column(_) | Source::Either(..) => false,
+            Source::Column(old) => self.may_alter(new, old),
+            Source::Either(..) => false,
         })
     }
 
     /// Converts rows. They stay in their order, which is no longer that of their keys if the key has changed.
     pub fn rows(&self, batch: &SortedBatch) -> Result<SortedBatch> {
         let mut columns = batch.rows.columns()[..meta::COUNT].to_vec();
-        for (column, source) in self.to.columns.iter().zip(self.sources.iter()) {
-            columns.push(self.values(batch, column, *source)?);
+        for (new, (column, &source)) in self.to.columns.iter().zip(self.sources.iter()).enumerate() {
+            columns.push(match (self.conversions.get(&new), source) {
+                (Some(conversion), Source::Column(old)) => self.converted(batch, old, conversion)?,
+                _ => self.values(batch, column, source)?,
+            });
         }
         if !self.to.has_keys_of(&self.from) {
             columns[meta::RECORD_KEY] =
@@ -104,7 +147,7 @@ impl RowMigration {
         self.reader.keyed(&RecordBatch::try_new(self.reader.stored_schema.clone(), columns)?)
     }
 
-    /// Converts rows, and puts this commit's time on each that gains or loses a value, so that pulls see it.
+    /// Converts rows, and puts this commit's time on each that gains, loses or changes a value, so that pulls see it.
     pub fn stamped_rows(&self, batch: &SortedBatch, instant: Instant) -> Result<SortedBatch> {
         let carried = self.rows(batch)?;
         if !self.changes_values() {
@@ -114,6 +157,18 @@ impl RowMigration {
         for (new, source) in self.sources.iter().enumerate() {
             let after = carried.rows.column(meta::COUNT + new);
             let before = match *source {
+                Source::Column(old) if self.may_alter(new, old) => {
+                    let before = batch.rows.column(meta::COUNT + old);
+                    let exact =
+                        retype(before, &self.from.columns[old].kind, &self.to.columns[new].kind, Excess::Refuse)?;
+                    for row in exact.misfits {
+                        is_changed[row] = true;
+                    }
+                    for (row, is_changed) in is_changed.iter_mut().enumerate() {
+                        *is_changed |= exact.values.slice(row, 1).to_data() != after.slice(row, 1).to_data();
+                    }
+                    continue;
+                }
                 Source::Column(_) | Source::Either(..) => continue,
                 Source::Added => new_null_array(after.data_type(), batch.len()),
                 Source::Replaced(old) => batch.rows.column(meta::COUNT + old).clone(),
@@ -123,6 +178,16 @@ impl RowMigration {
             }
         }
         carried.stamped(instant, |row, origin| is_changed[row].then_some(origin))
+    }
+
+    fn converted(&self, batch: &SortedBatch, old: usize, conversion: &Conversion) -> Result<ArrayRef> {
+        let Column { name, kind, .. } = &self.from.columns[old];
+        let own_columns = batch.rows.project(&Vec::from_iter(meta::COUNT..batch.rows.num_columns()))?;
+        let Retyped { values, misfits } = conversion.apply(&self.from.columns, &own_columns, old, self.evaluate)?;
+        let Some(&row) = misfits.first().filter(|_| !self.drops_misfits) else { return Ok(values) };
+        let mut value = String::new();
+        write_text(&mut value, kind, own_columns.column(old), row);
+        Err(questions::value_does_not_convert(name, conversion, batch.text(meta::RECORD_KEY).value(row), &value))
     }
 
     fn values(&self, batch: &SortedBatch, column: &Column, source: Source) -> Result<ArrayRef> {

@@ -3,6 +3,8 @@
 use varved_core::Error;
 use varved_core::config::Settings;
 use varved_core::error::Remedy;
+use varved_core::schema::ROW_ID_COLUMN;
+use varved_core::schema::retype::Conversion;
 use varved_core::schema::{Column, Schema};
 
 /// The most columns that are offered as the old name of a new one.
@@ -32,9 +34,11 @@ impl Question {
         self
     }
 
-    fn offer_to_empty(self, key: &[String]) -> Self {
-        self.offer("To give up the stored rows", &["--source-key", &key.join(","), "--empty"])
-            .say("Then have the connector take a snapshot")
+    fn offer_resync(mut self) -> Self {
+        let resync = Remedy::new("resync", &[]);
+        self.sentences.push(format!("To reload the table from a new snapshot, run {resync}"));
+        self.answers.push(resync);
+        self
     }
 
     /// Says how to make a setting let go of a column.
@@ -91,6 +95,7 @@ pub fn unknown_fill(name: &str) -> Error {
     ))
     .offer("To leave them null until an update or a snapshot brings their values", &["--fill-null", name])
     .say(format!("If all hold one value, run it with `--fill {name}=VALUE` instead"))
+    .offer_resync()
     .in_advance("on_unknown_default")
     .ask()
 }
@@ -117,12 +122,19 @@ pub fn type_changed(settings: &Settings, table: &Schema, old: &Column, new: &Col
         "column `{name}` changed from {} to {}, and neither type holds the other's values",
         old.kind, new.kind
     ));
-    if let Some(setting) = setting_that_names(settings, name).filter(|setting| *setting != "key") {
-        return question.offer_to_free(setting, name).ask();
+    if settings.rollup.contains_key(name) {
+        return question.offer_to_free("rollup", name).ask();
+    }
+    let question = question
+        .offer("To convert the stored values", &["--type", &format!("{name}={}", new.kind)])
+        .say("If the source computed the new values with `USING`, add `--using` with that expression")
+        .offer_resync();
+    if setting_that_names(settings, name).is_some_and(|setting| setting != "key") {
+        return question.ask();
     }
     let question = question.offer("To store both as text", &["--as-text", name]);
     if table.key.contains(name) {
-        return question.offer_to_empty(&table.key).ask();
+        return question.ask();
     }
     question
         .offer("To give up its stored values and take the new type", &["--source-added", name])
@@ -130,12 +142,24 @@ pub fn type_changed(settings: &Settings, table: &Schema, old: &Column, new: &Col
         .ask()
 }
 
-pub fn key_respelled(table: &Schema, old: &Column) -> Error {
+/// The refusal of `alter --type`. `key` is that of the row which holds the value.
+pub fn value_does_not_convert(name: &str, conversion: &Conversion, key: &str, value: &str) -> Error {
+    let ask = |cause: String| {
+        Question::new(format!("{cause} cannot become {}, so nothing has changed", conversion.to))
+            .say("Give `--using` an expression that converts every value")
+            .offer_resync()
+            .ask()
+    };
+    ask(format!("the value `{value:.100}` of column `{name}` in the row {key:.100}"))
+        .quoting_values(ask(format!("a value of column `{name}`")))
+}
+
+pub fn key_respelled(old: &Column) -> Error {
     Question::new(format!(
         "key column `{}` changed from {} to text, and the source may spell the stored keys otherwise than the table",
         old.name, old.kind
     ))
-    .offer_to_empty(&table.key)
+    .offer_resync()
     .ask()
 }
 
@@ -146,23 +170,27 @@ pub fn ordering_became_text(old: &Column) -> Error {
 }
 
 pub fn key_changed(table: &Schema, key: &[String]) -> Error {
-    let mut question =
-        Question::new(format!("the key changed from ({}) to ({})", table.key.join(", "), key.join(", ")));
+    let shown = |key: &[String]| if key == [ROW_ID_COLUMN] { "none".into() } else { format!("({})", key.join(", ")) };
+    let mut question = Question::new(format!("the key changed from {} to {}", shown(&table.key), shown(key)));
+    if key == [ROW_ID_COLUMN] {
+        return question.offer_resync().ask();
+    }
     let mut changed = table.key.iter().zip(key).filter(|(old, new)| old != new);
     if key.iter().all(|name| table.index_of(name).is_some()) {
         question = question.offer("To keep the rows under the new key", &["--source-key", &key.join(",")]);
     } else if let Some((old, new)) = changed.next()
         && changed.next().is_none()
         && table.key.len() == key.len()
+        && !table.is_keyless()
     {
         question = question.offer(&format!("If `{old}` was renamed"), &["--source-renamed", &format!("{old}={new}")]);
     }
-    question.offer_to_empty(key).ask()
+    question.offer_resync().ask()
 }
 
 pub fn key_does_not_serve(key: &[String]) -> Error {
     Question::new(format!("the stored rows do not each have a key ({}) of their own", key.join(", ")))
-        .offer_to_empty(key)
+        .offer_resync()
         .ask()
 }
 

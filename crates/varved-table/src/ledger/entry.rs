@@ -8,6 +8,7 @@ use varved_core::Instant;
 use varved_core::config::Settings;
 use varved_core::schema::Schema;
 
+use super::CarriedDeletes;
 use super::{
     Archive, CommitKind, Consumer, Counted, DataFile, Erasure, GroupFile, HistoryStart, OffsetRange, Owners, ReadLease,
     Redirect, Savepoint, SourceState,
@@ -161,6 +162,9 @@ pub struct Commit {
     /// No earlier instant can be read after this commit.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub ends_history: bool,
+    /// In an erasure that ends the history: what named consumers still need of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub carried: Option<CarriedDeletes>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub erasures: Vec<Arc<Erasure>>,
 }

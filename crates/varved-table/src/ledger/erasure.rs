@@ -27,6 +27,9 @@ pub struct Erasure {
     /// The keyed hash of each former key that another row has had since, with the position at which it was given up.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub reused_keys: BTreeMap<String, String>,
+    /// The keyed hash of each key whose row has stayed without its earlier versions, with that row's position.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub staying_keys: BTreeMap<String, String>,
 }
 
 fn hint_of(record_key: &str) -> u16 {
@@ -48,6 +51,11 @@ impl Erasure {
     pub fn add_reused(&mut self, record_key: &str, given_up_at: String) {
         self.hints.insert(hint_of(record_key));
         self.reused_keys.insert(self.tag(record_key), given_up_at);
+    }
+
+    pub fn add_staying(&mut self, record_key: &str, written_at: String) {
+        self.hints.insert(hint_of(record_key));
+        self.staying_keys.insert(self.tag(record_key), written_at);
     }
 
     pub fn holds(&self, record_key: &str) -> bool {
@@ -72,6 +80,10 @@ impl Erasure {
         let tag = self.tag(record_key);
         let is_up_to =
             |last: Option<&String>| position::order(at, last.map(String::as_str)).is_some_and(Ordering::is_le);
+        if let Some(written_at) = self.staying_keys.get(&tag) {
+            let is_read_again = self.had_read(source_state, event.partition, event.offset);
+            return position::precedes(at, Some(written_at)) || (is_live && is_read_again);
+        }
         let Some(erased_at) = self.keys.get(&tag) else { return is_up_to(self.reused_keys.get(&tag)) };
         let was_waiting = event.is_update && position::time_ms(at).is_some_and(|ms| ms <= self.at.unix_ms());
         self.had_read(source_state, event.partition, event.offset)
@@ -117,8 +129,11 @@ impl ErasedKeys {
         // An erasure takes the secret of the one before it, so one keyed hash serves them all.
         for alike in candidates.chunk_by(|a, b| a.secret == b.secret) {
             let tag = alike[0].tag(record_key);
-            let has_key =
-                |erasure: &&Erasure| erasure.keys.contains_key(&tag) || erasure.reused_keys.contains_key(&tag);
+            let has_key = |erasure: &&Erasure| {
+                erasure.keys.contains_key(&tag)
+                    || erasure.reused_keys.contains_key(&tag)
+                    || erasure.staying_keys.contains_key(&tag)
+            };
             found.extend(alike.iter().copied().filter(has_key));
         }
         found

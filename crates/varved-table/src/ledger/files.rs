@@ -39,6 +39,9 @@ pub struct DataFile {
     /// The bounds of a base file's columns, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub bounds: BTreeMap<String, Bounds>,
+    /// In a file of dead letters: how many have each of the commonest reasons.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub reasons: BTreeMap<String, u64>,
 }
 
 /// The least and the greatest of a column's values in one file.
@@ -53,8 +56,18 @@ pub struct Bounds {
 impl DataFile {
     /// A file of which only the count of rows is known.
     pub fn new(instant: Instant, stored: StoredFile, rows: u64) -> Self {
-        let bounds = BTreeMap::new();
-        Self { instant, stored, rows, inserts: 0, deletes: 0, range: None, filter_at: None, plain_bytes: 0, bounds }
+        Self {
+            instant,
+            stored,
+            rows,
+            inserts: 0,
+            deletes: 0,
+            range: None,
+            filter_at: None,
+            plain_bytes: 0,
+            bounds: BTreeMap::new(),
+            reasons: BTreeMap::new(),
+        }
     }
 
     pub fn path(&self) -> &str {

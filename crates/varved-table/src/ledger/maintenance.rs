@@ -1,9 +1,12 @@
 //! What the ledger records of a table's history, of those who hold on to it, and of its moves. These types are a
 //! stored format, like the entries.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use varved_core::Instant;
 
+use super::DataFile;
 use crate::storage::StoredFile;
 
 /// Where a table's history begins. Every file that the table needed after this entry is kept.
@@ -38,6 +41,18 @@ pub struct Consumer {
     pub position: Instant,
     /// When the consumer last reported its position.
     pub seen: Instant,
+}
+
+/// The deletes that named consumers had yet to pull when an erasure ended the history, those of the erased rows among
+/// them. With these and the live rows, a pull needs nothing else of that history.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CarriedDeletes {
+    /// The earliest position from which they make a pull complete.
+    pub since: Instant,
+    /// The erasure's commit.
+    pub until: Instant,
+    /// Logs of keys alone. The ledger has no key range for them, since it would name an erased key.
+    pub files: Vec<Arc<DataFile>>,
 }
 
 /// A remote reader's hold on history. Until a time, the history's start stays at or below an entry and a commit.

@@ -8,6 +8,7 @@ use varved_core::config::LargeNulls;
 use varved_core::position::Chronology;
 
 use super::DataFile;
+use super::Reload;
 
 /// The facts about a topic that later records are judged by. None of it is a value from a row.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,7 +17,7 @@ pub struct Seen {
     /// The greatest position in each partition. Only a record before one of these can be older than a stored row.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub furthest: BTreeMap<i32, String>,
-    /// The latest time of the source in any record.
+    /// The latest time of the source in any change. The rows of snapshots have only the time of their reading.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latest_ms: Option<i64>,
     /// When the source last began a new binlog, whose positions start again.
@@ -66,6 +67,12 @@ pub struct Seen {
     /// hash maps to the update's partition and offset.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub awaiting: BTreeMap<u64, (i32, i64)>,
+    /// In a table with no key: the run of the connector that sent the first row of a snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_run: Option<u64>,
+    /// Set in the staging table of a resync, and in no other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reload: Option<Reload>,
 }
 
 impl Seen {
@@ -119,7 +126,8 @@ pub struct SnapshotRun {
     pub follows_records: bool,
 }
 
-/// The fingerprints of the records that one commit added to a rollup, as sorted little-endian 64-bit numbers.
+/// The fingerprints of the records that one commit added to a rollup or to a table with no key, as
+/// sorted little-endian 64-bit numbers.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counted {
     pub file: Arc<DataFile>,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use varved_core::Instant;
 
+use super::Resync;
 use super::Seen;
 
 /// The Kafka offsets of one partition that a commit covers.
@@ -60,6 +61,11 @@ pub struct SourceState {
     /// In a group: the transaction topic has nothing before these offsets that is still needed.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub boundaries: Offsets,
+    /// Set by a seek to the latest record, until a reader has asked Kafka where the topic ended at this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skips_to_ms: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resync: Option<Arc<Resync>>,
     /// `None` until a record teaches the table something.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seen: Option<Arc<Seen>>,

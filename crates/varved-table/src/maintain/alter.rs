@@ -4,16 +4,19 @@
 //! a seek, which makes a running daemon decode its next records by the new settings.
 
 mod answers;
+mod retype;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use varved_core::config::Settings;
 use varved_core::schema::partition::Field;
+use varved_core::schema::retype::{Conversion, Evaluate};
 use varved_core::schema::{ColumnIndex, Growth, Kind, Schema, stored_name};
 use varved_core::{Error, Instant, Result};
 
 use super::row_rewriter::RowRewriter;
+use crate::evolution::RowMigration;
 use crate::hudi::paths;
 use crate::layout;
 use crate::ledger::SideFiles;
@@ -41,6 +44,16 @@ pub enum Alteration {
     PartitionBy(Vec<String>),
     /// Stores a column as text, whatever type the source gives it. This rewrites the table.
     AsText(String),
+    /// Converts a column's stored values to another type, and those of records that still have the old one. This rewrites
+    /// the table. Numbers are rounded as SQL's casts round them, and any other value that does not fit is an error.
+    Type {
+        /// The column.
+        column: String,
+        /// The new type.
+        kind: Kind,
+        /// An SQL expression over the row in its old types, which gives the new value.
+        using: Option<String>,
+    },
     /// Says that the source renamed a column. This variant and those below answer a table that has stopped, or is about
     /// to. They take effect at the record that raises the question.
     SourceRenamed {
@@ -77,32 +90,50 @@ struct Altered {
     names: BTreeMap<String, Option<String>>,
     /// Maps a column's new name to the dropped column that holds the rest of its values.
     halves: BTreeMap<String, String>,
+    /// What is done to the values of the columns that get another type.
+    conversions: BTreeMap<String, Conversion>,
 }
 
 /// Applies the alterations, and returns the commit. Returns `None` if nothing had to change.
-pub async fn alter(table: &Table, alterations: &[Alteration]) -> Result<Option<Instant>> {
+pub async fn alter(table: &Table, alterations: &[Alteration], evaluate: Option<Evaluate>) -> Result<Option<Instant>> {
     let before = table.refresh().await?;
+    before.require_no_resync()?;
     let wanted = altered(&before, alterations)?;
+    retype::check_expressions(&before.schema, &wanted.conversions, evaluate)?;
     if wanted.is_state(&before) {
         return Ok(None);
     }
     let mut writer = Writer::for_batches(table);
     loop {
-        let result = try_alter(&mut writer, alterations, &wanted).await;
+        let result = try_alter(&mut writer, alterations, &wanted, evaluate).await;
         if let Some(result) = writer.finish_or_retry(result).await {
             return result.map(Some);
         }
     }
 }
 
-async fn try_alter(writer: &mut Writer, alterations: &[Alteration], wanted: &Altered) -> Result<Instant> {
+async fn try_alter(
+    writer: &mut Writer,
+    alterations: &[Alteration],
+    wanted: &Altered,
+    evaluate: Option<Evaluate>,
+) -> Result<Instant> {
     let table = writer.table().clone();
     let state = writer.acquire().await?;
     if wanted.is_state(&state) {
         // An earlier try has committed, though its answer was lost.
         return Ok(state.last_commit);
     }
-    let Altered { settings, schema, names, halves } = altered(&state, alterations)?;
+    let Altered { settings, schema, names, halves, conversions } = altered(&state, alterations)?;
+    if !conversions.is_empty() {
+        let mut replacement = writer.begin_replacement(&state, &Arc::new(schema)).await?;
+        replacement.commit.settings = Some(Arc::new(settings));
+        replacement.commit.source.seeks += 1;
+        let migration = RowMigration::new(&state.schema, &replacement.reader, |name| Some(name.into()));
+        replacement.migrate(migration.converting(&conversions, evaluate)).await?;
+        let instant = replacement.instant();
+        return writer.replace(replacement).await.map(|()| instant);
+    }
     let moves_rows = rows_move(&state.settings, &settings);
     let keeps_keys = schema.has_keys_of(&state.schema);
     // Stock readers match columns by name, or by place. And a dropped column's values must leave the files.
@@ -163,7 +194,12 @@ fn altered(state: &TableState, alterations: &[Alteration]) -> Result<Altered> {
         schema: Schema::clone(&state.schema),
         names: names.collect(),
         halves: BTreeMap::new(),
+        conversions: BTreeMap::new(),
     };
+    let is_type = |alteration: &Alteration| matches!(alteration, Alteration::Type { .. });
+    if alterations.iter().any(is_type) && !alterations.iter().all(is_type) {
+        return Err(Error::config("`--type` goes in a command of its own, with no other change"));
+    }
     for alteration in alterations {
         match alteration {
             Alteration::Rename { from, to } => next.rename(from, to, &state.schema)?,
@@ -171,6 +207,7 @@ fn altered(state: &TableState, alterations: &[Alteration]) -> Result<Altered> {
             Alteration::Reorder(names) => next.reorder(names)?,
             Alteration::PartitionBy(fields) => repartition(&mut next.settings, &next.schema, fields)?,
             Alteration::AsText(name) => next.make_text(name)?,
+            Alteration::Type { column, kind, using } => next.retype(column, kind, using.as_deref())?,
             answer => answers::record(&mut next.schema, answer)?,
         }
     }
@@ -253,6 +290,9 @@ impl Altered {
 
     /// Records that the source's columns which fed the column `from` now feed `to`, or are dropped.
     fn redirect(&mut self, from: &str, to: Option<&str>) {
+        if let Some((conversion, to)) = self.settings.conversions.remove(from).zip(to) {
+            self.settings.conversions.insert(to.into(), conversion);
+        }
         let renamed = &mut self.settings.renamed;
         let is_fed_by_another = renamed.values().any(|now| now.as_deref() == Some(from));
         let sent = self.schema.lineage.newest.stored().get(from).map(|sent| sent.name.clone());
@@ -277,6 +317,7 @@ impl Altered {
 
     fn make_text(&mut self, name: &str) -> Result<()> {
         let name = self.free_column(name, "made text", true)?;
+        self.settings.conversions.remove(&name);
         for column in self.schema.columns.iter_mut().filter(|column| column.name == name) {
             column.kind = Kind::String;
             column.became_text = true;

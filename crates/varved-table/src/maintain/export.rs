@@ -85,7 +85,7 @@ async fn write(table: &Table, head: &TableState, state: &TableState, writer: &mu
     }
     let rows = replacement.commit.files.iter().map(|written| written.file.rows).sum();
     let commit = &mut replacement.commit;
-    commit.source = state.source.clone();
+    commit.source = SourceState { resync: None, ..state.source.clone() };
     commit.upserts = rows;
     commit.side_files = Some(side);
     commit.erasures = head.erasures.clone();

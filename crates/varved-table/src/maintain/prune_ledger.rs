@@ -31,7 +31,8 @@ pub async fn blank_pruned_changes(table: &Table) -> Result<()> {
     // Another table's erasure may be at work on the same entries, and we may have put its changes back.
     while marks != done {
         let first = marks.values().min().map_or(1, |least| least + 1);
-        let last = marks.values().copied().max().unwrap_or(0);
+        // A table that has been dropped needs no entry, however new.
+        let last = marks.values().copied().max().unwrap_or(0).min(table.state().entry - 1);
         for number in first..=last {
             let Some(mut entry) = table.log().entry_if_any(number).await? else { continue };
             let changes = entry.changes.len();

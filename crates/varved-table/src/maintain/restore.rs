@@ -4,21 +4,17 @@
 //! keeps its present columns, and gets back those that `alter` has dropped since.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use arrow::array::{Array, StringArray};
-use foldhash::HashMap;
-use futures::{StreamExt, TryStreamExt, future, stream};
 use serde::Serialize;
-use varved_core::changes::RESTORED;
 use varved_core::config::Settings;
-use varved_core::schema::{Schema, meta};
+use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
+use super::difference::{Counts, Difference, Origin};
 use super::row_rewriter::{RowRewriter, source_name};
-use crate::ledger::{Erasure, SideFiles, SourceState};
+use crate::ledger::{SideFiles, SourceState};
 use crate::read;
-use crate::rows::{KeySet, Reader, SortedBatch, SortedStream, next_batches};
+use crate::rows::Reader;
 use crate::table::Table;
 use crate::table::state::{Slice, TableState};
 use crate::write::Writer;
@@ -66,80 +62,51 @@ pub async fn restore(table: &Table, point: &str, rewind: bool) -> Result<Restore
 
 /// Compares the rows as a restore does, and writes nothing.
 pub async fn plan_restore(table: &Table, point: &str) -> Result<RestorePlan> {
-    let difference = Difference::of(table, &*table.refresh().await?, point).await?;
-    for slice in difference.old.slices.values() {
-        difference.rows_of_then(slice, Instant::EARLIEST, false).try_for_each(|_| future::ok(())).await?;
-    }
-    let mut deletes = 0;
-    for slice in difference.new.slices.values() {
-        deletes +=
-            difference.added_since(slice).try_fold(0, |count, batch| future::ok(count + batch.len() as u64)).await?;
-    }
-    let upserts = difference.upserts.load(Ordering::Relaxed);
-    Ok(RestorePlan { to: difference.then.last_commit, upserts, deletes, columns: difference.columns })
+    let Target { then, columns, difference, .. } =
+        Target::of(table, &*table.refresh().await?, point, Origin::Restored).await?;
+    let Counts { upserts, deletes } = difference.count(&difference.present_reader).await?;
+    Ok(RestorePlan { to: then.last_commit, upserts, deletes, columns })
 }
 
 async fn try_restore(writer: &mut Writer, point: &str, rewind: bool) -> Result<Restored> {
     let head = writer.acquire().await?;
-    let difference = Difference::of(writer.table(), &head, point).await?;
-    let Difference { then, rewriter, .. } = &difference;
-    let mut replacement = writer.begin_replacement(&head, &difference.reader.schema).await?;
+    let origin = if rewind { Origin::Rewound } else { Origin::Restored };
+    let Target { then, columns, settings, difference } = Target::of(writer.table(), &head, point, origin).await?;
+    let mut replacement = writer.begin_replacement(&head, &difference.present_reader.schema).await?;
     let instant = replacement.instant();
-    let mut shuffle = replacement.by_partition();
-    for slice in difference.old.slices.values() {
-        shuffle.add(difference.rows_of_then(slice, instant, rewind)).await?;
-    }
-    replacement.add_shuffled(shuffle).await?;
-    for slice in difference.new.slices.values() {
-        replacement.add_deletes(difference.added_since(slice), (RESTORED, 0), None).await?;
-        replacement.remove(slice);
-    }
-
+    let Counts { upserts, deletes } = difference.write(&mut replacement).await?;
     if rewind {
         let dead_letters =
             head.side.dead_letters.iter().filter(|file| file.instant <= then.last_commit).cloned().collect();
-        replacement.commit.side_files =
-            Some(SideFiles { dead_letters, ..rewriter.side_files(&then.side, &mut replacement).await? });
+        let side_files = difference.rewriter.side_files(&then.side, &mut replacement).await?;
+        replacement.commit.side_files = Some(SideFiles { dead_letters, ..side_files });
         let schema_position = head.source.schema_position.clone();
         replacement.commit.source =
-            SourceState { seeks: head.source.seeks + 1, schema_position, ..then.source.clone() };
+            SourceState { seeks: head.source.seeks + 1, schema_position, resync: None, ..then.source.clone() };
     }
-    if difference.settings != *head.settings {
+    if settings != *head.settings {
         // A running daemon must decode the columns that are back.
-        replacement.commit.settings = Some(Arc::new(difference.settings.clone()));
+        replacement.commit.settings = Some(Arc::new(settings));
         replacement.commit.source.seeks = head.source.seeks + 1;
     }
     replacement.commit.source.derived = None;
-    let upserts = difference.upserts.load(Ordering::Relaxed);
-    replacement.commit.upserts = upserts;
-    let deletes = replacement.commit.deletes.iter().map(|file| file.rows).sum();
     writer.replace(replacement).await?;
-    Ok(Restored { instant, to: then.last_commit, upserts, deletes, columns: difference.columns })
+    Ok(Restored { instant, to: then.last_commit, upserts, deletes, columns })
 }
 
-/// How a table differs from the state that it is restored to.
-struct Difference {
-    /// The state that is restored.
+/// The state that a table is restored to.
+struct Target {
     then: Arc<TableState>,
-    /// The slices that only `then` has.
-    old: Arc<TableState>,
-    /// The slices that only the present table has.
-    new: Arc<TableState>,
     /// The dropped columns that come back.
     columns: Vec<String>,
     /// The settings without the drops of those columns.
     settings: Settings,
-    /// Reads the table's rows in the schema that has those columns.
-    reader: Reader,
-    rewriter: RowRewriter,
-    /// The erasures since `then`, whose keys must not come back.
-    erased: Vec<Arc<Erasure>>,
-    /// The rows that have been found to differ so far.
-    upserts: Arc<AtomicU64>,
+    difference: Difference,
 }
 
-impl Difference {
-    async fn of(table: &Table, head: &TableState, point: &str) -> Result<Self> {
+impl Target {
+    async fn of(table: &Table, head: &TableState, point: &str, origin: Origin) -> Result<Self> {
+        head.require_no_resync()?;
         let then = read::state_at(table, point).await?;
         if !then.schema.is_defined() {
             return Err(Error::input(format!("the table had no commit yet at {point}")));
@@ -158,41 +125,15 @@ impl Difference {
         let unshared = |state: &TableState, other: &TableState| {
             if columns.is_empty() { without_shared_slices(state, other) } else { state.clone() }
         };
-        Ok(Self {
-            old: Arc::new(unshared(&then, head)),
-            new: Arc::new(unshared(head, &then)),
+        let difference = Difference {
+            wanted: Arc::new(unshared(&then, head)),
             rewriter: RowRewriter::new(table, &then, &settings, &reader, &erased)?,
-            upserts: Arc::default(),
-            then,
-            columns,
-            settings,
-            reader,
+            present: Arc::new(unshared(head, &then)),
+            present_reader: reader,
             erased,
-        })
-    }
-
-    /// An old slice's rows. Those that differ from the table's present rows get `instant` as their commit time.
-    fn rows_of_then(&self, slice: &Slice, instant: Instant, rewind: bool) -> SortedStream {
-        let upserts = self.upserts.clone();
-        let has_same_columns = self.columns.is_empty();
-        let restore = move |batch: SortedBatch, now: &RowsByKey| {
-            let (batch, differs) = keep_unchanged(batch, now, has_same_columns)?;
-            upserts.fetch_add(differs.iter().filter(|&&differs| differs).count() as u64, Ordering::Relaxed);
-            batch.stamped(instant, |row, (partition, offset)| {
-                differs[row].then_some((if rewind { partition } else { RESTORED }, offset))
-            })
+            origin,
         };
-        map_with_rows_of(self.rewriter.carry(self.rewriter.from.live(slice)), &self.reader, &self.new, restore)
-    }
-
-    /// A new slice's rows whose keys the table did not have then.
-    fn added_since(&self, slice: &Slice) -> SortedStream {
-        let erased = self.erased.clone();
-        let is_added = move |batch: SortedBatch, then: &RowsByKey| {
-            let is_erased = |row| erased.iter().any(|erasure| erasure.holds(batch.text(meta::RECORD_KEY).value(row)));
-            batch.filter(|row| !then.contains_key(batch.keys.value(row)) || is_erased(row))
-        };
-        map_with_rows_of(self.reader.live(slice), &self.rewriter.from, &self.old, is_added)
+        Ok(Self { then, columns, settings, difference })
     }
 }
 
@@ -201,7 +142,7 @@ fn undo_drops(then: &TableState, settings: &mut Settings, schema: &mut Schema) -
     let mut restored = Vec::new();
     for (place, column) in then.schema.columns.iter().enumerate() {
         let source = source_name(&then.settings, &column.name);
-        if settings.column_for(source).is_some() || settings.excludes(source) {
+        if settings.column_for(source).is_some() || settings.withholds(source, &schema.key) {
             continue;
         }
         let name = &column.name;
@@ -231,59 +172,4 @@ fn without_shared_slices(state: &TableState, other: &TableState) -> TableState {
     let mut state = state.clone();
     state.slices.retain(|group, slice| other.slices.get(group).is_none_or(|same| paths(same) != paths(slice)));
     state
-}
-
-/// Rows by their sort keys.
-type RowsByKey<'a> = HashMap<&'a [u8], (&'a SortedBatch, usize)>;
-
-/// Maps each batch together with the rows that another state has for the batch's keys.
-fn map_with_rows_of(
-    rows: SortedStream,
-    reader: &Reader,
-    other: &Arc<TableState>,
-    map: impl Fn(SortedBatch, &RowsByKey) -> Result<SortedBatch> + Clone + Send + 'static,
-) -> SortedStream {
-    let reader = reader.clone();
-    let other = other.clone();
-    let step = move |mut rows: SortedStream| {
-        let reader = reader.clone();
-        let other = other.clone();
-        let map = map.clone();
-        async move {
-            let env = reader.table.env();
-            let Some(batches) = next_batches(&mut rows, env.memory.batch_bytes() / 2).await? else { return Ok(None) };
-            let found = reader.find(&other, &Arc::new(KeySet::of(&batches))).await?;
-            let mapped = env.cpu.run(move || {
-                let rows = found.iter().flat_map(|found| (0..found.rows.len()).map(|row| (&found.rows, row)));
-                let live: RowsByKey = rows.map(|(batch, row)| (batch.keys.value(row), (batch, row))).collect();
-                Ok(batches.into_iter().map(|batch| map(batch, &live)).collect::<Vec<_>>())
-            });
-            Ok::<_, Error>(Some((stream::iter(mapped.await?), rows)))
-        }
-    };
-    stream::try_unfold(rows, step).try_flatten().boxed()
-}
-
-/// Gives each row that the table still has with the same values its present commit time, sequence number and position.
-/// Also returns, for each row, whether it differs.
-fn keep_unchanged(batch: SortedBatch, now: &RowsByKey, has_same_columns: bool) -> Result<(SortedBatch, Vec<bool>)> {
-    let same = |row: usize| {
-        let &(present, at) = now.get(batch.keys.value(row))?;
-        let is_equal = |column: usize| {
-            batch.rows.column(column).slice(row, 1).to_data() == present.rows.column(column).slice(at, 1).to_data()
-        };
-        let is_untouched =
-            has_same_columns && batch.text(meta::SEQNO).value(row) == present.text(meta::SEQNO).value(at);
-        (is_untouched || (meta::COUNT..batch.rows.num_columns()).all(is_equal)).then_some((present, at))
-    };
-    let sources: Vec<Option<(&SortedBatch, usize)>> = (0..batch.len()).map(same).collect();
-    let mut merged = batch.clone();
-    for column in [meta::COMMIT_TIME, meta::SEQNO, meta::POSITION] {
-        let texts = sources.iter().enumerate().map(|(row, source)| {
-            let (from, at) = source.unwrap_or((&batch, row));
-            from.text(column).is_valid(at).then(|| from.text(column).value(at))
-        });
-        merged = merged.with_column(column, Arc::new(texts.collect::<StringArray>()))?;
-    }
-    Ok((merged, sources.iter().map(Option::is_none).collect()))
 }

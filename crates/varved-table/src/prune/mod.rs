@@ -18,6 +18,7 @@ use varved_core::schema::{Column, META_COLUMNS, Schema, meta};
 use crate::ledger::{Bounds, DataFile, SortKey};
 use crate::rows::KeySet;
 use crate::table::state::{Slice, TableState};
+pub use parse::Respell;
 pub(crate) use statistics::bounds_of_file;
 
 /// A condition on a row.

@@ -17,17 +17,36 @@ const MAX_DEPTH: usize = 32;
 static TOKEN: LazyLock<Result<Regex, regex::Error>> =
     LazyLock::new(|| Regex::new(r#"'(?:[^']|'')*'|"[^"]*"|[<>=!]+|[^\s<>=!(),'"]+|\S"#));
 
+/// Gives the text that a table stores for a literal of the user's, in one of its columns.
+pub type Respell<'a> = &'a (dyn Fn(&Column, String) -> Result<String> + Sync);
+
 struct Parser<'a> {
+    respell: Respell<'a>,
     schema: Schema,
     tokens: Peekable<IntoIter<&'a str>>,
 }
 
+fn tokens_of(text: &str) -> Result<Vec<&str>> {
+    Ok(TOKEN.as_ref().map_err(Error::internal)?.find_iter(text).map(|token| token.as_str()).collect())
+}
+
 impl Predicate {
+    /// The columns that a condition tests, whatever table it is for. Each is the token before a test.
+    pub fn column_names(text: &str) -> Result<Vec<String>> {
+        let is_test = |token: &str| {
+            token.starts_with(['<', '>', '=', '!']) || ["is", "in", "between"].contains(&&*token.to_lowercase())
+        };
+        let tokens = tokens_of(text)?;
+        Ok(tokens.windows(2).filter(|pair| is_test(pair[1])).map(|pair| pair[0].trim_matches('"').into()).collect())
+    }
     pub fn parse(text: &str, schema: &Schema) -> Result<Self> {
-        let tokens: Vec<&str> =
-            TOKEN.as_ref().map_err(Error::internal)?.find_iter(text).map(|token| token.as_str()).collect();
+        Self::parse_with(text, schema, &|_, literal| Ok(literal))
+    }
+
+    pub fn parse_with(text: &str, schema: &Schema, respell: Respell<'_>) -> Result<Self> {
+        let tokens = tokens_of(text)?;
         let schema = Schema::new(schema.stored_columns(), Vec::new());
-        let mut parser = Parser { schema, tokens: tokens.into_iter().peekable() };
+        let mut parser = Parser { respell, schema, tokens: tokens.into_iter().peekable() };
         let predicate = parser.disjunction(0)?;
         if parser.tokens.peek().is_some() {
             return Err(parser.expected("`and` or `or`"));
@@ -104,7 +123,7 @@ impl<'a> Parser<'a> {
             return Err(Error::config(format!("the filter needs single quotes around the text {token}")));
         }
         let text = quoted.map_or(token.into(), |text| text.replace("''", "'"));
-        let literal = parse::column(&column.kind, &[Some(text)]).map_err(|_| {
+        let literal = parse::column(&column.kind, &[Some((self.respell)(column, text)?)]).map_err(|_| {
             Error::config(format!("the filter compares `{}` with {token}, which is no {}", column.name, column.kind))
         })?;
         let test = Test::comparing(column, operator, literal);

@@ -10,9 +10,11 @@ use arrow::datatypes::SchemaRef;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt, future};
 use serde::{Deserialize, Serialize};
+use varved_core::schema::ColumnIndex;
 use varved_core::schema::{Column, arrow_schema};
 use varved_core::{Instant, Result};
 
+use super::{Batches, Scan};
 use super::{Selection, scan};
 use crate::prune::Predicate;
 use crate::table::Table;
@@ -36,6 +38,8 @@ pub struct ReadOptions {
     as_of: Option<Instant>,
     meta: bool,
     filter: Option<String>,
+    columns: Vec<String>,
+    limit: Option<usize>,
 }
 
 impl ReadOptions {
@@ -52,6 +56,16 @@ impl ReadOptions {
     /// Puts the `_hoodie_*` and `_varved_*` columns before the table's own.
     pub fn meta(self, meta: bool) -> Self {
         Self { meta, ..self }
+    }
+
+    /// Reads only these columns, in this order.
+    pub fn columns(self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { columns: columns.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Ends after this many rows.
+    pub fn limit(self, rows: usize) -> Self {
+        Self { limit: Some(rows), ..self }
     }
 
     /// Keeps only the rows that pass a condition such as `region = 'eu' and total >= 100`, and leaves unread the
@@ -96,18 +110,50 @@ pub async fn rows(table: &Table, options: ReadOptions) -> Result<Rows> {
     let selection = Selection { view: options.view, until: options.as_of, ..Selection::default() };
     let scan = scan(table, table.refresh().await?, selection).await?;
     let predicate = options.filter.map(|text| Predicate::parse(&text, &scan.state.schema)).transpose()?.map(Arc::new);
-    let columns = scan.columns(options.meta);
+    let columns = shown_columns(&scan, &options.columns, options.meta)?;
     // The filter may test columns that are not shown, so those are read too, and dropped after it.
     let mut read = scan.columns(true);
     read.retain(|column| {
         columns.contains(column) || predicate.as_ref().is_some_and(|predicate| predicate.tests(column))
     });
-    let shown: Vec<usize> = (0..read.len()).filter(|&at| columns.contains(&read[at])).collect();
+    let places = ColumnIndex::of(&read);
+    let shown: Vec<usize> = columns.iter().filter_map(|column| places.find(&column.name)).collect();
     let batches = scan.read(scan.parts(predicate.as_deref()), scan.wanting(arrow_schema(&read), predicate.clone()));
     let passed = batches.map(move |batch| {
         let batch = batch?;
-        let Some(predicate) = &predicate else { return Ok(batch) };
+        let Some(predicate) = &predicate else { return Ok(batch.project(&shown)?) };
         Ok(filter_record_batch(&batch.project(&shown)?, &predicate.matches(&batch).into())?)
     });
-    Ok(Rows::new(columns, passed.try_filter(|rows| future::ready(rows.num_rows() > 0)).boxed()))
+    let batches = first_rows(passed.boxed(), options.limit.unwrap_or(usize::MAX));
+    Ok(Rows::new(columns, batches.try_filter(|rows| future::ready(rows.num_rows() > 0)).boxed()))
+}
+
+/// The columns that a user has named, after the meta columns if those are wanted. With no name, all columns.
+fn shown_columns(scan: &Scan, names: &[String], meta: bool) -> Result<Vec<Column>> {
+    if names.is_empty() {
+        return Ok(scan.columns(meta));
+    }
+    let all = scan.columns(true);
+    let own = scan.columns(false);
+    let mut shown: Vec<Column> = all.iter().filter(|column| meta && !own.contains(column)).cloned().collect();
+    for name in names {
+        let column = match all.iter().find(|column| column.name == *name) {
+            Some(column) => column,
+            None => scan.state.schema.find(name)?,
+        };
+        if !shown.contains(column) {
+            shown.push(column.clone());
+        }
+    }
+    Ok(shown)
+}
+
+/// Ends a stream after this many rows, without reading another batch.
+fn first_rows(batches: Batches, limit: usize) -> Batches {
+    let step = |(mut batches, left): (Batches, usize)| async move {
+        let Some(batch) = (if left == 0 { None } else { batches.try_next().await? }) else { return Ok(None) };
+        let taken = batch.num_rows().min(left);
+        Ok(Some((batch.slice(0, taken), (batches, left - taken))))
+    };
+    futures::stream::try_unfold((batches, limit), step).boxed()
 }

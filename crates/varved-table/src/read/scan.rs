@@ -14,6 +14,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt, future};
 use serde::{Deserialize, Serialize};
 use varved_core::partition::transforms_in;
+use varved_core::schema::ROW_ID_COLUMN;
 use varved_core::schema::{
     CHANGE_COLUMN, Column, ColumnIndex, Kind, META_COLUMNS, PARTITION_COLUMN, Schema, arrow_schema, meta,
 };
@@ -106,7 +107,9 @@ pub async fn scan(table: &Table, head: Arc<TableState>, selection: Selection) ->
     {
         return Err(Error::config(format!("the pull ends at {until}, before it starts at {since}")));
     }
-    if is_pull && let Some(old) = [since, until].into_iter().flatten().find(|&instant| head.is_expired(instant)) {
+    let expired_end =
+        since.filter(|&since| !head.can_pull_from(since)).or(until.filter(|&until| head.is_expired(until)));
+    if is_pull && let Some(old) = expired_end {
         let error = expired(&head, old);
         return Err(Error::new(error.kind(), format!("{error}; start again from `earliest`, into an empty target")));
     }
@@ -117,6 +120,9 @@ pub async fn scan(table: &Table, head: Arc<TableState>, selection: Selection) ->
     }
     let mut deletes = Vec::new();
     if is_pull && let Some(since) = since {
+        if head.is_expired(since) {
+            deletes.extend(head.carried_files().cloned());
+        }
         let commits = commits_after(table, &head, since.max(head.earliest())).await?;
         let in_range = commits.iter().filter(|commit| commit.instant <= state.last_commit);
         deletes.extend(in_range.flat_map(|commit| commit.deletes.clone()));
@@ -143,6 +149,10 @@ impl Scan {
         let mut columns =
             if meta { schema.file_columns(self.state.settings.has_partition_column()) } else { schema.own_columns() };
         if self.selection.is_pull {
+            // A delete names its row by the key, even where that is varved's own.
+            if schema.is_keyless() && !meta {
+                columns.insert(0, Column::new(ROW_ID_COLUMN, Kind::String));
+            }
             let leading = [CHANGE_COLUMN, META_COLUMNS[meta::COMMIT_TIME]];
             columns.retain(|column| column.name != leading[1]);
             columns.splice(0..0, leading.map(|name| Column::new(name, Kind::String)));
@@ -159,7 +169,7 @@ impl Scan {
     pub fn lease(&self, until: Instant) -> ReadLease {
         let commit = match self.selection.since {
             // A pull also reads the deleted keys of every commit after its start.
-            Some(since) if !self.deletes.is_empty() => since,
+            Some(since) if !self.deletes.is_empty() => since.max(self.state.earliest()),
             _ => self.state.last_commit,
         };
         ReadLease { entry: self.state.entry, commit, until }
@@ -267,12 +277,16 @@ impl Scan {
 
     /// The keys that a pull reports as deleted.
     fn deleted_keys(&self) -> Result<SortedStream> {
-        let reader = Reader::new(&self.table, &self.state.schema)?;
+        // The other columns of an older file may have types that no longer convert to the table's.
+        let reader = Reader::new(&self.table, &self.state.schema)?.only_key();
+        let since = self.selection.since.unwrap_or_default().to_string();
         let newer: Arc<[_]> = self.state.slices.values().map(|slice| self.files_of(slice, None)).collect();
         let deleted = reader.merge(self.deletes.clone()).and_then(move |deleted| {
             let reader = reader.clone();
             let newer = newer.clone();
-            async move { reader.keys_only(still_gone(&reader, &newer, deleted).await?) }
+            // Carried deletes reach back to the slowest consumer's position.
+            let unpulled = deleted.filter(|row| deleted.text(meta::COMMIT_TIME).value(row) > since.as_str());
+            async move { reader.keys_only(still_gone(&reader, &newer, unpulled?).await?) }
         });
         Ok(deleted.boxed())
     }

@@ -110,6 +110,11 @@ impl Reader {
         Self { unread: self.unread.iter().copied().chain(own).collect(), ..self.clone() }
     }
 
+    /// A reader that leaves all of the table's own columns null, apart from the key.
+    pub fn only_key(&self) -> Self {
+        self.only_key_and("")
+    }
+
     /// A reader whose texts, apart from keys, are views of the bytes that were read. Its rows are fit only for an encoder,
     /// which then makes the only copy of each text, and none of a row that a later one replaces.
     fn viewing_texts(&self) -> Self {

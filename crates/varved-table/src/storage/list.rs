@@ -12,6 +12,7 @@ use varved_core::env::Call;
 
 use super::{Storage, local};
 use crate::hudi::properties::METADATA_TABLE;
+use crate::layout;
 
 impl Storage {
     /// The names of the folders right below this one, sorted.
@@ -83,10 +84,14 @@ impl Storage {
     }
 }
 
-/// The folders in a listing that have a `.hoodie` of their own. Hudi's metadata table is part of its table.
+/// The folders in a listing that have a `.hoodie` of their own. Hudi's metadata table and the staging table
+/// of a resync are parts of their table.
 pub fn inner_tables(paths: &[String]) -> BTreeSet<String> {
     let folders = paths.iter().filter_map(|path| path.split_once("/.hoodie/")).map(|(folder, _)| folder);
-    folders.filter(|folder| *folder != METADATA_TABLE).map(String::from).collect()
+    folders
+        .filter(|folder| *folder != METADATA_TABLE && !folder.starts_with(&layout::staging_tables()))
+        .map(String::from)
+        .collect()
 }
 
 /// A listing without the files of its [`inner_tables`].

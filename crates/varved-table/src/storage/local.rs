@@ -166,3 +166,36 @@ fn entries_of(root: &Path, folder: &str) -> Result<Vec<(String, fs::DirEntry)>, 
     // Only root can read the `lost+found` at the top of a volume.
     Ok(named.filter(|(name, _)| name != "lost+found" && !name.contains(|c: char| c.is_ascii_control())).collect())
 }
+
+impl Storage {
+    /// Deletes the empty folders below this one, apart from those in which `is_spared` holds. A disk, unlike an object
+    /// store, keeps a folder after its last file has gone.
+    pub(crate) async fn delete_empty_folders(&self, is_spared: fn(&Path) -> bool) -> Result<()> {
+        let Some(root) = self.path_on_disk()? else { return Ok(()) };
+        tokio::task::spawn_blocking(move || delete_empty_below(&root, is_spared)).await.map_err(Error::internal)
+    }
+
+    /// Deletes this folder, if it is on a disk and holds nothing but empty folders.
+    pub(crate) async fn delete_if_empty(&self) -> Result<()> {
+        self.delete_empty_folders(|_| false).await?;
+        if let Some(root) = self.path_on_disk()? {
+            let _ = tokio::fs::remove_dir(root).await;
+        }
+        Ok(())
+    }
+
+    fn path_on_disk(&self) -> Result<Option<PathBuf>> {
+        Ok(if self.is_local() { self.url("")?.to_file_path().ok() } else { None })
+    }
+}
+
+fn delete_empty_below(folder: &Path, is_spared: fn(&Path) -> bool) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let inner = entry.path();
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) && !is_spared(&inner) {
+            delete_empty_below(&inner, is_spared);
+            // This fails unless the folder is empty, so nothing else is deleted.
+            let _ = fs::remove_dir(inner);
+        }
+    }
+}

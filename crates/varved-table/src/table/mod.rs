@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`state`], `slice` | What is live, as of one ledger entry |
+//! | [`state`], `slice`, [`schema_changes`] | What is live, as of one ledger entry |
 //! | `log` | Reading and creating entries, with no access to the table's files |
 //! | `open` | Finding a table, wherever it has moved to |
 //! | `append`, `integrity` | Deciding the next change, and checking what it builds on |
@@ -12,6 +12,7 @@ mod append;
 mod integrity;
 pub(crate) mod log;
 mod open;
+pub mod schema_changes;
 mod slice;
 pub mod state;
 mod transaction;
@@ -183,7 +184,7 @@ impl FileLocator for Table {
 
     async fn has_expired(&self, path: &str) -> Result<bool> {
         let head = self.refresh().await?;
-        let holds = |state: &TableState| state.files().any(|file| file.path() == path);
+        let holds = |state: &TableState| state.files().chain(state.carried_files()).any(|file| file.path() == path);
         let is_before_history = layout::instant_of(path).is_some_and(|instant| instant <= head.retention.start.commit);
         if !is_before_history || holds(&head) || holds(&self.state_at_history_start(&head).await?) {
             return Ok(false);

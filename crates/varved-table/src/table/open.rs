@@ -74,6 +74,13 @@ impl Table {
         Ok(table)
     }
 
+    /// Opens or makes the staging table of a resync, which lies within its table and has its ledger in the store.
+    pub(crate) async fn open_staging(storage: Storage, env: &Arc<Env>, settings: &Settings) -> Result<Self> {
+        let table = Self::load(storage, env).await?;
+        table.configure(settings).await?;
+        Ok(table)
+    }
+
     /// Whether a table has been made in a folder, or is being made. The table is not opened.
     pub async fn exists(storage: &Storage, env: &Env) -> Result<bool> {
         let pointer = TablePointer::of(storage).await?;

@@ -9,8 +9,10 @@ use varved_core::error::Remedy;
 use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
+use super::schema_changes::{self, SchemaChanges};
 pub use super::slice::{Plan, Slice};
 use crate::layout;
+use crate::ledger::CarriedDeletes;
 use crate::ledger::{
     Archive, Change, Commit, CommitKind, Consumer, Counted, DataFile, Entry, Erasure, GroupFile, HistoryStart, Owners,
     ReadLease, Reason, Redirect, Runner, Savepoint, SideFiles, SourceState, Stage, Summary,
@@ -46,6 +48,8 @@ pub struct TableState {
     pub schema: Arc<Schema>,
     /// Files from this instant on have that schema.
     pub schema_since: Instant,
+    #[serde(skip_serializing_if = "SchemaChanges::is_empty")]
+    pub schema_changes: Arc<SchemaChanges>,
     #[serde(rename = "cursor")]
     pub source: SourceState,
     /// The newest slice of each file group, by the group's id.
@@ -58,7 +62,8 @@ pub struct TableState {
     pub aborted: BTreeSet<Instant>,
     #[serde(flatten)]
     pub side: SideFiles,
-    /// In a rollup: the records of its latest commits, oldest first, so that one sent again is not counted again.
+    /// In a rollup or a table with no key: the records of its latest commits, oldest first, so that one sent again is
+    /// not counted again.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub counted: Vec<Counted>,
     /// The writer that the others wait for, and the entry in which it last asked.
@@ -81,6 +86,8 @@ pub struct Retention {
     pub consumers: BTreeMap<String, Consumer>,
     pub savepoints: BTreeMap<String, Savepoint>,
     pub leases: Vec<ReadLease>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub carried: Option<CarriedDeletes>,
     #[serde(rename = "floor")]
     pub start: HistoryStart,
     /// Where the history began after each clean that the archive has not reached, oldest first.
@@ -195,6 +202,9 @@ impl TableState {
         };
         self.latest = self.latest.max(time);
         self.retention.leases.retain(|lease| lease.until > time);
+        if !self.awaits_carried_deletes(self.latest.unix_ms()) {
+            self.retention.carried = None;
+        }
         if matches!(change, Change::Configure(_) | Change::Commit(_) | Change::Plan { .. } | Change::Seek { .. }) {
             self.revision = self.entry;
         }
@@ -239,6 +249,11 @@ impl TableState {
         self.erasures.extend(commit.erasures.iter().cloned());
         if commit.ends_history {
             self.erased_before = commit.instant;
+            self.retention.carried = commit.carried.clone();
+        }
+        let changes = schema_changes::made_by(commit, self);
+        if !changes.is_empty() {
+            Arc::make_mut(&mut self.schema_changes).add(changes);
         }
         if let Some(settings) = &commit.settings {
             self.settings = settings.clone();
@@ -344,6 +359,19 @@ impl TableState {
         let cancel = Remedy::new("redirect cancel", &[]);
         Err(Error::input(format!("a redirect to {to} is unfinished; finish it, or run {cancel}"))
             .with_remedies([cancel]))
+    }
+
+    pub fn require_no_resync(&self) -> Result<()> {
+        if self.source.resync.is_none() {
+            return Ok(());
+        }
+        let cancel = Remedy::new("resync", &["--cancel"]);
+        Err(Error::input(format!("a resync is under way; wait for its end, or run {cancel}")).with_remedies([cancel]))
+    }
+
+    /// The files of the deletes that an erasure has carried over for named consumers.
+    pub(crate) fn carried_files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
+        self.retention.carried.iter().flat_map(|carried| &carried.files)
     }
 
     pub(crate) fn require_not_aborted(&self, instant: Instant) -> Result<()> {

@@ -36,7 +36,8 @@ impl Writer {
     /// `drained` is what the table had seen when every partition was last at its end.
     pub async fn settle_deferred(&mut self, drained: Option<&Seen>, done: &mut Committed) -> Result<()> {
         let seen = self.table.state().source.seen();
-        let is_snapshot_read = self.has_read_snapshot(&seen, drained);
+        // A staging table compares its rows with the snapshot when its resync ends.
+        let is_snapshot_read = seen.reload.is_none() && self.has_read_snapshot(&seen, drained);
         let is_overdue = |hash: &&u64| {
             seen.awaiting.len() > MOST_AWAITING || drained.is_some_and(|drained| drained.awaiting.contains_key(hash))
         };

@@ -8,9 +8,12 @@
 
 use varved_core::changes::ChangeBatch;
 use varved_core::config::{OnBadRecord, Rollup, Settings, is_near_miss, listed, nearest};
+use varved_core::error::Remedy;
 use varved_core::schema::decimal::MAX_PRECISION;
 use varved_core::schema::lineage::Alias;
 use varved_core::schema::partition::Transform;
+use varved_core::schema::retype::holds;
+use varved_core::schema::{Column, ROW_ID_COLUMN};
 use varved_core::schema::{Kind, ROLLUP_COLUMN, Schema};
 use varved_core::{Error, Result};
 
@@ -23,7 +26,8 @@ impl TableState {
         let next = configured.clone().reconciled_with(stored, &self.schema)?;
         // A derived table's columns follow its query, and are checked with that.
         if self.schema.is_defined() && next.sql.is_none() {
-            self.check_against_columns(&next).map_err(Error::config)?;
+            let as_config_error = |error: Error| Error::config(&error).with_remedies(error.remedies().to_vec());
+            self.check_against_columns(&next).map_err(as_config_error)?;
         }
         Ok(next)
     }
@@ -54,6 +58,7 @@ impl TableState {
                 column.kind = Kind::Double;
             }
         }
+        check_types(next, &self.schema)?;
         check_rollup(next, &widened)?;
         check_ordering(next, &self.schema)
     }
@@ -71,6 +76,9 @@ pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded:
                 return Err(no_column(setting, name, &columns));
             }
         }
+    }
+    if !old.is_defined() {
+        check_chosen_names(settings, new, excluded)?;
     }
     let has_come_back = |alias: &&Alias| {
         settings.excludes(&alias.column)
@@ -117,10 +125,36 @@ pub fn check_records(settings: &Settings, table: &Schema, records: &ChangeBatch)
     check_raw(settings, settings.raw.iter(), &[sent, names_in(table)].concat())
 }
 
+/// Whether a new table's first records have the columns that `include` and `types` name.
+fn check_chosen_names(settings: &Settings, schema: &Schema, excluded: &[String]) -> Result<()> {
+    let sent: Vec<&str> = names_in(schema).into_iter().chain(excluded.iter().map(String::as_str)).collect();
+    let included = settings.include.iter().map(|name| ("include", name));
+    for (setting, name) in included.chain(settings.types.keys().map(|name| ("types", name))) {
+        let is_sent = sent.iter().any(|column| settings.is_same_column(name, column));
+        if !is_sent && !is_of_another_table(settings, name, &sent) {
+            return Err(no_column(setting, name, &sent));
+        }
+    }
+    Ok(())
+}
+
+/// Whether the stored columns can come to have the types that `types` gives them, with no loss.
+fn check_types(settings: &Settings, schema: &Schema) -> Result<()> {
+    for Column { name, kind: stored, .. } in &schema.columns {
+        let Some(wanted) = settings.type_of(name).filter(|wanted| !holds(wanted, stored)) else { continue };
+        let convert = Remedy::new("alter", &["--type", &format!("{name}={wanted}")]);
+        return Err(Error::input(format!(
+            "`types` makes `{name}` {wanted}, but the table stores it as {stored}; first convert it with {convert}"
+        ))
+        .with_remedies([convert]));
+    }
+    Ok(())
+}
+
 fn check_raw<'a>(settings: &Settings, raw: impl Iterator<Item = &'a String>, columns: &[&str]) -> Result<()> {
     for name in raw {
         let is_known =
-            columns.contains(&name.as_str()) || settings.renamed.contains_key(name) || settings.excludes(name);
+            columns.contains(&name.as_str()) || settings.renamed.contains_key(name) || settings.withholds(name, &[]);
         if !is_known && !is_of_another_table(settings, name, columns) {
             return Err(no_column("raw", name, columns));
         }
@@ -164,7 +198,12 @@ fn is_of_another_table(settings: &Settings, name: &str, columns: &[&str]) -> boo
 }
 
 fn names_in(schema: &Schema) -> Vec<&str> {
-    schema.columns.iter().map(|column| column.name.as_str()).filter(|name| *name != ROLLUP_COLUMN).collect()
+    schema
+        .columns
+        .iter()
+        .map(|column| column.name.as_str())
+        .filter(|name| ![ROLLUP_COLUMN, ROW_ID_COLUMN].contains(name))
+        .collect()
 }
 
 fn kind_of<'a>(schema: &'a Schema, setting: &str, name: &str) -> Result<&'a Kind> {

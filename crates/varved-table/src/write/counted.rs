@@ -1,4 +1,4 @@
-//! Recognising the records that a rollup has already counted.
+//! Recognising the records that a rollup has already counted. A table with no key stores its fingerprints here too.
 //!
 //! Debezium delivers at least once: after a crash it sends its last records again, at new offsets. An upsert can bear
 //! that, and a sum cannot. A position alone does not tell, since the rows of a snapshot or a `COPY` share one. So each
@@ -13,6 +13,7 @@ use varved_core::changes::Op;
 use varved_core::position::{Chronology, Position};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Replacement;
 use super::attempt::Attempt;
 use super::batch::{Batch, RowId};
 use super::cache;
@@ -26,17 +27,17 @@ use crate::{index, layout};
 /// The sorted fingerprints of one commit.
 pub type Fingerprints = Arc<Vec<u64>>;
 
-/// The fingerprints of the commits that reach as far as the earliest of these records.
-pub async fn load(
+/// The fingerprints of the commits that reach as far as the earliest of these positions.
+pub async fn load<'a>(
     table: &Table,
     state: &TableState,
     chronology: &Chronology,
-    batch: &Batch,
+    positions: impl Iterator<Item = &'a str>,
 ) -> Result<Vec<Fingerprints>> {
     if state.counted.is_empty() {
         return Ok(Vec::new());
     }
-    let positions = batch.records().filter_map(|id| batch.position(id));
+
     let Some(earliest) = extreme(chronology, positions, Ordering::Less) else { return Ok(Vec::new()) };
     let mut loaded = Vec::new();
     for Counted { file, furthest } in &state.counted {
@@ -60,7 +61,7 @@ async fn read_fingerprints(table: &Table, file: &DataFile) -> Result<Vec<u64>> {
 
 pub struct CountedRecord {
     pub record: RowId,
-    fingerprint: u64,
+    pub fingerprint: u64,
 }
 
 /// A commit's records, sorted into those that count and those that were sent again.
@@ -117,10 +118,30 @@ pub async fn store(table: &Table, attempt: &Attempt, deduplicated: &Deduplicated
     let Deduplicated { batch, counted: records, seen, .. } = deduplicated;
     let positions = records.iter().filter_map(|counted| batch.position(counted.record));
     let Some(furthest) = extreme(&seen.chronology(), positions, Ordering::Greater) else { return Ok(None) };
-    let mut fingerprints: Vec<u64> = records.iter().map(|counted| counted.fingerprint).collect();
+    let fingerprints = records.iter().map(|counted| counted.fingerprint).collect();
+    write_file(table, attempt, fingerprints, furthest).await.map(Some)
+}
+
+async fn write_file(table: &Table, attempt: &Attempt, mut fingerprints: Vec<u64>, furthest: &str) -> Result<Counted> {
     fingerprints.sort_unstable();
     let mut upload = Upload::new(table.storage().clone(), attempt.track_path(layout::counted(attempt.instant)));
     upload.write(fingerprints.iter().flat_map(|one| one.to_le_bytes()).collect::<Vec<u8>>()).await?;
-    let file = DataFile::new(attempt.instant, upload.finish().await?, records.len() as u64);
-    Ok(Some(Counted { file: Arc::new(file), furthest: furthest.into() }))
+    let file = DataFile::new(attempt.instant, upload.finish().await?, fingerprints.len() as u64);
+    Ok(Counted { file: Arc::new(file), furthest: furthest.into() })
+}
+
+impl Replacement {
+    /// Takes over the fingerprints of another table, whose rows this commit takes.
+    pub(crate) async fn carry_counted(&mut self, other: &Table, state: &TableState) -> Result<()> {
+        let positions = state.counted.iter().map(|counted| counted.furthest.as_str());
+        let Some(furthest) = extreme(&state.source.seen().chronology(), positions, Ordering::Greater) else {
+            return Ok(());
+        };
+        let mut fingerprints = Vec::new();
+        for counted in &state.counted {
+            fingerprints.extend(read_fingerprints(other, &counted.file).await?);
+        }
+        self.commit.counted = Some(write_file(&self.reader.table, &self.attempt, fingerprints, furthest).await?);
+        Ok(())
+    }
 }

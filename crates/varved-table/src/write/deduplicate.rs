@@ -62,7 +62,7 @@ pub struct Deduplicated {
     pub held_from: Offsets,
     /// The partitions and offsets of replayed records whose keys had changed since.
     pub superseded: Vec<(i32, i64)>,
-    /// In a rollup: the records that count.
+    /// In a rollup or a table with no key: the records that count.
     pub counted: Vec<counted::CountedRecord>,
     /// What the table has learnt once this is committed.
     pub seen: Seen,
@@ -145,7 +145,11 @@ async fn plan_lookups(
     let cpu = reader.table.env().cpu;
     let mut batch = cpu.run(move || batch.conform().map(|()| batch)).await?;
     former_keys::find(reader, state, &mut batch).await?;
-    let counted = counted::load(&reader.table, state, &state.source.seen().chronology(), &batch).await?;
+    let mut counted = Vec::new();
+    if !state.settings.rollup.is_empty() {
+        let positions = batch.records().filter_map(|id| batch.position(id));
+        counted = counted::load(&reader.table, state, &state.source.seen().chronology(), positions).await?;
+    }
     let open_inserts = OpenInserts::find(reader, state, &batch).await?;
     let expiring_keys = expiring_keys(reader, state).await?;
     let recent_keys = RecentKeys::cached(&reader.table, state);

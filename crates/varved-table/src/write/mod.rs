@@ -16,6 +16,8 @@
 //! | `stored_rows`, `row_merger` | Merging the records of those keys |
 //! | `observe`, `progress`, `context` | What a table learns of its topic, and how its offsets move |
 //! | `truncate`, `snapshots`, `backlog` | Source events that affect more than one key |
+//! | `keyless` | Finding the rows that the records of a table with no key mean |
+//! | `reload` | Choosing the columns of a staging table |
 //! | `rollup`, `moments`, `counted` | Columns that aggregate their key's records |
 //! | `replace`, `rewrite`, `reshape` | Commits that replace whole file groups |
 
@@ -36,6 +38,7 @@ mod files;
 mod first_commit;
 mod former_keys;
 mod input;
+mod keyless;
 mod load;
 mod lookup_plan;
 mod mode;
@@ -46,6 +49,7 @@ mod prepare;
 mod preview;
 mod progress;
 mod recent_keys;
+mod reload;
 mod remove;
 mod replace;
 mod reshape;
@@ -68,6 +72,9 @@ pub use load::lookup_bytes;
 pub use mode::Force;
 pub use preview::preview;
 pub use progress::TopicInfo;
+pub use reload::has_read_end_of_snapshot;
 pub(crate) use replace::Replacement;
 pub(crate) use route::new_group_id;
+pub use snapshots::is_within_snapshot;
+pub(crate) use snapshots::latest_snapshot;
 pub use writer::Writer;

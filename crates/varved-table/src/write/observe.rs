@@ -7,6 +7,7 @@ use std::sync::Arc;
 use varved_core::changes::{ChangeBatch, Event, NO_PARTITION, Op};
 use varved_core::position::{CLOCK_SLACK_MS, Chronology, Position};
 
+use super::reload;
 use super::snapshots;
 use crate::ledger::Seen;
 use crate::table::state::TableState;
@@ -44,6 +45,9 @@ pub fn observe<'a>(before: &'a Seen, records: impl Iterator<Item = (&'a ChangeBa
         seen.has_other_keys |= event.has_other_key;
         if !matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone | Op::Truncate) {
             continue;
+        }
+        if let Some(reload) = &mut seen.reload {
+            reload::observe(reload, event, part.position(row));
         }
         let Some(text) = part.position_or_kafka_time(row) else { continue };
         let position = Position::parse(text);
@@ -83,7 +87,7 @@ fn note_position(
     if has_restarted {
         seen.restarted_ms = position.time_ms;
     }
-    if event.snapshot.is_none() {
+    if event.snapshot.is_none() && !event.is_unmarked_read() {
         seen.latest_ms = seen.latest_ms.max(position.time_ms);
     }
     if seen.is_routed {

@@ -15,6 +15,7 @@ use super::attempt::Attempt;
 use super::batch::Batch;
 use super::deduplicate::{Deduplicated, deduplicate};
 use super::input::{CommitInput, stopped_by};
+use super::keyless;
 use super::mode::WriteMode;
 use super::route::{Routes, route};
 use super::{Writer, counted, files};
@@ -93,8 +94,11 @@ impl Writer {
         mode: &WriteMode,
     ) -> Result<Preparation> {
         let reader = Reader::new(&self.table, &input.schema)?;
-        let batch = Batch::new(input.schema.clone(), input.parts);
-        let deduplicated = Arc::new(deduplicate(&reader, state, &self.origin, batch, mode).await?);
+        let deduplicated = Arc::new(if input.schema.is_keyless() {
+            keyless::deduplicate(&reader, state, &self.origin, input.parts, mode).await?
+        } else {
+            deduplicate(&reader, state, &self.origin, Batch::new(input.schema.clone(), input.parts), mode).await?
+        });
 
         let stops_at_letters = state.settings.on_bad_record == OnBadRecord::Stop && !mode.is_replay();
         if let Some((records_before, error)) = first_stop(&deduplicated, stops_at_letters) {

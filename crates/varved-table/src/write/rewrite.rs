@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
+use varved_core::schema::retype::holds;
 use varved_core::schema::{Kind, Schema};
 use varved_core::{Instant, Result};
 
@@ -15,30 +16,45 @@ use crate::table::state::{Slice, TableState};
 
 const READAHEAD_BYTES: usize = 1 << 20;
 
+/// What a new schema does to the stored keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum KeyGrowth {
+    /// The key's columns stay, in types that hold all their values, so distinct keys stay distinct.
+    Widened,
+    Other,
+}
+
+impl KeyGrowth {
+    fn between(old: &Schema, new: &Schema) -> Self {
+        let widens = old.key == new.key && old.key_kinds().zip(new.key_kinds()).all(|(old, new)| holds(new, old));
+        if widens { Self::Widened } else { Self::Other }
+    }
+}
+
 impl Replacement {
     /// Writes all rows anew, in the schema that the table will have.
     pub async fn rewrite_all(&mut self) -> Result<()> {
         if self.schema != self.based_on.schema {
-            return self.migrate().await;
+            let migration = RowMigration::new(&self.based_on.schema, &self.reader, |name| Some(name.into()));
+            return self.migrate(migration).await;
         }
         let reader = self.reader.clone();
         self.rewrite_groups(|slice| reader.live(slice), None).await
     }
 
     /// Carries the rows and the side files into the new schema.
-    async fn migrate(&mut self) -> Result<()> {
+    pub(crate) async fn migrate(&mut self, migration: RowMigration) -> Result<()> {
         let state = self.based_on.clone();
         let has_other_key = state.schema.key != self.schema.key;
         if has_other_key {
             // A commit with settings publishes Hudi's properties, which name the key.
-            self.commit.settings = Some(state.settings.clone());
+            self.commit.settings.get_or_insert(state.settings.clone());
         }
         if self.schema.lineage.was_emptied_since(&state.schema.lineage) {
             self.remove_all();
             self.forget_keys();
             return Ok(());
         }
-        let migration = RowMigration::new(&state.schema, &self.reader, |name| Some(name.into()));
         self.follow_names(&migration);
         if migration.changes_values() {
             self.commit.offsets = place_in_topic(&state);
@@ -49,18 +65,20 @@ impl Replacement {
             let migration = migration.clone();
             old.live(slice).map(move |batch| migration.stamped_rows(&batch?, instant)).boxed()
         };
-        let keeps_keys = self.schema.has_keys_of(&state.schema);
+        let key_growth = KeyGrowth::between(&state.schema, &self.schema);
+        let keeps_keys = self.schema.has_keys_of(&state.schema) && key_growth == KeyGrowth::Widened;
         let keeps_partitions = state.settings.partition_fields().iter().all(|field| migration.keeps(&field.column));
         if keeps_keys && keeps_partitions {
             self.rewrite_groups(rows, None).await?;
         } else {
             let streams: Vec<SortedStream> = state.slices.values().map(|slice| rows(slice)).collect();
-            self.repartition(stream::iter(streams).flatten().boxed()).await?;
+            self.repartition(stream::iter(streams).flatten().boxed(), key_growth).await?;
         }
-        if has_other_key {
+        if key_growth == KeyGrowth::Other {
             self.forget_keys();
             return Ok(());
         }
+        let migration = migration.for_dead_rows();
         let mut side = state.side.clone();
         side.kept_rows = self.carry_logs(&side.kept_rows, layout::kept_rows, &old, &migration).await?;
         if !keeps_keys {
@@ -82,7 +100,7 @@ impl Replacement {
 
     /// Drops all that the table remembers by key. The history ends too, since a pull cannot express a change of the
     /// key.
-    fn forget_keys(&mut self) {
+    pub(crate) fn forget_keys(&mut self) {
         let dead_letters = self.based_on.side.dead_letters.clone();
         self.commit.side_files = Some(SideFiles { dead_letters, ..SideFiles::default() });
         self.commit.source.last_deletes.clear();
@@ -90,14 +108,13 @@ impl Replacement {
     }
 
     /// Replaces every file group by these rows, which come in any order.
-    async fn repartition(&mut self, mut rows: SortedStream) -> Result<()> {
-        let has_other_key = self.based_on.schema.key != self.schema.key;
+    async fn repartition(&mut self, mut rows: SortedStream, key_growth: KeyGrowth) -> Result<()> {
         let mut shuffle = self.by_partition();
         // Two rows with one key may lie in different partitions, so the keys go through a merge of their own.
         let mut keys = Shuffle::new(&self.reader, |batch| vec![Default::default(); batch.len()]);
         let mut count = 0;
         while let Some(sorted) = next_sorted(&self.reader, &mut rows).await? {
-            if has_other_key {
+            if key_growth == KeyGrowth::Other {
                 count += sorted.len();
                 self.check_keys(&sorted)?;
                 keys.add(stream::iter([self.reader.keys_only(sorted.clone())]).boxed()).await?;

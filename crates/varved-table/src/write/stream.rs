@@ -43,6 +43,9 @@ impl Writer {
             if pending.iter().flat_map(|part| &part.events).all(|event| waiting.contains(&event.partition)) {
                 return Ok(());
             }
+            if self.follow_newest_shape(&state, pending).await? {
+                continue;
+            }
             truncate::drop_inapplicable(&state, pending);
             truncate::put_first(&state, pending, &waiting)?;
             let max_records = stops_after.take().unwrap_or(self.max_records);

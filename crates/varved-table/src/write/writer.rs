@@ -22,6 +22,7 @@ use crate::hudi::timeline::Action;
 use crate::ledger::Commit;
 use crate::rows::Reader;
 use crate::table::Table;
+use crate::table::schema_changes;
 use crate::table::state::TableState;
 use crate::table::write_lease::WriteLease;
 
@@ -153,11 +154,15 @@ impl Writer {
 
     /// Commits the pending instant, unless the table has changed since `state`.
     pub(super) async fn commit(&mut self, state: &TableState, commit: Commit) -> Result<()> {
+        let schema_changes = schema_changes::made_by(&commit, state);
         if let Err(error) = self.pending_attempt()?.commit(&self.table, state, commit).await {
             if error.kind() == ErrorKind::Conflict {
                 self.lease.losses += 1;
             }
             return Err(error);
+        }
+        for change in schema_changes {
+            tracing::info!(table = state.settings.name, "schema change: {change}");
         }
         self.unfinished = None;
         self.lease.losses = 0;

@@ -1,6 +1,7 @@
 //! The loop over a chunk's records, which starts a new batch wherever the schemas change.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use varved_core::changes::{ChangeBatch, Op};
 use varved_core::{Error, Result};
@@ -9,6 +10,7 @@ use super::Debezium;
 use super::batch::BatchBuilder;
 use super::framing::Framing;
 use super::key::Keys;
+use super::shape::KafkaKey;
 use super::shape::Shape;
 use crate::encoding::{Body, DecodeError, Decoded};
 use crate::format::MAX_RECORD_BYTES;
@@ -29,10 +31,11 @@ enum Opened<'a> {
 pub(crate) fn decode(debezium: &Debezium, records: &Records) -> Result<Vec<ChangeBatch>> {
     let mut keys = Keys::new(debezium.nearest_value_schema(records));
     let mut values = Framing::new(Side::Value);
-    let empty_shape = Shape::new(&debezium.settings, None, None).map_err(Error::internal)?;
+    let empty_shape = Shape::new(&debezium.settings, KafkaKey::Typed(None), None).map_err(Error::internal)?;
     let mut batch = BatchBuilder::new(debezium, Arc::new(empty_shape), 0);
     // Set while the records have schemas that the table cannot take.
     let mut shape_error = None;
+    let mut was_keyless = false;
     let mut finished = Vec::new();
     for (number, record) in records.iter().enumerate() {
         if record.is_marker {
@@ -54,16 +57,27 @@ pub(crate) fn decode(debezium: &Debezium, records: &Records) -> Result<Vec<Chang
                 continue;
             }
         };
-        if keys.has_changed || values.has_changed {
+        if key.is_some() && !debezium.has_keys.load(Ordering::Relaxed) {
+            debezium.has_keys.store(true, Ordering::Relaxed);
+        }
+        let is_keyless = key.is_none() && debezium.takes_keyless_records();
+        if is_keyless && value.is_none() {
+            // Debezium follows each delete with a tombstone, even if it has no key to put in it.
+            batch.skip(&record);
+            continue;
+        }
+        if keys.has_changed || values.has_changed || is_keyless != was_keyless {
+            was_keyless = is_keyless;
             keys.has_changed = false;
             values.has_changed = false;
-            match debezium.shape(keys.node.as_deref(), values.node.as_deref()) {
+            let kafka_key = if is_keyless { KafkaKey::Absent } else { KafkaKey::Typed(keys.node.as_deref()) };
+            match debezium.shape(kafka_key, values.node.as_deref()) {
                 Ok(shape) => {
                     // Only the first batches reserve room for the rest of the chunk, because shapes may alternate.
                     let capacity = if finished.len() <= 1 { records.len() - number } else { 0 };
                     let ended = std::mem::replace(&mut batch, BatchBuilder::new(debezium, Arc::new(shape), capacity));
                     if !ended.is_empty() {
-                        finished.push(ended.finish()?);
+                        finished.push(ended.finish_from(records.iter().take(number))?);
                     }
                     shape_error = None;
                 }
@@ -80,7 +94,7 @@ pub(crate) fn decode(debezium: &Debezium, records: &Records) -> Result<Vec<Chang
         }
     }
     if !batch.is_empty() {
-        finished.push(batch.finish()?);
+        finished.push(batch.finish_from(records.iter())?);
     }
     Ok(finished)
 }

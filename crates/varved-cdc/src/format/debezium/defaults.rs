@@ -24,7 +24,11 @@ pub(crate) fn sent_in(value: &ValueShape, columns: &[Column], hashed: &[usize]) 
             },
         };
         let stored_as = target.map(|target| columns[target].name.clone());
-        sent.push(SourceColumn { name: stored_name(&field.name), stored_as, fill });
+        let scale = target.and_then(|target| match columns[target].kind {
+            Kind::Decimal(_, scale) => Some(scale),
+            _ => None,
+        });
+        sent.push(SourceColumn { name: stored_name(&field.name), stored_as, fill, scale });
     }
     let source = value.envelope.as_ref().and_then(|envelope| envelope.node.field("source"));
     // PostgreSQL adds columns only at the end, and only its connector has the field `lsn`.

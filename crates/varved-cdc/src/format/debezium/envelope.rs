@@ -243,7 +243,7 @@ impl<'a> RowReader<'a> {
         let mut is_deleted = false;
         // The fields that the flattening transform adds start with two underscores, and need not be declared.
         let unknown = |name: &str| {
-            if name.starts_with("__") || settings.excludes(&stored_name(name)) {
+            if name.starts_with("__") || settings.withholds(&stored_name(name), &shape.schema.key) {
                 Ok(())
             } else {
                 Err(unknown_field(name))

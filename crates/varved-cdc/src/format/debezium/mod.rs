@@ -9,7 +9,8 @@
 //! 4. `batch` checks the row and collects it, and `placeholder` spots the values that the database left out.
 //!
 //! `declared` and `cloud_event` serve messages that lack a schema or an envelope. `transactions` reads transaction
-//! metadata in a pass of its own, and `redact` keeps private columns out of dead letters.
+//! metadata and `side_topics` the connector's heartbeats and notifications, both with `walk`. `redact` keeps private
+//! columns out of dead letters.
 
 mod batch;
 mod chunk;
@@ -26,21 +27,25 @@ mod placeholder;
 mod position;
 pub mod redact;
 mod shape;
+mod side_topics;
 mod source_layout;
 mod transactions;
+mod walk;
 
 use std::collections::HashSet;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use aws_lc_rs::hmac;
 use varved_core::changes::ChangeBatch;
 use varved_core::config::{Format, RegistryKind, Secret, Settings};
+use varved_core::env::SentChange;
 use varved_core::env::lock;
+use varved_core::schema::retype::Evaluate;
 use varved_core::schema::{Kind, Schema, sql};
 use varved_core::{DeadLetter, Result};
 
-use super::{Boundary, MessageFormat, TransactionStamp};
+use super::{Boundary, MessageFormat, SnapshotReport, TransactionStamp};
 use crate::encoding::{Body, DecodeError, Decoded, Node, check_columns, connect, json_object};
 use crate::records::{Record, Records, Side};
 use crate::registry::{Registry, SchemaId};
@@ -48,7 +53,7 @@ use declared::Declared;
 use framing::{Framing, SchemaCache};
 use notice::Notice;
 use placeholder::Placeholder;
-use shape::Shape;
+use shape::{KafkaKey, Shape};
 
 /// Debezium's format for one table: the settings, and what is remembered from chunk to chunk.
 pub(crate) struct Debezium {
@@ -66,6 +71,11 @@ pub(crate) struct Debezium {
     text_columns: HashSet<String>,
     /// Set once a Kafka key that names no columns was seen to differ from its row's key.
     has_other_keys: AtomicBool,
+    /// Set once the table or a record has shown a key. From then on, a record without one is a bad record.
+    has_keys: AtomicBool,
+    /// Whether records may lack a key even so, as in a table that is being reloaded.
+    takes_any_key: bool,
+    evaluate: Option<Evaluate>,
 }
 
 impl MessageFormat for Debezium {
@@ -82,11 +92,20 @@ impl MessageFormat for Debezium {
             })
             .collect();
         let row = connect::declared_row(&key_columns, None);
+        self.has_keys = AtomicBool::new(schema.is_defined() && !schema.is_keyless());
         self.recent_value_schema = Mutex::new(schema.is_defined().then(|| Arc::new(row)));
 
         let text_kinds = [Kind::String, Kind::List(Box::new(Kind::String))];
         let text_columns = schema.columns.iter().filter(|column| text_kinds.contains(&column.kind));
         self.text_columns = text_columns.map(|column| column.name.clone()).collect();
+    }
+
+    fn take_any_key(&mut self) {
+        self.takes_any_key = true;
+    }
+
+    fn set_evaluator(&mut self, evaluate: Evaluate) {
+        self.evaluate = Some(evaluate);
     }
 
     fn decode(&self, records: &Records) -> Result<Vec<ChangeBatch>> {
@@ -103,6 +122,9 @@ impl MessageFormat for Debezium {
                 (Err(_), Some(bytes)) if json_object::members(bytes).is_ok() => Body::Json(bytes.into()),
                 _ => continue,
             };
+            if side_topics::is_signal_or_notification(&self.settings.topic, &value, values.node.as_deref()) {
+                return Some(true);
+            }
             match Notice::of(&value, values.node.as_deref(), record.key) {
                 None => return Some(false),
                 Some(notice) if notice.marks_side_topic(&self.settings.topic) => is_side = Some(true),
@@ -119,6 +141,18 @@ impl MessageFormat for Debezium {
     fn boundaries(&self, records: &Records) -> Vec<Result<Boundary, String>> {
         transactions::boundaries(self, records)
     }
+
+    fn last_change(&self, records: &Records) -> Option<SentChange> {
+        transactions::last_change(self, records)
+    }
+
+    fn latest_heartbeat_ms(&self, records: &Records) -> Option<i64> {
+        side_topics::latest_heartbeat_ms(self, records)
+    }
+
+    fn snapshot_reports(&self, records: &Records) -> Vec<SnapshotReport> {
+        side_topics::snapshot_reports(self, records)
+    }
 }
 
 impl Debezium {
@@ -134,6 +168,9 @@ impl Debezium {
             recent_value_schema: Mutex::default(),
             text_columns: HashSet::new(),
             has_other_keys: AtomicBool::new(false),
+            has_keys: AtomicBool::new(false),
+            takes_any_key: false,
+            evaluate: None,
             settings,
         })
     }
@@ -152,11 +189,17 @@ impl Debezium {
         recent.clone()
     }
 
-    fn shape(&self, key: Option<&Node>, value: Option<&Node>) -> Decoded<Shape> {
+    fn shape(&self, key: KafkaKey<'_>, value: Option<&Node>) -> Decoded<Shape> {
         let mut shape = Shape::new(&self.settings, key, value)?;
         check_columns(&shape.columns)?;
         fitted::mark(&mut shape, &self.settings, &self.text_columns);
         Ok(shape)
+    }
+
+    /// Whether a record that has no Kafka key may be of a source table that has no key.
+    fn takes_keyless_records(&self) -> bool {
+        let needs_key = !self.settings.key.is_empty() || self.settings.reads_stored_rows();
+        !needs_key && (self.takes_any_key || !self.has_keys.load(Ordering::Relaxed))
     }
 
     /// Whether a value is a notice among a table's rows, which is skipped.

@@ -1,4 +1,4 @@
-//! Keeps excluded and hashed columns out of dead letters.
+//! Keeps withheld and hashed columns out of dead letters.
 //!
 //! Only what is known to be safe is kept. A message that is not JSON in a known layout could hold the columns anywhere,
 //! so its letter has nothing but its coordinates. A letter whose key is private is stripped too, since no erasure
@@ -25,7 +25,8 @@ pub fn redact(settings: &Settings, letter: DeadLetter) -> DeadLetter {
     if has_no_bytes || (!settings.has_private_columns() && !has_dropped_columns) {
         return letter;
     }
-    let redacted = Redactor { settings, nulled: nulled_in(&letter).into_iter().collect() }.letter(&letter);
+    let nulled = nulled_in(&letter).into_iter().collect();
+    let redacted = Redactor { settings, key: key_columns(settings, &letter), nulled }.letter(&letter);
     match redacted {
         Some(redacted) if settings.has_private_columns() || redacted.nulled != Some(Vec::new()) => redacted,
         None if settings.has_private_columns() => letter.without_bytes(),
@@ -37,10 +38,22 @@ pub fn redact(settings: &Settings, letter: DeadLetter) -> DeadLetter {
 /// Whether the letter has every value of its record that the table would store.
 pub fn is_replayable(settings: &Settings, letter: &DeadLetter) -> bool {
     let has_bytes = letter.payload.is_some() || letter.nulled.is_some();
-    !letter.redacted || (has_bytes && nulled_in(letter).iter().all(|name| is_left_out(settings, &stored_name(name))))
+    let key = key_columns(settings, letter);
+    let is_unstored = |name: String| is_left_out(settings, &name) || settings.withholds(&name, &key);
+    !letter.redacted || (has_bytes && nulled_in(letter).iter().map(|name| stored_name(name)).all(is_unstored))
 }
 
-/// Whether the table stores nothing of a column of the source.
+/// The columns of a letter's key, which `include` need not name.
+fn key_columns(settings: &Settings, letter: &DeadLetter) -> Vec<String> {
+    if !settings.key.is_empty() {
+        return settings.key.clone();
+    }
+    let outer = letter.key.as_deref().and_then(|key| members(key).ok()).unwrap_or_default();
+    let inner = schema_and_payload(&outer).and_then(|(_, payload)| members(payload.as_bytes()).ok());
+    inner.as_ref().unwrap_or(&outer).iter().map(|(name, _)| stored_name(name)).collect()
+}
+
+/// Whether `exclude` or `alter --drop` has named a column of the source.
 fn is_left_out(settings: &Settings, column: &str) -> bool {
     settings.excludes(column) || settings.column_for(column).is_none()
 }
@@ -61,6 +74,7 @@ fn nulled_in(letter: &DeadLetter) -> Vec<String> {
 
 struct Redactor<'a> {
     settings: &'a Settings,
+    key: Vec<String>,
     /// The fields whose values have been replaced by null.
     nulled: BTreeSet<String>,
 }
@@ -94,7 +108,11 @@ impl Redactor<'_> {
             Some((_, payload)) => self.is_safe_key(payload.as_bytes()),
             None => {
                 let misspelled: Vec<&str> = self.absent_from(&outer, "hash");
-                outer.iter().all(|(name, value)| !self.may_be_private(name, value, &misspelled))
+                let is_private = |(name, value): &(String, &str)| {
+                    self.settings.withholds(&stored_name(name), &self.key)
+                        || self.may_be_private(name, value, &misspelled)
+                };
+                !outer.iter().any(is_private)
             }
         }
     }
@@ -133,9 +151,14 @@ impl Redactor<'_> {
     fn row(&mut self, bytes: &[u8]) -> Option<String> {
         let fields = members(bytes).ok()?;
         let misspelled = [self.absent_from(&fields, "exclude"), self.absent_from(&fields, "hash")].concat();
+        // The fields that the flattening transform adds start with two underscores, and say what the record does.
+        let is_withheld =
+            |name: &str| !name.starts_with("__") && self.settings.withholds(&stored_name(name), &self.key);
         let is_lost: Vec<bool> = fields
             .iter()
-            .map(|(name, value)| *value != "null" && self.may_be_private(name, value, &misspelled))
+            .map(|(name, value)| {
+                *value != "null" && (is_withheld(name) || self.may_be_private(name, value, &misspelled))
+            })
             .collect();
         let mut kept = Vec::new();
         for ((name, value), is_lost) in fields.into_iter().zip(is_lost) {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use varved_core::config::{Format, Settings, is_near_miss};
+use varved_core::schema::ROW_ID_COLUMN;
 use varved_core::schema::{Column, Kind, Schema, stored_name};
 
 use super::defaults::sent_in;
@@ -29,6 +30,8 @@ pub(crate) struct Shape {
     pub value: Option<ValueShape>,
     pub key: Option<KeyShape>,
     pub key_columns: Vec<usize>,
+    /// Whether the source table has no key, so that each record gets an id.
+    pub is_keyless: bool,
     /// Where the table's key lacks some of the Kafka key's columns: those columns, which tell the source's rows apart.
     pub identity: Option<Arc<[String]>>,
     pub excluded: Arc<[String]>,
@@ -37,6 +40,15 @@ pub(crate) struct Shape {
     /// The columns that can hold a placeholder.
     pub large_columns: Vec<usize>,
     pub ordering: Option<OrderingColumn>,
+}
+
+/// What is known of the records' Kafka key.
+#[derive(Clone, Copy)]
+pub(crate) enum KafkaKey<'a> {
+    /// The type of the last key, if a record has had one.
+    Typed(Option<&'a Node>),
+    /// The records have none, since their source table has no key.
+    Absent,
 }
 
 /// The column that `ordering_field` names.
@@ -105,13 +117,21 @@ pub(crate) fn image_of(value: &Node) -> Option<&Node> {
 }
 
 impl Shape {
-    pub fn new(settings: &Settings, key: Option<&Node>, value: Option<&Node>) -> Decoded<Self> {
-        let mut columns = Vec::new();
-        let mut value = value.map(|value| ValueShape::new(settings, value, &mut columns)).transpose()?;
-        let key_names: Vec<String> = match key {
+    pub fn new(settings: &Settings, kafka_key: KafkaKey<'_>, value: Option<&Node>) -> Decoded<Self> {
+        let key = if let KafkaKey::Typed(key) = kafka_key { key } else { None };
+        let mut key_names: Vec<String> = match key {
             Some(key) if settings.key.is_empty() => key.fields().iter().map(|field| stored_name(&field.name)).collect(),
             _ => settings.key.clone(),
         };
+        let mut columns = Vec::new();
+        let mut value = value.map(|value| ValueShape::new(settings, value, &key_names, &mut columns)).transpose()?;
+        // Only an envelope says whether its row is new, and what the row was before.
+        let has_images = |value: &ValueShape| value.envelope.is_some() && matches!(value.row.wire, Wire::Struct(_));
+        let is_keyless = matches!(kafka_key, KafkaKey::Absent) && value.as_ref().is_some_and(has_images);
+        if is_keyless {
+            key_names.push(ROW_ID_COLUMN.into());
+            add_column(&mut columns, Column::new(ROW_ID_COLUMN, Kind::String))?;
+        }
         let key = key.map(|key| KeyShape::new(settings, key, &key_names, &mut columns)).transpose()?;
 
         let find = |name: &String| columns.iter().position(|column| column.name == *name);
@@ -154,7 +174,11 @@ impl Shape {
         let can_be_large =
             |at: &usize| matches!(columns[*at].kind, Kind::String | Kind::Bytes | Kind::List(_) | Kind::Map(_));
         Ok(Self {
-            excluded: value.iter().flat_map(ValueShape::names).filter(|name| settings.excludes(name)).collect(),
+            excluded: value
+                .iter()
+                .flat_map(ValueShape::names)
+                .filter(|name| settings.withholds(name, &key_names))
+                .collect(),
             schema: Arc::new(Schema { labels_key: settings.labels_key(), sent, ..Schema::new(stored, key_names) }),
             partition_columns: find_all(&settings.partition_by).into_iter().filter(|at| !hashed.contains(at)).collect(),
             large_columns: (0..columns.len()).filter(|at| can_be_large(at) && !key_columns.contains(at)).collect(),
@@ -167,6 +191,7 @@ impl Shape {
             value,
             key,
             key_columns,
+            is_keyless,
             hashed,
         })
     }
@@ -223,7 +248,7 @@ impl ValueShape {
         }
     }
 
-    fn new(settings: &Settings, value: &Node, columns: &mut Vec<Column>) -> Decoded<Self> {
+    fn new(settings: &Settings, value: &Node, key: &[String], columns: &mut Vec<Column>) -> Decoded<Self> {
         let looks_enveloped =
             image_of(value).is_some() || (settings.format.is_some() && is_envelope(|name| value.field(name).is_some()));
         let envelope = match (settings.format, looks_enveloped) {
@@ -252,13 +277,13 @@ impl ValueShape {
                     // Without schemas, `__op` is read even if `columns` does not make a column of it.
                     let is_undeclared =
                         matches!((&field.node.wire, &field.node.logical), (Wire::Untyped, Logical::Plain));
-                    let is_stored = !(marks_deletes || (marks_op && is_undeclared) || settings.excludes(&name));
+                    let is_stored = !(marks_deletes || (marks_op && is_undeclared) || settings.withholds(&name, key));
                     let target =
                         if is_stored { Some(add_field(settings, &name, &mut field.node, columns)?) } else { None };
                     for_upsert.push(target);
                 }
             }
-            Wire::Text if envelope.is_some() && settings.excludes(DOCUMENT_COLUMN) => for_upsert.push(None),
+            Wire::Text if envelope.is_some() && settings.withholds(DOCUMENT_COLUMN, key) => for_upsert.push(None),
             Wire::Text if envelope.is_some() => {
                 for_upsert.push(Some(add_column(columns, Column::new(DOCUMENT_COLUMN, Kind::String))?));
             }

@@ -4,16 +4,25 @@
 //! stored still counts towards its transaction.
 
 use varved_core::changes::ChangeBatch;
+use varved_core::env::SentChange;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Debezium;
 use super::framing::Framing;
-use crate::encoding::{AvroInput, Body, DecodeError, Decoded, Input, JsonInput, Node, Scalar, Wire};
+use super::walk::{Wanted, walk_body, walk_record};
+use crate::encoding::{Body, Node, Scalar};
 use crate::format::{Boundary, TransactionStamp};
 use crate::records::{Record, Records, Side};
 
-/// Takes the name of a block (empty for the message itself), the name of a field in it, and the field's value.
-type Visitor<'a> = dyn FnMut(&str, &str, Scalar<'_>) + 'a;
+const FIELDS: Wanted = Wanted {
+    blocks: &["source", "transaction", "data_collections"],
+    is_field: |name| {
+        matches!(
+            name,
+            "op" | "status" | "id" | "ts_ms" | "sequence" | "data_collection" | "data_collection_order" | "event_count"
+        )
+    },
+};
 
 pub(crate) fn stamps(debezium: &Debezium, records: &Records, changes: &[ChangeBatch]) -> Vec<TransactionStamp> {
     let mut framing = Framing::new(Side::Value);
@@ -26,12 +35,40 @@ pub(crate) fn boundaries(debezium: &Debezium, records: &Records) -> Vec<Result<B
     records.iter().map(|record| boundary(debezium, &mut framing, &record)).collect()
 }
 
+/// Of the last records of the chunk's partitions, the insert, update or delete that was sent last.
+pub(crate) fn last_change(debezium: &Debezium, records: &Records) -> Option<SentChange> {
+    let mut lasts: Vec<Record<'_>> = Vec::new();
+    // A partition's records come in long runs, in which a tombstone or a marker may follow the last change.
+    for record in records.iter().filter(|record| record.value.is_some()) {
+        match lasts.iter_mut().rfind(|last| last.partition == record.partition) {
+            Some(last) => *last = record,
+            None => lasts.push(record),
+        }
+    }
+    let mut framing = Framing::new(Side::Value);
+    let stamps = lasts.iter().map(|record| stamp(debezium, &mut framing, record, None));
+    let last = stamps.filter(|stamp| stamp.is_change && stamp.source_ms > 0).max_by_key(|stamp| stamp.emitted_ms)?;
+    Some(SentChange { source_ms: last.source_ms, sent_ms: last.emitted_ms })
+}
+
+/// A record's number among its table's records in its transaction.
+pub(crate) fn order_in(value: &Body<'_>, envelope: &Node) -> Option<u64> {
+    let mut found = None;
+    let mut visit = |block: &str, name: &str, value: Scalar<'_>| {
+        if let ("transaction", "data_collection_order", Scalar::Int(order)) = (block, name, value) {
+            found = Some(order as u64);
+        }
+    };
+    walk_body(value, Some(envelope), FIELDS, &mut visit).ok()?;
+    found
+}
+
 fn stamp(debezium: &Debezium, framing: &mut Framing, record: &Record<'_>, position: Option<&str>) -> TransactionStamp {
     // A place of one number is PostgreSQL's LSN, which does not rise across transactions.
     let place = position.and_then(|position| position.split('@').next()).filter(|place| place.contains(':'));
     let mut stamp = TransactionStamp { place: place.map(String::from), ..TransactionStamp::default() };
     // A record that cannot be read here is a dead letter, and belongs to no transaction.
-    let _ = walk_record(debezium, framing, record, &mut |block, name, value| match (block, name, value) {
+    let _ = walk_record(debezium, framing, record, FIELDS, &mut |block, name, value| match (block, name, value) {
         ("", "op", Scalar::Text(op)) => stamp.is_change = ["c", "u", "d"].contains(&op),
         ("", "ts_ms", Scalar::Int(ms)) => stamp.emitted_ms = ms,
         ("source", "ts_ms", Scalar::Int(ms)) => stamp.source_ms = ms,
@@ -55,7 +92,7 @@ fn boundary(debezium: &Debezium, framing: &mut Framing, record: &Record<'_>) -> 
     let mut source_ms = 0;
     let mut tables = Vec::new();
     let mut counts = Vec::new();
-    let read = walk_record(debezium, framing, record, &mut |block, name, value| match (block, name, value) {
+    let read = walk_record(debezium, framing, record, FIELDS, &mut |block, name, value| match (block, name, value) {
         ("", "status", Scalar::Text(status)) => is_end = status == "END",
         ("", "id", Scalar::Text(id)) => transaction = Some(transaction_hash(id)),
         ("", "ts_ms", Scalar::Int(ms)) => source_ms = ms,
@@ -77,47 +114,4 @@ fn transaction_hash(id: &str) -> u64 {
         _ => id,
     };
     xxh3_64(stable_part.as_bytes())
-}
-
-fn walk_record(
-    debezium: &Debezium,
-    framing: &mut Framing,
-    record: &Record<'_>,
-    visit: &mut Visitor<'_>,
-) -> Decoded<()> {
-    match (framing.open(debezium, record)?, &framing.node) {
-        (Some(Body::Json(bytes)), _) => walk(&mut JsonInput::new(&bytes)?, &Node::plain(Wire::Untyped), "", visit),
-        (Some(Body::Avro(datum)), Some(node)) => walk(&mut AvroInput::new(datum), node, "", visit),
-        _ => Ok(()),
-    }
-}
-
-/// Visits the fields of a block that tell of transactions, and skips the others.
-fn walk<I: Input>(input: &mut I, node: &Node, block: &str, visit: &mut Visitor<'_>) -> Decoded<()> {
-    let mut field = |input: &mut I, name: &str, node: &Node| match (block, name) {
-        ("", "source" | "transaction") => walk(input, node, name, visit),
-        ("", "data_collections") if !input.is_null(node)? => {
-            let item = if let Wire::Array(item) = &node.wire { item } else { node };
-            input.items(|input| walk(input, item, name, visit))
-        }
-        ("", "data_collections") => Ok(()),
-        (
-            _,
-            "op" | "status" | "id" | "ts_ms" | "sequence" | "data_collection" | "data_collection_order" | "event_count",
-        ) => {
-            if !input.is_null(node)? {
-                visit(block, name, input.scalar(node)?);
-            }
-            Ok(())
-        }
-        _ => input.skip(node),
-    };
-    match &node.wire {
-        _ if input.is_null(node)? => Ok(()),
-        Wire::Struct(fields) => {
-            input.fields(node, |_| Ok(()), |input, at| field(input, &fields[at].name, &fields[at].node))
-        }
-        Wire::Untyped => input.entries(|input, name| field(input, name, node)),
-        _ => Err(DecodeError::new("it is no struct")),
-    }
 }

@@ -98,7 +98,9 @@ pub async fn clean(table: &Table, options: &CleanOptions) -> Result<Cleaned> {
     }
     // Entries hold the bounds of columns, so those from before a drop go with the files, and not at the next archive.
     let prunes_at_once = has_advanced && passes_dropped_column(table, &head, &start).await?;
-    if has_advanced {
+    // The entry also tells the ledger the time, by which it gives up deletes that wait for a consumer that has gone.
+    let has_overdue_deletes = head.retention.carried.is_some() && !head.awaits_carried_deletes(now_ms);
+    if has_advanced || (has_overdue_deletes && start.entry > 0) {
         advance_history_start(table, &head, &start, if prunes_at_once { start.entry - 1 } else { 0 }).await?;
     }
     let head = table.state();

@@ -47,7 +47,8 @@ pub async fn sweep(table: &Table, head: &TableState) -> Result<Vec<String>> {
 
 /// Finds what a sweep would delete or hold, if the history started at the state `start`.
 pub(super) async fn find(table: &Table, head: &TableState, start: &TableState) -> Result<Garbage> {
-    let live: BTreeSet<String> = start.files().flat_map(|file| layout::with_filters(file)).collect();
+    let live: BTreeSet<String> =
+        start.files().chain(head.carried_files()).flat_map(|file| layout::with_filters(file)).collect();
     let saved = saved_files(table, head).await?;
     let needed = || live.iter().chain(saved.keys()).map(String::as_str);
     let needed_names: BTreeSet<_> = needed().filter_map(group_and_instant).collect();

@@ -18,6 +18,7 @@ use varved_core::key::KeyCodec;
 use varved_core::schema::{Schema, meta};
 use varved_core::{Result, position};
 
+use super::ErasedRows;
 use super::history::History;
 use crate::ledger::{Erasure, SourceState};
 use crate::rows::{KeySet, READAHEAD_BYTES, Reader, SortedBatch};
@@ -34,7 +35,9 @@ pub struct Keys {
     pub erased: BTreeSet<String>,
     /// Former keys that another row has had since, each with the delete by which the erased row gave it up.
     pub reused: BTreeMap<String, Version>,
-    /// How many of the keys that were asked for have a live row.
+    /// The keys whose live row stays, and that row. Only its earlier versions go.
+    pub staying: BTreeMap<String, Version>,
+    /// How many of the erased keys have a live row.
     pub live_rows: usize,
     /// The source's position of each erased key's last record, where it is known.
     positions: BTreeMap<String, String>,
@@ -47,6 +50,7 @@ pub struct Version {
     pub position: String,
     /// That record's offset, or 0 if the row came from no record.
     pub offset: i64,
+    pub seqno: String,
 }
 
 fn versions_in(rows: &SortedBatch) -> impl Iterator<Item = Version> {
@@ -54,6 +58,7 @@ fn versions_in(rows: &SortedBatch) -> impl Iterator<Item = Version> {
         record_key: rows.text(meta::RECORD_KEY).value(row).into(),
         position: position.unwrap_or(NO_POSITION).into(),
         offset: parse_seqno(rows.text(meta::SEQNO).value(row)).map_or(0, |(_, _, offset)| offset),
+        seqno: rows.text(meta::SEQNO).value(row).into(),
     })
 }
 
@@ -67,8 +72,9 @@ pub fn key_set<'a>(record_keys: impl Iterator<Item = &'a String>, schema: &Schem
 
 impl Keys {
     /// Finds the rows of these keys, and follows their key changes back.
-    pub async fn traced(table: &Table, head: &TableState, history: &History, record_keys: &[String]) -> Result<Self> {
-        let asked = Arc::new(KeySet::parse(record_keys, &head.schema)?);
+    pub async fn traced(table: &Table, head: &TableState, history: &History, rows: &ErasedRows) -> Result<Self> {
+        let record_keys = [&rows.keys[..], &rows.old_versions_of].concat();
+        let asked = Arc::new(KeySet::parse(&record_keys, &head.schema)?);
         let codec = KeyCodec::new(&head.schema)?;
         let mut keys = Self { erased: record_keys.iter().map(|key| codec.respelled(key)).collect(), ..Self::default() };
         let reader = Reader::new(table, &head.schema)?;
@@ -76,13 +82,21 @@ impl Keys {
         for rows in &deleted {
             keys.note_positions(rows);
         }
+        let may_stay: BTreeSet<String> = rows.old_versions_of.iter().map(|key| codec.respelled(key)).collect();
         for found in reader.find(head, &asked).await? {
-            keys.live_rows += found.rows.len();
+            for version in versions_in(&found.rows) {
+                if may_stay.contains(&version.record_key) {
+                    keys.staying.insert(version.record_key.clone(), version);
+                } else {
+                    keys.live_rows += 1;
+                }
+            }
             keys.note_positions(&found.rows);
         }
         if history.eras.iter().any(|era| !era.kept_rows.is_empty()) {
             keys.add_former(table, head, history).await?;
         }
+        keys.erased.retain(|key| !keys.staying.contains_key(key));
         Ok(keys)
     }
 
@@ -138,6 +152,9 @@ impl Keys {
             Erasure { offsets: source_state.offsets.clone(), topic_id: source_state.topic_id.clone(), ..erasure };
         for key in &self.erased {
             erasure.add(key, self.positions.get(key).cloned());
+        }
+        for (key, row) in &self.staying {
+            erasure.add_staying(key, row.position.clone());
         }
         for (key, given_up) in &self.reused {
             erasure.add_reused(key, given_up.position.clone());

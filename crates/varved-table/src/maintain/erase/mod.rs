@@ -3,14 +3,16 @@
 //! What is erased is a `Subject`: some rows, the columns that have become private, or what a derived table may have
 //! copied before its source was erased. Each goes through the one list of `places`:
 //!
-//! 1. One commit rewrites the live places that hold the subject, and ends the history. No file may name an erased key,
-//!    so a pull cannot report its delete: a pull from an earlier position fails as expired instead.
+//! 1. One commit rewrites the live places that hold the subject, and ends the history. It `carries` over the deletes
+//!    that named consumers have yet to pull, so they keep their places. Any other pull from before it fails as expired.
 //! 2. The past places are cleared: savepoints are rewritten, and older files and ledger entries are deleted.
 //!
 //! Each step looks for what is left to do, so running it again finishes an erasure that was killed.
 
+mod carry;
 mod history;
 mod keys;
+mod matching;
 mod names;
 mod places;
 mod subject;
@@ -22,6 +24,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::{Instant as Moment, sleep};
 use varved_core::config::Settings;
+use varved_core::schema::Schema;
 use varved_core::{DeadLetter, Error, Instant, Result};
 
 use super::compact;
@@ -33,6 +36,7 @@ use crate::table::state::TableState;
 use crate::write::Writer;
 use history::History;
 use keys::Keys;
+pub use matching::{Matched, matching};
 use places::Eraser;
 pub use places::without_values;
 use subject::Subject;
@@ -48,10 +52,23 @@ const PUT_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Erased {
     /// How many of the keys had a live row.
     pub rows: usize,
+    /// How many live rows have stayed, and lost their earlier versions.
+    pub staying_rows: usize,
+    /// The named consumers that have yet to pull the deletes. The table keeps the keys, and no other value, until they have.
+    pub awaited_consumers: Vec<String>,
     /// Whether any file or ledger entry mentioned a key, so that the history has ended.
     pub ends_history: bool,
     /// The derived tables that may have copied the rows, and whose histories end too.
     pub derived_tables: Vec<String>,
+}
+
+/// The rows that are to be erased, by their record keys.
+#[derive(Debug, Clone, Default)]
+pub struct ErasedRows {
+    /// The keys of which nothing may stay.
+    pub keys: Vec<String>,
+    /// The keys of which only the live row, if there is one, may stay.
+    pub old_versions_of: Vec<String>,
 }
 
 /// Says whether a dead letter may be a record of one of the keys.
@@ -62,7 +79,7 @@ pub type Redact = fn(&Settings, DeadLetter) -> DeadLetter;
 /// What is asked for. Each try turns it into a [`Subject`] anew, since the table may have changed.
 #[derive(Clone, Copy)]
 enum Request<'a> {
-    Rows(&'a [String], IsAbout<'a>),
+    Rows(&'a ErasedRows, IsAbout<'a>),
     PrivateColumns(Redact),
     /// The copies in a derived table. It holds the instants at which the sources' erasures ended their histories.
     Copies(&'a [Instant]),
@@ -78,10 +95,10 @@ struct Outcome<'a> {
 }
 
 /// Erases the rows of these keys, also under the keys that they had before.
-pub async fn erase(table: &Table, record_keys: &[String], is_about: IsAbout<'_>, dry_run: bool) -> Result<Erased> {
+pub async fn erase(table: &Table, rows: &ErasedRows, is_about: IsAbout<'_>, dry_run: bool) -> Result<Erased> {
     let state = table.refresh().await?;
     require_savepoints_of_same_key(table, &state).await?;
-    let request = Request::Rows(record_keys, is_about);
+    let request = Request::Rows(rows, is_about);
     if dry_run {
         return Ok(survey(table, &state, request).await?.0);
     }
@@ -105,11 +122,11 @@ async fn require_savepoints_of_same_key(table: &Table, state: &TableState) -> Re
 
 /// These keys as the table spells them, and the former keys of their rows. Each comes with the last Kafka offset at
 /// which a record of that key can be about an erased row.
-pub async fn with_former_keys(table: &Table, record_keys: &[String]) -> Result<BTreeMap<String, i64>> {
+pub async fn with_former_keys(table: &Table, rows: &ErasedRows) -> Result<BTreeMap<String, i64>> {
     let state = table.refresh().await?;
     let history = History::of(table, &state).await?;
-    let Keys { erased, reused, .. } = Keys::traced(table, &state, &history, record_keys).await?;
-    let reused = reused.into_iter().map(|(key, given_up)| (key, given_up.offset));
+    let Keys { erased, reused, staying, .. } = Keys::traced(table, &state, &history, rows).await?;
+    let reused = reused.into_iter().chain(staying).map(|(key, given_up)| (key, given_up.offset));
     Ok(erased.into_iter().map(|key| (key, i64::MAX)).chain(reused).collect())
 }
 
@@ -174,17 +191,17 @@ pub async fn erase_copies(derived: &Table, sources: &[Arc<TableState>]) -> Resul
         return run(derived, Request::Copies(&erased_at)).await.map(drop);
     }
     if state.erased_before > state.retention.start.commit {
-        finish_erasing_copies(derived).await?;
+        finish_last(derived).await?;
     }
     Ok(())
 }
 
-/// Clears a derived table's past again, in case its last erasure was killed.
-pub async fn finish_erasing_copies(derived: &Table) -> Result<()> {
-    if derived.state().erasures.is_empty() {
+/// Clears a table's past again, apart from its savepoints, in case its last erasure was killed.
+pub async fn finish_last(table: &Table) -> Result<()> {
+    if table.state().erasures.is_empty() {
         return Ok(());
     }
-    places::clear_past(derived, None, Moment::now()).await
+    places::clear_past(table, None, Moment::now()).await
 }
 
 /// Fails if a derived table has a savepoint. The copies in one cannot be told from its other rows, and only the user
@@ -216,7 +233,7 @@ async fn run(table: &Table, request: Request<'_>) -> Result<Erased> {
     if outcome.has_emptied_folders {
         // The commit names the folders that it emptied, so the history must begin after it.
         loop {
-            let result = end_history(&mut writer).await;
+            let result = end_history(&mut writer, &subject).await;
             if let Some(result) = writer.finish_or_retry(result).await {
                 break result?;
             }
@@ -239,18 +256,21 @@ async fn survey<'a>(table: &Table, state: &TableState, request: Request<'a>) -> 
     let history = History::of(table, state).await?;
     let mut erased = Erased::default();
     let subject = match request {
-        Request::Rows(record_keys, is_about) => {
-            let keys = Keys::traced(table, state, &history, record_keys).await?;
+        Request::Rows(rows, is_about) => {
+            let keys = Keys::traced(table, state, &history, rows).await?;
             erased.rows = keys.live_rows;
+            erased.staying_rows = keys.staying.len();
             erased.ends_history = erased.rows > 0 || names::has_unused_folder(table, state, &history).await?;
             Subject::Rows { keys: Arc::new(keys), is_about }
         }
         Request::PrivateColumns(redact) => {
             let settings = state.settings.clone();
             // A file may hold a column that was dropped before the history begins.
-            let dropped = settings.renamed.iter().filter(|(_, now)| now.is_none() && settings.is_purge_due);
-            let columns = history.eras.iter().flat_map(|era| &era.schema.columns).map(|column| &column.name);
-            let were_stored = columns.chain(dropped.map(|(name, _)| name)).any(|name| settings.excludes(name));
+            let mut dropped = settings.renamed.iter().filter(|(_, now)| now.is_none() && settings.is_purge_due);
+            let has_withheld =
+                |schema: &Schema| schema.columns.iter().any(|column| settings.withholds(&column.name, &schema.key));
+            let were_stored = history.eras.iter().any(|era| has_withheld(&era.schema))
+                || dropped.any(|(name, _)| settings.withholds(name, &state.schema.key));
             erased.ends_history = were_stored;
             Subject::PrivateColumns { settings, were_stored, redact }
         }
@@ -285,11 +305,12 @@ async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &
     if !state.plans.is_empty() {
         return Err(Error::conflict("another compaction was planned"));
     }
-    let (erased, subject) = survey(&table, &state, request).await?;
+    let (mut erased, subject) = survey(&table, &state, request).await?;
     let eraser = Eraser::new(&table, &state, &subject)?;
     let mut replacement = writer.begin_replacement(&state, &eraser.schema_after).await?;
     replacement.commit.ends_history = erased.ends_history;
     eraser.rewrite_live(&mut replacement).await?;
+    erased.awaited_consumers = carry::deletes(&state, &subject, &mut replacement).await?;
 
     let fresh_secret = || format!("{:032x}", table.env().random());
     let secret = state.erasures.last().map_or_else(fresh_secret, |last| last.secret.clone());
@@ -306,10 +327,11 @@ async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &
 }
 
 /// Ends the history with an empty commit.
-async fn end_history(writer: &mut Writer) -> Result<()> {
+async fn end_history(writer: &mut Writer, subject: &Subject<'_>) -> Result<()> {
     let state = writer.acquire().await?;
     let mut replacement = writer.begin_replacement(&state, &state.schema).await?;
     replacement.commit.ends_history = true;
+    carry::deletes(&state, subject, &mut replacement).await?;
     writer.replace(replacement).await
 }
 

@@ -161,27 +161,11 @@ fn encoded(text: &str) -> Vec<u8> {
     bytes
 }
 
-/// A disk, unlike an object store, keeps a folder after its last file has gone.
+/// Deletes the partition folders that have no file left.
 pub async fn delete_empty_folders(table: &Table) -> Result<()> {
-    if !table.storage().is_local() {
-        return Ok(());
-    }
-    let Ok(root) = table.storage().url("")?.to_file_path() else { return Ok(()) };
-    let delete = move || {
-        delete_empty_below(&root);
-        delete_empty_below(&root.join(layout::held("")));
-    };
-    tokio::task::spawn_blocking(delete).await.map_err(Error::internal)
-}
-
-fn delete_empty_below(folder: &Path) {
-    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-        let inner = entry.path();
-        let is_a_table = entry.file_name() == ".hoodie" || inner.join(".hoodie").exists();
-        if !is_a_table && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            delete_empty_below(&inner);
-            // This fails unless the folder is empty, so nothing else is deleted.
-            let _ = std::fs::remove_dir(inner);
-        }
-    }
+    table
+        .storage()
+        .delete_empty_folders(|folder| folder.ends_with(".hoodie") || folder.join(".hoodie").exists())
+        .await?;
+    table.storage().child(layout::held("").trim_end_matches('/'))?.delete_empty_folders(|_| false).await
 }

@@ -14,6 +14,7 @@ use super::names;
 use super::subject::{Age, Search, Subject};
 use crate::hudi::paths;
 use crate::ledger::{DataFile, Owners, SideFiles, SourceState};
+use crate::maintain::resync;
 use crate::maintain::savepoint::{self, Stamp};
 use crate::maintain::{clean, prune_ledger, redirect};
 use crate::recovery::{self, RollBack};
@@ -52,18 +53,21 @@ enum Past {
     Ledger,
     /// Hudi's instants and their archive, which name folders.
     Timeline,
+    /// The staging table of a resync, which starts again.
+    Staging,
     /// The folders that a redirect has left.
     FormerPlaces,
     /// On a disk: what a crash has left of a put, and empty folders.
     Leftovers,
 }
 
-const PAST: [Past; 7] = [
+const PAST: [Past; 8] = [
     Past::Savepoints,
     Past::UnfinishedCommits,
     Past::OldFiles,
     Past::Ledger,
     Past::Timeline,
+    Past::Staging,
     Past::FormerPlaces,
     Past::Leftovers,
 ];
@@ -296,6 +300,7 @@ pub async fn clear_past(table: &Table, subject: Option<&Subject<'_>>, started_at
                 prune_ledger::blank_pruned_changes(table).await?;
             }
             Past::Timeline => names::mask_in_timeline(table).await?,
+            Past::Staging => resync::restart(table).await?,
             Past::FormerPlaces => redirect::empty_former_places(table).await?,
             Past::Leftovers => {
                 recovery::sweep_staging_files(table, started_at.elapsed()).await?;

@@ -49,7 +49,7 @@ impl Subject<'_> {
             let mut renames = state.settings.renamed.iter();
             renames.any(|(source, now)| now.as_ref() == Some(name) && settings.excludes(source))
         };
-        let is_excluded = |name: &String| settings.excludes(name) || is_renamed_from_excluded(name);
+        let is_excluded = |name: &String| settings.withholds(name, &schema.key) || is_renamed_from_excluded(name);
         for column in schema.columns.iter().filter(|column| is_excluded(&column.name)) {
             after.remove_column(&column.name);
         }
@@ -62,6 +62,9 @@ impl Subject<'_> {
         let keys = keys.clone();
         let stays = move |batch: &SortedBatch, row: usize| {
             let key = batch.text(meta::RECORD_KEY).value(row);
+            if let Some(live) = keys.staying.get(key) {
+                return age == Age::Live || (age == Age::Saved && batch.text(meta::SEQNO).value(row) == live.seqno);
+            }
             let given_up_at = keys.reused.get(key).map(|given_up| given_up.position.as_str());
             let is_before_reuse = match position::order(Some(batch.text(meta::POSITION).value(row)), given_up_at) {
                 Some(Ordering::Less) => age != Age::Live,
@@ -96,7 +99,7 @@ pub struct Search<'a> {
     subject: &'a Subject<'a>,
     /// The keys of which nothing may stay.
     erased: Arc<KeySet>,
-    /// The erased keys, and the former keys that other rows have had since.
+    /// The erased keys, and those of which only some versions go.
     mentioned: Arc<KeySet>,
 }
 
@@ -108,7 +111,7 @@ impl<'a> Search<'a> {
             reader: Reader::new(table, schema)?,
             subject,
             erased: key_set(keys.erased.iter(), schema)?,
-            mentioned: key_set(keys.erased.iter().chain(keys.reused.keys()), schema)?,
+            mentioned: key_set(keys.erased.iter().chain(keys.reused.keys()).chain(keys.staying.keys()), schema)?,
         })
     }
 

@@ -57,7 +57,7 @@ impl Needed {
     async fn by(table: &Table, state: &TableState) -> Result<Self> {
         let start = table.state_at_history_start(state).await?;
         let mut needed = Self::default();
-        start.files().for_each(|file| needed.add(file));
+        start.files().chain(state.carried_files()).for_each(|file| needed.add(file));
         let mut entries = std::pin::pin!(table.entries(start.entry + 1..=state.entry));
         while let Some(entry) = entries.try_next().await? {
             for change in state.changes_in(&entry) {

@@ -42,7 +42,7 @@ enum Destination {
 }
 
 /// A folder as the ledger names it.
-fn url_of(storage: &Storage) -> Result<String> {
+pub(super) fn url_of(storage: &Storage) -> Result<String> {
     Ok(storage.url("")?.as_str().trim_end_matches('/').into())
 }
 
@@ -79,6 +79,7 @@ async fn run(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<(
     if to.lies_within(table.storage()) || table.storage().lies_within(to) {
         return Err(Error::input(format!("{} is the table's own folder, or lies within or around it", to.location())));
     }
+    state.require_no_resync()?;
     if state.settings.group.is_some() {
         return Err(Error::input("a table of a group shares its ledger, and cannot be moved alone"));
     }
@@ -86,7 +87,7 @@ async fn run(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<(
 }
 
 /// The id of the table that is in a folder, or that the folder leads to.
-async fn id_of_table_in(folder: &Storage, env: &Arc<Env>) -> Result<Option<String>> {
+pub(super) async fn id_of_table_in(folder: &Storage, env: &Arc<Env>) -> Result<Option<String>> {
     Ok(match Table::as_left_in(folder.clone(), env).await? {
         Some(left) => Some(left.state().id.clone()).filter(|id| !id.is_empty()),
         None => TablePointer::of(folder).await?.forward.map(|forward| forward.id),

@@ -51,6 +51,7 @@ pub(super) async fn check(table: &Table) -> Result<(TableState, Vec<Finding>)> {
         inventory.require(&archive.file);
         inventory.unswept = files_at_checkpoint(table, archive.entry).await?;
     }
+    head.carried_files().for_each(|file| inventory.add_data_file(file));
     publisher.check_expired(table, &mut audit).await?;
     for savepoint in head.retention.savepoints.values() {
         inventory.require(&savepoint.file);

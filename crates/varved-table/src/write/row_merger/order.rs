@@ -14,6 +14,10 @@ use crate::write::batch::{RowId, source_of};
 impl<'a> RowMerger<'a> {
     /// Whether a record loses to its key's current row or delete.
     pub(super) fn loses(&self, record: RowId, current: RowId) -> bool {
+        // In a table with no key, the writer has already chosen the row that each delete removes, and no id is used again.
+        if self.batch.schema.is_keyless() {
+            return self.is_live(record) && !self.is_live(current);
+        }
         let is_older = self.is_older(record, current);
         // A row that the source has made anew, or read anew for a snapshot, owes nothing to the values of an earlier
         // one.

@@ -18,7 +18,7 @@ pub(super) fn has_place(position: &str) -> bool {
 
 /// Whether `a` is before `b`, and not of the same snapshot. The rows of one snapshot share a place, whatever their
 /// times.
-pub(super) fn is_before(chronology: &Chronology, a: &str, b: &str) -> bool {
+pub fn is_before(chronology: &Chronology, a: &str, b: &str) -> bool {
     Position::parse(a).place != Position::parse(b).place && chronology.precedes(Some(a), Some(b))
 }
 
@@ -147,6 +147,20 @@ pub fn unsettled(seen: &Seen) -> Option<&str> {
     let is_repeated = snapshots.earliest.as_deref().is_some_and(follows);
     let is_unsettled = snapshots.settled.as_deref().is_none_or(follows);
     (is_repeated && is_unsettled).then_some(start)
+}
+
+/// A row of the latest snapshot of which any row has been read.
+pub fn latest_snapshot(seen: &Seen) -> Option<&str> {
+    let rows = seen.snapshots.iter().flat_map(|snapshots| snapshots.runs.values()).map(|run| run.last.as_str());
+    let chronology = seen.chronology();
+    rows.reduce(|a, b| if chronology.precedes(Some(a), Some(b)) { b } else { a })
+}
+
+/// Whether the table has read rows of a snapshot, and neither its last row nor a change after it.
+pub fn is_within_snapshot(seen: &Seen) -> bool {
+    let ended = seen.snapshots.as_ref().and_then(|snapshots| snapshots.ended.as_ref());
+    latest_snapshot(seen)
+        .is_some_and(|latest| ended.is_none_or(|ended| is_before(&seen.chronology(), &ended.last, latest)))
 }
 
 /// Whether each of these partitions has shown a change from after the snapshot that has ended.

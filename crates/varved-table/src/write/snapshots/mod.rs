@@ -25,8 +25,8 @@ use super::remove::{Removal, RowFilter, StoredAt};
 use crate::ledger::{Seen, SeenSnapshots, SourceState};
 use crate::rows::{Reader, SortedBatch};
 use crate::table::state::TableState;
-use marks::{has_place, is_before};
-pub use marks::{is_passed, observe, observe_shard, unsettled};
+use marks::has_place;
+pub use marks::{is_before, is_passed, is_within_snapshot, latest_snapshot, observe, observe_shard, unsettled};
 
 /// The snapshot that has been read, as far as it tells which stored rows it lacks.
 struct LaterSnapshot {

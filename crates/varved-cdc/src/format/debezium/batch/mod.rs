@@ -1,11 +1,14 @@
 //! Collects records of one shape into Arrow arrays, and checks that each row can be stored.
 
+mod keyless;
 mod notes;
 
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch, RecordBatchOptions};
+use varved_core::DeadLetter;
 use varved_core::Result;
+use varved_core::changes::Misfits;
 use varved_core::changes::{ChangeBatch, Event, Note, Op};
 use varved_core::folders::{MAX_FOLDER_BYTES, write_partition_folder};
 use varved_core::schema::{Kind, arrow_schema};
@@ -139,9 +142,11 @@ impl<'a> BatchBuilder<'a> {
             None => Op::Tombstone,
         };
         match bodies.key.zip(shape.key.as_ref()) {
+            None if shape.is_keyless => {}
             None if self.debezium.settings.key.is_empty() => {
                 return Err(DecodeError::new(
-                    "its Kafka key is null; give the source table a primary key, or set `key`",
+                    "its Kafka key is null; give the source table a primary key, or set `key`. If the source has \
+                     dropped its key, run `varved resync`",
                 ));
             }
             Some((body, key)) if op == Op::Upsert => reader.read_missing_key_columns(key, body)?,
@@ -150,13 +155,18 @@ impl<'a> BatchBuilder<'a> {
         }
         let has_old_row = reader.has_old_row;
         let has_deleted_row = reader.has_deleted_row;
+        let is_flat = value.is_some_and(|(_, value)| value.envelope.is_none());
+        let is_keyless = shape.is_keyless;
+        if is_keyless {
+            self.add_row_id(record)?;
+        }
         self.check_key(row)?;
         if op == Op::Delete && bodies.key.is_some() {
             self.check_deleted_key(row)?;
         }
 
         let mut event = Event::new(record.partition, record.offset, op);
-        event.is_flat = value.is_some_and(|(_, value)| value.envelope.is_none());
+        event.is_flat = is_flat;
         let mut unavailable = Vec::new();
         match op {
             Op::Skip => return Ok(Event { lacks_document: true, ..event }),
@@ -178,7 +188,11 @@ impl<'a> BatchBuilder<'a> {
                 event.has_deleted_row = has_deleted_row;
             }
         }
-        event.note = self.note(record, bodies, &event, has_old_row, unavailable);
+        event.note = if is_keyless {
+            Some(Arc::new(self.keyless_note(record, bodies, &event, unavailable)?))
+        } else {
+            self.note(record, bodies, &event, has_old_row, unavailable)
+        };
         Ok(event)
     }
 
@@ -232,7 +246,26 @@ impl<'a> BatchBuilder<'a> {
         }
     }
 
-    pub fn finish(self) -> Result<ChangeBatch> {
+    /// Finishes the batch, whose records are the last of these. A record with a value that does not fit the type which
+    /// the settings give its column becomes a dead letter.
+    pub fn finish_from<'r>(self, records: impl Iterator<Item = Record<'r>>) -> Result<ChangeBatch> {
+        let debezium = self.debezium;
+        let (mut changes, misfits) = self.finish()?;
+        if misfits.is_empty() {
+            return Ok(changes);
+        }
+        let records: Vec<Record<'_>> = records.collect();
+        let first = records.len() - changes.len();
+        for (row, reason) in misfits {
+            let key_fingerprint = Some(changes.events[row].key_fingerprint).filter(|&fingerprint| fingerprint != 0);
+            let position = changes.position(row).map(String::from);
+            let letter = debezium.dead_letter(&records[first + row], &DecodeError::new(reason));
+            changes.events[row].refuse(DeadLetter { key_fingerprint, position, ..letter });
+        }
+        Ok(changes)
+    }
+
+    fn finish(self) -> Result<(ChangeBatch, Misfits)> {
         let shape = &self.shape;
         let mut arrays = Vec::new();
         // A schema that came only with refused records must not shape the table.
@@ -251,8 +284,9 @@ impl<'a> BatchBuilder<'a> {
         let positions = self.positions.finish(&Kind::String.arrow())?.as_string().clone();
         let changes =
             ChangeBatch::new(schema, self.has_accepted && shape.value.is_some(), self.events, rows, positions)?;
-        ChangeBatch { excluded: shape.excluded.clone(), ..changes }
-            .as_altered(&self.debezium.settings)?
-            .for_rollup(&self.debezium.settings)
+        let settings = &self.debezium.settings;
+        let named = ChangeBatch { excluded: shape.excluded.clone(), ..changes }.as_altered(settings)?;
+        let (retyped, misfits) = named.retyped(settings, self.debezium.evaluate)?;
+        Ok((retyped.for_rollup(settings)?, misfits))
     }
 }

@@ -38,7 +38,7 @@ impl BatchBuilder<'_> {
         }
         // The writer gives the reason, if it has to refuse the record.
         let letter = self.dead_letter(record, &DecodeError::new(""));
-        Some(Arc::new(Note { letter, stops: false, unavailable, old_key, former_key, key_doubt }))
+        Some(Arc::new(Note { letter, unavailable, old_key, former_key, key_doubt, ..Note::default() }))
     }
 
     pub(super) fn dead_letter(&self, record: &Record<'_>, error: &DecodeError) -> DeadLetter {
@@ -101,7 +101,7 @@ impl BatchBuilder<'_> {
     }
 
     /// A builder of its own, whose one row holds these columns of the record's `before`.
-    fn read_before(&self, bodies: Bodies<'_, '_>, targets: &Targets) -> Option<Self> {
+    pub(super) fn read_before(&self, bodies: Bodies<'_, '_>, targets: &Targets) -> Option<Self> {
         let mut one_row = Self::new(self.debezium, self.shape.clone(), 1);
         let mut reader = RowReader::new(&self.debezium.settings, &self.shape, &mut one_row.columns, 0);
         reader.read_old_row(self.shape.value.as_ref()?, bodies.value?, targets).ok()?;
@@ -125,9 +125,10 @@ impl BatchBuilder<'_> {
         Some((changes.sort_keys.value(0).to_vec(), changes.key_hash(0)?))
     }
 
-    fn into_row(mut self) -> Option<ChangeBatch> {
+    pub(super) fn into_row(mut self) -> Option<ChangeBatch> {
         self.has_accepted = true;
         self.add(Event::new(0, 0, Op::Delete));
-        self.finish().ok()
+        let (row, misfits) = self.finish().ok()?;
+        misfits.is_empty().then_some(row)
     }
 }

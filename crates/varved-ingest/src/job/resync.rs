@@ -1,0 +1,223 @@
+//! A job's part in a resync: asking the connector for the snapshot, and telling when all of it is in the staging table.
+//!
+//! A blocking snapshot marks its last row. An incremental one does not, and that of an empty table has no row to mark.
+//! For those, the connector's notifications tell, or else an operator.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::sleep;
+use varved_cdc::{Decoder, SnapshotEvent, SnapshotReport};
+use varved_core::config::Connector;
+use varved_core::error::Remedy;
+use varved_core::{Error, ErrorKind, Result};
+use varved_table::ledger::{Resync, SnapshotKind};
+use varved_table::maintain::resync;
+use varved_table::table::Table;
+use varved_table::write::has_read_end_of_snapshot;
+
+use super::JobContext;
+use crate::replay;
+use crate::source::{Cluster, SideTopic};
+use crate::status::TableStatus;
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A connector's records go to different partitions in batches, so one may land a moment after a later one.
+const SENDING_SLACK: Duration = Duration::from_secs(2);
+
+/// Follows one resync of one table.
+pub(super) struct ResyncWatch {
+    table: Table,
+    staging: Table,
+    resync: Arc<Resync>,
+    status: Arc<TableStatus>,
+    /// `None` for a source of files.
+    cluster: Option<Arc<dyn Cluster>>,
+    connector: Option<(Connector, SideTopic)>,
+    reports: Vec<SnapshotReport>,
+}
+
+impl ResyncWatch {
+    pub fn new(
+        context: &JobContext,
+        table: &Table,
+        staging: &Table,
+        status: Arc<TableStatus>,
+        cluster: Option<Arc<dyn Cluster>>,
+    ) -> Result<Self> {
+        let resync = table.state().source.resync.clone().ok_or_else(|| Error::conflict("the resync has ended"))?;
+        let mut connector = None;
+        if let Some(named) = status.details().connector.clone() {
+            let notifications =
+                SideTopic::new(&named.notification_topic, context.registry.clone(), context.env.clone())?;
+            connector = Some((named, notifications));
+        }
+        Ok(Self {
+            table: table.clone(),
+            staging: staging.clone(),
+            resync,
+            status,
+            cluster,
+            connector,
+            reports: Vec::new(),
+        })
+    }
+
+    /// Whether the resync is still under way, and has not been started again.
+    pub async fn is_current(&mut self) -> Result<bool> {
+        let current = self.table.refresh().await?.source.resync.clone();
+        let Some(current) = current.filter(|current| current.at == self.resync.at) else { return Ok(false) };
+        self.resync = current;
+        Ok(true)
+    }
+
+    /// Reads the connector's new notifications.
+    pub async fn read_reports(&mut self) -> Result<()> {
+        let (Some(cluster), Some((connector, notifications))) = (&self.cluster, &mut self.connector) else {
+            return Ok(());
+        };
+        let is_of_interest = |report: &SnapshotReport| match &report.event {
+            SnapshotEvent::Started => true,
+            SnapshotEvent::TableSent { source_table, .. } => *source_table == connector.source_table,
+        };
+        let reports = &mut self.reports;
+        let collect = |decoder: &Decoder, records: &_| {
+            reports.extend(decoder.snapshot_reports(records).into_iter().filter(is_of_interest));
+        };
+        notifications.poll(&**cluster, i64::MAX, collect).await
+    }
+
+    /// Asks the connector for the snapshot if that is still to do, and shows what the table waits for.
+    pub async fn request_snapshot(&mut self) -> Result<()> {
+        let hindrance = match self.resync.request.filter(|_| !self.resync.is_requested) {
+            Some(kind) => self.send_signal(kind).await?,
+            None => None,
+        };
+        let rows = self.staging.state().source.seen().reload.as_ref().map_or(0, |reload| reload.rows());
+        let finish = Remedy::new("resync", &["--finish"]).command_line(self.table.storage().location());
+        let waiting = match hindrance {
+            Some(hindrance) if rows == 0 => {
+                format!("it cannot ask for a snapshot, since {hindrance}; start one yourself")
+            }
+            _ => format!(
+                "{rows} rows of a snapshot have come. If that is all of it and the connector does not say so, run `{finish}`"
+            ),
+        };
+        let known = self.status.details().resync_progress.replace(waiting.clone());
+        if known.is_none() && rows == 0 && !self.resync.is_requested {
+            tracing::warn!(table = self.status.name, "its resync waits: {waiting}");
+        }
+        Ok(())
+    }
+
+    /// Returns why the signal could not be sent, if it could not.
+    async fn send_signal(&mut self, kind: SnapshotKind) -> Result<Option<String>> {
+        let Some(cluster) = &self.cluster else { return Ok(Some("its records come from files".into())) };
+        let Some((connector, _)) = &self.connector else {
+            return Ok(Some("its topic does not show its connector, and the config has no `connector`".into()));
+        };
+        let kind = match kind {
+            SnapshotKind::Blocking => "BLOCKING",
+            SnapshotKind::Incremental => "INCREMENTAL",
+        };
+        let data = json!({"type": kind, "data-collections": [connector.source_table]});
+        let signal = json!({"id": self.signal_id(), "type": "execute-snapshot", "data": data});
+        match cluster.send(&connector.signal_topic, &connector.name, &signal.to_string()).await {
+            Err(error) if error.kind() == ErrorKind::Input => return Ok(Some(error.to_string())),
+            sent => sent?,
+        }
+        tracing::info!(
+            table = self.status.name,
+            "asked {} for a snapshot of {}",
+            connector.name,
+            connector.source_table
+        );
+        resync::note_requested(&self.table, &self.resync).await?;
+        self.is_current().await.map(|_| None)
+    }
+
+    fn signal_id(&self) -> String {
+        format!("varved-{}", self.resync.at)
+    }
+
+    /// Whether the connector has sent a whole snapshot, as far as is known. The staging table may not have all of it yet.
+    fn is_sent(&self) -> bool {
+        self.resync.is_declared_whole
+            || has_read_end_of_snapshot(&self.staging.state().source.seen())
+            || self.reported_rows().is_some()
+    }
+
+    /// How many rows the connector says that it has read, in a snapshot that it began during the resync.
+    fn reported_rows(&self) -> Option<u64> {
+        let starts = || self.reports.iter().filter(|report| matches!(report.event, SnapshotEvent::Started));
+        let is_of_resync = |sent: &SnapshotReport| {
+            let started_ms = starts().map(|start| start.sent_ms).filter(|&ms| ms <= sent.sent_ms).max();
+            sent.id == self.signal_id() || started_ms >= Some(self.resync.at.unix_ms())
+        };
+        self.reports.iter().rev().find_map(|report| match report.event {
+            SnapshotEvent::TableSent { rows, .. } if is_of_resync(report) => Some(rows),
+            _ => None,
+        })
+    }
+
+    /// Whether the staging table holds a whole snapshot, given that it has read all that the connector had sent.
+    pub fn is_whole(&self) -> bool {
+        let seen = self.staging.state().source.seen();
+        // An incremental snapshot leaves out the rows that change while it reads them, so fewer may come than it has read.
+        let has_reported_rows = seen.reload.as_ref().zip(self.reported_rows()).is_some_and(|(reload, reported)| {
+            !seen.is_routed && (reload.rows() >= reported || (reload.rows() > 0 && !reload.has_skipped))
+        });
+        self.resync.is_declared_whole || has_read_end_of_snapshot(&seen) || has_reported_rows
+    }
+
+    /// Runs beside the pipeline, until the snapshot is whole or the resync is no longer current.
+    pub async fn until_over(mut self) -> Self {
+        let mut ends = None;
+        loop {
+            match self.poll(&mut ends).await {
+                Ok(true) => return self,
+                Ok(false) => {}
+                Err(error) => tracing::debug!(table = self.status.name, "its resync is held up: {error}"),
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// `ends` are where the topic's partitions that have records ended, after the snapshot was known to be sent.
+    async fn poll(&mut self, ends: &mut Option<Vec<(i32, i64)>>) -> Result<bool> {
+        if !self.is_current().await? {
+            return Ok(true);
+        }
+        self.request_snapshot().await?;
+        self.read_reports().await?;
+        let Some(cluster) = self.cluster.clone().filter(|_| self.is_sent()) else { return Ok(false) };
+        let state = self.staging.state();
+        let Some(known) = ends else {
+            sleep(SENDING_SLACK).await;
+            let extent =
+                cluster.extent(&state.settings.topic).await?.into_iter().filter(|(_, extent)| !extent.is_empty());
+            *ends = Some(extent.map(|(partition, extent)| (partition, extent.end)).collect());
+            return Ok(false);
+        };
+        if known.iter().any(|(partition, end)| state.source.offsets.get(partition) < Some(end)) {
+            return Ok(false);
+        }
+        *ends = None;
+        Ok(self.is_whole())
+    }
+
+    /// Replaces the table's rows, unless the resync is no longer current. No pipeline may be writing the staging table.
+    pub async fn finish(mut self, decoder: &Decoder) -> Result<()> {
+        if !self.is_current().await? || !self.is_whole() {
+            return Ok(());
+        }
+        // A change that came before its row's snapshot may have lacked a TOAST value. The replay finds it superseded.
+        replay::replay(&self.staging, decoder).await?;
+        let resync::Resynced { upserts, deletes, .. } =
+            resync::finish(&self.table, &self.staging, self.resync.at).await?;
+        tracing::info!(table = self.status.name, "its resync has ended: {upserts} row(s) written, {deletes} deleted");
+        self.status.details().end_resync();
+        Ok(())
+    }
+}

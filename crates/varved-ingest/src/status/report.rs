@@ -1,0 +1,140 @@
+//! How a table is doing, from what is stored with it. This needs no daemon.
+
+use arrow::array::RecordBatch;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use std::sync::Arc;
+use varved_core::env::Env;
+use varved_core::schema::{Column, Kind, arrow_schema, calendar, parse};
+use varved_core::{Error, Result};
+use varved_table::maintain::resync;
+use varved_table::place;
+use varved_table::storage::{PARALLEL_REQUESTS, Storage};
+use varved_table::table::Table;
+
+use super::{RunState, Stop, StoredStop, complete};
+
+/// How a table is doing.
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct TableReport {
+    /// The name of its folder.
+    pub name: String,
+    /// `stopped`, `resyncing`, or else `running`, whether or not a daemon is up.
+    pub state: &'static str,
+    /// Why it has stopped, with the commands that mend that, or how far its resync has come.
+    pub reason: Option<String>,
+    /// The source's time up to which the table has every change, in milliseconds since 1970.
+    pub complete_to_ms: Option<i64>,
+    /// When its last commit completed, in milliseconds since 1970.
+    pub last_commit_ms: Option<i64>,
+    /// About how many rows it has.
+    pub estimated_rows: u64,
+    /// How many of its records are dead letters.
+    pub dead_letters: u64,
+    /// The topic that it reads.
+    pub topic: Option<String>,
+    /// The first of the commands that would mend its stop.
+    pub remedy: Option<String>,
+}
+
+impl TableReport {
+    /// Whether the table has stopped.
+    pub fn is_stopped(&self) -> bool {
+        self.state == RunState::Stopped.name()
+    }
+}
+
+/// Why a table has stopped, if it has.
+async fn stop_of(table: &Table) -> Result<Option<Stop>> {
+    let stored = StoredStop::read(table.storage()).await?;
+    Ok(stored.map(|stored| Stop::at(stored.error(), table.storage().location())))
+}
+
+/// Warns a reader of a table that takes in no changes. The read goes on, even if the status cannot be had.
+pub async fn warn_if_standing_still(table: &Table) {
+    let state = table.state();
+    let name = &state.settings.name;
+    if let Ok(Some(stop)) = stop_of(table).await {
+        tracing::warn!("the table {name} has stopped, so it may be out of date: {}", stop.error);
+    } else if state.source.resync.is_some() {
+        tracing::warn!("the table {name} keeps its old rows until its resync ends");
+    }
+}
+
+pub async fn report_of(name: &str, table: &Table) -> Result<TableReport> {
+    let state = table.refresh().await?;
+    let mut report = TableReport {
+        name: name.into(),
+        state: RunState::Running.name(),
+        complete_to_ms: complete::stored_ms(table).await?,
+        last_commit_ms: state.last_summary.as_ref().map(|commit| commit.completed.unix_ms()),
+        estimated_rows: state.slices.values().map(|slice| slice.estimated_rows()).sum(),
+        dead_letters: state.side.dead_letters.iter().map(|file| file.rows).sum(),
+        topic: Some(state.settings.topic.clone()).filter(|topic| !topic.is_empty()),
+        ..TableReport::default()
+    };
+    if let Some(stop) = stop_of(table).await? {
+        let remedies = stop.error.remedies().iter().filter(|remedy| !remedy.is_inquiry());
+        report.remedy = remedies.map(|remedy| remedy.command_line(table.storage().location())).next();
+        report.state = RunState::Stopped.name();
+        report.reason = Some(stop.error.to_string());
+    } else if let Some(under_way) = &state.source.resync {
+        let rows =
+            resync::reading_table(table).await?.state().source.seen().reload.as_ref().map_or(0, |reload| reload.rows());
+        let request = if under_way.is_requested { "has been asked for" } else { "has not been asked for" };
+        report.state = RunState::Resyncing.name();
+        report.reason = Some(format!("it waits for a whole snapshot, which {request}; {rows} of its rows have come"));
+    }
+    Ok(report)
+}
+
+/// A report of each table in a warehouse, by name. One that cannot be opened counts as stopped.
+pub async fn report_of_warehouse(warehouse: &Storage, env: &Arc<Env>) -> Result<Vec<TableReport>> {
+    let report = |name: String| async move {
+        let opened = async { report_of(&name, &Table::open_in(warehouse.child(&name)?, env.clone()).await?).await };
+        match opened.await {
+            Err(error) if !error.is_transient() => {
+                let reason = Some(error.without_values().to_string());
+                Ok(TableReport { name, state: RunState::Stopped.name(), reason, ..TableReport::default() })
+            }
+            report => report,
+        }
+    };
+    let mut names = place::table_names(warehouse, env).await?;
+    names.sort();
+    stream::iter(names).map(report).buffered(PARALLEL_REQUESTS).try_collect().await
+}
+
+/// The reports as rows, with their columns.
+pub fn reports_as_rows(reports: &[TableReport]) -> Result<(Vec<Column>, RecordBatch)> {
+    type Cell = fn(&TableReport) -> Option<String>;
+    let cells: [(&str, Kind, Cell); 9] = [
+        ("name", Kind::String, |report| Some(report.name.clone())),
+        ("state", Kind::String, |report| Some(report.state.into())),
+        ("complete_to", Kind::TimestampTz, |report| report.complete_to_ms.map(as_timestamp)),
+        ("last_commit", Kind::TimestampTz, |report| report.last_commit_ms.map(as_timestamp)),
+        ("estimated_rows", Kind::Long, |report| Some(report.estimated_rows.to_string())),
+        ("dead_letters", Kind::Long, |report| Some(report.dead_letters.to_string())),
+        ("topic", Kind::String, |report| report.topic.clone()),
+        ("remedy", Kind::String, |report| report.remedy.clone()),
+        ("reason", Kind::String, |report| report.reason.clone()),
+    ];
+    let mut columns = Vec::new();
+    let mut arrays = Vec::new();
+    for (name, kind, cell) in cells {
+        let texts = Vec::from_iter(reports.iter().map(cell));
+        arrays.push(
+            parse::column(&kind, &texts).map_err(|_| Error::internal(format!("a table's `{name}` is no {kind}")))?,
+        );
+        columns.push(Column::new(name, kind));
+    }
+    let rows = RecordBatch::try_new(arrow_schema(&columns), arrays)?;
+    Ok((columns, rows))
+}
+
+fn as_timestamp(unix_ms: i64) -> String {
+    let mut text = String::new();
+    calendar::write_timestamp(&mut text, unix_ms.saturating_mul(1000), "Z");
+    text
+}
