@@ -24,8 +24,11 @@ INSERT INTO orders (id, customer_id, region, total) VALUES
   (2, 1, 'us', 250.00),
   (3, 2, 'eu', 7.25);
 
--- All that Debezium needs: to read the tables for its snapshot, and then the log.
+-- Debezium needs to read the tables for its snapshot, and then the log.
 CREATE ROLE debezium LOGIN REPLICATION PASSWORD 'debezium-secret' IN ROLE pg_read_all_data;
+-- During an incremental snapshot, it also marks the start and the end of each chunk here.
+CREATE TABLE debezium_signal (id varchar(64) PRIMARY KEY, type varchar(32) NOT NULL, data varchar(2048));
+GRANT INSERT ON debezium_signal TO debezium;
 -- Tables are named, since PostgreSQL refuses UPDATE and DELETE on a published table that has no key. The option sends a
 -- partitioned table's changes under its own name.
-CREATE PUBLICATION shop FOR TABLE customers, orders WITH (publish_via_partition_root = true);
+CREATE PUBLICATION shop FOR TABLE customers, orders, debezium_signal WITH (publish_via_partition_root = true);
