@@ -8,14 +8,16 @@ use arrow::array::{ArrayRef, StringArray};
 use aws_lc_rs::hmac;
 use varved_cdc::redact::redact;
 use varved_cdc::{Decoder, keyed_hashes};
+use varved_core::DeadLetter;
 use varved_core::config::{Secret, is_plain_name};
 use varved_core::key::KeyCodec;
 use varved_core::schema::{Column, Kind, Schema};
-use varved_ingest::DeadLetterSearch;
+use varved_ingest::{DeadLetterSearch, letter_passes};
 use varved_sql::derive::Derived;
 use varved_sql::query::{Engine, Priority};
 use varved_table::maintain::erase;
 use varved_table::maintain::erase::ErasedRows;
+use varved_table::prune::Predicate;
 use varved_table::rows::KeySet;
 use varved_table::storage::Storage;
 use varved_table::table;
@@ -61,6 +63,14 @@ impl Erasure {
         Self { dry_run, ..self }
     }
 
+    /// The condition by which dead letters are erased, whatever their keys. A letter of a row that stays may be its
+    /// newest version, so it is judged by its key and offset alone.
+    fn condition_for_letters(&self, state: &TableState, hash_key: Option<&Secret>) -> Result<Option<Predicate>> {
+        let (Choice::Condition(condition), false) = (&self.rows, self.old_versions) else { return Ok(None) };
+        let respell = |column: &Column, literal: String| stored_literal(state, hash_key, column, literal);
+        Predicate::parse_with(condition, &state.schema, &respell).map(Some)
+    }
+
     /// The keys of the chosen rows, as the table stores them.
     async fn keys_in(&self, table: &table::Table, hash_key: Option<&Secret>) -> Result<ErasedRows> {
         let state = table.state();
@@ -101,9 +111,15 @@ impl Table {
         let dry_run = erasure.dry_run;
         let table = self.live().await?;
         let state = table.state();
+        state.require_no_resync().map_err(|error| error.located(table.storage().location()))?;
         let hash_key = config.and_then(|config| config.table_for(&state.settings.topic)?.hash_key.as_ref());
         let keys = erasure.keys_in(&table, hash_key).await?;
-        if keys.keys.is_empty() && keys.old_versions_of.is_empty() {
+        let condition = erasure.condition_for_letters(&state, hash_key)?;
+        let passes = |letter: &DeadLetter| {
+            condition.as_ref().is_some_and(|condition| letter_passes(letter, &state.schema, condition))
+        };
+        let has_keys = !keys.keys.is_empty() || !keys.old_versions_of.is_empty();
+        if !has_keys && !erase::erase(&table, &keys, &|letter| Ok(passes(letter)), true).await?.ends_history {
             // The same erasure may have been killed late, when no row was left to match.
             if !dry_run && !state.erasures.is_empty() {
                 erase::finish_last(&table).await?;
@@ -125,7 +141,8 @@ impl Table {
         if !dry_run && state.schema.key.iter().any(|name| state.settings.hashes(name)) {
             erase::erase_private_columns(&table, redact).await?;
         }
-        let mut erased = erase::erase(&table, &keys, &|letter| mentions.is_about(letter), dry_run).await?;
+        let is_about = |letter: &DeadLetter| Ok(passes(letter) || (has_keys && mentions.is_about(letter)?));
+        let mut erased = erase::erase(&table, &keys, &is_about, dry_run).await?;
         if !dry_run {
             erased.derived_tables = dependents.erase_copies(&table).await?;
         } else if erased.ends_history {
@@ -204,8 +221,8 @@ fn hashed_key(values: &[Option<String>], is_hashed: &[bool], schema: &Schema, ha
 #[derive(Default)]
 struct Dependents {
     warehouse: Option<Storage>,
-    /// The name of the table's folder, by which queries refer to it.
-    source_name: String,
+    /// The names by which queries refer to the table: that of its folder, and those from before a rename.
+    source_names: Vec<String>,
     tables: Vec<Dependent>,
 }
 
@@ -239,14 +256,23 @@ impl Dependents {
             }
         }
         let mut tables = Vec::new();
-        let mut sources = vec![folder.name().to_string()];
+        let mut source_names = vec![folder.name().to_string()];
+        let mut places = vec![table.storage().clone()];
+        for place in &table.state().former_places {
+            places.push(table.storage().elsewhere(place)?);
+        }
+        for place in places {
+            let is_here = place.parent().is_ok_and(|parent| parent.url("").ok() == warehouse.url("").ok());
+            source_names.extend(is_here.then(|| place.name().to_string()));
+        }
+        let mut sources = source_names.clone();
         while let Some(source) = sources.pop() {
             for dependent in others.extract_if(.., |other| other.derived.reads_table(&source)) {
                 sources.push(dependent.derived.settings.name.clone());
                 tables.push(dependent);
             }
         }
-        Ok(Self { warehouse: Some(warehouse), source_name: folder.name().into(), tables })
+        Ok(Self { warehouse: Some(warehouse), source_names, tables })
     }
 
     /// Brings each derived table up to date, which also erases its history. Returns the names of those that had copies.
@@ -259,7 +285,7 @@ impl Dependents {
         let engine = Engine::new(warehouse, env.for_queries(), env.memory.query_bytes(), Priority::Normal)?;
         let mut erased = BTreeSet::new();
         let mut visited = BTreeSet::new();
-        let mut sources = VecDeque::from([(self.source_name.as_str(), source)]);
+        let mut sources = VecDeque::from_iter(self.source_names.iter().map(|name| (name.as_str(), source)));
         while let Some((source_name, source)) = sources.pop_front() {
             for Dependent { derived, table } in
                 self.tables.iter().filter(|other| other.derived.reads_table(source_name))

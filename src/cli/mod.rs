@@ -166,8 +166,8 @@ fn command() -> clap::Command {
 
 /// Runs the command that the process was started with.
 pub fn main(trim: Trim) -> ExitCode {
-    let Cli { command, log_format, .. } =
-        Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
+    let matches = command().get_matches();
+    let Cli { command, log_format, .. } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     log_format.start(if matches!(command, Command::Demo(_)) { "warn" } else { "info" });
 
     // Tokio's threads only wait and pass messages on, so a few are enough. Heavy work runs on `Cpu`'s threads.
@@ -185,6 +185,7 @@ pub fn main(trim: Trim) -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
+            let error = TableArgument::location_in(&matches).iter().fold(error, |error, table| error.located(table));
             log_format.end_with(&error);
             ExitCode::from(if error.kind() == ErrorKind::Config { 2 } else { 1 })
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use clap::{ArgMatches, FromArgMatches};
 use varved_core::config::is_plain_name;
 use varved_table::storage::Storage;
 
@@ -78,6 +79,16 @@ pub struct TableArgument {
 }
 
 impl TableArgument {
+    /// Where the table of a command line is, so that an error can name it in the commands that it offers.
+    pub fn location_in(matches: &ArgMatches) -> Option<String> {
+        if let Some((_, subcommand)) = matches.subcommand() {
+            return Self::location_in(subcommand);
+        }
+        // The parser panics at an argument that the command lacks.
+        matches.try_get_one::<String>("location").ok()??;
+        matches.try_contains_id("warehouse").ok()?;
+        Some(Self::from_arg_matches(matches).ok()?.folder().ok()?.location().into())
+    }
     pub fn config(&self) -> Result<Option<Config>> {
         self.warehouse.config.load()
     }

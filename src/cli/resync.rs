@@ -62,7 +62,8 @@ impl Resync {
         if let Some(topic) = &self.topic {
             let name = self.table.folder()?.name().to_string();
             note!(
-                "give the table a [[table]] with `topic = \"{topic}\"` and `name = \"{name}\"`, and reload the daemon"
+                "give the table a [[table]] with `topic = \"{topic}\"` and `name = \"{name}\"`, put its old topic in the \
+                 `except` of any pattern that matches it, and reload the daemon"
             );
         }
         let next = if request.is_some() { "asks Debezium for a snapshot" } else { "waits for a snapshot" };

@@ -10,6 +10,7 @@ use varved_core::env::{Backoff, lock};
 use varved_core::{Error, Result};
 use varved_ingest::job::{RunMode, is_table_topic};
 use varved_ingest::source::{Source, Topic};
+use varved_ingest::status::SuspicionLog;
 use varved_ingest::status::{CompletenessWatch, Heartbeats};
 
 use super::DaemonState;
@@ -218,7 +219,9 @@ async fn watch_completeness(daemon: &DaemonState, mut topic_ends: watch::Receive
     const SENDING_SLACK: Duration = Duration::from_secs(2);
     let heartbeats = Heartbeats::new(daemon.registry.clone(), daemon.env.clone());
     let mut watch = CompletenessWatch::new(daemon.statuses.clone(), heartbeats);
+    let mut suspicions = SuspicionLog::default();
     loop {
+        suspicions.update(&daemon.statuses);
         watch.look().await;
         tokio::time::sleep(SENDING_SLACK).await;
         topic_ends.mark_unchanged();

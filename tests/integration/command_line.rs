@@ -16,7 +16,10 @@ pub fn helps() -> BTreeMap<String, String> {
     let (lake, mut helps, mut unseen) = (Lake::new(""), BTreeMap::new(), vec![String::new()]);
     while let Some(command) = unseen.pop() {
         let help = lake.run(&format!("{command} --help")).ok();
-        let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+        let heading = if command.is_empty() { "Start:" } else { "Commands:" };
+        let section = help.lines().skip_while(|line| *line != heading);
+        let listed =
+            section.take_while(|line| !["Options:", "Arguments:"].contains(line)).filter(|line| line.starts_with("  "));
         let names = listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help");
         unseen.extend(names.map(|name| format!("{command} {name}").trim().to_string()));
         helps.insert(command, help);

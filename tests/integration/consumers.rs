@@ -127,3 +127,24 @@ fn a_follower_prints_each_commit_and_ends_with_its_reader() {
     assert!(follower.wait().unwrap().success());
     assert_eq!(lake.select(PULL, "id"), json!([[9]]));
 }
+
+#[test]
+fn a_consumer_moves_only_once_its_job_has_succeeded_or_it_is_acknowledged() {
+    let (lake, mut topic) = (Lake::new(""), Topic::new("id:int64"));
+    let pull_into = |script: &str| {
+        let arguments = ["pull", "lake/t", "--consumer", "job", "--", "/bin/sh", "-c", script];
+        Outcome::from(lake.command(&arguments).output().unwrap())
+    };
+    lake.ingest(topic.upsert(json!([1]))).ok();
+    pull_into("cat; exit 3").fails(1, &["3", "has not moved"]);
+    lake.run(&format!("{PULL} -- no-such-job")).fails(1, &["no-such-job"]);
+    assert!(pull_into("cat").ok().contains(r#""id":1"#));
+    assert_eq!(pull_into("cat").ok(), "");
+
+    lake.ingest(topic.upsert(json!([2]))).ok();
+    let unacknowledged = lake.run(&format!("{PULL} --no-ack")).stderr;
+    lake.ingest(topic.upsert(json!([3]))).ok();
+    assert_eq!(lake.select(&format!("{PULL} --no-ack"), "id"), json!([[2], [3]]));
+    lake.run(unacknowledged.split('`').nth(1).unwrap().strip_prefix("varved ").unwrap()).ok();
+    assert_eq!(lake.select(PULL, "id"), json!([[3]]));
+}

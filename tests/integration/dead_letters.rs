@@ -12,8 +12,8 @@ fn each_bad_record_is_kept_with_its_reason_and_spoils_no_other() {
     let (key, good) = (topic.key(&json!([9])), topic.value("c", &json!([9, 1])));
     let deep = format!("{}{}", "[".repeat(100_000), "]".repeat(100_000));
     let cases = [
-        (None, good.clone(), "key is null"),
         (Some(&key), good[..good.len() - 20].to_vec(), "invalid JSON"),
+        (None, good.clone(), "key is null"),
         (Some(&key), b"{\"a\": \"\xff\"}".to_vec(), "UTF-8"),
         (Some(&key), Vec::new(), "invalid JSON"),
         (Some(&key), deep.into(), "deeper than 64"),

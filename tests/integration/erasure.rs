@@ -65,6 +65,8 @@ fn nothing_of_the_row_is_left_and_no_replay_brings_it_back() {
         assert!(files_with(lake, KEY).len() > 5);
 
         lake.run(&format!("erase TABLE --key {KEY}")).ok();
+        assert_in_no_file(lake, &["private-"]);
+        assert_eq!(lake.select("pull TABLE --consumer job", "id _change"), json!([[KEY, "delete"]]));
         let assert_gone = || {
             assert_eq!(
                 [files_with(lake, KEY), files_with(lake, "private-")],
@@ -73,7 +75,7 @@ fn nothing_of_the_row_is_left_and_no_replay_brings_it_back() {
         };
         assert_gone();
         assert_eq!(lake.json("dead-letters list TABLE").len(), 1, "another key's letter stays");
-        lake.run("pull TABLE --consumer job").fails(1, &["expired", "erasure"]);
+
         lake.run("verify TABLE").ok();
 
         lake.run("restore TABLE --to old --rewind").ok();

@@ -1,6 +1,7 @@
 //! Changes of columns in the source: defaults, renames, columns that come back, and new types and keys.
 
 mod alter;
+mod conversions;
 mod defaults;
 mod renames;
 mod types;
@@ -40,6 +41,10 @@ fn each_remedy_gives(topic: &Topic, results: &[Value]) {
             let commands = remedies(&lake, topic);
             assert_eq!(commands.len(), results.len(), "{commands:?}");
             lake.run(&commands[number]).ok();
+            if commands[number].starts_with("resync") {
+                // No snapshot follows in these topics, so the records from the stop on are declared to be one.
+                lake.run("resync TABLE --finish").ok();
+            }
             lake.expect(topic, rows.clone());
         }
     }

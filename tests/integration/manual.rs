@@ -73,6 +73,7 @@ fn the_command_reference_has_exactly_the_commands_and_flags_of_the_code() {
         let command = all(r"^`([a-z-]+(?: [a-z][a-z-]*)?)", first).pop_first().expect(row);
         let own = documented.entry(command).or_insert_with(|| &shared("Every command") - &flags("--version"));
         own.extend(flags(row));
+        own.extend(flags("--warehouse").into_iter().filter(|_| first.contains("TABLE")));
         own.extend(shared("Output").into_iter().filter(|_| first.contains("[OUTPUT]")));
     }
 

@@ -32,7 +32,7 @@ fn assert_stays_stopped(monitor: &Monitor, tenths_of_a_second: u32) {
 
 fn run_remedy(lake: &Lake, monitor: &Monitor) {
     let table = &monitor.json("/api/tables")[0];
-    assert_eq!(table["remedies"], json!([table["remedy"]]));
+    assert_eq!(table["remedies"][0], table["remedy"]);
     lake.run(table["remedy"].as_str().unwrap().strip_prefix("varved ").unwrap()).ok();
 }
 

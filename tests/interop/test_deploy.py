@@ -86,6 +86,7 @@ def shop(kafka, tmp_path_factory):
         psql("-c", f"CREATE DATABASE {SERVICES['postgres']['environment']['POSTGRES_DB']}", database="postgres")
         psql("-f", mounted("postgres", "/docker-entrypoint-initdb.d/shop.sql"))
         settings = swap(mounted("connector", "/connector.json").read_text(), '"postgres"', f'"{server.hostname}"')
+        settings = swap(settings, "kafka:9092", kafka.address)
         file = tmp_path_factory.mktemp("connector") / "connector.json"
         file.write_text(swap(settings, "5432", server.port))
         command = swap(shlex.join(SERVICES["connector"]["entrypoint"]), "http://connect:8083", connect)

@@ -1,13 +1,9 @@
 """PostgreSQL, Debezium, Kafka and varved, all running."""
 
-import json
-import subprocess
-import urllib.request
-from urllib.parse import urlsplit
-
 import pytest
 
-from harness import DEADLINE_S, json_lines, rig, wait_for
+from debezium import connectors, database, psql, source_rows, start_connector
+from harness import rig, wait_for
 
 TOPIC = "live.public.notes"
 SETUP = """
@@ -15,19 +11,6 @@ CREATE TABLE notes (id int PRIMARY KEY, title text, body text);
 ALTER TABLE notes ALTER body SET STORAGE EXTERNAL;
 INSERT INTO notes SELECT n, 'note ' || n, repeat(md5(n::text), 400) FROM generate_series(1, 10) n;
 """
-IS_STREAMING = "SELECT 1 FROM pg_stat_replication WHERE state = 'streaming'"
-
-
-def psql(statement):
-    command = ["psql", "-XqAt", "-v", "ON_ERROR_STOP=1", "-c", statement, rig("address", "postgres")]
-    return subprocess.check_output(command, text=True)
-
-
-def connectors(path, settings=None):
-    url, body = f"{rig('address', 'connect')}/connectors/{path}", settings and json.dumps(settings).encode()
-    request = urllib.request.Request(url, body, {"Content-Type": "application/json"}, method="PUT" if body else "GET")
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=DEADLINE_S) as reply:
-        return json.load(reply)
 
 
 def stored_position():
@@ -36,25 +19,10 @@ def stored_position():
 
 @pytest.fixture
 def debezium(kafka):
-    try:
-        server = urlsplit(rig("start", "postgres"))
-        rig("start", "connect")
+    with database():
         psql(SETUP)
-        settings = {
-            "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
-            "topic.prefix": "live",
-            "database.hostname": server.hostname,
-            "database.port": str(server.port),
-            "database.user": "postgres",
-            "database.dbname": "postgres",
-            "plugin.name": "pgoutput",
-        }
-        connectors("live/config", settings)
-        wait_for("Debezium to stream", lambda: psql(IS_STREAMING))
+        start_connector("live")
         yield
-    finally:
-        rig("kill", "connect")
-        rig("kill", "postgres")
 
 
 def test_changes_in_psql_show_in_the_table(kafka, lake, debezium):
@@ -63,7 +31,7 @@ def test_changes_in_psql_show_in_the_table(kafka, lake, debezium):
 
     def follows(statement):
         psql(statement)
-        daemon.wait_for_rows(table, rows := json_lines(psql("SELECT row_to_json(notes) FROM notes")))
+        daemon.wait_for_rows(table, rows := source_rows("SELECT * FROM notes"))
         return rows
 
     def records():

@@ -28,7 +28,7 @@ pub mod source;
 pub mod status;
 mod upsert;
 
-pub use mentions::DeadLetterSearch;
+pub use mentions::{DeadLetterSearch, letter_passes};
 pub use pipeline::Pipelines;
 pub use replay::{Replayed, replay};
 pub use upsert::{UpsertOptions, UpsertProgress, check_rows, upsert, upsert_to};

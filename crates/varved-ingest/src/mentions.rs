@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use arrow::array::RecordBatch;
+use serde_json::Value;
 use varved_cdc::{Decoder, Record, Records};
 use varved_core::key::KeyCodec;
+use varved_core::schema::{Column, Schema, parse};
 use varved_core::{DeadLetter, Error, Result};
 use varved_table::dead_letters;
+use varved_table::prune::Predicate;
 use varved_table::table::Table;
 
 /// The keys that are being erased, and the means to find them in a dead letter.
@@ -81,9 +85,27 @@ impl DeadLetterSearch {
     }
 }
 
+/// Whether a dead letter in JSON holds a row that passes a condition. This finds the rows that were never stored.
+pub fn letter_passes(letter: &DeadLetter, schema: &Schema, condition: &Predicate) -> bool {
+    let message: Value =
+        letter.payload.as_ref().and_then(|bytes| serde_json::from_slice(bytes).ok()).unwrap_or_default();
+    let envelope = message.get("payload").unwrap_or(&message);
+    let passes = |row: &Value| {
+        let cell = |column: &Column| {
+            let value = row.get(&column.name)?;
+            let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+            let values = parse::column(&column.kind, &[(!value.is_null()).then_some(text)]).ok()?;
+            Some((column.name.clone(), values))
+        };
+        RecordBatch::try_from_iter(schema.columns.iter().filter_map(cell))
+            .is_ok_and(|row| condition.matches(&row) == [true])
+    };
+    [&envelope["after"], &envelope["before"], envelope].into_iter().any(passes)
+}
+
 /// Whether the bytes hold the value, plain or as JSON spells it, and not as part of a longer word.
 fn has_word(bytes: &[u8], value: &str) -> bool {
-    let json = serde_json::Value::from(value).to_string();
+    let json = Value::from(value).to_string();
     [value, &json[1..json.len() - 1]].into_iter().filter(|word| !word.is_empty()).any(|word| {
         let is_apart =
             |at: Option<usize>| at.and_then(|at| bytes.get(at)).is_none_or(|byte| !byte.is_ascii_alphanumeric());

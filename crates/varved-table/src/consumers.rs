@@ -55,13 +55,12 @@ impl TableState {
 
     /// The consumers that the cleaner still waits for, with their positions.
     pub(crate) fn awaited_consumers(&self, now_ms: i64) -> impl Iterator<Item = (&String, Instant)> {
-        let is_awaited = move |consumer: &Consumer| {
-            consumer.position != Instant::EARLIEST
-                && self.can_pull_from(consumer.position)
-                && now_ms - consumer.seen.unix_ms() < self.settings.wait_for_consumers_ms()
+        let if_awaited = move |consumer: &Consumer| {
+            let position = consumer.first_pull.unwrap_or(consumer.position);
+            let is_recent = now_ms - consumer.seen.unix_ms() < self.settings.wait_for_consumers_ms();
+            (position != Instant::EARLIEST && self.can_pull_from(position) && is_recent).then_some(position)
         };
-        let awaited = self.retention.consumers.iter().filter(move |(_, consumer)| is_awaited(consumer));
-        awaited.map(|(name, consumer)| (name, consumer.position))
+        self.retention.consumers.iter().filter_map(move |(name, consumer)| Some((name, if_awaited(consumer)?)))
     }
 
     /// The earliest commit of the history that the cleaner keeps for a consumer.
@@ -77,7 +76,7 @@ impl TableState {
 
     /// The table's consumers, by name.
     pub fn consumers(&self) -> Vec<ConsumerInfo> {
-        let info = |(name, &Consumer { position, seen }): (&String, &Consumer)| ConsumerInfo {
+        let info = |(name, &Consumer { position, seen, .. }): (&String, &Consumer)| ConsumerInfo {
             name: name.clone(),
             position,
             seen,
@@ -107,10 +106,25 @@ pub async fn list(table: &Table) -> Result<Vec<ConsumerInfo>> {
 pub async fn pull(table: &Table, name: &str, until: Option<Instant>) -> Result<Pull> {
     check_name(name)?;
     let since = table.refresh().await?.position_of(name);
-    read::pull(table, since, until).await.map_err(|error| match error.kind() {
+    let pull = read::pull(table, since, until).await.map_err(|error| match error.kind() {
         ErrorKind::Expired => error.within(format!("consumer `{name}` needs `varved consumers reset`")),
         _ => error,
-    })
+    })?;
+    if since == Instant::EARLIEST {
+        note_first_pull(table, name, pull.until).await?;
+    }
+    Ok(pull)
+}
+
+/// Makes cleans and erasures keep what follows a consumer's first pull, which may take its job hours.
+async fn note_first_pull(table: &Table, name: &str, until: Instant) -> Result<()> {
+    let seen = Instant::from_unix_ms(table.env().clock.now_ms());
+    let consumer = Consumer { position: Instant::EARLIEST, seen, first_pull: Some(until) };
+    let propose = |state: &TableState| {
+        let is_first = state.position_of(name) == Instant::EARLIEST && until != Instant::EARLIEST;
+        Ok(is_first.then(|| Change::Consumer { name: name.into(), to: Some(consumer) }))
+    };
+    table.append(propose).await.map(drop)
 }
 
 /// Moves a consumer from where its pull began to where it ended. It is safe to repeat.
@@ -126,7 +140,7 @@ pub async fn advance(table: &Table, name: &str, from: Instant, to: Instant) -> R
                 "consumer `{name}` was reset, or moved by another process, during this pull"
             )));
         }
-        Ok(Some(Change::Consumer { name: name.into(), to: Some(Consumer { position: to, seen }) }))
+        Ok(Some(Change::Consumer { name: name.into(), to: Some(Consumer { position: to, seen, first_pull: None }) }))
     };
     append_move(table, propose).await
 }
@@ -174,7 +188,7 @@ pub async fn reset(table: &Table, name: &str, to: Option<Instant>) -> Result<()>
             Err(Error::input(format!("no consumer is named `{name}`")))
         }
         _ => {
-            let to = to.map(|position| Consumer { position: position.min(state.last_commit), seen });
+            let to = to.map(|position| Consumer { position: position.min(state.last_commit), seen, first_pull: None });
             Ok(Some(Change::Consumer { name: name.into(), to }))
         }
     };

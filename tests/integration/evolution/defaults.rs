@@ -82,7 +82,7 @@ fn a_stand_in_for_a_function_is_never_filled_in() {
 #[test]
 fn the_user_says_what_a_required_column_with_no_default_holds() {
     let topic = adding("v:int32", json!({"optional": false}), json!(5));
-    each_remedy_gives(&topic, &[json!([[1, null], [2, 5]])]);
+    each_remedy_gives(&topic, &[json!([[1, null], [2, 5]]), json!([[2, 5]])]);
     Lake::new("on_unknown_default = \"null\"").expect(&topic, json!([[1, null], [2, 5]]));
 
     let lake = Lake::new("");

@@ -54,14 +54,19 @@ fn a_key_that_becomes_text_is_sorted_anew() {
 fn each_remedy_for_a_change_of_type_works() {
     let mut topic = Topic::new("id:int64 paid:string");
     topic.upsert(json!([1, "yes"])).alter("id:int64 paid:boolean").upsert(json!([2, true]));
-    each_remedy_gives(&topic, &[json!([[1, "yes"], [2, "true"]]), json!([[1, null], [2, true]]), json!([[1], [2]])]);
+    let converted = json!([[1, true], [2, true]]);
+    let as_text = json!([[1, "yes"], [2, "true"]]);
+    each_remedy_gives(
+        &topic,
+        &[converted, json!([[2, true]]), as_text, json!([[1, null], [2, true]]), json!([[1], [2]])],
+    );
 }
 
 #[test]
 fn each_remedy_for_a_change_of_the_keys_type_works() {
     let mut topic = Topic::new("id:string v:int32");
     topic.upsert(json!(["1", 1])).upsert(json!(["2", 1])).alter("id:int64 v:int32").upsert(json!([1, 2]));
-    each_remedy_gives(&topic, &[json!([["1", 2], ["2", 1]]), json!([[1, 2]])]);
+    each_remedy_gives(&topic, &[json!([[1, 2], [2, 1]]), json!([[1, 2]]), json!([["1", 2], ["2", 1]])]);
 }
 
 #[test]
@@ -85,7 +90,7 @@ fn a_new_key_that_two_stored_rows_share_is_refused() {
     let commands = remedies(&lake, &topic);
     assert_eq!(lake.rows(), json!([[1, "a"], [1, "b"]]));
     lake.run(&commands[0]).ok();
-    lake.expect(&topic, json!([[2, "a"]]));
+    lake.expect(topic.snapshot(&[(0, json!([2, "a"]))]), json!([[2, "a"]]));
     let properties = std::fs::read_to_string(lake.table_path().join(".hoodie/hoodie.properties")).unwrap();
     assert!(properties.contains("recordkey.fields=id\n"), "{properties}");
 }

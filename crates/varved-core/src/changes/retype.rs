@@ -25,7 +25,14 @@ impl ChangeBatch {
         let mut schema = Schema::clone(&self.schema);
         let mut arrays = self.rows.columns().to_vec();
         for (place, sent) in self.schema.columns.iter().enumerate() {
-            let conversion = settings.conversion_of(&sent.name).filter(|conversion| conversion.applies_to(sent));
+            let known = settings.conversion_of(&sent.name);
+            let conversion = known.filter(|conversion| conversion.applies_to(sent));
+            if let (Some(followed), None, Some(shape)) = (known, conversion, &mut schema.sent) {
+                let columns = Arc::make_mut(shape).columns.iter_mut();
+                for column in columns.filter(|column| column.stored_as.as_ref() == Some(&sent.name)) {
+                    column.converted_to = Some(followed.to.clone());
+                }
+            }
             let (kind, Retyped { values, misfits: rows }) = match (conversion, settings.type_of(&sent.name)) {
                 (Some(conversion), _) => {
                     (&conversion.to, conversion.apply(&self.schema.columns, &self.rows, place, evaluate)?)

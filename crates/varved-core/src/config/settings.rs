@@ -380,7 +380,7 @@ fn other_topic(stored: &Settings, configured: &str) -> Error {
     if stored.former_topic.as_deref() == Some(configured) {
         return Error::config(format!(
             "the table reads {topic} now, and no longer {configured}; give it a [[table]] with `topic = \"{topic}\"` and \
-             `name = \"{}\"`, and reload",
+             `name = \"{}\"`, put {configured} in the `except` of any pattern that matches it, and reload",
             stored.name
         ));
     }

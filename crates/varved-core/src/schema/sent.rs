@@ -30,6 +30,9 @@ pub struct SourceColumn {
     /// Its scale, if the source declares it as a decimal that has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scale: Option<u8>,
+    /// The type that `alter --type` gave the column, once the source no longer sends the type from before that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub converted_to: Option<Kind>,
 }
 
 impl SourceColumn {

@@ -150,10 +150,12 @@ impl ResyncWatch {
 
     /// How many rows the connector says that it has read, in a snapshot that it began during the resync.
     fn reported_rows(&self) -> Option<u64> {
+        let has_skipped = self.staging.state().source.seen().reload.as_ref().is_some_and(|reload| reload.has_skipped);
         let starts = || self.reports.iter().filter(|report| matches!(report.event, SnapshotEvent::Started));
         let is_of_resync = |sent: &SnapshotReport| {
             let started_ms = starts().map(|start| start.sent_ms).filter(|&ms| ms <= sent.sent_ms).max();
-            sent.id == self.signal_id() || started_ms >= Some(self.resync.at.unix_ms())
+            // A signal gives its id to a scan that is under way, so the id proves nothing if rows of such a scan were missed.
+            (sent.id == self.signal_id() && !has_skipped) || started_ms >= Some(self.resync.at.unix_ms())
         };
         self.reports.iter().rev().find_map(|report| match report.event {
             SnapshotEvent::TableSent { rows, .. } if is_of_resync(report) => Some(rows),
@@ -217,6 +219,10 @@ impl ResyncWatch {
         let resync::Resynced { upserts, deletes, .. } =
             resync::finish(&self.table, &self.staging, self.resync.at).await?;
         tracing::info!(table = self.status.name, "its resync has ended: {upserts} row(s) written, {deletes} deleted");
+        let letters: u64 = self.table.state().side.dead_letters.iter().map(|file| file.rows).sum();
+        if letters > 0 {
+            tracing::warn!(table = self.status.name, "it lacks the changes of {letters} dead letter(s) of its resync");
+        }
         self.status.details().end_resync();
         Ok(())
     }

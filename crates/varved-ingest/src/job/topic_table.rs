@@ -37,6 +37,8 @@ pub(super) struct TopicTable {
     /// The table that takes the records in its place during a resync.
     staging: Option<Table>,
     was_ever_opened: bool,
+    /// Whether the present try has only found the stored stop again, which must then stay as it is.
+    is_held_by_stored_stop: bool,
     dead_letters_at_open: u64,
     catalog_guard: Option<CatalogGuard>,
     /// Registered once the topic has proved to be a table's.
@@ -63,6 +65,7 @@ impl TopicTable {
             table: None,
             staging: None,
             was_ever_opened: false,
+            is_held_by_stored_stop: false,
             dead_letters_at_open: 0,
             catalog_guard: None,
             status: None,
@@ -131,6 +134,7 @@ impl TopicTable {
     pub async fn start(&mut self) -> Result<Option<StartedTable>> {
         self.table = None;
         self.staging = None;
+        self.is_held_by_stored_stop = false;
         if !self.is_table_topic().await? {
             return Ok(None);
         }
@@ -239,10 +243,11 @@ impl TopicTable {
     }
 
     /// Takes over the stop that an earlier try has stored. Fails if the table is not to be tried yet.
-    async fn restore_stop(&self, reading: &Table, table: &Table, status: &TableStatus) -> Result<()> {
+    async fn restore_stop(&mut self, reading: &Table, table: &Table, status: &TableStatus) -> Result<()> {
         let Some(stored) = StoredStop::read(table.storage()).await? else { return Ok(()) };
         stored.show_in(status, &self.location());
-        if stored.blocking_fingerprint == Some(self.fingerprint(reading)) {
+        self.is_held_by_stored_stop = stored.blocking_fingerprint == Some(self.fingerprint(reading));
+        if self.is_held_by_stored_stop {
             return Err(stored.error());
         }
         Ok(())
@@ -332,11 +337,15 @@ impl TopicTable {
         }
         status.set_failed(&stop, self.context.env.clock.now_ms());
 
-        if !error.is_transient() {
+        if !error.is_transient() && !self.is_held_by_stored_stop {
             let fingerprint = self.reading().filter(|_| blocks_retries).map(|table| self.fingerprint(table));
             self.store_stop(&StoredStop::new(&error, &status, fingerprint)).await;
         }
         stop
+    }
+
+    async fn find(&self) -> Result<Option<Table>> {
+        Table::find(&self.context.warehouse.child(self.name())?, &self.context.env).await
     }
 
     /// Stores a stop with the table, for `varved status` and for the next process.
@@ -344,10 +353,7 @@ impl TopicTable {
         let table = match &self.table {
             Some(table) => Some(table.clone()),
             // A table that its config does not fit can still be opened for reading.
-            None => {
-                async { Table::find(&self.context.warehouse.child(self.name()).ok()?, &self.context.env).await.ok()? }
-                    .await
-            }
+            None => self.find().await.ok().flatten(),
         };
         // A table of that name may be another topic's, and be running.
         if let Some(table) = table.filter(|table| table.state().settings.topic == self.settings.topic) {

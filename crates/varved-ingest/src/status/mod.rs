@@ -6,6 +6,7 @@ mod report;
 mod resume;
 mod stop;
 mod stored_stop;
+mod suspicion;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -29,6 +30,7 @@ pub(crate) use resume::{resume_all, resume_once_past_cause};
 pub use stop::Stop;
 pub(crate) use stored_stop::fingerprint;
 pub use stored_stop::{StoredStop, show_stored_stops};
+pub use suspicion::SuspicionLog;
 
 #[derive(Default)]
 pub struct StatusRegistry {

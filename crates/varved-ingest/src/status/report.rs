@@ -12,6 +12,7 @@ use varved_table::place;
 use varved_table::storage::{PARALLEL_REQUESTS, Storage};
 use varved_table::table::Table;
 
+use super::suspicion::suspicion_of;
 use super::{RunState, Stop, StoredStop, complete};
 
 /// How a table is doing.
@@ -22,7 +23,7 @@ pub struct TableReport {
     pub name: String,
     /// `stopped`, `resyncing`, or else `running`, whether or not a daemon is up.
     pub state: &'static str,
-    /// Why it has stopped, with the commands that mend that, or how far its resync has come.
+    /// Why it has stopped or may differ from its source, with the commands that mend that; or how far its resync has come.
     pub reason: Option<String>,
     /// The source's time up to which the table has every change, in milliseconds since 1970.
     pub complete_to_ms: Option<i64>,
@@ -34,7 +35,7 @@ pub struct TableReport {
     pub dead_letters: u64,
     /// The topic that it reads.
     pub topic: Option<String>,
-    /// The first of the commands that would mend its stop.
+    /// The first of the commands in `reason`.
     pub remedy: Option<String>,
 }
 
@@ -42,6 +43,12 @@ impl TableReport {
     /// Whether the table has stopped.
     pub fn is_stopped(&self) -> bool {
         self.state == RunState::Stopped.name()
+    }
+
+    /// Adds what is suspected of a table that has nothing else to report.
+    fn with_suspicion(self, table: &Table, neighbours: &[Table]) -> Self {
+        let Some(suspicion) = suspicion_of(table, neighbours).filter(|_| self.reason.is_none()) else { return self };
+        Self { reason: Some(suspicion.reason), remedy: Some(suspicion.remedy), ..self }
     }
 }
 
@@ -84,26 +91,37 @@ pub async fn report_of(name: &str, table: &Table) -> Result<TableReport> {
             resync::reading_table(table).await?.state().source.seen().reload.as_ref().map_or(0, |reload| reload.rows());
         let request = if under_way.is_requested { "has been asked for" } else { "has not been asked for" };
         report.state = RunState::Resyncing.name();
-        report.reason = Some(format!("it waits for a whole snapshot, which {request}; {rows} of its rows have come"));
+        report.reason = Some(format!(
+            "it waits for a whole snapshot, which {request}; {rows} of its rows have come. If none is on its way, `varved resync` asks again"
+        ));
     }
-    Ok(report)
+    Ok(report.with_suspicion(table, &[]))
 }
 
 /// A report of each table in a warehouse, by name. One that cannot be opened counts as stopped.
 pub async fn report_of_warehouse(warehouse: &Storage, env: &Arc<Env>) -> Result<Vec<TableReport>> {
     let report = |name: String| async move {
-        let opened = async { report_of(&name, &Table::open_in(warehouse.child(&name)?, env.clone()).await?).await };
+        let opened = async {
+            let table = Table::open_in(warehouse.child(&name)?, env.clone()).await?;
+            Ok::<_, Error>((report_of(&name, &table).await?, Some(table)))
+        };
         match opened.await {
             Err(error) if !error.is_transient() => {
                 let reason = Some(error.without_values().to_string());
-                Ok(TableReport { name, state: RunState::Stopped.name(), reason, ..TableReport::default() })
+                Ok((TableReport { name, state: RunState::Stopped.name(), reason, ..TableReport::default() }, None))
             }
             report => report,
         }
     };
     let mut names = place::table_names(warehouse, env).await?;
     names.sort();
-    stream::iter(names).map(report).buffered(PARALLEL_REQUESTS).try_collect().await
+    let reports: Vec<_> = stream::iter(names).map(report).buffered(PARALLEL_REQUESTS).try_collect().await?;
+    let tables = Vec::from_iter(reports.iter().filter_map(|(_, table)| table.clone()));
+    let with_suspicion = |(report, table): (TableReport, Option<Table>)| match table {
+        Some(table) => report.with_suspicion(&table, &tables),
+        None => report,
+    };
+    Ok(reports.into_iter().map(with_suspicion).collect())
 }
 
 /// The reports as rows, with their columns.

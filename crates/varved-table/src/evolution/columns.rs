@@ -26,6 +26,7 @@ impl SchemaEvolver<'_> {
                 stored_as: Some(column.name),
                 fill,
                 scale: None,
+                converted_to: None,
             });
         }
     }

@@ -86,6 +86,7 @@ impl<'a> SchemaEvolver<'a> {
 
     /// Widens the table's types for the records that [`Self::follow_columns`] gave. Returns the new schema.
     pub fn follow_types(mut self, incoming: &Schema) -> Result<Schema> {
+        self.check_conversions(incoming)?;
         let places = ColumnIndex::of(&self.schema.columns);
         for new in &incoming.columns {
             if let Some(place) = places.find(&new.name)
@@ -104,6 +105,23 @@ impl<'a> SchemaEvolver<'a> {
             fill.array(column, 1).map_err(|_| questions::unusable_fill(column))?;
         }
         Ok(grown)
+    }
+
+    /// Fails if the source has gone back to a type that `alter --type` converts. Its new values must not be converted.
+    fn check_conversions(&self, incoming: &Schema) -> Result<()> {
+        let Some(sent) = incoming.sent.as_ref().filter(|_| !self.settings.conversions.is_empty()) else {
+            return Ok(());
+        };
+        let before = self.former_lineage.newest.stored();
+        for (name, column) in sent.stored() {
+            let Some(conversion) = self.settings.conversion_of(name) else { continue };
+            let had_followed =
+                before.get(name).is_some_and(|before| before.converted_to.as_ref() == Some(&conversion.to));
+            if had_followed && column.converted_to.is_none() && self.span.passes(self.furthest) {
+                return Err(questions::type_changed_back(name, conversion));
+            }
+        }
+        Ok(())
     }
 
     /// Cuts the scale of a decimal if the source has. The source then rounded its values, and sent no change for that.

@@ -142,6 +142,14 @@ pub fn type_changed(settings: &Settings, table: &Schema, old: &Column, new: &Col
         .ask()
 }
 
+pub fn type_changed_back(name: &str, conversion: &Conversion) -> Error {
+    let former = &conversion.from.kind;
+    Question::new(format!("column `{name}` changed from {} back to {former}", conversion.to))
+        .offer("To convert the stored values", &["--type", &format!("{name}={former}")])
+        .offer_resync()
+        .ask()
+}
+
 /// The refusal of `alter --type`. `key` is that of the row which holds the value.
 pub fn value_does_not_convert(name: &str, conversion: &Conversion, key: &str, value: &str) -> Error {
     let ask = |cause: String| {

@@ -41,6 +41,9 @@ pub struct Consumer {
     pub position: Instant,
     /// When the consumer last reported its position.
     pub seen: Instant,
+    /// Until its first pull is acknowledged: the commit that this pull reaches, from which the next will go on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_pull: Option<Instant>,
 }
 
 /// The deletes that named consumers had yet to pull when an erasure ended the history, those of the erased rows among

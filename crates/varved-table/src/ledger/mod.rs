@@ -35,7 +35,7 @@ pub use files::*;
 pub use location::{Forward, LedgerLocation, Membership, TablePointer};
 pub use maintenance::*;
 pub use postgres::{Database, without_password};
-pub use resync::{MarkedSnapshot, Reload, Resync, SnapshotKind};
+pub use resync::{LeftTopic, MarkedSnapshot, Reload, Resync, SnapshotKind};
 pub use seen::*;
 pub use source::*;
 use store::StoreLedger;

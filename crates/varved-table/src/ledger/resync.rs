@@ -27,6 +27,16 @@ pub struct Resync {
     pub is_requested: bool,
     /// Whether an operator has said that the whole snapshot is in the topic.
     pub is_declared_whole: bool,
+    /// Set if the resync reads another topic, so that a cancel can go back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left_topic: Option<LeftTopic>,
+}
+
+/// The topic that a table read before its resync, and where it stood in it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LeftTopic {
+    pub name: String,
+    pub source: SourceState,
 }
 
 /// In a staging table: what has come of the snapshot. Each text but the names is a position.
@@ -58,10 +68,10 @@ pub struct MarkedSnapshot {
 }
 
 impl Reload {
-    /// What is known after a seek, which may have passed over rows of the snapshot that was being read.
-    pub(crate) fn after_seek(self) -> Self {
+    /// What is known once rows of the snapshot that was being read may have been passed over or dropped.
+    pub(crate) fn after_gap(self) -> Self {
         let read_before = self.marked.map(|marked| marked.position).or(self.read_before);
-        Self { read_before, has_skipped: true, marked: None, ..self }
+        Self { read_before, has_skipped: true, marked: None, unmarked_rows: 0, ..self }
     }
     /// How many rows of snapshots have come.
     pub fn rows(&self) -> u64 {

@@ -20,6 +20,9 @@ pub struct Seen {
     /// The latest time of the source in any change. The rows of snapshots have only the time of their reading.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latest_ms: Option<i64>,
+    /// When an incremental snapshot last read a row.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scanned_ms: Option<i64>,
     /// When the source last began a new binlog, whose positions start again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restarted_ms: Option<i64>,
@@ -29,6 +32,10 @@ pub struct Seen {
     /// The time of the last transaction in which two rows shared a key, as a deferred constraint allows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub doubled_ms: Option<i64>,
+    /// The time of a transaction that inserted a key which had a row, and did not delete that row. The source must have
+    /// lost its rows without an event. A snapshot or a truncate clears this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inserted_over_ms: Option<i64>,
     /// Whether a row that lost on `ordering_field` has been kept. Such a row is needed until its key changes again, so
     /// from then on a file of kept rows goes only when a writer has renewed those in it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]

@@ -26,11 +26,16 @@ pub async fn drop_table(folder: &Storage, env: &Arc<Env>) -> Result<()> {
     if table.storage().name() != folder.name() && place::is_former_name(folder).await? {
         return Err(Error::input(format!("the table has been renamed; drop it as {}", table.storage().location())));
     }
+    // One former place may lead through another, so all are judged before any is deleted.
+    let mut left = Vec::new();
     for place in &state.former_places {
         let former = table.storage().elsewhere(place)?;
-        if redirect::id_of_table_in(&former, env).await?.as_ref() == Some(&state.id) {
-            delete_files(&former, env).await?;
+        if redirect::was_left_by(&table, &former).await? {
+            left.push(former);
         }
+    }
+    for former in &left {
+        delete_files(former, env).await?;
     }
     delete_files(table.storage(), env).await
 }

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use varved_core::error::Remedy;
 use varved_core::{Error, Result};
 
 use super::resync;
@@ -27,14 +28,34 @@ pub async fn seek(table: &Table, to: &Seek) -> Result<()> {
     table.refresh().await?;
     let table = &resync::open_staging(table).await?.unwrap_or_else(|| table.clone());
     let propose = |state: &TableState| {
+        require_no_second_reading(state, to)?;
         let mut source = source_after(&state.source, to, table.env().clock.now_ms())?;
         if let Some(reload) = state.source.seen().reload.clone() {
             let seen = Arc::make_mut(source.seen.get_or_insert_default());
-            seen.reload = Some(reload.after_seek());
+            seen.reload = Some(reload.after_gap());
         }
         Ok(Some(Change::Seek { at: state.latest.next(table.env().clock.now_ms()), source }))
     };
     table.append(propose).await.map(drop)
+}
+
+/// A resync gives the rows of a table with no key new ids, so the records from before it would add them once more.
+fn require_no_second_reading(state: &TableState, to: &Seek) -> Result<()> {
+    let goes_back = match to {
+        Seek::Earliest => true,
+        Seek::Latest => false,
+        Seek::To(offsets) => {
+            offsets.iter().any(|(partition, offset)| state.source.offsets.get(partition) > Some(offset))
+        }
+    };
+    if !goes_back || !state.schema.is_keyless() || state.schema.lineage.reloads == 0 {
+        return Ok(());
+    }
+    let resync = Remedy::new("resync", &[]);
+    Err(Error::input(format!(
+        "the table has no key and has had a resync, so records that it read again would double its rows; run {resync} instead"
+    ))
+    .with_remedies([resync]))
 }
 
 /// The source's state after a seek, which forgets what was known of the last records of the partitions that move.

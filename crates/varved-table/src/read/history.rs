@@ -66,9 +66,9 @@ pub(crate) fn expired(head: &TableState, instant: Instant) -> Error {
     let cause = if instant >= head.erased_before {
         "a clean ended the history"
     } else if head.erasures.is_empty() {
-        "adoption ended the history"
+        "adoption or a change of the key ended the history"
     } else {
-        "an erasure ended the history"
+        "an erasure or a change of the key ended the history"
     };
     Error::new(ErrorKind::Expired, format!("instant {instant} has expired: {cause} before {}", head.earliest()))
 }

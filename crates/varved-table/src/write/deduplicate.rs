@@ -11,6 +11,7 @@ use std::sync::Arc;
 use varved_core::changes::{ChangeBatch, Op};
 use varved_core::env::lock;
 use varved_core::error::Remedy;
+use varved_core::position;
 use varved_core::{DeadLetter, Error, Result};
 
 use super::batch::{Batch, OutputRow, RowId};
@@ -275,7 +276,20 @@ fn seen_after(batch: &Batch, context: CommitContext, merged: &Merged) -> Seen {
         }
     }
     seen.doubled_ms = merged.doubled_ms.or(seen.doubled_ms);
+    seen.inserted_over_ms = unexplained_insert_ms(batch, seen.inserted_over_ms, merged);
     seen
+}
+
+/// The time of the first insert of a key that had a row, unless a delete, a truncate or a snapshot has explained it.
+fn unexplained_insert_ms(batch: &Batch, known_ms: Option<i64>, merged: &Merged) -> Option<i64> {
+    let mut times = known_ms.into_iter().chain(merged.inserted_over_ms.iter().copied());
+    let time_ms = times.find(|time_ms| !merged.undoubled_ms.contains(time_ms))?;
+    let replaces_rows = |id: RowId| {
+        let event = batch.event(id);
+        let is_later = position::time_ms(batch.position(id)) > Some(time_ms);
+        event.op == Op::Truncate || (event.snapshot.is_some() && is_later)
+    };
+    (!batch.records().any(replaces_rows)).then_some(time_ms)
 }
 
 /// The kept rows in key order, each with the stand-in partition that records why it is kept.

@@ -43,11 +43,12 @@ pub fn observe<'a>(before: &'a Seen, records: impl Iterator<Item = (&'a ChangeBa
         note_source_table(&mut seen, event.source_table);
         note_documents(&mut seen, part, row);
         seen.has_other_keys |= event.has_other_key;
-        if !matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone | Op::Truncate) {
-            continue;
-        }
+        // A refused row counts for its snapshot too, of which it may be the last.
         if let Some(reload) = &mut seen.reload {
             reload::observe(reload, event, part.position(row));
+        }
+        if !matches!(event.op, Op::Upsert | Op::Delete | Op::Tombstone | Op::Truncate) {
+            continue;
         }
         let Some(text) = part.position_or_kafka_time(row) else { continue };
         let position = Position::parse(text);
@@ -87,7 +88,9 @@ fn note_position(
     if has_restarted {
         seen.restarted_ms = position.time_ms;
     }
-    if event.snapshot.is_none() && !event.is_unmarked_read() {
+    if event.is_unmarked_read() {
+        seen.scanned_ms = seen.scanned_ms.max(position.time_ms);
+    } else if event.snapshot.is_none() {
         seen.latest_ms = seen.latest_ms.max(position.time_ms);
     }
     if seen.is_routed {

@@ -47,7 +47,7 @@ pub fn has_read_end_of_snapshot(seen: &Seen) -> bool {
     let may_be_same = read_before.as_deref().is_some_and(|before| Position::parse(before).place == place);
     let is_at_same_time = read_before.as_deref().is_some_and(|before| before == marked.position);
     // The only row of a snapshot is marked as its last.
-    let has_start = marked.has_first || marked.rows == 1;
+    let has_start = marked.has_first || (marked.rows == 1 && !may_be_same);
     let may_lack_rows = is_at_same_time || ((*has_skipped || may_be_same) && !has_start);
     // Each source table of a routed topic has a last row of its own.
     marked.has_last && !may_lack_rows && !seen.is_routed
@@ -74,7 +74,8 @@ impl Writer {
         let mut replacement = self.begin_replacement(state, &Arc::default()).await?;
         replacement.remove_all();
         replacement.commit.side_files = Some(SideFiles::default());
-        let reload = Reload { shape_since: None, marked: None, unmarked_rows: 0, ..reload.clone() };
+        let reload = if reload.rows() > 0 { reload.clone().after_gap() } else { reload.clone() };
+        let reload = Reload { shape_since: None, ..reload };
         let source = &mut replacement.commit.source;
         source.seen = Some(Arc::new(Seen { reload: Some(reload), ..Seen::clone(&seen) }));
         source.schema_position = None;

@@ -11,14 +11,12 @@ use varved_core::env::{Env, lock};
 use varved_core::position::CLOCK_SLACK_MS;
 use varved_table::ledger::SourceState;
 
-use super::{Claim, latest_change_ms};
+use super::{Claim, QUIET_MS, latest_change_ms};
 use crate::source::{Cluster, SideTopic, Topic};
 use crate::status::{RunState, StatusRegistry, TableStatus};
 
 /// Only a partition's last heartbeat matters, but the markers of Kafka's transactions take offsets too.
 const LAST_RECORDS: i64 = 4;
-/// A connector that has sent no change for this long has no backlog.
-const QUIET_MS: i64 = 10_000;
 
 /// The latest heartbeat of each connector.
 pub struct Heartbeats {

@@ -27,6 +27,8 @@ use super::TableStatus;
 pub use heartbeats::Heartbeats;
 pub use watch::CompletenessWatch;
 
+/// A connector that has sent no record for this long has no backlog.
+const QUIET_MS: i64 = 10_000;
 /// A table that is far behind keeps only this many claims.
 const MOST_CLAIMS: usize = 64;
 
@@ -44,7 +46,6 @@ struct Claim {
 struct StoredClaim {
     table_id: String,
     topic_id: Option<String>,
-    #[serde(flatten)]
     claim: Claim,
 }
 
@@ -91,7 +92,14 @@ fn by_ledger_ms(state: &TableState) -> Option<i64> {
         // The rows of a snapshot show nothing of the changes, and those of an incremental one have no place.
         furthest.time_ms.filter(|_| run.is_none_or(|run| run.is_over) && !furthest.place.is_empty())
     };
-    state.source.offsets.keys().map(time_of).min().flatten()
+    state.source.offsets.keys().map(time_of).min().flatten().filter(|&time_ms| !is_within_first_scan(state, time_ms))
+}
+
+/// Whether an incremental snapshot may still have been loading a new table at this time. Such a snapshot marks no end.
+fn is_within_first_scan(state: &TableState, time_ms: i64) -> bool {
+    let seen = state.source.seen();
+    let had_rows = state.schema.lineage.reloads > 0 || seen.snapshots.iter().any(|snapshots| snapshots.ended.is_some());
+    !had_rows && seen.scanned_ms.is_some_and(|scanned_ms| time_ms < scanned_ms.saturating_add(QUIET_MS))
 }
 
 /// The time of the latest change that a table has stored, or else of its snapshot.
@@ -146,7 +154,9 @@ impl TableStatus {
             !is_met
         });
         let known_ms = progress.met.as_ref().and_then(|met| met.time_for(&state));
-        if let Some(complete_to_ms) = latest_ms.filter(|_| latest_ms > known_ms && !is_partial) {
+        if let Some(complete_to_ms) = latest_ms.filter(|_| latest_ms > known_ms && !is_partial)
+            && !is_within_first_scan(&state, complete_to_ms)
+        {
             let claim = Claim { complete_to_ms, offsets: state.source.offsets.clone() };
             progress.met =
                 Some(StoredClaim { table_id: state.id.clone(), topic_id: state.source.topic_id.clone(), claim });

@@ -4,15 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::Instant;
 use varved_table::ledger::Offsets;
 
 use super::heartbeats::{Heartbeats, vouched_ms};
-use super::{Claim, latest_change_ms, reaches};
+use super::{Claim, QUIET_MS, latest_change_ms, reaches};
 use crate::status::{RunState, StatusRegistry, TableStatus};
 
 /// A table's file is written at most this often, and no more than two of all tables' files a second.
 const STORE_INTERVAL: Duration = Duration::from_secs(5);
 const STORE_INTERVAL_PER_TABLE: Duration = Duration::from_millis(500);
+
+/// After a longer gap between heartbeats, the connector may have been down.
+const LONGEST_SILENCE_MS: i64 = 20_000;
 
 /// Makes claims in rounds: first [`Self::look`], and then [`Self::claim`] with the ends that the topics have after that.
 pub struct CompletenessWatch {
@@ -20,8 +24,19 @@ pub struct CompletenessWatch {
     heartbeats: Heartbeats,
     /// By the connector's name, or the table's if its connector is unknown.
     sightings: BTreeMap<String, Sighting>,
-    /// By the connector's name: a heartbeat whose tables have yet to read up to these ends.
-    unjudged: BTreeMap<String, (i64, BTreeMap<String, Offsets>)>,
+    /// By the connector's name.
+    unjudged: BTreeMap<String, UnjudgedHeartbeat>,
+    /// By the connector's name: the time of the last heartbeat that was judged.
+    judged_ms: BTreeMap<String, i64>,
+}
+
+/// A heartbeat that vouches for nothing until the changes around it have shown how far behind its connector was.
+struct UnjudgedHeartbeat {
+    time_ms: i64,
+    /// A connector that starts again sends heartbeats before its backlog, so after a silence the backlog gets time to come.
+    due_at: Instant,
+    /// By topic: the ends once it was due, up to which the tables must read.
+    ends: Option<BTreeMap<String, Offsets>>,
 }
 
 /// What one connector is known to have sent.
@@ -36,7 +51,7 @@ struct Sighting {
 
 impl CompletenessWatch {
     pub fn new(statuses: Arc<StatusRegistry>, heartbeats: Heartbeats) -> Self {
-        Self { statuses, heartbeats, sightings: BTreeMap::new(), unjudged: BTreeMap::new() }
+        Self { statuses, heartbeats, sightings: BTreeMap::new(), unjudged: BTreeMap::new(), judged_ms: BTreeMap::new() }
     }
 
     /// Notes each connector's latest change and heartbeat.
@@ -67,15 +82,24 @@ impl CompletenessWatch {
         let tables = self.sightings.values().map(|sighting| sighting.tables.len()).sum::<usize>();
         let store_interval = STORE_INTERVAL.max(STORE_INTERVAL_PER_TABLE * tables as u32);
         for (name, sighting) in &self.sightings {
-            if let Some((heartbeat_ms, ends)) = self.unjudged.get(name)
+            if let Some(UnjudgedHeartbeat { time_ms, ends: Some(ends), .. }) = self.unjudged.get(name)
                 && sighting.tables.iter().all(|status| has_read(status, ends))
             {
-                let vouched_ms = vouched_ms(*heartbeat_ms, sighting.tables.iter());
+                let vouched_ms = vouched_ms(*time_ms, sighting.tables.iter());
                 sighting.tables.iter().for_each(|status| add_claim(status, Some(vouched_ms), ends));
+                self.judged_ms.insert(name.clone(), *time_ms);
                 self.unjudged.remove(name);
             }
-            if let Some(heartbeat_ms) = sighting.heartbeat_ms {
-                self.unjudged.entry(name.clone()).or_insert_with(|| (heartbeat_ms, ends.clone()));
+            if let Some(time_ms) = sighting.heartbeat_ms {
+                let known_ms = self.judged_ms.get(name).copied().max(sighting.change_ms);
+                let follows_silence =
+                    known_ms.is_none_or(|known_ms| time_ms.saturating_sub(known_ms) > LONGEST_SILENCE_MS);
+                let wait = Duration::from_millis(if follows_silence { QUIET_MS as u64 } else { 0 });
+                let new = UnjudgedHeartbeat { time_ms, due_at: Instant::now() + wait, ends: None };
+                let unjudged = self.unjudged.entry(name.clone()).or_insert(new);
+                if unjudged.due_at <= Instant::now() {
+                    unjudged.ends.get_or_insert_with(|| ends.clone());
+                }
             }
             for status in &sighting.tables {
                 let Some(table) = status.details().table.clone() else { continue };

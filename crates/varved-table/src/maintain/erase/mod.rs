@@ -305,6 +305,10 @@ async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &
     if !state.plans.is_empty() {
         return Err(Error::conflict("another compaction was planned"));
     }
+    if matches!(request, Request::Rows(..)) {
+        // The rows may have later versions in the staging table.
+        state.require_no_resync()?;
+    }
     let (mut erased, subject) = survey(&table, &state, request).await?;
     let eraser = Eraser::new(&table, &state, &subject)?;
     let mut replacement = writer.begin_replacement(&state, &eraser.schema_after).await?;

@@ -4,7 +4,8 @@
 use varved_core::Result;
 
 use super::copy::is_table_content;
-use super::{forward_to, id_of_table_in, url_of};
+use super::was_left_by;
+use super::{forward_to, url_of};
 use crate::layout;
 use crate::ledger::{self, TablePointer};
 use crate::publish::hudi::moves;
@@ -49,8 +50,7 @@ async fn empty_former_places_locked(table: &Table) -> Result<()> {
     }
     for place in &state.former_places {
         let folder = table.storage().elsewhere(place)?;
-        // The user may have deleted the folder, and even made another table there.
-        if id_of_table_in(&folder, table.env()).await?.as_ref() == Some(&state.id) {
+        if was_left_by(table, &folder).await? {
             let table_url = url_of(table.storage())?;
             forward_to(&table_url, place, &state).store(&folder).await?;
             moves::block(&folder, &state, &table_url).await?;

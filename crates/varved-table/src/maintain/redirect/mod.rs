@@ -94,6 +94,22 @@ pub(super) async fn id_of_table_in(folder: &Storage, env: &Arc<Env>) -> Result<O
     })
 }
 
+/// Whether one of a table's former places still holds what the table left there.
+///
+/// The user may have deleted the folder, and even made another table there. And if `table` is a copy, such as a backup,
+/// the folder may be the original's.
+pub(super) async fn was_left_by(table: &Table, folder: &Storage) -> Result<bool> {
+    if id_of_table_in(folder, table.env()).await?.as_ref() != Some(&table.state().id) {
+        return Ok(false);
+    }
+    match Table::find(folder, table.env()).await {
+        Ok(Some(found)) => Ok(url_of(found.storage())? == url_of(table.storage())?),
+        Err(error) if error.is_transient() => Err(error),
+        // The way on from the folder is broken, so it is no live table's.
+        Ok(None) | Err(_) => Ok(TablePointer::of(folder).await?.forward.is_some()),
+    }
+}
+
 /// The pointer that sends whoever opens the folder `here` on to the table.
 fn forward_to(table_url: &str, here: &str, state: &TableState) -> TablePointer {
     let forward = Forward { to: table_url.into(), here: here.into(), id: state.id.clone(), entry: state.entry };

@@ -14,12 +14,15 @@ use varved_core::config::Settings;
 use varved_core::{Error, Result};
 
 use crate::layout;
-use crate::ledger::{Change, Reload, Resync, Seen, SnapshotKind, SourceState};
+use crate::ledger::{Change, LeftTopic, Reload, Resync, Seen, SnapshotKind, SourceState};
 use crate::storage::Storage;
 use crate::table::Table;
 use crate::table::state::TableState;
 use crate::write::{Writer, latest_snapshot};
 pub use swap::{Resynced, finish};
+
+/// An incremental snapshot whose last row is younger than this may still be going on.
+const LONGEST_PAUSE_OF_SCAN_MS: i64 = 600_000;
 
 /// How `Table::resync` works. By default it asks the connector for a blocking snapshot.
 #[derive(Debug, Clone)]
@@ -65,34 +68,47 @@ async fn try_begin(writer: &mut Writer, options: &ResyncOptions) -> Result<()> {
     if settings.topic.is_empty() {
         return Err(Error::input("the table reads no topic, so no snapshot can reload it"));
     }
+    if options.request == Some(SnapshotKind::Incremental) && state.schema.is_keyless() {
+        return Err(Error::input(
+            "Debezium takes no incremental snapshot of a table with no key; ask for a blocking one",
+        ));
+    }
     if !settings.rollup.is_empty() {
         return Err(Error::input("a `rollup` holds the sums of past records, which no snapshot brings back"));
     }
     let mut replacement = writer.begin_replacement(&state, &state.schema).await?;
     let mut read_so_far = reading_table(writer.table()).await?.state().source.clone();
+    let mut left_topic = state.source.resync.as_ref().and_then(|under_way| under_way.left_topic.clone());
     if let Some(topic) = options.topic.as_ref().filter(|topic| **topic != settings.topic) {
-        let former_topic = Some(settings.topic.clone());
+        let source = SourceState { resync: None, ..state.source.clone() };
+        let left = left_topic.get_or_insert_with(|| LeftTopic { name: settings.topic.clone(), source });
+        let former_topic = Some(left.name.clone());
         replacement.commit.settings =
             Some(Arc::new(Settings { topic: topic.clone(), former_topic, ..Settings::clone(settings) }));
         replacement.commit.source = SourceState::default();
         read_so_far = SourceState::default();
     }
-    let from = staging_start(&state, &read_so_far);
     let at = replacement.instant();
-    let resync = Resync { at, from, request: options.request, is_requested: false, is_declared_whole: false };
+    let from = staging_start(&state, &read_so_far, at.unix_ms());
+    let resync =
+        Resync { at, from, request: options.request, is_requested: false, is_declared_whole: false, left_topic };
     replacement.commit.source.resync = Some(Arc::new(resync));
     replacement.commit.source.seeks = state.source.seeks + 1;
     writer.replace(replacement).await
 }
 
 /// The source state with which a staging table begins: the offsets so far, and nothing that was learnt of old rows.
-fn staging_start(state: &TableState, read_so_far: &SourceState) -> SourceState {
+fn staging_start(state: &TableState, read_so_far: &SourceState, now_ms: i64) -> SourceState {
     let seen = read_so_far.seen();
     let sent = state.schema.lineage.newest.columns.iter().map(|column| column.name.clone());
+    // The rest of a snapshot that was under way is still to come, and must not be taken for a whole one.
+    let abandoned = seen.reload.clone().unwrap_or_default();
+    let is_scan_under_way = seen.scanned_ms.is_some_and(|scanned_ms| now_ms - scanned_ms < LONGEST_PAUSE_OF_SCAN_MS);
+    let has_skipped = abandoned.has_skipped || abandoned.rows() > 0 || is_scan_under_way;
     let reload = Reload {
         former_columns: sent.collect(),
-        read_before: latest_snapshot(&seen).map(String::from),
-        has_skipped: read_so_far.offsets.is_empty() || read_so_far.skips_to_ms.is_some(),
+        read_before: latest_snapshot(&seen).map(String::from).or(abandoned.read_before),
+        has_skipped: has_skipped || read_so_far.offsets.is_empty() || read_so_far.skips_to_ms.is_some(),
         ..Reload::default()
     };
     let seen = Seen {
@@ -114,7 +130,7 @@ fn staging_start(state: &TableState, read_so_far: &SourceState) -> SourceState {
     }
 }
 
-/// Starts a resync again if rows have been erased since it began, and so deletes all that it has gathered.
+/// Starts a resync again if columns have been erased since it began, and so deletes all that it has gathered.
 pub(crate) async fn restart(table: &Table) -> Result<()> {
     let state = table.refresh().await?;
     match &state.source.resync {
@@ -127,12 +143,29 @@ pub(crate) async fn restart(table: &Table) -> Result<()> {
 
 /// Gives up a resync, so that the table goes on from its own offsets. Returns false if there was none.
 pub async fn cancel(table: &Table) -> Result<bool> {
-    let is_under_way = table.refresh().await?.source.resync.is_some();
-    if is_under_way {
-        amend(table, |_| None).await?;
+    let under_way = table.refresh().await?.source.resync.clone();
+    if under_way.as_ref().is_some_and(|resync| resync.left_topic.is_some()) {
+        let mut writer = Writer::for_batches(table);
+        loop {
+            let result = return_to_left_topic(&mut writer).await;
+            if let Some(result) = writer.finish_or_retry(result).await {
+                break result?;
+            }
+        }
     }
+    amend(table, |_| None).await?;
     delete_old_staging(table).await?;
-    Ok(is_under_way)
+    Ok(under_way.is_some())
+}
+
+async fn return_to_left_topic(writer: &mut Writer) -> Result<()> {
+    let state = writer.acquire().await?;
+    let Some(left) = state.source.resync.as_ref().and_then(|resync| resync.left_topic.clone()) else { return Ok(()) };
+    let mut replacement = writer.begin_replacement(&state, &state.schema).await?;
+    let settings = Settings { topic: left.name, former_topic: None, ..Settings::clone(&state.settings) };
+    replacement.commit.settings = Some(Arc::new(settings));
+    replacement.commit.source = SourceState { seeks: state.source.seeks + 1, ..left.source };
+    writer.replace(replacement).await
 }
 
 /// Records an operator's word that the whole snapshot is in the topic.
@@ -181,7 +214,6 @@ pub async fn open_staging(table: &Table) -> Result<Option<Table>> {
         compact_on: None,
         // The records' own types count from here on.
         conversions: Default::default(),
-
         ..Settings::clone(&state.settings)
     };
     let staging = Table::open_staging(staging_folder(table, resync)?, table.env(), &settings).await?;

@@ -84,7 +84,7 @@ async fn try_finish(writer: &mut Writer, staging: &Table, resync: Instant) -> Re
     let Counts { upserts, deletes } = difference.write(&mut replacement).await?;
     carry_side_files(staging, &staged, &difference.rewriter, &mut replacement).await?;
 
-    let seen = Seen { reload: None, ..Seen::clone(&staged.source.seen()) };
+    let seen = Seen { reload: None, scanned_ms: None, ..Seen::clone(&staged.source.seen()) };
     replacement.commit.source =
         SourceState { seeks: head.source.seeks + 1, seen: Some(Arc::new(seen)), ..staged.source.clone() };
     writer.replace(replacement).await?;

@@ -11,6 +11,7 @@
 use std::cmp::Ordering;
 
 use varved_core::changes::KeyDoubt;
+use varved_core::position::CLOCK_SLACK_MS;
 use varved_core::position::Position;
 
 use super::{KeepReason, KeptRow, Round, RowMerger, Verdict};
@@ -130,6 +131,13 @@ impl RowMerger<'_> {
         if is_in_order && !is_sent_again && !self.context.state.settings.reads_stored_rows() {
             self.keep(KeptRow { record, row, reason });
             self.merged.doubled_ms = self.merged.doubled_ms.max(self.time_ms(record));
+            // A snapshot may have read the very row that the insert brings, but only after the insert.
+            if let (Some(row_ms), Some(insert_ms)) = (self.time_ms(row), self.time_ms(record))
+                && reason == KeepReason::Duplicated
+                && insert_ms > row_ms.saturating_add(CLOCK_SLACK_MS as i64)
+            {
+                self.merged.inserted_over_ms.insert(insert_ms);
+            }
         }
     }
 
@@ -155,6 +163,8 @@ impl RowMerger<'_> {
         {
             return false;
         }
+
+        self.merged.undoubled_ms.extend(self.time_ms(delete));
 
         let has_deleted_row = self.batch.event(delete).has_deleted_row;
         let is_exactly = |row: RowId| has_deleted_row && self.agree(delete, row, 0..self.batch.schema.columns.len());

@@ -16,6 +16,7 @@ mod values;
 mod waiting;
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::collections::{BTreeMap, VecDeque};
 
 use arrow::array::Array;
@@ -57,6 +58,10 @@ pub struct Merged {
     pub found_scattered_key: bool,
     /// The source's time when two rows last shared a key.
     pub doubled_ms: Option<i64>,
+    /// The times of the transactions that inserted a key which had long had a row.
+    pub inserted_over_ms: BTreeSet<i64>,
+    /// The times of the transactions that deleted one of a key's two rows.
+    pub undoubled_ms: BTreeSet<i64>,
 }
 
 pub struct RowMerger<'a> {
