@@ -62,7 +62,9 @@ file.write_text(json.dumps(rows))
 
 def as_texts(rows):
     """A column that becomes text keeps its values, so no pull reports them again in their new type."""
-    return [{name: value if isinstance(value, str) else json.dumps(value) for name, value in row.items()} for row in rows]
+    return [
+        {name: value if isinstance(value, str) else json.dumps(value) for name, value in row.items()} for row in rows
+    ]
 
 
 class Shop:
@@ -149,7 +151,9 @@ def test_the_first_day(shop, kafka):
     shop.start()
     shop.wait_until_equal(*shop.queries)
     shop.run_job()
-    gifts = shop.varved("sql", "--format", "jsonl", "SELECT count(*) AS n FROM orders WHERE details ->> 'gift' = 'true'")
+    gifts = shop.varved(
+        "sql", "--format", "jsonl", "SELECT count(*) AS n FROM orders WHERE details ->> 'gift' = 'true'"
+    )
     assert json_lines(gifts.stdout.decode()) == [{"n": 20}]
 
 
