@@ -6,6 +6,10 @@ const REQUEST_TIMEOUT_MS = 5000;
 const DETAIL_TIMEOUT_MS = 15000;
 const SAMPLES = 120;
 const MAX_ALERTS = 10;
+const MAX_NAMES = 10;
+// These two limits are those of VarvedTableStale and VarvedConsumerExpiring in config/alerts.yml.
+const STALE_MS = 5 * 60 * 1000;
+const EXPIRING_MS = 24 * 60 * 60 * 1000;
 const AXIS = 86;
 const SVG = new Set(["svg", "rect", "line", "text", "title"]);
 
@@ -18,12 +22,43 @@ function el(tag, attributes, ...children) {
   return node;
 }
 
-// What is unchanged is left alone, so that a selection in it survives.
+// Nodes of one kind can stand in for each other. `data-key` ties a node to its subject, such as a row to its table.
+const kindOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+
+// Gives `parent` these children by changing the nodes that it has. Replacing them would drop the keyboard's focus and
+// the selection at each refresh. So would moving them, which is why the nodes that are left over go first.
 function show(parent, children) {
-  const shown = [...parent.children];
-  if (shown.length !== children.length || children.some((child, at) => !child.isEqualNode(shown[at]))) {
-    parent.replaceChildren(...children);
+  const unmatched = new Map();
+  for (const node of parent.childNodes) {
+    if (!unmatched.has(kindOf(node))) unmatched.set(kindOf(node), []);
+    unmatched.get(kindOf(node)).push(node);
   }
+  const matches = children.map((child) => unmatched.get(kindOf(child))?.shift());
+  for (const node of [...unmatched.values()].flat()) node.remove();
+
+  let next = parent.firstChild;
+  for (const [at, child] of children.entries()) {
+    const match = matches[at];
+    if (match) update(match, child);
+    if (match === next) next = next.nextSibling;
+    else parent.insertBefore(match ?? child, next);
+  }
+}
+
+function update(node, wanted) {
+  if (node.isEqualNode(wanted)) return;
+  if (node instanceof Text) {
+    node.data = wanted.data;
+    return;
+  }
+  for (const name of node.getAttributeNames()) {
+    // Whether a <details> is open is the reader's choice.
+    if (name !== "open" && !wanted.hasAttribute(name)) node.removeAttribute(name);
+  }
+  for (const { name, value } of wanted.attributes) {
+    if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  }
+  show(node, [...wanted.childNodes]);
 }
 
 const orDash = (format) => (value) => (value == null ? "–" : format(value));
@@ -37,6 +72,10 @@ const span = orDash((seconds) => {
   return `${count(Math.max(seconds, 0) / length)} ${unit}`;
 });
 const clock = (ms) => `${new Date(ms).toISOString().slice(11, 19)} UTC`;
+const moment = (ms) => `${new Date(ms).toISOString().slice(0, 10)} ${clock(ms)}`;
+const ago = (ms, nowMs) => (ms == null ? "–" : `${span(Math.round((nowMs - ms) / 1000))} ago`);
+const estimate = (value) => `~${value.toLocaleString("en", { maximumSignificantDigits: 3 })}`;
+const shellWord = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 const text = (x, y, words, kind = "") => el("text", { x, y, class: kind }, words);
 const rule = (y, width) => el("line", { x1: AXIS, x2: width, y1: y, y2: y });
 const box = (kind, x, y, width, height, hint) => el("rect", { class: kind, x, y, width, height }, el("title", {}, hint));
@@ -106,58 +145,186 @@ function slices(all, width) {
   return drawing("File slices", width, all.length * pitch, all.flatMap(row));
 }
 
-const stateOf = (table) => (table.waiting ? "waiting" : table.state);
+const isStale = (table, nowMs) => table.complete_to_ms != null && nowMs - table.complete_to_ms > STALE_MS;
 
-function tableRow(table, chosen, nowMs) {
-  const number = (words, warns) => el("td", { class: warns ? "number warns" : "number" }, words);
+// A table that runs is shown as `running` only while nothing is known to be amiss.
+function stateOf(table, nowMs) {
+  if (table.state !== "running") return table.state;
+  if (table.waiting) return "waiting";
+  return isStale(table, nowMs) ? "stale" : "running";
+}
+
+// A consumer that is current has nothing to lose, and one that has pulled nothing starts from the table's rows.
+function consumerStateOf(consumer, nowMs) {
+  const isAtRisk = consumer.state === "behind" && consumer.lag_seconds > 0;
+  return isAtRisk && consumer.held_until_ms - nowMs < EXPIRING_MS ? "expiring" : consumer.state;
+}
+
+// Only a table that this daemon reads from a topic has a source time to know.
+const hasSourceTime = (table) => table.complete_to_ms != null || (table.topic && table.state !== "elsewhere");
+
+const tableLink = (name) => el("a", { href: `#${encodeURIComponent(name)}` }, name);
+const stateCell = (state) => el("td", { class: `state ${state}`, "data-label": "State" }, state);
+const figure = (label, content, warns) => el("td", { class: warns ? "number warns" : "number", "data-label": label }, content);
+const hinted = (words, hint) => el("span", { title: hint }, words);
+
+// The headings are the cells' labels, which a narrow screen shows in each cell instead.
+function grid(rows) {
+  const heading = (cell) => el("th", { class: cell.matches(".number") ? "number" : "" }, cell.dataset.label);
+  return el("table", {}, el("thead", {}, el("tr", {}, [...rows[0].cells].map(heading))), el("tbody", {}, rows));
+}
+
+function completeTo(table, nowMs) {
+  if (table.complete_to_ms == null) return hasSourceTime(table) ? "unknown" : "–";
+  return hinted(ago(table.complete_to_ms, nowMs), moment(table.complete_to_ms));
+}
+
+function rowCount(table) {
+  if (table.rows == null || table.is_rows_exact) return count(table.rows);
+  return hinted(estimate(table.rows), "An estimate, until the table's logs are compacted");
+}
+
+function tableRow(table, chosenName, nowMs) {
   return el(
     "tr",
-    { class: table.name === chosen ? "chosen" : "" },
-    el("td", {}, el("a", { href: `#${encodeURIComponent(table.name)}` }, table.name)),
-    el("td", { class: `state ${stateOf(table)}` }, stateOf(table)),
-    number(span(table.lag_seconds)),
-    number(count(table.lag_offsets)),
-    number(count(table.records_per_second)),
-    number(count(table.rows)),
-    number(size(table.bytes)),
-    number(count(table.logs)),
-    number(count(table.dead_letters), table.dead_letters > 0),
-    number(table.last_commit_ms ? `${span(Math.round((nowMs - table.last_commit_ms) / 1000))} ago` : "–"),
+    { class: table.name === chosenName ? "chosen" : "", "data-key": table.name },
+    el("td", { "data-label": "Table" }, tableLink(table.name)),
+    stateCell(stateOf(table, nowMs)),
+    figure("Complete to", completeTo(table, nowMs), isStale(table, nowMs)),
+    figure("Lag", span(table.lag_seconds)),
+    figure("Offsets behind", count(table.lag_offsets)),
+    figure("Records/s", count(table.records_per_second)),
+    figure("Rows", rowCount(table)),
+    figure("Size", size(table.bytes)),
+    figure("Logs", count(table.logs)),
+    figure("Dead letters", count(table.dead_letters), table.dead_letters > 0),
+    figure("Last commit", ago(table.last_commit_ms, nowMs)),
+  );
+}
+
+function consumerRow(consumer, nowMs) {
+  return el(
+    "tr",
+    { "data-key": consumer.name },
+    el("td", { "data-label": "Consumer" }, consumer.name),
+    stateCell(consumerStateOf(consumer, nowMs)),
+    figure("Lag", span(consumer.lag_seconds)),
+    figure("History held until", moment(consumer.held_until_ms)),
   );
 }
 
 function notice(kind, title, words, commands = []) {
+  const heading = el("strong", {}, title);
   const codes = commands.map((command) => el("code", {}, command));
-  return el("div", { class: `alert ${kind}` }, el("strong", {}, title), el("p", {}, words), codes);
+  return el("div", { class: `alert ${kind}`, "data-key": heading.textContent }, heading, el("p", {}, words), codes);
 }
 
+const tableNotice = (kind, table, title, words, commands) => notice(kind, [tableLink(table.name), ` ${title}`], words, commands);
+
+// One notice serves all stale tables, since a dead connector makes all of its tables stale at once.
+function staleNotice(stale) {
+  const named = stale.slice(0, MAX_NAMES).map((table) => table.name);
+  const others = stale.length > MAX_NAMES ? `, and ${stale.length - MAX_NAMES} more` : "";
+  const oldestMs = Math.min(...stale.map((table) => table.complete_to_ms));
+  const words = [
+    `${named.join(", ")}${others}: changes since ${moment(oldestMs)} may be missing.`,
+    "If there is no lag, check that the connector runs and sends heartbeats.",
+  ];
+  return notice("", stale.length === 1 ? "1 table is stale" : `${stale.length} tables are stale`, words.join(" "));
+}
+
+function deadLetterNotice(table) {
+  const [commonest] = table.dead_letter_reasons;
+  const words = commonest ? `The commonest reason, for ${count(commonest.count)} of them: ${commonest.reason}` : "";
+  const command = `varved dead-letters count ${shellWord(table.location)}`;
+  return tableNotice("warning", table, "has dead letters", `${count(table.dead_letters)} in all. ${words}`, [command]);
+}
+
+function consumerNotice(table, consumer, nowMs) {
+  const state = consumerStateOf(consumer, nowMs);
+  if (state === "expired") {
+    const words = "The history no longer reaches its position. After this command, its next pull has every row.";
+    const command = `varved consumers reset ${shellWord(table.location)} ${shellWord(consumer.name)}`;
+    return tableNotice("", table, `has an expired consumer, “${consumer.name}”`, words, [command]);
+  }
+  if (state !== "expiring") return null;
+  const words = `Unless it pulls, the history that it needs may be cleaned from ${moment(consumer.held_until_ms)} on.`;
+  return tableNotice("warning", table, `has a consumer that is about to expire, “${consumer.name}”`, words);
+}
+
+// Those past MAX_ALERTS are folded away, so the daemon's own and those of tables that stand still come first.
 function alerts(status, tables) {
+  const nowMs = status.now_ms;
+  const inState = (state) => tables.filter((table) => stateOf(table, nowMs) === state);
+  const stale = inState("stale");
   const all = [
-    status.not_ready && notice("waiting", "Not ready", status.not_ready),
+    status.not_ready && notice("warning", "Not ready", status.not_ready),
     status.reload_refused && notice("", "The last reload was refused, and changed nothing", status.reload_refused),
     ...Object.entries(status.restarted_tasks).map(([task, times]) =>
-      notice("waiting", `The background task “${task}” has died ${times} time(s)`, "It was started again. The log has the cause."),
+      notice("warning", `The background task “${task}” has died ${times} time(s)`, "It was started again. The log has the cause."),
     ),
-    ...tables.map((table) => table.reason && notice("", `${table.name} has stopped`, table.reason, table.remedies)),
-    ...tables.map((table) => table.waiting && notice("waiting", `${table.name} is waiting`, table.waiting)),
+    stale.length > 0 && staleNotice(stale),
+    ...inState("stopped").map((table) => tableNotice("", table, "has stopped", table.reason, table.remedies)),
+    ...inState("waiting").map((table) => tableNotice("warning", table, "is waiting", table.waiting)),
+    ...inState("resyncing").map((table) => tableNotice("warning", table, "is resyncing, and keeps its old rows until that ends", table.waiting)),
+    ...tables.flatMap((table) => (table.consumers ?? []).map((consumer) => consumerNotice(table, consumer, nowMs))),
+    ...tables.filter((table) => table.dead_letters > 0).map(deadLetterNotice),
   ].filter(Boolean);
-  const more = all.length - MAX_ALERTS;
-  return more > 0 ? [...all.slice(0, MAX_ALERTS), notice("", `${more} more`, "Filter the tables to see them.")] : all;
+  const folded = all.slice(MAX_ALERTS);
+  if (folded.length === 0) return all;
+  return [...all.slice(0, MAX_ALERTS), el("details", {}, el("summary", {}, `${folded.length} more alert(s)`), folded)];
+}
+
+// A headed part of a table's details.
+const part = (title, notes, content) => el("div", { "data-key": title }, el("h3", {}, title, notes), content);
+const note = (words) => el("small", {}, words);
+
+function completeness(table, nowMs) {
+  if (table.complete_to_ms == null) {
+    return el("p", { class: "faint" }, "How complete it is will be known from its connector's next change or heartbeat.");
+  }
+  const words = `It has every change that its source made up to ${moment(table.complete_to_ms)}.`;
+  return el("p", { class: isStale(table, nowMs) ? "warns" : "faint" }, words);
+}
+
+function deadLetters(table) {
+  const item = (counted) => el("li", {}, el("strong", {}, count(counted.count)), ` ${counted.reason}`);
+  return part("Dead letters", note("by reason"), el("ul", {}, table.dead_letter_reasons.map(item)));
+}
+
+function schemaChanges(table) {
+  const latest = table.latest_schema_changes;
+  const item = (change) => el("li", {}, el("span", { class: "faint" }, moment(change.at_ms)), ` ${change.text}`);
+  const notes = table.schema_changes > latest.length && note(`the last ${latest.length} of ${count(table.schema_changes)}`);
+  return part("Schema changes", notes, el("ul", {}, latest.map(item)));
+}
+
+function drawings(table, status, width) {
+  if (!table.timeline?.length) return [el("p", { class: "faint" }, table.error ?? "It has no commit yet.")];
+  const keys = [key("write", "base file"), key("compaction", "being compacted"), key("log", "log")];
+  const some = table.file_groups > table.slices.length && `the ${table.slices.length} of ${count(table.file_groups)} with the most logs`;
+  return [
+    part("Records a second", [], plot(table.throughput, status.sample_seconds, width, 70)),
+    part("Timeline", note(`the last ${table.timeline.length} instants`), timeline(table.timeline, status.now_ms, width)),
+    part("File slices", [...keys, note(some)], slices(table.slices, width)),
+  ];
+}
+
+function detailHeading(name, notes) {
+  return el("h2", {}, name, notes, el("button", { type: "button" }, "Back to the list"));
 }
 
 function detail(table, status, width) {
   const source = table.topic ? `from ${table.topic}` : "derived";
-  const heading = el("h2", {}, table.name, el("small", {}, `${source}, in ${table.location}`));
-  if (!table.timeline?.length) return [heading, el("p", { class: "faint" }, table.error ?? "It has no commit yet.")];
-  const some = table.file_groups > table.slices.length && `the ${table.slices.length} of ${count(table.file_groups)} with the most logs`;
+  const consumers = (table.consumers ?? []).map((consumer) => consumerRow(consumer, status.now_ms));
   return [
-    heading,
-    plot(table.throughput, status.sample_seconds, width, 70),
-    el("h3", {}, "Timeline", el("small", {}, `the last ${table.timeline.length} instants`)),
-    timeline(table.timeline, status.now_ms, width),
-    el("h3", {}, "File slices", key("write", "base file"), key("compaction", "being compacted"), key("log", "log"), el("small", {}, some)),
-    slices(table.slices, width),
-  ];
+    detailHeading(table.name, note(`${source}, in ${table.location}`)),
+    hasSourceTime(table) && completeness(table, status.now_ms),
+    table.dead_letters > 0 && deadLetters(table),
+    consumers.length > 0 && part("Consumers", [], grid(consumers)),
+    table.latest_schema_changes?.length > 0 && schemaChanges(table),
+    ...drawings(table, status, width),
+  ].filter(Boolean);
 }
 
 async function fetched(path, timeoutMs) {
@@ -186,42 +353,67 @@ const isListed = (name) => overview.tables.some((table) => table.name === name);
 
 function chosenDetail(width) {
   const { name, table, failure } = chosen;
-  const saying = (words) => [el("h2", {}, name), el("p", { class: "faint" }, words)];
+  const saying = (words) => [detailHeading(name), el("p", { class: "faint" }, words)];
   if (!isListed(name)) return saying("No such table.");
   if (failure) return saying(`Its details could not be loaded: ${failure}. Trying again…`);
   return table ? detail(table, overview.status, width) : saying("Loading…");
 }
 
-function staleNotice() {
+function unansweredNotice() {
   const since = overview.status ? `They are of ${clock(overview.status.now_ms)}. ` : "";
   return notice("", "varved does not answer, so these figures are old", since + overview.failure);
 }
 
+function filtered(tables, nowMs) {
+  const sought = byId("filter").value.trim().toLowerCase();
+  return tables.filter((table) => table.name.toLowerCase().includes(sought) || stateOf(table, nowMs) === sought);
+}
+
+function stateCounts(tables, nowMs) {
+  const states = tables.map((table) => stateOf(table, nowMs));
+  const counted = (state) => `${states.filter((other) => other === state).length} ${state}`;
+  return [...new Set(states)].sort().map(counted).join(", ");
+}
+
 function draw() {
-  const { status, tables: all, failure } = overview;
-  const tables = all.filter((table) => table.name.toLowerCase().includes(byId("filter").value.toLowerCase()));
-  document.body.classList.toggle("stale", Boolean(failure));
-  show(byId("alerts"), [...(failure ? [staleNotice()] : []), ...(status ? alerts(status, tables) : [])]);
+  const { status, tables, failure } = overview;
+  document.body.classList.toggle("unanswered", Boolean(failure));
+  show(byId("alerts"), [...(failure ? [unansweredNotice()] : []), ...(status ? alerts(status, tables) : [])]);
   if (!status) return;
 
-  const name = linkedName() || tables[0]?.name;
+  const listed = filtered(tables, status.now_ms);
+  const name = linkedName() || listed[0]?.name;
   if (name !== chosen.name) {
     chosen = { name };
     loadDetail(chosen);
   }
   const width = byId("throughput").clientWidth;
-  const states = [...new Set(all.map(stateOf))].sort();
   const memory = `${size(status.resident_bytes)} of ${size(status.budget_bytes)}`;
+  const rows = listed.map((table) => tableRow(table, name, status.now_ms));
   byId("process").textContent = `${status.version} · ${status.warehouse} · ${memory}`;
-  byId("counts").textContent = states.map((state) => `${all.filter((one) => stateOf(one) === state).length} ${state}`).join(", ");
+  byId("counts").textContent = stateCounts(tables, status.now_ms);
   show(byId("throughput"), [plot(status.throughput, status.sample_seconds, width, 96)]);
-  show(byId("tables"), tables.map((table) => tableRow(table, name, status.now_ms)));
+  show(byId("tables"), [rows.length > 0 ? grid(rows) : el("p", { class: "faint" }, "No tables.")]);
   byId("detail").hidden = !name;
   show(byId("detail"), name ? chosenDetail(width) : []);
 }
 
+// The details lie below the list, so choosing a table takes the screen and the keyboard there.
+function openDetail() {
+  draw();
+  if (!linkedName()) return;
+  byId("detail").focus({ preventScroll: true });
+  byId("detail").scrollIntoView();
+}
+
+function returnToList() {
+  const place = document.querySelector("#tables .chosen a") ?? byId("filter");
+  place.focus();
+}
+
 async function loadDetail(wanted) {
   if (wanted.isLoading || !isListed(wanted.name)) return;
+  const isFirstLoad = !wanted.table && !wanted.failure;
   wanted.isLoading = true;
   try {
     wanted.table = await fetched(`api/tables/${encodeURIComponent(wanted.name)}`, DETAIL_TIMEOUT_MS);
@@ -231,9 +423,12 @@ async function loadDetail(wanted) {
   }
   wanted.isLoading = false;
   draw();
+  // The page was too short to scroll all the way to the details while they were loading.
+  if (isFirstLoad && document.activeElement === byId("detail")) byId("detail").scrollIntoView();
 }
 
 async function loadOverview() {
+  const isFirstLoad = !overview.status;
   try {
     const answers = ["api/status", "api/tables"].map((path) => fetched(path, REQUEST_TIMEOUT_MS));
     [overview.status, overview.tables] = await Promise.all(answers);
@@ -241,11 +436,21 @@ async function loadOverview() {
   } catch (error) {
     overview.failure = error.message;
   }
-  draw();
+  if (isFirstLoad) openDetail();
+  else draw();
 }
 
 byId("filter").addEventListener("input", draw);
-addEventListener("hashchange", draw);
+byId("detail").addEventListener("click", (event) => {
+  if (event.target.matches("button")) returnToList();
+});
+addEventListener("hashchange", openDetail);
+// A link to the table that is chosen already causes no `hashchange`.
+addEventListener("click", (event) => {
+  if (event.target.href !== location.href) return;
+  event.preventDefault();
+  openDetail();
+});
 addEventListener("resize", draw);
 for (;;) {
   if (!document.hidden) {
