@@ -23,8 +23,29 @@ groups:
         annotations:
           summary: "{{ $labels.table }} has stopped. The status page has the cause, and the command that mends it"
 
+      # A dead connector leaves no lag, so only the source's time shows it. Heartbeats move that time on for a quiet
+      # table. Keep the limit well above `heartbeat.interval.ms` and the longest `commit_interval`.
+      # A stopped or resyncing table has an alert of its own, and a paused one is meant to stand still.
+      - alert: VarvedTableStale
+        expr: >-
+          time() - varved_complete_to_timestamp_seconds > 300
+          unless ignoring (state) varved_table_state{state=~"stopped|resyncing|paused"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.table }} may lack the changes of the last {{ $value | humanizeDuration }}. If it has no lag, check that its connector runs and sends heartbeats"
+
+      # Keep `for` above the time that a snapshot of the largest table takes.
+      - alert: VarvedResyncUnfinished
+        expr: varved_table_state{state="resyncing"} == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} still has its old rows, an hour into its resync. The status page says what it waits for"
+
+      # A resync counts as waiting for as long as its snapshot takes.
       - alert: VarvedTableWaiting
-        expr: varved_table_waiting == 1
+        expr: varved_table_waiting == 1 unless ignoring (state) varved_table_state{state="resyncing"} == 1
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -42,7 +63,25 @@ groups:
         expr: varved_dead_letters_stored > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.table }} has {{ $value }} dead letter(s), which `varved dead-letters list` shows"
+          summary: "{{ $labels.table }} has {{ $value }} dead letter(s), and `varved dead-letters count` shows why"
+
+      # Each pull holds the history for another `wait_for_consumers`. Keep the limit of one day well below that.
+      # A consumer with no lag has nothing to lose.
+      - alert: VarvedConsumerExpiring
+        expr: >-
+          varved_consumer_held_until_timestamp_seconds - time() < 86400
+          and varved_consumer_lag_seconds > 0
+          unless varved_consumer_expired == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The consumer {{ $labels.consumer }} of {{ $labels.table }} must pull soon, or the history that it needs is cleaned"
+
+      - alert: VarvedConsumerExpired
+        expr: varved_consumer_expired == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The consumer {{ $labels.consumer }} of {{ $labels.table }} has expired. `varved consumers reset` starts it again, and `varved consumers delete` forgets it"
 
       # A file group is compacted at 32 logs.
       - alert: VarvedCompactionBehind

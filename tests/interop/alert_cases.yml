@@ -50,3 +50,72 @@ tests:
           - {labels: '{alertname="VarvedTableBehind", table="slow"}', value: 1}
           - {labels: '{alertname="VarvedDeadLetters", table="slow"}', value: 1}
           - {labels: '{alertname="VarvedCompactionBehind", table="slow"}', value: 1}
+
+  # The clock starts at 0, so a time that rises by 60 each minute keeps pace with it.
+  - name: a dead connector makes its tables stale, and a quiet source does not
+    interval: 1m
+    input_series:
+      - {series: 'varved_complete_to_timestamp_seconds{table="dies_at_10m"}', values: 0+60x10 600x30}
+      - {series: 'varved_complete_to_timestamp_seconds{table="back_at_20m"}', values: 0x19 1200+60x20}
+      - {series: 'varved_complete_to_timestamp_seconds{table="quiet"}', values: -10+60x40}
+      - {series: 'varved_complete_to_timestamp_seconds{table="held"}', values: 0x40}
+      - {series: 'varved_complete_to_timestamp_seconds{table="broken"}', values: 0x40}
+      - {series: 'varved_complete_to_timestamp_seconds{table="reloading"}', values: 0x40}
+      - {series: 'varved_table_state{table="dies_at_10m", state="running"}', values: 1x40}
+      - {series: 'varved_table_state{table="dies_at_10m", state="stopped"}', values: 0x40}
+      - {series: 'varved_table_state{table="held", state="paused"}', values: 1x40}
+      - {series: 'varved_table_state{table="broken", state="stopped"}', values: 1x40}
+      - {series: 'varved_table_state{table="reloading", state="resyncing"}', values: 1x40}
+    promql_expr_test:
+      - expr: count by (table) (ALERTS{alertname="VarvedTableStale"})
+        eval_time: 15m
+        exp_samples: [{labels: '{table="back_at_20m"}', value: 1}]
+    alert_rule_test:
+      - {alertname: VarvedTableStale, eval_time: 5m, exp_alerts: []}
+      - alertname: VarvedTableStale
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {table: dies_at_10m, severity: critical}
+            exp_annotations:
+              summary: >-
+                dies_at_10m may lack the changes of the last 10m 0s.
+                If it has no lag, check that its connector runs and sends heartbeats
+
+  - name: a resync raises no alert until it has taken an hour
+    interval: 1m
+    input_series:
+      - {series: 'up{job="varved"}', values: 1x70}
+      - {series: 'varved_table_state{table="reloading", state="resyncing"}', values: 1x70}
+      - {series: 'varved_table_waiting{table="reloading"}', values: 1x70}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 59m, exp_samples: []}
+      - expr: count by (alertname, table) (ALERTS{alertstate="firing"})
+        eval_time: 61m
+        exp_samples: [{labels: '{alertname="VarvedResyncUnfinished", table="reloading"}', value: 1}]
+
+  # `late` comes within a day of the end of its hold at 10m. `new` has pulled nothing, so it has no series of lag.
+  - name: a consumer is expiring while it can still be saved, and then expired
+    interval: 1m
+    input_series:
+      - {series: 'up{job="varved"}', values: 1x40}
+      - {series: 'varved_consumer_held_until_timestamp_seconds{table="t", consumer="pulling"}', values: 604800+60x40}
+      - {series: 'varved_consumer_held_until_timestamp_seconds{table="t", consumer="late"}', values: 87000x40}
+      - {series: 'varved_consumer_held_until_timestamp_seconds{table="t", consumer="overdue"}', values: 0x40}
+      - {series: 'varved_consumer_held_until_timestamp_seconds{table="t", consumer="current"}', values: 0x40}
+      - {series: 'varved_consumer_held_until_timestamp_seconds{table="t", consumer="new"}', values: 0x40}
+      - {series: 'varved_consumer_lag_seconds{table="t", consumer="pulling"}', values: 60x40}
+      - {series: 'varved_consumer_lag_seconds{table="t", consumer="late"}', values: 500000x40}
+      - {series: 'varved_consumer_lag_seconds{table="t", consumer="overdue"}', values: 600000x40}
+      - {series: 'varved_consumer_lag_seconds{table="t", consumer="current"}', values: 0x40}
+      - {series: 'varved_consumer_expired{table="t", consumer="pulling"}', values: 0x40}
+      - {series: 'varved_consumer_expired{table="t", consumer="late"}', values: 0x40}
+      - {series: 'varved_consumer_expired{table="t", consumer="overdue"}', values: 0x20 1x19}
+    promql_expr_test:
+      - expr: count by (alertname, consumer) (ALERTS)
+        eval_time: 9m
+        exp_samples: [{labels: '{alertname="VarvedConsumerExpiring", consumer="overdue"}', value: 1}]
+      - expr: count by (alertname, consumer) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="VarvedConsumerExpiring", consumer="late"}', value: 1}
+          - {labels: '{alertname="VarvedConsumerExpired", consumer="overdue"}', value: 1}

@@ -4,13 +4,14 @@ import json
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 from urllib.error import URLError
 from urllib.parse import urlencode
 
 import yaml
 
-from events import Accounts
+from events import Accounts, Topic
 from harness import HTTP, RIG, Daemon, free_address, rig
 
 ROOT = RIG.parents[1]
@@ -44,13 +45,16 @@ def start_prometheus(lake, target):
 
 def test_prometheus_scrapes_alerts_and_answers_the_dashboard(kafka, lake):
     good, lenient, strict = sources = [Accounts(f"watched.{name}") for name in ("good", "lenient", "strict")]
-    kafka.create(*(source.name for source in sources))
+    # The events of all three are years old, and only the connector of `good` sends heartbeats.
+    heartbeats = Topic("__debezium-heartbeat.alive", [])
+    kafka.create(heartbeats.name, *(source.name for source in sources))
+    kafka.send(lenient.changes(1))
     for source in lenient, strict:
         kafka.send([source.record(0, None, "bad"), source.record(0, None, "worse")])
     lake.configure(
         {"topic": strict.name, "on_bad_record": "stop"},
-        {"topic_pattern": r"watched\.good"},
-        {"topic": lenient.name},
+        {"topic_pattern": r"watched\.good", "connector": "alive"},
+        {"topic": lenient.name, "wait_for_consumers": "1h"},
         http={"listen": "127.0.0.1:0"},
     )
     daemon = lake.start()
@@ -61,10 +65,22 @@ def test_prometheus_scrapes_alerts_and_answers_the_dashboard(kafka, lake):
     def wait_for(text, expected):
         daemon.wait_for(f"{text} to be {expected}", lambda: query(text) == expected)
 
-    wait_for("varved_records_total", {"watched_good": len(records), "watched_lenient": 2, "watched_strict": 0})
+    wait_for("varved_records_total", {"watched_good": len(records), "watched_lenient": 3, "watched_strict": 0})
     wait_for("varved_lag_offsets", {"watched_good": 0, "watched_lenient": 0, "watched_strict": 2})
     wait_for('ALERTS{alertname="VarvedDeadLetters", alertstate="firing"}', {"watched_lenient": 1})
-    wait_for('ALERTS{alertname!="VarvedDeadLetters"}', {"watched_strict": 1})
+    wait_for("sum by (table) (varved_dead_letters_by_reason)", {"watched_lenient": 2})
+
+    lake.table(lenient.name).do("pull", "--consumer", 'the "nightly" job')
+    kafka.send(lenient.changes(1))
+    wait_for('ALERTS{alertname="VarvedConsumerExpiring"}', {"watched_lenient": 1})
+
+    def stale_after_a_heartbeat():
+        kafka.send([heartbeats.record(0, None, json.dumps({"ts_ms": int(time.time() * 1000)}))])
+        return query('ALERTS{alertname="VarvedTableStale"}')
+
+    wait_for('ALERTS{alertname="VarvedTableStale"}', {"watched_good": 1, "watched_lenient": 1})
+    daemon.wait_for("heartbeats to end an alert", lambda: stale_after_a_heartbeat() == {"watched_lenient": 1}, 1)
+    wait_for('ALERTS{alertname!~"Varved(DeadLetters|ConsumerExpiring|TableStale)"}', {"watched_strict": 1})
 
     for panel in json.loads((ROOT / "config/grafana-dashboard.json").read_text())["panels"]:
         for target in panel["targets"]:
