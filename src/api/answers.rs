@@ -1,6 +1,7 @@
 //! Answers the questions at which a table stops, when its messages cannot show what the source holds.
 
 use varved_table::maintain::resync;
+use varved_table::with_retries;
 use varved_table::write::{Answer, Writer};
 
 use super::Table;
@@ -21,11 +22,6 @@ impl Table {
 
     async fn answer(&self, answer: Answer) -> Result<u64> {
         let mut writer = Writer::for_batches(&resync::reading_table(&self.live().await?).await?);
-        loop {
-            let result = writer.answer(answer).await;
-            if let Some(result) = writer.finish_or_retry(result).await {
-                return result;
-            }
-        }
+        with_retries!(writer, writer.answer(answer))
     }
 }

@@ -22,6 +22,7 @@ use varved_table::rows::KeySet;
 use varved_table::storage::Storage;
 use varved_table::table;
 use varved_table::table::state::TableState;
+use varved_table::with_retries;
 use varved_table::write::Writer;
 
 use super::{Table, checked_registry};
@@ -316,10 +317,5 @@ impl Dependents {
 
 async fn bring_up_to_date(derived: &Derived, engine: &Arc<Engine>, table: &table::Table) -> Result<()> {
     let mut writer = Writer::for_batches(table);
-    loop {
-        let result = derived.round(engine, &mut writer).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            return result;
-        }
-    }
+    with_retries!(writer, derived.round(engine, &mut writer))
 }

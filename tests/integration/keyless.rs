@@ -10,7 +10,8 @@ fn log() -> Topic {
 
 /// Appends the records from this index on once more, as a connector does after a crash.
 fn send_again(topic: &mut Topic, from: usize) {
-    for mut record in topic.records[from..].to_vec() {
+    let sent = topic.records[from..].to_vec();
+    for mut record in sent {
         record["partition"] = topic.partition.into();
         record["offset"] = topic.offsets.get(&topic.partition).copied().unwrap_or(0).into();
         topic.skip(1).records.push(record);
@@ -66,6 +67,10 @@ fn reading_the_topic_again_or_a_second_snapshot_doubles_no_row() {
     lake.run("resync TABLE --snapshot incremental").fails(1, &["no key"]);
     lake.run("resync TABLE").ok();
     topic.time_ms += 60_000;
-    lake.expect(topic.snapshot(&[(0, row()), (0, row())]), json!([row(), row()]));
+    lake.run("pull TABLE --consumer job").ok();
+    let other = || json!(["bob", "b"]);
+    lake.expect(topic.snapshot(&[(0, row()), (0, other()), (0, row())]), json!([row(), row(), other()]));
+    assert_eq!(lake.select("pull TABLE --consumer job", "_change actor"), json!([["delete", null], ["upsert", "bob"]]));
+    lake.expect(topic.event("d", row()), json!([row(), other()]));
     lake.run("seek TABLE --earliest").fails(1, &["double its rows"]);
 }

@@ -28,8 +28,10 @@ CREATE TABLE audit_log (actor text, action text);
 ALTER TABLE audit_log REPLICA IDENTITY FULL;
 CREATE TABLE debezium_signal (id varchar(42) PRIMARY KEY, type varchar(32) NOT NULL, data varchar(2048));
 
-INSERT INTO customers SELECT n, 'person' || n || '@example.com', 'Person ' || n, n % 2 = 0 FROM generate_series(1, 20) n;
-INSERT INTO orders SELECT n, n % 20 + 1, (n * 7)::text, jsonb_build_object('gift', n % 3 = 0) FROM generate_series(1, 60) n;
+INSERT INTO customers SELECT n, 'person' || n || '@example.com', 'Person ' || n, n % 2 = 0
+    FROM generate_series(1, 20) n;
+INSERT INTO orders SELECT n, n % 20 + 1, (n * 7)::text, jsonb_build_object('gift', n % 3 = 0)
+    FROM generate_series(1, 60) n;
 INSERT INTO payments SELECT n, n * 1.25 FROM generate_series(1, 30) n;
 INSERT INTO lines SELECT n, 'product ' || n FROM generate_series(1, 30) n;
 INSERT INTO coupons VALUES ('spring', 10), ('summer', 20), ('autumn', 30);

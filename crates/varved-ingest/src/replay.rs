@@ -12,6 +12,7 @@ use varved_table::dead_letters;
 use varved_table::ledger::DataFile;
 use varved_table::maintain::erase::erase_private_columns;
 use varved_table::table::Table;
+use varved_table::with_retries;
 use varved_table::write::{Committed, Writer};
 
 const REDACTED: &str = "redaction took values from the letter, so only a `varved seek` back to its record can store it";
@@ -134,10 +135,5 @@ async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Res
 }
 
 async fn commit(writer: &mut Writer, records: &[ChangeBatch], letters: &Arc<DataFile>) -> Result<Committed> {
-    loop {
-        let result = writer.replay(records, letters).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            return result;
-        }
-    }
+    with_retries!(writer, writer.replay(records, letters))
 }

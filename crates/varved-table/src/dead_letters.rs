@@ -15,6 +15,7 @@ use crate::ledger::SideFiles;
 use crate::storage::Upload;
 use crate::table::Table;
 use crate::table::state::TableState;
+use crate::with_retries;
 use crate::write::Writer;
 
 /// How many letters are encoded before they are handed to the upload.
@@ -119,12 +120,7 @@ pub async fn count_all_by_reason(table: &Table) -> Result<Vec<ReasonCount>> {
 /// Gives up the dead letters whose reason holds this text, or else all. Returns how many there were.
 pub async fn discard(table: &Table, reason: Option<&str>) -> Result<u64> {
     let mut writer = Writer::for_batches(table);
-    loop {
-        let result = try_discard(&mut writer, reason).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            return result;
-        }
-    }
+    with_retries!(writer, try_discard(&mut writer, reason))
 }
 
 async fn try_discard(writer: &mut Writer, reason: Option<&str>) -> Result<u64> {

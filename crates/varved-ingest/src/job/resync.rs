@@ -101,7 +101,8 @@ impl ResyncWatch {
                 format!("it cannot ask for a snapshot, since {hindrance}; start one yourself")
             }
             _ => format!(
-                "{rows} rows of a snapshot have come. If that is all of it and the connector does not say so, run `{finish}`"
+                "{rows} rows of a snapshot have come. If the source has no more and the connector does not say so, \
+                 `{finish}` deletes all other rows. `--cancel` gives the resync up"
             ),
         };
         let known = self.status.details().resync_progress.replace(waiting.clone());

@@ -20,6 +20,7 @@ use varved_table::maintain::{
 use varved_table::read::{self, ReadOptions};
 use varved_table::storage::Storage;
 use varved_table::table::Table;
+use varved_table::with_retries;
 use varved_table::write::Writer;
 
 use super::judge::{self, collect};
@@ -123,12 +124,7 @@ impl World {
         records.push(SavedRecord { partition: -1, ..record }.as_record());
         let rows = Decoder::new(table.state().settings.clone(), None, None)?.decode(&records)?;
         let mut writer = Writer::for_batches(table);
-        loop {
-            let result = writer.load(&rows).await;
-            if let Some(result) = writer.finish_or_retry(result).await {
-                return result.map(|()| _ = self.chronicle.lock().unwrap().loaded.insert(key));
-            }
-        }
+        with_retries!(writer, writer.load(&rows)).map(|()| _ = self.chronicle.lock().unwrap().loaded.insert(key))
     }
 
     /// Keeps a copy of the table from its pulls. Only an erasure may expire a position that the cleaner knew in time.

@@ -23,6 +23,7 @@ use crate::ledger::SideFiles;
 use crate::rows::Reader;
 use crate::table::Table;
 use crate::table::state::TableState;
+use crate::with_retries;
 use crate::write::{Writer, check_settings};
 
 /// One change that `Table::alter` makes.
@@ -104,12 +105,7 @@ pub async fn alter(table: &Table, alterations: &[Alteration], evaluate: Option<E
         return Ok(None);
     }
     let mut writer = Writer::for_batches(table);
-    loop {
-        let result = try_alter(&mut writer, alterations, &wanted, evaluate).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            return result.map(Some);
-        }
-    }
+    with_retries!(writer, try_alter(&mut writer, alterations, &wanted, evaluate)).map(Some)
 }
 
 async fn try_alter(

@@ -15,6 +15,7 @@ use varved_core::{Error, Result};
 use crate::rows::{Reader, Shuffle, SortedBatch};
 use crate::table::Table;
 use crate::table::state::Slice;
+use crate::with_retries;
 use crate::write::Writer;
 
 /// A rank in a sample of this size fits in 16 bits, so the ranks of `MAX_COLUMNS` columns fit in 128.
@@ -72,12 +73,7 @@ pub async fn cluster(table: &Table, options: &ClusterOptions) -> Result<usize> {
     let mut writer = Writer::for_batches(table);
     let mut groups = 0;
     for partition in state.slices.values().map(|slice| &slice.partition).collect::<BTreeSet<_>>() {
-        groups += loop {
-            let result = cluster_partition(&mut writer, partition, options).await;
-            if let Some(result) = writer.finish_or_retry(result).await {
-                break result?;
-            }
-        };
+        groups += with_retries!(writer, cluster_partition(&mut writer, partition, options))?;
     }
     Ok(groups)
 }

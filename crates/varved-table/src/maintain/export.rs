@@ -10,6 +10,7 @@ use crate::recovery::{self, RollBack};
 use crate::storage::Storage;
 use crate::table::Table;
 use crate::table::state::TableState;
+use crate::with_retries;
 use crate::write::{Writer, new_group_id};
 use crate::{dead_letters, read};
 
@@ -27,12 +28,7 @@ pub async fn export(table: &Table, point: Option<&str>, to: Storage) -> Result<u
     }
     let copy = open_empty(table, &state, to).await?;
     let mut writer = Writer::for_batches(&copy);
-    loop {
-        let result = write(table, &head, &state, &mut writer).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            return result;
-        }
-    }
+    with_retries!(writer, write(table, &head, &state, &mut writer))
 }
 
 /// Creates the copy, or opens the one that an unfinished export has left.

@@ -9,6 +9,7 @@ use super::cluster::is_clustered;
 use crate::rows::Shuffle;
 use crate::table::Table;
 use crate::table::state::{Slice, TableState};
+use crate::with_retries;
 use crate::write::Writer;
 
 /// A partition that has just been emptied may fill again, so its groups are left this long, or for `retain` if less.
@@ -68,12 +69,7 @@ pub async fn merge_small_groups(table: &Table, retain_ms: i64) -> Result<()> {
         return Ok(());
     }
     let mut writer = Writer::for_batches(table);
-    loop {
-        let result = try_merge(&mut writer, retain_ms).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            return result;
-        }
-    }
+    with_retries!(writer, try_merge(&mut writer, retain_ms))
 }
 
 async fn try_merge(writer: &mut Writer, retain_ms: i64) -> Result<()> {

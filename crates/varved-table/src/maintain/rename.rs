@@ -12,6 +12,7 @@ use super::compact;
 use super::redirect::{self, RedirectOptions};
 use crate::storage::Storage;
 use crate::table::Table;
+use crate::with_retries;
 use crate::write::Writer;
 
 /// Moves a table to the folder `name` beside `folder`, in which the caller found it.
@@ -31,13 +32,8 @@ pub async fn rename(table: &Table, folder: &Storage, name: &str) -> Result<()> {
     }
     let table = table.followed().await?;
     let mut writer = Writer::reserving(&table);
-    loop {
-        let result = try_store_name(&mut writer, name).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            result?;
-            return redirect::empty_former_places(&table).await;
-        }
-    }
+    with_retries!(writer, try_store_name(&mut writer, name))?;
+    redirect::empty_former_places(&table).await
 }
 
 /// Hudi's properties hold the name, and so do the Avro schemas of the logs. So no log may stay under the old name.

@@ -17,6 +17,7 @@ use crate::read;
 use crate::rows::Reader;
 use crate::table::Table;
 use crate::table::state::{Slice, TableState};
+use crate::with_retries;
 use crate::write::Writer;
 
 /// What a restore did.
@@ -52,12 +53,7 @@ pub struct RestorePlan {
 /// Restores the table to a savepoint or an instant. With `rewind`, the offsets go back too.
 pub async fn restore(table: &Table, point: &str, rewind: bool) -> Result<Restored> {
     let mut writer = Writer::for_batches(table);
-    loop {
-        let result = try_restore(&mut writer, point, rewind).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            return result;
-        }
-    }
+    with_retries!(writer, try_restore(&mut writer, point, rewind))
 }
 
 /// Compares the rows as a restore does, and writes nothing.

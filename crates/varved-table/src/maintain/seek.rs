@@ -39,7 +39,7 @@ pub async fn seek(table: &Table, to: &Seek) -> Result<()> {
     table.append(propose).await.map(drop)
 }
 
-/// A resync gives the rows of a table with no key new ids, so the records from before it would add them once more.
+/// A resync forgets which records a table with no key has had, so those from before it would add their rows once more.
 fn require_no_second_reading(state: &TableState, to: &Seek) -> Result<()> {
     let goes_back = match to {
         Seek::Earliest => true,

@@ -11,6 +11,7 @@ use super::mode::WriteMode;
 use super::{Committed, Writer};
 use crate::ledger::Derivation;
 use crate::table::{Table, Transaction};
+use crate::with_retries;
 
 /// A batch write that takes several commits, which readers see all at once or not at all.
 pub struct BatchTransaction {
@@ -64,12 +65,7 @@ impl Writer {
         if self.table.state().schema.is_defined() {
             return Ok(());
         }
-        loop {
-            let defined = self.define_for(rows).await;
-            if let Some(result) = self.finish_or_retry(defined).await {
-                return result;
-            }
-        }
+        with_retries!(self, self.define_for(rows))
     }
 
     async fn define_for(&mut self, rows: &[ChangeBatch]) -> Result<()> {

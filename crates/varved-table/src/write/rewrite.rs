@@ -107,6 +107,11 @@ impl Replacement {
         self.commit.ends_history = true;
     }
 
+    /// Replaces every file group by these rows, which come in any order, each with a key of its own.
+    pub(super) async fn replace_rows(&mut self, rows: SortedStream) -> Result<()> {
+        self.repartition(rows, KeyGrowth::Widened).await
+    }
+
     /// Replaces every file group by these rows, which come in any order.
     async fn repartition(&mut self, mut rows: SortedStream, key_growth: KeyGrowth) -> Result<()> {
         let mut shuffle = self.by_partition();

@@ -3,10 +3,7 @@
 //! Work that ends in a commit has this shape:
 //!
 //! ```text
-//! loop {
-//!     let result = work(&mut writer).await;     // acquire, begin, write files, commit
-//!     if let Some(result) = writer.finish_or_retry(result).await { return result }
-//! }
+//! with_retries!(writer, work(&mut writer))     // acquire, begin, write files, commit
 //! ```
 
 use std::sync::Arc;
@@ -183,4 +180,19 @@ impl Writer {
         let state = replacement.based_on.clone();
         self.commit(&state, replacement.finish().await?).await
     }
+}
+
+/// Awaits some work of a [`Writer`], and begins it again after a conflict or a short outage. Gives the work's result.
+///
+/// This is a macro because the compiler cannot yet show that the future of an async closure may move between threads.
+#[macro_export]
+macro_rules! with_retries {
+    ($writer:ident, $work:expr) => {
+        loop {
+            let result = $work.await;
+            if let Some(result) = $writer.finish_or_retry(result).await {
+                break result;
+            }
+        }
+    };
 }

@@ -33,6 +33,7 @@ use crate::publish::hudi::pending;
 use crate::read;
 use crate::table::Table;
 use crate::table::state::TableState;
+use crate::with_retries;
 use crate::write::Writer;
 use history::History;
 use keys::Keys;
@@ -152,12 +153,7 @@ pub async fn erase_private_columns(table: &Table, redact: Redact) -> Result<()> 
 /// Redacts the live dead letters again. Their older files stay in the history.
 pub async fn redact_dead_letters(table: &Table, redact: Redact) -> Result<()> {
     let mut writer = Writer::for_batches(table);
-    loop {
-        let result = try_redact(&mut writer, table, redact).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            return result;
-        }
-    }
+    with_retries!(writer, try_redact(&mut writer, table, redact))
 }
 
 async fn try_redact(writer: &mut Writer, table: &Table, redact: Redact) -> Result<()> {
@@ -223,32 +219,17 @@ async fn run(table: &Table, request: Request<'_>) -> Result<Erased> {
     let started_at = Moment::now();
     let mut writer = Writer::reserving(table);
     let mut may_have_rival = false;
-    let outcome = loop {
-        let result = commit(&mut writer, request, &mut may_have_rival).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            break result?;
-        }
-    };
+    let outcome = with_retries!(writer, commit(&mut writer, request, &mut may_have_rival))?;
     let Some(subject) = outcome.subject else { return Ok(outcome.erased) };
     if outcome.has_emptied_folders {
         // The commit names the folders that it emptied, so the history must begin after it.
-        loop {
-            let result = end_history(&mut writer, &subject).await;
-            if let Some(result) = writer.finish_or_retry(result).await {
-                break result?;
-            }
-        }
+        with_retries!(writer, end_history(&mut writer, &subject))?;
     }
     if may_have_rival && !table.storage().is_local() {
         tracing::info!("waiting {} s for the last puts of another process's compaction", PUT_TIMEOUT.as_secs());
         sleep(PUT_TIMEOUT).await;
     }
-    loop {
-        let result = places::clear_past(table, Some(&subject), started_at).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            return result.map(|()| outcome.erased);
-        }
-    }
+    with_retries!(writer, places::clear_past(table, Some(&subject), started_at)).map(|()| outcome.erased)
 }
 
 /// What an erasure would find in this state, and its subject.

@@ -18,6 +18,7 @@ use crate::ledger::{Change, LeftTopic, Reload, Resync, Seen, SnapshotKind, Sourc
 use crate::storage::Storage;
 use crate::table::Table;
 use crate::table::state::TableState;
+use crate::with_retries;
 use crate::write::{Writer, latest_snapshot};
 pub use swap::{Resynced, finish};
 
@@ -52,13 +53,8 @@ impl ResyncOptions {
 /// Begins a resync. One that is under way starts again, from the records that it has not read.
 pub async fn begin(table: &Table, options: &ResyncOptions) -> Result<()> {
     let mut writer = Writer::for_batches(table);
-    loop {
-        let result = try_begin(&mut writer, options).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            result?;
-            return delete_old_staging(table).await;
-        }
-    }
+    with_retries!(writer, try_begin(&mut writer, options))?;
+    delete_old_staging(table).await
 }
 
 async fn try_begin(writer: &mut Writer, options: &ResyncOptions) -> Result<()> {
@@ -146,12 +142,7 @@ pub async fn cancel(table: &Table) -> Result<bool> {
     let under_way = table.refresh().await?.source.resync.clone();
     if under_way.as_ref().is_some_and(|resync| resync.left_topic.is_some()) {
         let mut writer = Writer::for_batches(table);
-        loop {
-            let result = return_to_left_topic(&mut writer).await;
-            if let Some(result) = writer.finish_or_retry(result).await {
-                break result?;
-            }
-        }
+        with_retries!(writer, return_to_left_topic(&mut writer))?;
     }
     amend(table, |_| None).await?;
     delete_old_staging(table).await?;
@@ -218,12 +209,7 @@ pub async fn open_staging(table: &Table) -> Result<Option<Table>> {
     };
     let staging = Table::open_staging(staging_folder(table, resync)?, table.env(), &settings).await?;
     let mut writer = Writer::for_batches(&staging);
-    loop {
-        let result = start_staging(&mut writer, &state, resync).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            return result.map(|()| Some(staging));
-        }
-    }
+    with_retries!(writer, start_staging(&mut writer, &state, resync)).map(|()| Some(staging))
 }
 
 /// Makes the staging table's first commit, which gives it its offsets and the erased keys to keep out.

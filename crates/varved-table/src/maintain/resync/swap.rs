@@ -15,6 +15,7 @@ use crate::maintain::row_rewriter::RowRewriter;
 use crate::rows::Reader;
 use crate::table::Table;
 use crate::table::state::TableState;
+use crate::with_retries;
 use crate::write::{Replacement, Writer};
 
 /// What a resync changed.
@@ -35,19 +36,10 @@ pub async fn finish(table: &Table, staging: &Table, resync: Instant) -> Result<R
         return Err(Error::conflict("an erasure has started the resync again"));
     }
     let mut staging_writer = Writer::for_batches(staging);
-    loop {
-        let result = staging_writer.drop_rows_before_snapshot().await;
-        if let Some(result) = staging_writer.finish_or_retry(result).await {
-            break result?;
-        }
-    }
+    with_retries!(staging_writer, staging_writer.drop_rows_before_snapshot())?;
+    with_retries!(staging_writer, staging_writer.take_row_ids_of(table))?;
     let mut writer = Writer::reserving(table);
-    let resynced = loop {
-        let result = try_finish(&mut writer, staging, resync).await;
-        if let Some(result) = writer.finish_or_retry(result).await {
-            break result?;
-        }
-    };
+    let resynced = with_retries!(writer, try_finish(&mut writer, staging, resync))?;
     let resynced = resynced.ok_or_else(|| Error::conflict("the resync has ended or begun again meanwhile"));
     delete_old_staging(table).await?;
     resynced

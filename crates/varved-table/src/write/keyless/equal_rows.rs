@@ -35,6 +35,12 @@ impl RowHasher {
         Self { arrow_schema: arrow_schema(&columns), columns: columns.into() }
     }
 
+    /// Whether the rows of this table, which must have no key either, have every hashed column in the same type.
+    pub fn is_for(&self, table: &Schema) -> bool {
+        let has = |column: &Column| table.find(&column.name).is_ok_and(|its| its.kind == column.kind);
+        table.is_keyless() && self.columns.iter().all(has)
+    }
+
     /// The rows may have other columns too, and narrower types.
     pub fn hashes(&self, rows: &RecordBatch) -> Result<Vec<RowHash>> {
         let rows = conform(rows, &self.arrow_schema)?;

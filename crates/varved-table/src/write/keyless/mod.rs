@@ -14,6 +14,7 @@
 mod equal_rows;
 mod matcher;
 mod repeats;
+mod row_ids;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
