@@ -1,11 +1,12 @@
 //! Erases rows from a table, and from the derived tables in its warehouse, which may have copied them.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow::array::AsArray;
 use arrow::array::{ArrayRef, StringArray};
 use aws_lc_rs::hmac;
+use regex::{Captures, Regex};
 use varved_cdc::redact::redact;
 use varved_cdc::{Decoder, keyed_hashes};
 use varved_core::DeadLetter;
@@ -27,6 +28,9 @@ use varved_table::write::Writer;
 
 use super::{Table, checked_registry};
 use crate::{Config, Erased, Error, Result};
+
+static UUID: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new("[[:xdigit:]]{8}(-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}").ok());
 
 /// What [`Table::erase_rows`] removes.
 #[derive(Debug, Clone)]
@@ -64,6 +68,25 @@ impl Erasure {
         Self { dry_run, ..self }
     }
 
+    /// The keys, as they were given, of which every spelling is among these unknown ones.
+    fn given_keys_among(
+        &self,
+        unknown: Vec<String>,
+        state: &TableState,
+        hash_key: Option<&Secret>,
+    ) -> Result<Vec<String>> {
+        let Choice::Keys(keys) = &self.rows else { return Ok(Vec::new()) };
+        let unknown = BTreeSet::from_iter(unknown);
+        let codec = KeyCodec::new(&state.schema)?;
+        let mut given = Vec::new();
+        for key in keys {
+            if spellings(key, state, hash_key)?.iter().all(|spelling| unknown.contains(&codec.respelled(spelling))) {
+                given.push(key.clone());
+            }
+        }
+        Ok(given)
+    }
+
     /// The condition by which dead letters are erased, whatever their keys. A letter of a row that stays may be its
     /// newest version, so it is judged by its key and offset alone.
     fn condition_for_letters(&self, state: &TableState, hash_key: Option<&Secret>) -> Result<Option<Predicate>> {
@@ -76,7 +99,10 @@ impl Erasure {
     async fn keys_in(&self, table: &table::Table, hash_key: Option<&Secret>) -> Result<ErasedRows> {
         let state = table.state();
         let (chosen, mut old_versions_of) = match &self.rows {
-            Choice::Keys(keys) => (stored_keys(keys, &state, hash_key)?, Vec::new()),
+            Choice::Keys(keys) => {
+                let spellings = keys.iter().map(|key| spellings(key, &state, hash_key)).collect::<Result<Vec<_>>>()?;
+                (spellings.concat(), Vec::new())
+            }
             Choice::Condition(condition) => {
                 let respell = |column: &Column, literal: String| stored_literal(&state, hash_key, column, literal);
                 let matched = erase::matching(table, condition, &respell).await?;
@@ -144,6 +170,7 @@ impl Table {
         }
         let is_about = |letter: &DeadLetter| Ok(passes(letter) || (has_keys && mentions.is_about(letter)?));
         let mut erased = erase::erase(&table, &keys, &is_about, dry_run).await?;
+        erased.unknown_keys = erasure.given_keys_among(erased.unknown_keys, &state, hash_key)?;
         if !dry_run {
             erased.derived_tables = dependents.erase_copies(&table).await?;
         } else if erased.ends_history {
@@ -152,6 +179,16 @@ impl Table {
         }
         Ok(erased)
     }
+}
+
+/// The record keys under which the table may store a key. A UUID is the same in either case, but its text is not.
+fn spellings(key: &str, state: &TableState, hash_key: Option<&Secret>) -> Result<Vec<String>> {
+    let mut cases = BTreeSet::from([key.to_string()]);
+    for in_case in [str::to_lowercase, str::to_uppercase] {
+        let convert = |found: &Captures<'_>| in_case(&found[0]);
+        cases.extend(UUID.as_ref().map(|uuid| uuid.replace_all(key, convert).into_owned()));
+    }
+    stored_keys(&Vec::from_iter(cases), state, hash_key)
 }
 
 /// Spells the keys as the table stores them. A value that looks like a hash may be one, or may be the source's own

@@ -27,7 +27,10 @@ impl DropTable {
             )));
         }
         with_spinner("deleting", Table::drop_in(&folder)).await?;
-        note!("dropped {}. Take its topic out of the config, or the daemon makes the table again", folder.location());
+        note!(
+            "dropped {}. If a config still reads its topic, the daemon shows it as stopped, and makes it again at its next start",
+            folder.location()
+        );
         Ok(())
     }
 }

@@ -1,12 +1,10 @@
 //! `varved erase` removes rows from every file of a table, history included.
 
-use std::fs::File;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 use varved_core::env::{DEFAULT_MEMORY_BYTES, Env};
-use varved_ingest::sheet::utf8_reader;
+use varved_ingest::sheet::keys_in;
 use varved_table::place;
 use varved_table::prune::Predicate;
 
@@ -14,6 +12,8 @@ use super::log::note;
 use super::place::WarehouseArgument;
 use super::progress::with_spinner;
 use crate::{Erased, Erasure, Error, Result, Table};
+
+const SHOWN_KEYS: usize = 20;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("rows").required(true))]
@@ -26,7 +26,7 @@ pub struct Erase {
     /// The keys of the rows to erase, spelled as in _hoodie_record_key: `7`, or `order_id:7,line:2`
     #[arg(long, group = "rows", num_args = 1.., allow_negative_numbers = true)]
     key: Vec<String>,
-    /// Take the keys from this file, one on each line; `-` is stdin
+    /// Take the keys from this file, which has one on each line, or a header that names the key's columns; `-` is stdin
     #[arg(long, group = "rows", value_name = "FILE")]
     keys_from: Option<PathBuf>,
     /// Erase the rows that match this condition, deleted ones too, such as "email = 'ada@example.com'"
@@ -42,28 +42,32 @@ pub struct Erase {
 
 impl Erase {
     pub async fn run(self) -> Result<()> {
-        let erasure = match (&self.condition, &self.keys_from) {
-            (Some(condition), _) => Erasure::of_condition(condition),
-            (None, Some(path)) => Erasure::of_keys(keys_in(path)?),
-            (None, None) => Erasure::of_keys(&self.key),
-        };
-        let erasure = erasure.old_versions(self.old_versions).dry_run(self.dry_run);
         let config = self.warehouse.config.load()?;
         let activity = if self.dry_run { "searching" } else { "erasing" };
         if let Some(table) = &self.table {
             let table = Table::open_in(self.warehouse.folder_of(table)?).await?;
+            let erasure = self.erasure_in(&table)?;
             self.report("", &with_spinner(activity, table.erase_rows(&erasure, config.as_ref())).await?);
             return Ok(());
         }
         // One table that cannot be erased must not keep the rows in the others.
         let mut failures = Vec::new();
         for (name, table) in self.tables_with_columns(&mut failures).await? {
-            match with_spinner(activity, table.erase_rows(&erasure, config.as_ref())).await {
+            match with_spinner(activity, table.erase_rows(&self.erasure_in(&table)?, config.as_ref())).await {
                 Ok(erased) => self.report(&format!("{name}: "), &erased),
                 Err(error) => failures.push(error.in_table(&name)),
             }
         }
         Error::all(failures)
+    }
+
+    fn erasure_in(&self, table: &Table) -> Result<Erasure> {
+        let erasure = match (&self.condition, &self.keys_from) {
+            (Some(condition), _) => Erasure::of_condition(condition),
+            (None, Some(path)) => Erasure::of_keys(keys_in(path, &table.inner().state().schema)?),
+            (None, None) => Erasure::of_keys(&self.key),
+        };
+        Ok(erasure.old_versions(self.old_versions).dry_run(self.dry_run))
     }
 
     /// The warehouse's tables that have every column of the condition. A derived table follows its sources by itself.
@@ -95,6 +99,9 @@ impl Erase {
     fn report(&self, table: &str, erased: &Erased) {
         let verb = if self.dry_run { "would erase" } else { "erased" };
         let mut what = format!("{} live row(s)", erased.rows);
+        if erased.deleted_rows > 0 {
+            what += &format!(", {} deleted row(s)", erased.deleted_rows);
+        }
         if erased.staying_rows > 0 {
             what += &format!(", and the earlier versions of {} that stay", erased.staying_rows);
         }
@@ -104,6 +111,14 @@ impl Erase {
             "no file mentions the key(s), so the history stays"
         };
         note!("{table}{verb} {what}; {history}");
+        if !erased.unknown_keys.is_empty() {
+            let shown = &erased.unknown_keys[..erased.unknown_keys.len().min(SHOWN_KEYS)];
+            note!(
+                "{table}{} key(s) are of no stored row, past or present, so check their spelling: {}",
+                erased.unknown_keys.len(),
+                shown.join(" ")
+            );
+        }
         if !erased.awaited_consumers.is_empty() {
             note!(
                 "{table}the deleted keys, and no other value, stay until these consumers have pulled: {}",
@@ -114,14 +129,4 @@ impl Erase {
             note!("{table}{verb} the past of the derived table {name}, which may have copied them");
         }
     }
-}
-
-fn keys_in(path: &Path) -> Result<Vec<String>> {
-    let text = if path.as_os_str() == "-" {
-        io::read_to_string(utf8_reader(io::stdin()))
-    } else {
-        File::open(path).map(utf8_reader).and_then(io::read_to_string)
-    };
-    let text = text.map_err(|error| Error::input(format!("cannot read {}: {error}", path.display())))?;
-    Ok(text.split(['\r', '\n']).map(str::trim).filter(|key| !key.is_empty()).map(String::from).collect())
 }

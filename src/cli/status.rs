@@ -56,6 +56,13 @@ impl Status {
                 "not complete to that time yet: {behind}. That takes a running daemon, and a connector that sends heartbeats"
             )));
         }
+        let is_in_doubt = |report: &&TableReport| report.dead_letters > 0 || report.remedy.is_some();
+        let in_doubt = names_of(reports.iter().filter(is_in_doubt));
+        if self.wait_until.is_some() && !in_doubt.is_empty() {
+            return Err(Error::input(format!(
+                "may lack changes: {in_doubt}. Replay or discard the dead letters, or see the `reason`"
+            )));
+        }
         Ok(())
     }
 
@@ -84,7 +91,8 @@ impl Status {
                     ));
                 }
                 Ok(reports) => {
-                    reports.iter().any(TableReport::is_stopped) || !reports.iter().any(|report| self.is_behind(report))
+                    let needs_person = reports.iter().any(|report| report.is_stopped() && !report.is_answered);
+                    needs_person || !reports.iter().any(|report| report.is_stopped() || self.is_behind(report))
                 }
                 Err(error) => !error.is_transient(),
             };

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use varved_ingest::job::request_snapshots_of_missing_topics;
+
 use futures::{StreamExt, future, stream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -122,6 +124,9 @@ impl Service {
     }
 
     async fn until_reload(&mut self, kafka: Option<&mut Kafka>) -> Result<()> {
+        let context = self.daemon.job_context();
+        let requests = kafka.as_ref().map(|kafka| request_snapshots_of_missing_topics(context, kafka.cluster()));
+        let mut requests = std::pin::pin!(future::OptionFuture::from(requests));
         // A stream keeps the search for the next topic alive while another branch below is served.
         let topics = stream::unfold(kafka, |kafka| async {
             let kafka = kafka?;
@@ -136,22 +141,23 @@ impl Service {
             }
             let share = future::OptionFuture::from(self.replica.as_mut().map(|replica| replica.member.next_share()));
             tokio::select! {
-                biased;
-                Some(share) = share => {
-                    let share = share?;
-                    if let Some(replica) = &mut self.replica {
-                        replica.accept(share, &mut self.jobs);
-                    }
-                }
-                Ok(()) = self.reloads.changed() => return Ok(()),
-                Some(ended) = self.jobs.next_ended() => ended.unwrap_or_else(|error| tracing::error!("{}", error.without_values())),
-                Some(topic) = topics.next() => self.add_topic(topic?),
-                Some(candidate) = self.candidates.join_next() => {
-                    if let Some((job, topic)) = candidate.map_err(Error::internal)? {
-                        self.jobs.add(&job, Some(topic));
-                    }
-                }
-            }
+                           biased;
+                           Some(share) = share => {
+                               let share = share?;
+                               if let Some(replica) = &mut self.replica {
+                                   replica.accept(share, &mut self.jobs);
+                               }
+                           }
+                           Ok(()) = self.reloads.changed() => return Ok(()),
+                           Some(ended) = self.jobs.next_ended() => ended.unwrap_or_else(|error| tracing::error!("{}", error.without_values())),
+                           Some(never) = &mut requests => match never {},
+            Some(topic) = topics.next() => self.add_topic(topic?),
+                           Some(candidate) = self.candidates.join_next() => {
+                               if let Some((job, topic)) = candidate.map_err(Error::internal)? {
+                                   self.jobs.add(&job, Some(topic));
+                               }
+                           }
+                       }
         }
     }
 

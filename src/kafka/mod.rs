@@ -51,7 +51,7 @@ use oauth::Login;
 pub use ownership_topics::{OwnershipTopic, ownership_topic};
 use session::Session;
 pub use session::{Assignment, HANDOVER_TIMEOUT};
-use topic::KafkaTopic;
+use topic::{KafkaCluster, KafkaTopic};
 
 /// How often the brokers are asked for new topics and partitions.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(3);
@@ -169,6 +169,11 @@ impl Kafka {
     /// The topics that the config has tables for.
     pub fn topics(&self) -> &BTreeSet<String> {
         &self.known
+    }
+
+    /// What tables ask of Kafka beside their topics' records.
+    pub fn cluster(&self) -> Arc<dyn varved_ingest::source::Cluster> {
+        Arc::new(KafkaCluster(self.shared.clone()))
     }
 
     /// An error for each topic that the config names and Kafka lacks.

@@ -64,7 +64,7 @@ impl Topic for KafkaTopic {
     }
 }
 
-struct KafkaCluster(Arc<Shared>);
+pub(super) struct KafkaCluster(pub Arc<Shared>);
 
 #[async_trait]
 impl Cluster for KafkaCluster {

@@ -103,3 +103,32 @@ fn an_erasure_reaches_a_derived_table_that_knows_its_source_by_a_former_name() {
     lake.run("erase lake/u --key 1").ok();
     assert_in_no_file(&lake, &["111@example"]);
 }
+
+#[test]
+fn a_file_of_keys_is_read_as_a_spreadsheet_saves_it() {
+    let uuid = |number: u32| format!("aaaaaaaa-0000-0000-0000-{number:012}");
+    let lake = Lake::new("");
+    let mut topic = Topic::new("id:string");
+    for number in 1..=4 {
+        topic.upsert(json!([uuid(number)]));
+    }
+    lake.ingest(&topic).ok();
+    let lines = format!("\"{}\"\r\n{},\r\n,\r\n{}\r\nnobody\r\n", uuid(1), uuid(2), uuid(3).to_uppercase());
+    for file in [lines.clone(), format!("Requests of May\r\n\r\nID\r\n{lines}")] {
+        lake.write("keys.csv", file);
+        let report = lake.run("erase TABLE --keys-from keys.csv --dry-run").stderr;
+        assert!(
+            report.contains("3 live row(s);") && report.contains("1 key(s) are of no") && report.contains("nobody"),
+            "{report}"
+        );
+    }
+
+    let lake = Lake::new("");
+    let mut topic = Topic { key_columns: 2, ..Topic::new("order_id:int64 line:int32") };
+    lake.ingest(topic.upsert(json!([7, 1])).upsert(json!([7, 2])).upsert(json!([8, 1])).delete(json!([8, 1]))).ok();
+    lake.write("keys.csv", "7;2\n");
+    lake.run("erase TABLE --keys-from keys.csv").fails(2, &["line 1", "order_id, line"]);
+    lake.write("keys.csv", "Line;Asked by;Order_ID\n2;ada;7\n1;bob;8\n");
+    assert!(lake.run("erase TABLE --keys-from keys.csv").stderr.contains("1 live row(s), 1 deleted row(s)"));
+    assert_eq!(lake.rows(), json!([[7, 1]]));
+}

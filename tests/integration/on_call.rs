@@ -25,6 +25,7 @@ fn a_stop_is_stored_with_its_table_and_shown_to_its_readers() {
     assert_eq!(lake.sql("SELECT state FROM varved_status").ok().trim(), r#"{"state":"stopped"}"#);
 
     lake.run("alter TABLE --type v=int").ok();
+    assert!(String::from_utf8_lossy(&lake.run("status TABLE --format csv").stdout).contains("has answered its stop"));
     lake.ingest(&topic).ok();
     assert_eq!(lake.run("read TABLE").stderr, "");
     lake.run("status TABLE").ok();
@@ -69,7 +70,9 @@ fn dead_letters_are_counted_and_discarded_by_reason() {
     assert_eq!(lake.select("dead-letters count TABLE", "count"), json!([[1], [2]]));
     lake.run("dead-letters discard TABLE --reason JSON").ok();
     assert_eq!(lake.select("dead-letters list TABLE", "offset"), json!([[1]]));
+    lake.run("status TABLE --wait-until 2020-01-01").fails(1, &["may lack changes: t"]);
     lake.run("dead-letters discard TABLE").ok();
+    lake.run("status TABLE --wait-until 2020-01-01").ok();
     assert_eq!(lake.select("status TABLE", "dead_letters"), json!([[0]]));
 }
 

@@ -165,9 +165,33 @@ fn a_renamed_source_table_is_noticed_and_followed() {
     new.time_ms += 60_000;
     lake.ingest(new.at(500).upsert(json!([3]))).ok();
     let follow = "resync lake/old --topic db.new";
-    assert!(lake.json("status --warehouse lake")[0]["reason"].as_str().unwrap().contains(follow));
+    for report in lake.json("status --warehouse lake") {
+        assert!(report["reason"].as_str().unwrap().contains(follow), "{report}");
+    }
 
     lake.run(follow).ok();
     configure("topic = \"db.new\"\nname = \"old\"");
     lake.expect(new.snapshot(&[(0, json!([1])), (0, json!([3]))]), json!([[1], [3]]));
+}
+
+#[test]
+fn a_new_key_and_new_columns_at_once_show_that_the_source_table_was_made_again() {
+    let lake = Lake::new("on_replaced_column = \"add\"");
+    let mut topic = loaded(&lake);
+    lake.ingest(topic.alter("id:string n:int32 m:int32").event("c", json!(["a", 1, 1]))).ok();
+    assert_eq!(lake.select("status TABLE", "remedy"), json!([["varved resync lake/t"]]));
+    lake.run("resync TABLE").ok();
+    lake.expect(topic.snapshot(&[(0, json!(["a", 1, 1]))]), json!([["a", 1, 1]]));
+    assert_eq!(lake.select("status TABLE", "remedy"), json!([[null]]));
+}
+
+#[test]
+fn a_snapshot_is_asked_for_before_its_topic_exists() {
+    let broker = Broker::with_topics(&["db-signal"]);
+    let lake = Lake::new("");
+    loaded(&lake);
+    lake.run("resync TABLE --topic db.public.new").ok();
+    lake.write("varved.toml", broker.config("warehouse = 'lake'\n[[table]]\nname = 't'\ntopic = 'db.public.new'"));
+    let _daemon = Daemon::start(&lake);
+    eventually("the signal", || lake.log().contains("asked db for a snapshot of public.new"));
 }

@@ -1,6 +1,7 @@
 //! Named consumers: positions in a table's history, which the ledger keeps and the cleaner waits for.
 
 use serde::Serialize;
+use varved_core::error::Remedy;
 use varved_core::{Error, ErrorKind, Instant, Result};
 
 use crate::ledger::CarriedDeletes;
@@ -107,7 +108,10 @@ pub async fn pull(table: &Table, name: &str, until: Option<Instant>) -> Result<P
     check_name(name)?;
     let since = table.refresh().await?.position_of(name);
     let pull = read::pull(table, since, until).await.map_err(|error| match error.kind() {
-        ErrorKind::Expired => error.within(format!("consumer `{name}` needs `varved consumers reset`")),
+        ErrorKind::Expired => {
+            let reset = Remedy::new("consumers reset", &[name]).command_line(table.storage().location());
+            error.within(format!("consumer `{name}` needs `{reset}`, and an empty target"))
+        }
         _ => error,
     })?;
     if since == Instant::EARLIEST {

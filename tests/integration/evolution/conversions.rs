@@ -64,3 +64,12 @@ fn a_column_that_is_not_included_never_reaches_a_file() {
     lake.expect_with_letters(&topic, json!([[1, 1], [2, 2]]), &[2]);
     crate::erasure::assert_in_no_file(&lake, &["078-05-1120"]);
 }
+
+#[test]
+fn a_pull_reports_the_rows_whose_text_a_conversion_has_changed() {
+    let lake = Lake::new("");
+    lake.ingest(Topic::new("id:int64 code:string").upsert(json!([1, "007"])).upsert(json!([2, "8"]))).ok();
+    lake.run("pull TABLE --consumer job").ok();
+    lake.run("alter TABLE --type code=int").ok();
+    assert_eq!(lake.select("pull TABLE --consumer job", "id code"), json!([[1, 7]]));
+}

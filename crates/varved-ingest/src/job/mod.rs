@@ -29,6 +29,7 @@ use varved_core::{Error, Result};
 use crate::status::{self, TableStatus};
 pub use context::{CatalogGuard, CatalogHook, JobContext, TableNames};
 pub use group::GroupJob;
+pub use resync::request_snapshots_of_missing_topics;
 use retry::StopLog;
 pub use retry::{AfterStop, CommandWatch, OutageLimit, RetryPolicy};
 pub use topic::TopicJob;

@@ -3,13 +3,14 @@
 //! A blocking snapshot marks its last row. An incremental one does not, and that of an empty table has no row to mark.
 //! For those, the connector's notifications tell, or else an operator.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
 use tokio::time::sleep;
 use varved_cdc::{Decoder, SnapshotEvent, SnapshotReport};
-use varved_core::config::Connector;
+use varved_core::config::{Connector, TableConfig};
 use varved_core::error::Remedy;
 use varved_core::{Error, ErrorKind, Result};
 use varved_table::ledger::{Resync, SnapshotKind};
@@ -20,9 +21,10 @@ use varved_table::write::has_read_end_of_snapshot;
 use super::JobContext;
 use crate::replay;
 use crate::source::{Cluster, SideTopic};
-use crate::status::TableStatus;
+use crate::status::{RunState, TableStatus};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const MISSING_TOPIC_INTERVAL: Duration = Duration::from_secs(5);
 /// A connector's records go to different partitions in batches, so one may land a moment after a later one.
 const SENDING_SLACK: Duration = Duration::from_secs(2);
 
@@ -118,28 +120,11 @@ impl ResyncWatch {
         let Some((connector, _)) = &self.connector else {
             return Ok(Some("its topic does not show its connector, and the config has no `connector`".into()));
         };
-        let kind = match kind {
-            SnapshotKind::Blocking => "BLOCKING",
-            SnapshotKind::Incremental => "INCREMENTAL",
-        };
-        let data = json!({"type": kind, "data-collections": [connector.source_table]});
-        let signal = json!({"id": self.signal_id(), "type": "execute-snapshot", "data": data});
-        match cluster.send(&connector.signal_topic, &connector.name, &signal.to_string()).await {
-            Err(error) if error.kind() == ErrorKind::Input => return Ok(Some(error.to_string())),
-            sent => sent?,
+        match ask_connector(&**cluster, connector, &self.table, &self.resync, kind).await {
+            Err(error) if error.kind() == ErrorKind::Input => Ok(Some(error.to_string())),
+            Err(error) => Err(error),
+            Ok(()) => self.is_current().await.map(|_| None),
         }
-        tracing::info!(
-            table = self.status.name,
-            "asked {} for a snapshot of {}",
-            connector.name,
-            connector.source_table
-        );
-        resync::note_requested(&self.table, &self.resync).await?;
-        self.is_current().await.map(|_| None)
-    }
-
-    fn signal_id(&self) -> String {
-        format!("varved-{}", self.resync.at)
     }
 
     /// Whether the connector has sent a whole snapshot, as far as is known. The staging table may not have all of it yet.
@@ -156,7 +141,7 @@ impl ResyncWatch {
         let is_of_resync = |sent: &SnapshotReport| {
             let started_ms = starts().map(|start| start.sent_ms).filter(|&ms| ms <= sent.sent_ms).max();
             // A signal gives its id to a scan that is under way, so the id proves nothing if rows of such a scan were missed.
-            (sent.id == self.signal_id() && !has_skipped) || started_ms >= Some(self.resync.at.unix_ms())
+            (sent.id == signal_id(&self.resync) && !has_skipped) || started_ms >= Some(self.resync.at.unix_ms())
         };
         self.reports.iter().rev().find_map(|report| match report.event {
             SnapshotEvent::TableSent { rows, .. } if is_of_resync(report) => Some(rows),
@@ -226,5 +211,59 @@ impl ResyncWatch {
         }
         self.status.details().end_resync();
         Ok(())
+    }
+}
+
+fn signal_id(resync: &Resync) -> String {
+    format!("varved-{}", resync.at)
+}
+
+async fn ask_connector(
+    cluster: &dyn Cluster,
+    connector: &Connector,
+    table: &Table,
+    resync: &Resync,
+    kind: SnapshotKind,
+) -> Result<()> {
+    let kind = match kind {
+        SnapshotKind::Blocking => "BLOCKING",
+        SnapshotKind::Incremental => "INCREMENTAL",
+    };
+    let data = json!({"type": kind, "data-collections": [connector.source_table]});
+    let signal = json!({"id": signal_id(resync), "type": "execute-snapshot", "data": data});
+    cluster.send(&connector.signal_topic, &connector.name, &signal.to_string()).await?;
+    let name = table.state().settings.name.clone();
+    tracing::info!(table = name, "asked {} for a snapshot of {}", connector.name, connector.source_table);
+    resync::note_requested(table, resync).await
+}
+
+/// Asks for the snapshots of the tables whose topics do not exist yet, and which therefore have no job. After the source
+/// has renamed a table, only that snapshot may make the topic.
+pub async fn request_snapshots_of_missing_topics(context: Arc<JobContext>, cluster: Arc<dyn Cluster>) -> Infallible {
+    loop {
+        sleep(MISSING_TOPIC_INTERVAL).await;
+        for config in context.config.tables.iter().filter(|table| !context.config.is_paused(table)) {
+            if let Err(error) = request_if_topic_is_missing(&context, &*cluster, config).await {
+                tracing::debug!("cannot ask for the snapshot of a table that waits for its topic: {error}");
+            }
+        }
+    }
+}
+
+async fn request_if_topic_is_missing(context: &JobContext, cluster: &dyn Cluster, config: &TableConfig) -> Result<()> {
+    let (Some(topic), Some(name)) = (&config.topic, config.fixed_name()) else { return Ok(()) };
+    let has_job = |status: Arc<TableStatus>| {
+        let details = status.details();
+        details.cluster.is_some() || details.state() == RunState::Elsewhere
+    };
+    if context.statuses.get(&name).is_some_and(has_job) || cluster.extent(topic).await.is_ok() {
+        return Ok(());
+    }
+    let Some(table) = Table::find(&context.warehouse.child(&name)?, &context.env).await? else { return Ok(()) };
+    let state = table.state();
+    let resync = state.source.resync.as_ref().filter(|resync| !resync.is_requested && state.settings.topic == *topic);
+    match (resync, resync.and_then(|resync| resync.request), config.connector_of(topic)) {
+        (Some(resync), Some(kind), Some(connector)) => ask_connector(cluster, &connector, &table, resync, kind).await,
+        _ => Ok(()),
     }
 }

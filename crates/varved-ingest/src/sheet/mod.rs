@@ -6,6 +6,7 @@
 mod csv;
 pub(crate) mod dates;
 mod json;
+mod key_list;
 pub(crate) mod numbers;
 mod parquet;
 mod totals;
@@ -21,6 +22,7 @@ use varved_cdc::MAX_RECORD_BYTES;
 use varved_core::schema::{Kind, MAX_COLUMNS, META_COLUMNS};
 use varved_core::{Error, Result};
 
+pub use key_list::keys_in;
 pub(crate) use totals::Totals;
 
 const SHEET_ROWS: usize = 8192;

@@ -37,6 +37,8 @@ pub struct TableReport {
     pub topic: Option<String>,
     /// The first of the commands in `reason`.
     pub remedy: Option<String>,
+    /// Whether a command has answered its stop, and the daemon has yet to try again.
+    pub is_answered: bool,
 }
 
 impl TableReport {
@@ -81,7 +83,13 @@ pub async fn report_of(name: &str, table: &Table) -> Result<TableReport> {
         topic: Some(state.settings.topic.clone()).filter(|topic| !topic.is_empty()),
         ..TableReport::default()
     };
-    if let Some(stop) = stop_of(table).await? {
+    let stored_stop = StoredStop::read(table.storage()).await?;
+    report.is_answered = stored_stop.as_ref().is_some_and(|stored| stored.is_answered(&state));
+    if report.is_answered && state.source.resync.is_none() {
+        report.state = RunState::Stopped.name();
+        report.reason = Some("a command has answered its stop, and the daemon has yet to try again".into());
+    } else if let Some(stored) = stored_stop.filter(|_| !report.is_answered) {
+        let stop = Stop::at(stored.error(), table.storage().location());
         let remedies = stop.error.remedies().iter().filter(|remedy| !remedy.is_inquiry());
         report.remedy = remedies.map(|remedy| remedy.command_line(table.storage().location())).next();
         report.state = RunState::Stopped.name();

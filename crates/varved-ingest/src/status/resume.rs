@@ -59,6 +59,11 @@ impl PendingWork {
         (is_stored || was_skipped) && !is_compacting
     }
 
+    /// Whether an operator's command has changed the table since the stop. Each such command counts as a seek.
+    pub(super) fn is_answered(&self, state: &TableState) -> bool {
+        state.id == self.table_id && state.source.seeks != self.seeks
+    }
+
     /// Whether the table has done anything since the stop.
     fn has_progressed(&self, state: &TableState) -> bool {
         let has_compacted = self.compactions.iter().any(|plan| !state.plans.contains_key(plan));

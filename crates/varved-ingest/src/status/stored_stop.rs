@@ -78,6 +78,10 @@ impl StoredStop {
         storage.delete(&path()).await
     }
 
+    pub(super) fn is_answered(&self, state: &TableState) -> bool {
+        self.pending_work.is_answered(state)
+    }
+
     pub fn error(&self) -> Error {
         Error::input(&self.reason).with_remedies(self.remedies.clone())
     }

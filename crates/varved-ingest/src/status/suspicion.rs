@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use varved_core::error::Remedy;
 use varved_core::position;
 use varved_table::table::Table;
+use varved_table::table::schema_changes::SchemaChange;
 use varved_table::table::state::TableState;
 
 use super::StatusRegistry;
@@ -17,7 +18,7 @@ use super::StatusRegistry;
 pub struct Suspicion {
     /// What was seen, with the commands that mend it.
     pub reason: String,
-    /// The command that makes the table equal to its source, whatever has happened.
+    /// A command that does no harm, whatever has happened.
     pub remedy: String,
 }
 
@@ -28,24 +29,50 @@ pub fn suspicion_of(table: &Table, neighbours: &[Table]) -> Option<Suspicion> {
         return None;
     }
     let remedy = Remedy::new("resync", &[]).command_line(table.storage().location());
-    if state.source.seen().inserted_over_ms.is_some() {
+    if let Some(sign) = sign_of_new_table(&state) {
         let reason = format!(
-            "the source has inserted a key that the table already had, so it was emptied, or dropped and made again, \
-             without an event. To delete the rows that it no longer has, run `{remedy}`"
+            "the source {sign}, so it may have been emptied, or dropped and made again, without an event. To delete \
+             the rows that it no longer has, run `{remedy}`"
         );
         return Some(Suspicion { reason, remedy });
     }
-
-    let began_ms = start_without_snapshot_ms(&state)?;
-    let former = neighbours.iter().find(|neighbour| may_have_become(&neighbour.state(), &state, began_ms))?;
+    let follow = |former: &Table, later: &Table| {
+        Remedy::new("resync", &["--topic", &later.state().settings.topic]).command_line(former.storage().location())
+    };
+    if let Some(later) = neighbours.iter().find(|later| may_have_become(&state, &later.state())) {
+        let later_name = later.state().settings.name.clone();
+        let reason = format!(
+            "it has had no change since {later_name} began with its columns, so the source may have renamed it. To follow \
+             that, run `{}`. If {later_name} is another table, resync that one",
+            follow(table, later)
+        );
+        return Some(Suspicion { reason, remedy: Remedy::new("resync", &[]).command_line(later.storage().location()) });
+    }
+    let former = neighbours.iter().find(|former| may_have_become(&former.state(), &state))?;
     let former_name = former.state().settings.name.clone();
-    let follow = Remedy::new("resync", &["--topic", &state.settings.topic]).command_line(former.storage().location());
     let reason = format!(
         "it has had no snapshot, and began with the columns of {former_name} after that table's last change, so the \
          source may have renamed {former_name}. To load all its rows here, run `{remedy}`. To go on in {former_name} \
-         instead, run `{follow}`"
+         instead, run `{}`",
+        follow(former, table)
     );
     Some(Suspicion { reason, remedy })
+}
+
+/// What the source has done that a table which kept its rows would hardly do.
+fn sign_of_new_table(state: &TableState) -> Option<&'static str> {
+    if state.source.seen().inserted_over_ms.is_some() {
+        return Some("has inserted a key that the table already had");
+    }
+    let changes = &state.schema_changes.latest;
+    let of_key = |change: &&SchemaChange| change.column.as_ref().is_some_and(|name| state.schema.key.contains(name));
+    // A resync leaves no column that the source has dropped, so it ends this suspicion.
+    let drops_column =
+        |change: &SchemaChange| change.column.as_ref().is_some_and(|name| state.schema.lineage.is_dropped(name));
+    let mut key_changes = changes.iter().filter(of_key);
+    let is_remade =
+        key_changes.any(|key| changes.iter().any(|other| other.instant == key.instant && drops_column(other)));
+    is_remade.then_some("has changed its key and dropped a column at once")
 }
 
 /// The source's time of a table's first change, if no snapshot has ever given it the rows from before that.
@@ -58,7 +85,8 @@ fn start_without_snapshot_ms(state: &TableState) -> Option<i64> {
 
 /// Whether `later` looks like `former` under another name: they share a database schema, their columns and their key,
 /// and `former` has been silent since `later` began.
-fn may_have_become(former: &TableState, later: &TableState, began_ms: i64) -> bool {
+fn may_have_become(former: &TableState, later: &TableState) -> bool {
+    let Some(began_ms) = start_without_snapshot_ms(later) else { return false };
     let namespace =
         |state: &TableState| state.settings.topic.rsplit_once('.').map(|(namespace, _)| namespace.to_string());
     let names = |state: &TableState| {
@@ -67,6 +95,7 @@ fn may_have_become(former: &TableState, later: &TableState, began_ms: i64) -> bo
     former.source.seen().latest_ms <= Some(began_ms)
         && former.settings.topic != later.settings.topic
         && former.schema.is_defined()
+        && later.source.resync.is_none()
         && former.schema.key == later.schema.key
         && namespace(former).is_some_and(|its| Some(its) == namespace(later))
         && names(former) == names(later)

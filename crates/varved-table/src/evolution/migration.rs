@@ -159,13 +159,18 @@ impl RowMigration {
             let before = match *source {
                 Source::Column(old) if self.may_alter(new, old) => {
                     let before = batch.rows.column(meta::COUNT + old);
-                    let exact =
-                        retype(before, &self.from.columns[old].kind, &self.to.columns[new].kind, Excess::Refuse)?;
+                    let old_kind = &self.from.columns[old].kind;
+                    let new_kind = &self.to.columns[new].kind;
+                    let exact = retype(before, old_kind, new_kind, Excess::Refuse)?;
+                    // Text such as `007` is lost in a number, though it converts exactly.
+                    let as_before = retype(after, new_kind, old_kind, Excess::Refuse)?.values;
                     for row in exact.misfits {
                         is_changed[row] = true;
                     }
                     for (row, is_changed) in is_changed.iter_mut().enumerate() {
-                        *is_changed |= exact.values.slice(row, 1).to_data() != after.slice(row, 1).to_data();
+                        let differs =
+                            |a: &ArrayRef, b: &ArrayRef| a.slice(row, 1).to_data() != b.slice(row, 1).to_data();
+                        *is_changed |= differs(&exact.values, after) || differs(before, &as_before);
                     }
                     continue;
                 }

@@ -10,6 +10,7 @@ use varved_core::{Error, ErrorKind, Instant, Result};
 use crate::hudi::timeline::Action;
 use crate::ledger::{self, Change, Commit, OffsetRange, Savepoint, Summary};
 use crate::table::Table;
+use crate::table::schema_changes::SchemaChange;
 use crate::table::state::{Plan, TableState};
 
 /// One instant of a table's timeline.
@@ -63,12 +64,17 @@ impl TimelineRow {
 
 /// The error for an instant before the start of the history. It says what ended the history.
 pub(crate) fn expired(head: &TableState, instant: Instant) -> Error {
+    let has_changed_key = |change: &SchemaChange| {
+        change.instant == head.erased_before && change.column.as_ref().is_none_or(|name| head.schema.key.contains(name))
+    };
     let cause = if instant >= head.erased_before {
         "a clean ended the history"
+    } else if head.schema_changes.latest.iter().any(has_changed_key) {
+        "a change of the key ended the history"
     } else if head.erasures.is_empty() {
-        "adoption or a change of the key ended the history"
+        "adoption ended the history"
     } else {
-        "an erasure or a change of the key ended the history"
+        "an erasure ended the history"
     };
     Error::new(ErrorKind::Expired, format!("instant {instant} has expired: {cause} before {}", head.earliest()))
 }

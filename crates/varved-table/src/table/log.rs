@@ -352,7 +352,7 @@ impl TableLog {
 
 pub(super) fn missing_or_replaced(location: &str) -> Error {
     Error::damaged(format!(
-        "{location} is missing or replaced, as when a table is deleted or put back from a backup while it is open; \
+        "{location} is missing or replaced, as when a table is dropped, deleted or put back from a backup while it is open; \
          once all of its files are in place, start again, and it goes on from what is stored"
     ))
 }

@@ -73,7 +73,9 @@ pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded:
             let mut sent = columns.iter().copied().chain(excluded.iter().map(String::as_str));
             let is_sent = sent.any(|column| settings.is_same_column(name, column));
             if !is_sent && (setting == "hash" || settings.columns.is_none()) {
-                return Err(no_column(setting, name, &columns));
+                let advice =
+                    "A column that is yet to come can be named once the table has rows, or kept out by `include`";
+                return Err(no_column(setting, name, &columns).reworded(|message| format!("{message}. {advice}")));
             }
         }
     }

@@ -14,13 +14,13 @@ use arrow::array::{
     Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, ListBuilder, StringArray, StringBuilder,
 };
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Int64Type};
+use arrow::datatypes::{DataType, Field, FieldRef, Int64Type};
 use datafusion::common::{DFSchema, Result, plan_err};
-use datafusion::execution::FunctionRegistry;
-use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
+use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
+use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, TypePlanner};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
 use datafusion::prelude::SessionContext;
-use datafusion::sql::sqlparser::ast::BinaryOperator;
+use datafusion::sql::sqlparser::ast::{BinaryOperator, DataType as SqlType};
 use serde_json::value::RawValue;
 use varved_core::schema::parse::from_json;
 
@@ -40,10 +40,12 @@ enum Reading {
     Exists,
     Length,
     Keys,
+    /// A list of the JSON of an array's items, for `unnest`.
+    Items,
     Type,
 }
 
-const FUNCTIONS: [(&str, Reading, Notation); 21] = [
+const FUNCTIONS: [(&str, Reading, Notation); 23] = [
     ("json_get", Reading::Json, Notation::Steps),
     ("json_get_json", Reading::Json, Notation::Steps),
     ("json_extract_path", Reading::Json, Notation::Steps),
@@ -63,6 +65,8 @@ const FUNCTIONS: [(&str, Reading, Notation); 21] = [
     ("json_array_length", Reading::Length, Notation::Dollar),
     ("jsonb_array_length", Reading::Length, Notation::Dollar),
     ("json_object_keys", Reading::Keys, Notation::Dollar),
+    ("json_array_elements", Reading::Items, Notation::Dollar),
+    ("jsonb_array_elements", Reading::Items, Notation::Dollar),
     ("json_typeof", Reading::Type, Notation::Dollar),
     ("jsonb_typeof", Reading::Type, Notation::Dollar),
 ];
@@ -71,7 +75,21 @@ pub fn register(context: &mut SessionContext) -> Result<()> {
     for (name, reading, notation) in FUNCTIONS {
         context.register_udf(Arc::new(JsonFunction::udf(name, reading, notation)))?;
     }
-    context.register_expr_planner(Arc::new(Operators))
+    context.register_expr_planner(Arc::new(Operators))?;
+    let state = SessionStateBuilder::new_from_existing(context.state()).with_type_planner(Arc::new(JsonAsText));
+    *context = SessionContext::new_with_state(state.build());
+    Ok(())
+}
+
+/// Makes a cast to `json` or `jsonb`, as queries from PostgreSQL have, leave the text as it is.
+#[derive(Debug)]
+struct JsonAsText;
+
+impl TypePlanner for JsonAsText {
+    fn plan_type_field(&self, sql_type: &SqlType) -> Result<Option<FieldRef>> {
+        let is_json = matches!(sql_type, SqlType::JSON | SqlType::JSONB);
+        Ok(is_json.then(|| Arc::new(Field::new("", DataType::Utf8, true))))
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -152,6 +170,15 @@ fn read(reading: Reading, found: &[Option<&RawValue>]) -> ArrayRef {
             let mut lists = ListBuilder::new(StringBuilder::new());
             for value in found {
                 lists.append_option(value.and_then(path::members).map(|members| members.into_keys().map(Some)));
+            }
+            Arc::new(lists.finish())
+        }
+        Reading::Items => {
+            let mut lists = ListBuilder::new(StringBuilder::new());
+            for value in found {
+                lists.append_option(
+                    value.and_then(path::items).map(|items| items.into_iter().map(|item| Some(item.get()))),
+                );
             }
             Arc::new(lists.finish())
         }

@@ -39,6 +39,10 @@ pub struct Keys {
     pub staying: BTreeMap<String, Version>,
     /// How many of the erased keys have a live row.
     pub live_rows: usize,
+    /// How many of the others that were asked for have had a row.
+    pub deleted_rows: usize,
+    /// The rest of them.
+    pub unknown: BTreeSet<String>,
     /// The source's position of each erased key's last record, where it is known.
     positions: BTreeMap<String, String>,
 }
@@ -93,6 +97,13 @@ impl Keys {
             }
             keys.note_positions(&found.rows);
         }
+        keys.unknown = keys.erased.iter().filter(|key| !keys.positions.contains_key(*key)).cloned().collect();
+        if !keys.unknown.is_empty() {
+            for version in versions_of(table, history, &keys.unknown).await? {
+                keys.unknown.remove(&version.record_key);
+            }
+        }
+        keys.deleted_rows = keys.erased.len().saturating_sub(keys.unknown.len() + keys.live_rows + keys.staying.len());
         if history.eras.iter().any(|era| !era.kept_rows.is_empty()) {
             keys.add_former(table, head, history).await?;
         }

@@ -53,6 +53,10 @@ const PUT_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Erased {
     /// How many of the keys had a live row.
     pub rows: usize,
+    /// How many had only past versions.
+    pub deleted_rows: usize,
+    /// The keys that no stored row has, or had within the history.
+    pub unknown_keys: Vec<String>,
     /// How many live rows have stayed, and lost their earlier versions.
     pub staying_rows: usize,
     /// The named consumers that have yet to pull the deletes. The table keeps the keys, and no other value, until they have.
@@ -240,6 +244,8 @@ async fn survey<'a>(table: &Table, state: &TableState, request: Request<'a>) -> 
         Request::Rows(rows, is_about) => {
             let keys = Keys::traced(table, state, &history, rows).await?;
             erased.rows = keys.live_rows;
+            erased.deleted_rows = keys.deleted_rows;
+            erased.unknown_keys = Vec::from_iter(keys.unknown.iter().cloned());
             erased.staying_rows = keys.staying.len();
             erased.ends_history = erased.rows > 0 || names::has_unused_folder(table, state, &history).await?;
             Subject::Rows { keys: Arc::new(keys), is_about }
