@@ -35,21 +35,28 @@ def truncate_to_nothing(lake, name):
     return []
 
 
+def prices(source, precision, scale, by_key):
+    parameters = {"scale": str(scale), "connect.decimal.precision": str(precision)}
+    source.fields = [ID, field("price", "bytes", name="org.apache.kafka.connect.data.Decimal", parameters=parameters)]
+    unscaled = {key: int(Decimal(price).scaleb(scale)).to_bytes(9, signed=True) for key, price in by_key.items()}
+    return source.upsert(*({"id": key, "price": base64.b64encode(raw).decode()} for key, raw in unscaled.items()))
+
+
 def decimal_scale_change(lake, name):
     source = Topic(name, [])
-
-    def prices(precision, scale, by_key):
-        parameters = {"scale": str(scale), "connect.decimal.precision": str(precision)}
-        source.fields = [
-            ID,
-            field("price", "bytes", name="org.apache.kafka.connect.data.Decimal", parameters=parameters),
-        ]
-        unscaled = {key: int(Decimal(price).scaleb(scale)).to_bytes(9, signed=True) for key, price in by_key.items()}
-        return source.upsert(*({"id": key, "price": base64.b64encode(raw).decode()} for key, raw in unscaled.items()))
-
     in_base, in_log, wide, old_shape = {1: "1.25"}, {2: "-99999999.99"}, {3: "1234567890123456.7891"}, {4: "0.01"}
-    feed(lake, prices(10, 2, in_base), prices(10, 2, in_log), prices(20, 4, wide), prices(10, 2, old_shape))
+    runs = [prices(source, 10, 2, in_base), prices(source, 10, 2, in_log), prices(source, 20, 4, wide)]
+    # The record of the old shape is from before the change, and only comes late.
+    source.lsn -= 12
+    feed(lake, *runs, prices(source, 10, 2, old_shape))
     return [{"id": key, "price": Decimal(price)} for key, price in (in_base | in_log | wide | old_shape).items()]
+
+
+def decimal_scale_cut(lake, name):
+    source = Topic(name, [])
+    stored = [prices(source, 20, 4, {1: "1.2350"}), prices(source, 20, 4, {2: "-0.0049"})]
+    feed(lake, *stored, prices(source, 10, 2, {3: "9.99"}))
+    return [{"id": key, "price": Decimal(price)} for key, price in {1: "1.24", 2: "0.00", 3: "9.99"}.items()]
 
 
 def default_and_rename(lake, name):
@@ -178,6 +185,7 @@ CASES = [
     truncate,
     truncate_to_nothing,
     decimal_scale_change,
+    decimal_scale_cut,
     default_and_rename,
     key_becomes_text,
     deepest_nesting,
