@@ -20,25 +20,29 @@ def source_rows(query):
     return json_lines(psql(f"SELECT row_to_json(source) FROM ({query}) source"))
 
 
-def connectors(path, settings=None):
-    """Asks Kafka Connect's REST API. With `settings`, this is a PUT."""
+def connectors(path, method="GET", settings=None):
+    """Asks Kafka Connect's REST API."""
     url = f"{rig('address', 'connect')}/connectors/{path}"
     body = None if settings is None else json.dumps(settings).encode()
-    request = urllib.request.Request(url, body, {"Content-Type": "application/json"}, method="PUT" if body else "GET")
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json"}, method=method)
     with HTTP.open(request, timeout=DEADLINE_S) as reply:
         return json.loads(reply.read() or "null")
 
 
 @contextmanager
 def database():
-    """PostgreSQL and Kafka Connect, both empty."""
+    """PostgreSQL and Kafka Connect, with no table and no connector of another test."""
     try:
+        rig("wipe", "postgres")
         rig("start", "postgres")
         rig("start", "connect")
         yield
+        # Connect keeps its connectors in Kafka, and would start them again.
+        for name in connectors(""):
+            connectors(name, "DELETE")
     finally:
         rig("kill", "connect")
-        rig("kill", "postgres")
+        rig("wipe", "postgres")
 
 
 def start_connector(name, settings=None):
@@ -54,5 +58,5 @@ def start_connector(name, settings=None):
         "database.dbname": "postgres",
         "plugin.name": "pgoutput",
     }
-    connectors(f"{name}/config", connection | (settings or {}))
+    connectors(f"{name}/config", "PUT", connection | (settings or {}))
     wait_for("Debezium to stream", lambda: psql(IS_STREAMING))

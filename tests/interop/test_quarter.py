@@ -240,14 +240,14 @@ def test_an_incremental_resync_reports_only_the_rows_that_differ(shop):
 
 def test_a_dead_connector_shows_and_a_quiet_table_does_not(shop):
     shop.varved("status", "--wait-until", "now", "--timeout", "100s")
-    connectors("quarter/stop", {})
+    connectors("quarter/stop", "PUT")
     wait_for("the connector to stop", lambda: not psql("SELECT 1 FROM pg_stat_replication"))
     psql("INSERT INTO orders VALUES (100, 1, 1, '{}')")
     time.sleep(3)
     late = shop.varved("status", "--wait-until", "now", "--timeout", "10s", status=1)
     assert "not complete" in late.stderr
 
-    connectors("quarter/resume", {})
+    connectors("quarter/resume", "PUT")
     shop.varved("status", "orders", "--wait-until", "now", "--timeout", "100s")
     shop.lake.table("orders").assert_holds(source_rows(shop.queries["orders"]))
 
