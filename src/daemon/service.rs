@@ -1,9 +1,9 @@
 //! A continuous run. It starts and stops jobs as topics appear, replicas rebalance and the config changes.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use varved_ingest::job::request_snapshots_of_missing_topics;
+use varved_ingest::source::SENDING_SLACK;
 
 use futures::{StreamExt, future, stream};
 use tokio::sync::watch;
@@ -141,23 +141,23 @@ impl Service {
             }
             let share = future::OptionFuture::from(self.replica.as_mut().map(|replica| replica.member.next_share()));
             tokio::select! {
-                           biased;
-                           Some(share) = share => {
-                               let share = share?;
-                               if let Some(replica) = &mut self.replica {
-                                   replica.accept(share, &mut self.jobs);
-                               }
-                           }
-                           Ok(()) = self.reloads.changed() => return Ok(()),
-                           Some(ended) = self.jobs.next_ended() => ended.unwrap_or_else(|error| tracing::error!("{}", error.without_values())),
-                           Some(never) = &mut requests => match never {},
-            Some(topic) = topics.next() => self.add_topic(topic?),
-                           Some(candidate) = self.candidates.join_next() => {
-                               if let Some((job, topic)) = candidate.map_err(Error::internal)? {
-                                   self.jobs.add(&job, Some(topic));
-                               }
-                           }
-                       }
+                biased;
+                Some(share) = share => {
+                    let share = share?;
+                    if let Some(replica) = &mut self.replica {
+                        replica.accept(share, &mut self.jobs);
+                    }
+                }
+                Ok(()) = self.reloads.changed() => return Ok(()),
+                Some(ended) = self.jobs.next_ended() => ended.unwrap_or_else(|error| tracing::error!("{}", error.without_values())),
+                Some(never) = &mut requests => match never {},
+                Some(topic) = topics.next() => self.add_topic(topic?),
+                Some(candidate) = self.candidates.join_next() => {
+                    if let Some((job, topic)) = candidate.map_err(Error::internal)? {
+                        self.jobs.add(&job, Some(topic));
+                    }
+                }
+            }
         }
     }
 
@@ -221,8 +221,6 @@ async fn record_ends(daemon: &DaemonState, mut topic_ends: watch::Receiver<Topic
 
 /// Keeps the time up to which each table is complete, in one round for each report of where the topics end.
 async fn watch_completeness(daemon: &DaemonState, mut topic_ends: watch::Receiver<TopicEnds>) {
-    /// A connector's records go to different partitions in batches, so one may land a moment after a later one.
-    const SENDING_SLACK: Duration = Duration::from_secs(2);
     let heartbeats = Heartbeats::new(daemon.registry.clone(), daemon.env.clone());
     let mut watch = CompletenessWatch::new(daemon.statuses.clone(), heartbeats);
     let mut suspicions = SuspicionLog::default();

@@ -97,7 +97,7 @@ pub fn count_by_reason(state: &TableState) -> Vec<ReasonCount> {
         *counts.entry(reason.clone()).or_default() += count;
     }
     let mut counts = commonest(counts);
-    let all: u64 = state.side.dead_letters.iter().map(|file| file.rows).sum();
+    let all = state.dead_letter_count();
     let others = all - counts.iter().map(|(_, count)| count).sum::<u64>();
     if others > 0 {
         counts.push((OTHER_REASONS.into(), others));

@@ -118,13 +118,13 @@ impl Stored {
             dead_letter_reasons: dead_letters::count_by_reason(state),
             schema_changes: state.schema_changes.count,
             consumers: state.consumers().into_iter().map(consumer).collect(),
-            rows: slices().map(|slice| slice.estimated_rows()).sum(),
+            rows: state.estimated_rows(),
             bytes: slices().flat_map(|slice| slice.files()).map(|file| file.stored.size).sum(),
             file_groups: state.slices.len() as u64,
             logs: slices().map(|slice| slice.logs.len() as u64).sum(),
             log_bytes: slices().map(|slice| slice.log_bytes()).sum(),
             pending_compactions: state.plans.len() as u64,
-            dead_letters: state.side.dead_letters.iter().map(|file| file.rows).sum(),
+            dead_letters: state.dead_letter_count(),
             last_commit_ms: state.last_summary.as_ref().map(|commit| commit.completed.unix_ms()),
         }
     }

@@ -193,7 +193,8 @@ impl Column {
     }
 
     /// Whether varved adds the column for its own use.
-    pub(crate) fn is_internal(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_internal(&self) -> bool {
         self.name == ROLLUP_COLUMN || self.name == ROW_ID_COLUMN
     }
 

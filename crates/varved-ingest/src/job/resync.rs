@@ -20,13 +20,11 @@ use varved_table::write::has_read_end_of_snapshot;
 
 use super::JobContext;
 use crate::replay;
-use crate::source::{Cluster, SideTopic};
+use crate::source::{Cluster, SENDING_SLACK, SideTopic};
 use crate::status::{RunState, TableStatus};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MISSING_TOPIC_INTERVAL: Duration = Duration::from_secs(5);
-/// A connector's records go to different partitions in batches, so one may land a moment after a later one.
-const SENDING_SLACK: Duration = Duration::from_secs(2);
 
 /// Follows one resync of one table.
 pub(super) struct ResyncWatch {
@@ -205,7 +203,7 @@ impl ResyncWatch {
         let resync::Resynced { upserts, deletes, .. } =
             resync::finish(&self.table, &self.staging, self.resync.at).await?;
         tracing::info!(table = self.status.name, "its resync has ended: {upserts} row(s) written, {deletes} deleted");
-        let letters: u64 = self.table.state().side.dead_letters.iter().map(|file| file.rows).sum();
+        let letters = self.table.state().dead_letter_count();
         if letters > 0 {
             tracing::warn!(table = self.status.name, "it lacks the changes of {letters} dead letter(s) of its resync");
         }

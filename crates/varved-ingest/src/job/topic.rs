@@ -38,9 +38,9 @@ impl TopicJob {
         let is_stopped = status.details().is_stopped();
         let pipelines = self.context.pipelines.as_deref();
         tokio::select! {
-        biased;
-        ending = pipeline::run(runtime, self.table.config(), decoder, subscription, pipelines, cancel) => ending,
-        never = status::resume_once_past_cause(|| vec![status.clone()]), if is_stopped => match never {},
+            biased;
+            ending = pipeline::run(runtime, self.table.config(), decoder, subscription, pipelines, cancel) => ending,
+            never = status::resume_once_past_cause(|| vec![status.clone()]), if is_stopped => match never {},
         }
     }
 }

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
@@ -22,6 +23,8 @@ pub use files::Files;
 pub use saved::SavedRecord;
 pub(crate) use side_topic::SideTopic;
 
+/// A connector's records go to different partitions in batches, so one may land a moment after a later one.
+pub const SENDING_SLACK: Duration = Duration::from_secs(2);
 /// How many chunks of records wait for one table.
 const QUEUED_CHUNKS: usize = 4;
 

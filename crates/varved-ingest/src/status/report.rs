@@ -78,8 +78,8 @@ pub async fn report_of(name: &str, table: &Table) -> Result<TableReport> {
         state: RunState::Running.name(),
         complete_to_ms: complete::stored_ms(table).await?,
         last_commit_ms: state.last_summary.as_ref().map(|commit| commit.completed.unix_ms()),
-        estimated_rows: state.slices.values().map(|slice| slice.estimated_rows()).sum(),
-        dead_letters: state.side.dead_letters.iter().map(|file| file.rows).sum(),
+        estimated_rows: state.estimated_rows(),
+        dead_letters: state.dead_letter_count(),
         topic: Some(state.settings.topic.clone()).filter(|topic| !topic.is_empty()),
         ..TableReport::default()
     };

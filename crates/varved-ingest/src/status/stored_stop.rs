@@ -104,7 +104,7 @@ pub(crate) fn fingerprint(config: &Config, table: &TableConfig, state: &TableSta
         let url = url::Url::parse(registry.url.expose()).ok();
         (registry.kind, url.map(|url| url.origin().ascii_serialization() + url.path()))
     });
-    let dead_letters: u64 = state.side.dead_letters.iter().map(|file| file.rows).sum();
+    let dead_letters = state.dead_letter_count();
     let TableState { id, settings, schema, source, .. } = state;
     let version = env!("CARGO_PKG_VERSION");
     let text = format!("{version} {registry:?} {table:?} {id} {settings:?} {schema:?} {source:?} {dead_letters}");

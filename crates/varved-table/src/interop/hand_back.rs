@@ -139,7 +139,7 @@ fn report(state: &TableState, instant: Option<Instant>) -> HandedBack {
     if !settings.hash.is_empty() {
         warnings.push(format!("Spark's writer does not hash `{}`", settings.hash.join("`, `")));
     }
-    let letters: u64 = state.side.dead_letters.iter().map(|file| file.rows).sum();
+    let letters = state.dead_letter_count();
     if letters > 0 {
         warnings.push(format!("{letters} dead letter(s) stay in .hoodie/varved/dead-letters, and cannot be replayed"));
     }

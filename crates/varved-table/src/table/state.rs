@@ -361,6 +361,15 @@ impl TableState {
             .with_remedies([cancel]))
     }
 
+    /// About how many live rows the table has. It is exact if no slice has logs.
+    pub fn estimated_rows(&self) -> u64 {
+        self.slices.values().map(|slice| slice.estimated_rows()).sum()
+    }
+
+    pub fn dead_letter_count(&self) -> u64 {
+        self.side.dead_letters.iter().map(|file| file.rows).sum()
+    }
+
     pub fn require_no_resync(&self) -> Result<()> {
         if self.source.resync.is_none() {
             return Ok(());

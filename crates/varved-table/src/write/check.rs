@@ -9,12 +9,12 @@
 use varved_core::changes::ChangeBatch;
 use varved_core::config::{OnBadRecord, Rollup, Settings, is_near_miss, listed, nearest};
 use varved_core::error::Remedy;
+use varved_core::schema::Column;
 use varved_core::schema::decimal::MAX_PRECISION;
 use varved_core::schema::lineage::Alias;
 use varved_core::schema::partition::Transform;
 use varved_core::schema::retype::holds;
-use varved_core::schema::{Column, ROW_ID_COLUMN};
-use varved_core::schema::{Kind, ROLLUP_COLUMN, Schema};
+use varved_core::schema::{Kind, Schema};
 use varved_core::{Error, Result};
 
 use crate::table::state::TableState;
@@ -200,12 +200,7 @@ fn is_of_another_table(settings: &Settings, name: &str, columns: &[&str]) -> boo
 }
 
 fn names_in(schema: &Schema) -> Vec<&str> {
-    schema
-        .columns
-        .iter()
-        .map(|column| column.name.as_str())
-        .filter(|name| ![ROLLUP_COLUMN, ROW_ID_COLUMN].contains(name))
-        .collect()
+    schema.columns.iter().filter(|column| !column.is_internal()).map(|column| column.name.as_str()).collect()
 }
 
 fn kind_of<'a>(schema: &'a Schema, setting: &str, name: &str) -> Result<&'a Kind> {

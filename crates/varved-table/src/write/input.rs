@@ -62,7 +62,7 @@ impl CommitInput {
             sent_cells: 0,
             source_table: seen.source_table,
             is_routed: seen.is_routed,
-            stored_rows: state.slices.values().map(|slice| slice.estimated_rows()).sum(),
+            stored_rows: state.estimated_rows(),
         }
     }
 

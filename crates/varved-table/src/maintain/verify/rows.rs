@@ -28,7 +28,7 @@ pub(super) async fn check(table: &Table, state: &TableState) -> Result<Vec<Findi
         }
         findings.extend(check_partition(&reader, state, slice).await?);
     }
-    let rows: u64 = state.slices.values().map(|slice| slice.estimated_rows()).sum();
+    let rows = state.estimated_rows();
     let passes = rows / HASHES_PER_PASS + 1;
     for pass in 0..passes {
         findings.extend(find_duplicates(&reader, state, |hash| hash % passes == pass).await?);

@@ -37,7 +37,7 @@ impl Writer {
         if !staged.schema.is_keyless() || !RowHasher::new(&staged.schema).is_for(&present.schema) {
             return Ok(());
         }
-        let rows: u64 = present.slices.values().map(|slice| slice.estimated_rows()).sum();
+        let rows = present.estimated_rows();
         let shares = (rows * BYTES_PER_ID).div_ceil(table.env().memory.batch_bytes() as u64).max(1);
 
         let mut replacement = self.begin_replacement(&staged, &staged.schema).await?;
