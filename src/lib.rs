@@ -28,7 +28,7 @@ pub mod cli;
 mod daemon;
 mod kafka;
 
-pub use api::{Erasure, Sql, Table, Transaction};
+pub use api::{Audit, AuditOptions, Erasure, Sql, Table, Transaction};
 pub use arrow;
 pub use daemon::Daemon;
 pub use varved_core::DeadLetter;
@@ -36,6 +36,7 @@ pub use varved_core::Instant;
 pub use varved_core::config::{Config, LargeNulls, Snapshots};
 pub use varved_core::schema::{Column, Kind};
 pub use varved_core::{Error, ErrorKind, Result};
+pub use varved_ingest::audit::Audited;
 pub use varved_ingest::status::TableReport;
 pub use varved_ingest::{Replayed, UpsertOptions, UpsertProgress};
 pub use varved_table::consumers::ConsumerInfo;

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod answers;
+mod audit;
 mod consumers;
 mod erasure;
 mod lifecycle;
@@ -29,6 +30,7 @@ use varved_table::read::{self, FileSlice, Location, Pull, ReadOptions, Rows, Tim
 use varved_table::storage::Storage;
 use varved_table::{dead_letters, table};
 
+pub use audit::{Audit, AuditOptions};
 pub use erasure::Erasure;
 pub use sql::Sql;
 pub(crate) use sql::require_warehouse;

@@ -73,6 +73,8 @@ const EXAMPLES: &[Example] = &[
     ("Erase two customers", "erase lake/customers --key 7 12"),
     ("Erase a customer's rows in every table that has the column", "erase --warehouse lake --where \"customer_id = 7\""),
     ("Keep an anonymised row, and erase what it was", "erase lake/customers --key 7 --old-versions"),
+    ("Name each row that differs from the source", "audit lake/orders --source postgresql://reader@db/shop"),
+    ("Repair those rows, with the config's source", "audit orders --config varved.toml --repair"),
     ("Check a table, and exit 1 if it has a fault", "verify lake/orders"),
     ("See what can be repaired", "repair lake/orders --dry-run"),
     ("Continue from these offsets in two partitions", "seek lake/orders --to 0:1500,1:1320"),

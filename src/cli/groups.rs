@@ -6,7 +6,7 @@ const GROUPS: [(&str, &[&str]); 7] = [
     ("Start", &["demo", "validate", "run", "ingest", "upsert"]),
     ("Read", &["read", "sql", "pull", "consumers"]),
     ("Watch", &["status", "health", "schema", "timeline", "files", "locate"]),
-    ("Mend", &["alter", "resync", "seek", "answer", "dead-letters", "verify", "repair"]),
+    ("Mend", &["audit", "alter", "resync", "seek", "answer", "dead-letters", "verify", "repair"]),
     ("Back up and delete", &["savepoint", "restore", "export", "erase", "drop"]),
     ("Tune and move", &["compact", "clean", "cluster", "rename", "redirect", "ledger", "adopt", "hand-back"]),
     ("Shell", &["completions"]),

@@ -6,6 +6,7 @@
 mod adopt;
 mod alter;
 mod answer;
+mod audit;
 mod clean;
 mod cluster;
 mod compact;
@@ -119,7 +120,7 @@ enum Command {
     Cluster(cluster::Cluster),
     /// Change a table's columns or partitioning, or explain a source's schema change
     Alter(alter::Alter),
-    /// Reload a table from a new snapshot of its source, under its own name
+    /// Reload a table from its source database or a new snapshot, under its own name
     Resync(resync::Resync),
     /// Give a table another name
     Rename(rename::Rename),
@@ -144,6 +145,8 @@ enum Command {
     HandBack(hand_back::HandBack),
     /// Remove rows for good from every file of a table, history included
     Erase(erase::Erase),
+    /// Compare a table with its source database, and name or repair each row that differs
+    Audit(audit::AuditTable),
     /// Check every file and row of a table for damage
     Verify(verify::Verify),
     /// Repair the faults that `verify` finds, where the ledger holds enough to do so
@@ -225,6 +228,7 @@ impl Command {
             Self::Adopt(command) => command.run().await,
             Self::HandBack(command) => command.run().await,
             Self::Erase(command) => command.run().await,
+            Self::Audit(command) => command.run().await,
             Self::Verify(command) => command.run().await,
             Self::Repair(command) => command.run().await,
             Self::Seek(command) => command.run().await,

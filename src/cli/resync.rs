@@ -10,9 +10,10 @@ use crate::{Result, ResyncOptions, SnapshotKind};
 pub struct Resync {
     #[command(flatten)]
     table: TableArgument,
-    /// The snapshot that the daemon asks Debezium for, through its signal topic
-    #[arg(long, value_enum, value_name = "KIND", default_value = "blocking", ignore_case = true)]
-    snapshot: Request,
+    /// The snapshot that the daemon asks Debezium for, through its signal topic [default: the daemon reads the rows from
+    /// its `[source]`, or without one asks for a blocking snapshot]
+    #[arg(long, value_enum, value_name = "KIND", ignore_case = true)]
+    snapshot: Option<Request>,
     /// Read this topic from now on, as after the source table was renamed. The config must then name it too
     #[arg(long)]
     topic: Option<String>,
@@ -49,12 +50,12 @@ impl Resync {
             note!("the daemon replaces the rows once it has read the topic");
             return Ok(());
         }
-        let request = match self.snapshot {
-            Request::Blocking => Some(SnapshotKind::Blocking),
-            Request::Incremental => Some(SnapshotKind::Incremental),
-            Request::None => None,
+        let mut options = match self.snapshot {
+            None => ResyncOptions::default(),
+            Some(Request::Blocking) => ResyncOptions::default().request(Some(SnapshotKind::Blocking)),
+            Some(Request::Incremental) => ResyncOptions::default().request(Some(SnapshotKind::Incremental)),
+            Some(Request::None) => ResyncOptions::default().request(None),
         };
-        let mut options = ResyncOptions::default().request(request);
         if let Some(topic) = &self.topic {
             options = options.topic(topic);
         }
@@ -66,7 +67,11 @@ impl Resync {
                  `except` of any pattern that matches it, and reload the daemon"
             );
         }
-        let next = if request.is_some() { "asks Debezium for a snapshot" } else { "waits for a snapshot" };
+        let next = match self.snapshot {
+            None if table.inner().state().settings.has_source => "reads the source database",
+            Some(Request::None) => "waits for a snapshot",
+            _ => "asks Debezium for a snapshot",
+        };
         note!(
             "the resync has begun: the daemon {next}, and then replaces the rows. `varved status` shows how far it is"
         );

@@ -22,6 +22,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 use varved_core::config::Config;
 use varved_core::env::{Env, lock};
+use varved_core::error::Cause;
 use varved_core::{Error, Result};
 use varved_ingest::job::{RunMode, supervise};
 use varved_ingest::source::{Files, Source};
@@ -125,8 +126,15 @@ impl Daemon {
         let daemon = self.state();
         let _http = self.serve_http_if_free().await;
         self.check_derived().await?;
-        let files = Files::open(daemon.config.clone(), &daemon.env, files.into_iter().map(Into::into).collect())?;
-        self.derive_after(self.read_to_end(files, Vec::new()).await).await
+        let paths: Vec<PathBuf> = files.into_iter().map(Into::into).collect();
+        let can_read_again = paths.iter().all(|path| path.is_file());
+        loop {
+            let files = Files::open(daemon.config.clone(), &daemon.env, paths.clone())?;
+            match self.read_to_end(files, Vec::new()).await {
+                Err(error) if error.cause() == Some(Cause::Healed) && can_read_again => {}
+                ingested => return self.derive_after(ingested).await,
+            }
+        }
     }
 
     /// Makes a run commit what it has buffered, and return. A run that was to read to an end then returns an error.

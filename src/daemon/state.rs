@@ -7,6 +7,7 @@ use varved_cdc::Registry;
 use varved_core::Result;
 use varved_core::config::Config;
 use varved_core::env::Env;
+use varved_database::Sources;
 use varved_ingest::job::{CatalogGuard, CatalogHook, JobContext, TableNames};
 use varved_ingest::status::StatusRegistry;
 use varved_sql::derive::Derived;
@@ -40,6 +41,7 @@ pub(super) struct DaemonState {
     pub hot_reads: Option<Arc<HotReads>>,
     pub statuses: Arc<StatusRegistry>,
     names: Arc<TableNames>,
+    sources: Arc<Sources>,
     /// Cancelled when the daemon is to stop.
     pub shutdown: CancellationToken,
 }
@@ -80,6 +82,7 @@ impl DaemonState {
             hot_reads,
             statuses: Arc::default(),
             names: Arc::default(),
+            sources: Arc::default(),
             shutdown: CancellationToken::new(),
         };
         let state = without_derived.with_config(config)?;
@@ -118,6 +121,7 @@ impl DaemonState {
             evaluate: Some(evaluate),
             statuses: self.statuses.clone(),
             names: self.names.clone(),
+            sources: self.sources.clone(),
             pipelines: self.hot_reads.as_ref().map(|hot_reads| hot_reads.pipelines.clone()),
             catalog: self.hive.clone().map(|hive| hive as Arc<dyn CatalogHook>),
         })

@@ -12,6 +12,7 @@ use varved_core::changes::Op;
 use varved_core::config::is_plain_name;
 use varved_core::schema::Schema;
 use varved_core::{Error, Result};
+use varved_database::Sources;
 use varved_ingest::job::RunMode;
 use varved_ingest::job::needs_whole_topic;
 use varved_ingest::source::{Message, Source, Topic};
@@ -75,6 +76,7 @@ impl Daemon {
         if let Some(hive) = &daemon.hive {
             checked.push(hive.check().await?);
         }
+        checked.extend(check_sources(&daemon).await?);
         self.check_derived().await?;
         checked.extend(check_stored_tables(&daemon).await?);
         if !daemon.config.has_topics() && daemon.config.replicas().is_none() {
@@ -86,6 +88,25 @@ impl Daemon {
         }
         check_kafka(&daemon, checked).await
     }
+}
+
+/// Checks that each source database answers, and has the tables that the config names.
+async fn check_sources(daemon: &DaemonState) -> Result<Vec<String>> {
+    let sources = Sources::default();
+
+    let mut checked = BTreeSet::new();
+    for table in &daemon.config.tables {
+        let Some(url) = &table.source else { continue };
+        let source = sources.at(url);
+        source.now().await?;
+        checked.insert(match table.source_table() {
+            Some(name) => {
+                format!("the source database has the table {}", source.describe(&source.find(name).await?).await?.name)
+            }
+            None => "the source database answers".into(),
+        });
+    }
+    Ok(checked.into_iter().collect())
 }
 
 /// Writes and deletes a file. Ledgers that live in the warehouse also need it to refuse a second write of one path.

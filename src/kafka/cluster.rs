@@ -8,6 +8,7 @@ use rdkafka::types::RDKafkaErrorCode as Code;
 use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::Semaphore;
 use varved_core::env::lock;
+use varved_core::error::Doubt;
 use varved_core::error::Remedy;
 use varved_core::{Error, Result};
 use varved_table::ledger::{Offsets, SourceState};
@@ -207,7 +208,8 @@ impl Cluster {
              them, and {seek} goes on from the oldest record that is left, as \
              `accept_expired_start = true` would"
         ))
-        .with_remedies([seek]))
+        .with_remedies([seek])
+        .with_doubt(Doubt::Gap(None)))
     }
 
     pub fn missing(&self, topic: &str) -> Error {
@@ -241,6 +243,7 @@ fn must_start_over(cause: String) -> Error {
     let resync = Remedy::new("resync", &[]);
     Error::input(format!("{cause}; {seek} goes on from the oldest record that it has, and {resync} reloads the table"))
         .with_remedies([seek, resync])
+        .with_doubt(Doubt::Gap(None))
 }
 
 fn check_identity(topic: &str, stored: &SourceState, found: &TopicInfo) -> Result<()> {
@@ -282,14 +285,15 @@ fn starts(topic: &str, stored: &Offsets, watermarks: &[Watermarks]) -> Result<Of
         starts.insert(partition, next);
     }
     if !gaps.is_empty() {
-        let seek = Remedy::seek_to(past_gaps);
+        let seek = Remedy::seek_to(past_gaps.clone());
         let resync = Remedy::new("resync", &[]);
         return Err(Error::input(format!(
             "records of {topic} expired unread, which leaves a gap: {}; to go on without them, run {seek}. To reload \
              the table from a new snapshot, run {resync}",
             gaps.join(", ")
         ))
-        .with_remedies([seek, resync]));
+        .with_remedies([seek, resync])
+        .with_doubt(Doubt::Gap(Some(past_gaps))));
     }
     Ok(starts)
 }

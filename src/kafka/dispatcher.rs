@@ -13,6 +13,7 @@ use rdkafka::error::KafkaResult;
 use rdkafka::types::RDKafkaErrorCode as Code;
 use rdkafka::{Offset, TopicPartitionList};
 use varved_core::Error;
+use varved_core::error::Doubt;
 use varved_core::error::Remedy;
 use varved_ingest::source::{Message, chunk_bytes};
 use varved_table::ledger::Offsets;
@@ -187,7 +188,8 @@ impl Dispatcher {
             | Code::LogTruncation => {
                 let skip = Remedy::skip_record(*partition, *offset);
                 let error = Error::input(format!("{failure}; {skip} goes past it")).with_remedies([skip]);
-                feed.end(Message::Failed(error.at_record(*partition, *offset)));
+                let gap = Doubt::Gap(Some([(*partition, offset.saturating_add(1))].into()));
+                feed.end(Message::Failed(error.at_record(*partition, *offset).with_doubt(gap)));
             }
             Code::TopicAuthorizationFailed => feed.end(Message::Failed(Error::input(failure))),
             _ => {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::error::TrySendError;
 use varved_cdc::Records;
 use varved_core::Error;
+use varved_core::error::Doubt;
 use varved_core::error::Remedy;
 use varved_ingest::source::{Message, Outbox, Progress};
 use varved_table::ledger::{LastRecord, Offsets, SourceState};
@@ -197,7 +198,8 @@ impl Feed {
                      {seek} reads the partition again",
                     self.topic
                 ));
-                self.end(Message::Failed(error.at_record(number, next).with_remedies([seek])));
+                let gap = Doubt::Gap(Some([(number, first)].into()));
+                self.end(Message::Failed(error.at_record(number, next).with_remedies([seek]).with_doubt(gap)));
             }
         }
     }

@@ -12,6 +12,7 @@
 //! | `format` | What a message means: its key, operation and position. `format::debezium` is the one format |
 //! | `encoding` | How a message is written: reads JSON and Avro, and moves their values into columns |
 //! | `registry` | Fetches Avro schemas from Confluent's registry or from Apicurio |
+//! | `row_decoder` | Decodes rows of the source database as if Debezium had sent them |
 
 #![deny(unsafe_code)]
 
@@ -20,6 +21,7 @@ mod encoding;
 mod format;
 mod records;
 mod registry;
+mod row_decoder;
 
 pub use decoder::Decoder;
 pub use format::debezium::redact;
@@ -28,3 +30,4 @@ pub use format::{
 };
 pub use records::{FULL_CHUNK_BYTES, Headers, Record, Records, is_wanted_header};
 pub use registry::{Registry, http_client};
+pub use row_decoder::RowDecoder;

@@ -40,6 +40,10 @@ pub struct DeadLetter {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[doc(hidden)]
     pub position: Option<String>,
+    /// Whether the record only lacks something that the source database can supply, such as a TOAST value.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[doc(hidden)]
+    pub is_incomplete: bool,
 }
 
 /// For varved's own crates.

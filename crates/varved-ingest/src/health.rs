@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use varved_core::changes::{ChangeBatch, Op};
+use varved_core::config::Settings;
 use varved_core::error::{Cause, Remedy};
 use varved_core::{Error, Result};
 use varved_table::table::state::TableState;
@@ -36,12 +37,15 @@ pub(crate) struct TooManyBadRecords {
 
 impl HealthCheck {
     /// Counts the records that could not be decoded.
-    pub fn check_decoded(&mut self, part: &ChangeBatch) -> Result<(), TooManyBadRecords> {
+    pub fn check_decoded(&mut self, settings: &Settings, part: &ChangeBatch) -> Result<(), TooManyBadRecords> {
         let last_event_number = self.events + part.len();
         for event in &part.events {
             self.records += u64::from(!matches!(event.op, Op::Skip | Op::Tombstone));
             self.events += 1;
             let (Op::Refused, Some(note)) = (event.op, &event.note) else { continue };
+            if settings.heals(&note.letter) {
+                continue;
+            }
             self.bad_in_window.push_back(BadRecord { record_number: self.records, event_number: self.events });
             while self.bad_in_window.pop_front_if(|bad| bad.record_number + WINDOW <= self.records).is_some() {}
             if self.bad_in_window.len() >= TOO_MANY {

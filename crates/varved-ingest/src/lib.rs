@@ -11,12 +11,16 @@
 //! | `pipeline` | Decodes, buffers and commits the records of one table |
 //! | `group` | Does so for several tables, which commit whole source transactions together |
 //! | `health` | Stops a table whose records are nearly all bad |
+//! | [`audit`] | Compares a table with its source database, and repairs it |
+//! | [`heal`] | Asks the source database wherever the messages cannot show the truth |
 //! | [`mod@replay`], `mentions` | Replay and search dead letters |
 //! | [`sheet`], `upsert` | Load files of rows into a table |
 
 #![deny(unsafe_code)]
 
+pub mod audit;
 mod group;
+pub mod heal;
 mod health;
 pub mod job;
 mod mentions;

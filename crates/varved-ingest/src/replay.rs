@@ -95,7 +95,7 @@ pub async fn apply_privacy(table: &Table, decoder: &Decoder) -> Result<()> {
 }
 
 /// Decodes the letters in order. Those that redaction has made impossible to replay are refused without a try.
-async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Result<Vec<ChangeBatch>> {
+pub(crate) async fn decode(table: &Table, decoder: &Decoder, letters: &[DeadLetter]) -> Result<Vec<ChangeBatch>> {
     let mut parts = Vec::new();
     let settings = table.state().settings.clone();
     let is_lost = |letter: &DeadLetter| !is_replayable(&settings, letter);

@@ -119,11 +119,21 @@ pub async fn count_all_by_reason(table: &Table) -> Result<Vec<ReasonCount>> {
 
 /// Gives up the dead letters whose reason holds this text, or else all. Returns how many there were.
 pub async fn discard(table: &Table, reason: Option<&str>) -> Result<u64> {
+    let has_reason = |letter: &DeadLetter| reason.is_some_and(|reason| letter.reason.contains(reason));
     let mut writer = Writer::for_batches(table);
-    with_retries!(writer, try_discard(&mut writer, reason))
+    with_retries!(writer, try_discard(&mut writer, reason.and(Some(&has_reason))))
 }
 
-async fn try_discard(writer: &mut Writer, reason: Option<&str>) -> Result<u64> {
+/// Gives up the dead letters that pass a test. Returns how many there were.
+pub async fn discard_where(table: &Table, test: LetterTest<'_>) -> Result<u64> {
+    let mut writer = Writer::for_batches(table);
+    with_retries!(writer, try_discard(&mut writer, Some(test)))
+}
+
+type LetterTest<'a> = &'a (dyn Fn(&DeadLetter) -> bool + Sync);
+
+/// Without a test, all letters go, and no file is read.
+async fn try_discard(writer: &mut Writer, test: Option<LetterTest<'_>>) -> Result<u64> {
     let state = writer.acquire().await?;
     if state.side.dead_letters.is_empty() {
         return Ok(0);
@@ -133,9 +143,9 @@ async fn try_discard(writer: &mut Writer, reason: Option<&str>) -> Result<u64> {
     let mut discarded = 0;
     for file in &state.side.dead_letters {
         let mut staying = Vec::new();
-        if let Some(reason) = reason {
+        if let Some(is_discarded) = test {
             staying = read_file(writer.table(), file).await?;
-            staying.retain(|letter| !letter.reason.contains(reason));
+            staying.retain(|letter| !is_discarded(letter));
         }
         discarded += file.rows - staying.len() as u64;
         if staying.len() as u64 == file.rows {

@@ -4,6 +4,7 @@ mod dependents;
 mod spellings;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use varved_cdc::Decoder;
 use varved_cdc::redact::redact;
@@ -12,10 +13,12 @@ use varved_core::config::Secret;
 use varved_core::key::KeyCodec;
 use varved_core::schema::Column;
 use varved_ingest::{DeadLetterSearch, letter_passes};
+use varved_table::ledger;
 use varved_table::maintain::erase::{self, ErasedRows};
 use varved_table::prune::Predicate;
 use varved_table::table;
 use varved_table::table::state::TableState;
+use varved_table::write::history;
 
 use super::{Table, checked_registry};
 use crate::{Config, Erased, Result};
@@ -95,7 +98,11 @@ impl Erasure {
             }
             Choice::Condition(condition) => {
                 let respell = |column: &Column, literal: String| stored_literal(&state, hash_key, column, literal);
-                let matched = erase::matching(table, condition, &respell).await?;
+                let mut matched = erase::matching(table, condition, &respell).await?;
+                if let Some(history) = history::find(table).await? {
+                    let in_history = history::keys_matching(&history, &state.schema, condition, &respell).await?;
+                    matched.past.extend(in_history.into_iter().filter(|key| !matched.live.contains(key)));
+                }
                 (Vec::from_iter(matched.live), Vec::from_iter(matched.past))
             }
         };
@@ -128,6 +135,7 @@ impl Table {
         let dry_run = erasure.dry_run;
         let table = self.live().await?;
         let state = table.state();
+        state.settings.require_no_history_table()?;
         state.require_no_resync().map_err(|error| error.located(table.storage().location()))?;
         let hash_key = config.and_then(|config| config.table_for(&state.settings.topic)?.hash_key.as_ref());
         let keys = erasure.keys_in(&table, hash_key).await?;
@@ -141,6 +149,7 @@ impl Table {
             if !dry_run && !state.erasures.is_empty() {
                 erase::finish_last(&table).await?;
                 Dependents::of(&self.opened_at, &table).await?.erase_copies(&table).await?;
+                erase_from_history(&table, &[]).await?;
             }
             return Ok(Erased::default());
         }
@@ -163,10 +172,22 @@ impl Table {
         erased.unknown_keys = erasure.given_keys_among(erased.unknown_keys, &state, hash_key)?;
         if !dry_run {
             erased.derived_tables = dependents.erase_copies(&table).await?;
+            let new_erasures = table.state().erasures[state.erasures.len()..].to_vec();
+            erased.derived_tables.extend(erase_from_history(&table, &new_erasures).await?);
         } else if erased.ends_history {
             erased.derived_tables =
                 dependents.tables.iter().map(|dependent| dependent.derived.settings.name.clone()).collect();
         }
         Ok(erased)
     }
+}
+
+/// Takes what these erasures cover out of a table's history table, and out of the tables that are derived from that.
+/// Returns the names of those that had copies.
+async fn erase_from_history(table: &table::Table, erasures: &[Arc<ledger::Erasure>]) -> Result<Vec<String>> {
+    let Some(history) = history::find(table).await? else { return Ok(Vec::new()) };
+    let had_copies = history::erase_versions(&history, &table.state(), erasures).await?;
+    let mut names = Vec::from_iter(had_copies.then(|| history.state().settings.name.clone()));
+    names.extend(Dependents::of(history.storage(), &history).await?.erase_copies(&history).await?);
+    Ok(names)
 }

@@ -12,8 +12,7 @@ use varved_core::env::{Call, Metrics, lock, resident_bytes};
 use varved_ingest::status::RunState;
 
 use super::Server;
-use super::summary::ConsumerSummary;
-use super::summary::{Stored, Summary};
+use super::summary::{AuditSummary, ConsumerSummary, Stored, Summary};
 
 /// A name without `varved_`, what it measures, and where its value is.
 type Metric<Of> = (&'static str, &'static str, Of);
@@ -57,6 +56,20 @@ const SIZES: [Measured<Stored, u64>; 7] = [
     ("compaction_backlog_bytes", "Size of those logs", |stored| stored.log_bytes),
     ("compactions_pending", "Compactions that are planned and not completed", |stored| stored.pending_compactions),
     ("dead_letters_stored", "Dead letters that no replay has settled", |stored| stored.dead_letters),
+];
+
+const AUDIT_GAUGES: [Measured<AuditSummary, Option<f64>>; 5] = [
+    (
+        "audit_proved_equal_timestamp_seconds",
+        "The source's time at which the table was last shown to equal it",
+        |audit| Some(audit.proved_equal_ms? as f64 / 1e3),
+    ),
+    ("audit_interval_seconds", "The table's audit_interval", |audit| audit.interval_seconds),
+    ("audit_differences", "Rows that the last audit could not repair", |audit| Some(audit.differences as f64)),
+    ("audit_in_doubt", "1 while the table waits for an audit to settle what its records left open", |audit| {
+        Some(audit.doubt.is_some().into())
+    }),
+    ("audit_failing", "1 while the source database cannot be asked", |audit| Some(audit.problem.is_some().into())),
 ];
 
 const CONSUMER_GAUGES: [Measured<ConsumerSummary, Option<f64>>; 3] = [
@@ -124,6 +137,13 @@ impl Collector for Scrape {
                 Some(ConstCounter::new(of(&table.metrics)))
             })?;
         }
+        for (name, help, of) in AUDIT_GAUGES {
+            self.family(&mut out, (name, help, MetricType::Gauge), |table| {
+                of(table.audit.as_ref()?).map(ConstGauge::new)
+            })?;
+        }
+        let repairs = ("audit_repaired_rows", "Rows that were repaired from the source database", MetricType::Counter);
+        self.family(&mut out, repairs, |table| Some(ConstCounter::new(table.audit.as_ref()?.repaired_rows)))?;
         let changes = ("schema_changes", "Changes of columns or of the key", MetricType::Counter);
         self.family(&mut out, changes, |table| Some(ConstCounter::new(table.stored.as_ref()?.schema_changes)))?;
         for (name, help, of) in CONSUMER_GAUGES {

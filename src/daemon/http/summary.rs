@@ -1,10 +1,12 @@
 //! One table's figures, from memory alone: a row of `/api/tables`, and the source of its gauges.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use serde::Serialize;
 use varved_core::Instant;
 use varved_core::env::{Metrics, lock};
+use varved_ingest::heal::{AuditStatus, LastRepair};
 use varved_ingest::status::{RunState, TableStatus};
 use varved_table::consumers::ConsumerInfo;
 use varved_table::dead_letters::{self, ReasonCount};
@@ -34,6 +36,9 @@ pub struct Summary {
     /// The source's time up to which the table has every change.
     pub complete_to_ms: Option<i64>,
     records_per_second: f64,
+    /// `None` unless the table has a source database.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit: Option<AuditSummary>,
     #[serde(flatten)]
     pub stored: Option<Stored>,
     #[serde(skip)]
@@ -68,6 +73,44 @@ pub struct ConsumerSummary {
     pub held_until_ms: i64,
 }
 
+#[derive(Debug, Serialize)]
+pub struct AuditSummary {
+    /// The source's time at which the table was last shown to equal it.
+    pub proved_equal_ms: Option<i64>,
+    pub audited_ms: Option<i64>,
+    pub interval_seconds: Option<f64>,
+    /// The differences that the last audit could not repair, and why.
+    pub differences: u64,
+    why_unrepaired: Option<String>,
+    pub repaired_rows: u64,
+    last_repair: Option<LastRepair>,
+    /// Why an audit is due.
+    pub doubt: Option<String>,
+    /// Why the source cannot be asked.
+    pub problem: Option<String>,
+    /// What a running audit is doing, and how many of the source's rows it has read.
+    stage: Option<&'static str>,
+    rows_read: u64,
+}
+
+impl AuditSummary {
+    fn of(AuditStatus { record, interval, problem, progress }: &AuditStatus) -> Self {
+        Self {
+            proved_equal_ms: record.proved_equal_ms,
+            audited_ms: record.audited_ms,
+            interval_seconds: interval.map(|interval| interval.as_secs_f64()),
+            differences: record.differences,
+            why_unrepaired: record.why_unrepaired.clone(),
+            repaired_rows: record.repaired_rows,
+            last_repair: record.last_repair.clone(),
+            doubt: record.doubt.clone(),
+            problem: problem.clone(),
+            stage: Some(progress.stage()).filter(|stage| !stage.is_empty()),
+            rows_read: progress.rows.load(Ordering::Relaxed),
+        }
+    }
+}
+
 impl Summary {
     pub(super) fn of(status: &TableStatus, server: &Server) -> Self {
         let lag = status.lag(server.daemon.env.clock.now_ms());
@@ -98,6 +141,7 @@ impl Summary {
             lag_offsets: lag.map(|lag| lag.offsets),
             lag_seconds: lag.map(|lag| lag.seconds),
             complete_to_ms,
+            audit: details.audit.as_ref().filter(|_| !details.is_elsewhere).map(AuditSummary::of),
             records_per_second: server.throughput.recent_rate(&status.name),
             stored,
             metrics: status.metrics.clone(),

@@ -1,8 +1,9 @@
-//! What a schema says of a field beside its type: whether the field may be null, and its default.
+//! What a schema says of a field beside its type: whether the field may be null, its default, and what its values lack.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::Value;
+use varved_core::schema::Loss;
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Definition {
@@ -11,6 +12,7 @@ pub(crate) struct Definition {
     pub is_temporal: bool,
     /// The default as Connect's JSON spells it. Never null.
     pub default: Option<Value>,
+    pub loss: Option<Loss>,
 }
 
 impl Definition {
@@ -19,6 +21,7 @@ impl Definition {
             is_required: field["optional"] == false,
             is_temporal: names_a_time(&field["name"]),
             default: Some(&field["default"]).filter(|default| !default.is_null()).cloned(),
+            loss: loss_of(&field["name"], &field["parameters"]),
         }
     }
 
@@ -37,10 +40,21 @@ impl Definition {
             is_required: branches.iter().all(|branch| branch != "null"),
             is_temporal: names_a_time(&field_type["connect.name"]),
             default: Some(default).filter(|default| !default.is_null()),
+            loss: loss_of(&field_type["connect.name"], &field_type["connect.parameters"]),
         }
     }
 }
 
 fn names_a_time(name: &Value) -> bool {
     name.as_str().is_some_and(|name| name.starts_with("io.debezium.time."))
+}
+
+fn loss_of(name: &Value, parameters: &Value) -> Option<Loss> {
+    if !parameters["masked"].is_null() || !parameters["truncateLength"].is_null() {
+        return Some(Loss::Masked);
+    }
+    // Debezium uses Connect's own types only under `time.precision.mode=connect`.
+    let has_milliseconds =
+        name == "org.apache.kafka.connect.data.Time" || name == "org.apache.kafka.connect.data.Timestamp";
+    has_milliseconds.then_some(Loss::Microseconds)
 }

@@ -16,6 +16,7 @@ pub(crate) struct DecodeError(Box<Details>);
 struct Details {
     reason: String,
     is_stop: bool,
+    is_incomplete: bool,
 }
 
 pub(crate) type Decoded<T> = Result<T, DecodeError>;
@@ -23,13 +24,23 @@ pub(crate) type Decoded<T> = Result<T, DecodeError>;
 impl DecodeError {
     #[cold]
     pub fn new(reason: impl fmt::Display) -> Self {
-        Self(Box::new(Details { reason: reason.to_string(), is_stop: false }))
+        Self(Box::new(Details { reason: reason.to_string(), is_stop: false, is_incomplete: false }))
     }
 
     /// An error that lies in the table's settings, so the table stops at the record, whatever `on_bad_record` says.
     #[cold]
     pub fn stop(reason: impl fmt::Display) -> Self {
-        Self(Box::new(Details { reason: reason.to_string(), is_stop: true }))
+        Self(Box::new(Details { reason: reason.to_string(), is_stop: true, is_incomplete: false }))
+    }
+
+    /// The error of a record that does not say which row it changes. The source database can tell what it did.
+    #[cold]
+    pub fn incomplete(reason: impl fmt::Display) -> Self {
+        Self(Box::new(Details { reason: reason.to_string(), is_stop: false, is_incomplete: true }))
+    }
+
+    pub fn is_incomplete(&self) -> bool {
+        self.0.is_incomplete
     }
 
     pub fn is_stop(&self) -> bool {

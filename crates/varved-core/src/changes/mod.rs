@@ -19,6 +19,8 @@ pub use retype::Misfits;
 pub const NO_PARTITION: i32 = -1;
 /// Stands in for the Kafka partition of a row that a restore brought back.
 pub const RESTORED: i32 = -2;
+/// Stands in for the Kafka partition of a row that an audit read from the source database.
+pub const REPAIRED: i32 = -6;
 
 /// What a record does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -196,6 +198,8 @@ pub struct ChangeBatch {
     pub has_row_shape: bool,
     /// The columns that the records had, and that `exclude` took out.
     pub excluded: Arc<[String]>,
+    /// The table that the records' `source` block names, such as `public.orders`.
+    pub source_name: Option<Arc<str>>,
     pub events: Vec<Event>,
     /// Of a delete, only the key and the ordering value may be stored.
     pub rows: RecordBatch,
@@ -216,7 +220,17 @@ impl ChangeBatch {
         let codec = KeyCodec::new(&schema)?;
         let sort_keys = codec.sort_keys(rows.columns(), events.len());
         let record_keys = codec.record_keys_if_any(rows.columns(), events.len());
-        Ok(Self { schema, has_row_shape, excluded: Arc::default(), events, rows, positions, sort_keys, record_keys })
+        Ok(Self {
+            schema,
+            has_row_shape,
+            excluded: Arc::default(),
+            source_name: None,
+            events,
+            rows,
+            positions,
+            sort_keys,
+            record_keys,
+        })
     }
 
     /// A batch of dead letters, to be stored again as they are.
@@ -283,6 +297,7 @@ impl ChangeBatch {
             schema: self.schema.clone(),
             has_row_shape: self.has_row_shape,
             excluded: self.excluded.clone(),
+            source_name: self.source_name.clone(),
             events: self.events[from..to].to_vec(),
             rows: self.rows.slice(from, length),
             positions: self.positions.slice(from, length),
@@ -300,6 +315,7 @@ impl ChangeBatch {
             schema: self.schema.clone(),
             has_row_shape: self.has_row_shape,
             excluded: self.excluded.clone(),
+            source_name: self.source_name.clone(),
             events: self.events.iter().filter(|event| keep(event)).cloned().collect(),
             rows: filter_record_batch(&self.rows, &mask)?,
             positions: filter(&self.positions, &mask)?.as_string().clone(),

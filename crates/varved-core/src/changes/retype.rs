@@ -55,7 +55,7 @@ impl ChangeBatch {
         }
         let rows = RecordBatch::try_new(arrow_schema(&schema.columns), arrays)?;
         let retyped = Self::new(Arc::new(schema), self.has_row_shape, self.events, rows, self.positions)?;
-        Ok((Self { excluded: self.excluded, ..retyped }, misfits))
+        Ok((Self { excluded: self.excluded, source_name: self.source_name, ..retyped }, misfits))
     }
 }
 

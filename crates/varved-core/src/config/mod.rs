@@ -12,6 +12,7 @@ mod names;
 mod pattern;
 mod private;
 mod settings;
+mod source;
 mod spark;
 mod table;
 mod units;
@@ -31,6 +32,7 @@ pub use hive::HiveConfig;
 pub use http::HttpConfig;
 pub use names::{is_near_miss, listed, nearest};
 pub use settings::{CompactOn, Decimals, Format, LargeNulls, OnBadRecord, Rollup, Settings, Snapshots, TableType};
+pub use source::{SourceConfig, check_source_url};
 pub use spark::SparkConfig;
 pub use table::TableConfig;
 pub use units::{Size, Span};
@@ -48,6 +50,7 @@ pub struct Config {
     pub http: Option<HttpConfig>,
     pub flight: Option<FlightConfig>,
     pub ledger: Option<LedgerConfig>,
+    pub source: Option<SourceConfig>,
     pub hive: Option<HiveConfig>,
     pub spark: Option<SparkConfig>,
     #[serde(default, rename = "table")]
@@ -200,8 +203,20 @@ impl Config {
 
     /// The first key outside the tables in which two configs differ.
     pub fn fixed_key_that_differs(&self, other: &Self) -> Option<&'static str> {
-        let Self { warehouse, memory: _, kafka, storage, registry, http, flight, ledger, hive, spark, tables: _ } =
-            self;
+        let Self {
+            warehouse,
+            memory: _,
+            kafka,
+            storage,
+            registry,
+            http,
+            flight,
+            ledger,
+            hive,
+            spark,
+            source: _,
+            tables: _,
+        } = self;
         let same = [
             ("warehouse", *warehouse == other.warehouse),
             ("memory", self.memory_bytes() == other.memory_bytes()),
@@ -239,6 +254,7 @@ impl Config {
         if self.kafka.as_ref().is_some_and(|kafka| kafka.brokers.trim().is_empty()) {
             return Err(Error::config("`kafka.brokers` is empty; give an address such as \"localhost:9092\""));
         }
+        self.share_source()?;
         self.check_tables()?;
         SparkConfig::check(self.spark.as_ref(), &self.tables)?;
         self.check_groups()?;
@@ -261,12 +277,20 @@ impl Config {
                     "two tables read the topic `{topic}`; run a second daemon for the other"
                 )));
             }
-            if !names.insert(name.clone()) {
-                return Err(Error::config(format!("two tables are named `{name}`; give one another `name`")));
+            let history_name = table.history.then(|| history_name(&name));
+            for name in [name].into_iter().chain(history_name) {
+                if !names.insert(name.clone()) {
+                    return Err(Error::config(format!("two tables are named `{name}`; give one another `name`")));
+                }
             }
         }
         Ok(())
     }
+}
+
+/// The name of the table that keeps a table's history.
+pub fn history_name(table: &str) -> String {
+    format!("{table}_history")
 }
 
 /// Whether a text can name a table or a group, and so a folder.

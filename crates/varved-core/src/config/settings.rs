@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Adoption, Folders, nearest};
+use crate::DeadLetter;
 use crate::error::Remedy;
 use crate::schema::Kind;
 use crate::schema::assume::{OnReplacedColumn, OnReturningColumn, OnUnknownDefault};
@@ -39,6 +40,18 @@ pub struct Settings {
     pub is_type_given: bool,
     /// Whether a `topic_pattern` made the table, so that its settings may name columns that only other tables have.
     pub is_matched: bool,
+    /// Whether the daemon can ask the source database for what a record lacks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_source: bool,
+    /// Whether every commit also writes the table's history table.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub history: bool,
+    /// Whether the history table has yet to take in the rows that were written while it was not kept.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_history_due: bool,
+    /// In a history table: the name of the table whose versions it holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history_of: Option<String>,
     /// The key's columns. It is empty if the Kafka key names them.
     pub key: Vec<String>,
     pub columns: Option<String>,
@@ -199,6 +212,17 @@ impl Settings {
         self.ordering_field.is_some() || !self.rollup.is_empty()
     }
 
+    /// Whether a dead letter only waits for the daemon to read its row from the source, and so is no fault.
+    pub fn heals(&self, letter: &DeadLetter) -> bool {
+        self.has_source && letter.is_incomplete
+    }
+
+    /// Refuses a command that would make a history table tell of versions that never were.
+    pub fn require_no_history_table(&self) -> Result<()> {
+        let Some(of) = &self.history_of else { return Ok(()) };
+        Err(Error::input(format!("{} holds the history of {of}, and changes only with that table", self.name)))
+    }
+
     pub fn is_copy_on_write(&self) -> bool {
         self.table_type == TableType::CopyOnWrite
     }
@@ -261,6 +285,7 @@ impl Settings {
         }
         let defaults = Self::default();
         let stored = stored.unwrap_or(&defaults);
+        self.is_history_due = self.history && (stored.is_history_due || (!stored.history && schema.is_defined()));
         self.reconcile_hash(stored, schema)?;
         self.reconcile_exclude(stored, schema)?;
         Ok(self)
@@ -274,6 +299,13 @@ impl Settings {
                 "`{setting}` is {new}, but the table was made with {old}; put it back, or choose a new `name`"
             )))
         };
+        if self.history_of != stored.history_of {
+            let holds = stored
+                .history_of
+                .as_ref()
+                .map_or("is no history table".into(), |of| format!("holds the history of {of}"));
+            return Err(Error::config(format!("the table {} exists, and {holds}; choose another `name`", stored.name)));
+        }
         if has_rows && self.sql.is_some() != stored.sql.is_some() {
             let describe = |settings: &Self| if settings.sql.is_some() { "a query" } else { "none" };
             return cannot_change("sql", describe(stored), describe(self));

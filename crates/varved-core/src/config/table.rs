@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::check_source_url;
 use super::pattern::{Pattern, as_name};
 use super::{
     CompactOn, Decimals, Format, LargeNulls, OnBadRecord, Rollup, Secret, Settings, Size, Snapshots, Span, TableType,
@@ -24,6 +25,9 @@ pub struct TableConfig {
     pub sql: Option<String>,
     pub(super) connector: Option<String>,
     pub(super) source_table: Option<String>,
+    pub source: Option<Secret>,
+    pub audit_interval: Option<Span>,
+    pub history: bool,
     pub(super) signal_topic: Option<String>,
     pub(super) notification_topic: Option<String>,
     pub group: Option<String>,
@@ -78,6 +82,9 @@ pub struct TableConfig {
     wait_for_consumers: Option<Span>,
     pub accept_expired_start: bool,
     pub(super) paused: bool,
+    /// From the `[source]` section.
+    #[serde(skip)]
+    pub rows_per_second: Option<u64>,
     #[serde(skip)]
     pub(super) pattern: Option<Pattern>,
 }
@@ -86,6 +93,11 @@ impl TableConfig {
     pub fn commit_interval(&self) -> Duration {
         let default_seconds = if self.sql.is_some() { 1 } else { 10 };
         self.commit_interval.map_or(Duration::from_secs(default_seconds), |span| span.0)
+    }
+
+    /// Whether the table is meant to hold the rows of a source table.
+    pub(super) fn mirrors_source(&self) -> bool {
+        self.sql.is_none() && self.rollup.is_empty()
     }
 
     pub(crate) fn compacts_on_spark(&self) -> bool {
@@ -118,6 +130,8 @@ impl TableConfig {
             group: self.group.clone(),
             rollup: self.rollup.iter().map(|(name, rollup)| (stored_name(name), *rollup)).collect(),
             is_matched: self.topic_pattern.is_some(),
+            has_source: self.source.is_some(),
+            history: self.history,
             key: stored(&self.key),
             columns: self.columns.clone(),
             format: self.format,
@@ -163,6 +177,9 @@ impl TableConfig {
     pub(super) fn check(&mut self) -> Result<()> {
         self.check_source()?;
         self.check_combinations()?;
+        if let Some(url) = &self.source {
+            check_source_url(url.expose()).map_err(|error| error.within("`source`"))?;
+        }
         for text in &self.partition_by {
             text.parse::<partition::Field>()?;
         }
@@ -216,6 +233,16 @@ impl TableConfig {
                 self.transaction_topic.is_some() && self.group.is_none(),
                 "`transaction_topic` has no use without `group`",
             ),
+            (
+                !self.rollup.is_empty() && (self.source.is_some() || self.audit_interval.is_some()),
+                "a `rollup` holds other values than its source, so it cannot have a `source` or an `audit_interval`",
+            ),
+            (!self.rollup.is_empty() && self.history, "a `rollup` cannot have a `history`"),
+            (
+                self.audit_interval.is_some() && self.source.is_none(),
+                "`audit_interval` needs a database to compare with; set `[source] url`",
+            ),
+            (self.audit_interval.is_some_and(|span| span.0.is_zero()), "`audit_interval` must be more than 0"),
             (self.commit_records == Some(0), "`commit_records` must be at least 1"),
             (self.commit_interval().is_zero(), "`commit_interval` must be more than 0"),
             (self.file_group_size.is_some_and(|size| size.0 == 0), "`file_group_size` must be more than 0"),
@@ -256,6 +283,9 @@ impl TableConfig {
             ("types", !self.types.is_empty()),
             ("connector", self.connector.is_some()),
             ("source_table", self.source_table.is_some()),
+            ("source", self.source.is_some()),
+            ("audit_interval", self.audit_interval.is_some()),
+            ("history", self.history),
             ("signal_topic", self.signal_topic.is_some()),
             ("notification_topic", self.notification_topic.is_some()),
             ("hash", !self.hash.is_empty()),

@@ -2,12 +2,14 @@
 //!
 //! An error's message is for people. Whatever code must know of a failure is in a field.
 
+mod doubt;
 mod remedy;
 
 use std::fmt;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+pub use doubt::Doubt;
 pub use remedy::Remedy;
 
 /// The result of anything in this crate that can fail.
@@ -38,6 +40,8 @@ pub enum ErrorKind {
 pub enum Cause {
     /// Nearly all of a table's records are bad, so another try would only make more dead letters.
     BadRecords,
+    /// The source database has settled what stopped a table, and its files must be read again from where it stands.
+    Healed,
     /// A query names a table that the warehouse lacks.
     NoSuchTable,
     /// A query needs more than its share of the memory.
@@ -62,6 +66,7 @@ struct Details {
     /// The partition and offset of a record that could not be fetched.
     record: Option<(i32, i64)>,
     remedies: Vec<Remedy>,
+    doubt: Option<Doubt>,
 }
 
 impl Error {
@@ -172,6 +177,16 @@ impl Error {
 
     pub fn cause(&self) -> Option<Cause> {
         self.details.cause
+    }
+
+    /// Says what the source database would have to tell for the table to go on.
+    pub fn with_doubt(mut self, doubt: Doubt) -> Self {
+        self.details.doubt = Some(doubt);
+        self
+    }
+
+    pub fn doubt(&self) -> Option<&Doubt> {
+        self.details.doubt.as_ref()
     }
 
     /// Names the table at fault, in the message too.

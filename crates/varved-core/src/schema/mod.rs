@@ -29,7 +29,7 @@ pub use conform::{conform, conform_array, convert};
 pub use evolve::Growth;
 pub use limits::{MAX_COLUMNS, MAX_NESTING, check_limits};
 use lineage::Lineage;
-pub use sent::{Fill, SourceColumn, SourceShape};
+pub use sent::{Fill, Loss, SourceColumn, SourceShape};
 
 /// The zone of every timestamp in Arrow. Unlike `UTC`, it needs no zone database.
 const ZONE: &str = "+00:00";
@@ -64,6 +64,8 @@ pub const ROLLUP_COLUMN: &str = "_varved_rollup";
 
 /// The stored column that is the key of a table whose source has none. It tells equal rows apart.
 pub const ROW_ID_COLUMN: &str = "_varved_row";
+/// The stored column that is the key of a history table.
+pub const VERSION_KEY_COLUMN: &str = "_varved_version_key";
 
 /// The field that Debezium's router adds to the key when it sends the rows of several tables to one topic.
 pub const SHARD_COLUMN: &str = "__dbz__physicalTableIdentifier";
@@ -195,7 +197,7 @@ impl Column {
     /// Whether varved adds the column for its own use.
     #[doc(hidden)]
     pub fn is_internal(&self) -> bool {
-        self.name == ROLLUP_COLUMN || self.name == ROW_ID_COLUMN
+        [ROLLUP_COLUMN, ROW_ID_COLUMN, VERSION_KEY_COLUMN].contains(&self.name.as_str())
     }
 
     /// Whether the column stays in a table that is handed back. varved's own do not, since Spark's writer refuses rows

@@ -33,6 +33,19 @@ pub struct SourceColumn {
     /// The type that `alter --type` gave the column, once the source no longer sends the type from before that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub converted_to: Option<Kind>,
+    /// What the connector leaves out of the column's values, if anything.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss: Option<Loss>,
+}
+
+/// How the values that the connector sends fall short of the source's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Loss {
+    /// It masks them or cuts them short, so the source's own must not be stored.
+    Masked,
+    /// It cuts times to milliseconds.
+    Microseconds,
 }
 
 impl SourceColumn {

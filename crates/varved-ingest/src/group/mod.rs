@@ -249,7 +249,7 @@ impl Group {
         let mut stamps = stamps.iter();
         for part in parts {
             let member = self.members.get_mut(&topic).ok_or_else(|| Error::internal("records have no table"))?;
-            if let Err(too_many) = member.health.check_decoded(&part) {
+            if let Err(too_many) = member.health.check_decoded(&member.table.state().settings, &part) {
                 return Err(member.blame(too_many.error));
             }
             member.push(part.clone());

@@ -8,6 +8,7 @@ use varved_core::config::Config;
 use varved_core::env::{Env, lock};
 use varved_core::schema::retype::Evaluate;
 use varved_core::{Error, Result};
+use varved_database::Sources;
 use varved_table::storage::Storage;
 use varved_table::table::Table;
 
@@ -24,6 +25,7 @@ pub struct JobContext {
     pub evaluate: Option<Evaluate>,
     pub statuses: Arc<StatusRegistry>,
     pub names: Arc<TableNames>,
+    pub sources: Arc<Sources>,
     /// Where pipelines register, if hot reads may ask for records that are not committed yet.
     pub pipelines: Option<Arc<Pipelines>>,
     pub catalog: Option<Arc<dyn CatalogHook>>,

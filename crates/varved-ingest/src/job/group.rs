@@ -8,6 +8,7 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::task::JoinSet;
 
 use varved_cdc::Decoder;
 
@@ -19,6 +20,7 @@ use super::resync::ResyncWatch;
 use super::topic_table::{StartedTable, TopicTable};
 use super::{Ending, Job, JobContext, RetryPolicy, RunMode, Supervision};
 use crate::group::Group;
+use crate::heal::Healer;
 use crate::source::Topic;
 use crate::status::StoredStop;
 use crate::status::{self, Stop, TableStatus};
@@ -37,6 +39,8 @@ pub struct GroupJob {
     tables: Vec<TopicTable>,
     /// The resyncs of the present try, each with its table's index in `tables`.
     resyncs: Vec<(usize, ResyncWatch)>,
+    /// The healers of the present try that have not been started, each with its table's index.
+    healers: Vec<(usize, Healer)>,
     /// The pipeline of the try that has just ended, until it is released.
     ended_pipeline: Option<Group>,
 }
@@ -66,14 +70,20 @@ impl Job for GroupJob {
             never = status::resume_once_past_cause(|| context.statuses.of_group(&name)) => match never {},
         };
         self.ended_pipeline = Some(group);
-        if ending.is_err() {
-            for table in &self.tables {
-                if table.has_lost_staging().await {
-                    return Ok(Ending::Restart);
-                }
+        let Err(error) = ending else { return ending };
+        for table in &self.tables {
+            if table.has_lost_staging().await {
+                return Ok(Ending::Restart);
             }
         }
-        ending
+        let at_fault = self.tables.iter().position(|table| error.table() == Some(table.name()));
+        let Some(index) = at_fault.filter(|_| error.doubt().is_some()) else { return Err(error) };
+        if let Some(group) = &mut self.ended_pipeline {
+            group.abort().await;
+        }
+        let table = &mut self.tables[index];
+        let healed = supervision.cancel.run_until_cancelled(table.heal(error, supervision.mode)).await;
+        healed.unwrap_or(Ok(Ending::Cancelled))
     }
 
     fn retry_policy(&self) -> RetryPolicy {
@@ -133,6 +143,7 @@ impl GroupJob {
             starting: FuturesUnordered::new(),
             tables: Vec::new(),
             resyncs: Vec::new(),
+            healers: Vec::new(),
             ended_pipeline: None,
         })
     }
@@ -141,25 +152,25 @@ impl GroupJob {
     async fn feed(&mut self, group: &mut Group, supervision: &Supervision) -> Result<Ending> {
         let cancel = &supervision.cancel;
         self.resyncs.clear();
+        self.healers.clear();
+        let mut running_healers = JoinSet::new();
         let mut watched_resyncs: FuturesUnordered<BoxFuture<'static, (usize, ResyncWatch)>> = FuturesUnordered::new();
         for table in std::mem::take(&mut self.tables) {
-            self.start_table(table, group);
+            self.start_table(table, group, supervision.mode);
         }
         self.read_transaction_topic(group).await?;
         loop {
             if self.new_topics.is_none() && self.starting.is_empty() && group.has_read_all() {
                 let ending = group.finish().await?;
-                if ending == Ending::Finished {
-                    for (index, resync) in std::mem::take(&mut self.resyncs) {
-                        self.finish_resync(index, resync).await?;
-                    }
-                }
-                return Ok(ending);
+                return if ending == Ending::Finished { self.finish_tables().await } else { Ok(ending) };
             }
             if supervision.mode == RunMode::Continuous {
                 let watch =
                     |(index, resync): (usize, ResyncWatch)| async move { (index, resync.until_over().await) }.boxed();
                 watched_resyncs.extend(self.resyncs.drain(..).map(watch));
+                for (_, healer) in self.healers.drain(..) {
+                    running_healers.spawn(healer.run());
+                }
             }
             tokio::select! {
                 biased;
@@ -170,7 +181,7 @@ impl GroupJob {
                         self.transaction_topic = Some(topic);
                         self.read_transaction_topic(group).await?;
                     }
-                    Some(topic) => self.start_table(TopicTable::new(self.context.clone(), topic)?, group),
+                    Some(topic) => self.start_table(TopicTable::new(self.context.clone(), topic)?, group, supervision.mode),
                 },
                 Some(outcome) = self.starting.next() => {
                     self.add_table(outcome, group)?;
@@ -182,6 +193,10 @@ impl GroupJob {
                     group.abort().await;
                     return self.finish_resync(index, resync).await.map(|()| Ending::Restart);
                 }
+                Some(ended) = running_healers.join_next() => {
+                    group.abort().await;
+                    return ended.map(|()| Ending::Restart).map_err(Error::internal);
+                }
                 event = group.next_event() => {
                     if let Some(ending) = group.handle(event).await? {
                         return Ok(ending);
@@ -191,15 +206,29 @@ impl GroupJob {
         }
     }
 
+    /// Ends a bounded run, with each table's resync or healing.
+    async fn finish_tables(&mut self) -> Result<Ending> {
+        let resyncs = self.resyncs.drain(..).map(|(index, resync)| (index, Some(resync), None));
+        let healers = self.healers.drain(..).map(|(index, healer)| (index, None, Some(healer)));
+        for (index, resync, healer) in Vec::from_iter(resyncs.chain(healers)) {
+            let table = &self.tables[index];
+            let ending = table.finish(resync, healer).await.map_err(|error| error.in_table(table.name()))?;
+            if ending != Ending::Finished {
+                return Ok(ending);
+            }
+        }
+        Ok(Ending::Finished)
+    }
+
     async fn finish_resync(&mut self, index: usize, resync: ResyncWatch) -> Result<()> {
         let table = &self.tables[index];
         table.finish_resync(resync).await.map_err(|error| error.in_table(table.name()))
     }
 
-    fn start_table(&mut self, mut table: TopicTable, group: &mut Group) {
+    fn start_table(&mut self, mut table: TopicTable, group: &mut Group, mode: RunMode) {
         group.expect(table.topic_name());
         let start = async move {
-            let started = table.start().await;
+            let started = table.start(mode).await;
             StartOutcome { table, started }
         };
         self.starting.push(start.boxed());
@@ -208,7 +237,8 @@ impl GroupJob {
     /// A table that has failed to start is kept for the next try. A topic that is no table's is dropped.
     fn add_table(&mut self, StartOutcome { table, started }: StartOutcome, group: &mut Group) -> Result<()> {
         let Some(started) = started.transpose() else { return Ok(()) };
-        let added = started.and_then(|StartedTable { runtime, subscription, resync }| {
+        let added = started.and_then(|StartedTable { runtime, subscription, resync, healer }| {
+            self.healers.extend(healer.map(|healer| (self.tables.len(), healer)));
             self.resyncs.extend(resync.map(|resync| (self.tables.len(), resync)));
             let decoder = table.decoder_for(runtime.table())?;
             group.add_table(runtime, table.config(), decoder, subscription);

@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::sleep;
 use varved_cdc::{Decoder, SnapshotEvent, SnapshotReport};
+use varved_core::Instant;
 use varved_core::config::{Connector, TableConfig};
 use varved_core::error::Remedy;
 use varved_core::{Error, ErrorKind, Result};
@@ -19,11 +20,13 @@ use varved_table::table::Table;
 use varved_table::write::has_read_end_of_snapshot;
 
 use super::JobContext;
+use crate::heal::Healer;
 use crate::replay;
 use crate::source::{Cluster, SENDING_SLACK, SideTopic};
 use crate::status::{RunState, TableStatus};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const MOST_FILLINGS: u32 = 3;
 const MISSING_TOPIC_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Follows one resync of one table.
@@ -36,6 +39,10 @@ pub(super) struct ResyncWatch {
     cluster: Option<Arc<dyn Cluster>>,
     connector: Option<(Connector, SideTopic)>,
     reports: Vec<SnapshotReport>,
+    /// Set while the rows are to come from the source database, and not from a snapshot.
+    healer: Option<Healer>,
+    /// The staging table's `schema_since` when the source database had filled it.
+    filled_in: Option<Instant>,
 }
 
 impl ResyncWatch {
@@ -45,6 +52,7 @@ impl ResyncWatch {
         staging: &Table,
         status: Arc<TableStatus>,
         cluster: Option<Arc<dyn Cluster>>,
+        healer: Option<Healer>,
     ) -> Result<Self> {
         let resync = table.state().source.resync.clone().ok_or_else(|| Error::conflict("the resync has ended"))?;
         let mut connector = None;
@@ -56,6 +64,8 @@ impl ResyncWatch {
         Ok(Self {
             table: table.clone(),
             staging: staging.clone(),
+            healer: healer.filter(|_| resync.prefers_source && !resync.is_requested),
+            filled_in: None,
             resync,
             status,
             cluster,
@@ -90,6 +100,10 @@ impl ResyncWatch {
 
     /// Asks the connector for the snapshot if that is still to do, and shows what the table waits for.
     pub async fn request_snapshot(&mut self) -> Result<()> {
+        if self.healer.is_some() {
+            self.status.details().resync_progress = Some("it reads its rows from the source database".into());
+            return Ok(());
+        }
         let hindrance = match self.resync.request.filter(|_| !self.resync.is_requested) {
             Some(kind) => self.send_signal(kind).await?,
             None => None,
@@ -154,7 +168,40 @@ impl ResyncWatch {
         let has_reported_rows = seen.reload.as_ref().zip(self.reported_rows()).is_some_and(|(reload, reported)| {
             !seen.is_routed && (reload.rows() >= reported || (reload.rows() > 0 && !reload.has_skipped))
         });
-        self.resync.is_declared_whole || has_read_end_of_snapshot(&seen) || has_reported_rows
+        self.resync.is_declared_whole || has_read_end_of_snapshot(&seen) || has_reported_rows || self.is_filled()
+    }
+
+    fn is_filled(&self) -> bool {
+        self.filled_in == Some(self.staging.state().schema_since)
+    }
+
+    /// Fills the staging table from the source database, if the rows are to come from there. If that cannot be done, they
+    /// come from a snapshot after all.
+    pub async fn fill_from_source(&mut self) -> Result<()> {
+        // A filling may itself widen a column, and is then checked once more.
+        for _ in 0..MOST_FILLINGS {
+            let is_due = !self.is_filled() && self.is_current().await?;
+            let Some(healer) = self.healer.as_mut().filter(|_| is_due) else { break };
+            match healer.fill(&self.staging).await {
+                Ok(None) => break,
+                Ok(filled_in) => self.filled_in = filled_in,
+                Err(error) if error.is_transient() => {
+                    self.status.details().resync_progress =
+                        Some(format!("it waits for the source database: {}", error.without_values()));
+                    return Err(error);
+                }
+                Err(error) => {
+                    tracing::warn!(
+                        table = self.status.name,
+                        "its resync needs a snapshot, since {}",
+                        error.without_values()
+                    );
+                    self.healer = None;
+                    self.status.details().resync_progress = None;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Runs beside the pipeline, until the snapshot is whole or the resync is no longer current.
@@ -173,6 +220,10 @@ impl ResyncWatch {
     /// `ends` are where the topic's partitions that have records ended, after the snapshot was known to be sent.
     async fn poll(&mut self, ends: &mut Option<Vec<(i32, i64)>>) -> Result<bool> {
         if !self.is_current().await? {
+            return Ok(true);
+        }
+        self.fill_from_source().await?;
+        if self.is_filled() {
             return Ok(true);
         }
         self.request_snapshot().await?;

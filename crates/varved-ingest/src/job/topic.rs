@@ -3,11 +3,15 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::future::OptionFuture;
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use varved_core::{Error, Result};
 
+use super::resync::ResyncWatch;
 use super::topic_table::{StartedTable, TopicTable};
 use super::{Ending, Job, JobContext, RetryPolicy, RunMode, Supervision};
+use crate::heal::Healer;
 use crate::pipeline;
 use crate::runtime::TableRuntime;
 use crate::source::Subscription;
@@ -25,6 +29,39 @@ impl TopicJob {
     pub fn new(context: Arc<JobContext>, topic: Arc<dyn Topic>) -> Result<Self> {
         let table = TopicTable::new(context.clone(), topic)?;
         Ok(Self { context, table, has_started_reading: false })
+    }
+
+    async fn start_and_read(&mut self, supervision: &Supervision) -> Result<Ending> {
+        let Supervision { cancel, mode, .. } = supervision;
+        let Some(started) = cancel.run_until_cancelled(self.table.start(*mode)).await else {
+            return Ok(Ending::Cancelled);
+        };
+        let Some(StartedTable { runtime, subscription, resync, healer }) = started? else {
+            return Ok(Ending::Finished);
+        };
+        self.has_started_reading = true;
+        let reading = self.read(runtime, subscription, cancel);
+        if *mode == RunMode::Bounded {
+            let ending = reading.await?;
+            if ending != Ending::Finished {
+                return Ok(ending);
+            }
+            return cancel
+                .run_until_cancelled(self.table.finish(resync, healer))
+                .await
+                .unwrap_or(Ok(Ending::Cancelled));
+        }
+        let mut healing = JoinSet::from_iter(healer.map(Healer::run));
+        let ended_resync = tokio::select! {
+            biased;
+            Some(resync) = OptionFuture::from(resync.map(ResyncWatch::until_over)) => Some(resync),
+            Some(ended) = healing.join_next() => ended.map(|()| None).map_err(Error::internal)?,
+            ending = reading => return ending,
+        };
+        if let Some(resync) = ended_resync {
+            self.table.finish_resync(resync).await?;
+        }
+        Ok(Ending::Restart)
     }
 
     async fn read(
@@ -56,28 +93,13 @@ impl Job for TopicJob {
     }
 
     async fn run(&mut self, supervision: &mut Supervision) -> Result<Ending> {
-        let cancel = &supervision.cancel;
-        let Some(started) = cancel.run_until_cancelled(self.table.start()).await else { return Ok(Ending::Cancelled) };
-        let Some(StartedTable { runtime, subscription, resync }) = started? else { return Ok(Ending::Finished) };
-        self.has_started_reading = true;
-        let reading = self.read(runtime, subscription, cancel);
-        let Some(resync) = resync else { return reading.await };
-
-        let ended = if supervision.mode == RunMode::Bounded {
-            reading.await.map(|ending| (ending, (ending == Ending::Finished).then_some(resync)))
-        } else {
-            tokio::select! {
-                biased;
-                resync = resync.until_over() => Ok((Ending::Restart, Some(resync))),
-                ending = reading => ending.map(|ending| (ending, None)),
-            }
+        let error = match self.start_and_read(supervision).await {
+            Err(_) if self.table.has_lost_staging().await => return Ok(Ending::Restart),
+            Err(error) => error,
+            ended => return ended,
         };
-        match ended {
-            Ok((ending, Some(resync))) => self.table.finish_resync(resync).await.map(|()| ending),
-            Ok((ending, None)) => Ok(ending),
-            Err(_) if self.table.has_lost_staging().await => Ok(Ending::Restart),
-            Err(error) => Err(error),
-        }
+        let healed = supervision.cancel.run_until_cancelled(self.table.heal(error, supervision.mode)).await;
+        healed.unwrap_or(Ok(Ending::Cancelled))
     }
 
     fn retry_policy(&self) -> RetryPolicy {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use varved_cdc::Decoder;
 use varved_core::config::{Settings, TableConfig};
 use varved_core::env::Backoff;
@@ -11,9 +12,12 @@ use varved_core::{Error, ErrorKind, Result};
 use varved_table::ledger::SourceState;
 use varved_table::maintain::{Seek, resync, seek};
 use varved_table::table::Table;
+use varved_table::write::history;
 
 use super::resync::ResyncWatch;
 use super::{CatalogGuard, JobContext};
+use super::{Ending, RunMode};
+use crate::heal::Healer;
 use crate::replay;
 use crate::runtime::TableRuntime;
 use crate::source::{Message, Subscription, Topic};
@@ -40,7 +44,7 @@ pub(super) struct TopicTable {
     /// Whether the present try has only found the stored stop again, which must then stay as it is.
     is_held_by_stored_stop: bool,
     dead_letters_at_open: u64,
-    catalog_guard: Option<CatalogGuard>,
+    catalog_guards: Vec<CatalogGuard>,
     /// Registered once the topic has proved to be a table's.
     status: Option<Arc<TableStatus>>,
 }
@@ -51,6 +55,8 @@ pub(super) struct StartedTable {
     pub runtime: TableRuntime,
     pub subscription: Subscription,
     pub resync: Option<ResyncWatch>,
+    /// `None` without a source database, and during a resync.
+    pub healer: Option<Healer>,
 }
 
 impl TopicTable {
@@ -67,7 +73,7 @@ impl TopicTable {
             was_ever_opened: false,
             is_held_by_stored_stop: false,
             dead_letters_at_open: 0,
-            catalog_guard: None,
+            catalog_guards: Vec::new(),
             status: None,
         })
     }
@@ -131,7 +137,7 @@ impl TopicTable {
 
     /// Opens and recovers the table, and subscribes to its topic. Returns `None` if the topic holds no
     /// rows, as Debezium's topic of heartbeats does not.
-    pub async fn start(&mut self) -> Result<Option<StartedTable>> {
+    pub async fn start(&mut self, mode: RunMode) -> Result<Option<StartedTable>> {
         self.table = None;
         self.staging = None;
         self.is_held_by_stored_stop = false;
@@ -145,11 +151,17 @@ impl TopicTable {
         status.details().cluster = self.topic.cluster();
         let mut runtime = self.open(&status).await?;
         let table = runtime.table().clone();
-        replay::apply_privacy(&table, &self.decoder_for(&table)?).await?;
-        self.catalog_guard = self.context.sync_to_catalog(&table);
+        // The history table goes first, while it still has the columns that it must forget.
+        for own in runtime.tables().iter().rev() {
+            replay::apply_privacy(own, &self.decoder_for(&table)?).await?;
+        }
+        history::catch_up(&table).await?;
+        self.catalog_guards = runtime.tables().iter().filter_map(|own| self.context.sync_to_catalog(own)).collect();
+        let mut healer = self.healer(mode).await?;
         let mut resync = None;
         if let Some(staging) = self.open_staging(&table, &status).await? {
-            let watch = ResyncWatch::new(&self.context, &table, &staging, status.clone(), self.topic.cluster())?;
+            let watch =
+                ResyncWatch::new(&self.context, &table, &staging, status.clone(), self.topic.cluster(), healer.take())?;
             // A bounded run reads up to the ends that the topic has after this, and so all that is reported here.
             resync.insert(watch).read_reports().await?;
             runtime = TableRuntime::recovered(staging).await?;
@@ -169,7 +181,33 @@ impl TopicTable {
             resync.request_snapshot().await?;
         }
         tracing::info!(table = self.settings.name, "reading {} into {}", self.topic.name(), table.storage().location());
-        Ok(Some(StartedTable { runtime, subscription, resync }))
+        Ok(Some(StartedTable { runtime, subscription, resync, healer }))
+    }
+
+    /// `None` if the table has no source database, or has not been opened.
+    async fn healer(&mut self, mode: RunMode) -> Result<Option<Healer>> {
+        let Some(table) = self.table.clone() else { return Ok(None) };
+        let status = self.status();
+        Healer::new(&self.context, &self.config, &table, status, self.decoder_for(&table)?, mode).await
+    }
+
+    /// Has the source database settle what has ended a try, so that another can go on. Otherwise the error stays.
+    pub async fn heal(&mut self, error: Error, mode: RunMode) -> Result<Ending> {
+        if error.doubt().is_none() {
+            return Err(error);
+        }
+        let Some(healer) = self.healer(mode).await? else { return Err(error) };
+        healer.answer(error).await?;
+        self.restart()
+    }
+
+    /// How a try ends after which the records must be read again. Files cannot be, so their reader must start again.
+    pub fn restart(&self) -> Result<Ending> {
+        if self.topic.can_rewind() {
+            return Ok(Ending::Restart);
+        }
+        Err(Error::input("its source has settled what the records left open; run the command again")
+            .with_cause(Cause::Healed))
     }
 
     async fn open_staging(&mut self, table: &Table, status: &TableStatus) -> Result<Option<Table>> {
@@ -205,6 +243,21 @@ impl TopicTable {
                 self.topic.subscribe(&table.state().source).await
             }
             subscribed => subscribed,
+        }
+    }
+
+    /// Ends a bounded run that has read all its records, with what waited for that.
+    pub async fn finish(&self, resync: Option<ResyncWatch>, healer: Option<Healer>) -> Result<Ending> {
+        if let Some(mut resync) = resync {
+            resync.fill_from_source().await?;
+            if !resync.is_current().await? && self.has_lost_staging().await {
+                return self.restart();
+            }
+            self.finish_resync(resync).await?;
+        }
+        match OptionFuture::from(healer.map(Healer::finish)).await.transpose()? {
+            Some(Ending::Restart) => self.restart(),
+            _ => Ok(Ending::Finished),
         }
     }
 
@@ -334,6 +387,9 @@ impl TopicTable {
 
         if let Some((partition, offset)) = error.record() {
             status.details().read_to.include(partition, offset);
+        }
+        if error.cause() == Some(Cause::Healed) {
+            return stop;
         }
         status.set_failed(&stop, self.context.env.clock.now_ms());
 

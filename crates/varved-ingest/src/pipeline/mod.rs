@@ -200,7 +200,7 @@ impl Pipeline {
             Input::Changes(parts) => {
                 for part in &parts {
                     self.buffer.push(part, memory);
-                    if let Err(too_many) = self.health.check_decoded(part) {
+                    if let Err(too_many) = self.health.check_decoded(&self.table.state().settings, part) {
                         self.buffer.drop_newest(too_many.events_to_leave, memory);
                         self.ending = Some(Err(too_many.error));
                         return;

@@ -36,14 +36,14 @@ pub enum Backlog {
 
 pub struct Committer {
     pub writer: Writer,
-    compactor: Arc<Compactor>,
+    compactors: Vec<Arc<Compactor>>,
     /// The records being committed. Between commits, those that are held for a record in another partition.
     pending: Batch,
 }
 
 impl Committer {
-    pub(super) fn new(writer: Writer, compactor: Arc<Compactor>) -> Self {
-        Self { writer, compactor, pending: Batch::default() }
+    pub(super) fn new(writer: Writer, compactors: Vec<Arc<Compactor>>) -> Self {
+        Self { writer, compactors, pending: Batch::default() }
     }
 
     fn table(&self) -> &Table {
@@ -82,10 +82,10 @@ impl Committer {
     }
 
     async fn try_commit(&mut self, force: Force, committed: &mut Committed) -> Result<()> {
-        while !self.pending.parts.is_empty() && compact::is_over_cap(&self.table().state()) {
+        while !self.pending.parts.is_empty() && self.is_over_cap() {
             self.writer.release().await?;
             self.plan_compactions().await?;
-            self.compactor.until_idle().await;
+            self.until_compacted().await;
         }
         // This fails while the operator has yet to say whether a second snapshot is whole, so no record is taken.
         self.writer.settle_deferred(None, committed).await?;
@@ -99,11 +99,23 @@ impl Committer {
     }
 
     async fn plan_compactions(&self) -> Result<()> {
-        let settings = self.table().state().settings.clone();
         let now_ms = self.table().env().clock.now_ms();
-        compact::plan(self.table(), |slice| compact::is_due(&settings, slice, now_ms)).await?;
-        self.compactor.wake();
+        for compactor in &self.compactors {
+            let settings = compactor.table().state().settings.clone();
+            compact::plan(compactor.table(), |slice| compact::is_due(&settings, slice, now_ms)).await?;
+            compactor.wake();
+        }
         Ok(())
+    }
+
+    fn is_over_cap(&self) -> bool {
+        self.compactors.iter().any(|compactor| compact::is_over_cap(&compactor.table().state()))
+    }
+
+    async fn until_compacted(&self) {
+        for compactor in &self.compactors {
+            compactor.until_idle().await;
+        }
     }
 
     /// For a table that commits by other means, as groups and derived tables do: plans the compactions that are due,
@@ -118,8 +130,8 @@ impl Committer {
         self.writer.settle_deferred(seen_when_drained.as_deref(), &mut committed).await?;
         committed.warn_of_dead_letters(&state.settings.name);
         self.plan_compactions().await?;
-        if compact::is_over_cap(&self.table().state()) {
-            self.compactor.until_idle().await;
+        if self.is_over_cap() {
+            self.until_compacted().await;
         }
         Ok(())
     }
@@ -129,10 +141,10 @@ impl Committer {
         loop {
             let committed = self.commit(Batch::default(), Force::Drained).await?;
             committed.warn_of_dead_letters(&self.table().state().settings.name);
-            if self.compactor.is_idle() {
+            if self.compactors.iter().all(|compactor| compactor.is_idle()) {
                 return Ok(());
             }
-            self.compactor.until_idle().await;
+            self.until_compacted().await;
         }
     }
 }

@@ -23,6 +23,10 @@ impl Compactor {
         Self { table, planned: Notify::new(), finished: Notify::new() }
     }
 
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
     pub fn is_idle(&self) -> bool {
         let state = self.table.state();
         state.plans.is_empty() || state.settings.compact_after_commits == Some(0)

@@ -16,6 +16,7 @@ use varved_table::recovery::{self, RollBack};
 use varved_table::storage::Storage;
 use varved_table::table::Table;
 use varved_table::write::Writer;
+use varved_table::write::history;
 
 pub use committer::{Backlog, Committer};
 pub(crate) use committer::{Batch, outage_message};
@@ -24,8 +25,9 @@ use compactor::Compactor;
 /// A recovered table, its compactor and its cleaner. Dropping it aborts both tasks.
 pub struct TableRuntime {
     table: Table,
-    compactor: Arc<Compactor>,
-    /// Each of the two tasks ends only with an error that stops the table.
+    /// The table's compactor, and then that of its history table if it has one.
+    compactors: Vec<Arc<Compactor>>,
+    /// Each task ends only with an error that stops the table.
     compacting: JoinSet<Error>,
     cleaning: JoinSet<Error>,
 }
@@ -49,29 +51,46 @@ impl TableRuntime {
     /// As [`Self::open`], for a table that is open already.
     pub(crate) async fn recovered(table: Table) -> Result<Self> {
         recovery::recover(&table, RollBack::All).await?;
-        let compactor = Arc::new(Compactor::new(table.clone()));
-        Ok(Self { table, compactor, compacting: JoinSet::new(), cleaning: JoinSet::new() })
+        let mut compactors = vec![Arc::new(Compactor::new(table.clone()))];
+        // A history that is no longer kept must still be cleaned, or the ledger that it shares would never be pruned.
+        let history =
+            if table.state().settings.history { Some(table.history().await?) } else { history::find(&table).await? };
+        if let Some(history) = history {
+            recovery::recover(&history, RollBack::All).await?;
+            compactors.push(Arc::new(Compactor::new(history)));
+        }
+        Ok(Self { table, compactors, compacting: JoinSet::new(), cleaning: JoinSet::new() })
     }
 
     pub fn table(&self) -> &Table {
         &self.table
     }
 
+    /// The table, and then its history table if it has one.
+    pub fn tables(&self) -> Vec<Table> {
+        self.compactors.iter().map(|compactor| compactor.table().clone()).collect()
+    }
+
     /// Starts the compactor, and returns the committer that plans its work.
     pub fn start_committer(&mut self, writer: Writer) -> Committer {
-        self.compacting.spawn(self.compactor.clone().run());
-        Committer::new(writer, self.compactor.clone())
+        for compactor in &self.compactors {
+            self.compacting.spawn(compactor.clone().run());
+        }
+        Committer::new(writer, self.compactors.clone())
     }
 
     pub fn start_cleaner(&mut self) {
-        let table = self.table.clone();
-        self.cleaning.spawn(async move { match cleaner::run(&table).await {} });
+        for table in self.tables() {
+            self.cleaning.spawn(async move { match cleaner::run(&table).await {} });
+        }
     }
 
     /// Ends the periodic cleaning with one last round, for a table that has read all its records.
     pub async fn finish_cleaning(&mut self) {
         self.cleaning.shutdown().await;
-        cleaner::round(&self.table).await;
+        for table in self.tables() {
+            cleaner::round(&table).await;
+        }
     }
 
     /// Waits until the compactor or the cleaner dies. Nothing is lost if the call is dropped.

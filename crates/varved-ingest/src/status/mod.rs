@@ -1,6 +1,6 @@
 //! How every table is doing. The jobs write it down here, and the HTTP server reads it.
 
-mod complete;
+pub(crate) mod complete;
 mod lag;
 mod report;
 mod resume;
@@ -19,8 +19,10 @@ use varved_core::env::{Metrics, lock};
 use varved_table::ledger::Offsets;
 use varved_table::table::Table;
 
+use crate::heal::AuditStatus;
 use crate::source::Cluster;
 use crate::source::ReadTo;
+pub(crate) use complete::Completeness;
 pub use complete::{CompletenessWatch, Heartbeats};
 use lag::EndHistory;
 pub use lag::Lag;
@@ -63,6 +65,8 @@ pub struct StatusDetails {
     /// During a resync: the table that takes the records, and what the resync waits for.
     pub(crate) staging: Option<Table>,
     pub resync_progress: Option<String>,
+    /// `None` unless the table has a source database.
+    pub audit: Option<AuditStatus>,
     pub(crate) connector: Option<Connector>,
     /// `None` for a source of files.
     pub(crate) cluster: Option<Arc<dyn Cluster>>,

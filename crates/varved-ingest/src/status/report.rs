@@ -14,6 +14,7 @@ use varved_table::table::Table;
 
 use super::suspicion::suspicion_of;
 use super::{RunState, Stop, StoredStop, complete};
+use crate::heal::AuditRecord;
 
 /// How a table is doing.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -27,6 +28,8 @@ pub struct TableReport {
     pub reason: Option<String>,
     /// The source's time up to which the table has every change, in milliseconds since 1970.
     pub complete_to_ms: Option<i64>,
+    /// The source's time at which a daemon's audit last showed it to equal its source, in milliseconds since 1970.
+    pub proved_equal_ms: Option<i64>,
     /// When its last commit completed, in milliseconds since 1970.
     pub last_commit_ms: Option<i64>,
     /// About how many rows it has.
@@ -76,8 +79,9 @@ pub async fn report_of(name: &str, table: &Table) -> Result<TableReport> {
     let mut report = TableReport {
         name: name.into(),
         state: RunState::Running.name(),
-        complete_to_ms: complete::stored_ms(table).await?,
+        complete_to_ms: complete::stored(table).await?.complete_to_ms,
         last_commit_ms: state.last_summary.as_ref().map(|commit| commit.completed.unix_ms()),
+        proved_equal_ms: if state.settings.has_source { AuditRecord::read(table).await?.proved_equal_ms } else { None },
         estimated_rows: state.estimated_rows(),
         dead_letters: state.dead_letter_count(),
         topic: Some(state.settings.topic.clone()).filter(|topic| !topic.is_empty()),
@@ -99,9 +103,14 @@ pub async fn report_of(name: &str, table: &Table) -> Result<TableReport> {
             resync::reading_table(table).await?.state().source.seen().reload.as_ref().map_or(0, |reload| reload.rows());
         let request = if under_way.is_requested { "has been asked for" } else { "has not been asked for" };
         report.state = RunState::Resyncing.name();
-        report.reason = Some(format!(
-            "it waits for a whole snapshot, which {request}; {rows} of its rows have come. If none is on its way, `varved resync` asks again"
-        ));
+        let reads_source = state.settings.has_source && under_way.prefers_source && !under_way.is_requested;
+        report.reason = Some(if reads_source {
+            "it is being reloaded from its source database".into()
+        } else {
+            format!(
+                "it waits for a whole snapshot, which {request}; {rows} of its rows have come. If none is on its way, `varved resync` asks again"
+            )
+        });
     }
     Ok(report.with_suspicion(table, &[]))
 }
@@ -135,10 +144,11 @@ pub async fn report_of_warehouse(warehouse: &Storage, env: &Arc<Env>) -> Result<
 /// The reports as rows, with their columns.
 pub fn reports_as_rows(reports: &[TableReport]) -> Result<(Vec<Column>, RecordBatch)> {
     type Cell = fn(&TableReport) -> Option<String>;
-    let cells: [(&str, Kind, Cell); 9] = [
+    let cells: [(&str, Kind, Cell); 10] = [
         ("name", Kind::String, |report| Some(report.name.clone())),
         ("state", Kind::String, |report| Some(report.state.into())),
         ("complete_to", Kind::TimestampTz, |report| report.complete_to_ms.map(as_timestamp)),
+        ("proved_equal", Kind::TimestampTz, |report| report.proved_equal_ms.map(as_timestamp)),
         ("last_commit", Kind::TimestampTz, |report| report.last_commit_ms.map(as_timestamp)),
         ("estimated_rows", Kind::Long, |report| Some(report.estimated_rows.to_string())),
         ("dead_letters", Kind::Long, |report| Some(report.dead_letters.to_string())),

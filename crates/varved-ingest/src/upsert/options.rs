@@ -153,6 +153,7 @@ impl UpsertOptions {
         {
             return Err(Error::config(format!("`{group}` is no group's name, or {location} was not made in it")));
         }
+        settings.require_no_history_table()?;
         if settings.sql.is_some() {
             return Err(Error::input(format!(
                 "{location} is a derived table; write to the tables that its query reads"

@@ -138,7 +138,7 @@ impl Derived {
 
     async fn catch_up(&self, engine: &Arc<Engine>, plan: &Plan, writer: &mut Writer) -> Result<()> {
         writer.shrink_to(plan.kept_of(&writer.table().state().schema)?).await?;
-        writer.grow_to(&plan.schema).await?;
+        writer.grow_to(&plan.schema, &[]).await?;
         match writer.table().state().source.derived.as_ref() {
             Some(last) if *last == plan.derivation => return Ok(()),
             Some(last) if last.fingerprint == plan.derivation.fingerprint => {

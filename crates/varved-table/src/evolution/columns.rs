@@ -27,6 +27,7 @@ impl SchemaEvolver<'_> {
                 fill,
                 scale: None,
                 converted_to: None,
+                loss: None,
             });
         }
     }

@@ -2,6 +2,7 @@
 
 use varved_core::Error;
 use varved_core::config::Settings;
+use varved_core::error::Doubt;
 use varved_core::error::Remedy;
 use varved_core::schema::ROW_ID_COLUMN;
 use varved_core::schema::retype::Conversion;
@@ -14,11 +15,12 @@ const MAX_CANDIDATES: usize = 4;
 struct Question {
     sentences: Vec<String>,
     answers: Vec<Remedy>,
+    doubt: Option<Doubt>,
 }
 
 impl Question {
     fn new(cause: String) -> Self {
-        Self { sentences: vec![cause], answers: Vec::new() }
+        Self { sentences: vec![cause], answers: Vec::new(), doubt: None }
     }
 
     fn say(mut self, sentence: impl Into<String>) -> Self {
@@ -38,7 +40,7 @@ impl Question {
         let resync = Remedy::new("resync", &[]);
         self.sentences.push(format!("To reload the table from a new snapshot, run {resync}"));
         self.answers.push(resync);
-        self
+        self.about(Doubt::Shape)
     }
 
     /// Says how to make a setting let go of a column.
@@ -57,8 +59,14 @@ impl Question {
         self.say(format!("The setting `{setting}` answers in advance"))
     }
 
+    /// Says what the source database could tell in place of an operator.
+    fn about(self, doubt: Doubt) -> Self {
+        Self { doubt: Some(doubt), ..self }
+    }
+
     fn ask(self) -> Error {
-        Error::input(self.sentences.join(". ")).with_remedies(self.answers)
+        let error = Error::input(self.sentences.join(". ")).with_remedies(self.answers);
+        self.doubt.into_iter().fold(error, Error::with_doubt)
     }
 }
 
@@ -75,6 +83,10 @@ pub fn renamed_or_added(pairs: &[(&str, &str)], added: &str) -> Error {
     question
         .offer(&format!("If `{added}` is a new column"), &["--source-added", added])
         .in_advance("on_replaced_column")
+        .about(Doubt::Rename {
+            pairs: pairs.iter().map(|&(old, new)| (old.into(), new.into())).collect(),
+            added: added.into(),
+        })
         .ask()
 }
 
@@ -97,6 +109,7 @@ pub fn unknown_fill(name: &str) -> Error {
     .say(format!("If all hold one value, run it with `--fill {name}=VALUE` instead"))
     .offer_resync()
     .in_advance("on_unknown_default")
+    .about(Doubt::OlderRows(name.into()))
     .ask()
 }
 
@@ -105,6 +118,7 @@ pub fn unusable_fill(column: &Column) -> Error {
     Question::new(format!("the value for the older rows of `{name}` is no {}", column.kind))
         .offer("To leave them null", &["--fill-null", name])
         .say(format!("To give another value, run it with `--fill {name}=VALUE` instead"))
+        .about(Doubt::OlderRows(name.clone()))
         .ask()
 }
 
@@ -113,6 +127,7 @@ pub fn returned(name: &str) -> Error {
         .offer("If it was dropped and added again", &["--source-added", name])
         .offer("If older records were sent again", &["--source-kept", name])
         .in_advance("on_returning_column")
+        .about(Doubt::Returned(name.into()))
         .ask()
 }
 

@@ -72,6 +72,8 @@ fn check(table: &Table, state: &TableState) -> Result<()> {
         "the table has no rows yet, so there is nothing to hand back".into()
     } else if let Some(group) = &state.settings.group {
         format!("the table commits with the group `{group}`; `varved export` it, and hand back the copy")
+    } else if table.group_member().is_some() {
+        "the table shares its ledger with its history; `varved export` it, and hand back the copy".into()
     } else if ahead_s > 10 {
         format!(
             "the timeline is {ahead_s} s ahead of the clock, and Spark's commits must come after it; wait that long"

@@ -32,6 +32,15 @@ pub struct Erasure {
     pub staying_keys: BTreeMap<String, String>,
 }
 
+/// Which versions of a key an erasure covers.
+pub enum Coverage<'a> {
+    AllVersions,
+    /// All but the live row.
+    EarlierVersions,
+    /// Those up to this position, at which the erased row gave the key up.
+    Until(&'a str),
+}
+
 fn hint_of(record_key: &str) -> u16 {
     key::hash(record_key) as u16
 }
@@ -60,6 +69,17 @@ impl Erasure {
 
     pub fn holds(&self, record_key: &str) -> bool {
         self.hints.contains(&hint_of(record_key)) && self.keys.contains_key(&self.tag(record_key))
+    }
+
+    pub fn coverage(&self, record_key: &str) -> Option<Coverage<'_>> {
+        let tag = self.tag(record_key);
+        if self.keys.contains_key(&tag) {
+            return Some(Coverage::AllVersions);
+        }
+        if self.staying_keys.contains_key(&tag) {
+            return Some(Coverage::EarlierVersions);
+        }
+        self.reused_keys.get(&tag).map(|given_up_at| Coverage::Until(given_up_at))
     }
 
     /// Whether the table had read this record before the erasure.
@@ -114,6 +134,11 @@ impl ErasedKeys {
     #[inline]
     pub fn holds(&self, record_key: &str) -> bool {
         !self.by_hint.is_empty() && !self.of_key(record_key).is_empty()
+    }
+
+    /// Whether an erasure has taken away every version of a key.
+    pub fn has_erased(&self, record_key: &str) -> bool {
+        self.of_key(record_key).iter().any(|erasure| erasure.holds(record_key))
     }
 
     /// Whether the table had read this record before one of the erasures.

@@ -22,6 +22,7 @@ const POSTGRES_POINTER: &str = "postgres.json";
 /// The file with which the store is tested for create-only puts.
 const PROBE: &str = "probe";
 const LOCK: &str = "lock";
+const HISTORY_GROUP: &str = "history.";
 
 /// What a table's folder says before any ledger is read. Most tables have the default, and store no file.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +40,17 @@ pub struct Membership {
     pub id: String,
     /// The group's last entry before the table was made.
     pub since: u64,
+}
+
+impl Membership {
+    /// The name of a group that only a table and its history table are in. No group of a config has a dot in its name.
+    pub(crate) fn group_for_history(id: &str) -> String {
+        format!("{HISTORY_GROUP}{id}")
+    }
+
+    pub fn is_for_history(&self) -> bool {
+        self.group.starts_with(HISTORY_GROUP)
+    }
 }
 
 /// Says that the table is not in this folder: it is still being copied here from `to`, or has left for there.

@@ -30,17 +30,17 @@ pub use backend::{FENCED, Ledger, Member};
 pub use commit_kind::{CommitKind, Reason};
 pub use entry::*;
 pub use envelope::{decode, encode};
-pub use erasure::{ErasedKeys, Erasure};
+pub use erasure::{Coverage, ErasedKeys, Erasure};
 pub use files::*;
 pub use location::{Forward, LedgerLocation, Membership, TablePointer};
 pub use maintenance::*;
-pub use postgres::{Database, without_password};
+pub use postgres::{Database, postgres_client_config, without_password};
 pub use resync::{LeftTopic, MarkedSnapshot, Reload, Resync, SnapshotKind};
 pub use seen::*;
 pub use source::*;
 use store::StoreLedger;
 pub use transfer::move_ledger;
-pub(crate) use transfer::{clear, copy_entries, copy_own};
+pub(crate) use transfer::{clear, copy_entries, copy_own, share_with_history};
 
 /// Where varved keeps its own files in a table. Stock readers ignore it.
 pub const OWN_FOLDER: &str = ".hoodie/varved";

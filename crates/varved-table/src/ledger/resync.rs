@@ -24,6 +24,9 @@ pub struct Resync {
     pub from: SourceState,
     /// The snapshot to ask the connector for.
     pub request: Option<SnapshotKind>,
+    /// Whether a daemon that can reach the source database reads the rows itself, and asks for no snapshot.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub prefers_source: bool,
     pub is_requested: bool,
     /// Whether an operator has said that the whole snapshot is in the topic.
     pub is_declared_whole: bool,

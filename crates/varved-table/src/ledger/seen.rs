@@ -50,6 +50,9 @@ pub struct Seen {
     /// The hash of the first source table that a record named.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_table: Option<u32>,
+    /// The name of the first source table that a record named, such as `public.orders`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source_name: Option<String>,
     /// Whether records have named another source table too.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_routed: bool,

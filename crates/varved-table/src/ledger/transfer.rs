@@ -12,6 +12,7 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 use varved_core::env::Env;
 use varved_core::{Error, Instant, Result};
 
+use super::{Entry, Member, Membership, decode};
 use super::{FENCED, Ledger, LedgerLocation, TablePointer};
 use crate::storage::{PARALLEL_REQUESTS, Storage};
 
@@ -107,6 +108,35 @@ async fn move_locked(table: &Storage, pointer: &TablePointer, env: &Env, url: Op
         clear(&*source).await?;
     }
     Ok(true)
+}
+
+/// Moves a table's own ledger to a new group, which its history table can then join. It stays in its back end.
+pub(crate) async fn share_with_history(table: &Storage, env: &Env) -> Result<()> {
+    let old = TablePointer::default().ledger_location(table).await?;
+    old.exclusively(env, share_locked(table, &old, env)).await
+}
+
+async fn share_locked(table: &Storage, old: &LedgerLocation, env: &Env) -> Result<()> {
+    let source = old.open(env, "")?;
+    if TablePointer::of(table).await?.member.is_some() {
+        return clear(&*source).await;
+    }
+    let boundary = fence(&*source).await? - FENCED;
+    let head = source.head(0).await?;
+    let last = source.read(head).await?.map(|bytes| decode::<Entry>(&bytes)).transpose()?;
+    let id = last.and_then(|mut entry| entry.changes.pop()).map(|change| change.table);
+    let id = id.ok_or_else(|| Error::damaged(format!("{} is missing", source.locate(head))))?;
+    let group = Membership::group_for_history(&id);
+    let new = LedgerLocation::of_group(&table.parent()?, &group).await?.on(old.url(), id.clone())?;
+    let target = new.open(env, &id)?;
+    target.raise_gc_boundary(boundary).await?;
+    copy_entries(&*source, &*target, 0, head).await?;
+    copy_own(&*source, &*target, env, head).await?;
+    target.set_member(table.name(), &Member { id: id.clone(), pruned: 0 }).await?;
+    new.record().await?;
+    let member = Membership { group, name: table.name().into(), id, since: 0 };
+    TablePointer { member: Some(member), forward: None }.store(table).await?;
+    clear(&*source).await
 }
 
 /// Returns the fenced GC boundary. It loops because a clean may raise the boundary until the fence is in place.

@@ -99,6 +99,7 @@ struct Altered {
 pub async fn alter(table: &Table, alterations: &[Alteration], evaluate: Option<Evaluate>) -> Result<Option<Instant>> {
     let before = table.refresh().await?;
     before.require_no_resync()?;
+    before.settings.require_no_history_table()?;
     let wanted = altered(&before, alterations)?;
     retype::check_expressions(&before.schema, &wanted.conversions, evaluate)?;
     if wanted.is_state(&before) {

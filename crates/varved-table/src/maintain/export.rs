@@ -37,8 +37,14 @@ async fn open_empty(table: &Table, state: &TableState, to: Storage) -> Result<Ta
     if to.lies_within(table.storage()) {
         return Err(Error::config(format!("{} lies within the table", to.location())));
     }
-    // The copy has a ledger of its own, so it belongs to no group.
-    let settings = Settings { group: None, ..Settings::clone(&state.settings) };
+    // The copy has a ledger of its own, so it belongs to no group, and has no history table.
+    let settings = Settings {
+        group: None,
+        history: false,
+        is_history_due: false,
+        history_of: None,
+        ..Settings::clone(&state.settings)
+    };
     if let Some(copy) = Table::find(&to, table.env()).await? {
         let found = copy.state();
         let is_unfinished =

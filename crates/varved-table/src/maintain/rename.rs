@@ -21,8 +21,10 @@ pub async fn rename(table: &Table, folder: &Storage, name: &str) -> Result<()> {
         return Err(Error::config("a table's name may hold only letters, digits, `_` and `-`"));
     }
     let state = table.refresh().await?;
-    if state.settings.group.is_some() {
-        return Err(Error::input("a table of a group is known to its ledger by its name, and cannot be renamed"));
+    if table.group_member().is_some() {
+        return Err(Error::input(
+            "a table of a group, or with a history, is known to its ledger by its name, and cannot be renamed",
+        ));
     }
     let destination = folder.parent()?.child(name)?;
     if state.former_places.contains(&redirect::url_of(&destination)?) {

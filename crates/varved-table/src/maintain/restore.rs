@@ -66,6 +66,7 @@ pub async fn plan_restore(table: &Table, point: &str) -> Result<RestorePlan> {
 
 async fn try_restore(writer: &mut Writer, point: &str, rewind: bool) -> Result<Restored> {
     let head = writer.acquire().await?;
+    head.settings.require_no_history_table()?;
     let origin = if rewind { Origin::Rewound } else { Origin::Restored };
     let Target { then, columns, settings, difference } = Target::of(writer.table(), &head, point, origin).await?;
     let mut replacement = writer.begin_replacement(&head, &difference.present_reader.schema).await?;

@@ -14,7 +14,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt, future};
 use serde::{Deserialize, Serialize};
 use varved_core::partition::transforms_in;
-use varved_core::schema::ROW_ID_COLUMN;
+
 use varved_core::schema::{
     CHANGE_COLUMN, Column, ColumnIndex, Kind, META_COLUMNS, PARTITION_COLUMN, Schema, arrow_schema, meta,
 };
@@ -150,9 +150,11 @@ impl Scan {
             if meta { schema.file_columns(self.state.settings.has_partition_column()) } else { schema.own_columns() };
         if self.selection.is_pull {
             // A delete names its row by the key, even where that is varved's own.
-            if schema.is_keyless() && !meta {
-                columns.insert(0, Column::new(ROW_ID_COLUMN, Kind::String));
-            }
+            let hidden_key = schema
+                .columns
+                .iter()
+                .filter(|column| !meta && column.is_internal() && schema.key.contains(&column.name));
+            columns.splice(0..0, hidden_key.cloned());
             let leading = [CHANGE_COLUMN, META_COLUMNS[meta::COMMIT_TIME]];
             columns.retain(|column| column.name != leading[1]);
             columns.splice(0..0, leading.map(|name| Column::new(name, Kind::String)));

@@ -19,19 +19,21 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
 use arrow::compute::interleave;
 use arrow::datatypes::{self, DataType, FieldRef, SchemaRef};
+use futures::{StreamExt, stream};
 use varved_core::Result;
 use varved_core::key::KeyCodec;
 use varved_core::schema::{ColumnIndex, META_COLUMNS, Schema, arrow_schema, conform, meta};
 
 use crate::prune::Predicate;
 use crate::table::Table;
+use crate::table::state::TableState;
 pub(crate) use base::{PageIndex, read_footer};
 pub use encoder::LogSchemas;
 pub use keyed::{SortedBatch, SortedStream, constant};
 pub use keys::KeySet;
 pub(crate) use keys::{FastKey, count_while};
 pub use shuffle::Shuffle;
-pub(crate) use shuffle::{next_batches, temporary_file_failed};
+pub use shuffle::{next_batches, temporary_file_failed};
 pub use writer::{FileWriter, Written};
 
 /// How far ahead a log is read when it is read on its own.
@@ -130,6 +132,12 @@ impl Reader {
 
     fn views(&self, name: &str) -> bool {
         self.places.find(name).is_some_and(|at| *self.stored_schema.field(at).data_type() == DataType::BinaryView)
+    }
+
+    /// The live rows of every slice, one slice after another.
+    pub fn all_live(&self, state: &TableState) -> SortedStream {
+        let reader = self.clone();
+        stream::iter(Vec::from_iter(state.slices.values().cloned())).flat_map(move |slice| reader.live(&slice)).boxed()
     }
 
     /// A reader of every column as it is stored.

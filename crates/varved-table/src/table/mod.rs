@@ -23,7 +23,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::FutureExt;
 use futures::Stream;
+use tokio::sync::OnceCell;
 use varved_core::env::Env;
 use varved_core::{Error, Instant, Result};
 
@@ -31,6 +33,7 @@ pub use crate::ledger::ErasedKeys;
 use crate::ledger::{Entry, Ledger, LedgerLocation, Membership, TablePointer};
 use crate::publish::{HudiPublisher, Publisher};
 use crate::storage::{FileLocator, FileReader, Storage, StoredFile};
+use crate::write;
 use crate::{layout, read};
 use log::{Replay, TableLog};
 use state::TableState;
@@ -51,11 +54,19 @@ struct Inner {
     pointer: TablePointer,
     /// The last entry known to be on the timeline. Its lock lets this handle append only one entry at a time.
     published: tokio::sync::Mutex<u64>,
+    /// The history table, once it has been needed. That of a staged handle is staged too.
+    history: OnceCell<Table>,
 }
 
 impl Table {
     fn new(log: TableLog, storage: Storage, pointer: TablePointer) -> Self {
-        Self(Arc::new(Inner { log: Arc::new(log), storage, pointer, published: tokio::sync::Mutex::new(0) }))
+        Self(Arc::new(Inner {
+            log: Arc::new(log),
+            storage,
+            pointer,
+            published: tokio::sync::Mutex::new(0),
+            history: OnceCell::new(),
+        }))
     }
 
     pub fn env(&self) -> &Arc<Env> {
@@ -91,6 +102,11 @@ impl Table {
     /// The table's membership of a group's shared ledger, if it is in a group.
     pub(crate) fn group_member(&self) -> Option<&Membership> {
         self.log().member.as_ref()
+    }
+
+    /// The history table of a table that keeps one. The first call makes it if need be.
+    pub async fn history(&self) -> Result<Self> {
+        self.0.history.get_or_try_init(|| write::history::open(self).boxed()).await.cloned()
     }
 
     /// Whether two handles can commit together.

@@ -16,6 +16,7 @@ use super::state::TableState;
 use super::{MOVE_POLL_INTERVAL, MOVE_TIMEOUT, Table};
 use crate::hudi::properties;
 use crate::ledger::{self, Change, Entry, Forward, TableChange, TablePointer};
+use crate::ledger::{FENCED, Membership};
 use crate::place;
 use crate::publish::hudi::guard;
 use crate::storage::Storage;
@@ -47,6 +48,40 @@ impl Table {
 
     /// Opens the table for writing, makes it if there is none, and records the settings if they changed.
     pub async fn open_or_create(storage: Storage, env: Arc<Env>, settings: &Settings) -> Result<Self> {
+        if !settings.history || settings.group.is_some() {
+            return Self::open_or_create_in(storage, env, settings, settings.group.as_deref()).await;
+        }
+        Self::share_ledger(&storage, &env).await?;
+        let group = Membership::group_for_history(&env.uuid());
+        Self::open_or_create_in(storage, env, settings, Some(&group)).await
+    }
+
+    /// Moves the ledger of a table that has one of its own to where its history table can share it.
+    async fn share_ledger(storage: &Storage, env: &Arc<Env>) -> Result<()> {
+        // A move that was killed has left the ledger fenced, so that the table does not open.
+        let own_ledger = TablePointer::default().ledger_location(storage).await?.open(env, "")?;
+        if own_ledger.gc_boundary().await? >= FENCED
+            && own_ledger.head(0).await? > 0
+            && TablePointer::of(storage).await?.forward.is_none()
+        {
+            return ledger::share_with_history(storage, env).await;
+        }
+        match Self::find(storage, env).await? {
+            Some(table) if table.group_member().is_none() => {
+                table.state().require_no_redirect()?;
+                ledger::share_with_history(table.storage(), env).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// As [`Self::open_or_create`]. A new table takes the ledger of this group.
+    pub(crate) async fn open_or_create_in(
+        storage: Storage,
+        env: Arc<Env>,
+        settings: &Settings,
+        ledger_group: Option<&str>,
+    ) -> Result<Self> {
         let mut table = Self::load(storage.clone(), &env).await?;
         if !table.is_made() {
             // A rival may be making the table right now, and its entries come before its properties.
@@ -59,10 +94,10 @@ impl Table {
                 .with_remedies([adopt]));
             }
             place::require_free_place(&storage, &env).await?;
-            TablePointer::settle(&storage, &env, settings.group.as_deref()).await?;
+            TablePointer::settle(&storage, &env, ledger_group).await?;
             table = Self::load(storage, &env).await?;
         }
-        let group = table.group_member().map(|member| &member.group);
+        let group = table.group_member().filter(|member| !member.is_for_history()).map(|member| &member.group);
         if group != settings.group.as_ref() {
             let made = group.map_or("in no group".into(), |group| format!("in the group `{group}`"));
             return Err(Error::config(format!(
@@ -120,7 +155,12 @@ impl Table {
     /// Records the settings, if they changed.
     pub async fn configure(&self, settings: &Settings) -> Result<Arc<TableState>> {
         let configure = |state: &TableState| {
-            let next = state.settings_after(settings)?;
+            let mut next = state.settings_after(settings)?;
+            if self.group_member().is_none() {
+                // The history begins once a daemon has given the table a ledger that can be shared.
+                next.history = false;
+                next.is_history_due = false;
+            }
             if state.own_entry > 0 && *state.settings == next {
                 return Ok(None);
             }

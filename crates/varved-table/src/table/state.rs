@@ -366,6 +366,11 @@ impl TableState {
         self.slices.values().map(|slice| slice.estimated_rows()).sum()
     }
 
+    /// Whether an erasure has taken rows away, as opposed to columns or old versions.
+    pub fn has_erased_rows(&self) -> bool {
+        self.erasures.iter().any(|erasure| !erasure.keys.is_empty())
+    }
+
     pub fn dead_letter_count(&self) -> u64 {
         self.side.dead_letters.iter().map(|file| file.rows).sum()
     }

@@ -80,10 +80,31 @@ impl Transaction {
             )));
         }
         let based_on = lease.take(table).await?;
+        self.add_with_history(table, based_on, lease).await
+    }
+
+    /// Joins a table for a writer that has already acquired it in this state.
+    pub(crate) async fn join_as_of(&mut self, table: &Table, state: &TableState) -> Result<Table> {
+        self.add_with_history(table, Arc::new(state.clone()), WriteLease::new(table, u32::MAX)).await
+    }
+
+    async fn add_with_history(&mut self, table: &Table, based_on: Arc<TableState>, lease: WriteLease) -> Result<Table> {
+        let has_history = based_on.settings.history;
+        let staged = self.add(table, based_on, lease);
+        if has_history {
+            let history = table.history().await?;
+            let mut lease = WriteLease::new(&history, u32::MAX);
+            let staged_history = self.add(&history, lease.take(&history).await?, lease);
+            staged.0.history.get_or_init(|| async { staged_history }).await;
+        }
+        Ok(staged)
+    }
+
+    fn add(&mut self, table: &Table, based_on: Arc<TableState>, lease: WriteLease) -> Table {
         let log = table.log().staged_from(TableState { reservation: None, ..TableState::clone(&based_on) });
         let staged = Table::new(log, table.storage().clone(), table.0.pointer.clone());
         self.parts.push(Part { table: table.clone(), staged: staged.clone(), based_on, lease });
-        Ok(staged)
+        staged
     }
 
     /// The staged handle of a table that has joined.

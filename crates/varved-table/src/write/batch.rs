@@ -113,6 +113,11 @@ impl Batch {
         self.add_stored(delete).next()
     }
 
+    /// The parts, in the order that [`RowId::pick`] counts them.
+    pub fn parts(&self) -> &[ChangeBatch] {
+        &self.parts
+    }
+
     pub fn record_parts(&self) -> &[ChangeBatch] {
         &self.parts[..self.record_parts]
     }

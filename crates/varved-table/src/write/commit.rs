@@ -51,10 +51,10 @@ impl Writer {
         // Both are waited for even if one fails, so that no key of this attempt is noted during the next.
         let (prepared, keys_noted) = future::join(planned.prepare(&self.table, state, &attempt), keys_noted).await;
         let (write, written) = keys_noted.and(prepared)?;
-        let files = self.commit_prepared(state, vec![write]).await?;
+        let files = self.commit_prepared(state, vec![write], &written.deduplicated).await?;
 
         done.instant = instant;
-        done.add(&written.deduplicated, files, written.routes.probes);
+        done.add(&state.settings, &written.deduplicated, files, written.routes.probes);
         if mode.is_replay() {
             done.refused_again.extend_from_slice(&written.deduplicated.dead_letters);
         }
@@ -64,10 +64,15 @@ impl Writer {
 
     /// Appends one ledger entry for writes that were prepared on `state` under this writer's pending instant.
     /// Returns how many data files it adds.
-    async fn commit_prepared(&mut self, state: &TableState, writes: Vec<PreparedWrite>) -> Result<usize> {
+    async fn commit_prepared(
+        &mut self,
+        state: &TableState,
+        writes: Vec<PreparedWrite>,
+        records: &Arc<Deduplicated>,
+    ) -> Result<usize> {
         let commit = merge(self.pending_attempt()?.instant, writes)?;
         let files = commit.data_files().count();
-        self.commit(state, commit).await?;
+        self.commit_records(state, commit, Some(records)).await?;
         Ok(files)
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use varved_core::config::Settings;
 use varved_core::{DeadLetter, Instant};
 
 use super::deduplicate::Deduplicated;
@@ -51,20 +52,20 @@ impl Committed {
         }
     }
 
-    pub(super) fn add(&mut self, deduplicated: &Deduplicated, files: usize, probes: usize) {
+    pub(super) fn add(&mut self, settings: &Settings, deduplicated: &Deduplicated, files: usize, probes: usize) {
         self.records += deduplicated.records().count();
         self.upserts += (deduplicated.winners.len() - deduplicated.deletes.len()) as u64;
         self.deletes += deduplicated.deletes.len() as u64;
         self.files += files;
         self.probes += probes;
-        self.add_dead_letters(&deduplicated.dead_letters);
+        self.add_dead_letters(deduplicated.dead_letters.iter().filter(|letter| !settings.heals(letter)));
         self.superseded.extend(&deduplicated.superseded);
     }
 
-    pub(super) fn add_dead_letters(&mut self, letters: &[DeadLetter]) {
-        self.dead_letters += letters.len();
-        if self.first_dead_letter.is_none() {
-            self.first_dead_letter = letters.first().map(DeadLetter::describe);
+    pub(super) fn add_dead_letters<'a>(&mut self, letters: impl IntoIterator<Item = &'a DeadLetter>) {
+        for letter in letters {
+            self.dead_letters += 1;
+            self.first_dead_letter.get_or_insert_with(|| letter.describe());
         }
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use varved_core::changes::Event;
+use varved_core::changes::REPAIRED;
 use varved_core::position::Chronology;
 use varved_core::{DeadLetter, Result};
 use xxhash_rust::xxh3::xxh3_64;
@@ -90,6 +91,10 @@ impl DeadLetterIndex {
         chronology: &Chronology,
     ) -> Option<i64> {
         let is_after_row = |letter: &&Entry| {
+            if row.partition == REPAIRED {
+                // The row was read from the source, after every change up to its position.
+                return !chronology.precedes(letter.position.as_deref(), row_position);
+            }
             let is_later_in_kafka = if row.partition == letter.partition {
                 letter.offset > row.offset
             } else {

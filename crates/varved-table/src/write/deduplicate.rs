@@ -8,7 +8,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use varved_core::changes::REPAIRED;
 use varved_core::changes::{ChangeBatch, Op};
+use varved_core::config::Settings;
 use varved_core::env::lock;
 use varved_core::error::Remedy;
 use varved_core::position;
@@ -24,8 +26,10 @@ use super::recent_keys::{LatenessCheck, RecentKeys};
 use super::rollup::Overflow;
 use super::row_merger::{KeepReason, KeptRow, Merged, RowMerger};
 use super::stored_rows::{LookedUp, expiring_keys, look_up};
+use super::toast;
 use super::{TopicInfo, former_keys, observe, rollup};
 use crate::ledger::{Offsets, Seen};
+use crate::rows::FastKey;
 use crate::rows::{KeySet, Reader};
 use crate::table::state::TableState;
 
@@ -53,6 +57,8 @@ pub struct Deduplicated {
     pub winners: Vec<RowId>,
     /// The winners that are deletes.
     pub deletes: Vec<RowId>,
+    /// In a table with a history: every change that took effect. Those of one key are in their order.
+    pub changes: Vec<OutputRow>,
     /// The winners' keys.
     pub keys: Arc<KeySet>,
     /// The rows for the commit's file of kept rows, in key order.
@@ -72,18 +78,55 @@ pub struct Deduplicated {
 }
 
 impl Deduplicated {
+    /// Rows and deletes that win whatever is stored. No two may have one key.
+    pub fn settled(mut batch: Batch, state: &TableState) -> Result<Self> {
+        batch.conform()?;
+        let mut winners: Vec<RowId> = batch.records().collect();
+        winners.sort_unstable_by_key(|&id| FastKey::new(batch.sort_key(id)));
+        let mut seen = Arc::unwrap_or_clone(observe::seen_by(state));
+        for part in batch.record_parts().iter().filter(|part| {
+            part.events.iter().any(|event| event.partition == REPAIRED) && state.settings.history_of.is_none()
+        }) {
+            toast::observe(&mut seen, part);
+            // With this mark, a record from before the rows' position is compared with them, and loses.
+            let position = part
+                .position(0)
+                .filter(|&new| !position::precedes(Some(new), seen.furthest.get(&REPAIRED).map(String::as_str)));
+            seen.furthest.extend(position.map(|position| (REPAIRED, position.into())));
+        }
+        Ok(Self {
+            deletes: winners.iter().copied().filter(|&id| batch.event(id).op != Op::Upsert).collect(),
+            changes: if state.settings.history {
+                winners.iter().copied().map(OutputRow::from).collect()
+            } else {
+                Vec::new()
+            },
+            keys: Arc::new(batch.key_set(&winners)),
+            kept: Vec::new(),
+            dead_letters: Vec::new(),
+            held_from: Offsets::new(),
+            superseded: Vec::new(),
+            counted: Vec::new(),
+            stop: None,
+            batch,
+            winners,
+            seen,
+        })
+    }
     /// The records that the commit covers, in the order of reading.
     pub fn records(&self) -> impl Iterator<Item = (&ChangeBatch, usize)> {
         covered(&self.batch, &self.held_from)
     }
 
-    /// The first dead letter in the order of reading, and how many records come before it.
-    pub fn first_dead_letter(&self) -> Option<(usize, &DeadLetter)> {
+    /// The first dead letter in the order of reading that the source will not heal, and how many records come before it.
+    pub fn first_dead_letter(&self, settings: &Settings) -> Option<(usize, &DeadLetter)> {
         if self.dead_letters.is_empty() {
             return None;
         }
-        let mut records = self.batch.records().enumerate();
-        records.find_map(|(before, id)| Some((before, letter_of(&self.dead_letters, &self.batch, id)?)))
+        let records = self.batch.records().enumerate();
+        let mut letters =
+            records.filter_map(|(before, id)| Some((before, letter_of(&self.dead_letters, &self.batch, id)?)));
+        letters.find(|(_, letter)| !settings.heals(letter))
     }
 
     /// The Kafka partitions that have records left for a later commit.
@@ -203,6 +246,7 @@ fn finish(planned: Planned, looked_up: LookedUp, mode: &WriteMode) -> Result<Ded
     let keys = Arc::new(batch.key_set(&winners));
     let deletes = winners.iter().copied().filter(|&id| batch.event(id).op != Op::Upsert).collect();
     let state = context.state.clone();
+    let changes = if state.settings.history { changes(&batch, &plan, &merged, &context) } else { Vec::new() };
     let seen = seen_after(&batch, context, &merged);
     let kept = kept_output(&mut batch, merged.kept);
     batch.fills = merged.fills;
@@ -212,7 +256,20 @@ fn finish(planned: Planned, looked_up: LookedUp, mode: &WriteMode) -> Result<Ded
         stop_for_overflow(&batch, overflow, mode).keep_if_earliest(&mut stop);
     }
     let held_from = merged.held_from;
-    Ok(Deduplicated { batch, winners, deletes, keys, kept, dead_letters, held_from, superseded, counted, seen, stop })
+    Ok(Deduplicated {
+        batch,
+        winners,
+        deletes,
+        changes,
+        keys,
+        kept,
+        dead_letters,
+        held_from,
+        superseded,
+        counted,
+        seen,
+        stop,
+    })
 }
 
 /// Each key's winner: what the merger left it with, or else its last record that is not held back.
@@ -230,6 +287,21 @@ fn winners(batch: &Batch, plan: &LookupPlan, merged: &Merged) -> Vec<RowId> {
         start = key.end as usize;
     }
     winners
+}
+
+/// Every change that the source made to a row, also those that a later one or a truncate has replaced.
+fn changes(batch: &Batch, plan: &LookupPlan, merged: &Merged, context: &CommitContext) -> Vec<OutputRow> {
+    let mut records =
+        Vec::from_iter(plan.truncated.iter().copied().filter(|&id| !context.erased.holds(batch.record_key(id))));
+    let mut start = 0;
+    for key in &plan.keys {
+        if !key.needs_lookup {
+            records.extend(&plan.sorted[start..key.end as usize]);
+        }
+        start = key.end as usize;
+    }
+    records.retain(|&id| !is_held(batch, &merged.held_from, id));
+    records.into_iter().map(OutputRow::from).chain(merged.applied.iter().copied()).collect()
 }
 
 /// A stop whose error names the record's partition and offset.

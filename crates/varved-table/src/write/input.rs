@@ -83,7 +83,8 @@ impl CommitInput {
                 let is_over_budget = records_left == 0 || (looks_up && lookups_left == 0);
                 records_left = records_left.saturating_sub(1);
                 lookups_left = lookups_left.saturating_sub(looks_up.into());
-                is_over_budget || event.op == Op::Truncate || (stops && event.op == Op::Refused)
+                let is_healed = || event.note.as_ref().is_some_and(|note| state.settings.heals(&note.letter));
+                is_over_budget || event.op == Op::Truncate || (stops && event.op == Op::Refused && !is_healed())
             });
             let taken = match end {
                 None => part.clone(),

@@ -106,15 +106,15 @@ impl Writer {
         self.replace(replacement).await
     }
 
-    /// Gives a derived table a grown schema.
-    pub async fn grow_to(&mut self, schema: &Arc<Schema>) -> Result<()> {
+    /// Gives a table a grown schema, which no record has brought. `excluded` are the columns that its settings keep out.
+    pub async fn grow_to(&mut self, schema: &Arc<Schema>, excluded: &[String]) -> Result<()> {
         loop {
             let state = self.acquire().await?;
             let grown = Arc::new(state.schema.grown_to(schema, false)?);
             if grown == state.schema {
                 return Ok(());
             }
-            super::check_settings(&state.settings, &state.schema, &grown, &[])?;
+            super::check_settings(&state.settings, &state.schema, &grown, excluded)?;
             let mut input = CommitInput::whole(&state, &[])?;
             input.schema = grown;
             if !self.commit_schema_first(&state, &input).await? {

@@ -35,6 +35,8 @@ pub struct LookupPlan {
     pub refused: Vec<RowId>,
     /// In a replay: the records that a truncate has overtaken, or that a rollup has already counted.
     pub superseded: Vec<RowId>,
+    /// In a table with a history: the changes that are read after the truncate that followed them.
+    pub truncated: Vec<RowId>,
 }
 
 /// One key's records in [`LookupPlan::sorted`]. They start where the previous key's end.
@@ -55,7 +57,8 @@ pub struct Findings {
 impl LookupPlan {
     pub fn of(batch: &Batch, context: &CommitContext, lateness: &LatenessCheck<'_>, findings: &Findings) -> Self {
         let Findings { repeats, open_inserts, expiring_keys } = findings;
-        let Classified { changes, refused, superseded, dependent } = Classified::of(batch, context, lateness, repeats);
+        let Classified { changes, refused, superseded, truncated, dependent } =
+            Classified::of(batch, context, lateness, repeats);
         let settings = &context.state.settings;
         let needs_all_rows =
             context.is_replay || !settings.rollup.is_empty() || !context.source_state.settles_at.is_empty();
@@ -112,6 +115,7 @@ impl LookupPlan {
             wanted_letters,
             refused,
             superseded,
+            truncated,
         }
     }
 }
@@ -123,6 +127,7 @@ struct Classified<'a> {
     changes: Vec<(FastKey<'a>, RowId)>,
     refused: Vec<RowId>,
     superseded: Vec<RowId>,
+    truncated: Vec<RowId>,
     /// The changes that depend on the stored row, whatever other records their key has.
     dependent: HashSet<RowId>,
 }
@@ -154,6 +159,8 @@ impl<'a> Classified<'a> {
                 _ if repeats.contains(&id) || (event.op != Op::Tombstone && context.is_truncated(batch, id)) => {
                     if context.is_replay {
                         classified.superseded.push(id);
+                    } else if context.state.settings.history {
+                        classified.truncated.push(id);
                     }
                 }
                 Op::Upsert | Op::Delete | Op::Tombstone => {

@@ -18,6 +18,8 @@
 //! | `truncate`, `snapshots`, `backlog` | Source events that affect more than one key |
 //! | `keyless` | Finding the rows that the records of a table with no key mean |
 //! | `reload` | Choosing the columns of a staging table |
+//! | `repair` | Rows that an audit has read from the source database |
+//! | `history` | Writing every version of a row to the history table, in the same entry |
 //! | `rollup`, `moments`, `counted` | Columns that aggregate their key's records |
 //! | `replace`, `rewrite`, `reshape` | Commits that replace whole file groups |
 
@@ -37,6 +39,7 @@ mod epochs;
 mod files;
 mod first_commit;
 mod former_keys;
+pub mod history;
 mod input;
 mod keyless;
 mod load;
@@ -51,6 +54,7 @@ mod progress;
 mod recent_keys;
 mod reload;
 mod remove;
+mod repair;
 mod replace;
 mod reshape;
 mod rewrite;
@@ -68,11 +72,14 @@ pub use backlog::{Answer, awaits_end_of_topic};
 pub use check::check_settings;
 pub use committed::Committed;
 pub use epochs::Epochs;
+pub use input::stored_row_bytes;
+pub use keyless::{RowHash, RowHasher};
 pub use load::lookup_bytes;
 pub use mode::Force;
 pub use preview::preview;
 pub use progress::TopicInfo;
 pub use reload::has_read_end_of_snapshot;
+pub use repair::{deleted_since, position_after};
 pub(crate) use replace::Replacement;
 pub(crate) use route::new_group_id;
 pub use snapshots::is_within_snapshot;

@@ -12,6 +12,8 @@ pub enum WriteMode {
     Stream(Force, NextPositions),
     /// Rows from no topic. In a derived table, the derivation says what they bring it up to.
     Batch(Option<Derivation>),
+    /// Rows that no merge rule applies to: those of a repair, and the versions in a history table.
+    Settled,
     /// The dead letters of the file at `path`. They are older than the stored rows may be, so they must also be
     /// compared with the `deletes` that were committed since.
     Replay { path: String, deletes: Vec<Arc<DataFile>> },

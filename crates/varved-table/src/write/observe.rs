@@ -41,6 +41,9 @@ pub fn observe<'a>(before: &'a Seen, records: impl Iterator<Item = (&'a ChangeBa
     for (part, row) in records {
         let event = &part.events[row];
         note_source_table(&mut seen, event.source_table);
+        if seen.source_name.is_none() {
+            seen.source_name = part.source_name.as_deref().map(String::from);
+        }
         note_documents(&mut seen, part, row);
         seen.has_other_keys |= event.has_other_key;
         // A refused row counts for its snapshot too, of which it may be the last.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use varved_core::config::OnBadRecord;
+use varved_core::config::Settings;
 use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
@@ -94,14 +95,18 @@ impl Writer {
         mode: &WriteMode,
     ) -> Result<Preparation> {
         let reader = Reader::new(&self.table, &input.schema)?;
-        let deduplicated = Arc::new(if input.schema.is_keyless() {
+        let deduplicated = Arc::new(if matches!(mode, WriteMode::Settled) {
+            let batch = Batch::new(input.schema.clone(), input.parts);
+            let state = state.clone();
+            self.table.env().cpu.run(move || Deduplicated::settled(batch, &state)).await?
+        } else if input.schema.is_keyless() {
             keyless::deduplicate(&reader, state, &self.origin, input.parts, mode).await?
         } else {
             deduplicate(&reader, state, &self.origin, Batch::new(input.schema.clone(), input.parts), mode).await?
         });
 
         let stops_at_letters = state.settings.on_bad_record == OnBadRecord::Stop && !mode.is_replay();
-        if let Some((records_before, error)) = first_stop(&deduplicated, stops_at_letters) {
+        if let Some((records_before, error)) = first_stop(&deduplicated, &state.settings, stops_at_letters) {
             if mode.is_stream() && records_before > 0 {
                 return Ok(Preparation::StopsAfter(records_before));
             }
@@ -137,7 +142,7 @@ impl Writer {
         match mode {
             WriteMode::Replay { path, .. } => write.replayed.push(path.clone()),
             WriteMode::Batch(derived) => write.source.derived = derived.clone(),
-            WriteMode::Stream(..) => {}
+            WriteMode::Stream(..) | WriteMode::Settled => {}
         }
         if deduplicated.seen != Seen::default() {
             write.source.seen = Some(Arc::new(deduplicated.seen.clone()));
@@ -147,13 +152,13 @@ impl Writer {
 }
 
 /// The first record at which the table stops: how many come before it, and why it stops.
-fn first_stop(deduplicated: &Deduplicated, stops_at_letters: bool) -> Option<(usize, Error)> {
+fn first_stop(deduplicated: &Deduplicated, settings: &Settings, stops_at_letters: bool) -> Option<(usize, Error)> {
     let mut stops = Vec::new();
     if let Some(stop) = &deduplicated.stop {
         let records_before = deduplicated.batch.records().take_while(|&id| id != stop.record).count();
         stops.push((records_before, stop.error.clone()));
     }
-    if stops_at_letters && let Some((records_before, letter)) = deduplicated.first_dead_letter() {
+    if stops_at_letters && let Some((records_before, letter)) = deduplicated.first_dead_letter(settings) {
         stops.push((records_before, stopped_by(letter)));
     }
     stops.into_iter().min_by_key(|(records_before, _)| *records_before)

@@ -94,7 +94,7 @@ fn add_stored(batch: &mut Batch, rows: Vec<SortedBatch>, op: Op) -> Result<Vec<R
 }
 
 /// Stored rows, as the records that wrote them.
-fn as_changes(schema: Arc<Schema>, stored: SortedBatch, op: Op) -> Result<ChangeBatch> {
+pub(super) fn as_changes(schema: Arc<Schema>, stored: SortedBatch, op: Op) -> Result<ChangeBatch> {
     let text = |column: usize| stored.rows.column(column).as_string::<i32>().clone();
     let event = |seqno: Option<&str>| {
         let (_, partition, offset) = parse_seqno(seqno?)?;
@@ -110,6 +110,7 @@ fn as_changes(schema: Arc<Schema>, stored: SortedBatch, op: Op) -> Result<Change
         schema,
         has_row_shape: true,
         excluded: Arc::default(),
+        source_name: None,
     })
 }
 

@@ -14,6 +14,7 @@ use varved_core::schema::Schema;
 use varved_core::{Error, ErrorKind, Instant, Result};
 
 use super::attempt::Attempt;
+use super::deduplicate::Deduplicated;
 use super::{Replacement, TopicInfo};
 use crate::hudi::timeline::Action;
 use crate::ledger::Commit;
@@ -151,8 +152,23 @@ impl Writer {
 
     /// Commits the pending instant, unless the table has changed since `state`.
     pub(super) async fn commit(&mut self, state: &TableState, commit: Commit) -> Result<()> {
+        self.commit_records(state, commit, None).await
+    }
+
+    /// As [`Self::commit`], with the records that the commit was made of, which a history table needs.
+    pub(super) async fn commit_records(
+        &mut self,
+        state: &TableState,
+        commit: Commit,
+        records: Option<&Arc<Deduplicated>>,
+    ) -> Result<()> {
         let schema_changes = schema_changes::made_by(&commit, state);
-        if let Err(error) = self.pending_attempt()?.commit(&self.table, state, commit).await {
+        let committed = if state.settings.history {
+            self.commit_with_history(state, commit, records).await
+        } else {
+            self.pending_attempt()?.commit(&self.table, state, commit).await
+        };
+        if let Err(error) = committed {
             if error.kind() == ErrorKind::Conflict {
                 self.lease.losses += 1;
             }

@@ -28,7 +28,8 @@ pub(crate) fn sent_in(value: &ValueShape, columns: &[Column], hashed: &[usize]) 
             Kind::Decimal(_, scale) => Some(scale),
             _ => None,
         });
-        sent.push(SourceColumn { name: stored_name(&field.name), stored_as, fill, scale, converted_to: None });
+        let loss = field.definition.loss;
+        sent.push(SourceColumn { name: stored_name(&field.name), stored_as, fill, scale, converted_to: None, loss });
     }
     let source = value.envelope.as_ref().and_then(|envelope| envelope.node.field("source"));
     // PostgreSQL adds columns only at the end, and only its connector has the field `lsn`.

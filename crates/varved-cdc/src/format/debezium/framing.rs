@@ -186,7 +186,7 @@ impl SchemaCache {
         Self(Mutex::new(LruCache::new(CACHED_SCHEMAS)))
     }
 
-    fn get(&self, text: &str, parse: fn(&str) -> Decoded<Node>) -> Decoded<Arc<Node>> {
+    pub fn get(&self, text: &str, parse: fn(&str) -> Decoded<Node>) -> Decoded<Arc<Node>> {
         if let Some(node) = lock(&self.0).get(text) {
             return Ok(node.clone());
         }

@@ -232,6 +232,7 @@ impl Debezium {
             key: record.key.map(<[u8]>::to_vec),
             payload: record.value.map(<[u8]>::to_vec),
             headers: record.headers.to_vec(),
+            is_incomplete: error.is_incomplete(),
             ..DeadLetter::default()
         };
         redact::redact(&self.settings, letter)

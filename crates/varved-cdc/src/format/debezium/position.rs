@@ -1,5 +1,7 @@
 //! Reads Debezium's `source` block: a change's position, its source table, and its place in a snapshot.
 
+use std::sync::Arc;
+
 use varved_core::changes::SnapshotMark;
 use varved_core::position::KAFKA_TIME_MARK;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -21,6 +23,9 @@ pub(crate) const POSITION_FIELDS: [&str; 17] = [
 const TIME: usize = 0;
 const FILE: usize = 2;
 const SNAPSHOT: usize = 11;
+const DATABASE: usize = 13;
+const SCHEMA: usize = 14;
+const TABLE: usize = 15;
 /// The ranges of fields that can make up a place in the source's log. The first range whose first field is set is used.
 /// An Oracle snapshot has an `scn` alone.
 const PLACES: [std::ops::Range<usize>; 5] = [1..2, 2..5, 5..8, 8..11, 9..11];
@@ -53,6 +58,8 @@ pub(crate) struct Position {
     pub snapshot: Option<SnapshotMark>,
     /// The hashes of the parts of the source table's name, combined.
     pub source_table: u32,
+    /// The first database, schema and table that a record has named.
+    first_names: [Option<String>; 3],
     last_block: Option<LastBlock>,
     layouts_learnt: usize,
 }
@@ -74,6 +81,12 @@ impl Position {
     /// `<place>@<time>`, unless both halves are empty.
     pub fn text(&self) -> Option<&str> {
         Some(self.text.as_str()).filter(|text| text.len() > 1)
+    }
+
+    /// The source table of the first record, after its schema or else its database.
+    pub fn source_name(&self) -> Option<Arc<str>> {
+        let name = |role: usize| self.first_names[role - DATABASE].as_ref();
+        Some(format!("{}.{}", name(SCHEMA).or(name(DATABASE))?, name(TABLE)?).into())
     }
 
     /// Lets Kafka's timestamp stand in if the record has no position, and adds it to one that says nothing.
@@ -163,7 +176,10 @@ impl Position {
         match input.scalar(node)? {
             scalar if role == SNAPSHOT => self.snapshot = snapshot_mark(scalar),
             Scalar::Text(name) if role > SNAPSHOT => {
-                self.source_table ^= xxh3_64_with_seed(name.as_bytes(), role as u64) as u32
+                self.source_table ^= xxh3_64_with_seed(name.as_bytes(), role as u64) as u32;
+                if (DATABASE..=TABLE).contains(&role) && !name.is_empty() {
+                    self.first_names[role - DATABASE].get_or_insert_with(|| name.into());
+                }
             }
             _ if role > SNAPSHOT => {}
             Scalar::Int(number) => self.fields[role].push_str(itoa::Buffer::new().format(number)),

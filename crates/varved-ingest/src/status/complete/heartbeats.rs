@@ -92,6 +92,7 @@ impl Heartbeats {
                 };
                 Some(vouched_ms(heartbeat_ms, all.iter().filter(is_of_connector)))
             });
+            status.details().completeness.note(heartbeat_ms.is_some(), None);
             if let Some(complete_to_ms) = heartbeat_ms.max(latest_change_ms(&table.state())) {
                 status.add_claim(Claim { complete_to_ms, ..Claim::default() });
                 status.meet_claims(&table).await?;

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use varved_core::position::{self, Position};
 use varved_core::{Error, Result};
+use varved_table::ledger::{Change, ReadLease};
 use varved_table::ledger::{OWN_FOLDER, Offsets};
 use varved_table::table::Table;
 use varved_table::table::state::TableState;
@@ -31,6 +32,8 @@ pub use watch::CompletenessWatch;
 const QUIET_MS: i64 = 10_000;
 /// A table that is far behind keeps only this many claims.
 const MOST_CLAIMS: usize = 64;
+/// How long a question whether a table is drained stays open.
+const QUESTION_MS: i64 = 120_000;
 
 /// A table is complete to this time once it has stored its topic up to these offsets.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -41,12 +44,26 @@ struct Claim {
 }
 
 /// The stored form of a claim that a table has met.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct StoredClaim {
     table_id: String,
     topic_id: Option<String>,
     claim: Claim,
+    has_heartbeats: bool,
+    drained_after_entry: u64,
+}
+
+/// What is known of how far a table has come.
+#[derive(Default)]
+pub(crate) struct Completeness {
+    /// The source's time up to which the table has every change.
+    pub complete_to_ms: Option<i64>,
+    /// The source's time up to which Kafka has every change.
+    pub delivered_ms: Option<i64>,
+    pub has_heartbeats: bool,
+    /// The table has read all that its topic had when the ledger got this entry.
+    pub drained_after_entry: u64,
 }
 
 /// What a daemon knows of one table's completeness.
@@ -60,13 +77,29 @@ pub(super) struct Progress {
     is_loaded: bool,
     stored_ms: Option<i64>,
     stored_at: Option<Instant>,
+    /// The time of the latest claim, met or not.
+    delivered_ms: Option<i64>,
+    has_heartbeats: bool,
+    /// A ledger entry that asks whether the table is drained, with the topic's ends after it.
+    question: Option<(u64, Offsets)>,
+    /// The last such entry whose ends the table has reached, and the last that its file tells of.
+    answered_entry: u64,
+    stored_entry: u64,
+}
+
+impl Progress {
+    /// A question that is open stays, since the ends of a newer one might never be reached under load.
+    fn note(&mut self, has_heartbeats: bool, question: Option<(u64, Offsets)>) {
+        self.has_heartbeats = has_heartbeats;
+        self.question = self.question.take().or(question);
+    }
 }
 
 fn path() -> String {
     format!("{OWN_FOLDER}/complete.json")
 }
 
-pub(super) fn reaches(offsets: &Offsets, ends: &Offsets) -> bool {
+pub(crate) fn reaches(offsets: &Offsets, ends: &Offsets) -> bool {
     ends.iter().all(|(partition, &end)| offsets.get(partition).copied().unwrap_or(0) >= end)
 }
 
@@ -74,7 +107,8 @@ impl StoredClaim {
     /// The claim's time, unless the table has been moved back or replaced since it met the claim.
     fn time_for(&self, state: &TableState) -> Option<i64> {
         let is_same_topic = self.table_id == state.id && self.topic_id == state.source.topic_id;
-        (is_same_topic && reaches(&state.source.offsets, &self.claim.offsets)).then_some(self.claim.complete_to_ms)
+        let is_met = is_same_topic && reaches(&state.source.offsets, &self.claim.offsets);
+        Some(self.claim.complete_to_ms).filter(|&time_ms| is_met && time_ms > 0)
     }
 
     /// A file that cannot be parsed counts as none, since the next claim replaces it.
@@ -109,11 +143,28 @@ fn latest_change_ms(state: &TableState) -> Option<i64> {
     seen.latest_ms.or_else(|| position::time_ms(Some(&snapshot?.first))).filter(|&ms| ms > 0)
 }
 
-/// The source's time up to which a table is complete, by what is stored.
-pub(super) async fn stored_ms(table: &Table) -> Result<Option<i64>> {
-    let stored = StoredClaim::read(table).await?;
+/// How complete a table is, by what is stored.
+pub(crate) async fn stored(table: &Table) -> Result<Completeness> {
+    let stored = StoredClaim::read(table).await?.unwrap_or_default();
     let state = table.refresh().await?;
-    Ok(stored.and_then(|stored| stored.time_for(&state)).max(by_ledger_ms(&state)))
+    let complete_to_ms = stored.time_for(&state).max(by_ledger_ms(&state));
+    let drained_after_entry = if stored.table_id == state.id { stored.drained_after_entry } else { 0 };
+    Ok(Completeness {
+        complete_to_ms,
+        delivered_ms: complete_to_ms,
+        has_heartbeats: stored.has_heartbeats,
+        drained_after_entry,
+    })
+}
+
+/// Asks a table's daemon to store when the table has read all that its topic has now. The question is a read lease,
+/// since the daemon looks at the ledger in any case. Returns its entry, unless the ledger cannot be written.
+pub(crate) async fn ask_if_drained(table: &Table) -> Option<u64> {
+    let until = varved_core::Instant::from_unix_ms(table.env().clock.now_ms() + QUESTION_MS);
+    let lease = |state: &TableState| {
+        Ok(Some(Change::Lease(ReadLease { entry: state.entry, commit: state.last_commit, until })))
+    };
+    table.append(lease).await.ok().map(|state| state.entry)
 }
 
 impl TableStatus {
@@ -124,8 +175,21 @@ impl TableStatus {
         details.completeness.met.as_ref().and_then(|met| met.time_for(&state)).max(by_ledger_ms(&state))
     }
 
+    pub(crate) fn completeness(&self) -> Completeness {
+        let complete_to_ms = self.complete_to_ms();
+        let progress = &self.details().completeness;
+
+        Completeness {
+            complete_to_ms,
+            delivered_ms: complete_to_ms.max(progress.delivered_ms),
+            has_heartbeats: progress.has_heartbeats,
+            drained_after_entry: progress.answered_entry,
+        }
+    }
+
     fn add_claim(&self, claim: Claim) {
-        let open = &mut self.details().completeness.open;
+        let Progress { open, delivered_ms, .. } = &mut self.details().completeness;
+        *delivered_ms = Some(claim.complete_to_ms).max(*delivered_ms);
         if open.len() == MOST_CLAIMS {
             open.pop_back();
         }
@@ -147,6 +211,9 @@ impl TableStatus {
         offsets.extend(&state.source.offsets);
         let is_partial = details.staging.is_some() || is_within_snapshot(&state.source.seen());
         let progress = &mut details.completeness;
+        if let Some((entry, _)) = progress.question.take_if(|(_, ends)| reaches(&offsets, ends)) {
+            progress.answered_entry = entry;
+        }
         let mut latest_ms = None;
         progress.open.retain(|claim| {
             let is_met = reaches(&offsets, &claim.offsets);
@@ -158,22 +225,36 @@ impl TableStatus {
             && !is_within_first_scan(&state, complete_to_ms)
         {
             let claim = Claim { complete_to_ms, offsets: state.source.offsets.clone() };
-            progress.met =
-                Some(StoredClaim { table_id: state.id.clone(), topic_id: state.source.topic_id.clone(), claim });
+            progress.met = Some(StoredClaim {
+                table_id: state.id.clone(),
+                topic_id: state.source.topic_id.clone(),
+                claim,
+                ..StoredClaim::default()
+            });
         }
         Ok(())
     }
 
     /// Stores the latest claim that the table has met, if that says more than what is stored.
     async fn store_claim(&self, table: &Table) -> Result<()> {
-        let (time_ms, bytes) = {
+        let state = table.state();
+        let (time_ms, drained_after_entry, bytes) = {
             let progress = &self.details().completeness;
-            let Some(met) = &progress.met else { return Ok(()) };
-            let time_ms = Some(met.claim.complete_to_ms);
-            if time_ms == progress.stored_ms || time_ms <= by_ledger_ms(&table.state()) {
+            let time_ms = progress.met.as_ref().map(|met| met.claim.complete_to_ms);
+            let is_later = time_ms != progress.stored_ms && time_ms > by_ledger_ms(&state);
+            if !is_later && progress.answered_entry == progress.stored_entry {
                 return Ok(());
             }
-            (time_ms, serde_json::to_vec(met).map_err(Error::internal)?)
+            let met = progress
+                .met
+                .clone()
+                .unwrap_or_else(|| StoredClaim { table_id: state.id.clone(), ..StoredClaim::default() });
+            let stored = StoredClaim {
+                has_heartbeats: progress.has_heartbeats,
+                drained_after_entry: progress.answered_entry,
+                ..met
+            };
+            (time_ms, progress.answered_entry, serde_json::to_vec(&stored).map_err(Error::internal)?)
         };
         // Nothing is written into a folder that has been deleted or replaced.
         if table.is_still_there().await? {
@@ -181,6 +262,7 @@ impl TableStatus {
         }
         let progress = &mut self.details().completeness;
         progress.stored_ms = time_ms;
+        progress.stored_entry = drained_after_entry;
         progress.stored_at = Some(Instant::now());
         Ok(())
     }

@@ -46,6 +46,8 @@ struct Sighting {
     change_ms: Option<i64>,
     /// By table: the time of its own latest record, which may be a snapshot's that vouches for no other table.
     own_ms: BTreeMap<String, i64>,
+    /// By table: its ledger's last entry, if a reader has a lease on it and so may be asking whether it is drained.
+    asked_at_entry: BTreeMap<String, u64>,
     heartbeat_ms: Option<i64>,
 }
 
@@ -73,6 +75,11 @@ impl CompletenessWatch {
             }
             sighting.change_ms = sighting.change_ms.max(table.state().source.seen().latest_ms);
             sighting.own_ms.extend(latest_change_ms(&table.state()).map(|ms| (status.name.clone(), ms)));
+            let state = table.state();
+            let now_ms = table.env().clock.now_ms();
+            if state.retention.leases.iter().any(|lease| lease.until.unix_ms() > now_ms) {
+                sighting.asked_at_entry.insert(status.name.clone(), state.entry);
+            }
             sighting.tables.push(status);
         }
     }
@@ -105,6 +112,8 @@ impl CompletenessWatch {
                 let Some(table) = status.details().table.clone() else { continue };
                 let own_ms = sighting.own_ms.get(&status.name).copied();
                 add_claim(status, sighting.change_ms.max(own_ms), ends);
+                let question = sighting.asked_at_entry.get(&status.name).copied().zip(ends_of(status, ends).cloned());
+                status.details().completeness.note(sighting.heartbeat_ms.is_some(), question);
                 let is_due = status.details().completeness.stored_at.is_none_or(|at| at.elapsed() >= store_interval);
                 let update = async {
                     status.meet_claims(&table).await?;

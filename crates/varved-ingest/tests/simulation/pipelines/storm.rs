@@ -192,6 +192,7 @@ impl<'a> Storm<'a> {
         // Half of the processes have bloom filters that claim most keys.
         env.bloom_noise = if self.draw(2) == 0 { 0 } else { u64::MAX >> 1 };
         Arc::new(JobContext {
+            sources: Arc::default(),
             evaluate: None,
             config: Arc::new(Config::from_toml(&self.scenario.config).unwrap()),
             env: Arc::new(env),

@@ -105,6 +105,22 @@ pub fn without_password(url: &str) -> Result<String> {
     Ok(url.into())
 }
 
+/// How to connect to the server of a URL, as libpq would. The password is the URL's, or else `PGPASSWORD`.
+pub fn postgres_client_config(url: &str) -> Result<(Config, MakeRustlsConnect)> {
+    let shown = without_password(url)?;
+    let mut url = parsed(url)?;
+    let (mode, tls) = tls::connector(take_parameter(&mut url, "sslmode"), take_parameter(&mut url, "sslrootcert"))?;
+    let mut config: Config =
+        url.as_str().parse().map_err(|error| Error::config(format!("cannot use {shown}: {}", with_causes(&error))))?;
+    if config.get_password().is_none()
+        && let Ok(password) = std::env::var("PGPASSWORD")
+    {
+        config.password(password);
+    }
+    config.ssl_mode(mode).application_name("varved").keepalives_idle(TIMEOUT);
+    Ok((config, tls))
+}
+
 impl Database {
     /// Returns the shared handle of a database, which connects when it is first used.
     ///
@@ -116,18 +132,7 @@ impl Database {
             return Ok(database);
         }
         let given = env.ledger_url.get().filter(|given| without_password(given).is_ok_and(|bare| bare == key.url));
-        let mut url = parsed(given.map_or(url, String::as_str))?;
-        let (mode, tls) = tls::connector(take_parameter(&mut url, "sslmode"), take_parameter(&mut url, "sslrootcert"))?;
-        let mut config: Config = url
-            .as_str()
-            .parse()
-            .map_err(|error| Error::config(format!("cannot use {}: {}", key.url, with_causes(&error))))?;
-        if config.get_password().is_none()
-            && let Ok(password) = std::env::var("PGPASSWORD")
-        {
-            config.password(password);
-        }
-        config.ssl_mode(mode).application_name("varved").keepalives_idle(TIMEOUT);
+        let (config, tls) = postgres_client_config(given.map_or(url, String::as_str))?;
         let database = Arc::new(Self {
             url: key.url.clone(),
             config,

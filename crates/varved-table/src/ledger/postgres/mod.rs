@@ -16,7 +16,7 @@ use varved_core::{Error, Instant, Result};
 use super::backend::ENTRY_START_BYTES;
 use super::{Ledger, Member};
 use crate::storage::Created;
-pub use database::{Database, without_password};
+pub use database::{Database, postgres_client_config, without_password};
 
 /// A follower looks this often though it has heard nothing, as behind a pooler that passes on no notifications.
 const QUIET_INTERVAL: Duration = Duration::from_secs(5);

@@ -80,8 +80,10 @@ async fn run(table: &Table, to: &Storage, options: &RedirectOptions) -> Result<(
         return Err(Error::input(format!("{} is the table's own folder, or lies within or around it", to.location())));
     }
     state.require_no_resync()?;
-    if state.settings.group.is_some() {
-        return Err(Error::input("a table of a group shares its ledger, and cannot be moved alone"));
+    if table.group_member().is_some() {
+        return Err(Error::input(
+            "a table of a group, or with a history, shares its ledger, and cannot be moved alone",
+        ));
     }
     table.ledger_location().exclusively(table.env(), run_locked(table, to, options)).await
 }

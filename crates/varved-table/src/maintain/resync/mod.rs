@@ -25,23 +25,31 @@ pub use swap::{Resynced, finish};
 /// An incremental snapshot whose last row is younger than this may still be going on.
 const LONGEST_PAUSE_OF_SCAN_MS: i64 = 600_000;
 
-/// How `Table::resync` works. By default it asks the connector for a blocking snapshot.
+/// How `Table::resync` works. By default a daemon reads the rows from its `[source]`, or without one asks the connector
+/// for a blocking snapshot.
 #[derive(Debug, Clone)]
 pub struct ResyncOptions {
     request: Option<SnapshotKind>,
+    prefers_source: bool,
     topic: Option<String>,
 }
 
 impl Default for ResyncOptions {
     fn default() -> Self {
-        Self { request: Some(SnapshotKind::Blocking), topic: None }
+        Self { request: Some(SnapshotKind::Blocking), prefers_source: true, topic: None }
     }
 }
 
 impl ResyncOptions {
     /// Chooses the snapshot that the daemon asks the connector for. With none, it waits for one that you start.
     pub fn request(self, request: Option<SnapshotKind>) -> Self {
-        Self { request, ..self }
+        Self { request, prefers_source: false, ..self }
+    }
+
+    /// Has the daemon read the rows from its `[source]`, and ask for no snapshot even if it cannot.
+    #[doc(hidden)]
+    pub fn from_source_alone() -> Self {
+        Self { request: None, prefers_source: true, topic: None }
     }
 
     /// Makes the table read this topic from now on, as it must after its source table was renamed.
@@ -86,8 +94,15 @@ async fn try_begin(writer: &mut Writer, options: &ResyncOptions) -> Result<()> {
     }
     let at = replacement.instant();
     let from = staging_start(&state, &read_so_far, at.unix_ms());
-    let resync =
-        Resync { at, from, request: options.request, is_requested: false, is_declared_whole: false, left_topic };
+    let resync = Resync {
+        at,
+        from,
+        request: options.request,
+        prefers_source: options.prefers_source,
+        is_requested: false,
+        is_declared_whole: false,
+        left_topic,
+    };
     replacement.commit.source.resync = Some(Arc::new(resync));
     replacement.commit.source.seeks = state.source.seeks + 1;
     writer.replace(replacement).await
@@ -109,6 +124,7 @@ fn staging_start(state: &TableState, read_so_far: &SourceState, now_ms: i64) -> 
     };
     let seen = Seen {
         source_table: seen.source_table,
+        source_name: seen.source_name.clone(),
         is_routed: seen.is_routed,
         large_nulls: seen.large_nulls,
         reload: Some(reload),
@@ -131,7 +147,8 @@ pub(crate) async fn restart(table: &Table) -> Result<()> {
     let state = table.refresh().await?;
     match &state.source.resync {
         Some(resync) if state.erasures.iter().any(|erasure| erasure.at > resync.at) => {
-            begin(table, &ResyncOptions::default().request(resync.request)).await
+            begin(table, &ResyncOptions { request: resync.request, prefers_source: resync.prefers_source, topic: None })
+                .await
         }
         _ => delete_old_staging(table).await,
     }
@@ -202,6 +219,7 @@ pub async fn open_staging(table: &Table) -> Result<Option<Table>> {
     let Some(resync) = &state.source.resync else { return Ok(None) };
     let settings = Settings {
         group: None,
+        history: false,
         compact_on: None,
         // The records' own types count from here on.
         conversions: Default::default(),

@@ -32,6 +32,10 @@ impl RowHasher {
     pub fn new(schema: &Schema) -> Self {
         let mut columns = schema.own_columns();
         columns.retain(|column| !schema.lineage.is_dropped(&column.name));
+        Self::of_columns(columns)
+    }
+
+    pub fn of_columns(columns: Vec<Column>) -> Self {
         Self { arrow_schema: arrow_schema(&columns), columns: columns.into() }
     }
 

@@ -20,10 +20,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use varved_core::Result;
 use varved_core::changes::{ChangeBatch, Event, Note, Op};
 use varved_core::position::Chronology;
 use varved_core::schema::{Column, Kind, ROW_ID_COLUMN, Schema, arrow_schema};
+use varved_core::{DeadLetter, Result};
 
 use super::TopicInfo;
 use super::batch::Batch;
@@ -32,7 +32,8 @@ use super::deduplicate::{self, Deduplicated};
 use super::mode::WriteMode;
 use crate::rows::Reader;
 use crate::table::state::TableState;
-use equal_rows::{EqualRows, RowHash, RowHasher};
+use equal_rows::EqualRows;
+pub use equal_rows::{RowHash, RowHasher};
 use matcher::{Decisions, Effect, Matcher};
 use repeats::Repeats;
 
@@ -145,7 +146,9 @@ fn keyed_parts(parts: Vec<ChangeBatch>, decisions: &Decisions, topic: &str) -> R
             match effect {
                 Effect::AsItIs | Effect::Held => {}
                 Effect::Nothing => *event = Event::new(event.partition, event.offset, Op::Skip),
-                Effect::Unmatched => event.refuse(event.letter(topic, NO_SUCH_ROW.into())),
+                Effect::Unmatched => {
+                    event.refuse(DeadLetter { is_incomplete: true, ..event.letter(topic, NO_SUCH_ROW.into()) })
+                }
                 Effect::Adds => event.note = event.note.take().filter(|note| !note.unavailable.is_empty()),
                 Effect::TakesOver(row) => {
                     *id = Some(row);
@@ -172,7 +175,8 @@ fn keyed_parts(parts: Vec<ChangeBatch>, decisions: &Decisions, topic: &str) -> R
             columns[place] = Arc::new(StringArray::from(ids));
         }
         let rows = RecordBatch::try_new(part.rows.schema(), columns)?;
-        let part = ChangeBatch::new(part.schema, part.has_row_shape, part.events, rows, part.positions)?;
+        let rekeyed = ChangeBatch::new(part.schema, part.has_row_shape, part.events, rows, part.positions)?;
+        let part = ChangeBatch { source_name: part.source_name, ..rekeyed };
         let is_held =
             |event: &Event| decisions.held_from.get(&event.partition).is_some_and(|&from| event.offset >= from);
         keyed.push(part.filter(|event| !is_held(event))?);

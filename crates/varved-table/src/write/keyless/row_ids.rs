@@ -13,7 +13,6 @@ use super::super::Writer;
 use super::equal_rows::{RowHash, RowHasher};
 use crate::rows::{Reader, SortedBatch, SortedStream};
 use crate::table::Table;
-use crate::table::state::TableState;
 
 /// About what one row takes in [`Share::free_ids`].
 const BYTES_PER_ID: u64 = 200;
@@ -47,8 +46,8 @@ impl Writer {
         let rows_of_share = move |remainder: u64| {
             let hasher = RowHasher::new(&staged.schema);
             let mut share = Share { remainder, shares, hasher, free_ids: HashMap::default() };
-            let present_rows = live_rows(&present_reader, &present);
-            let staged_rows = live_rows(&staged_reader, &staged);
+            let present_rows = present_reader.all_live(&present);
+            let staged_rows = staged_reader.all_live(&staged);
             let reader = staged_reader.clone();
             async move {
                 share.gather_ids(present_rows).await?;
@@ -58,11 +57,6 @@ impl Writer {
         replacement.replace_rows(stream::iter(0..shares).then(rows_of_share).try_flatten().boxed()).await?;
         self.replace(replacement).await
     }
-}
-
-fn live_rows(reader: &Reader, state: &TableState) -> SortedStream {
-    let streams: Vec<SortedStream> = state.slices.values().map(|slice| reader.live(slice)).collect();
-    stream::iter(streams).flatten().boxed()
 }
 
 impl Share {

@@ -177,7 +177,7 @@ impl RowMerger<'_> {
         self.keep(KeptRow { record: delete, row: removed, reason: KeepReason::KeyChange });
         if removes_live_row {
             self.revived.insert(displaced, delete);
-            self.current.insert(key, displaced);
+            self.set_current(delete, displaced);
         }
         true
     }

@@ -25,6 +25,7 @@ use varved_core::changes::Op;
 use varved_core::schema::ROLLUP_COLUMN;
 use varved_core::{DeadLetter, Error};
 
+use super::batch::OutputRow;
 use super::batch::{Batch, Fills, RowId, source_of};
 use super::context::CommitContext;
 use super::dead_letter_index::DeadLetterIndex;
@@ -41,6 +42,8 @@ use waiting::Round;
 pub struct Merged {
     /// For each key that changed: its last record that had an effect, and the row or delete that the key is left with.
     pub winners: HashMap<RowId, RowId>,
+    /// In a table with a history: every change that took effect, in that order.
+    pub applied: Vec<OutputRow>,
     pub fills: Fills,
     pub kept: Vec<KeptRow>,
     pub dead_letters: Vec<DeadLetter>,
@@ -92,6 +95,8 @@ enum Verdict {
     Pass,
     /// The record is a dead letter, for this reason.
     Refuse(String),
+    /// The record is a dead letter, because it lacks values that the table cannot supply.
+    Incomplete(String),
     Stop(Error),
 }
 
@@ -160,18 +165,31 @@ impl<'a> RowMerger<'a> {
             Some(winner) if self.is_outranked(record, winner) => self.complete(record, current, round),
             Some(_) => Verdict::Apply,
         };
+        let topic = &self.context.state.settings.topic;
         match verdict {
             Verdict::Apply => self.take_effect(record, current, lost_to),
             Verdict::Wait => return false,
             Verdict::Pass => {}
-            Verdict::Refuse(reason) => {
-                let letter = event.letter(&self.context.state.settings.topic, reason);
-                self.letters.add(&letter);
-                self.merged.dead_letters.push(letter);
+            Verdict::Refuse(reason) => self.refuse(event.letter(topic, reason)),
+            Verdict::Incomplete(reason) => {
+                self.refuse(DeadLetter { is_incomplete: true, ..event.letter(topic, reason) })
             }
             Verdict::Stop(error) => Stop { record, error }.keep_if_earliest(&mut self.merged.stop),
         }
         true
+    }
+
+    fn refuse(&mut self, letter: DeadLetter) {
+        self.letters.add(&letter);
+        self.merged.dead_letters.push(letter);
+    }
+
+    /// Makes a row or a delete its key's current one. `record` is the change that did so.
+    fn set_current(&mut self, record: RowId, row: RowId) {
+        self.current.insert(self.batch.sort_key(record), row);
+        if self.context.state.settings.history {
+            self.merged.applied.push(OutputRow { record, values: row });
+        }
     }
 
     /// Notes a record that came too late to have an effect. Only a replay reports these.
@@ -214,7 +232,7 @@ impl<'a> RowMerger<'a> {
         if let Some(row) = live_row {
             self.keep_if_displaced(record, row);
         }
-        self.current.insert(key, record);
+        self.set_current(record, record);
     }
 
     fn delete(&mut self, record: RowId, current: Option<RowId>) {
@@ -233,7 +251,7 @@ impl<'a> RowMerger<'a> {
         {
             self.fill(record, column, current);
         }
-        self.current.insert(self.batch.sort_key(record), record);
+        self.set_current(record, record);
     }
 
     /// Whether an erasure of the record's key keeps the record out.

@@ -48,7 +48,7 @@ impl RowMerger<'_> {
         }
         let refuse = |columns: &[usize], why: &str| {
             let names: Vec<&str> = columns.iter().map(|&column| batch.schema.columns[column].name.as_str()).collect();
-            Verdict::Refuse(format!("the source left out the unchanged `{}`, and {why}", names.join("`, `")))
+            Verdict::Incomplete(format!("the source left out the unchanged `{}`, and {why}", names.join("`, `")))
         };
         let (row, staleness) = match self.source_for(record, current, round) {
             Source::Row(row) => (row, None),
@@ -67,6 +67,12 @@ impl RowMerger<'_> {
         if let Some(&column) = nulls.first()
             && self.context.large_nulls().is_none()
         {
+            if self.context.state.settings.has_source {
+                let name = &batch.schema.columns[column].name;
+                return Verdict::Incomplete(format!(
+                    "its null in `{name}` may stand for a large value that the update left alone"
+                ));
+            }
             return Verdict::Stop(question_about_null(&batch.schema.columns[column].name));
         }
         let lacking = [unavailable, nulls].concat();

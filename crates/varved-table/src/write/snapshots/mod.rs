@@ -15,6 +15,7 @@ use arrow::array::AsArray;
 use futures::TryStreamExt;
 use varved_core::changes::NO_PARTITION;
 use varved_core::config::Snapshots;
+use varved_core::error::Doubt;
 use varved_core::error::Remedy;
 use varved_core::position::{Chronology, Position};
 use varved_core::schema::{META_COLUMNS, SHARD_COLUMN, meta};
@@ -159,4 +160,5 @@ fn question(state: &TableState, lacking: u64) -> Error {
          deleted meanwhile: run {delete}. If {partial}, keep them: run {keep}{setting}"
     ))
     .with_remedies([delete, keep])
+    .with_doubt(Doubt::Snapshot)
 }

@@ -40,7 +40,7 @@ impl BatchBuilder<'_> {
         unavailable: Vec<String>,
     ) -> Decoded<Note> {
         let lacks_old_row = || {
-            DecodeError::new(
+            DecodeError::incomplete(
                 "it changes a row of a table with no key, and lacks the old row; give the source table REPLICA IDENTITY FULL",
             )
         };

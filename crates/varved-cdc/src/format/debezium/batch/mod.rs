@@ -2,6 +2,7 @@
 
 mod keyless;
 mod notes;
+mod source_rows;
 
 use std::sync::Arc;
 
@@ -144,7 +145,7 @@ impl<'a> BatchBuilder<'a> {
         match bodies.key.zip(shape.key.as_ref()) {
             None if shape.is_keyless => {}
             None if self.debezium.settings.key.is_empty() => {
-                return Err(DecodeError::new(
+                return Err(DecodeError::incomplete(
                     "its Kafka key is null; give the source table a primary key, or set `key`. If the source has \
                      dropped its key, run `varved resync`",
                 ));
@@ -214,7 +215,7 @@ impl<'a> BatchBuilder<'a> {
         let Some(key) = self.shape.key.as_ref().filter(|key| !key.is_complete) else { return Ok(()) };
         let mut others = self.shape.key_columns.iter().filter(|&&at| !key.targets.contains(&Some(at)));
         if others.all(|&at| self.columns[at].cell(row).is_none_or(Cell::is_zero)) {
-            return Err(DecodeError::new(
+            return Err(DecodeError::incomplete(
                 "it deletes a row, but its `key` columns are empty; give the source table REPLICA IDENTITY FULL",
             ));
         }
@@ -285,7 +286,8 @@ impl<'a> BatchBuilder<'a> {
         let changes =
             ChangeBatch::new(schema, self.has_accepted && shape.value.is_some(), self.events, rows, positions)?;
         let settings = &self.debezium.settings;
-        let named = ChangeBatch { excluded: shape.excluded.clone(), ..changes }.as_altered(settings)?;
+        let source_name = self.position.source_name();
+        let named = ChangeBatch { excluded: shape.excluded.clone(), source_name, ..changes }.as_altered(settings)?;
         let (retyped, misfits) = named.retyped(settings, self.debezium.evaluate)?;
         Ok((retyped.for_rollup(settings)?, misfits))
     }
