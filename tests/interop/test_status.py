@@ -308,6 +308,56 @@ def test_many_alerts_are_folded_and_stay_unfolded(shown):
     shown.unroute_all(behavior="wait")
 
 
+def test_a_table_with_a_source_shows_its_audits(shown):
+    expect(shown.locator("#tables")).not_to_contain_text("Proved equal")
+    day_ago_ms = int(time.time() - 24 * 3600) * 1000
+    untried = {"differences": 0, "repaired_rows": 0, "rows_read": 0}
+    audits = {
+        "page_cleaned": untried | {"problem": MARKUP, "doubt": MARKUP},
+        "page_empty": untried | {"problem": MARKUP},
+        "page_pulled": {
+            "proved_equal_ms": day_ago_ms,
+            "interval_seconds": 3600,
+            "differences": 2,
+            "why_unrepaired": MARKUP,
+            "repaired_rows": 4463,
+            "last_repair": {"at_ms": day_ago_ms, "cause": MARKUP, "missing": 1, "extra": 2, "changed": 3},
+            "stage": "reading",
+            "rows_read": 1000,
+        },
+    }
+
+    def audited(table):
+        return table | {"audit": audits.get(table["name"])}
+
+    shown.route("**/api/tables", lambda route: route.fulfill(json=[audited(table) for table in route.fetch().json()]))
+    shown.route("**/api/tables/*", lambda route: route.fulfill(json=audited(route.fetch().json())))
+    expect(cell(shown, "page_pulled", "Proved equal")).to_have_text("24 h ago")
+    expect(cell(shown, "page_pulled", "Proved equal")).to_have_class("number warns")
+    expect(cell(shown, "page_pulled", "State")).to_have_text("differs")
+    expect(cell(shown, "page_cleaned", "Proved equal")).to_have_text("never")
+    expect(cell(shown, "page_cleaned", "State")).to_have_text("healing")
+    expect(cell(shown, "page_stale", "Proved equal")).to_have_text("–")
+    expect(alert(shown, "The source of page_cleaned, page_empty cannot be asked")).to_contain_text(MARKUP)
+    expect(shown.locator("#detail")).to_contain_text(f"in doubt until an audit ends, since {MARKUP}")
+
+    alert(shown, "page_pulled differs from its source").get_by_role("link").click()
+    facts = [
+        "was proved equal",
+        f"left 2 difference(s), since {MARKUP}",
+        "1,000 row(s) so far",
+        f"since {MARKUP}: 1 missing, 2 extra, 3 changed",
+        "4,463 row(s) have been repaired",
+    ]
+    expect(shown.locator("#detail li")).to_contain_text(facts)
+    assert shown.locator("img").count() == 0
+    shown.set_viewport_size({"width": 1100, "height": 700})
+    drawn_width = shown.locator("#throughput").evaluate("node => node.clientWidth")
+    expect(shown.locator("#throughput svg")).to_have_attribute("width", str(drawn_width))
+    assert shown.evaluate(CUT_OFF) == []
+    shown.unroute_all(behavior="wait")
+
+
 def test_names_and_reasons_stay_text(troubled, shown):
     notice = alert(shown, "page_stopped has stopped")
     notice.get_by_role("link").click()

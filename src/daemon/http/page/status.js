@@ -10,6 +10,7 @@ const MAX_NAMES = 10;
 // These two limits are those of VarvedTableStale and VarvedConsumerExpiring in config/alerts.yml.
 const STALE_MS = 5 * 60 * 1000;
 const EXPIRING_MS = 24 * 60 * 60 * 1000;
+const AUDIT_SLACK_MS = 60 * 60 * 1000;
 const AXIS = 86;
 const SVG = new Set(["svg", "rect", "line", "text", "title"]);
 
@@ -147,11 +148,19 @@ function slices(all, width) {
 
 const isStale = (table, nowMs) => table.complete_to_ms != null && nowMs - table.complete_to_ms > STALE_MS;
 
+// The limit is that of VarvedAuditOverdue in config/alerts.yml.
+function isProofOverdue({ proved_equal_ms, interval_seconds }, nowMs) {
+  if (proved_equal_ms == null || interval_seconds == null) return false;
+  return nowMs - proved_equal_ms > 2 * interval_seconds * 1000 + AUDIT_SLACK_MS;
+}
+
 // A table that runs is shown as `running` only while nothing is known to be amiss.
 function stateOf(table, nowMs) {
   if (table.state !== "running") return table.state;
   if (table.waiting) return "waiting";
-  return isStale(table, nowMs) ? "stale" : "running";
+  if (isStale(table, nowMs)) return "stale";
+  if (table.audit?.differences > 0) return "differs";
+  return table.audit?.doubt ? "healing" : "running";
 }
 
 // A consumer that is current has nothing to lose, and one that has pulled nothing starts from the table's rows.
@@ -179,18 +188,26 @@ function completeTo(table, nowMs) {
   return hinted(ago(table.complete_to_ms, nowMs), moment(table.complete_to_ms));
 }
 
+function provedEqual(audit, nowMs) {
+  if (!audit) return figure("Proved equal", "–");
+  if (audit.proved_equal_ms == null) return figure("Proved equal", "never");
+  const age = hinted(ago(audit.proved_equal_ms, nowMs), moment(audit.proved_equal_ms));
+  return figure("Proved equal", age, isProofOverdue(audit, nowMs));
+}
+
 function rowCount(table) {
   if (table.rows == null || table.is_rows_exact) return count(table.rows);
   return hinted(estimate(table.rows), "An estimate, until the table's logs are compacted");
 }
 
-function tableRow(table, chosenName, nowMs) {
+function tableRow(table, chosenName, showsAudits, nowMs) {
   return el(
     "tr",
     { class: table.name === chosenName ? "chosen" : "", "data-key": table.name },
     el("td", { "data-label": "Table" }, tableLink(table.name)),
     stateCell(stateOf(table, nowMs)),
     figure("Complete to", completeTo(table, nowMs), isStale(table, nowMs)),
+    showsAudits && provedEqual(table.audit, nowMs),
     figure("Lag", span(table.lag_seconds)),
     figure("Offsets behind", count(table.lag_offsets)),
     figure("Records/s", count(table.records_per_second)),
@@ -221,17 +238,35 @@ function notice(kind, title, words, commands = []) {
 
 const tableNotice = (kind, table, title, words, commands) => notice(kind, [tableLink(table.name), ` ${title}`], words, commands);
 
+function someNames(tables) {
+  const named = tables.slice(0, MAX_NAMES).map((table) => table.name);
+  const others = tables.length > MAX_NAMES ? `, and ${tables.length - MAX_NAMES} more` : "";
+  return named.join(", ") + others;
+}
+
 // One notice serves all stale tables, since a dead connector makes all of its tables stale at once.
 function staleNotice(stale) {
-  const named = stale.slice(0, MAX_NAMES).map((table) => table.name);
-  const others = stale.length > MAX_NAMES ? `, and ${stale.length - MAX_NAMES} more` : "";
   const oldestMs = Math.min(...stale.map((table) => table.complete_to_ms));
   const words = [
-    `${named.join(", ")}${others}: changes since ${moment(oldestMs)} may be missing.`,
+    `${someNames(stale)}: changes since ${moment(oldestMs)} may be missing.`,
     "If there is no lag, check that the connector runs and sends heartbeats.",
   ];
   return notice("", stale.length === 1 ? "1 table is stale" : `${stale.length} tables are stale`, words.join(" "));
 }
+
+// One notice serves all tables with the same problem, since a source that is down fails all of its tables at once.
+function sourceNotices(tables) {
+  const problems = new Set(tables.map((table) => table.audit?.problem).filter(Boolean));
+  const having = (problem) => tables.filter((table) => table.audit?.problem === problem);
+  return [...problems].map((problem) => notice("warning", `The source of ${someNames(having(problem))} cannot be asked`, problem));
+}
+
+function differencesLeft({ differences, why_unrepaired }) {
+  const why = why_unrepaired ? `, since ${why_unrepaired}` : "";
+  return `Its last audit left ${count(differences)} difference(s)${why}.`;
+}
+
+const differenceNotice = (table) => tableNotice("", table, "differs from its source", differencesLeft(table.audit));
 
 function deadLetterNotice(table) {
   const [commonest] = table.dead_letter_reasons;
@@ -265,6 +300,8 @@ function alerts(status, tables) {
     ),
     stale.length > 0 && staleNotice(stale),
     ...inState("stopped").map((table) => tableNotice("", table, "has stopped", table.reason, table.remedies)),
+    ...tables.filter((table) => table.audit?.differences > 0).map(differenceNotice),
+    ...sourceNotices(tables),
     ...inState("waiting").map((table) => tableNotice("warning", table, "is waiting", table.waiting)),
     ...inState("resyncing").map((table) => tableNotice("warning", table, "is resyncing, and keeps its old rows until that ends", table.waiting)),
     ...tables.flatMap((table) => (table.consumers ?? []).map((consumer) => consumerNotice(table, consumer, nowMs))),
@@ -285,6 +322,36 @@ function completeness(table, nowMs) {
   }
   const words = `It has every change that its source made up to ${moment(table.complete_to_ms)}.`;
   return el("p", { class: isStale(table, nowMs) ? "warns" : "faint" }, words);
+}
+
+function auditStage({ stage, rows_read }) {
+  if (stage === "reading") return `An audit is reading the source, and has ${count(rows_read)} row(s) so far.`;
+  if (stage === "waiting") return "An audit is waiting for the table to get every change from before its reading.";
+  return "An audit is judging the rows that differed.";
+}
+
+function lastRepair({ at_ms, cause, missing, extra, changed }) {
+  const kinds = `${count(missing)} missing, ${count(extra)} extra, ${count(changed)} changed`;
+  return `Last repaired at ${moment(at_ms)}, since ${cause}: ${kinds}.`;
+}
+
+function audits(audit, nowMs) {
+  const item = (words, warns) => el("li", { class: warns ? "warns" : "" }, words);
+  const proof =
+    audit.proved_equal_ms == null
+      ? "It has not been proved equal to its source."
+      : `It was proved equal to its source as of ${moment(audit.proved_equal_ms)}.`;
+  const items = [
+    item(proof, isProofOverdue(audit, nowMs)),
+    audit.differences > 0 && item(differencesLeft(audit), true),
+    audit.problem && item(`Its source cannot be asked: ${audit.problem}`, true),
+    audit.doubt && item(`It is in doubt until an audit ends, since ${audit.doubt}.`),
+    audit.stage && item(auditStage(audit)),
+    audit.last_repair && item(lastRepair(audit.last_repair)),
+    item(`${count(audit.repaired_rows)} row(s) have been repaired in all.`),
+  ];
+  const schedule = audit.interval_seconds == null ? "only when in doubt" : `every ${span(audit.interval_seconds)}`;
+  return part("Audits", note(schedule), el("ul", {}, items));
 }
 
 function deadLetters(table) {
@@ -320,6 +387,7 @@ function detail(table, status, width) {
   return [
     detailHeading(table.name, note(`${source}, in ${table.location}`)),
     hasSourceTime(table) && completeness(table, status.now_ms),
+    table.audit && audits(table.audit, status.now_ms),
     table.dead_letters > 0 && deadLetters(table),
     consumers.length > 0 && part("Consumers", [], grid(consumers)),
     table.latest_schema_changes?.length > 0 && schemaChanges(table),
@@ -389,7 +457,8 @@ function draw() {
   }
   const width = byId("throughput").clientWidth;
   const memory = `${size(status.resident_bytes)} of ${size(status.budget_bytes)}`;
-  const rows = listed.map((table) => tableRow(table, name, status.now_ms));
+  const showsAudits = tables.some((table) => table.audit);
+  const rows = listed.map((table) => tableRow(table, name, showsAudits, status.now_ms));
   byId("process").textContent = `${status.version} · ${status.warehouse} · ${memory}`;
   byId("counts").textContent = stateCounts(tables, status.now_ms);
   show(byId("throughput"), [plot(status.throughput, status.sample_seconds, width, 96)]);
