@@ -59,11 +59,48 @@ groups:
         annotations:
           summary: "{{ $labels.table }} is {{ $value | humanizeDuration }} behind"
 
+      # A table that has a source heals some dead letters by itself, so it gets 5 minutes for that.
       - alert: VarvedDeadLetters
-        expr: varved_dead_letters_stored > 0
+        expr: >-
+          varved_dead_letters_stored > 0
+          unless (varved_audit_failing and min_over_time(varved_dead_letters_stored[5m]) == 0)
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.table }} has {{ $value }} dead letter(s), and `varved dead-letters count` shows why"
+
+      - alert: VarvedTableDiffers
+        expr: varved_audit_differences > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.table }} differs from its source in {{ $value }} row(s) that cannot be repaired. The status page says why"
+
+      # One audit may end without proof, so the limit is two intervals. The second case is a table that has never been
+      # proved equal. In this rule and the next, keep `for` above the time that an audit of the largest table takes.
+      - alert: VarvedAuditOverdue
+        expr: >-
+          (time() - varved_audit_proved_equal_timestamp_seconds > 2 * varved_audit_interval_seconds
+          or varved_audit_interval_seconds unless varved_audit_proved_equal_timestamp_seconds)
+          unless ignoring (state) varved_table_state{state=~"stopped|resyncing|paused"} == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} has not been proved equal to its source as often as its `audit_interval` asks"
+
+      - alert: VarvedTableInDoubt
+        expr: >-
+          varved_audit_in_doubt == 1
+          unless ignoring (state) varved_table_state{state=~"stopped|resyncing|paused"} == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} may have wrong rows, and has waited an hour for the audit that repairs them"
+
+      - alert: VarvedSourceFailing
+        expr: varved_audit_failing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The source database of {{ $labels.table }} cannot be asked. The status page says why"
 
       # Each pull holds the history for another `wait_for_consumers`. Keep the limit of one day well below that.
       # A consumer with no lag has nothing to lose.

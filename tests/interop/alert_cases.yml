@@ -119,3 +119,68 @@ tests:
         exp_samples:
           - {labels: '{alertname="VarvedConsumerExpiring", consumer="late"}', value: 1}
           - {labels: '{alertname="VarvedConsumerExpired", consumer="overdue"}', value: 1}
+
+  # Each has an interval of 10m, so `lapsed` is overdue from 21m on. `unscheduled` has none.
+  - name: an audit is overdue an hour after two intervals with no proof
+    interval: 1m
+    input_series:
+      - {series: 'varved_audit_interval_seconds{table="proved"}', values: 600x90}
+      - {series: 'varved_audit_interval_seconds{table="lapsed"}', values: 600x90}
+      - {series: 'varved_audit_interval_seconds{table="never"}', values: 600x90}
+      - {series: 'varved_audit_interval_seconds{table="first_at_30m"}', values: 600x90}
+      - {series: 'varved_audit_interval_seconds{table="broken"}', values: 600x90}
+      - {series: 'varved_audit_proved_equal_timestamp_seconds{table="proved"}', values: -900+60x90}
+      - {series: 'varved_audit_proved_equal_timestamp_seconds{table="lapsed"}', values: 0x90}
+      - {series: 'varved_audit_proved_equal_timestamp_seconds{table="first_at_30m"}', values: _x30 1800+60x60}
+      - {series: 'varved_audit_proved_equal_timestamp_seconds{table="broken"}', values: 0x90}
+      - {series: 'varved_audit_proved_equal_timestamp_seconds{table="unscheduled"}', values: 0x90}
+      - {series: 'varved_table_state{table="lapsed", state="running"}', values: 1x90}
+      - {series: 'varved_table_state{table="lapsed", state="stopped"}', values: 0x90}
+      - {series: 'varved_table_state{table="broken", state="stopped"}', values: 1x90}
+    promql_expr_test:
+      - expr: count by (table) (ALERTS{alertname="VarvedAuditOverdue", alertstate="firing"})
+        eval_time: 80m
+        exp_samples: [{labels: '{table="never"}', value: 1}]
+      - expr: count by (table) (ALERTS{alertname="VarvedAuditOverdue", alertstate="firing"})
+        eval_time: 82m
+        exp_samples: [{labels: '{table="never"}', value: 1}, {labels: '{table="lapsed"}', value: 1}]
+
+  - name: a doubt or an outage that passes raises no alert, and a difference does at once
+    interval: 1m
+    input_series:
+      - {series: 'up{job="varved"}', values: 1x70}
+      - {series: 'varved_audit_in_doubt{table="healed"}', values: 1x50 0x19}
+      - {series: 'varved_audit_failing{table="healed"}', values: 1x8 0x61}
+      - {series: 'varved_audit_differences{table="healed"}', values: 0x70}
+      - {series: 'varved_audit_in_doubt{table="cut_off"}', values: 1x70}
+      - {series: 'varved_audit_failing{table="cut_off"}', values: 1x70}
+      - {series: 'varved_audit_differences{table="wrong"}', values: 3x70}
+      - {series: 'varved_audit_in_doubt{table="held"}', values: 1x70}
+      - {series: 'varved_table_state{table="held", state="paused"}', values: 1x70}
+    promql_expr_test:
+      - expr: count by (alertname, table) (ALERTS{alertstate="firing"})
+        eval_time: 8m
+        exp_samples: [{labels: '{alertname="VarvedTableDiffers", table="wrong"}', value: 1}]
+      - expr: count by (alertname, table) (ALERTS{alertstate="firing"})
+        eval_time: 61m
+        exp_samples:
+          - {labels: '{alertname="VarvedTableDiffers", table="wrong"}', value: 1}
+          - {labels: '{alertname="VarvedTableInDoubt", table="cut_off"}', value: 1}
+          - {labels: '{alertname="VarvedSourceFailing", table="cut_off"}', value: 1}
+
+  # The letters come at 10m.
+  - name: a table that has a source gets time to heal its dead letters
+    interval: 1m
+    input_series:
+      - {series: 'varved_dead_letters_stored{table="healed"}', values: 0x9 1x1 0x9}
+      - {series: 'varved_dead_letters_stored{table="unhealed"}', values: 0x9 1x11}
+      - {series: 'varved_dead_letters_stored{table="sourceless"}', values: 0x9 1x11}
+      - {series: 'varved_audit_failing{table="healed"}', values: 0x20}
+      - {series: 'varved_audit_failing{table="unhealed"}', values: 0x20}
+    promql_expr_test:
+      - expr: count by (table) (ALERTS{alertname="VarvedDeadLetters"})
+        eval_time: 11m
+        exp_samples: [{labels: '{table="sourceless"}', value: 1}]
+      - expr: count by (table) (ALERTS{alertname="VarvedDeadLetters"})
+        eval_time: 16m
+        exp_samples: [{labels: '{table="sourceless"}', value: 1}, {labels: '{table="unhealed"}', value: 1}]
