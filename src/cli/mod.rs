@@ -61,6 +61,8 @@ pub use trim::Trimming;
 
 /// The most threads that wait for a disk or for Kafka's answers, however many tables there are.
 const BLOCKING_THREADS: usize = 24;
+/// A history table's commit runs within its table's, which takes more than the usual 2 MiB in a debug build.
+const STACK_BYTES: usize = 8 << 20;
 /// How long the exit waits for threads to end. With no wait they are detached while they end, at which glibc can crash.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(100);
 
@@ -178,6 +180,7 @@ pub fn main(trim: Trim) -> ExitCode {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
         .max_blocking_threads(BLOCKING_THREADS)
+        .thread_stack_size(STACK_BYTES)
         .enable_all()
         .build();
     let result = runtime.map_err(Error::internal).and_then(|runtime| {

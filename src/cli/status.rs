@@ -107,7 +107,8 @@ impl Status {
 
     /// A table with no topic has no source's time.
     fn is_behind(&self, report: &TableReport) -> bool {
-        report.topic.is_some() && self.wait_until.is_some_and(|until| report.complete_to_ms < Some(until.unix_ms()))
+        let lacks_changes = |until: Instant| report.is_healing || report.complete_to_ms < Some(until.unix_ms());
+        report.topic.is_some() && self.wait_until.is_some_and(lacks_changes)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Lake, Topic};
+use crate::support::{Lake, Topic, decimal, field};
 
 fn log() -> Topic {
     Topic { is_keyless: true, ..Topic::new("actor:string action:string") }
@@ -73,4 +73,30 @@ fn reading_the_topic_again_or_a_second_snapshot_doubles_no_row() {
     assert_eq!(lake.select("pull TABLE --consumer job", "_change actor"), json!([["delete", null], ["upsert", "bob"]]));
     lake.expect(topic.event("d", row()), json!([row(), other()]));
     lake.run("seek TABLE --earliest").fails(1, &["double its rows"]);
+}
+
+#[test]
+fn a_second_snapshot_that_is_read_before_a_row_s_insert_keeps_the_row() {
+    let (first, second) = (|| json!(["ada", "a"]), || json!(["bob", "b"]));
+    let mut topic = log();
+    topic.snapshot(&[(1, first())]);
+    topic.time_ms += 60_000;
+    topic.at(300).snapshot(&[(1, first()), (1, second())]);
+    topic.time_ms -= 30_000;
+    topic.on(0).at(200).event("c", second());
+    Lake::new("snapshots = \"whole\"").expect(&topic, json!([first(), second()]));
+}
+
+#[test]
+fn a_row_is_still_found_after_its_numeric_has_become_text() {
+    let number = |scale: u8, unscaled: i128| json!([{"scale": scale, "value": decimal(unscaled)}]);
+    let mut topic = log();
+    topic.columns = vec![json!({
+        "field": "n", "type": "struct", "name": "io.debezium.data.VariableScaleDecimal",
+        "fields": [field("scale", "int32"), field("value", "bytes")],
+    })];
+    let lake = Lake::new("");
+    lake.expect(topic.event("c", number(0, 1)).event("c", number(2, 25)), json!([["0.25"], ["1.00"]]));
+    topic.event("c", number(38, 1)).event("d", number(0, 1)).event("d", number(2, 25));
+    lake.expect(&topic, json!([[format!("0.{:038}", 1)]]));
 }

@@ -20,6 +20,7 @@ mod flight;
 mod garbage;
 mod groups;
 mod histories;
+mod history_tables;
 mod hive;
 mod index;
 mod kafka;

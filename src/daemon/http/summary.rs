@@ -82,6 +82,7 @@ pub struct AuditSummary {
     /// The differences that the last audit could not repair, and why.
     pub differences: u64,
     why_unrepaired: Option<String>,
+    skipped_columns: Vec<String>,
     pub repaired_rows: u64,
     last_repair: Option<LastRepair>,
     /// Why an audit is due.
@@ -101,6 +102,7 @@ impl AuditSummary {
             interval_seconds: interval.map(|interval| interval.as_secs_f64()),
             differences: record.differences,
             why_unrepaired: record.why_unrepaired.clone(),
+            skipped_columns: record.skipped_columns.clone(),
             repaired_rows: record.repaired_rows,
             last_repair: record.last_repair.clone(),
             doubt: record.doubt.clone(),

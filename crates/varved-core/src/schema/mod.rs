@@ -10,6 +10,7 @@ mod evolve;
 pub mod foreign;
 mod limits;
 pub mod lineage;
+mod numerals;
 pub mod parse;
 pub mod partition;
 pub mod retype;
@@ -29,6 +30,7 @@ pub use conform::{conform, conform_array, convert};
 pub use evolve::Growth;
 pub use limits::{MAX_COLUMNS, MAX_NESTING, check_limits};
 use lineage::Lineage;
+pub use numerals::without_trailing_zeros;
 pub use sent::{Fill, Loss, SourceColumn, SourceShape};
 
 /// The zone of every timestamp in Arrow. Unlike `UTC`, it needs no zone database.

@@ -25,7 +25,8 @@ const TABLE: &str = "
     )
     SELECT own.oid::text, own.relkind = 'p', row_security_active(own.oid),
            md5(string_agg(part.oid || ':' || part.relfilenode, ',' ORDER BY part.oid)),
-           sum(greatest(part.reltuples, 0) * (part.relkind = 'r')::int)::int8
+           sum(greatest(part.reltuples, 0) * (part.relkind = 'r')::int)::int8,
+           has_any_column_privilege(own.oid, 'SELECT')
     FROM own, parts JOIN pg_class part USING (oid) GROUP BY own.oid, own.relkind";
 
 /// Each column's type, followed through any domains, and of an array also its items' type.
@@ -64,6 +65,9 @@ pub(super) async fn describe(database: &Postgres, name: &TableName) -> Result<So
         return Err(Error::input(format!(
             "row-level security may hide rows of {name} from this login; give it BYPASSRLS"
         )));
+    }
+    if !cell::<bool>(&table, 5)? {
+        return Err(Error::input(format!("the login may not read {name}; grant it SELECT")));
     }
     let id: &str = cell(&table, 0)?;
     let mut numbers: Vec<i16> = Vec::new();

@@ -99,8 +99,12 @@ impl Query {
             String::from_iter(schemas)
         );
         database.client.batch_execute(&begin).await.map_err(|error| database.failure(error))?;
-        let rows = database.client.query_typed_raw(&format!("{} {clauses}", self.select), parameters).await;
-        rows.map_err(|error| database.failure(error))
+        // The client looks up a custom type on the same connection, where it would wait for ever behind unread rows. So
+        // the statement is prepared first.
+        let (values, types): (Vec<_>, Vec<_>) = parameters.into_iter().unzip();
+        let statement = database.client.prepare_typed(&format!("{} {clauses}", self.select), &types).await;
+        let statement = statement.map_err(|error| database.failure(error))?;
+        database.client.query_raw(&statement, values).await.map_err(|error| database.failure(error))
     }
 
     /// Sends a statement's rows to the sink. Returns how many there were, and the last one's key.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, StringArray};
 use arrow::datatypes::{Float32Type, Float64Type, Int64Type, TimestampMicrosecondType};
 use serde_json::Value;
-use varved_core::schema::{Kind, Loss};
+use varved_core::schema::{Kind, Loss, without_trailing_zeros};
 use varved_database::SourceType;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub(super) enum Likeness {
     /// The same in the first six digits.
     SixDigits,
     Milliseconds,
+    /// The same number, where a `numeric` with no scale has become text.
+    Number,
 }
 
 impl Likeness {
@@ -23,6 +25,8 @@ impl Likeness {
         match source {
             SourceType::Json | SourceType::Hstore => Self::Json,
             SourceType::RoughFloat => Self::SixDigits,
+            SourceType::Decimal(None) => Self::Number,
+            SourceType::Array(item) if **item == SourceType::Decimal(None) => Self::Number,
             _ if loss == Some(Loss::Microseconds) => Self::Milliseconds,
             _ => Self::Exact,
         }
@@ -48,6 +52,7 @@ impl Likeness {
                 let moments = values.as_primitive::<TimestampMicrosecondType>();
                 Arc::new(moments.unary::<_, TimestampMicrosecondType>(whole_milliseconds).with_data_type(kind.arrow()))
             }
+            (Self::Number, _) => without_trailing_zeros(values),
             _ => values.clone(),
         }
     }

@@ -162,7 +162,9 @@ impl Mapping {
             likenesses: pairs.iter().map(|pair| Likeness::of(pair.of, pair.loss)).collect(),
             names: pairs.iter().map(|pair| (pair.decoded_name.clone(), Some(pair.name().into()))).collect(),
             source_key: source.key.iter().map(as_it_is).collect(),
-            hasher: RowHasher::of_columns(compared.clone()),
+            hasher: RowHasher::of_columns(
+                compared.iter().map(|column| Column::new(&column.name, column.kind.clone())).collect(),
+            ),
             schema: Arc::new(schema),
             selection,
             compared,

@@ -43,7 +43,9 @@ const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 const CATALOG_INTERVAL: Duration = Duration::from_secs(10);
 const CATALOG_INTERVAL_PER_TABLE: Duration = Duration::from_millis(250);
 /// How long to wait after a failure that is no outage, such as a missing privilege.
-const FAILURE_INTERVAL: Duration = Duration::from_secs(30);
+pub(crate) const FAILURE_INTERVAL: Duration = Duration::from_secs(30);
+/// How soon differences that could not be repaired are looked at again, since an operator may have removed them.
+const DIFFERENCES_INTERVAL: Duration = Duration::from_secs(3600);
 /// A bounded run has read all that it will, so it waits only for a proof that needs no more records.
 const BOUNDED_WAIT: Duration = Duration::from_secs(8);
 
@@ -237,6 +239,8 @@ impl Healer {
             "records have come that may be older than its last repair"
         } else if seen.inserted_over_ms > self.record.audited_ms {
             "the source inserted a key that the table already had"
+        } else if self.record.differences > 0 && is_overdue(DIFFERENCES_INTERVAL) {
+            "its last audit left differences"
         } else if self.config.audit_interval.is_some_and(|span| is_overdue(span.0))
             && state.schema.is_defined()
             && !is_within_snapshot(&seen)
@@ -272,6 +276,7 @@ impl Healer {
             record.proved_equal_ms = audited.is_equal().then_some(audited.began_ms).or(record.proved_equal_ms);
             record.differences = audited.differences();
             record.why_unrepaired.clone_from(&audited.why_unrepaired);
+            record.skipped_columns.clone_from(&audited.skipped_columns);
             record.doubt = None;
             record.unproved_at = stays_unproved.then_some(offsets);
             record.definition = Some(definition);

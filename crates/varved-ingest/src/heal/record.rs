@@ -25,6 +25,8 @@ pub struct AuditRecord {
     /// How many differences the last audit of all rows could not repair.
     pub differences: u64,
     pub why_unrepaired: Option<String>,
+    /// The columns that the last audit did not compare, each with the reason.
+    pub skipped_columns: Vec<String>,
     /// How many rows have ever been repaired.
     pub repaired_rows: u64,
     pub last_repair: Option<LastRepair>,

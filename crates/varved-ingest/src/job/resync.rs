@@ -20,7 +20,7 @@ use varved_table::table::Table;
 use varved_table::write::has_read_end_of_snapshot;
 
 use super::JobContext;
-use crate::heal::Healer;
+use crate::heal::{FAILURE_INTERVAL, Healer};
 use crate::replay;
 use crate::source::{Cluster, SENDING_SLACK, SideTopic};
 use crate::status::{RunState, TableStatus};
@@ -43,6 +43,8 @@ pub(super) struct ResyncWatch {
     healer: Option<Healer>,
     /// The staging table's `schema_since` when the source database had filled it.
     filled_in: Option<Instant>,
+    /// When a filling last failed, for a cause that only an operator can remove.
+    filling_failed_at: Option<tokio::time::Instant>,
 }
 
 impl ResyncWatch {
@@ -66,6 +68,7 @@ impl ResyncWatch {
             staging: staging.clone(),
             healer: healer.filter(|_| resync.prefers_source && !resync.is_requested),
             filled_in: None,
+            filling_failed_at: None,
             resync,
             status,
             cluster,
@@ -101,7 +104,9 @@ impl ResyncWatch {
     /// Asks the connector for the snapshot if that is still to do, and shows what the table waits for.
     pub async fn request_snapshot(&mut self) -> Result<()> {
         if self.healer.is_some() {
-            self.status.details().resync_progress = Some("it reads its rows from the source database".into());
+            if self.filling_failed_at.is_none() {
+                self.status.details().resync_progress = Some("it reads its rows from the source database".into());
+            }
             return Ok(());
         }
         let hindrance = match self.resync.request.filter(|_| !self.resync.is_requested) {
@@ -180,7 +185,8 @@ impl ResyncWatch {
     pub async fn fill_from_source(&mut self) -> Result<()> {
         // A filling may itself widen a column, and is then checked once more.
         for _ in 0..MOST_FILLINGS {
-            let is_due = !self.is_filled() && self.is_current().await?;
+            let may_try = self.filling_failed_at.is_none_or(|at| at.elapsed() >= FAILURE_INTERVAL);
+            let is_due = may_try && !self.is_filled() && self.is_current().await?;
             let Some(healer) = self.healer.as_mut().filter(|_| is_due) else { break };
             match healer.fill(&self.staging).await {
                 Ok(None) => break,
@@ -190,6 +196,8 @@ impl ResyncWatch {
                         Some(format!("it waits for the source database: {}", error.without_values()));
                     return Err(error);
                 }
+                // A daemon asks for no snapshot by itself, since one may lock the source's table.
+                Err(error) if self.resync.request.is_none() => self.note_failed_filling(&error),
                 Err(error) => {
                     tracing::warn!(
                         table = self.status.name,
@@ -202,6 +210,18 @@ impl ResyncWatch {
             }
         }
         Ok(())
+    }
+
+    fn note_failed_filling(&mut self, error: &Error) {
+        let snapshot = Remedy::new("resync", &["--snapshot", "blocking"]).command_line(self.table.storage().location());
+        let waiting = format!(
+            "it cannot read its rows from the source database, since {}. Mend that, or run `{snapshot}`",
+            error.without_values()
+        );
+        if self.filling_failed_at.replace(tokio::time::Instant::now()).is_none() {
+            tracing::warn!(table = self.status.name, "its resync waits: {waiting}");
+        }
+        self.status.details().resync_progress = Some(waiting);
     }
 
     /// Runs beside the pipeline, until the snapshot is whole or the resync is no longer current.

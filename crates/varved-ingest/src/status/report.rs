@@ -5,6 +5,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use std::sync::Arc;
 use varved_core::env::Env;
+use varved_core::error::Remedy;
 use varved_core::schema::{Column, Kind, arrow_schema, calendar, parse};
 use varved_core::{Error, Result};
 use varved_table::maintain::resync;
@@ -42,6 +43,8 @@ pub struct TableReport {
     pub remedy: Option<String>,
     /// Whether a command has answered its stop, and the daemon has yet to try again.
     pub is_answered: bool,
+    /// Whether its daemon has yet to settle a doubt with the source database.
+    pub is_healing: bool,
 }
 
 impl TableReport {
@@ -76,12 +79,13 @@ pub async fn warn_if_standing_still(table: &Table) {
 
 pub async fn report_of(name: &str, table: &Table) -> Result<TableReport> {
     let state = table.refresh().await?;
+    let audits = if state.settings.has_source { AuditRecord::read(table).await? } else { AuditRecord::default() };
     let mut report = TableReport {
         name: name.into(),
         state: RunState::Running.name(),
         complete_to_ms: complete::stored(table).await?.complete_to_ms,
         last_commit_ms: state.last_summary.as_ref().map(|commit| commit.completed.unix_ms()),
-        proved_equal_ms: if state.settings.has_source { AuditRecord::read(table).await?.proved_equal_ms } else { None },
+        proved_equal_ms: audits.proved_equal_ms,
         estimated_rows: state.estimated_rows(),
         dead_letters: state.dead_letter_count(),
         topic: Some(state.settings.topic.clone()).filter(|topic| !topic.is_empty()),
@@ -111,6 +115,12 @@ pub async fn report_of(name: &str, table: &Table) -> Result<TableReport> {
                 "it waits for a whole snapshot, which {request}; {rows} of its rows have come. If none is on its way, `varved resync` asks again"
             )
         });
+    } else if let Some(doubt) = &audits.doubt {
+        report.is_healing = true;
+        report.reason = Some(format!("it may differ from its source until the daemon has audited it, since {doubt}"));
+    } else if let Some(why) = &audits.why_unrepaired {
+        report.remedy = Some(Remedy::new("audit", &[]).command_line(table.storage().location()));
+        report.reason = Some(format!("it differs from its source in {} row(s), since {why}", audits.differences));
     }
     Ok(report.with_suspicion(table, &[]))
 }

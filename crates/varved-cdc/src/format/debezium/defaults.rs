@@ -14,12 +14,16 @@ const EPOCH_DAYS: [&str; 2] = ["1970-01-01", "1969-12-31"];
 
 /// The source's columns in a value's schema. `columns` are those that are decoded, and `hashed` indexes them.
 pub(crate) fn sent_in(value: &ValueShape, columns: &[Column], hashed: &[usize]) -> SourceShape {
+    let source = value.envelope.as_ref().and_then(|envelope| envelope.node.field("source"));
+    let source_has = |name: &str| source.is_some_and(|source| source.node.field(name).is_some());
+    let is_from_binlog = source_has("server_id");
     let mut sent = Vec::new();
     for (field, target) in value.row.fields().iter().zip(&value.for_upsert) {
         let fill = match *target {
             None => Fill::Null,
             Some(target) => match fill_of(field, &columns[target].kind) {
                 Fill::Value(_) if hashed.contains(&target) => Fill::Unknown,
+                Fill::Value(text) if is_from_binlog && may_be_misread(&text, &columns[target].kind) => Fill::Unknown,
                 fill => fill,
             },
         };
@@ -31,9 +35,8 @@ pub(crate) fn sent_in(value: &ValueShape, columns: &[Column], hashed: &[usize]) 
         let loss = field.definition.loss;
         sent.push(SourceColumn { name: stored_name(&field.name), stored_as, fill, scale, converted_to: None, loss });
     }
-    let source = value.envelope.as_ref().and_then(|envelope| envelope.node.field("source"));
     // PostgreSQL adds columns only at the end, and only its connector has the field `lsn`.
-    let only_appends = source.is_some_and(|source| source.node.field("lsn").is_some());
+    let only_appends = source_has("lsn");
     SourceShape { columns: sent, only_appends }
 }
 
@@ -46,6 +49,16 @@ fn fill_of(field: &Field, kind: &Kind) -> Fill {
     match text_of(field, kind, default) {
         Some(text) if text != ZERO_UUID && !(is_temporal && is_zero_time(&text)) => Fill::Value(text),
         _ => Fill::Unknown,
+    }
+}
+
+/// The connectors for MySQL and MariaDB take a default from the statement's text. They keep its escapes, its trailing
+/// spaces and the digits of a hexadecimal literal.
+fn may_be_misread(default: &str, kind: &Kind) -> bool {
+    match kind {
+        Kind::String => default.contains("''") || default.contains('\\') || default.ends_with(' '),
+        Kind::Bytes => !default.is_empty(),
+        _ => false,
     }
 }
 

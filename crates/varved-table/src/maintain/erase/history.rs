@@ -52,7 +52,9 @@ impl History {
         let start = table.state_at_history_start(head).await?;
         let mut eras = Vec::new();
         let mut era = Era::of(&start);
-        let mut entries = std::pin::pin!(table.entries(start.entry.max(1)..=head.entry));
+        // A table that has joined a shared ledger begins at an entry of another table, which may be gone.
+        let first = start.entry.max(start.retention.pruned + 1);
+        let mut entries = std::pin::pin!(table.entries(first..=head.entry));
         while let Some(entry) = entries.try_next().await? {
             // The entry at which the history starts stays in the ledger, but some of its files are gone.
             let has_files = entry.number > start.entry;

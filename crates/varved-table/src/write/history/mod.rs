@@ -160,7 +160,8 @@ impl Writer {
         let mut after = state.clone();
         after.apply_change(&Change::Commit(Arc::new(Commit { instant: attempt.instant, ..commit.clone() })))?;
         let mut writer = Self::for_batches(&staged.history().await?);
-        let written = write_history(&mut writer, staged, state, &Arc::new(after), &commit, records).await;
+        let after = Arc::new(after);
+        let written = write_history(&mut writer, staged, state, &after, &commit, records).boxed().await;
         writer.release().await.and(written)?;
         attempt.commit(staged, state, commit).await
     }
@@ -178,18 +179,18 @@ async fn write_history(
     if !after.schema.is_defined() {
         return Ok(());
     }
-    columns::follow(writer, before, after).await?;
+    columns::follow(writer, before, after).boxed().await?;
     if let Some(records) = records {
-        return versions::write(writer, after, Changes::Records(records.clone())).await;
+        return versions::write(writer, after, Changes::Records(records.clone())).boxed().await;
     }
     match (&commit.kind, &after.source.truncate) {
         // An erasure is no change of the source. It takes the versions away afterwards.
         _ if !commit.erasures.is_empty() => Ok(()),
         (CommitKind::Replace { reason: Reason::Truncate, .. }, Some(truncate)) => {
-            ends::truncate(writer, after, truncate).await
+            ends::truncate(writer, after, truncate).boxed().await
         }
         (CommitKind::Replace { .. }, _) if may_change_rows(before, after, commit) => {
-            reconcile(writer, table, after).await
+            reconcile(writer, table, after).boxed().await
         }
         _ => Ok(()),
     }

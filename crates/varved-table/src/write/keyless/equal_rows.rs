@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use arrow::array::ArrayRef;
 use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use foldhash::HashMap;
@@ -12,6 +13,7 @@ use futures::TryStreamExt;
 use varved_core::Result;
 use varved_core::key::Sortable;
 use varved_core::schema::text::write_text;
+use varved_core::schema::without_trailing_zeros;
 use varved_core::schema::{Column, Schema, arrow_schema, conform, meta};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -48,11 +50,15 @@ impl RowHasher {
     /// The rows may have other columns too, and narrower types.
     pub fn hashes(&self, rows: &RecordBatch) -> Result<Vec<RowHash>> {
         let rows = conform(rows, &self.arrow_schema)?;
+        let in_one_spelling = |(column, values): (&Column, &ArrayRef)| {
+            if column.is_fitted { without_trailing_zeros(values) } else { values.clone() }
+        };
+        let arrays = Vec::from_iter(self.columns.iter().zip(rows.columns()).map(in_one_spelling));
         let mut bytes = Vec::new();
         let mut text = String::new();
         let hash = |row: usize| {
             bytes.clear();
-            for (Column { kind, .. }, values) in self.columns.iter().zip(rows.columns()) {
+            for (Column { kind, .. }, values) in self.columns.iter().zip(&arrays) {
                 bytes.push(u8::from(values.is_valid(row)));
                 let start = bytes.len();
                 if kind.is_nested() && values.is_valid(row) {

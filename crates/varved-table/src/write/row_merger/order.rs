@@ -15,8 +15,10 @@ impl<'a> RowMerger<'a> {
     /// Whether a record loses to its key's current row or delete.
     pub(super) fn loses(&self, record: RowId, current: RowId) -> bool {
         // In a table with no key, the writer has already chosen the row that each delete removes, and no id is used again.
+        // Two rows share an id only when a second snapshot has taken one over, in whichever partition is read first.
         if self.batch.schema.is_keyless() {
-            return self.is_live(record) && !self.is_live(current);
+            let is_taken_over = self.order(record, current) == Some(Ordering::Less);
+            return self.is_live(record) && (!self.is_live(current) || is_taken_over);
         }
         let is_older = self.is_older(record, current);
         // A row that the source has made anew, or read anew for a snapshot, owes nothing to the values of an earlier
