@@ -60,6 +60,7 @@ class Bench:
             "topic": topic,
             "columns": COLUMNS if shape.encoding in ("json", "transactions") else None,
             "ordering_field": "updated_at" if shape.is_ordered else None,
+            "history": shape.has_history or None,
             "group": "shop" if shape.has_transactions else None,
             "transaction_topic": shape.transaction_topic if shape.has_transactions else None,
             "partition_by": ["region"] if shape.regions != self.shape.regions else None,

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import chart
+from audit import audit, source
 from bench import Bench
 from digest import Failure
 from groups import groups
@@ -20,7 +21,7 @@ from latency import latency
 from rig import HERE, Rig, say
 from s3 import s3
 from scan import scan
-from throughput import avro, cores, headline, ordering, partitions, schemas, toast, transactions
+from throughput import avro, cores, headline, history, ordering, partitions, schemas, toast, transactions
 from workload import Shape
 
 SCENARIOS: dict[str, Callable[[Bench], None]] = {
@@ -37,6 +38,9 @@ SCENARIOS: dict[str, Callable[[Bench], None]] = {
         partitions,
         ordering,
         transactions,
+        history,
+        source,
+        audit,
         groups,
         scan,
     ]

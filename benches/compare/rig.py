@@ -48,7 +48,7 @@ class Rig:
         return self.call("start", service)
 
     def remove(self) -> None:
-        for service in ["kafka", "s3"]:
+        for service in ["kafka", "s3", "postgres"]:
             self.call("kill", service)
         shutil.rmtree(self.scratch)
 

@@ -80,3 +80,8 @@ def transactions(bench: Bench) -> None:
     """a table in a `group`, which commits only whole transactions of the source"""
     work = f"The changes in a `group`, {TRANSACTION_CHANGES} to a transaction"
     against_headline(bench, "transactions", replace(bench.shape, encoding="transactions"), work, 0.8)
+
+
+def history(bench: Bench) -> None:
+    """a table with `history`, so that every change also ends one version and begins another"""
+    against_headline(bench, "history", replace(bench.shape, has_history=True), "The changes with `history`", 0.4)

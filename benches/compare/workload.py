@@ -38,10 +38,11 @@ class Shape:
     toast: bool = False
     # The table's `ordering_field` is `updated_at`.
     is_ordered: bool = False
+    has_history: bool = False
 
     @property
     def name(self) -> str:
-        variant = "-toast" * self.toast + "-ordered" * self.is_ordered
+        variant = "-toast" * self.toast + "-ordered" * self.is_ordered + "-history" * self.has_history
         return f"{self.encoding}-{self.rows}-{self.changes}-seed{self.seed}-regions{self.regions}{variant}"
 
     @property

@@ -35,7 +35,7 @@ pub struct AuditTable {
     /// Read at most this many of the source's rows in a second [default: the config's, or no limit]
     #[arg(long, value_name = "ROWS", value_parser = clap::value_parser!(u64).range(1..))]
     rows_per_second: Option<u64>,
-    /// How long the table may stand still while the audit waits for it to pass the reading [default: 15s to 1m]
+    /// How long the table may stand still while the audit waits for it to pass the reading [default: 15s to 90s]
     #[arg(long, value_name = "SPAN", value_parser = |text: &str| Span::try_from(text.to_string()))]
     wait: Option<Span>,
     /// Say that no change is on its way to the table, so that every difference counts at once

@@ -150,3 +150,15 @@ fn a_table_with_no_key_has_a_version_for_each_row() {
         assert_eq!(versions(lake, "name _ended_by"), json!([["a", "delete"], ["a", null], ["b", null]]));
     });
 }
+
+#[test]
+fn a_change_of_the_table_s_key_deletes_only_the_rows_that_are_gone() {
+    let lake = Lake::new(HISTORY);
+    let mut topic = people();
+    lake.expect(topic.snapshot(&[(0, json!([1, "a"])), (0, json!([2, "b"]))]), json!([[1, "a"], [2, "b"]]));
+    lake.run("resync TABLE").ok();
+    topic.key_columns = 2;
+    topic.time_ms += 60_000;
+    lake.expect(topic.snapshot(&[(0, json!([1, "a"]))]), json!([[1, "a"]]));
+    assert_eq!(versions(&lake, VERSION), json!([[1, 1, "a", "update"], [1, 1, "a", null], [2, 1, "b", "delete"]]));
+}

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 
 import pyarrow as pa
 
@@ -111,7 +111,17 @@ def against_source(layout, source_rows, table):
     return differences(expected, actual, layout.key or ["serial_no"])
 
 
-def against_history(layout, table, history):
+def in_one_type(value):
+    """A number or a boolean, also if it is spelled as text."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    try:
+        return str(Decimal(str(value)).normalize(Context(prec=MAX_PREC)))
+    except ArithmeticError:
+        return exact(value)
+
+
+def against_history(layout, table, history, was_rekeyed):
     """`history` is read with `--meta`, which shows the hidden key of a table that has no other."""
     stored = find_columns(layout, table)
     key = [stored[name] for name in layout.key]
@@ -123,9 +133,22 @@ def against_history(layout, table, history):
         return [{name: exact(row[name]) for name in names} for row in rows]
 
     versions = comparable(arrow_rows(history), needed)
-    current = [{name: row[name] for name in table.column_names} for row in versions if row["_valid_to"] is None]
-    problems = differences(comparable(arrow_rows(table), table.column_names), current, key or ["serial_no"])
-    for values, rows in grouped(versions, key or ["_varved_row"]).items():
+    current = history.filter(history["_valid_to"].is_null())
+    # A history gives up no old value for a new type, so its column may be wider than the table's, or text.
+    retyped = [field.name for field in table.schema if history.schema.field(field.name).type != field.type]
+    current = [
+        {name: in_one_type(row[name]) if name in retyped else exact(row[name]) for name in table.column_names}
+        for row in arrow_rows(current)
+    ]
+    expected = [
+        {name: in_one_type(value) if name in retyped else exact(value) for name, value in row.items()}
+        for row in arrow_rows(table)
+    ]
+    problems = differences(expected, current, key or ["serial_no"])
+    # A change of the table's key numbers the versions anew, and only the hidden key tells the two counts apart.
+    for version, hidden_key in zip(versions, history["_varved_version_key"].to_pylist(), strict=True):
+        version["_varved_version_key"] = hidden_key.partition(":")[2]
+    for values, rows in grouped(versions, ["_varved_version_key"] if was_rekeyed else key or ["_varved_row"]).items():
         problems += [f"{brief(values)} {problem}" for problem in version_problems(rows)]
     return [f"in the history, {problem}" for problem in problems[: 2 * MOST_SHOWN]]
 

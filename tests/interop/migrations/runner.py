@@ -36,11 +36,6 @@ def spread(script, length):
     return steps
 
 
-def stored_offsets(table):
-    spans = [span for instant in table.listing("timeline") for span in instant["offsets"] or []]
-    return {span["partition"]: span["to"] for span in spans if span["to"]}
-
-
 class Round:
     def __init__(self, seeds, lake, kafka):
         self.seeds, self.lake, self.kafka = seeds, lake, kafka
@@ -169,7 +164,8 @@ class Round:
             letters = table.listing("dead-letters list")
             yield f"{report['dead_letters']} dead letters: {sorted({letter['reason'] for letter in letters})[:3]}"
         # A repair can make a table equal while older events are still to come.
-        if (stored := stored_offsets(table)) != (ends := self.kafka.ends(report["topic"])):
+        stored = self.kafka.committed(self.lake.group, report["topic"])
+        if stored != (ends := self.kafka.ends(report["topic"])):
             yield f"the table has read its topic to {stored}, and not to {ends}"
 
     def compare(self, script, layout):
@@ -179,7 +175,10 @@ class Round:
         except AssertionError as failure:
             return [str(failure)]
         problems = comparison.against_source(layout, self.database(script).execute(layout.query), table)
-        return problems if problems or history is None else comparison.against_history(layout, table, history)
+        if problems or history is None:
+            return problems
+        was_rekeyed = any(re.match("ALTER .*(PRIMARY KEY|DROP CONSTRAINT)", line) for line in self.journals[script])
+        return comparison.against_history(layout, table, history, was_rekeyed)
 
     def audit(self, scripts):
         """The tables equal their sources, so whatever the audit finds is a false alarm."""

@@ -10,6 +10,7 @@
 //! Any other suspect has had a change since the audit began, which brought the whole row.
 
 use foldhash::HashSet;
+use varved_core::error::Doubt;
 use varved_core::position::Position;
 use varved_core::schema::meta;
 use varved_core::{Error, Result};
@@ -110,7 +111,9 @@ async fn judge_together(
         }
         if suspect.is_doubled {
             let cause = format!("two rows of {} have one key, so the table cannot equal it", mapping.source().name);
-            return Err(Error::input(format!("{cause}: {key}")).quoting_values(cause));
+            let error = Error::input(format!("{cause}: {key}")).quoting_values(cause);
+            // Unless the config names the key, the source must have changed it.
+            return Err(if after.settings.key.is_empty() { error.with_doubt(Doubt::Shape) } else { error });
         }
         match comparison.difference(key) {
             Some(Difference::Missing(_)) if erased.has_erased(key) => findings.audited.erased += 1,

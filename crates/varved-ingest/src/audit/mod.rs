@@ -209,12 +209,10 @@ impl Audit {
         drop(turn);
         if !stored.agree_with(&read) {
             self.progress.enter("waiting");
-            let proof = proof::wait(self, &read_at).await?;
+            let proof = proof::wait(self, &before, &read_at).await?;
             let _turn = self.source.turn_to_read().await?;
             let after = self.table.refresh().await?;
-            if after.schema.columns != before.schema.columns || after.schema.key != before.schema.key {
-                return Err(Error::conflict("the table's columns changed during the audit"));
-            }
+            require_same_columns(&before, &after)?;
             self.source_time_after(&after).await?;
             self.progress.enter("judging");
             let findings = Findings::new(self, &mapping, &before, proof, audited, report);
@@ -305,6 +303,13 @@ impl Audit {
             |letter: &DeadLetter| before.source.offsets.get(&letter.partition).is_none_or(|&next| letter.offset < next);
         dead_letters::discard_where(&self.table, &|letter| letter.is_incomplete && was_read(letter)).await.map(drop)
     }
+}
+
+fn require_same_columns(before: &TableState, after: &TableState) -> Result<()> {
+    if after.schema.columns == before.schema.columns && after.schema.key == before.schema.key {
+        return Ok(());
+    }
+    Err(Error::conflict("the table's columns changed during the audit"))
 }
 
 /// The two sides of step 1, with the table's states around it.

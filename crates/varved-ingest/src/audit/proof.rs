@@ -14,14 +14,15 @@ use varved_database::{Followers, Moment};
 use varved_table::ledger::Offsets;
 use varved_table::table::state::TableState;
 
-use super::Audit;
+use super::{Audit, Repair, require_same_columns};
 use crate::source::{Cluster, SENDING_SLACK};
 use crate::status::{Completeness, TableStatus, complete};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const FOLLOWERS_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a table may stand still while a heartbeat, or its daemon's answer, can still come.
-const LONG_WAIT: Duration = Duration::from_secs(60);
+/// How long a table may stand still while a heartbeat, or its daemon's answer, can still come. The connector of an
+/// idle MySQL server sends one only every 48 s.
+const LONG_WAIT: Duration = Duration::from_secs(90);
 /// How long it may stand still otherwise. This is more than the default `commit_interval`.
 const SHORT_WAIT: Duration = Duration::from_secs(15);
 /// How long a connector that has been sent the whole log gets to deliver it.
@@ -64,7 +65,8 @@ enum Drain {
     },
 }
 
-pub(super) async fn wait(audit: &Audit, moment: &Moment) -> Result<Proof> {
+/// Fails with a conflict as soon as the table has other columns than `before`.
+pub(super) async fn wait(audit: &Audit, before: &TableState, moment: &Moment) -> Result<Proof> {
     let witnesses = &audit.witnesses;
     if witnesses.is_settled || audit.table.state().settings.topic.is_empty() {
         return Ok(Proof::Shown);
@@ -75,6 +77,7 @@ pub(super) async fn wait(audit: &Audit, moment: &Moment) -> Result<Proof> {
     let mut drain = None;
     loop {
         let state = audit.table.refresh().await?;
+        require_same_columns(before, &state)?;
         let known = completeness(audit, &state).await?;
         // A heartbeat has the connector's time, and not the source's.
         let passed_ms = Some(moment.time_ms + if known.has_heartbeats { CLOCK_SLACK_MS as i64 } else { 0 });
@@ -111,9 +114,14 @@ pub(super) async fn wait(audit: &Audit, moment: &Moment) -> Result<Proof> {
         let may_still_come = drain.is_some()
             || followers.0 == Followers::Behind
             || (known.has_heartbeats && followers.0 != Followers::Disconnected);
-        if still_for >= witnesses.wait.unwrap_or(if may_still_come { LONG_WAIT } else { SHORT_WAIT }) {
+        let is_over = still_for >= witnesses.wait.unwrap_or(if may_still_come { LONG_WAIT } else { SHORT_WAIT });
+        // A daemon audits again when more records come, so it need not wait for those that Kafka does not have yet.
+        let may_go_on = audit.repair == Repair::Watched && still_for >= SHORT_WAIT;
+        if is_over || may_go_on {
             let is_drained = audit.is_drained().await?;
-            return Ok(Proof::Lacking { why: why_lacking(drain.is_some(), followers.0, &known), is_drained });
+            if is_over || is_drained {
+                return Ok(Proof::Lacking { why: why_lacking(drain.is_some(), followers.0, &known), is_drained });
+            }
         }
         sleep(POLL_INTERVAL).await;
     }

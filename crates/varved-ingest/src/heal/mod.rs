@@ -35,8 +35,8 @@ use varved_table::write::is_within_snapshot;
 use crate::audit::{Audit, AuditProgress, Audited, NewColumns, Repair, Witnesses, find_source_table};
 use crate::job::{Ending, JobContext, RunMode};
 use crate::status::TableStatus;
-use record::Definition;
 pub use record::{AuditRecord, LastRepair};
+use record::{Definition, UnprovedRepair};
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 /// Each table's definition is read this often, and no more than four of all tables' a second.
@@ -235,8 +235,10 @@ impl Healer {
         };
         let cause = if let Some(doubt) = &self.record.doubt {
             doubt
-        } else if self.record.unproved_at.as_ref().is_some_and(|offsets| *offsets != state.source.offsets) {
-            "records have come that may be older than its last repair"
+        } else if let Some(unproved) = &self.record.unproved
+            && unproved.audited_at.as_ref() != Some(&state.source.offsets)
+        {
+            "records may have come that are older than its last repair"
         } else if seen.inserted_over_ms > self.record.audited_ms {
             "the source inserted a key that the table already had"
         } else if self.record.differences > 0 && is_overdue(DIFFERENCES_INTERVAL) {
@@ -263,13 +265,24 @@ impl Healer {
         let definition = self.present_definition().await?;
         let offsets = self.table.state().source.offsets.clone();
         tracing::info!(table = self.status.name, "auditing it, since {cause}");
+        let complete_to_ms = self.status.complete_to_ms();
         let audited = audit.run(None).await?;
         self.next_audit_at = Instant::now() + started_at.elapsed().min(FAILURE_INTERVAL);
         self.log(&audited);
         let now_ms = self.table.env().clock.now_ms();
-        // Under a load that outruns every bounded run, a second repair without proof would be no better than the first.
-        let stays_unproved = audited.why_unconfirmed.is_some()
-            && (self.mode == RunMode::Continuous || self.record.unproved_at.is_none());
+        let unproved = match &self.record.unproved {
+            // Under a load that outruns every bounded run, a second repair without proof would be no better than the first.
+            Some(_) if self.mode == RunMode::Bounded && audited.why_unconfirmed.is_some() => None,
+            _ if audited.why_unconfirmed.is_some() => {
+                // One more audit can prove the table equal. If that has to repair too, the connector must be down.
+                let audited_at = self.record.unproved.is_some().then_some(offsets);
+                Some(UnprovedRepair { read_ms: self.source.now().await?.time_ms, audited_at })
+            }
+            Some(earlier) if complete_to_ms <= Some(earlier.read_ms) => {
+                Some(UnprovedRepair { audited_at: Some(offsets), ..earlier.clone() })
+            }
+            _ => None,
+        };
         self.store(|record| {
             record.note_repairs(&audited, &cause, now_ms);
             record.audited_ms = Some(now_ms);
@@ -278,7 +291,7 @@ impl Healer {
             record.why_unrepaired.clone_from(&audited.why_unrepaired);
             record.skipped_columns.clone_from(&audited.skipped_columns);
             record.doubt = None;
-            record.unproved_at = stays_unproved.then_some(offsets);
+            record.unproved = unproved;
             record.definition = Some(definition);
         })
         .await

@@ -32,8 +32,7 @@ pub struct AuditRecord {
     pub last_repair: Option<LastRepair>,
     /// Why an audit is due.
     pub doubt: Option<String>,
-    /// Set after a repair that had no proof. Records beyond these offsets may be older than the repaired rows.
-    pub(super) unproved_at: Option<Offsets>,
+    pub(super) unproved: Option<UnprovedRepair>,
     /// The definition at the last audit, or when the table was first seen.
     pub(super) definition: Option<Definition>,
     /// The source's definition for which an audit has last begun a resync.
@@ -49,6 +48,16 @@ pub struct LastRepair {
     pub missing: u64,
     pub extra: u64,
     pub changed: u64,
+}
+
+/// A repair that had no proof. Until the table has passed it, records may come that are older than its rows.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct UnprovedRepair {
+    /// The source's time after its reading.
+    pub read_ms: i64,
+    /// The table's offsets at its last audit. `None` if the first audit after the repair is still to come.
+    pub audited_at: Option<Offsets>,
 }
 
 /// A change of either side's definition may have changed rows without an event.

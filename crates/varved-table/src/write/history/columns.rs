@@ -5,8 +5,10 @@
 
 use std::sync::Arc;
 
+use arrow::array::StringArray;
 use arrow::array::{ArrayRef, RecordBatch};
 use futures::StreamExt;
+use varved_core::key::KeyCodec;
 use varved_core::schema::retype::holds;
 use varved_core::schema::{Column, Fill, Growth, Kind, Schema, VERSION_KEY_COLUMN, convert, meta};
 use varved_core::{Error, Result};
@@ -149,4 +151,19 @@ fn migrated(rows: &SortedBatch, from: &Schema, to: &Reader, sources: &[Source]) 
         });
     }
     to.keyed(&RecordBatch::try_new(to.stored_schema.clone(), arrays)?)
+}
+
+/// The record keys that these versions' values make under the table's key, which may have changed since they held.
+pub fn under_present_key(versions: &SortedBatch, history: &Schema, table: &Schema) -> Result<Option<StringArray>> {
+    let mut arrays = Vec::new();
+    let mut key_columns = Vec::new();
+    for name in &table.key {
+        let Some(place) = history.index_of(&name_in_history(name)) else { return Ok(None) };
+        let mut column = history.columns[place].clone();
+        column.name.clone_from(name);
+        key_columns.push(column);
+        arrays.push(versions.rows.column(meta::COUNT + place).clone());
+    }
+    let schema = Schema { labels_key: table.labels_key, ..Schema::new(key_columns, table.key.clone()) };
+    Ok(Some(KeyCodec::new(&schema)?.record_keys(&arrays, versions.len())))
 }

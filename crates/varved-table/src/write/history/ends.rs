@@ -72,24 +72,37 @@ pub async fn truncate(writer: &mut Writer, table: &TableState, truncate: &Trunca
 
 /// Ends the current versions of the rows that a state of the table lacks. `reader` reads the table.
 pub async fn absent_rows(writer: &mut Writer, reader: &Reader, table: &TableState) -> Result<()> {
-    let codec = KeyCodec::new(&table.schema)?;
     let now_us = writer.table().env().clock.now_ms() * 1000;
     let mut scan = Scan::of(writer).await?;
     while let Some(rows) = scan.next().await? {
         let ends = scan.moments(&rows, VALID_TO)?;
         let current = rows.filter(|row| ends.is_null(row))?;
         let key_at = |row: usize| row_key(current.text(meta::RECORD_KEY).value(row));
-        let keys = (0..current.len()).filter_map(|row| Some((codec.parse(key_at(row))?, key::hash(key_at(row)))));
-        let keys = BTreeMap::from_iter(keys);
-        let keys = KeySet::from_sorted(keys.iter().map(|(sort_key, hash)| (&sort_key[..], *hash)));
-        let found = reader.only_key().find(table, &Arc::new(keys)).await?;
-        let live: HashSet<&str> = found.iter().flat_map(|found| found.rows.text(meta::RECORD_KEY)).flatten().collect();
-        let mut ended = scan.ended(current.filter(|row| !live.contains(key_at(row)))?, now_us, EndedBy::Delete)?;
-        // A restore that rewinds reads the rows' records again, and they must count.
-        ended.positions = StringArray::new_null(ended.len());
-        versions::commit(writer, ended).await?;
+        let live = live_keys(reader, table, (0..current.len()).map(key_at).collect()).await?;
+        let absent = current.filter(|row| !live.contains(key_at(row)))?;
+        // After a change of the table's key, a row goes on under another one, and must not count as deleted.
+        let present_keys = columns::under_present_key(&absent, &scan.reader.schema, &table.schema)?;
+        let present_keys = present_keys.unwrap_or_else(|| StringArray::new_null(absent.len()));
+        let live = live_keys(reader, table, present_keys.iter().flatten().collect()).await?;
+        for (cause, goes_on) in [(EndedBy::Delete, false), (EndedBy::Update, true)] {
+            let rows = absent.filter(|row| live.contains(present_keys.value(row)) == goes_on)?;
+            let mut ended = scan.ended(rows, now_us, cause)?;
+            // A restore that rewinds reads the rows' records again, and they must count.
+            ended.positions = StringArray::new_null(ended.len());
+            versions::commit(writer, ended).await?;
+        }
     }
     Ok(())
+}
+
+/// Those of these record keys that a state of the table has.
+async fn live_keys(reader: &Reader, table: &TableState, record_keys: Vec<&str>) -> Result<HashSet<String>> {
+    let codec = KeyCodec::new(&table.schema)?;
+    let keys =
+        BTreeMap::from_iter(record_keys.into_iter().filter_map(|text| Some((codec.parse(text)?, key::hash(text)))));
+    let keys = KeySet::from_sorted(keys.iter().map(|(sort_key, hash)| (&sort_key[..], *hash)));
+    let found = reader.only_key().find(table, &Arc::new(keys)).await?;
+    Ok(found.iter().flat_map(|found| found.rows.text(meta::RECORD_KEY)).flatten().map(String::from).collect())
 }
 
 /// Reads all versions, in batches that are worth a commit. What is committed meanwhile does not show.

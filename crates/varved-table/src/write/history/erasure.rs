@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::array::{Array, StringArray};
+use arrow::array::Array;
 use futures::TryStreamExt;
 use varved_core::key::KeyCodec;
 use varved_core::schema::{Schema, meta};
@@ -14,7 +14,7 @@ use super::{LATEST, row_key};
 use crate::ledger::{Coverage, ErasedKeys, Erasure};
 use crate::maintain::erase::{self, ErasedRows};
 use crate::prune::Respell;
-use crate::rows::{Reader, SortedBatch};
+use crate::rows::Reader;
 use crate::table::Table;
 use crate::table::state::TableState;
 
@@ -45,7 +45,7 @@ pub async fn erase_versions(history: &Table, table: &TableState, erasures: &[Arc
     let mut rows = ErasedRows::default();
     let mut batches = Reader::new(history, &state.schema)?.all_live(&state);
     while let Some(versions) = batches.try_next().await? {
-        let present_keys = under_present_key(&versions, &state.schema, &table.schema)?;
+        let present_keys = columns::under_present_key(&versions, &state.schema, &table.schema)?;
         for (row, position) in versions.text(meta::POSITION).iter().enumerate() {
             let version_key = versions.text(meta::RECORD_KEY).value(row);
             let present_key = present_keys.as_ref().map(|keys| keys.value(row));
@@ -72,19 +72,4 @@ pub async fn erase_versions(history: &Table, table: &TableState, erasures: &[Arc
         return erase::finish_last(history).await.map(|()| false);
     }
     erase::erase(history, &rows, &|_| Ok(false), false).await.map(|_| true)
-}
-
-/// The record keys that these versions' values make under the table's key, which may have changed since they held.
-fn under_present_key(versions: &SortedBatch, history: &Schema, table: &Schema) -> Result<Option<StringArray>> {
-    let mut arrays = Vec::new();
-    let mut key_columns = Vec::new();
-    for name in &table.key {
-        let Some(place) = history.index_of(&columns::name_in_history(name)) else { return Ok(None) };
-        let mut column = history.columns[place].clone();
-        column.name.clone_from(name);
-        key_columns.push(column);
-        arrays.push(versions.rows.column(meta::COUNT + place).clone());
-    }
-    let schema = Schema { labels_key: table.labels_key, ..Schema::new(key_columns, table.key.clone()) };
-    Ok(Some(KeyCodec::new(&schema)?.record_keys(&arrays, versions.len())))
 }
