@@ -129,6 +129,7 @@ impl Table {
             rows_per_second: options.rows_per_second.or(of_all_tables.rows_per_second),
             repair: if options.repair { Repair::Once } else { Repair::No },
             new_columns: NewColumns::default(),
+            retyped_columns: Vec::new(),
             witnesses: Witnesses { cluster, status: None, is_settled: options.settled, wait: options.wait },
             progress: Arc::default(),
             table,

@@ -163,6 +163,8 @@ class Round:
         if report["dead_letters"]:
             letters = table.listing("dead-letters list")
             yield f"{report['dead_letters']} dead letters: {sorted({letter['reason'] for letter in letters})[:3]}"
+        if not report["topic"]:
+            return
         # A repair can make a table equal while older events are still to come.
         stored = self.kafka.committed(self.lake.group, report["topic"])
         if stored != (ends := self.kafka.ends(report["topic"])):

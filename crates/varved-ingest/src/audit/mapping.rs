@@ -138,6 +138,9 @@ impl Mapping {
             if pair.stored.is_none() {
                 schema.columns.push(column.clone());
             }
+            if audit.retyped_columns.contains(&stored_name(&source.columns[pair.place].name)) {
+                require_related_types(column, decoded.find(&pair.decoded_name)?)?;
+            }
             compared.push(column.clone());
         }
         if schema.is_keyless() && !state.schema.is_defined() {
@@ -266,6 +269,14 @@ fn key_of_new_table(state: &TableState, source: &SourceTable) -> Vec<String> {
         return vec![ROW_ID_COLUMN.into()];
     }
     source.key_columns().map(|column| stored_name(&column.name)).collect()
+}
+
+fn require_related_types(stored: &Column, sent: &Column) -> Result<()> {
+    if stored.widened(sent, false).is_some() {
+        return Ok(());
+    }
+    let cause = format!("the source changed the column `{}` from {} to {}", stored.name, stored.kind, sent.kind);
+    Err(Error::input(cause).with_doubt(Doubt::Shape))
 }
 
 fn key_does_not_fit(column: &Column) -> Error {

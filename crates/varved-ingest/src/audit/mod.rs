@@ -67,6 +67,8 @@ pub struct Audit {
     pub rows_per_second: Option<u64>,
     pub repair: Repair,
     pub new_columns: NewColumns,
+    /// The source's columns whose types are known to have changed. Values that fit the old type then prove nothing.
+    pub retyped_columns: Vec<String>,
     pub witnesses: Witnesses,
     pub progress: Arc<AuditProgress>,
 }

@@ -186,6 +186,7 @@ impl Healer {
             rows_per_second: self.config.rows_per_second,
             repair: Repair::Watched,
             new_columns: NewColumns::default(),
+            retyped_columns: Vec::new(),
             witnesses: Witnesses { cluster, status: Some(self.status.clone()), is_settled: false, wait },
             progress: self.progress.clone(),
         })
@@ -263,6 +264,8 @@ impl Healer {
         }
         audit.new_columns.beside = self.columns_if_all_were_sent();
         let definition = self.present_definition().await?;
+        audit.retyped_columns =
+            self.record.definition.iter().flat_map(|known| definition.retyped_since(known)).collect();
         let offsets = self.table.state().source.offsets.clone();
         tracing::info!(table = self.status.name, "auditing it, since {cause}");
         let complete_to_ms = self.status.complete_to_ms();

@@ -3,6 +3,8 @@
 //! None of it decides anything about the table's rows, so it is a plain file and not a ledger entry. A doubt is stored
 //! before the table goes on past its cause, so that a kill loses none.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use varved_core::schema::stored_name;
 use varved_core::{Error, Result};
@@ -67,6 +69,8 @@ pub(super) struct Definition {
     pub source_hash: u64,
     pub table_hash: u64,
     pub source_columns: Vec<String>,
+    /// For each of those: a hash of its type.
+    source_types: Vec<u64>,
     /// Whether the source has a column that only the connector can have left out.
     pub has_unsent_column: bool,
 }
@@ -91,11 +95,20 @@ impl Definition {
             source_hash: xxh3_64(source_text.as_bytes()),
             table_hash: xxh3_64(table_text.as_bytes()),
             source_columns: source.columns.iter().map(|column| stored_name(&column.name)).collect(),
+            source_types: source.columns.iter().map(|column| xxh3_64(column.declared.as_bytes())).collect(),
             has_unsent_column: source
                 .columns
                 .iter()
                 .any(|column| column.of.is_some() && is_unsent(&stored_name(&column.name))),
         }
+    }
+
+    /// The source's columns that had another type in an earlier definition.
+    pub fn retyped_since(&self, earlier: &Self) -> Vec<String> {
+        let earlier_types = BTreeMap::from_iter(earlier.source_columns.iter().zip(&earlier.source_types));
+        let columns = self.source_columns.iter().zip(&self.source_types);
+        let retyped = columns.filter(|(name, now)| earlier_types.get(name).is_some_and(|then| then != now));
+        retyped.map(|(name, _)| name.clone()).collect()
     }
 }
 
