@@ -1,8 +1,10 @@
 //! `history = true`: every version of every row, in a second table.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
-use crate::support::{Lake, PLACEHOLDER, Topic, files_in};
+use crate::support::{Lake, Outcome, PLACEHOLDER, Topic, files_in};
 
 const HISTORY: &str = "history = true";
 const VERSION: &str = "id _version name _ended_by";
@@ -128,11 +130,7 @@ fn erasure_and_exclude_leave_no_version_behind() {
     lake.ingest(&topic).ok();
     assert!(has_on_disk(&lake, "Adelheid"));
 
-    lake.command(&["erase", "lake/t", "--where", "name = 'Adelheid'"])
-        .output()
-        .map(crate::support::Outcome::from)
-        .unwrap()
-        .ok();
+    lake.command(&["erase", "lake/t", "--where", "name = 'Adelheid'"]).output().map(Outcome::from).unwrap().ok();
     lake.configure("history = true\nexclude = [\"phone\"]");
     lake.ingest(topic.upsert(json!([2, "Ermengard", "p-four"]))).ok();
     assert_eq!(versions(&lake, "_version name"), json!([[1, "Cunegonde"], [2, "Dorothea"], [3, "Ermengard"]]));
@@ -148,6 +146,9 @@ fn a_table_with_no_key_has_a_version_for_each_row() {
     Lake::in_any_commits(HISTORY, |lake| {
         lake.expect(&topic, json!([["a"], ["b"]]));
         assert_eq!(versions(lake, "name _ended_by"), json!([["a", "delete"], ["a", null], ["b", null]]));
+        let current = lake.json("read lake/t_history --meta").into_iter().filter(|row| row["_valid_to"].is_null());
+        let ids = |rows: Vec<Value>| BTreeSet::from_iter(rows.iter().map(|row| row["_varved_row"].to_string()));
+        assert_eq!(ids(current.collect()), ids(lake.json("read TABLE --meta")));
     });
 }
 

@@ -112,7 +112,9 @@ def against_source(layout, source_rows, table):
 
 
 def in_one_type(value):
-    """A number or a boolean, also if it is spelled as text."""
+    """A number or a boolean, also if it is spelled as text; or a date, also if it is a midnight."""
+    if isinstance(value, Date):
+        return Timestamp(value.days * 86_400_000_000)
     if isinstance(value, bool):
         return str(value).lower()
     try:
@@ -122,33 +124,27 @@ def in_one_type(value):
 
 
 def against_history(layout, table, history, was_rekeyed):
-    """`history` is read with `--meta`, which shows the hidden key of a table that has no other."""
+    """`history` is read with `--meta`, which shows the hidden keys."""
     stored = find_columns(layout, table)
     key = [stored[name] for name in layout.key]
-    needed = [*table.column_names, "_version", "_valid_from", "_valid_to", *([] if key else ["_varved_row"])]
-    if missing := [name for name in needed if name not in history.column_names]:
+    if missing := [name for name in stored.values() if name not in history.column_names]:
         return [f"the history lacks the columns {missing}"]
-
-    def comparable(rows, names):
-        return [{name: exact(row[name]) for name in names} for row in rows]
-
-    versions = comparable(arrow_rows(history), needed)
-    current = history.filter(history["_valid_to"].is_null())
     # A history gives up no old value for a new type, so its column may be wider than the table's, or text.
-    retyped = [field.name for field in table.schema if history.schema.field(field.name).type != field.type]
-    current = [
-        {name: in_one_type(row[name]) if name in retyped else exact(row[name]) for name in table.column_names}
-        for row in arrow_rows(current)
-    ]
-    expected = [
-        {name: in_one_type(value) if name in retyped else exact(value) for name, value in row.items()}
-        for row in arrow_rows(table)
-    ]
-    problems = differences(expected, current, key or ["serial_no"])
+    forms = {
+        name: exact if history.schema.field(name).type == table.schema.field(name).type else in_one_type
+        for name in stored.values()
+    }
+
+    def comparable(rows):
+        return [{name: form(row[name]) for name, form in forms.items()} for row in rows]
+
+    versions = arrow_rows(history)
+    current = [row for row in versions if row["_valid_to"] is None]
+    problems = differences(comparable(arrow_rows(table)), comparable(current), key or ["serial_no"])
     # A change of the table's key numbers the versions anew, and only the hidden key tells the two counts apart.
-    for version, hidden_key in zip(versions, history["_varved_version_key"].to_pylist(), strict=True):
-        version["_varved_version_key"] = hidden_key.partition(":")[2]
-    for values, rows in grouped(versions, ["_varved_version_key"] if was_rekeyed else key or ["_varved_row"]).items():
+    for version in versions:
+        version["row"] = version["_varved_version_key"].partition(":")[2]
+    for values, rows in grouped(versions, ["row"] if was_rekeyed else key or ["_varved_row"]).items():
         problems += [f"{brief(values)} {problem}" for problem in version_problems(rows)]
     return [f"in the history, {problem}" for problem in problems[: 2 * MOST_SHOWN]]
 

@@ -76,7 +76,9 @@ class SourceTable:
 
     def definition(self, column):
         default = f" DEFAULT {column.default}" if column.default else ""
-        return f"{self.dialect.quote(column.name)} {column.type.sql}{'' if column.nullable else ' NOT NULL'}{default}"
+        # Debezium sends null for some unchanged TOAST arrays, and stops for good if their column is NOT NULL.
+        is_nullable = column.nullable or (column.type.large and column.type.sql.endswith("[]"))
+        return f"{self.dialect.quote(column.name)} {column.type.sql}{'' if is_nullable else ' NOT NULL'}{default}"
 
     def names(self, columns):
         return ", ".join(self.dialect.quote(column.name) for column in columns)

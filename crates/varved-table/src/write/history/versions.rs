@@ -207,8 +207,8 @@ impl VersionMaker {
             if columns::is_own(&column.name) {
                 continue;
             }
-            let in_table = batch.schema.find(columns::name_in_table(&column.name)).ok();
-            let place_in_table = in_table.and_then(|column| batch.schema.index_of(&column.name));
+            let place_in_table = batch.schema.index_of(columns::name_in_table(&column.name));
+            let in_table = place_in_table.map(|place| &batch.schema.columns[place]);
             let mut arrays = Vec::new();
             for part in batch.parts() {
                 arrays.push(match place_in_table.zip(in_table) {
