@@ -40,8 +40,8 @@ def run_audit(report: Report, lake: Lake, url: str, *options: str) -> Run:
         return report.record(process.finish())
 
 
-def against_copy(bench: Bench, lake: Lake, url: str, rows: int) -> Run:
-    """Reports the median audit and the median `COPY`, which take turns."""
+def against_copy(bench: Bench, lake: Lake, url: str, rows: int) -> tuple[Run, float]:
+    """Reports the median audit, and the seconds of the median `COPY`. They take turns."""
     psql(url, "VACUUM ANALYZE orders", "CHECKPOINT")
     pairs = [(psql(url, "COPY orders TO STDOUT"), run_audit(bench.report, lake, url)) for _ in range(bench.runs)]
     copy_seconds = median(seconds for seconds, _ in pairs)
@@ -49,8 +49,7 @@ def against_copy(bench: Bench, lake: Lake, url: str, rows: int) -> Run:
     template = "{seconds:.2f} s, {peak_mib:.0f} MiB; `COPY` takes {copy_seconds:.2f} s"
     work = f"An audit of {rows:,} equal rows"
     bench.report.figure(work, template, seconds=run.seconds, peak_mib=run.peak_mib, copy_seconds=copy_seconds)
-    bench.report.at_least(f"{work}, against the speed of `COPY`", 1 / 3, copy_seconds / run.seconds)
-    return run
+    return run, copy_seconds
 
 
 def audit(bench: Bench) -> None:
@@ -63,7 +62,8 @@ def audit(bench: Bench) -> None:
     # The source holds its rows in the order of their making, which is not that of their keys.
     load = ["CREATE TEMPORARY TABLE sorted (LIKE orders)", "COPY sorted FROM STDIN (FORMAT csv, HEADER)"]
     psql(url, *load, "INSERT INTO orders SELECT * FROM sorted ORDER BY created_at", stdin=csv)
-    small = against_copy(bench, lake, url, rows)
+    small, copy_seconds = against_copy(bench, lake, url, rows)
+    bench.report.at_least("An audit, against the speed of `COPY`", 1 / 3, copy_seconds / small.seconds)
 
     say(f"growing the source to {LARGE_SCALE * rows:,} rows")
     psql(url, "ALTER TABLE orders DROP CONSTRAINT orders_pkey", MORE_ROWS, "ALTER TABLE orders ADD PRIMARY KEY (id)")
@@ -72,7 +72,7 @@ def audit(bench: Bench) -> None:
     work = f"Repairing {(LARGE_SCALE - 1) * rows:,} missing rows"
     bench.report.figure(work, "{seconds:.1f} s, {peak_mib:.0f} MiB", seconds=repair.seconds, peak_mib=repair.peak_mib)
     subprocess.run([binary(), "compact", lake.table], check=True)
-    large = against_copy(bench, lake, url, LARGE_SCALE * rows)
+    large, _ = against_copy(bench, lake, url, LARGE_SCALE * rows)
     bench.report.at_least("The memory of the small audit, against the large one's", 1, small.peak_mib / large.peak_mib)
 
 

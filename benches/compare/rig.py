@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -40,7 +41,9 @@ class Rig:
 
     def call(self, action: str, service: str) -> str:
         command = [str(HERE.parent.parent / "tests/rig/rig"), action, service]
-        environment = {**os.environ, "VARVED_RIG_STATE": str(self.scratch / "rig")}
+        # PostgreSQL runs as another user, who may not enter a home folder.
+        parent = Path(tempfile.gettempdir()) / self.scratch.name if service == "postgres" else self.scratch
+        environment = {**os.environ, "VARVED_RIG_STATE": str(parent / "rig")}
         return subprocess.check_output(command, env=environment, text=True).strip()
 
     def start(self, service: str) -> str:
@@ -48,8 +51,9 @@ class Rig:
         return self.call("start", service)
 
     def remove(self) -> None:
-        for service in ["kafka", "s3", "postgres"]:
+        for service in ["kafka", "s3"]:
             self.call("kill", service)
+        self.call("wipe", "postgres")
         shutil.rmtree(self.scratch)
 
     def folder(self, name: str) -> Path:

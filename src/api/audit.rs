@@ -123,7 +123,7 @@ impl Table {
         let kafka = connect_to_kafka(&options, &table).await;
         let cluster = kafka.as_ref().map(Kafka::cluster);
         let audit = audit::Audit {
-            source_table: find_source_table(&source, &state, name).await?,
+            source_table: find_source_table(&source, &state, name, &[]).await?,
             hash_key: configured.and_then(|table| table.hash_key.clone()),
             evaluate: Some(evaluate),
             rows_per_second: options.rows_per_second.or(of_all_tables.rows_per_second),

@@ -163,3 +163,24 @@ fn a_change_of_the_table_s_key_deletes_only_the_rows_that_are_gone() {
     lake.expect(topic.snapshot(&[(0, json!([1, "a"]))]), json!([[1, "a"]]));
     assert_eq!(versions(&lake, VERSION), json!([[1, 1, "a", "update"], [1, 1, "a", null], [2, 1, "b", "delete"]]));
 }
+
+#[test]
+fn a_history_that_is_no_longer_kept_still_loses_what_must_go() {
+    let lake = Lake::new(HISTORY);
+    let mut topic = Topic::new("id:int64 name:string phone:string");
+    lake.ingest(topic.event("c", json!([1, "Adelheid", "p-one"])).event("c", json!([2, "Bo", "p-two"]))).ok();
+    lake.configure("exclude = [\"phone\"]");
+    lake.ingest(topic.upsert(json!([1, "anonymous", "p-one"]))).ok();
+    lake.run("erase TABLE --key 1 --old-versions").ok();
+    assert_eq!(versions(&lake, "id name"), json!([[2, "Bo"]]));
+    for erased in ["Adelheid", "p-one", "p-two"] {
+        assert!(!has_on_disk(&lake, erased), "{erased}");
+    }
+}
+
+#[test]
+fn no_column_of_the_table_is_taken_for_one_of_the_history_s_own() {
+    let lake = Lake::new(HISTORY);
+    lake.ingest(Topic::new("id:int64 _version:string source_version:string").event("c", json!([1, "a", "b"]))).ok();
+    assert_eq!(versions(&lake, "_version _version_in_source source_version"), json!([[1, "a", "b"]]));
+}

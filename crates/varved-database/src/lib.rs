@@ -63,11 +63,18 @@ pub enum Followers {
     Unknown,
 }
 
+/// The databases of a server on which a connection sees the tables of only one.
+pub struct Databases {
+    pub connected: String,
+    pub others: Vec<String>,
+}
+
 /// One connection to a source database. [`Source`] says what each call does.
 #[async_trait]
 pub(crate) trait Database: Send {
     async fn table_names(&mut self) -> Result<Vec<TableName>>;
 
+    async fn databases(&mut self) -> Result<Option<Databases>>;
     async fn describe(&mut self, name: &TableName) -> Result<SourceTable>;
 
     async fn now(&mut self) -> Result<Moment>;

@@ -8,6 +8,7 @@ use varved_core::config::{Secret, check_source_url};
 use varved_core::env::lock;
 use varved_core::{Error, Result};
 
+use crate::Databases;
 use crate::mysql::MySql;
 use crate::postgres::Postgres;
 use crate::{Database, Followers, Moment, Pace, RawRows, RowSink, Selection, SourceTable, TableName};
@@ -83,6 +84,23 @@ impl Source {
         let mut lease = self.lease().await?;
         let names = lease.database.table_names().await;
         TableName::find(lease.end_with(names)?, name)
+    }
+
+    /// As [`Self::find`], for a name that the database itself has spelled. A table with a similar name is another table.
+    pub async fn find_exactly(&self, name: &str) -> Result<TableName> {
+        let found = self.find(name).await?;
+        if found.to_string() != name {
+            return Err(Error::input(format!(
+                "the source has no table `{name}` that this login can see; the nearest is {found}"
+            )));
+        }
+        Ok(found)
+    }
+
+    pub async fn databases(&self) -> Result<Option<Databases>> {
+        let mut lease = self.lease().await?;
+        let databases = lease.database.databases().await;
+        lease.end_with(databases)
     }
 
     pub async fn describe(&self, name: &TableName) -> Result<SourceTable> {

@@ -145,3 +145,19 @@ fn a_serial_is_told_from_a_default_of_zero_by_its_first_values() {
         assert_eq!(lake.rows()[0], json!([1, 0]), "{rows:?}");
     }
 }
+
+#[test]
+fn a_mysql_default_that_keeps_its_escapes_is_not_filled_in() {
+    for (default, is_filled) in [("plain", true), ("it''s", false), ("a\\\\b", false)] {
+        let mut topic = Topic::new("id:int64");
+        topic.source_extras["server_id"] = 1.into();
+        topic.upsert(json!([1])).alter("id:int64 note:string");
+        define_last(&mut topic, json!({"default": default})).upsert(json!([2, "x"]));
+        let lake = Lake::new("");
+        if is_filled {
+            lake.expect(&topic, json!([[1, default], [2, "x"]]));
+        } else {
+            lake.ingest(&topic).fails(1, &["note", "--fill"]);
+        }
+    }
+}

@@ -2,6 +2,7 @@
 
 mod reshape;
 mod retype;
+mod source_name;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use crate::schema::{Schema, arrow_schema, conform};
 use crate::{DeadLetter, Instant, Result};
 pub use reshape::NewNames;
 pub use retype::Misfits;
+pub use source_name::SourceName;
 
 /// Stands in for the Kafka partition of a row that came from no record.
 pub const NO_PARTITION: i32 = -1;
@@ -199,7 +201,7 @@ pub struct ChangeBatch {
     /// The columns that the records had, and that `exclude` took out.
     pub excluded: Arc<[String]>,
     /// The table that the records' `source` block names, such as `public.orders`.
-    pub source_name: Option<Arc<str>>,
+    pub source_name: Option<Arc<SourceName>>,
     pub events: Vec<Event>,
     /// Of a delete, only the key and the ordering value may be stored.
     pub rows: RecordBatch,

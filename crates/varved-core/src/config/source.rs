@@ -19,12 +19,18 @@ pub struct SourceConfig {
 
 /// Refuses a URL of another kind of database. The message leaves the URL out, as it may hold a password.
 pub fn check_source_url(url: &str) -> Result<()> {
-    if url.split_once("://").is_some_and(|(scheme, _)| SCHEMES.contains(&scheme)) {
-        return Ok(());
+    let Some((_, rest)) = url.split_once("://").filter(|(scheme, _)| SCHEMES.contains(scheme)) else {
+        return Err(Error::config(
+            "a source's URL must look like postgresql://user@host:5432/database or mysql://user@host:3306/database",
+        ));
+    };
+    // The rest of such a password would pass for a path, which messages show.
+    if rest.split_once(['/', '?', '#']).is_some_and(|(_, after_host)| after_host.contains('@')) {
+        return Err(Error::config(
+            "a source's URL has an `@` after its host; write a `/`, `?`, `#` or `@` in a password as %2F, %3F, %23 or %40",
+        ));
     }
-    Err(Error::config(
-        "a source's URL must look like postgresql://user@host:5432/database or mysql://user@host:3306/database",
-    ))
+    Ok(())
 }
 
 impl Config {

@@ -36,6 +36,9 @@ pub struct SourceColumn {
     /// What the connector leaves out of the column's values, if anything.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loss: Option<Loss>,
+    /// For a hashed column: the type in which its values come, which the hashes no longer show.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hashed_kind: Option<Kind>,
 }
 
 /// How the values that the connector sends fall short of the source's.

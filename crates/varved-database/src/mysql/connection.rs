@@ -16,8 +16,10 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 const DEFAULT_PORT: u16 = 3306;
 
 /// Debezium sends a `timestamp` in UTC, and a `char` without its padding.
-const SESSION: [&str; 3] = [
+/// A sort looks only at the start of a long key unless told otherwise, and a locked table must not hold up the others.
+const SESSION: [&str; 4] = [
     "SET NAMES utf8mb4",
+    "SET max_sort_length = 32768, sort_buffer_size = 4194304, lock_wait_timeout = 10",
     "SET time_zone = '+00:00', sql_mode = '', autocommit = 1",
     "SET SESSION TRANSACTION READ ONLY",
 ];

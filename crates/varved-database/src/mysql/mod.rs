@@ -12,6 +12,7 @@ use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{Conn, Params};
 use varved_core::{Error, ErrorKind, Result};
 
+use crate::Databases;
 use crate::{Database, Followers, Moment, Pace, RawRows, RowSink, Selection, SourceTable, TableName};
 
 /// The server lists other logins' connections only to one that has the `PROCESS` privilege.
@@ -69,6 +70,10 @@ fn failure(url: &str, error: mysql_async::Error) -> Error {
 impl Database for MySql {
     async fn table_names(&mut self) -> Result<Vec<TableName>> {
         catalog::table_names(self).await
+    }
+
+    async fn databases(&mut self) -> Result<Option<Databases>> {
+        Ok(None)
     }
 
     async fn describe(&mut self, name: &TableName) -> Result<SourceTable> {

@@ -4,6 +4,7 @@ use varved_core::{Error, Result};
 
 use super::types::BaseType;
 use super::{Postgres, cell, quoted};
+use crate::Databases;
 use crate::table::KeyColumn;
 use crate::{SourceColumn, SourceTable, TableName};
 
@@ -11,6 +12,11 @@ const TABLE_NAMES: &str = "
     SELECT nspname::text, relname::text, pg_table_is_visible(class.oid)
     FROM pg_class class JOIN pg_namespace namespace ON namespace.oid = relnamespace
     WHERE relkind IN ('r', 'p') AND nspname NOT IN ('pg_catalog', 'information_schema')";
+
+/// Every server has the database `postgres`, so that one tells nothing.
+const DATABASES: &str = "
+    SELECT current_database()::text,
+           ARRAY(SELECT datname::text FROM pg_database WHERE datname NOT IN (current_database(), 'postgres'))";
 
 /// A table gets another file whenever it is rewritten or truncated.
 const TABLE: &str = "
@@ -26,7 +32,9 @@ const TABLE: &str = "
     SELECT own.oid::text, own.relkind = 'p', row_security_active(own.oid),
            md5(string_agg(part.oid || ':' || part.relfilenode, ',' ORDER BY part.oid)),
            sum(greatest(part.reltuples, 0) * (part.relkind = 'r')::int)::int8,
-           has_any_column_privilege(own.oid, 'SELECT')
+           has_any_column_privilege(own.oid, 'SELECT'),
+           (SELECT coalesce(bool_and(to_jsonb(listed)->>'prqual' IS NOT NULL), false) FROM pg_publication_rel listed
+            WHERE prrelid = own.oid) AND NOT EXISTS (SELECT FROM pg_publication WHERE puballtables)
     FROM own, parts JOIN pg_class part USING (oid) GROUP BY own.oid, own.relkind";
 
 /// Each column's type, followed through any domains, and of an array also its items' type.
@@ -58,6 +66,12 @@ pub(super) async fn table_names(database: &Postgres) -> Result<Vec<TableName>> {
     database.query(TABLE_NAMES, &[]).await?.iter().map(name).collect()
 }
 
+pub(super) async fn databases(database: &Postgres) -> Result<Databases> {
+    let row =
+        database.query(DATABASES, &[]).await?.pop().ok_or_else(|| Error::internal("the source has no database"))?;
+    Ok(Databases { connected: cell(&row, 0)?, others: cell(&row, 1)? })
+}
+
 pub(super) async fn describe(database: &Postgres, name: &TableName) -> Result<SourceTable> {
     let table = database.query(TABLE, &[&name.namespace, &name.table]).await?.pop();
     let table = table.ok_or_else(|| Error::input(format!("the source no longer has the table {name}")))?;
@@ -68,6 +82,11 @@ pub(super) async fn describe(database: &Postgres, name: &TableName) -> Result<So
     }
     if !cell::<bool>(&table, 5)? {
         return Err(Error::input(format!("the login may not read {name}; grant it SELECT")));
+    }
+    if cell(&table, 6)? {
+        return Err(Error::input(format!(
+            "a publication's `WHERE` keeps rows of {name} out of Kafka, so no table is meant to equal it"
+        )));
     }
     let id: &str = cell(&table, 0)?;
     let mut numbers: Vec<i16> = Vec::new();

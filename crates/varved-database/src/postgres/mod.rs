@@ -19,6 +19,7 @@ use varved_core::error::with_causes;
 use varved_core::{Error, ErrorKind, Result};
 use varved_table::ledger::{postgres_client_config, without_password};
 
+use crate::Databases;
 use crate::{Database, Followers, Moment, Pace, RawRows, RowSink, Selection, SourceTable, TableName};
 pub(crate) use values::Layout;
 
@@ -101,6 +102,10 @@ fn failure(url: &str, error: &tokio_postgres::Error) -> Error {
 impl Database for Postgres {
     async fn table_names(&mut self) -> Result<Vec<TableName>> {
         catalog::table_names(self).await
+    }
+
+    async fn databases(&mut self) -> Result<Option<Databases>> {
+        catalog::databases(self).await.map(Some)
     }
 
     async fn describe(&mut self, name: &TableName) -> Result<SourceTable> {

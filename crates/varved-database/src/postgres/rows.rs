@@ -95,7 +95,8 @@ impl Query {
             self.selection.table.key_columns().map(|column| format!(", {}", quoted(&column.as_key.type_schema)));
         let begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY; SET LOCAL row_security = off; SET LOCAL TimeZone = 'UTC'; \
-             SET LOCAL DateStyle = 'ISO'; SET LOCAL jit = off; SET LOCAL search_path = pg_catalog{}",
+             SET LOCAL DateStyle = 'ISO'; SET LOCAL jit = off; SET LOCAL lock_timeout = '10s'; \
+             SET LOCAL search_path = pg_catalog{}",
             String::from_iter(schemas)
         );
         database.client.batch_execute(&begin).await.map_err(|error| database.failure(error))?;

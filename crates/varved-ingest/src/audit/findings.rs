@@ -18,6 +18,7 @@ use varved_table::write::Writer;
 use varved_table::write::position_after;
 use varved_table::write::stored_row_bytes;
 
+use super::UNTRACEABLE_ERASURE;
 use super::mapping::{Mapping, SourceRows, batch_of};
 use super::proof::Proof;
 use super::{Audit, Audited, Repair};
@@ -131,11 +132,18 @@ impl<'a> Findings<'a> {
                 return Ok(());
             }
         }
-        let report = self.report.map(|_| self.report_of(sides, &differences)).transpose()?;
+        let hides_missing = state.has_untraceable_erasure();
+        let shown =
+            differences.iter().filter(|difference| !(hides_missing && matches!(difference, Difference::Missing(_))));
+        let shown = Vec::from_iter(shown);
+        let report = self.report.filter(|_| !shown.is_empty()).map(|_| self.report_of(sides, &shown)).transpose()?;
+        if hides_missing && differences.iter().any(|difference| !matches!(difference, Difference::Changed { .. })) {
+            self.audited.why_unrepaired.get_or_insert_with(|| UNTRACEABLE_ERASURE.into());
+        }
         let count = |name: &str| differences.iter().filter(|difference| difference.name() == name).count() as u64;
         let counts = [count("missing"), count("extra"), count("changed")];
         if repairs {
-            differences.retain(|difference| self.can_repair(state, sides, difference));
+            differences.retain(|difference| self.can_repair(sides, difference, hides_missing));
             let position =
                 if self.mapping.can_read_again() { position_after(state) } else { self.first_position.clone() };
             let rows = self.rows_to_write(sides, &differences, position.as_deref())?;
@@ -154,21 +162,21 @@ impl<'a> Findings<'a> {
         Ok(())
     }
 
-    fn can_repair(&mut self, state: &TableState, sides: &Sides, difference: &Difference) -> bool {
+    fn can_repair(&mut self, sides: &Sides, difference: &Difference, hides_missing: bool) -> bool {
+        // An extra row may be a missing one in another form, so deleting it would lose the row.
+        if hides_missing && !matches!(difference, Difference::Changed { .. }) {
+            return false;
+        }
         let Some((batch, row)) = difference.source_row() else { return true };
         let event = &sides.source[batch].changes.events[row];
-        let hindrance = if let (Op::Refused, Some(note)) = (event.op, &event.note) {
-            format!("a row of the source cannot be stored: {}", note.letter.reason)
-        } else if state.schema.is_keyless() && state.has_erased_rows() {
-            "with no key, a missing row cannot be told from an erased one".into()
-        } else {
-            return true;
-        };
-        self.audited.why_unrepaired.get_or_insert(hindrance);
+        let (Op::Refused, Some(note)) = (event.op, &event.note) else { return true };
+        self.audited
+            .why_unrepaired
+            .get_or_insert_with(|| format!("a row of the source cannot be stored: {}", note.letter.reason));
         false
     }
 
-    fn report_of(&self, sides: &Sides, differences: &[Difference]) -> Result<RecordBatch> {
+    fn report_of(&self, sides: &Sides, differences: &[&Difference]) -> Result<RecordBatch> {
         let naming = arrow_schema(&naming_columns(self.mapping));
         let source = sides.source.iter().map(|rows| &rows.comparable);
         let batches = source.chain(sides.stored.iter().map(|rows| &rows.rows)).map(|rows| conform(rows, &naming));
@@ -177,7 +185,7 @@ impl<'a> Findings<'a> {
             let stored = difference.stored_row().map(|(batch, row)| (sides.source.len() + batch, row));
             stored.or(difference.source_row()).unwrap_or_default()
         };
-        let picks = Vec::from_iter(differences.iter().map(pick));
+        let picks = Vec::from_iter(differences.iter().copied().map(pick));
         let mut arrays = Vec::new();
         for column in 0..naming.fields().len() {
             arrays.push(interleave(&Vec::from_iter(batches.iter().map(|rows| rows.column(column).as_ref())), &picks)?);
@@ -191,7 +199,7 @@ impl<'a> Findings<'a> {
                 _ => None,
             });
         }
-        arrays.push(Arc::new(StringArray::from_iter_values(differences.iter().map(Difference::name))));
+        arrays.push(Arc::new(StringArray::from_iter_values(differences.iter().map(|difference| difference.name()))));
         arrays.push(cast(&names.finish(), &Kind::List(Box::new(Kind::String)).arrow())?);
         batch_of(&columns(self.mapping), arrays, differences.len())
     }

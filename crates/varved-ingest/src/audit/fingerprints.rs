@@ -14,6 +14,7 @@ use varved_table::rows::{Reader, SortedBatch};
 use varved_table::table::Table;
 use varved_table::table::state::TableState;
 use varved_table::write::RowHash;
+use varved_table::write::stored_row_bytes;
 
 use super::Audit;
 use super::mapping::{Mapping, SourceRows};
@@ -24,8 +25,13 @@ const ROWS_PER_BUCKET: u64 = 20_000;
 const FEWEST_BUCKETS: u64 = 128;
 const MOST_BUCKETS: u64 = 16_384;
 
-pub(super) fn buckets_for(rows: u64) -> usize {
-    (rows / ROWS_PER_BUCKET).clamp(FEWEST_BUCKETS, MOST_BUCKETS) as usize
+/// About what a row takes in a bucket, if its handle is a key.
+const FINGERPRINT_BYTES: usize = 300;
+
+pub(super) fn buckets_for(state: &TableState, mapping: &Mapping) -> usize {
+    let rows = state.estimated_rows().max(mapping.source().estimated_rows);
+    let weight = if mapping.can_read_again() { 1 } else { stored_row_bytes(state).div_ceil(FINGERPRINT_BYTES) };
+    (rows.saturating_mul(weight as u64) / ROWS_PER_BUCKET).clamp(FEWEST_BUCKETS, MOST_BUCKETS) as usize
 }
 
 /// One row.

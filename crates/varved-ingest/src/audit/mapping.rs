@@ -9,6 +9,7 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, RecordBatchOptions, new_null_
 use futures::TryStreamExt;
 use varved_cdc::{Records, RowDecoder};
 use varved_core::changes::{ChangeBatch, NewNames, Op};
+use varved_core::config::Settings;
 use varved_core::error::{Doubt, Remedy};
 use varved_core::schema::retype::{Excess, retype};
 use varved_core::schema::{Column, Kind, Loss, ROW_ID_COLUMN, Schema, arrow_schema, conform, stored_name};
@@ -73,6 +74,7 @@ struct Pair<'a> {
     /// `None` for a column that the table is to take.
     stored: Option<&'a Column>,
     loss: Option<Loss>,
+    hashed_kind: Option<&'a Kind>,
 }
 
 impl Mapping {
@@ -97,8 +99,9 @@ impl Mapping {
             let stored = forced.or_else(|| stored_column(state, &name));
             let is_key = key.iter().any(|key| key == stored.map_or(decoded_name, |stored| &stored.name));
             let known_to = audit.new_columns.like.as_deref().unwrap_or(state);
-            let loss =
-                known_to.schema.lineage.newest.columns.iter().find(|sent| sent.name == name).and_then(|sent| sent.loss);
+            let sent = known_to.schema.lineage.newest.columns.iter().find(|sent| sent.name == name);
+            let loss = sent.and_then(|sent| sent.loss);
+            let hashed_kind = sent.and_then(|sent| sent.hashed_kind.as_ref());
             let is_wanted = stored.is_some() || is_key || audit.new_columns.takes(state, &source, &name);
             match &column.of {
                 _ if !is_key && settings.withholds(&name, &key) => excluded.push(name),
@@ -107,12 +110,22 @@ impl Mapping {
                 }
                 None => skipped.push(format!("`{name}` is generated, or of a type that Debezium does not stream")),
                 Some(_) if !is_wanted => skipped.push(format!("`{name}` has come in no record")),
-                Some(of) => pairs.push(Pair { place, of, decoded_name: decoded_name.into(), stored, loss }),
+                Some(SourceType::Bytes) if hashed_kind == Some(&Kind::String) => {
+                    skipped.push(format!("`{name}` is hashed, which hides how the connector spells its bytes"));
+                }
+                Some(of) => {
+                    pairs.push(Pair { place, of, decoded_name: decoded_name.into(), stored, loss, hashed_kind })
+                }
             }
         }
+        let mut settings = Settings::clone(settings);
+        let as_numbers = pairs.iter().filter(|pair| settings.columns.is_some() && pair.is_time_as_number());
+        let as_numbers = Vec::from_iter(as_numbers.map(|pair| stored_name(&source.columns[pair.place].name)));
+        settings.raw.extend(as_numbers);
+        let settings = &settings;
         let mut encodings = Vec::new();
         for pair in &pairs {
-            encodings.push((pair.place, encoding_of(audit, state, &source.columns[pair.place], pair).await?));
+            encodings.push((pair.place, encoding_of(audit, state, settings, &source.columns[pair.place], pair).await?));
         }
         let selection = Selection::new(source.clone(), encodings);
         let pair_of = |name: &String| pairs.iter().find(|pair| pair.name() == name);
@@ -233,6 +246,12 @@ impl Pair<'_> {
     fn name(&self) -> &str {
         self.stored.map_or(&self.decoded_name, |stored| &stored.name)
     }
+
+    /// Records without schemas send dates and times as numbers, which stay so if `columns` declares an integer.
+    fn is_time_as_number(&self) -> bool {
+        let is_time = matches!(self.of, SourceType::Date | SourceType::Time { .. } | SourceType::Timestamp { .. });
+        is_time && self.stored.is_some_and(|stored| matches!(stored.kind, Kind::Int | Kind::Long))
+    }
 }
 
 impl NewColumns {
@@ -289,8 +308,13 @@ fn key_does_not_fit(column: &Column) -> Error {
     .with_doubt(Doubt::Shape)
 }
 
-async fn encoding_of(audit: &Audit, state: &TableState, column: &SourceColumn, pair: &Pair<'_>) -> Result<Encoding> {
-    let settings = &state.settings;
+async fn encoding_of(
+    audit: &Audit,
+    state: &TableState,
+    settings: &Settings,
+    column: &SourceColumn,
+    pair: &Pair<'_>,
+) -> Result<Encoding> {
     let name = stored_name(&column.name);
     let like = audit.new_columns.like.as_deref().and_then(|like| stored_column(like, &name));
     let is_chosen =
@@ -298,9 +322,9 @@ async fn encoding_of(audit: &Audit, state: &TableState, column: &SourceColumn, p
     // The type of the table that is reloaded may be the very thing that the source has changed.
     let stored = pair.stored.or(like.filter(|_| *pair.of == SourceType::Flag)).filter(|_| !is_chosen);
     let mut hint = Hint {
-        stored: stored.map(|column| &column.kind),
+        stored: pair.hashed_kind.or(stored.map(|column| &column.kind)),
         is_raw: settings.raw.contains(&name),
-        became_text: stored.is_some_and(|column| column.became_text || column.is_fitted),
+        became_text: pair.hashed_kind.is_some() || stored.is_some_and(|column| column.became_text || column.is_fitted),
         binary_text: BinaryText::default(),
     };
     if *pair.of == SourceType::Bytes

@@ -10,7 +10,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `mapping`, `likeness` | Which source column is which, and when two values count as equal |
+//! | `source_table`, `mapping`, `likeness` | Which source table and column is which, and when two values count as equal |
 //! | `spill`, `fingerprints` | Step 1 |
 //! | `proof` | Step 2 |
 //! | `keyed`, `keyless` | Step 3, for tables with a key and without |
@@ -26,6 +26,7 @@ mod keyless;
 mod likeness;
 mod mapping;
 mod proof;
+mod source_table;
 mod spill;
 mod spot_checks;
 
@@ -53,9 +54,13 @@ use mapping::Mapping;
 pub use mapping::NewColumns;
 pub(crate) use mapping::stored_column;
 pub use proof::Witnesses;
+pub use source_table::find_source_table;
 
 /// How often an audit starts again because one side's columns changed under it.
 const MOST_TRIES: u32 = 5;
+
+pub(crate) const UNTRACEABLE_ERASURE: &str =
+    "under another key, or none, the source's rows cannot be told from erased ones";
 
 /// An audit of one table. Its fields are its options.
 pub struct Audit {
@@ -146,20 +151,6 @@ impl Audited {
     }
 }
 
-/// The source's name for a table: the one that is given, or else the one in its records, or else in its topic's name.
-pub async fn find_source_table(source: &Source, state: &TableState, given: Option<&str>) -> Result<TableName> {
-    let seen = state.source.seen();
-    let from_topic =
-        state.settings.topic.match_indices('.').rev().nth(1).map(|(dot, _)| &state.settings.topic[dot + 1..]);
-    let name = given.or(seen.source_name.as_deref()).or(from_topic).unwrap_or(&state.settings.name);
-    source.find(name).await.map_err(|error| match error.kind() {
-        ErrorKind::Input if given.is_none() => {
-            error.reworded(|message| format!("{message}. `--source-table` or `source_table` names another"))
-        }
-        _ => error,
-    })
-}
-
 impl Audit {
     /// The columns of the rows that [`Self::run`] reports.
     pub async fn columns(&self) -> Result<Vec<Column>> {
@@ -200,7 +191,7 @@ impl Audit {
         audited.schema_since = before.schema_since;
         self.progress.enter("reading");
         let mut pace = Pace::new(self.rows_per_second);
-        let buckets = fingerprints::buckets_for(before.estimated_rows().max(mapping.source().estimated_rows));
+        let buckets = fingerprints::buckets_for(&before, &mapping);
         let (stored, read) = tokio::try_join!(
             Fingerprints::of_table(&self.table, &before, &mapping, buckets),
             Fingerprints::of_source(self, &mapping, &mut pace, buckets),

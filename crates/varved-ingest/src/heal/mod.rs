@@ -173,7 +173,10 @@ impl Healer {
     async fn audit_of(&mut self, table: &Table) -> Result<Audit> {
         let source_table = match self.source_table.take() {
             Some(known) => known,
-            None => find_source_table(&self.source, &table.state(), self.config.source_table()).await?,
+            None => {
+                let databases = self.known_databases();
+                find_source_table(&self.source, &table.state(), self.config.source_table(), &databases).await?
+            }
         };
         let cluster = self.status.details().cluster.clone();
         let wait = (self.mode == RunMode::Bounded).then_some(BOUNDED_WAIT);
@@ -190,6 +193,12 @@ impl Healer {
             witnesses: Witnesses { cluster, status: Some(self.status.clone()), is_settled: false, wait },
             progress: self.progress.clone(),
         })
+    }
+
+    /// The databases that the records of the daemon's tables name.
+    fn known_databases(&self) -> Vec<String> {
+        let tables = self.context.statuses.all().into_iter().filter_map(|status| status.details().table.clone());
+        tables.filter_map(|table| table.state().source.seen().source_name.clone()?.database).collect()
     }
 
     async fn audit(&mut self) -> Result<Audit> {

@@ -8,6 +8,7 @@ use varved_table::table::Table;
 
 use super::Healer;
 use crate::audit::NewColumns;
+use crate::audit::UNTRACEABLE_ERASURE;
 
 impl Healer {
     /// Returns since when the staging table has had the columns that it was filled in, or `None` if it must first read
@@ -34,7 +35,7 @@ impl Healer {
         };
         let staged = staging.state();
         if table.has_erased_rows() && !(staged.schema.has_keys_of(&table.schema) && audited.why_unrepaired.is_none()) {
-            return Err(Error::input("under another key, or none, the source's rows cannot be told from erased ones"));
+            return Err(Error::input(UNTRACEABLE_ERASURE));
         }
         if let Some(why) = &audited.why_unrepaired {
             return Err(Error::input(why));

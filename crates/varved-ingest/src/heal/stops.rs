@@ -10,6 +10,7 @@ use varved_table::with_retries;
 use varved_table::write::{Answer, Writer};
 
 use super::{Healer, first_sentence};
+use crate::audit::UNTRACEABLE_ERASURE;
 
 impl Healer {
     /// Lets the table go on past a stop. If the source cannot settle it, the stop is handed back.
@@ -29,8 +30,8 @@ impl Healer {
         audit.describe().await?;
         let state = self.table.refresh().await?;
         let is_reloading = state.source.resync.is_some();
-        if state.schema.is_keyless() && state.has_erased_rows() {
-            return Err(Error::input("with no key, the source's rows cannot be told from erased ones"));
+        if state.has_untraceable_erasure() {
+            return Err(Error::input(UNTRACEABLE_ERASURE));
         }
         if doubt == Doubt::Shape || (is_reloading && !matches!(doubt, Doubt::Gap(_))) {
             return self.resync(stop).await;

@@ -53,9 +53,8 @@ impl TableRuntime {
         recovery::recover(&table, RollBack::All).await?;
         let mut compactors = vec![Arc::new(Compactor::new(table.clone()))];
         // A history that is no longer kept must still be cleaned, or the ledger that it shares would never be pruned.
-        let history =
-            if table.state().settings.history { Some(table.history().await?) } else { history::find(&table).await? };
-        if let Some(history) = history {
+        if table.state().settings.history || history::find(&table).await?.is_some() {
+            let history = table.history().await?;
             recovery::recover(&history, RollBack::All).await?;
             compactors.push(Arc::new(Compactor::new(history)));
         }

@@ -28,6 +28,7 @@ impl SchemaEvolver<'_> {
                 scale: None,
                 converted_to: None,
                 loss: None,
+                hashed_kind: None,
             });
         }
     }

@@ -8,6 +8,7 @@ use aws_lc_rs::hmac;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use varved_core::changes::{Event, Op};
+use varved_core::schema::Column;
 use varved_core::{Instant, key, position};
 
 use super::{Offsets, SourceState};
@@ -30,6 +31,9 @@ pub struct Erasure {
     /// The keyed hash of each key whose row has stayed without its earlier versions, with that row's position.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub staying_keys: BTreeMap<String, String>,
+    /// The key's columns, whose names and types decide how the keys were spelled. Earlier releases left it empty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub key_columns: Vec<Column>,
 }
 
 /// Which versions of a key an erasure covers.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use varved_core::changes::SourceName;
 use varved_core::config::LargeNulls;
 use varved_core::position::Chronology;
 
@@ -50,9 +51,9 @@ pub struct Seen {
     /// The hash of the first source table that a record named.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_table: Option<u32>,
-    /// The name of the first source table that a record named, such as `public.orders`.
+    /// The first source table that a record named.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub source_name: Option<String>,
+    pub source_name: Option<SourceName>,
     /// Whether records have named another source table too.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_routed: bool,

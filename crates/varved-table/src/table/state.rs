@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use varved_core::config::{CompactOn, Settings};
 use varved_core::error::Remedy;
+use varved_core::schema::Column;
 use varved_core::schema::Schema;
 use varved_core::{Error, Instant, Result};
 
@@ -369,6 +370,17 @@ impl TableState {
     /// Whether an erasure has taken rows away, as opposed to columns or old versions.
     pub fn has_erased_rows(&self) -> bool {
         self.erasures.iter().any(|erasure| !erasure.keys.is_empty())
+    }
+
+    /// Whether a row of the source may have been erased without its key showing that: the table has no key, or spells it
+    /// otherwise than at the erasure.
+    pub fn has_untraceable_erasure(&self) -> bool {
+        let keeps_spelling = |columns: &[Column]| {
+            let then = Schema::new(columns.to_vec(), columns.iter().map(|column| column.name.clone()).collect());
+            columns.is_empty() || self.schema.has_keys_of(&then)
+        };
+        let mut of_rows = self.erasures.iter().filter(|erasure| !erasure.keys.is_empty());
+        of_rows.any(|erasure| self.schema.is_keyless() || !keeps_spelling(&erasure.key_columns))
     }
 
     pub fn dead_letter_count(&self) -> u64 {

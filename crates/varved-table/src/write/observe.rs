@@ -42,7 +42,7 @@ pub fn observe<'a>(before: &'a Seen, records: impl Iterator<Item = (&'a ChangeBa
         let event = &part.events[row];
         note_source_table(&mut seen, event.source_table);
         if seen.source_name.is_none() {
-            seen.source_name = part.source_name.as_deref().map(String::from);
+            seen.source_name = part.source_name.as_deref().cloned();
         }
         note_documents(&mut seen, part, row);
         seen.has_other_keys |= event.has_other_key;

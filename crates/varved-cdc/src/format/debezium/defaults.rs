@@ -33,7 +33,9 @@ pub(crate) fn sent_in(value: &ValueShape, columns: &[Column], hashed: &[usize]) 
             _ => None,
         });
         let loss = field.definition.loss;
-        sent.push(SourceColumn { name: stored_name(&field.name), stored_as, fill, scale, converted_to: None, loss });
+        let hashed_kind = target.filter(|target| hashed.contains(target)).map(|target| columns[target].kind.clone());
+        let name = stored_name(&field.name);
+        sent.push(SourceColumn { name, stored_as, fill, scale, converted_to: None, loss, hashed_kind });
     }
     // PostgreSQL adds columns only at the end, and only its connector has the field `lsn`.
     let only_appends = source_has("lsn");

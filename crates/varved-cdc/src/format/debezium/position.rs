@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use varved_core::changes::SnapshotMark;
+use varved_core::changes::SourceName;
 use varved_core::position::KAFKA_TIME_MARK;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -83,10 +84,11 @@ impl Position {
         Some(self.text.as_str()).filter(|text| text.len() > 1)
     }
 
-    /// The source table of the first record, after its schema or else its database.
-    pub fn source_name(&self) -> Option<Arc<str>> {
+    /// The source table of the first record.
+    pub fn source_name(&self) -> Option<Arc<SourceName>> {
         let name = |role: usize| self.first_names[role - DATABASE].as_ref();
-        Some(format!("{}.{}", name(SCHEMA).or(name(DATABASE))?, name(TABLE)?).into())
+        let table = format!("{}.{}", name(SCHEMA).or(name(DATABASE))?, name(TABLE)?);
+        Some(Arc::new(SourceName { table, database: name(SCHEMA).and(name(DATABASE)).map(ToString::to_string) }))
     }
 
     /// Lets Kafka's timestamp stand in if the record has no position, and adds it to one that says nothing.

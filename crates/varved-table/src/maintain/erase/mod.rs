@@ -305,7 +305,9 @@ async fn commit<'a>(writer: &mut Writer, request: Request<'a>, may_have_rival: &
 
     let fresh_secret = || format!("{:032x}", table.env().random());
     let secret = state.erasures.last().map_or_else(fresh_secret, |last| last.secret.clone());
-    let record = |at: Instant| Erasure { at, secret: secret.clone(), ..Erasure::default() };
+    let key_columns = Vec::from_iter(state.schema.key.iter().filter_map(|name| state.schema.find(name).ok().cloned()));
+    let record =
+        |at: Instant| Erasure { at, secret: secret.clone(), key_columns: key_columns.clone(), ..Erasure::default() };
     let records = match (&subject, request) {
         (Subject::Rows { keys, .. }, _) => vec![keys.blocked_by(record(replacement.instant()), &state.source)],
         (_, Request::Copies(erased_at)) => erased_at.iter().copied().map(record).collect(),

@@ -23,6 +23,8 @@ pub const VALID_FROM: &str = "_valid_from";
 pub const VALID_TO: &str = "_valid_to";
 pub const ENDED_BY: &str = "_ended_by";
 
+/// For a column of the table that has one of those names.
+const CLASH_SUFFIX: &str = "_in_source";
 const OWN_COLUMNS: [(&str, Kind); 5] = [
     (VERSION, Kind::Long),
     (VALID_FROM, Kind::TimestampTz),
@@ -38,12 +40,12 @@ pub fn is_own(name: &str) -> bool {
 
 /// The history table's name for a column of the table.
 pub fn name_in_history(name: &str) -> String {
-    if is_own(name) { format!("source{name}") } else { name.into() }
+    if is_own(name) { format!("{name}{CLASH_SUFFIX}") } else { name.into() }
 }
 
 /// The table's name for a column of the history table.
 pub fn name_in_table(name: &str) -> &str {
-    name.strip_prefix("source").filter(|rest| is_own(rest)).unwrap_or(name)
+    name.strip_suffix(CLASH_SUFFIX).filter(|rest| is_own(rest)).unwrap_or(name)
 }
 
 /// The place of one of the history table's own columns.
@@ -130,7 +132,14 @@ fn columns_after(history: &Schema, before: &TableState, after: &TableState) -> V
 /// What a column of the table is called after a commit. `None` if `alter` has dropped it.
 fn later_name<'a>(name: &'a str, before: &'a TableState, after: &'a TableState) -> Option<&'a str> {
     let is_altered = before.settings.renamed != after.settings.renamed && before.schema.index_of(name).is_some();
-    let altered = if is_altered { after.settings.column_for(source_name(&before.settings, name))? } else { name };
+    let altered = if is_altered {
+        after.settings.column_for(source_name(&before.settings, name))?
+    } else if after.schema.index_of(name).is_none() {
+        // `alter` may have run while no history was kept.
+        after.settings.column_for(name)?
+    } else {
+        name
+    };
     Some(after.schema.lineage.renamed_since(&before.schema.lineage, altered).unwrap_or(altered))
 }
 

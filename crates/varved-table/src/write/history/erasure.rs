@@ -42,6 +42,7 @@ pub async fn erase_versions(history: &Table, table: &TableState, erasures: &[Arc
     }
     let erased = ErasedKeys::new(erasures);
     let valid_to = meta::COUNT + columns::place_of(&state.schema, VALID_TO)?;
+    let is_up_to_date = table.settings.history && !table.settings.is_history_due;
     let mut rows = ErasedRows::default();
     let mut batches = Reader::new(history, &state.schema)?.all_live(&state);
     while let Some(versions) = batches.try_next().await? {
@@ -50,7 +51,7 @@ pub async fn erase_versions(history: &Table, table: &TableState, erasures: &[Arc
             let version_key = versions.text(meta::RECORD_KEY).value(row);
             let present_key = present_keys.as_ref().map(|keys| keys.value(row));
             let row_keys = [row_key(version_key)].into_iter().chain(present_key);
-            let is_current = versions.rows.column(valid_to).is_null(row);
+            let is_current = is_up_to_date && versions.rows.column(valid_to).is_null(row);
             for coverage in
                 row_keys.flat_map(|key| erased.of_key(key).into_iter().flat_map(|erasure| erasure.coverage(key)))
             {
