@@ -58,6 +58,7 @@ fn every_command_has_examples_and_they_parse() {
         for example in examples {
             assert!(example.starts_with(&format!("varved {command}")), "{example} is no example of `{command}`");
             let local = example.replace("s3://", "bucket/").replace("postgresql://varved@db/lake", "store");
+            let local = local.replace("postgresql://reader@db/shop", "source");
             let local = local.replace("http://127.0.0.1:8480", "$VARVED_HTTP__LISTEN");
             assert!(!local.contains("://"), "{example} would leave the test");
             let outcome = bash(&lake, &format!("export TMPDIR=absent VARVED_HTTP__LISTEN={}; {local}", server.url));

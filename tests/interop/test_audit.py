@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import psycopg
+import pyarrow as pa
 import pytest
 
 from debezium import connectors, database, psql, source_rows, start_connector
-from harness import HTTP, Lake, json_lines, rig, wait_for
+from harness import HTTP, Judge, Lake, assert_same_rows, json_lines, rig, wait_for
 
 SETUP = """
 CREATE ROLE reader LOGIN;
@@ -37,15 +38,17 @@ CREATE TABLE tokens (id int PRIMARY KEY, v int);
 CREATE TABLE renamed (id int PRIMARY KEY, v int);
 CREATE TABLE retyped (id int PRIMARY KEY, v text);
 CREATE TABLE rekeyed (id int PRIMARY KEY, v int NOT NULL);
+CREATE TABLE expired (id int PRIMARY KEY, v int);
 CREATE TABLE keyless (id int, v int);
 ALTER TABLE keyless REPLICA IDENTITY FULL;
 INSERT INTO tokens SELECT n, n FROM generate_series(1, 50) n;
 INSERT INTO renamed TABLE tokens;
 INSERT INTO retyped TABLE tokens;
 INSERT INTO rekeyed TABLE tokens;
+INSERT INTO expired TABLE tokens;
 INSERT INTO keyless SELECT id / 2, 1 FROM tokens;
 
-CREATE PUBLICATION chosen FOR TABLE orders, "Odd; ""People", tokens, renamed, retyped, rekeyed, keyless
+CREATE PUBLICATION chosen FOR TABLE orders, "Odd; ""People", tokens, renamed, retyped, rekeyed, keyless, expired
 WITH (publish_via_partition_root = true);
 """
 CONNECTOR = {"publication.name": "chosen", "heartbeat.interval.ms": "500", "poll.interval.ms": "100"}
@@ -173,6 +176,38 @@ def test_the_daemon_heals_migrations_with_no_command_typed(lake, source):
     daemon.wait_for("a proof", lambda: summaries(daemon)[name]["audit"]["proved_equal_ms"])
     assert summaries(daemon)[name]["audit"]["last_repair"]["changed"] == 50
     assert {table["state"] for table in summaries(daemon).values()} == {"running"}
+
+
+def test_a_lost_snapshot_is_made_up_for_once_the_source_is_back(lake, kafka, source):
+    for partition, end in kafka.ends(topic("expired")).items():
+        kafka.expire(topic("expired"), partition, end)
+    psql("UPDATE expired SET v = -1 WHERE id = 1")
+    psql("ALTER ROLE reader CONNECTION LIMIT 0")
+    tables = [{"topic": topic("expired"), "history": True, "audit_interval": "1h"}, {"topic": topic("orders")}]
+    lake.configure(*tables, source={"url": source}, http={"listen": "127.0.0.1:0"})
+    table, daemon = lake.table(topic("expired")), lake.start()
+    try:
+        daemon.wait_for("a wait", lambda: summaries(daemon).get(table.name, {}).get("state") == "waiting")
+        psql("UPDATE orders SET amount = -2 WHERE id = 31")
+
+        orders = lake.table(topic("orders"))
+        daemon.wait_for("the other table", lambda: orders.exists() and orders.read("--where", "amount = -2").num_rows)
+    finally:
+        psql("ALTER ROLE reader CONNECTION LIMIT -1")
+    daemon.wait_for_rows(table, rows := source_rows("TABLE expired"))
+
+    # The connector takes no signals, so these rows can only come from the source.
+    (lake.folder / "gone.csv").write_text("id\n2\n")
+    table.do("upsert", "gone.csv", "--delete")
+    table.do("resync")
+    daemon.wait_for_log("its resync has ended")
+    table.assert_holds(rows)
+    judge = Judge(lake.folder)
+    judge.ask("history", f"{table.location}_history")
+    versions = judge.result("hudi-rs", "history").to_pylist()
+    assert_same_rows(
+        rows, pa.Table.from_pylist([{"id": row["id"], "v": row["v"]} for row in versions if not row["_valid_to"]])
+    )
 
 
 def test_it_does_not_guess_while_the_connector_is_down(tmp_path, kafka, source):
