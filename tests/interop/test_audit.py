@@ -187,9 +187,8 @@ def test_a_lost_snapshot_is_made_up_for_once_the_source_is_back(lake, kafka, sou
     lake.configure(*tables, source={"url": source}, http={"listen": "127.0.0.1:0"})
     table, daemon = lake.table(topic("expired")), lake.start()
     try:
-        daemon.wait_for("a wait", lambda: summaries(daemon).get(table.name, {}).get("state") == "waiting")
+        daemon.wait_for("a wait", lambda: summaries(daemon).get(table.name, {}).get("waiting"))
         psql("UPDATE orders SET amount = -2 WHERE id = 31")
-
         orders = lake.table(topic("orders"))
         daemon.wait_for("the other table", lambda: orders.exists() and orders.read("--where", "amount = -2").num_rows)
     finally:

@@ -105,7 +105,7 @@ def change_primary_key(table):
         return None
     statements, dialect = delete_equal_rows(table), table.dialect
     clauses = [dialect.drop_primary_key(table)] if table.key else []
-    table.key, table.freed, table.has_changed_key = key, [], True
+    table.key, table.freed = key, []
     clauses += [f"ADD {dialect.primary_key(table)}"] if key else []
     return [*statements, f"ALTER TABLE {table.sql} {', '.join(clauses)}", *dialect.set_identity(table)]
 

@@ -40,7 +40,7 @@ class SourceTable:
         self.logs_old_rows = rng.random() < LOGS_OLD_ROWS
         self.partitions = [0, 1, 2, 3] if rng.random() < PARTITIONED else []
         self.serial, self.part = (Column(name, dialect.types["int"], nullable=False) for name in ["serial_no", "part"])
-        self.key, self.columns, self.has_changed_key = [], [], False
+        self.key, self.columns = [], []
         # By serial number: the literals of each row's key and partition. `freed` has those of deleted rows.
         self.rows, self.freed, self.doubled = {}, [], set()
 
@@ -102,9 +102,6 @@ class SourceTable:
         return column.type.large(rng) if column.type.large and rng.random() < LARGE else column.type.value(rng)
 
     def stored_names(self, column):
-        """The names that the lake's table may have for a column. A key's column keeps its first."""
+        """The names that the lake's table may have for a column. A key's column keeps its first, until a resync."""
         names = [*column.earlier_names, column.name]
-        if not column.is_key_like:
-            return names[-1:]
-        # Otherwise it depends on whether varved saw the rename or the change of key first.
-        return names[::-1] if self.has_changed_key else names[:1]
+        return names[::-1] if column.is_key_like else names[-1:]
