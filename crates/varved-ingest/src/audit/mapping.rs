@@ -291,9 +291,9 @@ fn key_of_new_table(state: &TableState, source: &SourceTable) -> Vec<String> {
 }
 
 fn require_related_types(stored: &Column, sent: &Column) -> Result<()> {
-    // A number also takes booleans, for the sake of MySQL, which has none of its own.
-    let became_boolean = sent.kind == Kind::Boolean && stored.kind != Kind::Boolean;
-    if stored.widened(sent, false).is_some() && !became_boolean {
+    // A column of numbers can hold booleans, and one of timestamps dates, but no reader would take them for such.
+    let has_other_meaning = matches!(sent.kind, Kind::Boolean | Kind::Date) && stored.kind != sent.kind;
+    if stored.widened(sent, false).is_some() && !has_other_meaning {
         return Ok(());
     }
     let cause = format!("the source changed the column `{}` from {} to {}", stored.name, stored.kind, sent.kind);
