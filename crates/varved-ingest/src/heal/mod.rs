@@ -1,6 +1,6 @@
 //! Healing a table from its source database, with no operator.
 //!
-//! Whatever the messages leave open becomes a *doubt*, and the table goes on. A [`Healer`] runs beside the pipeline, and
+//! Whatever the messages leave open becomes a *doubt*, and the table goes on. A `Healer` runs beside the pipeline, and
 //! clears each doubt with an audit that repairs the rows which differ. Doubts come from four places:
 //!
 //! | From | Such as | Module |
