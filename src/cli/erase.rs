@@ -126,7 +126,7 @@ impl Erase {
             );
         }
         for name in &erased.derived_tables {
-            note!("{table}{verb} the past of the derived table {name}, which may have copied them");
+            note!("{table}{verb} the past of the table {name}, which may have copied them");
         }
     }
 }
