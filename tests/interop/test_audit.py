@@ -190,7 +190,9 @@ def test_a_lost_snapshot_is_made_up_for_once_the_source_is_back(lake, kafka, sou
         daemon.wait_for("a wait", lambda: summaries(daemon).get(table.name, {}).get("waiting"))
         psql("UPDATE orders SET amount = -2 WHERE id = 31")
         orders = lake.table(topic("orders"))
-        daemon.wait_for("the other table", lambda: orders.exists() and orders.read("--where", "amount = -2").num_rows)
+        daemon.wait_for(
+            "the other table", lambda: orders.exists() and -2 in orders.read().to_pydict().get("amount", [])
+        )
     finally:
         psql("ALTER ROLE reader CONNECTION LIMIT -1")
     daemon.wait_for_rows(table, rows := source_rows("TABLE expired"))
