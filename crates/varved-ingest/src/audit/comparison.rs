@@ -5,11 +5,11 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use foldhash::HashMap;
 use varved_cdc::{Record, Records};
+use varved_core::Result;
 use varved_core::schema::meta;
-use varved_core::{Result, key};
 use varved_database::{Pace, RawRows};
 use varved_table::picked::Pick;
-use varved_table::rows::{KeySet, SortedBatch};
+use varved_table::rows::SortedBatch;
 use varved_table::write::RowHash;
 
 use super::Audit;
@@ -18,14 +18,6 @@ use super::mapping::{Mapping, SourceRows};
 
 /// The most keys that one query names.
 pub(super) const KEYS_PER_QUERY: usize = 1000;
-
-pub(super) fn key_set(record_keys: &[&str], mapping: &Mapping) -> Result<Arc<KeySet>> {
-    let codec = key::KeyCodec::new(&mapping.schema)?;
-    let mut keys = Vec::from_iter(record_keys.iter().filter_map(|text| Some((codec.parse(text)?, key::hash(text)))));
-    keys.sort_unstable();
-    keys.dedup();
-    Ok(Arc::new(KeySet::from_sorted(keys.iter().map(|(sort_key, hash)| (&sort_key[..], *hash)))))
-}
 
 /// The present rows that these handles lead to. Where the source has no key, a handle is the row as it was read.
 pub(super) async fn read_again(

@@ -16,12 +16,12 @@ use varved_core::schema::meta;
 use varved_core::{Error, Result};
 use varved_database::Pace;
 use varved_table::ledger::ErasedKeys;
-use varved_table::rows::Reader;
+use varved_table::rows::{KeySet, Reader};
 use varved_table::table::state::TableState;
 use varved_table::write::{RowHash, deleted_since};
 
 use super::Readings;
-use super::comparison::{Comparison, key_set, read_again};
+use super::comparison::{Comparison, read_again};
 use super::findings::{Difference, Findings};
 use super::fingerprints::{Fingerprints, join};
 use super::mapping::Mapping;
@@ -90,8 +90,8 @@ async fn judge_together(
         return Ok(());
     }
     let Findings { audit, mapping, .. } = *findings;
-    let record_keys = Vec::from_iter(suspects.iter().map(|suspect| suspect.record_key.as_str()));
-    let keys = key_set(&record_keys, mapping)?;
+    let record_keys = suspects.iter().map(|suspect| &suspect.record_key);
+    let keys = KeySet::of_record_keys(record_keys, &mapping.schema)?;
     let reader = Reader::new(&audit.table, &mapping.schema)?;
     let deleted = deleted_since(&reader.only_key(), before, after, &keys).await?;
     let stored = reader.find(after, &keys).await?.into_iter().map(|found| found.rows).collect();

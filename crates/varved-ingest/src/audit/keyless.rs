@@ -6,11 +6,11 @@
 
 use varved_core::Result;
 use varved_database::Pace;
-use varved_table::rows::Reader;
+use varved_table::rows::{KeySet, Reader};
 use varved_table::table::state::TableState;
 
 use super::Readings;
-use super::comparison::{key_set, read_again};
+use super::comparison::read_again;
 use super::findings::{Difference, Findings, Sides};
 use super::fingerprints::{Fingerprint, Fingerprints, join};
 
@@ -56,7 +56,7 @@ fn ids<'a>(rows: &[Fingerprint<'a>]) -> impl Iterator<Item = &'a [u8]> {
 
 async fn report(findings: &mut Findings<'_>, state: &TableState, surplus: &Surplus, pace: &mut Pace) -> Result<()> {
     let Findings { audit, mapping, .. } = *findings;
-    let keys = key_set(&Vec::from_iter(surplus.extra.iter().map(String::as_str)), mapping)?;
+    let keys = KeySet::of_record_keys(&surplus.extra, &mapping.schema)?;
     let found = Reader::new(&audit.table, &mapping.schema)?.find(state, &keys).await?;
     let sides = Sides {
         stored: found.into_iter().map(|found| found.rows).collect(),

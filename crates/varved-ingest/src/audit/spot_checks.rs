@@ -8,10 +8,10 @@ use varved_core::key::KeyCodec;
 use varved_core::schema::stored_name;
 use varved_database::{Pace, SourceType};
 use varved_table::ledger::ErasedKeys;
-use varved_table::rows::Reader;
+use varved_table::rows::{KeySet, Reader};
 use varved_table::table::state::TableState;
 
-use super::comparison::{Comparison, KEYS_PER_QUERY, decode, key_set};
+use super::comparison::{Comparison, KEYS_PER_QUERY, decode};
 use super::findings::{Difference, Findings};
 use super::mapping::{Mapping, SourceRows};
 use super::proof::Proof;
@@ -80,7 +80,9 @@ impl Audit {
         record_keys: &[&str],
         rows: SourceRows,
     ) -> Result<Comparison> {
-        let found = Reader::new(&self.table, &mapping.schema)?.find(state, &key_set(record_keys, mapping)?).await?;
+        let found = Reader::new(&self.table, &mapping.schema)?
+            .find(state, &KeySet::of_record_keys(record_keys, &mapping.schema)?)
+            .await?;
         let mut comparison = Comparison::new(mapping, found.into_iter().map(|found| found.rows).collect())?;
         comparison.set_source_rows(vec![rows]);
         Ok(comparison)

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, BinaryArray};
 use foldhash::HashSet;
@@ -91,6 +91,17 @@ impl KeySet {
     pub fn from_sorted<'a>(keys: impl Iterator<Item = (&'a [u8], u64)>) -> Self {
         let (sort_keys, hashes): (Vec<&[u8]>, Vec<u64>) = keys.unzip();
         Self::new(BinaryArray::from_vec(sort_keys), hashes)
+    }
+
+    /// The record keys as a set, without those that a table with this schema cannot hold.
+    pub fn of_record_keys(
+        record_keys: impl IntoIterator<Item = impl AsRef<str>>,
+        schema: &Schema,
+    ) -> Result<Arc<Self>> {
+        let codec = KeyCodec::new(schema)?;
+        let fits = |text: &String| schema.is_defined() && codec.parse(text).is_some();
+        let fitting = record_keys.into_iter().map(|text| text.as_ref().to_string()).filter(fits);
+        Self::parse(&Vec::from_iter(fitting), schema).map(Arc::new)
     }
 
     /// The keys at these places, which are given in order.

@@ -11,9 +11,9 @@ use varved_core::changes::NO_PARTITION;
 use varved_core::schema::meta;
 use varved_core::{Instant, Result};
 
-use super::keys::key_set;
 use super::subject::Subject;
 use crate::ledger::{CarriedDeletes, DataFile};
+use crate::rows::KeySet;
 use crate::rows::{Reader, SortedBatch, SortedStream};
 use crate::table::state::TableState;
 use crate::write::Replacement;
@@ -63,7 +63,7 @@ async fn live_keys(
     instant: Instant,
 ) -> Result<Option<SortedBatch>> {
     let Subject::Rows { keys, .. } = subject else { return Ok(None) };
-    let found = reader.find(state, &key_set(keys.erased.iter(), &state.schema)?).await?;
+    let found = reader.find(state, &KeySet::of_record_keys(keys.erased.iter(), &state.schema)?).await?;
     let mut places: Vec<(usize, usize)> = found
         .iter()
         .enumerate()

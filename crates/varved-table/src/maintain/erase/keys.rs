@@ -15,7 +15,7 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use varved_core::changes::{RESTORED, parse_seqno};
 use varved_core::key::KeyCodec;
-use varved_core::schema::{Schema, meta};
+use varved_core::schema::meta;
 use varved_core::{Result, position};
 
 use super::ErasedRows;
@@ -64,14 +64,6 @@ fn versions_in(rows: &SortedBatch) -> impl Iterator<Item = Version> {
         offset: parse_seqno(rows.text(meta::SEQNO).value(row)).map_or(0, |(_, _, offset)| offset),
         seqno: rows.text(meta::SEQNO).value(row).into(),
     })
-}
-
-/// The record keys as a set, without those that a table with this schema cannot hold.
-pub fn key_set<'a>(record_keys: impl Iterator<Item = &'a String>, schema: &Schema) -> Result<Arc<KeySet>> {
-    let codec = KeyCodec::new(schema)?;
-    let fitting: Vec<String> =
-        record_keys.filter(|key| schema.is_defined() && codec.parse(key).is_some()).cloned().collect();
-    KeySet::parse(&fitting, schema).map(Arc::new)
 }
 
 impl Keys {
@@ -143,7 +135,8 @@ impl Keys {
                 }
             }
         }
-        let live = Reader::new(table, &head.schema)?.find(head, &key_set(former.keys(), &head.schema)?).await?;
+        let live =
+            Reader::new(table, &head.schema)?.find(head, &KeySet::of_record_keys(former.keys(), &head.schema)?).await?;
         has_later_row.extend(live.iter().flat_map(|found| versions_in(&found.rows)).map(|version| version.record_key));
         for (key, until) in former {
             if has_later_row.contains(&key) {
@@ -179,7 +172,7 @@ async fn versions_of(table: &Table, history: &History, record_keys: &BTreeSet<St
     let mut versions = Vec::new();
     for era in &history.eras {
         let reader = Reader::new(table, &era.schema)?;
-        let keys = key_set(record_keys.iter(), &era.schema)?;
+        let keys = KeySet::of_record_keys(record_keys.iter(), &era.schema)?;
         for file in &era.files {
             let rows = if file.is_base() {
                 reader.find_in(vec![file.clone()], &keys).await?

@@ -8,7 +8,7 @@ use varved_core::config::Settings;
 use varved_core::schema::{Schema, meta};
 use varved_core::{DeadLetter, Result, position};
 
-use super::keys::{Keys, key_set};
+use super::keys::Keys;
 use super::{IsAbout, Redact};
 use crate::dead_letters;
 use crate::ledger::{DataFile, SortKey};
@@ -110,8 +110,11 @@ impl<'a> Search<'a> {
         Ok(Self {
             reader: Reader::new(table, schema)?,
             subject,
-            erased: key_set(keys.erased.iter(), schema)?,
-            mentioned: key_set(keys.erased.iter().chain(keys.reused.keys()).chain(keys.staying.keys()), schema)?,
+            erased: KeySet::of_record_keys(keys.erased.iter(), schema)?,
+            mentioned: KeySet::of_record_keys(
+                keys.erased.iter().chain(keys.reused.keys()).chain(keys.staying.keys()),
+                schema,
+            )?,
         })
     }
 

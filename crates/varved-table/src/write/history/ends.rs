@@ -1,6 +1,5 @@
 //! Ending the versions that no change names: those of a truncate, and of rows that a restore or a resync took away.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, RecordBatch, StringArray, TimestampMicrosecondArray};
@@ -8,7 +7,6 @@ use arrow::compute::concat_batches;
 use arrow::datatypes::TimestampMicrosecondType;
 use foldhash::HashSet;
 use varved_core::changes::{ChangeBatch, Op};
-use varved_core::key::{self, KeyCodec};
 use varved_core::schema::{Kind, Schema, meta};
 use varved_core::{Result, position};
 
@@ -97,11 +95,8 @@ pub async fn absent_rows(writer: &mut Writer, reader: &Reader, table: &TableStat
 
 /// Those of these record keys that a state of the table has.
 async fn live_keys(reader: &Reader, table: &TableState, record_keys: Vec<&str>) -> Result<HashSet<String>> {
-    let codec = KeyCodec::new(&table.schema)?;
-    let keys =
-        BTreeMap::from_iter(record_keys.into_iter().filter_map(|text| Some((codec.parse(text)?, key::hash(text)))));
-    let keys = KeySet::from_sorted(keys.iter().map(|(sort_key, hash)| (&sort_key[..], *hash)));
-    let found = reader.only_key().find(table, &Arc::new(keys)).await?;
+    let keys = KeySet::of_record_keys(record_keys, &table.schema)?;
+    let found = reader.only_key().find(table, &keys).await?;
     Ok(found.iter().flat_map(|found| found.rows.text(meta::RECORD_KEY)).flatten().map(String::from).collect())
 }
 
