@@ -10,8 +10,10 @@ use super::Table;
 use crate::{AdoptOptions, Adopted, HandedBack, Result};
 
 impl Table {
-    /// Takes over a table that Hudi wrote, so that varved can write it. The table must have version 8, and its writers
-    /// must have stopped. A table that cannot be taken over is left untouched, and the error has the Spark SQL that
+    /// Takes over a table that Hudi wrote, so that varved can write it. The table must have version 6, 8 or 9, and
+    /// becomes 8. Its writers must have stopped.
+    ///
+    /// A table that cannot be taken over is left untouched, and the error has the Spark SQL that
     /// prepares it.
     pub async fn adopt(location: &str, options: &AdoptOptions) -> Result<Adopted> {
         Self::adopt_in(Storage::open(location, &BTreeMap::new())?, options).await

@@ -15,13 +15,24 @@ pub struct Adopt {
     /// Make every check and say what would change, but change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Give a setting of Hudi's writer that the table does not store, such as its number of buckets
+    #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
+    hoodie_conf: Vec<(String, String)>,
+}
+
+fn setting(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("give it as KEY=VALUE")?;
+    Ok((name.trim().into(), value.into()))
 }
 
 impl Adopt {
     pub async fn run(self) -> Result<()> {
         let bar = Bar::new("file groups");
-        let options =
+        let mut options =
             AdoptOptions::default().dry_run(self.dry_run).on_progress(move |stage, done, of| bar.show(stage, done, of));
+        for (name, value) in &self.hoodie_conf {
+            options = options.hoodie_conf(name, value);
+        }
         let storage = self.table.folder()?;
         let adopted = Table::adopt_in(storage.clone(), &options).await?;
         // The options own the bar, which must leave the screen before anything is printed.

@@ -29,8 +29,8 @@ pub struct Upsert {
     /// Partition a new table by these fields, such as "region,day(created_at)"
     #[arg(long, value_name = "FIELDS")]
     partition_by: Option<String>,
-    /// In a new table, let the row with the greatest value in this column win for its key
-    #[arg(long, value_name = "COLUMN")]
+    /// In a new table, let the row with the greatest value in these columns win for its key
+    #[arg(long, value_name = "COLUMNS")]
     ordering_field: Option<String>,
     /// Put a new table in this group, whose tables share a ledger and commit together
     #[arg(long, value_name = "NAME")]

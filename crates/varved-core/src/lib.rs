@@ -16,6 +16,7 @@ pub mod partition;
 pub mod position;
 pub mod schema;
 pub mod text_file;
+pub mod time_folders;
 pub mod varint;
 
 pub use dead_letter::DeadLetter;

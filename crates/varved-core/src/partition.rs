@@ -21,6 +21,7 @@ use crate::schema::calendar::{DAY_US, date_from_days, days_from_date};
 use crate::schema::partition::{Field, Transform};
 use crate::schema::text::write_text;
 use crate::schema::{Column, Kind, PARTITION_COLUMN, Schema};
+use crate::time_folders::TimeFormatter;
 
 const HOUR_US: i64 = DAY_US / 24;
 const NULL: &str = "null";
@@ -31,6 +32,7 @@ pub struct Partitioner {
     fields: Vec<BoundField>,
     has_partition_column: bool,
     folders: Folders,
+    time_formatter: Option<TimeFormatter>,
     /// A buffer for one folder's value, which is kept so that a row costs no allocation.
     value: String,
     /// The existing partitions that have a last dot unescaped, by the path that a new one would get.
@@ -47,13 +49,13 @@ struct BoundField {
 
 impl Partitioner {
     pub fn new(settings: &Settings, schema: &Schema) -> Self {
-        Self::of(settings.partition_fields(), settings.has_partition_column(), settings.folders, schema)
+        Self::of(settings.partition_fields(), settings.has_partition_column(), settings, schema)
     }
 
     /// The partitioner that made this path, which may date from before an `alter`.
     pub fn behind(path: &str, settings: &Settings, schema: &Schema) -> Self {
         let fields = parse(path, settings).into_iter().map(|(field, _)| field).collect();
-        Self::of(fields, transforms_in(path).is_some(), settings.folders, schema).keeping([path])
+        Self::of(fields, transforms_in(path).is_some(), settings, schema).keeping([path])
     }
 
     /// Makes rows go to these existing partitions as they are spelled. Hudi leaves a trailing dot unescaped, and so did
@@ -64,7 +66,7 @@ impl Partitioner {
         self
     }
 
-    fn of(fields: Vec<Field>, has_partition_column: bool, folders: Folders, schema: &Schema) -> Self {
+    fn of(fields: Vec<Field>, has_partition_column: bool, settings: &Settings, schema: &Schema) -> Self {
         let bind = |field: Field| {
             let index = schema.index_of(&field.column)?;
             Some(BoundField { transform: field.transform, column: schema.columns[index].clone(), index })
@@ -72,7 +74,9 @@ impl Partitioner {
         Self {
             fields: fields.into_iter().filter_map(bind).collect(),
             has_partition_column,
-            folders,
+            folders: settings.folders,
+            // The settings were checked before they were stored.
+            time_formatter: settings.time_folders.as_ref().and_then(|time_folders| time_folders.formatter().ok()),
             value: String::new(),
             with_last_dots: BTreeMap::new(),
         }
@@ -95,7 +99,10 @@ impl Partitioner {
         for BoundField { column, index, .. } in self.fields.iter().filter(|field| field.transform == Transform::Plain) {
             let (array, row) = cell(*index);
             self.value.clear();
-            write_text(&mut self.value, &column.kind, array, row);
+            match &self.time_formatter {
+                Some(formatter) => formatter.write(&mut self.value, &column.kind, array, row),
+                None => write_text(&mut self.value, &column.kind, array, row),
+            }
             write_partition_folder(path, &column.name, &self.value, self.folders);
         }
         if !self.has_partition_column {

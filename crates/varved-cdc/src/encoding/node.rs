@@ -18,6 +18,8 @@ pub(crate) const UNSIGNED_DIGITS: u8 = 20;
 pub(crate) struct Node {
     pub wire: Wire,
     pub logical: Logical,
+    /// What the value means, if an adopted table stores it as it is sent all the same.
+    pub unapplied: Option<Logical>,
     /// In Avro: which branch of its union is null, if it may be null.
     pub null_branch: Option<i64>,
     /// In Protobuf: the number of its field, and how it is written.
@@ -102,6 +104,7 @@ impl Node {
         Self {
             wire,
             logical: Logical::Plain,
+            unapplied: None,
             null_branch: None,
             protobuf: Layout::default(),
             is_key: false,

@@ -26,14 +26,17 @@ use serde::Deserialize;
 
 use crate::env::{DEFAULT_MEMORY_BYTES, MIN_MEMORY_BYTES};
 use crate::{Error, Result};
-pub use adoption::{Adoption, Folders};
+pub use adoption::{Adoption, BucketIndex, EnvelopeColumn, Folders};
 pub use connector::{Connector, HEARTBEAT_PREFIX};
 pub use flight::FlightConfig;
 pub use hive::HiveConfig;
 pub use http::HttpConfig;
 pub use iceberg::{GlueConfig, IcebergConfig};
 pub use names::{is_near_miss, listed, nearest};
-pub use settings::{CompactOn, Decimals, Format, LargeNulls, OnBadRecord, Rollup, Settings, Snapshots, TableType};
+pub use settings::{
+    CompactOn, DEFAULT_UNAVAILABLE_VALUE, Decimals, Format, LargeNulls, OnBadRecord, Rollup, Settings, Snapshots,
+    TableType,
+};
 pub use source::{SourceConfig, check_source_url};
 pub use spark::SparkConfig;
 pub use table::TableConfig;

@@ -14,11 +14,12 @@ use crate::schema::partition::{Field, Transform};
 use crate::schema::retype::Conversion;
 use crate::schema::sql::Declared;
 use crate::schema::{PARTITION_COLUMN, Schema};
+use crate::time_folders::TimeFolders;
 use crate::{Error, Result};
 
 const DEFAULT_FILE_GROUP_BYTES: u64 = 128 << 20;
 const DAY_MS: i64 = 24 * 3600 * 1000;
-const DEFAULT_UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
+pub const DEFAULT_UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
 
 /// A table's stored settings. Columns have their stored names here, which may differ from the source's.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,7 +61,9 @@ pub struct Settings {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source_table: Option<String>,
     pub partition_by: Vec<String>,
-    pub ordering_field: Option<String>,
+    /// The columns whose greatest values win, of which the first that differs decides.
+    #[serde(rename = "ordering_field", with = "comma_separated")]
+    pub ordering_fields: Vec<String>,
     pub remember_deletes_ms: Option<i64>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub rollup: BTreeMap<String, Rollup>,
@@ -117,11 +120,13 @@ pub struct Settings {
     /// The topic that the table read before `resync` gave it another.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub former_topic: Option<String>,
-    /// What `adopt` found in the table. It sets `folders` too.
+    /// What `adopt` found in the table. It sets `folders` and `time_folders` too.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub adoption: Option<Adoption>,
     #[serde(skip_serializing_if = "Folders::is_default")]
     pub folders: Folders,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_folders: Option<TimeFolders>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -212,9 +217,17 @@ impl Settings {
         self.wait_for_consumers_ms.unwrap_or(7 * DAY_MS)
     }
 
+    pub fn has_ordering(&self) -> bool {
+        !self.ordering_fields.is_empty()
+    }
+
+    pub fn orders_by(&self, column: &str) -> bool {
+        self.ordering_fields.iter().any(|name| name == column)
+    }
+
     /// Whether every record is merged with its key's stored row.
     pub fn reads_stored_rows(&self) -> bool {
-        self.ordering_field.is_some() || !self.rollup.is_empty()
+        self.has_ordering() || !self.rollup.is_empty()
     }
 
     /// Whether a dead letter only waits for the daemon to read its row from the source, and so is no fault.
@@ -358,7 +371,7 @@ impl Settings {
     /// Checks the column names against each other, and against `columns` if there is one.
     pub fn check(&self, declared: Option<&[Declared]>) -> Result<()> {
         self.unavailable_value()?;
-        let ordering = self.ordering_field.as_slice();
+
         let partition_columns: Vec<String> = self.partition_fields().into_iter().map(|field| field.column).collect();
         let rolled_up: Vec<String> = self.rollup.keys().cloned().collect();
         let typed: Vec<String> = self.types.keys().cloned().collect();
@@ -367,7 +380,7 @@ impl Settings {
             ("rollup", &rolled_up[..]),
             ("key", &self.key[..]),
             ("partition_by", &partition_columns),
-            ("ordering_field", ordering),
+            ("ordering_field", &self.ordering_fields),
             ("hash", &self.hash),
         ];
         let declared: Option<Vec<String>> =
@@ -434,4 +447,18 @@ fn other_topic(stored: &Settings, configured: &str) -> Error {
          source table was renamed, run {resync}"
     ))
     .with_remedies([resync])
+}
+
+/// Stores a list of columns as Hudi does: as one text with commas between, or as null. No stored name has a comma.
+mod comma_separated {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(names: &[String], to: S) -> Result<S::Ok, S::Error> {
+        (!names.is_empty()).then(|| names.join(",")).serialize(to)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<String>, D::Error> {
+        let joined = Option::<String>::deserialize(from)?;
+        Ok(joined.iter().flat_map(|names| names.split(',')).map(String::from).collect())
+    }
 }

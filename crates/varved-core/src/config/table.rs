@@ -43,7 +43,8 @@ pub struct TableConfig {
     table_type: Option<TableType>,
     #[serde(deserialize_with = "deserializers::names")]
     partition_by: Vec<String>,
-    ordering_field: Option<String>,
+    #[serde(deserialize_with = "deserializers::names")]
+    ordering_field: Vec<String>,
     remember_deletes: Option<Span>,
     #[serde(deserialize_with = "deserializers::choice")]
     rollup: BTreeMap<String, Rollup>,
@@ -150,7 +151,7 @@ impl TableConfig {
                 .flat_map(|text| text.parse::<partition::Field>())
                 .map(|field| field.to_string())
                 .collect(),
-            ordering_field: self.ordering_field.as_deref().map(stored_name),
+            ordering_fields: stored(&self.ordering_field),
             remember_deletes_ms: self.remember_deletes.map(Span::ms),
             exclude: stored(&self.exclude),
             include: stored(&self.include),
@@ -229,7 +230,7 @@ impl TableConfig {
                 "`name` may hold only letters, digits, `_` and `-`",
             ),
             (
-                !self.rollup.is_empty() && self.ordering_field.is_some(),
+                !self.rollup.is_empty() && !self.ordering_field.is_empty(),
                 "a `rollup` counts every record, so it cannot have an `ordering_field`",
             ),
             (
@@ -256,7 +257,7 @@ impl TableConfig {
             (self.hash_key.is_some() && self.hash.is_empty(), "`hash_key` has no use without `hash`"),
             (self.decimals.is_some() && self.columns.is_none(), "`decimals` has no use without `columns`"),
             (
-                self.remember_deletes.is_some() && self.ordering_field.is_none(),
+                self.remember_deletes.is_some() && self.ordering_field.is_empty(),
                 "`remember_deletes` has no use without `ordering_field`",
             ),
             (
@@ -304,7 +305,7 @@ impl TableConfig {
             ("group", self.group.is_some()),
             ("columns", self.columns.is_some()),
             ("format", self.format.is_some()),
-            ("ordering_field", self.ordering_field.is_some()),
+            ("ordering_field", !self.ordering_field.is_empty()),
             ("rollup", !self.rollup.is_empty()),
             ("exclude", !self.exclude.is_empty()),
             ("include", !self.include.is_empty()),

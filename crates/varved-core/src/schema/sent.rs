@@ -39,6 +39,9 @@ pub struct SourceColumn {
     /// For a hashed column: the type in which its values come, which the hashes no longer show.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hashed_kind: Option<Kind>,
+    /// For a column that an adopted table stores as it is sent: what its values mean, such as `timestamp(3)`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unapplied_type: Option<String>,
 }
 
 /// How the values that the connector sends fall short of the source's.

@@ -113,15 +113,24 @@ impl Mapping {
                 Some(SourceType::Bytes) if hashed_kind == Some(&Kind::String) => {
                     skipped.push(format!("`{name}` is hashed, which hides how the connector spells its bytes"));
                 }
+                Some(SourceType::Array(item))
+                    if is_zoned(item) && stored.is_some_and(|stored| stored.kind == Kind::String) =>
+                {
+                    skipped.push(format!("`{name}` is a list of times that is stored as text"));
+                }
                 Some(of) => {
                     pairs.push(Pair { place, of, decoded_name: decoded_name.into(), stored, loss, hashed_kind })
                 }
             }
         }
         let mut settings = Settings::clone(settings);
-        let as_numbers = pairs.iter().filter(|pair| settings.columns.is_some() && pair.is_time_as_number());
-        let as_numbers = Vec::from_iter(as_numbers.map(|pair| stored_name(&source.columns[pair.place].name)));
-        settings.raw.extend(as_numbers);
+        let is_adopted = settings.adoption.is_some();
+        let as_sent = pairs.iter().filter(|pair| {
+            ((is_adopted || settings.columns.is_some()) && pair.is_time_as_number())
+                || (is_adopted && pair.is_time_as_text())
+        });
+        let as_sent = Vec::from_iter(as_sent.map(|pair| stored_name(&source.columns[pair.place].name)));
+        settings.raw.extend(as_sent);
         let settings = &settings;
         let mut encodings = Vec::new();
         for pair in &pairs {
@@ -163,6 +172,7 @@ impl Mapping {
             let is_mentioned = skipped.iter().any(|reason| reason.starts_with(&format!("`{}`", column.name)));
             !compared.contains(column)
                 && !column.is_internal()
+                && !settings.envelope_columns().contains(&column.name)
                 && !schema.lineage.is_dropped(&column.name)
                 && !is_mentioned
         };
@@ -247,11 +257,21 @@ impl Pair<'_> {
         self.stored.map_or(&self.decoded_name, |stored| &stored.name)
     }
 
-    /// Records without schemas send dates and times as numbers, which stay so if `columns` declares an integer.
+    /// Debezium sends a time with a zone as text, which Hudi's writer stored so.
+    fn is_time_as_text(&self) -> bool {
+        let is_text = |stored: &Column| stored.kind == Kind::String && !stored.became_text && !stored.is_fitted;
+        is_zoned(self.of) && self.stored.is_some_and(is_text)
+    }
+
+    /// Debezium sends dates and times as numbers, which stay so in an integer column of `columns` or of an adopted table.
     fn is_time_as_number(&self) -> bool {
         let is_time = matches!(self.of, SourceType::Date | SourceType::Time { .. } | SourceType::Timestamp { .. });
         is_time && self.stored.is_some_and(|stored| matches!(stored.kind, Kind::Int | Kind::Long))
     }
+}
+
+fn is_zoned(of: &SourceType) -> bool {
+    matches!(of, SourceType::TimeTz | SourceType::TimestampTz { .. })
 }
 
 impl NewColumns {

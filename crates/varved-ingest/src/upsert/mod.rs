@@ -233,10 +233,13 @@ fn spelled_as_in(settings: &Settings, schema: &Schema) -> Result<Settings> {
     for field in &mut fields {
         field.column = schema.find(&field.column)?.name.clone();
     }
-    let ordering_field =
-        settings.ordering_field.as_ref().map(|name| schema.find(name).map(|column| column.name.clone())).transpose()?;
-    let settings =
-        Settings { partition_by: fields.iter().map(ToString::to_string).collect(), ordering_field, ..settings.clone() };
+    let spell = |name: &String| Ok(schema.find(name)?.name.clone());
+    let ordering_fields = settings.ordering_fields.iter().map(spell).collect::<Result<_>>()?;
+    let settings = Settings {
+        partition_by: fields.iter().map(ToString::to_string).collect(),
+        ordering_fields,
+        ..settings.clone()
+    };
     settings.check(None)?;
     check_settings(&settings, &Schema::default(), schema, &settings.exclude)?;
     Ok(settings)

@@ -17,7 +17,7 @@ pub struct UpsertOptions {
     pub(super) delete: bool,
     columns: Option<String>,
     partition_by: Option<Vec<String>>,
-    ordering_field: Option<String>,
+    ordering_fields: Option<Vec<String>>,
     group: Option<String>,
     table_type: Option<TableType>,
     pub(super) month_first: Option<bool>,
@@ -77,9 +77,10 @@ impl UpsertOptions {
     }
 
     /// Gives a new table an ordering field: of two rows with one key, the row with the greater value in this column
-    /// wins.
+    /// wins. It may be several columns with commas between, of which the first that differs decides.
     pub fn ordering_field(self, column: impl Into<String>) -> Self {
-        Self { ordering_field: Some(stored_name(&column.into())), ..self }
+        let names = column.into().split(',').map(|name| stored_name(name.trim())).collect();
+        Self { ordering_fields: Some(names), ..self }
     }
 
     /// Puts a new table in this group of its warehouse. One `Transaction` can write several tables of a group.
@@ -140,7 +141,7 @@ impl UpsertOptions {
                 let settings = Settings {
                     name: stored_name(location.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),
                     partition_by: partition_by.clone().unwrap_or_default(),
-                    ordering_field: self.ordering_field.clone(),
+                    ordering_fields: self.ordering_fields.clone().unwrap_or_default(),
                     group: self.group.clone(),
                     table_type: self.table_type.unwrap_or_default(),
                     ..Settings::default()
@@ -170,7 +171,11 @@ impl UpsertOptions {
         let given = [
             ("--key", Some(self.key.join(",")).filter(|key| !key.is_empty()), schema.key.join(",")),
             ("--partition-by", partition_by.map(|fields| fields.join(",")), settings.partition_by.join(",")),
-            ("--ordering-field", self.ordering_field.clone(), settings.ordering_field.clone().unwrap_or_default()),
+            (
+                "--ordering-field",
+                self.ordering_fields.as_ref().map(|names| names.join(",")),
+                settings.ordering_fields.join(","),
+            ),
             ("--type", self.table_type.map(|given| format!("{given:?}")), format!("{:?}", settings.table_type)),
         ];
         for (flag, given, own) in given {

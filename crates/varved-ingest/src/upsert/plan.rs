@@ -47,8 +47,7 @@ impl Plan {
         } else {
             self.schema.key.iter().chain(&self.settings.hash).find(is_same).cloned().unwrap_or(name)
         };
-        let is_needed_to_delete =
-            self.schema.key.contains(&name) || self.settings.ordering_field.as_ref() == Some(&name);
+        let is_needed_to_delete = self.schema.key.contains(&name) || self.settings.orders_by(&name);
         if self.options.delete && !is_needed_to_delete {
             return None;
         }
@@ -241,7 +240,8 @@ fn wider(one: Kind, other: Kind) -> Kind {
 pub fn check(changes: &ChangeBatch, settings: &Settings) -> Result<(), RowError> {
     let mut partitioner = Partitioner::new(settings, &changes.schema);
     let mut path = String::new();
-    let ordering = settings.ordering_field.as_ref().and_then(|name| Some((name, changes.rows.column_by_name(name)?)));
+    let with_values = |name| Some((name, changes.rows.column_by_name(name)?));
+    let ordering: Vec<_> = settings.ordering_fields.iter().map(String::as_str).filter_map(with_values).collect();
     for (row, event) in changes.events.iter().enumerate() {
         if changes.record_keys.is_null(row) {
             return Err((row, format!("its key ({}) is empty", changes.schema.key.join(", "))));
@@ -252,9 +252,7 @@ pub fn check(changes: &ChangeBatch, settings: &Settings) -> Result<(), RowError>
         if event.op != Op::Upsert {
             continue;
         }
-        if let Some((name, values)) = ordering
-            && values.is_null(row)
-        {
+        if let Some((name, _)) = ordering.iter().find(|(_, values)| values.is_null(row)) {
             return Err((row, format!("its ordering field `{name}` is empty")));
         }
         path.clear();

@@ -16,8 +16,11 @@ impl SchemaEvolver<'_> {
     pub(super) fn start_lineage(&mut self, incoming: &Schema) {
         let sent = incoming.sent.as_deref().map(SourceShape::stored).unwrap_or_default();
         let seen = StreamPosition { position: self.furthest.map(String::from), ..StreamPosition::default() };
-        for column in self.schema.own_columns() {
-            let fill = sent.get(column.name.as_str()).map(|sent| sent.fill.clone()).unwrap_or_default();
+        let mut columns = self.schema.own_columns();
+        columns.retain(|column| !self.settings.envelope_columns().contains(&column.name));
+        for column in columns {
+            let declared = sent.get(column.name.as_str());
+            let fill = declared.map(|declared| declared.fill.clone()).unwrap_or_default();
             let lineage = self.schema.lineage_mut();
             let life = ColumnHistory { seen: seen.clone(), fill: fill.clone(), ..ColumnHistory::default() };
             lineage.lives.entry(column.name.clone()).or_insert(life);
@@ -29,6 +32,7 @@ impl SchemaEvolver<'_> {
                 converted_to: None,
                 loss: None,
                 hashed_kind: None,
+                unapplied_type: declared.and_then(|declared| declared.unapplied_type.clone()),
             });
         }
     }

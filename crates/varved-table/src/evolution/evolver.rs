@@ -87,6 +87,7 @@ impl<'a> SchemaEvolver<'a> {
     /// Widens the table's types for the records that [`Self::follow_columns`] gave. Returns the new schema.
     pub fn follow_types(mut self, incoming: &Schema) -> Result<Schema> {
         self.check_conversions(incoming)?;
+        self.check_unapplied_types(incoming)?;
         let places = ColumnIndex::of(&self.schema.columns);
         for new in &incoming.columns {
             if let Some(place) = places.find(&new.name)
@@ -119,6 +120,27 @@ impl<'a> SchemaEvolver<'a> {
                 before.get(name).is_some_and(|before| before.converted_to.as_ref() == Some(&conversion.to));
             if had_followed && column.converted_to.is_none() && self.span.passes(self.furthest) {
                 return Err(questions::type_changed_back(name, conversion));
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if the values of a column that is stored as it is sent have come to mean something else, as when a count of
+    /// milliseconds becomes one of microseconds. The column's own type does not show that.
+    fn check_unapplied_types(&self, incoming: &Schema) -> Result<()> {
+        let Some(sent) = incoming.sent.as_ref().filter(|_| self.settings.adoption.is_some()) else { return Ok(()) };
+        let before = self.former_lineage.newest.stored();
+        for (name, column) in sent.stored() {
+            let Some(old) = before.get(name).filter(|old| old.unapplied_type != column.unapplied_type) else {
+                continue;
+            };
+            let (Ok(stored), Ok(new)) = (self.schema.find(name), incoming.find(name)) else { continue };
+            let is_chosen = stored.became_text
+                || self.settings.raw.contains(&column.name)
+                || self.settings.type_of(name).is_some()
+                || self.settings.conversion_of(name).is_some();
+            if !is_chosen && stored.widened(new, false).is_some() {
+                return Err(questions::meaning_changed(stored, &old.unapplied_type, &column.unapplied_type));
             }
         }
         Ok(())
@@ -158,7 +180,7 @@ impl<'a> SchemaEvolver<'a> {
             if is_key && !matches!(old.kind, Kind::Int | Kind::Long | Kind::Decimal(..) | Kind::Date) {
                 return Err(questions::key_respelled(&old));
             }
-            if self.settings.ordering_field.as_ref() == Some(&old.name) {
+            if self.settings.orders_by(&old.name) {
                 return Err(questions::ordering_became_text(&old));
             }
         }

@@ -157,6 +157,18 @@ pub fn type_changed(settings: &Settings, table: &Schema, old: &Column, new: &Col
         .ask()
 }
 
+/// `old` and `new` are what the values of a column that is stored as it is sent mean, beyond the column's type.
+pub fn meaning_changed(column: &Column, old: &Option<String>, new: &Option<String>) -> Error {
+    let Column { name, kind, .. } = column;
+    let [old, new] = [old, new].map(|meaning| meaning.clone().unwrap_or_else(|| kind.to_string()));
+    Question::new(format!(
+        "column `{name}` changed from {old} to {new}, and the table would store both alike, as {kind}"
+    ))
+    .say(format!("To convert the stored values, run `varved alter` with `--type {name}=TYPE` and `--using`"))
+    .offer_resync()
+    .ask()
+}
+
 pub fn type_changed_back(name: &str, conversion: &Conversion) -> Error {
     let former = &conversion.from.kind;
     Question::new(format!("column `{name}` changed from {} back to {former}", conversion.to))
@@ -221,7 +233,7 @@ pub fn key_does_not_serve(key: &[String]) -> Error {
 pub fn setting_that_names(settings: &Settings, name: &str) -> Option<&'static str> {
     let uses = [
         ("partition_by", settings.partition_fields().iter().any(|field| field.column == name)),
-        ("ordering_field", settings.ordering_field.as_deref() == Some(name)),
+        ("ordering_field", settings.orders_by(name)),
         ("rollup", settings.rollup.contains_key(name)),
         ("key", settings.key.iter().any(|key| key == name)),
     ];

@@ -58,14 +58,6 @@ pub(crate) fn without_last_dots(path: &str) -> String {
     Vec::from_iter(path.split('/').map(|name| name.trim_end_matches('.'))).join("/")
 }
 
-/// Whether a file id is of a bucket index, which starts it with the bucket's number.
-pub(crate) fn is_bucket(file_id: &str) -> bool {
-    file_id
-        .strip_prefix("0000")
-        .and_then(|rest| rest.get(..4))
-        .is_some_and(|rest| rest.bytes().all(|byte| byte.is_ascii_digit()))
-}
-
 /// Where Hadoop keeps a file's checksum on a local disk.
 pub(crate) fn hadoop_checksum(path: &str) -> String {
     join(folder_of(path), &format!(".{}.crc", file_name(path)))

@@ -10,12 +10,12 @@ pub const PATH: &str = ".hoodie/hoodie.properties";
 pub(crate) const METADATA_TABLE: &str = ".hoodie/metadata";
 pub const MOVED: &str = "# varved has moved this table to";
 const DATABASE: &str = "default";
-const EVENT_TIME: [(&str, &str); 3] = [
+pub(crate) const EVENT_TIME: [(&str, &str); 3] = [
     ("record.merge.mode", "EVENT_TIME_ORDERING"),
     ("record.merge.strategy.id", "eeb8d96f-b1e4-49fd-bbf8-28ac514178e5"),
     ("compaction.payload.class", "org.apache.hudi.common.model.DefaultHoodieRecordPayload"),
 ];
-const COMMIT_TIME: [(&str, &str); 3] = [
+pub(crate) const COMMIT_TIME: [(&str, &str); 3] = [
     ("record.merge.mode", "COMMIT_TIME_ORDERING"),
     ("record.merge.strategy.id", "ce9acb64-bde0-424c-9b91-f6ebba25356d"),
     ("compaction.payload.class", "org.apache.hudi.common.model.OverwriteWithLatestAvroPayload"),
@@ -48,7 +48,7 @@ impl Properties {
         self.get(name).into_iter().flat_map(|names| names.split(',')).map(|name| name.trim().into()).collect()
     }
 
-    fn set(&mut self, pairs: &[(&str, &str)]) {
+    pub(crate) fn set(&mut self, pairs: &[(&str, &str)]) {
         self.0.extend(pairs.iter().map(|(name, value)| (format!("hoodie.{name}"), value.to_string())));
     }
 
@@ -71,7 +71,9 @@ impl Properties {
             Some(adoption) => Self(adoption.properties.clone()).without_metadata_table(),
             None => Self::of_new_table(settings, key),
         };
-        if settings.adoption.is_none() || properties.list("table.partition.fields") != partition_by {
+        let has_other_folders = properties.list("table.partition.fields") != partition_by
+            || properties.has_timestamp_generator() != settings.time_folders.is_some();
+        if settings.adoption.is_none() || has_other_folders {
             let generator = match (key.len(), partition_by.len()) {
                 (1, 0) if !settings.labels_key() => "NON_PARTITION",
                 (1, 1) if !settings.labels_key() => "SIMPLE",
@@ -113,14 +115,29 @@ impl Properties {
         properties
     }
 
-    /// The column whose greatest value wins, by either of its names.
-    pub fn ordering_field(&self) -> Option<&str> {
+    /// The columns that the table declares for its order, by either name of the setting, whether or not it merges by them.
+    pub(crate) fn declared_ordering(&self) -> Vec<String> {
+        let older_name = "table.precombine.field";
+        self.list(if self.get(older_name).is_some() { older_name } else { "table.ordering.fields" })
+    }
+
+    /// The columns whose greatest values win.
+    pub fn ordering_fields(&self) -> Vec<String> {
         let by_payload = self.get("compaction.payload.class") == Some(COMMIT_TIME[2].1);
         let is_by_commit = self.get("record.merge.mode").map_or(by_payload, |mode| mode == COMMIT_TIME[0].1);
-        if is_by_commit {
-            return None;
-        }
-        self.get("table.precombine.field").or(self.get("table.ordering.fields"))
+        if is_by_commit { Vec::new() } else { self.declared_ordering() }
+    }
+
+    pub(crate) fn has_timestamp_generator(&self) -> bool {
+        self.get("table.keygenerator.type").is_some_and(|kind| kind.starts_with("TIMESTAMP"))
+    }
+
+    /// Spark's reader would otherwise look for a key only in the file group of its bucket.
+    fn forget_bucket_index(&mut self) {
+        self.0.retain(|name, value| {
+            let is_index_type = name == "hoodie.index.type" && value.eq_ignore_ascii_case("BUCKET");
+            !is_index_type && !name.starts_with("hoodie.bucket.index.") && !name.starts_with("hoodie.index.bucket.")
+        });
     }
 
     /// The name of a property that is not as expected. Hudi's tools may add others, which change no row.
@@ -130,22 +147,23 @@ impl Properties {
         if let Some(name) = names.find(|name| self.get(name) != expected.get(name)) {
             return Some(format!("hoodie.{name}"));
         }
-        if self.ordering_field() != expected.ordering_field() {
+        if self.ordering_fields() != expected.ordering_fields() {
             return Some("hoodie.table.precombine.field".into());
         }
         None
     }
 
-    fn order_by(&mut self, field: Option<&str>) {
-        self.set(if field.is_some() { &EVENT_TIME } else { &COMMIT_TIME });
-        self.set(&[("table.precombine.field", field.unwrap_or_default()), ("table.ordering.fields", "")]);
+    fn order_by(&mut self, fields: &[String]) {
+        self.set(if fields.is_empty() { &COMMIT_TIME } else { &EVENT_TIME });
+        self.set(&[("table.precombine.field", &fields.join(",")), ("table.ordering.fields", "")]);
     }
 }
 
 /// The file's content while varved writes the table.
 pub fn encode(settings: &Settings, key: &[String]) -> String {
     let mut properties = Properties::describing(settings, key);
-    properties.order_by(None);
+    properties.order_by(&[]);
+    properties.forget_bucket_index();
     properties.set(&NO_UPGRADES);
     properties.encode()
 }
@@ -154,8 +172,14 @@ pub fn encode(settings: &Settings, key: &[String]) -> String {
 /// the stored ones are spelled.
 pub fn handed_back(settings: &Settings, key: &[String]) -> String {
     let mut properties = Properties::describing(settings, key);
-    if properties.ordering_field() != settings.ordering_field.as_deref() {
-        properties.order_by(settings.ordering_field.as_deref());
+    // A table that Streamer ordered by the source's log goes back to that, since varved has kept those columns filled.
+    let original = properties.ordering_fields();
+    let is_by_log = !settings.has_ordering() && original.iter().all(|name| settings.envelope_columns().contains(name));
+    if !is_by_log && original != settings.ordering_fields {
+        properties.order_by(&settings.ordering_fields);
+    }
+    if settings.bucket_index().is_none_or(|index| index.buckets.is_none()) {
+        properties.forget_bucket_index();
     }
     if key.len() == 1 && properties.get("table.keygenerator.type").is_some_and(|kind| kind.starts_with("COMPLEX")) {
         properties.set(&[

@@ -4,25 +4,29 @@
 //! filter in each footer, and without the columns that only varved fills. That commit is the ledger's last entry. The
 //! ledger itself stays, since it is what stops a varved that is still running.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::StreamExt;
 use serde::Serialize;
+use varved_core::config::BucketIndex;
 use varved_core::folders::unescape_last_dots;
+use varved_core::schema::meta;
 use varved_core::{Error, Instant, Result};
 
 use crate::hudi::checkpoint;
+use crate::hudi::foreign::bucket::{self, Bucketer};
 use crate::hudi::timeline::{self, TimelineFile};
 use crate::layout;
 use crate::ledger::Reason;
 use crate::maintain::compact;
 use crate::publish::iceberg;
 use crate::recovery::{self, RollBack};
-use crate::rows::Reader;
+use crate::rows::{Reader, Shuffle};
 use crate::table::Table;
-use crate::table::state::TableState;
-use crate::write::{Writer, new_group_id};
+
+use crate::table::state::{Slice, TableState};
+use crate::write::{Replacement, Writer, new_group_id};
 
 /// What a hand-back left, or would leave.
 #[derive(Debug, Clone, Serialize)]
@@ -97,20 +101,57 @@ async fn rewrite(writer: &mut Writer) -> Result<()> {
     let mut replacement = writer.begin_replacement(&state, &Arc::clone(&state.schema)).await?;
     replacement.set_reason(Reason::HandBack);
     let keeps_escapes = writer.table().storage().is_on_azure() || state.settings.folders.is_unescaped;
+    let mut partitions: BTreeMap<&str, Vec<&Arc<Slice>>> = BTreeMap::new();
     for slice in state.slices.values() {
-        let rows = replacement.reader.live(slice);
+        partitions.entry(&slice.partition).or_default().push(slice);
+    }
+    for (partition, slices) in partitions {
         // Spark's writer looks for a key in the folder that it would make itself, where a last dot is not escaped.
-        let unescaped = if keeps_escapes { None } else { unescape_last_dots(&slice.partition) };
-        let Some(partition) = unescaped else {
-            replacement.replace_groups(std::slice::from_ref(slice), rows).await?;
+        let unescaped = if keeps_escapes { None } else { unescape_last_dots(partition) };
+        if let Some(BucketIndex { buckets: Some(buckets), fields }) = state.settings.bucket_index() {
+            let bucketer = Bucketer::new(&state.schema, fields, *buckets)?;
+            add_buckets(&mut replacement, &slices, unescaped.unwrap_or(partition.into()), bucketer).await?;
             continue;
-        };
-        let env = writer.table().env();
-        let _memory = env.memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
-        replacement.add_group(&partition, &new_group_id(env), &mut rows.fuse().boxed(), u64::MAX).await?;
-        replacement.remove(slice);
+        }
+        for slice in slices {
+            add_slice(&mut replacement, slice, unescaped.as_deref()).await?;
+        }
     }
     writer.replace(replacement).await
+}
+
+/// Writes a slice anew, in another folder if one is given.
+async fn add_slice(replacement: &mut Replacement, slice: &Arc<Slice>, moved_to: Option<&str>) -> Result<()> {
+    let rows = replacement.reader.live(slice);
+    let Some(partition) = moved_to else { return replacement.replace_groups(std::slice::from_ref(slice), rows).await };
+    let env = replacement.reader.table.env().clone();
+    let _memory = env.memory.reserve_merge(Reader::merge_bytes(slice.files())).await?;
+    replacement.add_group(partition, &new_group_id(&env), &mut rows.fuse().boxed(), u64::MAX).await?;
+    replacement.remove(slice);
+    Ok(())
+}
+
+/// Writes the rows of one partition as a file group for each bucket.
+async fn add_buckets(
+    replacement: &mut Replacement,
+    slices: &[&Arc<Slice>],
+    partition: String,
+    bucketer: Bucketer,
+) -> Result<()> {
+    let env = replacement.reader.table.env().clone();
+    let mut shuffle = Shuffle::new(&replacement.reader, move |batch| {
+        let keys = batch.text(meta::RECORD_KEY).iter().flatten();
+        keys.map(|key| (partition.clone(), bucketer.bucket_of(key))).collect()
+    });
+    for slice in slices {
+        shuffle.add(replacement.reader.live(slice)).await?;
+        replacement.remove(slice);
+    }
+    for ((partition, number), rows) in shuffle.finish() {
+        let group = bucket::file_id(number, &new_group_id(&env));
+        replacement.add_group(&partition, &group, &mut rows.fuse().boxed(), u64::MAX).await?;
+    }
+    Ok(())
 }
 
 /// Deletes the files of a daemon's last try, which can now neither commit nor be aborted in the ledger.
@@ -143,6 +184,11 @@ fn report(state: &TableState, instant: Option<Instant>, had_iceberg: bool) -> Ha
     }
     if !settings.hash.is_empty() {
         warnings.push(format!("Spark's writer does not hash `{}`", settings.hash.join("`, `")));
+    }
+    if settings.bucket_index().is_some_and(|index| index.buckets.is_none()) {
+        warnings.push(
+            "the rows are not in their buckets again, so Spark's writer must set another hoodie.index.type".into(),
+        );
     }
     if had_iceberg {
         warnings.push("the Iceberg table is removed, since Spark's writer does not keep it up".into());

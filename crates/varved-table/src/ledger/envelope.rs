@@ -26,8 +26,10 @@ const PLAIN_VERSION: u32 = 2;
 const FEATURES_VERSION: u32 = 3;
 /// A process without this feature would clean files that Iceberg's snapshots need, and leave erased rows in them.
 const ICEBERG: &str = "iceberg";
+/// A process without this feature would misread several ordering fields, or what a table has kept of Hudi's writer.
+const WRITER_CONVENTIONS: &str = "writer-conventions";
 /// The features that this release supports.
-const KNOWN_FEATURES: &[&str] = &[ICEBERG];
+const KNOWN_FEATURES: &[&str] = &[ICEBERG, WRITER_CONVENTIONS];
 
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
@@ -58,15 +60,28 @@ pub fn encode(content: &impl Serialize) -> Result<Bytes> {
 
 pub fn encode_entry(entry: &Entry) -> Result<Bytes> {
     let uses_iceberg = entry.changes.iter().any(|change| matches!(change.change, Change::Iceberg(_)));
-    if uses_iceberg { encode_with_features(entry, &[ICEBERG]) } else { encode(entry) }
+    let has_conventions = entry.changes.iter().any(|change| match &change.change {
+        Change::Configure(settings) => settings.has_writer_conventions(),
+        Change::Commit(commit) => commit.settings.as_ref().is_some_and(|settings| settings.has_writer_conventions()),
+        _ => false,
+    });
+    encode_with_features(entry, [(ICEBERG, uses_iceberg), (WRITER_CONVENTIONS, has_conventions)])
 }
 
 pub fn encode_checkpoint(state: &TableState) -> Result<Bytes> {
-    if state.iceberg.is_some() { encode_with_features(state, &[ICEBERG]) } else { encode(state) }
+    encode_with_features(
+        state,
+        [(ICEBERG, state.iceberg.is_some()), (WRITER_CONVENTIONS, state.settings.has_writer_conventions())],
+    )
 }
 
-fn encode_with_features(content: &impl Serialize, features: &[&str]) -> Result<Bytes> {
-    envelope(FEATURES_VERSION, &WithFeatures { content, features })
+/// `uses` says of each feature whether the content needs it.
+fn encode_with_features(content: &impl Serialize, uses: [(&str, bool); KNOWN_FEATURES.len()]) -> Result<Bytes> {
+    let features: Vec<&str> = uses.into_iter().filter_map(|(feature, is_used)| is_used.then_some(feature)).collect();
+    if features.is_empty() {
+        return encode(content);
+    }
+    envelope(FEATURES_VERSION, &WithFeatures { content, features: &features })
 }
 
 fn envelope(version: u32, content: &impl Serialize) -> Result<Bytes> {

@@ -211,6 +211,7 @@ fn altered(state: &TableState, alterations: &[Alteration]) -> Result<Altered> {
     // An adopted table keeps its spelling of folders until its rows move.
     if rows_move(&state.settings, &next.settings) {
         next.settings.folders = Default::default();
+        next.settings.time_folders = None;
     }
     check_settings(&next.settings, &next.schema, &next.schema, &[])?;
     Ok(next)
@@ -233,7 +234,7 @@ impl Altered {
         let uses = [
             (self.schema.key.contains(&name) && !may_be_key, "the key"),
             (self.settings.partition_fields().iter().any(|field| field.column == name), "the partitioning"),
-            (self.settings.ordering_field.as_ref() == Some(&name), "`ordering_field`"),
+            (self.settings.orders_by(&name), "`ordering_field`"),
             (self.settings.rollup.contains_key(&name), "`rollup`"),
             (self.settings.sql.is_some(), "its query"),
         ];

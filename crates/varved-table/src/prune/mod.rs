@@ -114,7 +114,9 @@ impl Predicate {
 
     /// The files of a slice that a scan must merge, oldest first.
     pub fn files_of(&self, slice: &Slice, TableState { settings, schema, .. }: &TableState) -> Vec<Arc<DataFile>> {
-        let fields = partition::parse(&slice.partition, settings);
+        // A folder of the timestamp key generator does not spell its column's value, so only the files' bounds serve there.
+        let fields =
+            if settings.time_folders.is_some() { Vec::new() } else { partition::parse(&slice.partition, settings) };
         let in_partition = |column: &Column, test: &Test| {
             let of_column = fields.iter().filter(|(field, _)| field.column == column.name);
             of_column

@@ -106,16 +106,17 @@ impl Reader {
     }
 
     /// A reader that leaves all of the table's own columns null, apart from the key and this one.
-    pub fn only_key_and(&self, name: &str) -> Self {
+    pub fn only_key_and(&self, names: &[String]) -> Self {
         let fields = self.stored_schema.fields();
-        let is_wanted = |at: usize| self.places.find(name) == Some(at) || self.is_key(fields[at].name());
+        let named: Vec<usize> = names.iter().filter_map(|name| self.places.find(name)).collect();
+        let is_wanted = |at: usize| named.contains(&at) || self.is_key(fields[at].name());
         let own = (meta::COUNT..fields.len()).filter(|&at| !is_wanted(at));
         Self { unread: self.unread.iter().copied().chain(own).collect(), ..self.clone() }
     }
 
     /// A reader that leaves all of the table's own columns null, apart from the key.
     pub fn only_key(&self) -> Self {
-        self.only_key_and("")
+        self.only_key_and(&[])
     }
 
     /// A reader whose texts, apart from keys, are views of the bytes that were read. Its rows are fit only for an encoder,

@@ -371,7 +371,7 @@ impl TableState {
 
         let horizon = commit.instant.plus_ms(-self.settings.remember_deletes_ms());
         let has_backlog = !self.source.settles_at.is_empty() || self.source.seen().is_catching_up;
-        let orders_by_deletes = self.settings.ordering_field.is_some() || has_backlog;
+        let orders_by_deletes = self.settings.has_ordering() || has_backlog;
         forget(&mut side.remembered_deletes, if orders_by_deletes { horizon } else { commit.instant });
         if !self.source.seen().has_outranked_rows {
             forget(&mut side.kept_rows, horizon);

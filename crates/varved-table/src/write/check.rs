@@ -95,7 +95,10 @@ pub fn check_settings(settings: &Settings, old: &Schema, new: &Schema, excluded:
     for field in settings.partition_fields() {
         let name = &field.column;
         let kind = kind_of(new, "partition_by", name)?;
-        field.check(kind)?;
+        match &settings.time_folders {
+            Some(time_folders) => time_folders.check(name, kind)?,
+            None => field.check(kind)?,
+        }
         let moves_rows = |was: &&Kind| match field.transform {
             Transform::Bucket(_) => !was.widens_in_place(kind),
             _ => **was == Kind::Boolean && kind != *was,
@@ -184,12 +187,12 @@ fn check_rollup(settings: &Settings, schema: &Schema) -> Result<()> {
 }
 
 fn check_ordering(settings: &Settings, schema: &Schema) -> Result<()> {
-    match &settings.ordering_field {
-        Some(name) if kind_of(schema, "ordering_field", name)?.is_nested() => {
-            Err(Error::input(format!("`ordering_field` names `{name}`, whose values have no order")))
+    for name in &settings.ordering_fields {
+        if kind_of(schema, "ordering_field", name)?.is_nested() {
+            return Err(Error::input(format!("`ordering_field` names `{name}`, whose values have no order")));
         }
-        _ => Ok(()),
     }
+    Ok(())
 }
 
 /// Under a `topic_pattern`, a name that this table lacks may be another table's, unless it looks like a typo.

@@ -105,7 +105,7 @@ pub async fn write(
 
 /// A delete is remembered by its key and its ordering value. The row that it removed must not outlive it.
 fn columns_of_deletes(state: &TableState, schema: &Schema) -> Vec<usize> {
-    let names = schema.key.iter().chain(&state.settings.ordering_field);
+    let names = schema.key.iter().chain(&state.settings.ordering_fields);
     names.filter_map(|name| schema.index_of(name)).collect()
 }
 

@@ -9,6 +9,8 @@ use varved_core::Result;
 
 use super::Replacement;
 use super::attempt::Attempt;
+use crate::hudi::foreign::version_6;
+use crate::hudi::metadata;
 use crate::hudi::timeline::Action;
 use crate::rows::Reader;
 use crate::table::Table;
@@ -30,6 +32,15 @@ impl Replacement {
         Ok(first)
     }
 
+    /// Marks the commit as pending on a timeline of version 6 too, so that Hudi's writer rolls it back if it is cut short.
+    /// Its files would otherwise count as committed, once that writer has archived the instants around them.
+    pub async fn mark_pending_in_version_6(&self) -> Result<()> {
+        let [requested, inflight] = version_6::pending_replace(self.instant());
+        let storage = self.reader.table.storage();
+        storage.put(&requested, metadata::requested_replace()).await?;
+        storage.put(&inflight, Vec::new()).await
+    }
+
     pub async fn commit_first(mut self) -> Result<()> {
         self.commit.upserts = self.commit.files.iter().map(|written| written.file.rows).sum();
         let table = self.reader.table.clone();
@@ -40,6 +51,8 @@ impl Replacement {
 
     /// Deletes all that a first commit wrote, without committing it.
     pub async fn discard(self) -> Result<()> {
-        self.attempt.delete(&self.reader.table).await
+        let table = &self.reader.table;
+        self.attempt.delete(table).await?;
+        table.storage().delete_all(version_6::pending_replace(self.instant()).into()).await
     }
 }

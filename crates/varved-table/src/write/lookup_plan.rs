@@ -71,7 +71,7 @@ impl LookupPlan {
         let mut wanted_letters = HashSet::default();
         for &id in &dependent {
             wanted_letters.insert(batch.event(id).key_fingerprint);
-            if settings.ordering_field.is_some() || may_meet_displaced_row(batch, context, id) {
+            if settings.has_ordering() || may_meet_displaced_row(batch, context, id) {
                 wanted_kept.extend([batch.key_and_hash(id)]);
             }
         }
@@ -92,7 +92,7 @@ impl LookupPlan {
                 || open_inserts.may_meet_row(batch, records.iter().map(|&(_, id)| id))
                 || (!old_keys.is_empty() && old_keys.contains_key(batch.sort_key(first)))
                 || (!context.state.erasures.is_empty() && context.erased.holds(batch.record_key(first)));
-            let is_looked_up = needs_row || settings.ordering_field.is_some();
+            let is_looked_up = needs_row || settings.has_ordering();
             if is_looked_up {
                 // The delete of a former key is left out, since the merger applies it with its update.
                 needs_lookup.extend(records.iter().map(|&(_, id)| id).filter(|&id| batch.is_record(id)));

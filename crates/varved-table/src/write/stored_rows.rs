@@ -59,7 +59,7 @@ pub async fn look_up(
         WriteMode::Replay { path, deletes } => (Some(path.as_str()), deletes),
         _ => (None, &state.side.remembered_deletes),
     };
-    let narrow_reader = state.settings.ordering_field.as_deref().map(|column| reader.only_key_and(column));
+    let narrow_reader = state.settings.has_ordering().then(|| reader.only_key_and(&state.settings.ordering_fields));
     let narrow_lookup = narrow_reader.as_ref().map(|reader| (reader, &plan.wanted_for_order));
     let lookups: Vec<(&Reader, &Arc<KeySet>)> = [(reader, &plan.wanted)].into_iter().chain(narrow_lookup).collect();
     for (reader, keys) in lookups {

@@ -11,7 +11,7 @@ use super::batch::BatchBuilder;
 use super::framing::Framing;
 use super::key::Keys;
 use super::shape::KafkaKey;
-use super::shape::Shape;
+
 use crate::encoding::{Body, DecodeError, Decoded};
 use crate::format::MAX_RECORD_BYTES;
 use crate::records::{Record, Records, Side};
@@ -31,7 +31,7 @@ enum Opened<'a> {
 pub(crate) fn decode(debezium: &Debezium, records: &Records) -> Result<Vec<ChangeBatch>> {
     let mut keys = Keys::new(debezium.nearest_value_schema(records));
     let mut values = Framing::new(Side::Value);
-    let empty_shape = Shape::new(&debezium.settings, KafkaKey::Typed(None), None).map_err(Error::internal)?;
+    let empty_shape = debezium.shape(KafkaKey::Typed(None), None).map_err(Error::internal)?;
     let mut batch = BatchBuilder::new(debezium, Arc::new(empty_shape), 0);
     // Set while the records have schemas that the table cannot take.
     let mut shape_error = None;

@@ -4,6 +4,7 @@ use serde_json::Value;
 use varved_core::schema::text::write_text;
 use varved_core::schema::{Column, Fill, Kind, SourceColumn, SourceShape, stored_name};
 
+use super::adopted;
 use super::shape::ValueShape;
 use crate::encoding::{ColumnBuilder, Field, Input, JsonInput, read_value};
 
@@ -35,7 +36,8 @@ pub(crate) fn sent_in(value: &ValueShape, columns: &[Column], hashed: &[usize]) 
         let loss = field.definition.loss;
         let hashed_kind = target.filter(|target| hashed.contains(target)).map(|target| columns[target].kind.clone());
         let name = stored_name(&field.name);
-        sent.push(SourceColumn { name, stored_as, fill, scale, converted_to: None, loss, hashed_kind });
+        let unapplied_type = adopted::unapplied_type(&field.node);
+        sent.push(SourceColumn { name, stored_as, fill, scale, converted_to: None, loss, hashed_kind, unapplied_type });
     }
     // PostgreSQL adds columns only at the end, and only its connector has the field `lsn`.
     let only_appends = source_has("lsn");

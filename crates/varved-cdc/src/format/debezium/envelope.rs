@@ -8,6 +8,7 @@ use varved_core::config::Settings;
 use varved_core::schema::stored_name;
 
 use super::position::Position;
+use super::shape::OrderingColumn;
 use super::shape::{Envelope, KeyShape, Markers, Role, Shape, Targets, ValueShape};
 use crate::encoding::{
     Body, Cell, ColumnBuilder, DecodeError, Decoded, Input, Node, Scalar, Wire, read_body, read_field, unknown_field,
@@ -263,17 +264,17 @@ impl<'a> RowReader<'a> {
         Ok(Some(if is_deleted { Action::Delete } else { action }))
     }
 
-    /// Drops a delete's ordering value if the source may have made it up. Under PostgreSQL's default replica identity,
+    /// Drops a delete's ordering values if the source may have made them up. Under PostgreSQL's default replica identity,
     /// the columns outside the key hold their default, or 0, "" or the epoch.
     fn drop_made_up_ordering(&mut self) {
-        let Some(ordering) = &self.shape.ordering else { return };
-        if self.shape.key_columns.contains(&ordering.column) {
-            return;
-        }
-        let column = &mut self.columns[ordering.column];
-        let value = column.cell(self.row);
-        if value.is_some_and(Cell::is_zero) || value == ordering.default.cell(0) {
-            column.truncate(self.row);
+        let shape = self.shape;
+        let outside_key = || shape.ordering.iter().filter(|ordering| !shape.key_columns.contains(&ordering.column));
+        let may_be_made_up = |ordering: &OrderingColumn| {
+            let value = self.columns[ordering.column].cell(self.row);
+            value.is_none_or(Cell::is_zero) || value == ordering.default.cell(0)
+        };
+        if outside_key().all(may_be_made_up) {
+            outside_key().for_each(|ordering| self.columns[ordering.column].truncate(self.row));
         }
     }
 }

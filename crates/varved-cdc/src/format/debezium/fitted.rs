@@ -48,7 +48,7 @@ pub(crate) fn mark(shape: &mut Shape, settings: &Settings, text_columns: &HashSe
         }
         if matches!(node.logical, Logical::Temporal(Kind::Timestamp | Kind::TimestampTz, _)) {
             // Times in text sort as they should only while all have the same number of digits.
-            let is_ordering = shape.ordering.as_ref().is_some_and(|ordering| ordering.column == at);
+            let is_ordering = shape.ordering.iter().any(|ordering| ordering.column == at);
             node.finest_ns = if is_ordering { 100 } else { 1 };
         }
     }

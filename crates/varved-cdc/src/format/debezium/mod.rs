@@ -10,8 +10,9 @@
 //!
 //! `declared` and `cloud_event` serve messages that lack a schema or an envelope. `transactions` reads transaction
 //! metadata and `side_topics` the connector's heartbeats and notifications, both with `walk`. `redact` keeps private
-//! columns out of dead letters.
+//! columns out of dead letters. `adopted` and `streamer` go on with the types and the columns that Hudi's writers gave a table.
 
+mod adopted;
 pub(super) mod batch;
 mod chunk;
 mod cloud_event;
@@ -29,6 +30,7 @@ pub mod redact;
 pub(super) mod shape;
 mod side_topics;
 mod source_layout;
+mod streamer;
 mod transactions;
 mod walk;
 
@@ -50,6 +52,7 @@ use crate::encoding::Wire;
 use crate::encoding::{Body, DecodeError, Decoded, Node, check_columns, connect, json_object};
 use crate::records::{Record, Records, Side};
 use crate::registry::{Registered, Registry, SchemaId};
+use adopted::AdoptedTypes;
 use declared::Declared;
 use framing::{Framing, SchemaCache};
 use notice::Notice;
@@ -70,6 +73,7 @@ pub(crate) struct Debezium {
     recent_value_schema: Mutex<Option<Arc<Node>>>,
     /// The table's columns that hold text, or lists of text.
     text_columns: HashSet<String>,
+    adopted: AdoptedTypes,
     /// Set once a Kafka key that names no columns was seen to differ from its row's key.
     has_other_keys: AtomicBool,
     /// Set once the table or a record has shown a key. From then on, a record without one is a bad record.
@@ -99,6 +103,7 @@ impl MessageFormat for Debezium {
         let text_kinds = [Kind::String, Kind::List(Box::new(Kind::String))];
         let text_columns = schema.columns.iter().filter(|column| text_kinds.contains(&column.kind));
         self.text_columns = text_columns.map(|column| column.name.clone()).collect();
+        self.adopted = AdoptedTypes::of(&self.settings, schema);
     }
 
     fn take_any_key(&mut self) {
@@ -168,6 +173,7 @@ impl Debezium {
             cloud_event_schemas: SchemaCache::new(),
             recent_value_schema: Mutex::default(),
             text_columns: HashSet::new(),
+            adopted: AdoptedTypes::default(),
             has_other_keys: AtomicBool::new(false),
             has_keys: AtomicBool::new(false),
             takes_any_key: false,
@@ -191,7 +197,7 @@ impl Debezium {
     }
 
     pub(super) fn shape(&self, key: KafkaKey<'_>, value: Option<&Node>) -> Decoded<Shape> {
-        let mut shape = Shape::new(&self.settings, key, value)?;
+        let mut shape = Shape::new(&self.settings, &self.adopted, key, value)?;
         check_columns(&shape.columns)?;
         fitted::mark(&mut shape, &self.settings, &self.text_columns);
         Ok(shape)
@@ -201,7 +207,7 @@ impl Debezium {
     pub(super) fn shape_of_truncates(&self) -> Decoded<Shape> {
         let settings = Settings { format: Some(Format::Debezium), ..Settings::default() };
         let envelope = declared::envelope_around(&Node::plain(Wire::Struct(Vec::new())));
-        Shape::new(&settings, KafkaKey::Typed(None), Some(&envelope))
+        Shape::new(&settings, &self.adopted, KafkaKey::Typed(None), Some(&envelope))
     }
 
     /// Whether a record that has no Kafka key may be of a source table that has no key.

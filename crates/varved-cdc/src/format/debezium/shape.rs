@@ -6,8 +6,10 @@ use varved_core::config::{Format, Settings, is_near_miss};
 use varved_core::schema::ROW_ID_COLUMN;
 use varved_core::schema::{Column, Kind, Schema, stored_name};
 
+use super::adopted::AdoptedTypes;
 use super::defaults::sent_in;
 use super::position;
+use super::streamer::{self, FromEnvelope};
 use crate::encoding::{
     ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Logical, Node, Wire, add_column, read_value,
 };
@@ -39,7 +41,11 @@ pub(crate) struct Shape {
     pub partition_columns: Vec<usize>,
     /// The columns that can hold a placeholder.
     pub large_columns: Vec<usize>,
-    pub ordering: Option<OrderingColumn>,
+    pub ordering: Vec<OrderingColumn>,
+    /// In a table that Hudi Streamer made: the columns that come from the envelope.
+    pub from_envelope: Vec<FromEnvelope>,
+    /// In such a table: the lists that are stored as text.
+    pub lists_as_text: Vec<usize>,
 }
 
 /// What is known of the records' Kafka key.
@@ -51,7 +57,7 @@ pub(crate) enum KafkaKey<'a> {
     Absent,
 }
 
-/// The column that `ordering_field` names.
+/// A column that `ordering_field` names.
 pub(crate) struct OrderingColumn {
     pub column: usize,
     /// One row with the column's default, or no row if it has none.
@@ -117,14 +123,20 @@ pub(crate) fn image_of(value: &Node) -> Option<&Node> {
 }
 
 impl Shape {
-    pub fn new(settings: &Settings, kafka_key: KafkaKey<'_>, value: Option<&Node>) -> Decoded<Self> {
+    pub fn new(
+        settings: &Settings,
+        adopted: &AdoptedTypes,
+        kafka_key: KafkaKey<'_>,
+        value: Option<&Node>,
+    ) -> Decoded<Self> {
         let key = if let KafkaKey::Typed(key) = kafka_key { key } else { None };
         let mut key_names: Vec<String> = match key {
             Some(key) if settings.key.is_empty() => key.fields().iter().map(|field| stored_name(&field.name)).collect(),
             _ => settings.key.clone(),
         };
         let mut columns = Vec::new();
-        let mut value = value.map(|value| ValueShape::new(settings, value, &key_names, &mut columns)).transpose()?;
+        let mut value =
+            value.map(|value| ValueShape::new(settings, adopted, value, &key_names, &mut columns)).transpose()?;
         // Only an envelope says whether its row is new, and what the row was before.
         let has_images = |value: &ValueShape| value.envelope.is_some() && matches!(value.row.wire, Wire::Struct(_));
         let is_keyless = matches!(kafka_key, KafkaKey::Absent) && value.as_ref().is_some_and(has_images);
@@ -132,7 +144,10 @@ impl Shape {
             key_names.push(ROW_ID_COLUMN.into());
             add_column(&mut columns, Column::new(ROW_ID_COLUMN, Kind::String))?;
         }
-        let key = key.map(|key| KeyShape::new(settings, key, &key_names, &mut columns)).transpose()?;
+        let is_enveloped = value.as_ref().is_some_and(|value| value.envelope.is_some());
+        let from_envelope =
+            if is_enveloped { streamer::add_columns(settings, &key_names, &mut columns)? } else { Vec::new() };
+        let key = key.map(|key| KeyShape::new(settings, adopted, key, &key_names, &mut columns)).transpose()?;
 
         let find = |name: &String| columns.iter().position(|column| column.name == *name);
         let find_all = |names: &[String]| names.iter().filter_map(find).collect::<Vec<usize>>();
@@ -149,28 +164,33 @@ impl Shape {
                 columns[nested].name
             )));
         }
-        let ordering = settings.ordering_field.as_ref().and_then(find);
+        let ordering = find_all(&settings.ordering_fields);
         let has_whole_key = key.as_ref().is_some_and(|key| key.is_complete);
         if let Some(value) = &mut value {
             let is_read = |at: &usize| {
-                (key_columns.contains(at) && !has_whole_key) || (Some(*at) == ordering && !key_columns.contains(at))
+                (key_columns.contains(at) && !has_whole_key) || (ordering.contains(at) && !key_columns.contains(at))
             };
             value.for_delete = value.for_upsert.iter().map(|target| target.filter(is_read)).collect();
             let describes_row = |at: &usize| is_read(at) || !key_columns.contains(at);
             value.for_deleted_row = value.for_upsert.iter().map(|target| target.filter(describes_row)).collect();
         }
 
-        let is_enveloped = value.as_ref().is_some_and(|value| value.envelope.is_some());
         let kafka_key = key.iter().flat_map(|key| key.node.fields()).map(|field| stored_name(&field.name));
         let identity: Arc<[String]> =
             kafka_key.filter(|name| is_enveloped && !key_names.contains(name) && find(name).is_some()).collect();
 
         let sent = value.as_ref().map(|value| Arc::new(sent_in(value, &columns, &hashed)));
         let mut stored = columns.clone();
-        for &at in &hashed {
+        let is_list_as_text = |at: &usize| adopted.is_list_as_text(settings, &columns[*at]);
+        let lists_as_text: Vec<usize> = (0..columns.len()).filter(is_list_as_text).collect();
+        for &at in hashed.iter().chain(&lists_as_text) {
             stored[at].kind = Kind::String;
         }
         let key_names = if key_columns.len() == key_names.len() { key_names } else { Vec::new() };
+        let with_default = |column: usize| OrderingColumn {
+            column,
+            default: default_of(value.as_ref(), column, &columns[column].kind),
+        };
         let can_be_large =
             |at: &usize| matches!(columns[*at].kind, Kind::String | Kind::Bytes | Kind::List(_) | Kind::Map(_));
         Ok(Self {
@@ -182,10 +202,9 @@ impl Shape {
             schema: Arc::new(Schema { labels_key: settings.labels_key(), sent, ..Schema::new(stored, key_names) }),
             partition_columns: find_all(&settings.partition_by).into_iter().filter(|at| !hashed.contains(at)).collect(),
             large_columns: (0..columns.len()).filter(|at| can_be_large(at) && !key_columns.contains(at)).collect(),
-            ordering: ordering.map(|column| OrderingColumn {
-                column,
-                default: default_of(value.as_ref(), column, &columns[column].kind),
-            }),
+            ordering: ordering.into_iter().map(with_default).collect(),
+            from_envelope,
+            lists_as_text,
             identity: Some(identity).filter(|names| !names.is_empty()),
             columns,
             value,
@@ -224,14 +243,19 @@ fn default_of(value: Option<&ValueShape>, column: usize, kind: &Kind) -> ColumnB
     default
 }
 
-/// Adds a field's column, and drops the field's logical type if the settings want it raw.
-fn add_field(settings: &Settings, name: &str, node: &mut Node, columns: &mut Vec<Column>) -> Decoded<usize> {
+/// Adds a field's column, and drops the field's logical type if the table stores it raw.
+fn add_field(
+    settings: &Settings,
+    adopted: &AdoptedTypes,
+    name: &str,
+    node: &mut Node,
+    columns: &mut Vec<Column>,
+) -> Decoded<usize> {
     if settings.raw.iter().any(|raw| raw == name) {
         node.logical = Logical::Plain;
     }
-    if settings.ordering_field.as_deref() == Some(name)
-        && matches!(node.logical, Logical::VariableDecimal | Logical::WideDecimal { .. })
-    {
+    adopted.keep_type(settings, name, node);
+    if settings.orders_by(name) && matches!(node.logical, Logical::VariableDecimal | Logical::WideDecimal { .. }) {
         return Err(DecodeError::new(format!(
             "`ordering_field` names `{name}`, a number that is stored as text, whose order is not the number's"
         )));
@@ -248,7 +272,13 @@ impl ValueShape {
         }
     }
 
-    fn new(settings: &Settings, value: &Node, key: &[String], columns: &mut Vec<Column>) -> Decoded<Self> {
+    fn new(
+        settings: &Settings,
+        adopted: &AdoptedTypes,
+        value: &Node,
+        key: &[String],
+        columns: &mut Vec<Column>,
+    ) -> Decoded<Self> {
         let looks_enveloped =
             image_of(value).is_some() || (settings.format.is_some() && is_envelope(|name| value.field(name).is_some()));
         let envelope = match (settings.format, looks_enveloped) {
@@ -278,8 +308,11 @@ impl ValueShape {
                     let is_undeclared =
                         matches!((&field.node.wire, &field.node.logical), (Wire::Untyped, Logical::Plain));
                     let is_stored = !(marks_deletes || (marks_op && is_undeclared) || settings.withholds(&name, key));
-                    let target =
-                        if is_stored { Some(add_field(settings, &name, &mut field.node, columns)?) } else { None };
+                    let target = if is_stored {
+                        Some(add_field(settings, adopted, &name, &mut field.node, columns)?)
+                    } else {
+                        None
+                    };
                     for_upsert.push(target);
                 }
             }
@@ -317,7 +350,13 @@ impl Envelope {
 }
 
 impl KeyShape {
-    fn new(settings: &Settings, key: &Node, names: &[String], columns: &mut Vec<Column>) -> Decoded<Self> {
+    fn new(
+        settings: &Settings,
+        adopted: &AdoptedTypes,
+        key: &Node,
+        names: &[String],
+        columns: &mut Vec<Column>,
+    ) -> Decoded<Self> {
         let mut node = key.clone();
         let parts: Vec<(String, &mut Node)> = match (&mut node, names) {
             (Node { wire: Wire::Struct(fields), .. }, _) => {
@@ -337,10 +376,10 @@ impl KeyShape {
                 }
                 Some(_) => {
                     // The row has added the column, but the key's field needs the same checks and the same `raw`.
-                    add_field(settings, &name, part, &mut Vec::new())?;
+                    add_field(settings, adopted, &name, part, &mut Vec::new())?;
                     in_row
                 }
-                None => Some(add_field(settings, &name, part, columns)?),
+                None => Some(add_field(settings, adopted, &name, part, columns)?),
             };
             targets.push(target);
         }

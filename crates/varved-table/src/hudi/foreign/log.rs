@@ -9,7 +9,9 @@ use varved_core::{Error, Instant, Result};
 
 use crate::hudi::log::{self, DATA_BLOCK, DELETE_BLOCK, Frame, INSTANT_HEADER, SCHEMA_HEADER, take_length, take_sized};
 
+const COMMAND_BLOCK: i32 = 0;
 const PARQUET_BLOCK: i32 = 5;
+const TARGET_INSTANT_HEADER: i32 = 1;
 const COMPACTED_HEADER: i32 = 4;
 const PARTIAL_HEADER: i32 = 7;
 /// The scale of a decimal ordering value.
@@ -17,8 +19,8 @@ pub(crate) const DECIMAL_SCALE: u8 = 15;
 
 pub enum Block {
     Rows(Vec<RecordBatch>),
-    /// Record keys. A delete without an ordering value always wins.
-    Deletes(Vec<(String, Option<OrderingValue>)>),
+    /// Record keys, each with a value for each ordering field. A delete without any always wins.
+    Deletes(Vec<(String, Vec<OrderingValue>)>),
 }
 
 pub enum OrderingValue {
@@ -30,29 +32,45 @@ pub enum OrderingValue {
     Decimal(i128),
 }
 
-/// Decodes a log's blocks in order, apart from those whose instant is not wanted.
-pub fn blocks(log: &Bytes, is_wanted: impl Fn(Instant) -> bool) -> Result<Vec<Block>> {
-    let mut rest = &log[..];
-    let mut blocks = Vec::new();
-    while !rest.is_empty() {
-        let block = rest.split_off(..log::block_length(rest)?).ok_or_else(log::torn)?;
-        let frame = Frame::of(block)?;
-        let instant = frame.header(INSTANT_HEADER).and_then(|text| Instant::in_name(str::from_utf8(text).ok()?));
-        if is_wanted(instant.ok_or_else(log::torn)?) {
-            blocks.push(decode(&frame, log)?);
-        }
-    }
-    Ok(blocks)
+/// A block that is not decoded yet.
+pub struct Written<Origin> {
+    pub instant: Instant,
+    pub bytes: Bytes,
+    pub origin: Origin,
 }
 
-fn decode(frame: &Frame<'_>, log: &Bytes) -> Result<Block> {
+/// Adds a log's blocks to those of the slice's earlier logs. A rollback block, as table version 6 has them, takes the
+/// earlier blocks of its target out.
+pub fn add_blocks<Origin: Clone>(blocks: &mut Vec<Written<Origin>>, mut log: Bytes, origin: &Origin) -> Result<()> {
+    while !log.is_empty() {
+        let length = Some(log::block_length(&log)?).filter(|&length| length <= log.len());
+        let bytes = log.split_to(length.ok_or_else(log::torn)?);
+        let frame = Frame::of(&bytes)?;
+        let instant_in = |header| {
+            let text = frame.header(header).and_then(|text| str::from_utf8(text).ok());
+            text.and_then(Instant::in_name).ok_or_else(log::torn)
+        };
+        if frame.kind == COMMAND_BLOCK {
+            let target = instant_in(TARGET_INSTANT_HEADER)?;
+            blocks.retain(|block| block.instant != target);
+        } else {
+            let instant = instant_in(INSTANT_HEADER)?;
+            blocks.push(Written { instant, bytes, origin: origin.clone() });
+        }
+    }
+    Ok(())
+}
+
+/// Decodes one whole block.
+pub fn decode(block: &Bytes) -> Result<Block> {
+    let frame = Frame::of(block)?;
     let unknown = |what: &str| Err(Error::input(format!("it holds {what}, which varved does not read")));
     let mut content = frame.content;
     match frame.kind {
         _ if frame.header(PARTIAL_HEADER) == Some(b"true") => unknown("updates of only some columns"),
         _ if frame.header(COMPACTED_HEADER).is_some() => unknown("the result of a log compaction"),
         PARQUET_BLOCK => {
-            let batches = super::parquet_rows(log.slice_ref(content))?;
+            let batches = super::parquet_rows(block.slice_ref(content))?;
             batches.collect::<Result<_, _>>().map(Block::Rows).map_err(Error::damaged)
         }
         DATA_BLOCK => {
@@ -88,7 +106,7 @@ fn rows(mut decoder: Decoder, mut content: &[u8]) -> Result<Vec<RecordBatch>> {
     Ok(batches)
 }
 
-fn deletes(mut datum: &[u8]) -> Option<Vec<(String, Option<OrderingValue>)>> {
+fn deletes(mut datum: &[u8]) -> Option<Vec<(String, Vec<OrderingValue>)>> {
     let input = &mut datum;
     let mut deletes = Vec::new();
     while let count @ 1.. = read_long(input)? {
@@ -96,20 +114,40 @@ fn deletes(mut datum: &[u8]) -> Option<Vec<(String, Option<OrderingValue>)>> {
             let mut text = || if read_long(input)? == 0 { Some(&[][..]) } else { read_bytes(input) };
             let key = text()?;
             let _partition = text()?;
-            deletes.push((String::from_utf8(key.to_vec()).ok()?, ordering_value(input)?));
+            deletes.push((String::from_utf8(key.to_vec()).ok()?, ordering_values(input)?));
         }
     }
     input.is_empty().then_some(deletes)
 }
 
-/// A union of null and a wrapper for each type: boolean, int, long, float, double, bytes, string, date, decimal, time
-/// and timestamp. The int 0 stands for no value.
-fn ordering_value(input: &mut &[u8]) -> Option<Option<OrderingValue>> {
-    Some(Some(match read_long(input)? {
+/// A union of null, a wrapper for each plain type, and a list of those for several ordering fields. The int 0 stands for
+/// no value, and a list with a null in it is taken for none.
+fn ordering_values(input: &mut &[u8]) -> Option<Vec<OrderingValue>> {
+    const INT: i64 = 2;
+    const LIST: i64 = 12;
+    let branch = read_long(input)?;
+    if branch != LIST {
+        let value = wrapped_value(branch, input)?;
+        let is_none = branch == INT && matches!(value, Some(OrderingValue::Integer(0)));
+        return Some(value.filter(|_| !is_none).into_iter().collect());
+    }
+    let mut values = Vec::new();
+    let has_list = read_long(input)? != 0;
+    while has_list && let count @ 1.. = read_long(input)? {
+        for _ in 0..count {
+            values.push(wrapped_value(read_long(input)?, input)?);
+        }
+    }
+    Some(values.into_iter().collect::<Option<_>>().unwrap_or_default())
+}
+
+/// The branches are null, boolean, int, long, float, double, bytes, string, date, decimal, time and timestamp. In a list,
+/// a local date follows.
+fn wrapped_value(branch: i64, input: &mut &[u8]) -> Option<Option<OrderingValue>> {
+    Some(Some(match branch {
         0 => return Some(None),
         1 => OrderingValue::Integer(i64::from(*input.split_off_first()?)),
-        2 => return read_long(input).map(|value| (value != 0).then_some(OrderingValue::Integer(value))),
-        3 | 8 => OrderingValue::Integer(read_long(input)?),
+        2 | 3 | 8 | 12 => OrderingValue::Integer(read_long(input)?),
         4 => OrderingValue::Float(f32::from_le_bytes(input.split_off(..4)?.try_into().ok()?).into()),
         5 => OrderingValue::Float(f64::from_le_bytes(input.split_off(..8)?.try_into().ok()?)),
         6 | 7 => OrderingValue::Bytes(read_bytes(input)?.to_vec()),

@@ -1,6 +1,8 @@
 //! Reading what Hudi's own writers write, which is more than varved does.
 
+pub mod bucket;
 pub mod log;
+pub mod version_6;
 
 use std::collections::BTreeMap;
 

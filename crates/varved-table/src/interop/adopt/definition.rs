@@ -2,21 +2,20 @@
 
 use arrow::datatypes::{DataType, TimeUnit};
 use varved_core::Result;
-use varved_core::config::{Adoption, Folders, Settings, TableType};
+use varved_core::config::{Adoption, EnvelopeColumn, Folders, Settings, TableType};
 use varved_core::schema::{Column, META_COLUMNS, Schema, foreign, stored_name};
 
+use super::payload::{MergeRules, Payload};
 use super::refusal::Refuser;
+use super::timestamp_generator;
+use super::version::TableVersion;
 use crate::hudi::foreign::columns_of;
 use crate::hudi::properties::Properties;
-use crate::write::check_settings;
 
 /// A row in which this is true is a delete.
 pub const DELETED_COLUMN: &str = "_hoodie_is_deleted";
-/// The payload classes that keep one whole row, chosen by commit time or by a column.
-const PLAIN_PAYLOADS: [&str; 3] =
-    ["OverwriteWithLatestAvroPayload", "DefaultHoodieRecordPayload", "EventTimeAvroPayload"];
 /// The key generators whose keys and folders varved can spell.
-const PLAIN_GENERATORS: [&str; 3] = ["simple", "complex", "nonpartition"];
+const KNOWN_GENERATORS: [&str; 4] = ["simple", "complex", "nonpartition", "timestamp"];
 
 /// A Hudi table's settings and columns, in varved's terms.
 #[derive(Clone)]
@@ -25,24 +24,29 @@ pub struct Definition {
     pub schema: Schema,
     /// The columns whose type changes for stock readers.
     pub retyped: Vec<String>,
-    /// What a delete's ordering value is multiplied by, since times become microseconds.
-    pub ordering_factor: i64,
+    pub rules: MergeRules,
+    /// The columns of the rules' ordering fields.
+    pub ordering: Vec<OrderingColumn>,
 }
 
-/// Refuses what the properties alone rule out.
-pub fn check(properties: &Properties, refuse: &Refuser) -> Result<()> {
+#[derive(Clone)]
+pub struct OrderingColumn {
+    /// Where it lies among the table's own columns.
+    pub place: usize,
+    /// What a delete's value in it is multiplied by, since times become microseconds.
+    pub factor: i64,
+}
+
+/// Refuses what the properties alone rule out, and returns the table's version and payload.
+pub fn check(properties: &Properties, refuse: &Refuser) -> Result<(TableVersion, Payload)> {
     let get = |name| properties.get(name);
-    if get("table.version") != Some("8") {
-        return Err(refuse.version(get("table.version").unwrap_or("0")));
-    }
-    let is_plain = |class: &&str| {
-        class.strip_prefix("org.apache.hudi.common.model.").is_some_and(|name| PLAIN_PAYLOADS.contains(&name))
-    };
+    let version = TableVersion::of(properties).ok_or_else(|| refuse.version(get("table.version").unwrap_or("0")))?;
+    let payload = Payload::of(properties).map_err(|cause| refuse.needs_copy(cause))?;
     let generator = get("table.keygenerator.type").or(get("table.keygenerator.class")).unwrap_or("SIMPLE");
     let word = generator.trim_start_matches("org.apache.hudi.keygen.").replace('_', "").to_ascii_lowercase();
     let differs = |name, usual: &str| get(name).filter(|value| !value.eq_ignore_ascii_case(usual));
     let unusual = [
-        ("record.merge.mode", get("record.merge.mode").filter(|mode| !mode.ends_with("_TIME_ORDERING"))),
+        ("table.format", differs("table.format", "native")),
         ("table.base.file.format", differs("table.base.file.format", "PARQUET")),
         ("populate.meta.fields", differs("populate.meta.fields", "true")),
         ("datasource.write.drop.partition.columns", differs("datasource.write.drop.partition.columns", "false")),
@@ -55,22 +59,21 @@ pub fn check(properties: &Properties, refuse: &Refuser) -> Result<()> {
         ("timeline.path", differs("timeline.path", "timeline")),
         ("timeline.history.path", differs("timeline.history.path", "history")),
     ];
-    let cause = if let Some(class) = get("compaction.payload.class").filter(|class| !is_plain(class)) {
-        format!("it merges rows with the custom payload class {class}")
-    } else if let Some((name, Some(value))) = unusual.into_iter().find(|(_, value)| value.is_some()) {
+    let cause = if let Some((name, Some(value))) = unusual.into_iter().find(|(_, value)| value.is_some()) {
         format!("it has hoodie.{name}={value}")
-    } else if !PLAIN_GENERATORS.iter().any(|plain| word.starts_with(plain)) {
+    } else if !KNOWN_GENERATORS.iter().any(|known| word.starts_with(known)) {
         format!("its keys and folders come from the key generator {generator}")
     } else if get("table.recordkey.fields").is_none() {
         "it has no key".into()
     } else {
-        return Ok(());
+        return Ok((version, payload));
     };
     Err(refuse.needs_copy(cause))
 }
 
 impl Definition {
-    pub fn of(properties: &Properties, avro_schema: &str, refuse: &Refuser) -> Result<Self> {
+    /// `properties` are in the terms of version 8. The settings are not checked yet, since the files complete them.
+    pub fn of(properties: &Properties, mut rules: MergeRules, avro_schema: &str, refuse: &Refuser) -> Result<Self> {
         let stored = columns_of(avro_schema).map_err(|error| refuse.needs_copy(format!("its schema has {error}")))?;
         let mut columns = Vec::new();
         let mut retyped = Vec::new();
@@ -92,10 +95,13 @@ impl Definition {
         let schema = Schema::new(columns, properties.list("table.recordkey.fields"));
 
         // Hudi names a column `ts` by default, whether or not there is one.
-        let ordering_field =
-            properties.ordering_field().filter(|name| *name != "ts" || schema.index_of(name).is_some());
-        let ordering_type =
-            ordering_field.and_then(|name| stored.field_with_name(name).ok()).map(|field| field.data_type());
+        rules.ordering_fields.retain(|name| name != "ts" || schema.index_of(name).is_some());
+        let envelope_columns = envelope_columns_in(&schema);
+        // varved follows the source's log by itself, and knows more of it than Streamer's columns say.
+        let is_by_log = rules.ordering_fields.iter().all(|name| envelope_columns.contains(name));
+        let ordering_fields = if rules.orders_base && !is_by_log { rules.ordering_fields.clone() } else { Vec::new() };
+        let time_folders = properties.has_timestamp_generator().then(|| timestamp_generator::time_folders(properties));
+        let time_folders = time_folders.transpose().map_err(|error| refuse.needs_generator_settings(error))?;
         let partition_by = properties.list("table.partition.fields");
         let is_on = |name| partition_by.is_empty() || properties.flag(name) == Some(true);
         let settings = Settings {
@@ -105,26 +111,30 @@ impl Definition {
                 _ => TableType::CopyOnWrite,
             },
             key: schema.key.clone(),
-            ordering_field: ordering_field.map(String::from),
+            ordering_fields,
+            time_folders,
             folders: Folders {
                 is_bare: !is_on("datasource.write.hive_style_partitioning"),
                 is_unescaped: !is_on("datasource.write.partitionpath.urlencode"),
                 slashes: 0,
             },
             partition_by,
-            adoption: Some(Adoption { properties: properties.0.clone(), ..Adoption::default() }),
+            adoption: Some(Adoption { properties: properties.0.clone(), envelope_columns, ..Adoption::default() }),
             ..Settings::default()
         };
-        let mut named = schema.key.iter().chain(&settings.partition_by).chain(&settings.ordering_field);
+        let mut named = schema.key.iter().chain(&settings.partition_by).chain(&rules.ordering_fields);
         if let Some(name) = named.find(|name| schema.index_of(name).is_none()) {
             return Err(
                 refuse.needs_copy(format!("it is keyed, partitioned or ordered by `{name}`, which is no plain column"))
             );
         }
-        check_settings(&settings, &schema, &schema, &[]).map_err(|error| refuse.needs_copy(error))?;
-        let is_in_millis =
-            matches!(ordering_type, Some(DataType::Timestamp(TimeUnit::Millisecond, _) | DataType::Time32(_)));
-        Ok(Self { settings, schema, retyped, ordering_factor: if is_in_millis { 1000 } else { 1 } })
+        let ordering_column = |name: &String| {
+            let held = stored.field_with_name(name).ok()?.data_type();
+            let is_in_millis = matches!(held, DataType::Timestamp(TimeUnit::Millisecond, _) | DataType::Time32(_));
+            Some(OrderingColumn { place: schema.index_of(name)?, factor: if is_in_millis { 1000 } else { 1 } })
+        };
+        let ordering = rules.ordering_fields.iter().filter_map(ordering_column).collect();
+        Ok(Self { settings, schema, retyped, rules, ordering })
     }
 
     /// Sets whether a key of one column is spelled `column:value`.
@@ -134,6 +144,15 @@ impl Definition {
             adoption.labels_key = labels_key;
         }
     }
+}
+
+/// The columns that Hudi Streamer's sources for Debezium have added, if they made the table.
+fn envelope_columns_in(schema: &Schema) -> Vec<String> {
+    if schema.index_of(EnvelopeColumn::OPERATION).is_none() {
+        return Vec::new();
+    }
+    let present = EnvelopeColumn::ALL.iter().filter(|column| schema.index_of(column.name).is_some());
+    present.map(|column| column.name.into()).collect()
 }
 
 /// A phrase for each plain value in a column, however deep, that is stored with another type.
@@ -180,7 +199,8 @@ mod tests {
         let fields = json!([{"name": "id", "type": "long"}, {"name": "v", "type": of}]);
         let schema = json!({"type": "record", "name": "t", "fields": fields}).to_string();
         let properties = Properties::parse(format!("hoodie.table.recordkey.fields=id\n{more_properties}").as_bytes());
-        Definition::of(&properties, &schema, &Refuser { path: "lake/t".into(), name: "t".into() })
+        let rules = MergeRules::of(&properties, TableVersion::Eight, Payload::Plain);
+        Definition::of(&properties, rules, &schema, &Refuser { path: "lake/t".into(), name: "t".into() })
     }
 
     #[test]
@@ -207,8 +227,8 @@ mod tests {
     #[test]
     fn a_time_of_day_in_milliseconds_keeps_its_meaning() {
         let of = json!({"type": "int", "logicalType": "time-millis"});
-        let Definition { schema, ordering_factor, .. } = definition(of, "hoodie.table.precombine.field=v").unwrap();
-        assert_eq!((&schema.columns[1].kind, ordering_factor), (&Kind::Time, 1000));
+        let Definition { schema, ordering, .. } = definition(of, "hoodie.table.precombine.field=v").unwrap();
+        assert_eq!((&schema.columns[1].kind, ordering[0].factor), (&Kind::Time, 1000));
         let noon: ArrayRef = Arc::new(Time32MillisecondArray::from(vec![43_200_000]));
         let stored = conform_array(&noon, &Kind::Time.arrow()).unwrap();
         assert_eq!(stored.as_primitive::<Int64Type>().value(0), 43_200_000_000);

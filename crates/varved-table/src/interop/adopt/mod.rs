@@ -3,26 +3,36 @@
 //! Hudi's files are in no key order and have no filters of ours, and its logs may hold rows that lose to older ones. So
 //! the live rows are written anew, and one `replacecommit` ends every file group of Hudi's:
 //!
-//! 1. `definition`, `view` and `survey` read the table, and refuse it if they must. Nothing is written.
+//! 1. `definition`, `view`, `refine` and `survey` read the table, and refuse it if they must. Nothing is written.
 //! 2. `rewrite` writes the new base files, under an instant that is pending.
 //! 3. The metadata table is switched off and deleted, since readers would see only the files that it lists.
 //! 4. The ledger's first entry decides the commit, with the table's settings and Streamer's offsets.
 //!
 //! Until step 4 the table is Hudi's, and its writer can go on. Hudi's files stay until a clean passes them.
 //!
+//! A table of any `version` becomes version 8 when that entry is published. `payload` and `timestamp_generator` know the
+//! classes of Hudi's that varved can stand in for.
+//!
 //! Two adoptions may both get through step 2. Whatever deletes or overwrites a file is done under the folder's lock,
 //! after a look at whether the other has won.
 
 mod definition;
 mod merge;
+mod options;
+mod payload;
+mod ranks;
+mod refine;
 mod refusal;
+mod report;
 mod rewrite;
 mod source;
 mod survey;
+mod timestamp_generator;
+mod version;
 mod view;
 
 use std::collections::BTreeSet;
-use std::fmt;
+
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -35,40 +45,8 @@ use crate::storage::Storage;
 use crate::table::Table;
 use crate::write::Replacement;
 use crate::{layout, place};
+pub use options::AdoptOptions;
 use source::Source;
-
-type Progress = dyn Fn(&'static str, usize, usize) + Send + Sync;
-
-/// How `Table::adopt` works.
-#[derive(Clone, Default)]
-pub struct AdoptOptions {
-    dry_run: bool,
-    progress: Option<Arc<Progress>>,
-}
-
-impl AdoptOptions {
-    /// Makes every check, and changes nothing.
-    pub fn dry_run(self, dry_run: bool) -> Self {
-        Self { dry_run, ..self }
-    }
-
-    /// Sets a callback, which is told the stage, how many file groups are done, and how many there are.
-    pub fn on_progress(self, report: impl Fn(&'static str, usize, usize) + Send + Sync + 'static) -> Self {
-        Self { progress: Some(Arc::new(report)), ..self }
-    }
-
-    fn report(&self, stage: &'static str, done: usize, of: usize) {
-        if let Some(report) = &self.progress {
-            report(stage, done, of);
-        }
-    }
-}
-
-impl fmt::Debug for AdoptOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AdoptOptions").field("dry_run", &self.dry_run).finish_non_exhaustive()
-    }
-}
 
 /// What an adoption did, or would do.
 #[derive(Debug, Clone, Serialize)]
@@ -91,9 +69,10 @@ pub async fn adopt(storage: Storage, env: Arc<Env>, options: &AdoptOptions) -> R
     } else {
         recovery::claims(&open_unadopted(&storage, &env, options).await?).await?
     };
-    let source = Source::read(storage.clone(), env.clone(), &claims).await?;
+    let mut source = Source::read(storage.clone(), env.clone(), &claims, options).await?;
     place::require_no_nesting(&storage).await?;
-    let mut adopted = source.report(source.survey(options).await?);
+    let rows = source.survey(options).await?;
+    let mut adopted = source.report(rows);
     if options.dry_run {
         return Ok(adopted);
     }

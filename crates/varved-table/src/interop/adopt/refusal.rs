@@ -34,9 +34,9 @@ impl Refuser {
     }
 
     pub fn version(&self, version: &str) -> Error {
-        let is_newer = version.parse::<u32>().is_ok_and(|version| version > 8);
+        let is_newer = version.parse::<u32>().is_ok_and(|version| version > 9);
         let procedure = if is_newer { "downgrade_table" } else { "upgrade_table" };
-        self.calling(format!("its table version is {version}, not 8"), procedure, ", to_version => 'EIGHT'")
+        self.calling(format!("its table version is {version}, not 6, 8 or 9"), procedure, ", to_version => 'EIGHT'")
     }
 
     pub fn pending(&self, instant: Instant, action: &str) -> Error {
@@ -58,6 +58,15 @@ impl Refuser {
         self.in_spark(
             format!("it has the savepoint {instant}, whose files varved would clean away"),
             format!("CALL delete_savepoint(path => '{}', instant_time => '{instant}')", self.path),
+        )
+    }
+
+    /// Hudi's writer takes the timestamp key generator's settings from its own config, and need not store them.
+    pub fn needs_generator_settings(&self, cause: impl Display) -> Error {
+        let example = "--hoodie-conf hoodie.keygen.timebased.output.dateformat=yyyy/MM/dd";
+        self.because(
+            cause,
+            format!("Give the settings of the writer's key generator, time zone included, as in: {example}"),
         )
     }
 

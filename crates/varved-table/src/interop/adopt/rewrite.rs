@@ -10,6 +10,8 @@ use varved_core::{Instant, Result};
 
 use super::AdoptOptions;
 use super::source::Source;
+use super::version::TableVersion;
+use crate::hudi::paths;
 use crate::rows::{Reader, Shuffle, SortedBatch};
 use crate::write::Replacement;
 
@@ -22,6 +24,10 @@ impl Source {
     pub async fn rewrite(&self, replacement: &mut Replacement, options: &AdoptOptions) -> Result<()> {
         let reader = replacement.reader.clone();
         let instant = replacement.instant();
+        if self.timeline.version == TableVersion::Six {
+            replacement.mark_pending_in_version_6().await?;
+        }
+        self.end_groups(replacement);
         let mut done = 0;
         for slices in self.slices.chunk_by(|a, b| a.partition == b.partition) {
             let new_shuffle = || {
@@ -41,13 +47,26 @@ impl Source {
                         replacement.add_shuffled(std::mem::replace(&mut shuffle, new_shuffle())).await?;
                     }
                 }
-                replacement.end_group(&slice.group, &slice.partition);
+
                 done += 1;
                 options.report("writing", done, self.slices.len());
             }
             replacement.add_shuffled(shuffle).await?;
         }
         Ok(())
+    }
+
+    fn end_groups(&self, replacement: &mut Replacement) {
+        // A timeline of version 6 goes, and with it all that hides a group which was replaced, or never committed.
+        let groups: Vec<(&String, &String)> = match self.timeline.version {
+            TableVersion::Six => self.groups.iter().map(|(partition, group)| (partition, group)).collect(),
+            _ => self.slices.iter().map(|slice| (&slice.partition, &slice.group)).collect(),
+        };
+        let may_share_ids = self.definition.settings.bucket_index().is_some();
+        for (partition, group) in groups {
+            let id = if may_share_ids { &paths::join(partition, group) } else { group };
+            replacement.end_group(id, partition);
+        }
     }
 }
 

@@ -6,7 +6,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use varved_core::{Error, Instant, Result};
 
 use super::refusal::Refuser;
-use crate::hudi::foreign::{Completed, FileName};
+use super::version::TableVersion;
+use crate::hudi::foreign::{Completed, FileName, version_6};
 use crate::hudi::timeline::{self, Action, TimelineFile};
 use crate::hudi::{checkpoint, paths};
 use crate::storage::{PARALLEL_REQUESTS, Storage};
@@ -18,6 +19,7 @@ pub struct Timeline {
     writes: BTreeMap<Instant, Write>,
     /// The latest instant or completion time.
     pub last_time: Instant,
+    pub version: TableVersion,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -43,16 +45,19 @@ pub struct View {
     pub checkpoint: Option<String>,
     /// Sorted by partition, and then by group.
     pub slices: Vec<HudiSlice>,
+    /// The partition and the id of every group that has files, live or not.
+    pub groups: BTreeSet<(String, String)>,
 }
 
 impl Timeline {
     /// `claims` are the instants of our own tries, which are no obstacle.
-    pub fn of(listed: &[String], claims: &BTreeSet<Instant>, refuse: &Refuser) -> Result<Self> {
+    pub fn of(version: TableVersion, listed: &[String], claims: &BTreeSet<Instant>, refuse: &Refuser) -> Result<Self> {
+        let parse = if version == TableVersion::Six { version_6::timeline_file } else { TimelineFile::parse };
         let files: Vec<(TimelineFile, &String)> =
-            listed.iter().filter_map(|path| TimelineFile::parse(path).zip(Some(path))).collect();
+            listed.iter().filter_map(|path| parse(path).zip(Some(path))).collect();
         let completed: BTreeSet<Instant> =
             files.iter().filter_map(|(file, _)| file.completed.and(Some(file.instant))).collect();
-        let mut timeline = Self { writes: BTreeMap::new(), last_time: Instant::EARLIEST };
+        let mut timeline = Self { writes: BTreeMap::new(), last_time: Instant::EARLIEST, version };
         for (file, path) in files.into_iter().filter(|(file, _)| !claims.contains(&file.instant)) {
             let word = paths::file_name(path).split('.').nth(1).unwrap_or_default();
             match (file.completed, file.action) {
@@ -71,6 +76,10 @@ impl Timeline {
         Ok(timeline)
     }
 
+    pub fn folder(&self) -> &'static str {
+        if self.version == TableVersion::Six { version_6::FOLDER } else { timeline::FOLDER }
+    }
+
     /// When a write completed, if it has. A write that is older than the timeline is archived, so it counts as
     /// completed.
     pub fn completion(&self, instant: Instant) -> Option<Instant> {
@@ -84,13 +93,14 @@ impl Timeline {
 
 impl View {
     pub async fn of(storage: &Storage, listed: &[String], timeline: Timeline) -> Result<Self> {
+        let decode = if timeline.version == TableVersion::Six { version_6::completed } else { Completed::decode };
         let read = |(instant, path): (Instant, String)| async move {
             let bytes = storage.get(&path).await?.ok_or_else(|| changed(storage))?;
-            Ok::<_, Error>((instant, Completed::decode(&bytes).map_err(|error| error.within(storage.locate(&path)))?))
+            Ok::<_, Error>((instant, decode(&bytes).map_err(|error| error.within(storage.locate(&path)))?))
         };
         // A compaction or a clustering may hold an older schema than a write that began before it.
         let is_service = |instant| {
-            let request = |word| format!("{}/{instant}.{word}.requested", timeline::FOLDER);
+            let request = |word| format!("{}/{instant}.{word}.requested", timeline.folder());
             ["compaction", "clustering"].into_iter().any(|word| listed.binary_search(&request(word)).is_ok())
         };
         let oldest_first =
@@ -110,8 +120,10 @@ impl View {
             replaced.extend(commit.replaced);
         }
         drop(commits);
-        let slices = slices(listed, &timeline, &replaced);
-        Ok(Self { timeline, avro_schema, checkpoint, slices })
+        let files = data_files(listed);
+        let groups = files.iter().map(|file| (file.partition.clone(), file.group.clone())).collect();
+        let slices = slices(files, &timeline, &replaced);
+        Ok(Self { timeline, avro_schema, checkpoint, slices, groups })
     }
 }
 
@@ -120,11 +132,17 @@ pub fn changed(storage: &Storage) -> Error {
     Error::input(format!("another engine is writing to {}; stop it, and run this again", storage.location()))
 }
 
-fn slices(listed: &[String], timeline: &Timeline, replaced: &BTreeSet<(String, String)>) -> Vec<HudiSlice> {
+/// The base files and logs in the folders that are marked as partitions.
+fn data_files(listed: &[String]) -> Vec<FileName> {
     let is_marker = |path: &&String| paths::file_name(path).starts_with(paths::PARTITION_MARKER);
     let partitions: BTreeSet<&str> = listed.iter().filter(is_marker).map(|path| paths::folder_of(path)).collect();
     let mut files: Vec<FileName> = listed.iter().filter_map(|path| FileName::parse(path)).collect();
-    files.retain(|file| partitions.contains(file.partition.as_str()) && timeline.completion(file.instant).is_some());
+    files.retain(|file| partitions.contains(file.partition.as_str()));
+    files
+}
+
+fn slices(mut files: Vec<FileName>, timeline: &Timeline, replaced: &BTreeSet<(String, String)>) -> Vec<HudiSlice> {
+    files.retain(|file| timeline.completion(file.instant).is_some());
     files.sort();
     let newest_slice = |group: &[FileName]| {
         let base = group.iter().rfind(|file| file.log_version.is_none());

@@ -88,7 +88,9 @@ pub(super) async fn table_properties(storage: &Storage, previous: &TableState, a
     };
     let found = Properties::parse(&text);
     let Some(name) = found.first_difference(&Properties::parse(&expected)) else { return Ok(()) };
-    let is_previous = is_newest && found.first_difference(&previous_properties(&audit.head, previous)).is_none();
+    let is_before_adoption = !previous.schema.is_defined() && matches!(found.get("table.version"), Some("6" | "9"));
+    let is_previous = is_newest
+        && (is_before_adoption || found.first_difference(&previous_properties(&audit.head, previous)).is_none());
     // A redirect blocks the source's other clients, and on the way back that put may land late.
     if is_previous || moves::is_blocked(&text) {
         audit.report(Behind, path, BEHIND, Mend::Put(expected));

@@ -19,6 +19,9 @@ type File = (String, Vec<u8>);
 /// The files that publish an entry, in the order of writing. `state` is the table just after the entry.
 pub(super) fn of_entry(entry: &Entry, state: &TableState) -> Vec<File> {
     let mut files = Vec::new();
+    if leaves_version_6(entry, state) {
+        files.push(first_write(state));
+    }
     for change in state.changes_in(entry) {
         match change {
             Change::Commit(commit) => files.extend(of_commit(commit, state)),
@@ -49,6 +52,20 @@ pub(super) fn of_entry(entry: &Entry, state: &TableState) -> Vec<File> {
         }
     }
     files
+}
+
+/// Whether an entry adopts a table of version 6, whose timeline readers then see no more.
+pub(super) fn leaves_version_6(entry: &Entry, state: &TableState) -> bool {
+    let had_version_6 = state.settings.adoption.as_ref().is_some_and(|adoption| adoption.had_version_6);
+    had_version_6 && entry.number == 1 && state.schema.is_defined()
+}
+
+/// An empty write that starts a new timeline at the end of Hudi's. Readers take any file from before the first write as
+/// committed, and without this one they would so take the files of an adoption that failed.
+fn first_write(state: &TableState) -> File {
+    let instant = state.adopted_after();
+    let bytes = metadata::completed(&Operation::Upsert, &[], &extra_metadata(state));
+    (Action::of_writes(&state.settings).completed(instant, instant), bytes)
 }
 
 /// The text of `hoodie.properties` for a table that is in its folder.
@@ -102,7 +119,8 @@ pub(super) fn of_archive(Archive { version, file, .. }: &Archive) -> [File; 2] {
 fn completed_commit(commit: &Commit, state: &TableState) -> File {
     let mut replaced: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     for (group, partition) in commit.kind.replaced() {
-        replaced.entry(partition).or_default().push(group);
+        // An adoption gives the groups of a bucket index by their paths, since partitions may share an id.
+        replaced.entry(partition).or_default().push(paths::file_name(group));
     }
     let operation = if commit.kind.is_replace() { Operation::Replace(replaced) } else { Operation::Upsert };
     let bytes = metadata::completed(&operation, &write_stats(&commit.files, state), &extra_metadata(state));

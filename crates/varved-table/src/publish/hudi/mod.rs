@@ -78,6 +78,9 @@ pub(crate) async fn publish_entry(table: &Table, entry: &Entry, state: &TableSta
     for (path, bytes) in files::of_entry(entry, state) {
         storage.put(&path, bytes).await?;
     }
+    if files::leaves_version_6(entry, state) {
+        moves::delete_timeline_of_version_6(storage).await?;
+    }
     for change in state.changes_in(entry) {
         let Change::Commit(commit) = change else { continue };
         let markers = commit.void_partitions.iter().map(|path| paths::join(path, paths::PARTITION_MARKER));

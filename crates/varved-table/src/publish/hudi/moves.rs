@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use varved_core::{Instant, Result};
 
 use super::files;
+use crate::hudi::foreign::version_6;
 use crate::hudi::properties;
 use crate::hudi::timeline::{Action, TimelineFile};
 use crate::storage::Storage;
@@ -75,4 +76,12 @@ pub(crate) async fn unblock(table: &Table) -> Result<()> {
 pub(crate) async fn switch_off_metadata_table(storage: &Storage, properties: properties::Properties) -> Result<()> {
     storage.put(properties::PATH, properties.without_metadata_table().encode()).await?;
     storage.delete_folder(".hoodie/.index_defs").await
+}
+
+/// Deletes the timeline that an adopted table had. A reader that ignores the table version would find old rows by it.
+pub(super) async fn delete_timeline_of_version_6(storage: &Storage) -> Result<()> {
+    let mut listed = storage.list(version_6::FOLDER).await?;
+    listed.retain(|path| version_6::timeline_file(path).is_some());
+    storage.delete_all(listed).await?;
+    storage.delete_folder(version_6::ARCHIVE).await
 }

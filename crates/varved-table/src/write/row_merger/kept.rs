@@ -91,7 +91,7 @@ impl RowMerger<'_> {
     /// Whether a row lost on `ordering_field` to one that the source wrote before it.
     pub(super) fn is_outranked(&self, record: RowId, winner: RowId) -> bool {
         let can_be_large = |kind: &Kind| kind.is_nested() || matches!(kind, Kind::String | Kind::Bytes);
-        self.ordering.is_some()
+        !self.ordering.is_empty()
             && self.batch.event(record).partition >= 0
             && self.is_live(record)
             && self.is_live(winner)

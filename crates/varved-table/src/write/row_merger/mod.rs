@@ -70,8 +70,8 @@ pub struct Merged {
 pub struct RowMerger<'a> {
     batch: &'a Batch,
     context: &'a CommitContext,
-    /// The column of `ordering_field`.
-    ordering: Option<usize>,
+    /// The columns of `ordering_field`.
+    ordering: Vec<usize>,
     /// Each key's live row or latest delete, so far.
     current: HashMap<&'a [u8], RowId>,
     /// Each key's kept rows, oldest first.
@@ -102,7 +102,8 @@ enum Verdict {
 
 impl<'a> RowMerger<'a> {
     pub fn new(batch: &'a Batch, looked_up: LookedUp, context: &'a CommitContext) -> Self {
-        let ordering = context.state.settings.ordering_field.as_deref().and_then(|name| batch.schema.index_of(name));
+        let ordering =
+            context.state.settings.ordering_fields.iter().filter_map(|name| batch.schema.index_of(name)).collect();
         let current = looked_up.current.iter().map(|&row| (batch.sort_key(row), row)).collect();
         let mut kept: HashMap<&[u8], Vec<KeptRow>> = HashMap::default();
         for &row in &looked_up.kept {
@@ -245,11 +246,12 @@ impl<'a> RowMerger<'a> {
             }
         }
         // A delete that has no ordering value wins, and is remembered with the value of the row that it removed.
-        if let Some(column) = self.ordering
-            && let Some(current) = current
-            && self.ordering_value(record).is_none()
+        if let Some(current) = current
+            && self.ordering_values(record).any(|value| value.is_none())
         {
-            self.fill(record, column, current);
+            for column in self.ordering.clone() {
+                self.fill(record, column, current);
+            }
         }
         self.set_current(record, record);
     }

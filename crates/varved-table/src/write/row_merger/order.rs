@@ -28,9 +28,9 @@ impl<'a> RowMerger<'a> {
             (follows_delete && self.order(record, current) != Some(Ordering::Less))
                 || self.is_of_later_snapshot(record, current)
         };
-        match self.ordering_value(record).zip(self.ordering_value(current)) {
+        match self.order_by_fields(record, current) {
             Some(_) if self.context.is_replay && is_older => true,
-            Some((new, old)) if new != old && !starts_afresh() => new < old,
+            Some(order) if order.is_ne() && !starts_afresh() => order.is_lt(),
             _ => is_older,
         }
     }
@@ -69,10 +69,18 @@ impl<'a> RowMerger<'a> {
             && place(current) != place(record)
     }
 
-    /// A row's value in `ordering_field`.
-    pub(super) fn ordering_value(&self, id: RowId) -> Option<Sortable<'a>> {
-        let column = self.ordering?;
-        self.batch.value(source_of(&self.merged.fills, id, column), column)
+    /// A row's values in the columns of `ordering_field`.
+    pub(super) fn ordering_values(&self, id: RowId) -> impl Iterator<Item = Option<Sortable<'a>>> {
+        self.ordering.iter().map(move |&column| self.batch.value(source_of(&self.merged.fills, id, column), column))
+    }
+
+    /// The order of two rows by `ordering_field`. `None` if the table has none, or a row lacks one of its values.
+    fn order_by_fields(&self, a: RowId, b: RowId) -> Option<Ordering> {
+        let mut order = None;
+        for (a, b) in self.ordering_values(a).zip(self.ordering_values(b)) {
+            order = Some(order.unwrap_or(Ordering::Equal).then(a?.cmp(&b?)));
+        }
+        order
     }
 
     /// The order of two rows' positions, or `None` if those do not tell.

@@ -17,6 +17,7 @@ use varved_core::schema::{Kind, arrow_schema};
 use super::envelope::{Action, RowReader, read_position};
 use super::position::Position;
 use super::shape::Shape;
+use super::streamer;
 use super::{Debezium, fitted};
 use crate::encoding::{Body, Cell, ColumnBuilder, DecodeError, Decoded};
 use crate::format::{MAX_KEY_BYTES, keyed_hashes};
@@ -166,6 +167,11 @@ impl<'a> BatchBuilder<'a> {
         if is_keyless {
             self.add_row_id(record)?;
         }
+        if !self.shape.from_envelope.is_empty()
+            && let Some(body) = bodies.value
+        {
+            streamer::read_envelope(&self.shape, body, op, &mut self.columns, row)?;
+        }
         self.check_key(row)?;
         if op == Op::Delete && bodies.key.is_some() {
             self.check_deleted_key(row)?;
@@ -244,11 +250,9 @@ impl<'a> BatchBuilder<'a> {
                 }
             }
         }
-        match &self.shape.ordering {
-            Some(ordering) if !self.columns[ordering.column].is_valid(row) => {
-                Err(DecodeError::new(format!("its ordering field `{}` is null", name(ordering.column))))
-            }
-            _ => Ok(()),
+        match self.shape.ordering.iter().find(|ordering| !self.columns[ordering.column].is_valid(row)) {
+            Some(null) => Err(DecodeError::new(format!("its ordering field `{}` is null", name(null.column)))),
+            None => Ok(()),
         }
     }
 
@@ -281,6 +285,7 @@ impl<'a> BatchBuilder<'a> {
                 let array = fitted::finish(builder, shape, at, &mut schema)?;
                 arrays.push(match &self.debezium.hash_key {
                     Some(key) if shape.hashed.contains(&at) => keyed_hashes(key, &column.kind, &array),
+                    _ if shape.lists_as_text.contains(&at) => streamer::lists_as_text(&array, &column.kind),
                     _ => array,
                 });
             }
