@@ -11,20 +11,12 @@ use serde_json::Value;
 use url::Url;
 use varved_core::error::with_causes;
 use varved_core::{Error, ErrorKind, Result};
+use varved_table::storage::aws_endpoint;
 
 use super::{Login, no_login};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_MESSAGE_CHARS: usize = 500;
-/// The regions whose hosts do not end in `amazonaws.com`, by the start of their names.
-const OTHER_DOMAINS: [(&str, &str); 6] = [
-    ("cn-", "amazonaws.com.cn"),
-    ("eusc-", "amazonaws.eu"),
-    ("us-iso-", "c2s.ic.gov"),
-    ("us-isob-", "sc2s.sgov.gov"),
-    ("us-isof-", "csp.hci.ic.gov"),
-    ("eu-isoe-", "cloud.adc-e.uk"),
-];
 
 pub struct JsonService {
     /// The service's name in signatures and in its hosts.
@@ -148,6 +140,5 @@ fn default_endpoint(service: &str, region: &str) -> String {
     if let Some(url) = variables.iter().filter_map(|name| std::env::var(name).ok()).find(|url| !url.is_empty()) {
         return url;
     }
-    let other = OTHER_DOMAINS.iter().find(|(start, _)| region.starts_with(start));
-    format!("https://{service}.{region}.{}", other.map_or("amazonaws.com", |(_, domain)| domain))
+    aws_endpoint(service, region)
 }

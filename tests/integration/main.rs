@@ -36,6 +36,7 @@ mod limits;
 mod manual;
 mod maxwell;
 mod messages;
+mod mongodb;
 mod offsets;
 mod on_call;
 mod order;

@@ -293,3 +293,18 @@ fn two_changes_that_nothing_orders_make_a_dead_letter() {
     send_flat(&mut topic, 1, 10, 1, Some("b"));
     Lake::in_any_commits("", |lake| lake.expect_with_letters(&topic, json!([[1, "a"], [2, "same"]]), &[1]));
 }
+
+#[test]
+fn of_several_ordering_fields_the_first_that_differs_decides() {
+    Lake::in_any_commits("ordering_field = [\"day\", \"step\"]", |lake| {
+        let mut topic = Topic::new("id:int64 day:int64 step:int64");
+        for id in 1..=6 {
+            topic.upsert(json!([id, 5, 5]));
+        }
+        topic.event("u", json!([1, 5, 4])).event("u", json!([2, 4, 9])).event("u", json!([3, 6, 0]));
+        // Only a delete whose values may all be made up wins regardless, and is remembered with those of its row.
+        topic.event("d", json!([4, 5, 0])).event("d", json!([5, 0, 0])).event("u", json!([5, 5, 4]));
+        topic.event("u", json!([6, 9, null]));
+        lake.expect_with_letters(&topic, json!([[1, 5, 5], [2, 5, 5], [3, 6, 0], [4, 5, 5], [6, 5, 5]]), &[12]);
+    });
+}

@@ -87,6 +87,16 @@ fn mysql_shop() {
 }
 
 #[test]
+fn mariadb_shop() {
+    check("mariadb-shop", "");
+}
+
+#[test]
+fn mongo_shop() {
+    check("mongo-shop", "");
+}
+
+#[test]
 fn pg_types() {
     check("pg-types", "");
 }

@@ -87,7 +87,59 @@ fn a_profile_is_used_or_refused() {
     let variables = [("AWS_PROFILE", "sso"), ("AWS_ACCESS_KEY_ID", "exported"), ("AWS_SECRET_ACCESS_KEY", "b")];
     assert!(setup.request(S3, "", &variables).contains("Credential=exported/"));
 
-    for (profile, cause) in [("role", "role_arn"), ("sso", "sso_session"), ("bare", "no keys"), ("absent", "neither")] {
+    for (profile, cause) in
+        [("role", "source_profile"), ("sso", "sso_session"), ("bare", "no keys"), ("absent", "neither")]
+    {
         setup.ingest(S3, "", &[("AWS_PROFILE", profile)]).fails(2, &[profile, cause]);
     }
+}
+
+#[test]
+fn a_profile_assumes_its_roles_in_turn() {
+    let sts = Server::answering(|request, number| {
+        if request.contains("RoleArn=denied") {
+            return (
+                403,
+                "<ErrorResponse><Error><Code>AccessDenied</Code><Message>not trusted</Message></Error></ErrorResponse>"
+                    .into(),
+            );
+        }
+        let keys = format!(
+            "<AccessKeyId>key-{number}</AccessKeyId><SecretAccessKey>s</SecretAccessKey><SessionToken>token-{number}</SessionToken>"
+        );
+        (
+            200,
+            format!(
+                "<AssumeRoleResponse><AssumeRoleResult><Credentials>{keys}</Credentials></AssumeRoleResult></AssumeRoleResponse>"
+            ),
+        )
+    });
+    let setup = Setup::new();
+    setup.lake.write(".aws/credentials", "[base]\naws_access_key_id = own\naws_secret_access_key = b");
+    let role = |name: &str, source: &str, more: &str| {
+        format!("[profile {name}]\nrole_arn = {name}\nsource_profile = {source}\n{more}\n")
+    };
+    let profiles = [
+        role("first", "base", ""),
+        role("second", "first", "external_id = a b\nregion = north"),
+        role("denied", "base", ""),
+        role("circle", "circle", ""),
+        role("device", "base", "mfa_serial = x"),
+    ];
+    setup.lake.write(".aws/config", profiles.concat());
+    let variables = |profile| [("AWS_PROFILE", profile), ("AWS_ENDPOINT_URL_STS", sts.url.as_str())];
+
+    let request = setup.request(S3, "", &variables("second"));
+    assert!(request.contains("Credential=key-1/") && request.contains("x-amz-security-token: token-1"), "{request}");
+    let asked = sts.requests.lock().unwrap().clone();
+    let has_all = |request: &str, words: &[&str]| words.iter().all(|word| request.contains(word));
+    assert!(has_all(&asked[0], &["Credential=own/", "/north/sts/", "Action=AssumeRole", "RoleArn=first"]), "{asked:?}");
+    assert!(has_all(&asked[1], &["Credential=key-0/", "token-0", "RoleArn=second", "ExternalId=a+b"]), "{asked:?}");
+    assert_eq!(asked.len(), 2, "a session is used until it nearly ends");
+
+    setup
+        .ingest(S3, "", &variables("denied"))
+        .fails(1, &["cannot assume the role denied", "AccessDenied: not trusted"]);
+    setup.ingest(S3, "", &variables("circle")).fails(2, &["circle", "its own source"]);
+    setup.ingest(S3, "", &variables("device")).fails(2, &["device", "mfa_serial"]);
 }

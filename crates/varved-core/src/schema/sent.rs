@@ -17,6 +17,9 @@ pub struct SourceShape {
     pub columns: Vec<SourceColumn>,
     /// Whether the source can add a column only at the end of a table, as PostgreSQL does.
     pub only_appends: bool,
+    /// Whether the rows are MongoDB's documents, some of whose fields the config makes columns.
+    #[serde(skip)]
+    pub has_document_fields: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

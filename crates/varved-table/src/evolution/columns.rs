@@ -103,6 +103,17 @@ impl SchemaEvolver<'_> {
         if self.has_rows && !self.is_older() { self.require_fill(&column.name) } else { Ok(()) }
     }
 
+    /// A field that the config has newly made a column is in the stored documents too, where no record brings it again.
+    pub(super) fn follow_document_fields(&mut self, incoming: &Schema) -> Result<()> {
+        for column in &incoming.columns {
+            if self.has_rows && self.schema.find(&column.name).is_err() {
+                self.life(&column.name).fill = Fill::Unknown;
+                self.require_fill(&column.name).map_err(|_| questions::new_document_field(&column.name))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Moves the column's first sighting back, if these records are earlier.
     fn note_presence(&mut self, name: &str) {
         let Some(life) = self.schema.lineage.lives.get(name).filter(|life| !life.seen.is_empty()) else {

@@ -55,6 +55,9 @@ impl<'a> SchemaEvolver<'a> {
         if !named.schema.is_defined() || keys::is_given_up(&self.schema, &named.schema, self.span) {
             return Ok(None);
         }
+        if part.schema.sent.as_ref().is_some_and(|sent| sent.has_document_fields) {
+            self.follow_document_fields(&named.schema)?;
+        }
         if named.schema.sent.is_some() && self.schema.lineage.newest.columns.is_empty() {
             self.start_lineage(&named.schema);
         }

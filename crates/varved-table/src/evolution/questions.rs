@@ -113,6 +113,14 @@ pub fn unknown_fill(name: &str) -> Error {
     .ask()
 }
 
+pub fn new_document_field(name: &str) -> Error {
+    Question::new(format!("`columns` has the new field `{name}`, which the rows that are stored would lack"))
+        .offer_resync()
+        .offer("To leave it null until each document changes", &["--fill-null", name])
+        .in_advance("on_unknown_default")
+        .ask()
+}
+
 pub fn unusable_fill(column: &Column) -> Error {
     let name = &column.name;
     Question::new(format!("the value for the older rows of `{name}` is no {}", column.kind))

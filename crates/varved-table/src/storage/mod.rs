@@ -4,6 +4,7 @@
 //! mean that nothing was stored.
 
 mod aws_profile;
+mod aws_role;
 mod file;
 mod list;
 mod local;
@@ -29,6 +30,7 @@ use varved_core::env::{Call, Metrics};
 use varved_core::error::with_causes;
 use varved_core::{Error, ErrorKind, Result};
 
+pub use aws_role::aws_endpoint;
 pub use file::{CHUNK_BYTES, FileLocator, FileReader, StoredFile};
 pub use list::{inner_tables, without_inner_tables};
 pub use open::AwsLogin;

@@ -1,6 +1,6 @@
 //! From a path or URL to a store.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,8 +16,13 @@ use url::Url;
 use varved_core::config::Secret;
 use varved_core::{Error, Result};
 
+use super::aws_role::AssumedRole;
+use super::options::S3Options;
 use super::options::{for_azure, for_google, for_s3};
 use super::{Storage, local};
+
+/// The region that `object_store` assumes too.
+const DEFAULT_REGION: &str = "us-east-1";
 
 impl Storage {
     /// Opens a folder, or an `s3://`, `gs://` or `az://` URL. The options override the environment.
@@ -32,13 +37,7 @@ impl Storage {
             "file" => {
                 return Self::on_disk(location, &url.to_file_path().map_err(|()| bad(&"it names a host"))?, options);
             }
-            "s3" | "s3a" => {
-                let mut builder = AmazonS3Builder::new().with_url(location).with_retry(retries());
-                for (key, value) in for_s3(options)? {
-                    builder = builder.with_config(key, value);
-                }
-                builder.build().map(store_and_signer)
-            }
+            "s3" | "s3a" => s3_builder(for_s3(options)?)?.with_url(location).build().map(store_and_signer),
             "gs" => {
                 let mut builder = GoogleCloudStorageBuilder::new().with_url(location).with_retry(retries());
                 for (key, value) in for_google(options)? {
@@ -101,6 +100,31 @@ fn retries() -> RetryConfig {
     RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(30), ..Default::default() }
 }
 
+fn s3_builder(S3Options { options, roles }: S3Options) -> Result<AmazonS3Builder> {
+    let mut builder = AmazonS3Builder::new().with_retry(retries());
+    for (key, value) in &options {
+        builder = builder.with_config(*key, value);
+    }
+    let region = region_in(&options).unwrap_or(DEFAULT_REGION);
+    // As in Amazon's own tools, the general endpoint serves STS too. MinIO has both in one place.
+    let sts = options.get(&AmazonS3ConfigKey::StsEndpoint).or(options.get(&AmazonS3ConfigKey::Endpoint));
+    for role in roles {
+        let assumed = AssumedRole::new(role, credentials_of(builder.clone())?, region, sts.map(String::as_str))?;
+        builder = builder.with_credentials(Arc::new(assumed));
+    }
+    Ok(builder)
+}
+
+fn region_in(options: &HashMap<AmazonS3ConfigKey, String>) -> Option<&str> {
+    options.get(&AmazonS3ConfigKey::Region).or(options.get(&AmazonS3ConfigKey::DefaultRegion)).map(String::as_str)
+}
+
+fn credentials_of(builder: AmazonS3Builder) -> Result<AwsCredentialProvider> {
+    // `object_store` hands out credentials only from a store. This one is never sent a request.
+    let store = builder.with_bucket_name("unused").build();
+    Ok(store.map_err(|error| Error::config(format!("cannot log in to AWS: {error}")))?.credentials().clone())
+}
+
 /// The login that S3 would be opened with, for AWS's other services.
 pub struct AwsLogin {
     pub credentials: AwsCredentialProvider,
@@ -111,18 +135,9 @@ pub struct AwsLogin {
 impl AwsLogin {
     /// `options` are as for a folder in S3. `region` overrides theirs. Nothing is fetched yet.
     pub fn new(options: &BTreeMap<String, Secret>, region: Option<&str>) -> Result<Self> {
-        let options = for_s3(options)?;
-        let configured = options.get(&AmazonS3ConfigKey::Region).or(options.get(&AmazonS3ConfigKey::DefaultRegion));
-        let region = region.or(configured.map(String::as_str)).map(String::from);
-        // `object_store` hands out credentials only from a store. This one is never sent a request.
-        let mut builder = AmazonS3Builder::new().with_bucket_name("unused").with_retry(retries());
-        for (key, value) in options {
-            builder = builder.with_config(key, value);
-        }
-        if let Some(region) = &region {
-            builder = builder.with_region(region);
-        }
-        let store = builder.build().map_err(|error| Error::config(format!("cannot log in to AWS: {error}")))?;
-        Ok(Self { credentials: store.credentials().clone(), region })
+        let mut s3 = for_s3(options)?;
+        s3.options.extend(region.map(|region| (AmazonS3ConfigKey::Region, region.into())));
+        let region = region_in(&s3.options).map(String::from);
+        Ok(Self { credentials: credentials_of(s3_builder(s3)?)?, region })
     }
 }

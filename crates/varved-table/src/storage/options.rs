@@ -16,6 +16,7 @@ use varved_core::config::Secret;
 use varved_core::{Error, Result};
 
 use super::aws_profile::Profile;
+use super::aws_role::Role;
 
 type Options<K> = HashMap<K, String>;
 
@@ -51,7 +52,13 @@ const GOOGLE_LOGINS: &[&[Google]] = &[
     &[Google::SkipSignature],
 ];
 
-pub(super) fn for_s3(config: &BTreeMap<String, Secret>) -> Result<Options<S3>> {
+pub(super) struct S3Options {
+    pub options: Options<S3>,
+    /// The roles that are assumed in turn, starting from the login of `options`.
+    pub roles: Vec<Role>,
+}
+
+pub(super) fn for_s3(config: &BTreeMap<String, Secret>) -> Result<S3Options> {
     let mut sources = Sources::<S3>::read(config, "AWS_")?;
     sources.prefer_given_login(S3_LOGINS);
     sources.overrule(S3::Endpoint, S3::S3Endpoint);
@@ -61,26 +68,28 @@ pub(super) fn for_s3(config: &BTreeMap<String, Secret>) -> Result<Options<S3>> {
     let is_login_given = S3_LOGINS.iter().any(|login| sets_any(&sources.given, login));
     let mut options = sources.merged();
 
-    if !is_login_given && !sets_any(&options, &[S3::AccessKeyId, S3::SecretAccessKey, S3::SkipSignature]) {
-        add_profile(&mut options)?;
-    }
+    let has_login = is_login_given || sets_any(&options, &[S3::AccessKeyId, S3::SecretAccessKey, S3::SkipSignature]);
+    let roles = if has_login { Vec::new() } else { add_profile(&mut options)? };
     allow_given_http(&mut options, &[S3::S3Endpoint, S3::Endpoint], S3::Client(AllowHttp), config);
-    Ok(options)
+    Ok(S3Options { options, roles })
 }
 
-/// As in Amazon's own tools, a profile comes before the role of the container or of the machine.
-fn add_profile(options: &mut Options<S3>) -> Result<()> {
+/// As in Amazon's own tools, a profile comes before the role of the container or of the machine. Returns the roles
+/// that it assumes.
+fn add_profile(options: &mut Options<S3>) -> Result<Vec<Role>> {
     let named = Profile::named_in_environment();
     if named.is_none() && options.contains_key(&S3::WebIdentityTokenFile) {
-        return Ok(());
+        return Ok(Vec::new());
     }
-    let Some(profile) = Profile::read(named.as_deref())? else { return Ok(()) };
+    let Some(profile) = Profile::read(named.as_deref())? else { return Ok(Vec::new()) };
     let Some(login) = profile.login()? else {
         let has_other_login = S3_LOGINS.iter().any(|login| sets_any(options, login));
-        return if named.is_none() || has_other_login { Ok(()) } else { Err(profile.unusable("has no keys")) };
+        return if named.is_none() || has_other_login { Ok(Vec::new()) } else { Err(profile.unusable("has no keys")) };
     };
-    options.retain(|key, _| !S3_LOGINS.iter().any(|login| login.contains(key)));
-    options.extend(login);
+    if let Some(own) = login.options {
+        options.retain(|key, _| !S3_LOGINS.iter().any(|login| login.contains(key)));
+        options.extend(own);
+    }
     if !sets_any(options, &[S3::Region, S3::DefaultRegion])
         && let Some(region) = profile.get("region")
     {
@@ -91,7 +100,7 @@ fn add_profile(options: &mut Options<S3>) -> Result<()> {
     {
         options.insert(S3::Endpoint, url.into());
     }
-    Ok(())
+    Ok(login.roles)
 }
 
 pub(super) fn for_azure(config: &BTreeMap<String, Secret>) -> Result<Options<Azure>> {

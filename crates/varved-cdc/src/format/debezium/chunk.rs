@@ -11,6 +11,7 @@ use super::batch::BatchBuilder;
 use super::framing::Framing;
 use super::key::Keys;
 use super::shape::KafkaKey;
+use super::shape::is_document;
 
 use crate::encoding::{Body, DecodeError, Decoded};
 use crate::format::MAX_RECORD_BYTES;
@@ -113,10 +114,10 @@ fn open<'a>(debezium: &Debezium, record: &Record<'a>, keys: &mut Keys, values: &
             values.forget();
             return Ok(Opened::Notice);
         }
-        if debezium.declared.is_some() && values.has_own_schema() {
+        if debezium.declared.is_some() && values.has_own_schema() && !values.node.as_deref().is_some_and(is_document) {
             values.forget();
             return Err(DecodeError::stop(
-                "it has a schema, but `columns` is only for JSON without schemas; take `columns` out of the config",
+                "it has a schema, but `columns` is only for JSON without schemas and for MongoDB; take `columns` out of the config",
             ));
         }
     }

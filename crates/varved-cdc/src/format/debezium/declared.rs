@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use varved_core::config::Format;
-use varved_core::schema::Kind;
 
 use super::position::POSITION_FIELDS;
 use super::shape::{DELETED_FIELD, DOCUMENT_COLUMN, OP_FIELD, is_envelope};
@@ -13,8 +12,10 @@ use crate::encoding::{Field, Node, Wire};
 pub(crate) struct Declared {
     pub row: Arc<Node>,
     envelope: Arc<Node>,
-    /// MongoDB's envelope, whose rows are text, if there is a column for those.
-    document_envelope: Option<Arc<Node>>,
+    /// MongoDB's envelope, whose rows are text.
+    document_envelope: Arc<Node>,
+    /// Whether a column is called `document`.
+    has_document: bool,
     /// Whether the columns have the names of an envelope's fields.
     is_like_envelope: bool,
     /// Whether a column is called `before`, so that a plain row can start as an envelope does.
@@ -23,10 +24,10 @@ pub(crate) struct Declared {
 
 impl Declared {
     pub fn new(mut row: Node) -> Self {
-        let has_document = row.field(DOCUMENT_COLUMN).is_some_and(|field| field.node.kind() == Ok(Kind::String));
-        let document_envelope = has_document.then(|| Arc::new(envelope_around(&Node::plain(Wire::Text))));
+        let document_envelope = Arc::new(envelope_around(&Node::plain(Wire::Text)));
         let envelope = Arc::new(envelope_around(&row));
         let is_like_envelope = is_envelope(|name| row.field(name).is_some());
+        let has_document = row.field(DOCUMENT_COLUMN).is_some();
         let has_before = row.field("before").is_some();
         // The flattening transform's markers are read even if they are no columns.
         if let Wire::Struct(fields) = &mut row.wire {
@@ -36,7 +37,7 @@ impl Declared {
                 }
             }
         }
-        Self { row: Arc::new(row), envelope, document_envelope, is_like_envelope, has_before }
+        Self { row: Arc::new(row), envelope, document_envelope, has_document, is_like_envelope, has_before }
     }
 
     /// A value's type, where the settings or its first bytes show it.
@@ -46,7 +47,7 @@ impl Declared {
             Some(Format::Rows) => Some(&self.row),
             None if self.is_like_envelope => Some(&self.row),
             None if self.has_before => None,
-            _ => (value.starts_with(b"{\"before\":") && self.document_envelope.is_none()).then_some(&self.envelope),
+            _ => starts_with_row(value).then_some(&self.envelope),
         }
     }
 
@@ -56,13 +57,18 @@ impl Declared {
         images: [Option<&str>; 2],
         connector: impl FnOnce() -> Option<&'a str>,
     ) -> &Arc<Node> {
-        let Some(document_envelope) = &self.document_envelope else { return &self.envelope };
         let is_document = match images.into_iter().flatten().find(|image| *image != "null") {
-            Some(image) => image.starts_with('"'),
-            None => connector() == Some("\"mongodb\""),
+            Some(image) if self.has_document || !image.starts_with('"') => image.starts_with('"'),
+            _ => connector() == Some("\"mongodb\""),
         };
-        if is_document { document_envelope } else { &self.envelope }
+        if is_document { &self.document_envelope } else { &self.envelope }
     }
+}
+
+/// Whether a value starts as an envelope whose first image is an object, which none of MongoDB's is.
+#[inline]
+fn starts_with_row(value: &[u8]) -> bool {
+    value.starts_with(b"{\"before\":null,\"after\":{") || value.starts_with(b"{\"before\":{")
 }
 
 /// Debezium's envelope around a row of this type.

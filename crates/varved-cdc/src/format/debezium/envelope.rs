@@ -7,6 +7,7 @@
 use varved_core::config::Settings;
 use varved_core::schema::stored_name;
 
+use super::document;
 use super::position::Position;
 use super::shape::OrderingColumn;
 use super::shape::{Envelope, KeyShape, Markers, Role, Shape, Targets, ValueShape};
@@ -225,6 +226,20 @@ impl<'a> RowReader<'a> {
             return Ok(None);
         }
         let Wire::Struct(fields) = &row.wire else {
+            // A Kafka key may be a plain value too, and has one target.
+            let document_fields = shape.value.as_ref().and_then(|value| value.document_fields.as_ref());
+            if let (Some(fields), [text_target, field_targets @ ..]) = (document_fields, &targets[..])
+                && !field_targets.is_empty()
+            {
+                let Scalar::Text(text) = input.scalar(outer)? else {
+                    return Err(DecodeError::new("its document is no text"));
+                };
+                if targets.iter().flatten().any(|&at| columns[at].len() > *row_index) {
+                    return Err(DecodeError::new("a field comes twice"));
+                }
+                text_target.iter().try_for_each(|&at| columns[at].push(Cell::Bytes(text.as_bytes())))?;
+                return document::read_fields(text, fields, field_targets, columns).map(|()| Some(Action::Write));
+            }
             input.rewind(start);
             return read(input, outer, targets.first().copied().flatten()).map(|()| Some(Action::Write));
         };

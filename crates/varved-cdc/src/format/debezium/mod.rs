@@ -8,7 +8,7 @@
 //! 3. `envelope` walks the message by that shape, and `position` reads its `source` block, by its `source_layout`.
 //! 4. `batch` checks the row and collects it, and `placeholder` spots the values that the database left out.
 //!
-//! `declared` and `cloud_event` serve messages that lack a schema or an envelope. `transactions` reads transaction
+//! `document` reads the fields of MongoDB's documents. `declared` and `cloud_event` serve messages that lack a schema or an envelope. `transactions` reads transaction
 //! metadata and `side_topics` the connector's heartbeats and notifications, both with `walk`. `redact` keeps private
 //! columns out of dead letters. `adopted` and `streamer` go on with the types and the columns that Hudi's writers gave a table.
 
@@ -18,6 +18,7 @@ mod chunk;
 mod cloud_event;
 pub(super) mod declared;
 mod defaults;
+mod document;
 mod envelope;
 mod fitted;
 mod framing;

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use varved_core::config::{Format, Settings, is_near_miss};
+use varved_core::config::{Decimals, Format, Settings, is_near_miss};
 use varved_core::schema::ROW_ID_COLUMN;
-use varved_core::schema::{Column, Kind, Schema, stored_name};
+use varved_core::schema::{Column, Kind, Schema, sql, stored_name};
 
 use super::adopted::AdoptedTypes;
 use super::defaults::sent_in;
 use super::position;
 use super::streamer::{self, FromEnvelope};
 use crate::encoding::{
-    ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Logical, Node, Wire, add_column, read_value,
+    ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Logical, Node, Wire, add_column, connect, read_value,
 };
 
 /// Marks a delete in a flattened record.
@@ -20,6 +20,9 @@ pub(crate) const DELETED_FIELD: &str = "__deleted";
 pub(crate) const OP_FIELD: &str = "__op";
 /// MongoDB's `after` is one string of extended JSON, which becomes this column.
 pub(crate) const DOCUMENT_COLUMN: &str = "document";
+
+/// The field of MongoDB's Kafka key, which holds the document's `_id`.
+const DOCUMENT_ID_COLUMN: &str = "id";
 
 /// For each field of a struct, the column that it goes to.
 pub(crate) type Targets = Vec<Option<usize>>;
@@ -68,6 +71,8 @@ pub(crate) struct ValueShape {
     /// `None` for a row on its own.
     pub envelope: Option<Envelope>,
     pub row: Node,
+    /// For MongoDB: a struct of the document's fields that `columns` names. Their targets follow that of the document.
+    pub document_fields: Option<Node>,
     /// Every field that is stored.
     pub for_upsert: Targets,
     /// The ordering value, and the key unless the Kafka key has it. All else in a delete may be made up.
@@ -120,6 +125,11 @@ pub(crate) fn image_of(value: &Node) -> Option<&Node> {
     let is_struct = |field: &Field| matches!(field.node.wire, Wire::Struct(_));
     let image = value.field("op").and(value.field("after").or(value.field("before")))?;
     (is_struct(image) || value.field("source").is_some_and(is_struct)).then_some(&image.node)
+}
+
+/// Whether a value is MongoDB's envelope, whose row is one text.
+pub(crate) fn is_document(value: &Node) -> bool {
+    image_of(value).is_some_and(|row| matches!(row.wire, Wire::Text))
 }
 
 impl Shape {
@@ -266,10 +276,9 @@ fn add_field(
 
 impl ValueShape {
     fn names(&self) -> Vec<String> {
-        match &self.row.wire {
-            Wire::Struct(fields) => fields.iter().map(|field| stored_name(&field.name)).collect(),
-            _ => vec![DOCUMENT_COLUMN.into()],
-        }
+        let document = matches!(self.row.wire, Wire::Text).then(|| DOCUMENT_COLUMN.into());
+        let fields = self.document_fields.as_ref().unwrap_or(&self.row).fields();
+        document.into_iter().chain(fields.iter().map(|field| stored_name(&field.name))).collect()
     }
 
     fn new(
@@ -292,6 +301,7 @@ impl ValueShape {
         let mut row = image.map_or(value, |field| &field.node).clone();
         let mut markers = Markers::default();
         let mut for_upsert = Vec::new();
+        let mut document_fields = None;
         match &mut row.wire {
             Wire::Struct(fields) => {
                 for (at, field) in fields.iter_mut().enumerate() {
@@ -316,9 +326,17 @@ impl ValueShape {
                     for_upsert.push(target);
                 }
             }
-            Wire::Text if envelope.is_some() && settings.withholds(DOCUMENT_COLUMN, key) => for_upsert.push(None),
             Wire::Text if envelope.is_some() => {
-                for_upsert.push(Some(add_column(columns, Column::new(DOCUMENT_COLUMN, Kind::String))?));
+                check_document_privacy(settings, key)?;
+                document_fields = declared_fields(settings)?;
+                let mut document = Field::new(DOCUMENT_COLUMN, Node::plain(Wire::Text));
+                let fields = document_fields.iter_mut().flat_map(Node::fields_mut);
+                for field in std::iter::once(&mut document).chain(fields) {
+                    let name = stored_name(&field.name);
+                    let is_stored = !settings.withholds(&name, key);
+                    let target = is_stored.then(|| add_field(settings, adopted, &name, &mut field.node, columns));
+                    for_upsert.push(target.transpose()?);
+                }
             }
             _ => return Err(DecodeError::new("its value is no struct")),
         }
@@ -326,12 +344,33 @@ impl ValueShape {
         Ok(Self {
             envelope,
             row,
+            document_fields,
             for_upsert,
             for_delete: Vec::new(),
             for_deleted_row: Vec::new(),
             markers,
             position_roles,
         })
+    }
+}
+
+/// The fields of a MongoDB document that `columns` names, if there are any.
+fn declared_fields(settings: &Settings) -> Decoded<Option<Node>> {
+    let Some(columns) = &settings.columns else { return Ok(None) };
+    let mut columns = sql::parse_columns(columns).map_err(DecodeError::stop)?;
+    columns.retain(|column| ![DOCUMENT_ID_COLUMN, DOCUMENT_COLUMN].contains(&column.name.as_str()));
+    Ok((!columns.is_empty()).then(|| connect::declared_row(&columns, Some(Decimals::Text))))
+}
+
+/// Stops a table that would keep a private field all the same, in the text of its documents.
+fn check_document_privacy(settings: &Settings, key: &[String]) -> Decoded<()> {
+    let is_in_the_clear = !settings.withholds(DOCUMENT_COLUMN, key) && !settings.hashes(DOCUMENT_COLUMN);
+    match settings.private_names().next().filter(|_| is_in_the_clear) {
+        Some((setting, name)) => Err(DecodeError::stop(format!(
+            "`{setting}` names `{name}`, but the column `{DOCUMENT_COLUMN}` would hold it in the clear; `exclude` that \
+             column too, or leave the field out with the connector's `field.exclude.list`"
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -1,4 +1,6 @@
-//! Handing a table back and adopting it again. The interop suite has tables that Spark wrote.
+//! Handing a table back and adopting it again.
+
+mod hudi_tables;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -82,10 +84,12 @@ fn what_cannot_be_adopted_is_left_untouched() {
     };
     let properties = std::fs::read_to_string(lake.path(PROPERTIES)).unwrap();
     for (line, words) in [
-        ("table.version=6", ["version is 6", "CALL upgrade_table"]),
-        ("table.version=9", ["version is 9", "CALL downgrade_table"]),
+        ("table.version=5", ["version is 5", "CALL upgrade_table"]),
+        ("table.version=10", ["version is 10", "CALL downgrade_table"]),
+        ("table.partial.update.mode=IGNORE_DEFAULTS", ["IGNORE_DEFAULTS", "CREATE TABLE"]),
+        ("table.keygenerator.type=CUSTOM", ["key generator CUSTOM", "CREATE TABLE"]),
         ("compaction.payload.class=com.example.Mine", ["com.example.Mine", "CREATE TABLE t_copy"]),
-        ("table.keygenerator.type=TIMESTAMP", ["key generator TIMESTAMP", "CREATE TABLE"]),
+        ("table.keygenerator.type=TIMESTAMP", ["format of its folders", "--hoodie-conf"]),
         ("table.recordkey.fields=version", ["a key spelled", "CREATE TABLE"]),
         ("datasource.write.hive_style_partitioning=false", ["in the folder region=c", "would put it in c"]),
     ] {
