@@ -149,6 +149,14 @@ fn another_tables_rows_are_never_mixed_in() {
 }
 
 #[test]
+fn a_source_table_that_matches_no_row_is_warned_of() {
+    let messages = topic(&[insert(&[("1", "a")])]);
+    let log_with = |name: &str| Lake::new(&format!("{CANAL}\nsource_table = \"{name}\"")).ingest(&messages).stderr;
+    assert!(log_with("shop.tt").contains("`shop.tt`, of which no row has come yet"));
+    assert!(!log_with("shop.t").contains("no row has come"));
+}
+
+#[test]
 fn ticdcs_rows_that_hold_only_the_key_lose_no_column() {
     let key_alone = |kind| with(message(kind, json!([{"id": "1"}]), Value::Null), "mysqlType", json!({"id": "int"}));
     let messages = [

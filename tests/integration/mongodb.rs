@@ -1,5 +1,6 @@
-//! The fields of MongoDB's documents as typed columns.
+//! The fields of MongoDB's documents as typed columns: declared, or flattened by the connector.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::support::{Lake, Topic, fixture};
@@ -11,7 +12,7 @@ fn insert(topic: &mut Topic, id: i64, fields: &str) {
 }
 
 fn with_columns(columns: &str) -> Lake {
-    Lake::new(&format!("columns = \"id string, {columns}\""))
+    Lake::new(&format!("columns = \"{columns}\""))
 }
 
 /// What each value becomes in a column of some type, or the reason of its dead letter.
@@ -87,6 +88,9 @@ fn a_value_is_stored_exactly_or_refused() {
         ),
         ["1969-12-31T23:59:59.999000Z", "2024-02-29T01:02:03.456000Z", "1970-01-01T00:00:00.000000Z"]
     );
+    let millis = r#"{"$numberLong": "1000"}"#;
+    assert_eq!(stored("timestamp", &[millis, "5"]), ["column `v`: it is a number, which is no timestamp"; 2]);
+    assert_eq!(stored("timestamp(3)", &[millis]), ["1970-01-01T00:00:01.000000"]);
     assert_eq!(
         stored("date", &[r#"{"$date": 86400000}"#, date]),
         ["1970-01-02", "column `v`: it is a moment, which is no date"]
@@ -122,4 +126,66 @@ fn a_private_field_does_not_stay_in_the_document() {
     lake.ingest(&topic).fails(1, &["`ssn`", "`document` would hold it in the clear"]);
     lake.configure("columns = \"id string, name string\"\nexclude = \"document\"");
     lake.expect(&topic, json!([["a", "1"]]));
+}
+
+#[test]
+fn a_tombstone_alone_deletes_a_document_whose_id_is_not_declared() {
+    let (lake, mut topic) = (with_columns("a int"), Topic::new(""));
+    insert(&mut topic, 1, r#""a": 1"#);
+    insert(&mut topic, 2, r#""a": 2"#);
+    lake.ingest(&topic).ok();
+    topic.raw(Some(br#"{"id":"1"}"#), None);
+    lake.ingest(&topic).ok();
+    assert_eq!(lake.select("read TABLE", "id a"), json!([["2", 2]]));
+}
+
+/// Adds a document as `ExtractNewDocumentState` sends it, with a schema of just its own fields. Null deletes it.
+fn flattened(topic: &mut Topic, id: i64, document: Value) {
+    let with_schema = |payload: &Value, are_optional: bool| {
+        let field = |(name, value): (&String, &Value)| json!({"field": name, "type": if value.is_number() { "int32" } else { "string" }, "optional": are_optional});
+        let fields: Vec<Value> = payload.as_object().unwrap().iter().map(field).collect();
+        json!({"schema": {"type": "struct", "fields": fields}, "payload": payload}).to_string().into_bytes()
+    };
+    let value = document.is_object().then(|| with_schema(&document, true));
+    topic.raw(Some(&with_schema(&json!({"id": id}), false)), value.as_deref());
+}
+
+#[test]
+fn a_field_that_one_flattened_document_lacks_stays_in_the_others() {
+    Lake::in_any_commits("", |lake| {
+        let mut topic = Topic::new("");
+        flattened(&mut topic, 1, json!({"_id": 1, "name": "Ada", "age": 36}));
+        flattened(&mut topic, 2, json!({"_id": 2, "name": "Bo"}));
+        flattened(&mut topic, 3, json!({"_id": 3, "name": "Cy", "city": "Oslo"}));
+        flattened(&mut topic, 4, json!({"_id": 4, "age": 7}));
+        flattened(&mut topic, 4, json!({"_id": 4, "age": null, "name": "Di"}));
+        lake.ingest(&topic).ok();
+        assert_eq!(
+            lake.select("read TABLE", "id name age city"),
+            json!([[1, "Ada", 36, null], [2, "Bo", null, null], [3, "Cy", null, "Oslo"], [4, "Di", null, null]])
+        );
+    });
+}
+
+#[test]
+fn a_flattened_documents_own_id_is_not_its_key() {
+    let (lake, mut topic) = (Lake::new(""), Topic::new(""));
+    for id in 1..=3 {
+        flattened(&mut topic, id, json!({"_id": id, "id": "same"}));
+    }
+    flattened(&mut topic, 2, Value::Null);
+    lake.ingest(&topic).ok();
+    assert_eq!(lake.select("read TABLE", "id id_in_document"), json!([[1, "same"], [3, "same"]]));
+}
+
+#[test]
+fn a_dead_letter_keeps_no_private_id_of_a_flattened_document() {
+    let (lake, mut topic) = (Lake::new("exclude = \"id_in_document\"\ntypes = { age = \"int\" }"), Topic::new(""));
+    flattened(&mut topic, 1, json!({"_id": 1, "id": "secret", "age": 1}));
+    flattened(&mut topic, 2, json!({"_id": 2, "id": "secret", "age": "old"}));
+    lake.ingest(&topic).ok();
+    let letters = lake.json("dead-letters list TABLE");
+    let payload = BASE64_STANDARD.decode(letters[0]["payload_base64"].as_str().unwrap()).unwrap();
+    let payload: Value = serde_json::from_slice(&payload).unwrap();
+    assert_eq!(payload["payload"], json!({"_id": 2, "id": null, "age": "old"}));
 }

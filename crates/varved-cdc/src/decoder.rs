@@ -30,8 +30,8 @@ impl Decoder {
     pub fn new(settings: Arc<Settings>, hash_key: Option<&Secret>, registry: Option<Arc<Registry>>) -> Result<Self> {
         let debezium = Debezium::new(settings.clone(), hash_key, registry.clone())?;
         let format: Box<dyn MessageFormat> = match settings.format {
-            Some(Format::Canal) => Box::new(Binlog::new(Canal, &settings, debezium)?),
-            Some(Format::Maxwell) => Box::new(Binlog::new(Maxwell, &settings, debezium)?),
+            Some(Format::Canal) => Box::new(Binlog::<Canal>::new(&settings, debezium)?),
+            Some(Format::Maxwell) => Box::new(Binlog::<Maxwell>::new(&settings, debezium)?),
             _ => Box::new(debezium),
         };
         Ok(Self { settings, registry, format, metrics: None })
@@ -51,9 +51,10 @@ impl Decoder {
         Self::new(Arc::new(settings), None, registry)
     }
 
-    /// Lets records lack a key even if others have one, for a table that takes the key of its next snapshot.
-    pub fn taking_any_key(mut self) -> Self {
-        self.format.take_any_key();
+    /// For a table that takes the columns and the key of its next snapshot. Only the types that an adopted table has from
+    /// Hudi's writer are kept of the schema that is replaced.
+    pub fn reloading(mut self, replaced: &Schema) -> Self {
+        self.format.prepare_reload(replaced);
         self
     }
 

@@ -10,7 +10,7 @@ use arrow::array::timezone::Tz;
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::{Float32Type, Float64Type};
 use chrono::format::{self, Item, Parsed, StrftimeItems};
-use chrono::{DateTime, NaiveDateTime, TimeZone, Utc};
+use chrono::{DateTime, NaiveDateTime, TimeDelta, TimeZone, Utc};
 use serde::{Deserialize, Serialize};
 
 use crate::key::Sortable;
@@ -82,7 +82,10 @@ impl TimeFormatter {
             None if kind.is_date_or_timestamp() || kind.is_number() => from_ns(self.unit_ns),
             None => None,
         };
-        let time = time.unwrap_or_else(|| DateTime::<Utc>::UNIX_EPOCH.fixed_offset());
+        // At the very ends of chrono's range, a zone's offset would overflow.
+        let has_room =
+            |time: &ZonedTime| [1, -1].iter().all(|&days| time.checked_add_signed(TimeDelta::days(days)).is_some());
+        let time = time.filter(has_room).unwrap_or_else(|| DateTime::<Utc>::UNIX_EPOCH.fixed_offset());
         let local = self.output_zone.map_or(time.naive_local(), |zone| time.with_timezone(&zone).naive_local());
         let _ = write!(out, "{}", local.format_with_items(self.output.iter()));
     }

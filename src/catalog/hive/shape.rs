@@ -44,6 +44,8 @@ impl Shape {
         let known_locations = known_locations(table, state)?;
         let mut columns = state.schema.file_columns(state.settings.has_partition_column());
         let take_key = |name: String| match columns.iter().position(|column| column.name == name) {
+            // Such a folder is named by a part of the column's time, which is no value of the column's type.
+            Some(at) if state.settings.time_folders.is_some() => Column::new(columns.remove(at).name, Kind::String),
             Some(at) => columns.remove(at),
             None => Column::new(name, Kind::String),
         };

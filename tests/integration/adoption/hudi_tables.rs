@@ -111,6 +111,41 @@ fn streamers_columns_and_types_go_on() {
 }
 
 #[test]
+fn a_resync_keeps_streamers_types() {
+    let (lake, mut topic) = adopted("v9_mysql", STREAMED);
+    lake.run("resync TABLE --snapshot none").ok();
+    lake.ingest(topic.snapshot(&[(0, json!([30, "new", null, null, 1, 2, "2024-02-29T12:00:00Z"]))])).ok();
+    assert_eq!(lake.select("read TABLE", "id day at zoned"), json!([[30, 1, 2, "2024-02-29T12:00:00Z"]]));
+}
+
+#[test]
+fn a_table_of_version_6_that_stores_no_payload_class_has_hudis_default() {
+    let without_class = |name| {
+        let (lake, _) = unpacked(name);
+        lake.write(PROPERTIES, properties(&lake).replace("hoodie.compaction.payload.class", "# "));
+        lake
+    };
+    let lake = without_class("v6_overwrite");
+    let planned = lake.run("adopt TABLE --dry-run").ok();
+    assert!(planned.contains("OverwriteWithLatestAvroPayload") && !planned.contains("greatest"), "{planned}");
+    let class = "hoodie.compaction.payload.class=org.apache.hudi.common.model.DefaultHoodieRecordPayload";
+    assert!(lake.run(&format!("adopt TABLE --dry-run --hoodie-conf {class}")).ok().contains("greatest `version`"));
+    assert!(without_class("v6_postgres").run("adopt TABLE --dry-run").ok().contains("PostgresDebeziumAvroPayload"));
+}
+
+#[test]
+fn a_clustering_of_version_6_does_not_bring_back_an_older_schema() {
+    let (lake, rows) = unpacked("v6_overwrite");
+    let schema = json!({"type": "record", "name": "t", "fields": [{"name": "id", "type": "int"}]});
+    let clustering = json!({"operationType": "CLUSTER", "extraMetadata": {"schema": schema.to_string()}});
+    let names = std::fs::read_dir(lake.path("lake/t/.hoodie")).unwrap().map(|entry| entry.unwrap().file_name());
+    let last = names.filter_map(|name| name.to_str()?.strip_suffix(".deltacommit")?.parse::<u64>().ok()).max();
+    lake.write(&format!("lake/t/.hoodie/{}.replacecommit", last.unwrap() + 1), clustering.to_string());
+    lake.run("adopt TABLE").ok();
+    assert_same(&lake.json("read TABLE --meta"), &rows, "rows");
+}
+
+#[test]
 fn a_column_that_the_source_added_after_the_checkpoint_keeps_its_values() {
     let (lake, mut topic) = adopted("v9_mysql", STREAMED);
     topic.columns.push(json!({"field": "added", "type": "string", "optional": true}));
@@ -196,4 +231,14 @@ fn a_hand_back_puts_rows_into_the_buckets_that_hudi_gave_them() {
     assert!(lake.run("adopt TABLE --dry-run").ok().contains("into their 4 bucket(s)"));
     let with_5 = lake.run("adopt TABLE --dry-run --hoodie-conf hoodie.bucket.index.num.buckets=5").ok();
     assert!(with_5.contains("cannot put the rows into buckets"));
+}
+
+#[test]
+fn a_few_rows_do_not_tell_the_number_of_buckets() {
+    let (lake, _) = adopted("v6_buckets", ROW);
+    lake.run("erase TABLE --where id>8").ok();
+    lake.run("hand-back TABLE").ok();
+    assert!(lake.run("adopt TABLE --dry-run").ok().contains("cannot put the rows into buckets"));
+    let given = lake.run("adopt TABLE --dry-run --hoodie-conf hoodie.bucket.index.num.buckets=4").ok();
+    assert!(given.contains("into their 4 bucket(s)"));
 }

@@ -2,7 +2,7 @@
 
 use varved_core::varint::{read_bytes, read_long};
 
-use super::{DecodeError, Decoded, Input, Node, Scalar, Wire};
+use super::{DecodeError, Decoded, Input, Node, Scalar, Wire, utf8};
 
 pub(crate) struct AvroInput<'a> {
     whole: &'a [u8],
@@ -36,7 +36,7 @@ impl<'a> AvroInput<'a> {
 
     #[inline]
     fn text(&mut self) -> Decoded<&'a str> {
-        simdutf8::basic::from_utf8(self.bytes()?).map_err(|_| DecodeError::new("it is not valid UTF-8"))
+        utf8(self.bytes()?)
     }
 
     fn fixed<const N: usize>(&mut self) -> Decoded<[u8; N]> {

@@ -78,6 +78,12 @@ impl DecodeError {
     }
 }
 
+/// Bytes as text, or the error of a record whose text is not UTF-8.
+#[inline]
+pub(crate) fn utf8(bytes: &[u8]) -> Decoded<&str> {
+    simdutf8::basic::from_utf8(bytes).map_err(|_| DecodeError::new("it is not valid UTF-8"))
+}
+
 impl fmt::Display for DecodeError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.reason)

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{
     Cell, DecodeError, Decoded, Field, Input, Label, Logical, MAX_DEPTH, MAX_SCHEMA_DEPTH, Node, Scalar, Values, Wire,
-    words,
+    utf8, words,
 };
 
 pub(crate) struct JsonInput<'a> {
@@ -27,8 +27,11 @@ pub(crate) struct JsonInput<'a> {
 
 impl<'a> JsonInput<'a> {
     pub fn new(bytes: &'a [u8]) -> Decoded<Self> {
-        let text = simdutf8::basic::from_utf8(bytes).map_err(|_| DecodeError::new("it is not valid UTF-8"))?;
-        Ok(Self { text, at: 0, unescaped: String::new(), has_replaced: false, decoded: Vec::new() })
+        utf8(bytes).map(Self::of_text)
+    }
+
+    pub fn of_text(text: &'a str) -> Self {
+        Self { text, at: 0, unescaped: String::new(), has_replaced: false, decoded: Vec::new() }
     }
 
     #[cold]
@@ -244,17 +247,26 @@ impl<'a> JsonInput<'a> {
         self.raw(MAX_SCHEMA_DEPTH)
     }
 
-    /// Calls `each` with the name of every member of an object, and its value as it is written. Names are kept as they are
-    /// written too, with their quotes, so that nothing is copied.
+    /// The next value as it is written, if it is this valid object. Comparing is much faster than parsing it again.
     #[inline]
-    pub fn raw_members(&mut self, mut each: impl FnMut(&'a str, &'a str) -> Decoded<()>) -> Decoded<()> {
+    pub fn known_object(&mut self, object: &str) -> Option<&'a str> {
+        let is_next = object.starts_with('{') && self.rest().starts_with(object.as_bytes());
+        let found = is_next.then(|| &self.text[self.at..self.at + object.len()])?;
+        self.at += found.len();
+        Some(found)
+    }
+
+    /// Calls `each` at the value of every member of an object. Names are kept as they are written, with their quotes,
+    /// so that nothing is copied.
+    #[inline]
+    pub fn raw_entries(&mut self, mut each: impl FnMut(&mut Self, &'a str) -> Decoded<()>) -> Decoded<()> {
         self.members(*b"{}", |input| {
             input.peek();
             let start = input.at;
             input.string(false)?;
             let name = &input.text[start..input.at];
             input.require(b':', "a colon")?;
-            each(name, input.raw_value()?)
+            each(input, name)
         })
     }
 
@@ -267,7 +279,7 @@ impl<'a> JsonInput<'a> {
 
     /// Parses a schema. `serde_json` stops at 127 levels, which are too few for an envelope around the deepest column.
     pub fn schema(text: &'a str) -> Decoded<Value> {
-        let mut input = Self::new(text.as_bytes())?;
+        let mut input = Self::of_text(text);
         let schema = input.tree(MAX_SCHEMA_DEPTH)?;
         input.finish()?;
         Ok(schema)

@@ -19,11 +19,18 @@ pub(crate) fn members(bytes: &[u8]) -> Decoded<Vec<(String, &str)>> {
 }
 
 /// The members of a JSON object, with both the name and the value of each as they are written.
-pub(crate) fn raw_members(object: &[u8]) -> Decoded<Vec<(&str, &str)>> {
+pub(crate) fn raw_members(object: &str) -> Decoded<Vec<(&str, &str)>> {
+    raw_members_like(object, &[])
+}
+
+/// The same, for an object that probably repeats some values of another, whose members are `known`.
+pub(crate) fn raw_members_like<'a>(object: &'a str, known: &[(&str, &str)]) -> Decoded<Vec<(&'a str, &'a str)>> {
     const USUAL_MEMBERS: usize = 16;
-    let mut input = JsonInput::new(object)?;
+    let mut input = JsonInput::of_text(object);
     let mut found = Vec::with_capacity(USUAL_MEMBERS);
-    input.raw_members(|name, value| {
+    input.raw_entries(|input, name| {
+        let repeated = known.get(found.len()).and_then(|(_, value)| input.known_object(value));
+        let value = repeated.map_or_else(|| input.raw_value(), Ok)?;
         found.push((name, value));
         Ok(())
     })?;
@@ -34,7 +41,7 @@ pub(crate) fn raw_members(object: &[u8]) -> Decoded<Vec<(&str, &str)>> {
 /// The items of a JSON array, as they are written.
 pub(crate) fn raw_items(array: &str) -> Decoded<Vec<&str>> {
     let mut found = Vec::new();
-    JsonInput::new(array.as_bytes())?.items(|input| input.raw_value().map(|item| found.push(item)))?;
+    JsonInput::of_text(array).items(|input| input.raw_value().map(|item| found.push(item)))?;
     Ok(found)
 }
 

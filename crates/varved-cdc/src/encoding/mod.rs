@@ -28,7 +28,7 @@ use varved_core::schema::MAX_NESTING;
 pub(crate) use avro::AvroInput;
 pub(crate) use column::{Cell, ColumnBuilder, SubMicro, Values};
 pub(crate) use definition::Definition;
-pub(crate) use error::{DecodeError, Decoded};
+pub(crate) use error::{DecodeError, Decoded, utf8};
 pub(crate) use json::JsonInput;
 pub(crate) use label::Label;
 pub(crate) use node::{Field, Logical, MAX_SCALE, Node, UNSIGNED_DIGITS, Wire, add_column, check_columns};

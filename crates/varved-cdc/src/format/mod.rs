@@ -30,8 +30,8 @@ pub(crate) trait MessageFormat: Send + Sync {
     /// Tells the format which columns and key the table already has, since a message may not say.
     fn set_table_schema(&mut self, schema: &Schema);
 
-    /// Lets records lack a key even if others have one.
-    fn take_any_key(&mut self);
+    /// Prepares for a snapshot that replaces a table with this schema. Records may then lack a key even if others have one.
+    fn prepare_reload(&mut self, replaced: &Schema);
 
     /// Supplies what computes the expressions of `alter --using`.
     fn set_evaluator(&mut self, evaluate: Evaluate);
@@ -86,7 +86,8 @@ pub enum SnapshotEvent {
     /// Every row of a source table has been read.
     TableSent {
         source_table: String,
-        rows: u64,
+        /// `None` where the connector does not count them, as MongoDB's does not.
+        rows: Option<u64>,
     },
 }
 

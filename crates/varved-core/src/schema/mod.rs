@@ -31,7 +31,7 @@ pub use evolve::Growth;
 pub use limits::{MAX_COLUMNS, MAX_NESTING, check_limits};
 use lineage::Lineage;
 pub use numerals::without_trailing_zeros;
-pub use sent::{Fill, Loss, SourceColumn, SourceShape};
+pub use sent::{ColumnOrigin, Fill, Loss, SourceColumn, SourceShape};
 
 /// The zone of every timestamp in Arrow. Unlike `UTC`, it needs no zone database.
 const ZONE: &str = "+00:00";
@@ -299,6 +299,11 @@ impl Schema {
             columns.insert(meta::COUNT, Column::new(PARTITION_COLUMN, Kind::String));
         }
         columns
+    }
+
+    /// What decided which columns the records of this schema have.
+    pub fn column_origin(&self) -> ColumnOrigin {
+        self.sent.as_ref().map(|sent| sent.origin).unwrap_or_default()
     }
 
     /// The columns of a stored row: [`META_COLUMNS`], then the table's own.

@@ -17,9 +17,20 @@ pub struct SourceShape {
     pub columns: Vec<SourceColumn>,
     /// Whether the source can add a column only at the end of a table, as PostgreSQL does.
     pub only_appends: bool,
-    /// Whether the rows are MongoDB's documents, some of whose fields the config makes columns.
     #[serde(skip)]
-    pub has_document_fields: bool,
+    pub origin: ColumnOrigin,
+}
+
+/// What decides which columns a message has.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum ColumnOrigin {
+    /// The source's table, so that other columns mean a migration.
+    #[default]
+    Table,
+    /// The config, which names fields of MongoDB's documents.
+    DeclaredFields,
+    /// One flattened MongoDB document. The next may have any other fields.
+    OneDocument,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -148,11 +148,11 @@ impl ResyncWatch {
     fn is_sent(&self) -> bool {
         self.resync.is_declared_whole
             || has_read_end_of_snapshot(&self.staging.state().source.seen())
-            || self.reported_rows().is_some()
+            || self.report_of_end().is_some()
     }
 
-    /// How many rows the connector says that it has read, in a snapshot that it began during the resync.
-    fn reported_rows(&self) -> Option<u64> {
+    /// The connector's report that it has sent the whole table, in a snapshot that it began during the resync.
+    fn report_of_end(&self) -> Option<&SnapshotReport> {
         let has_skipped = self.staging.state().source.seen().reload.as_ref().is_some_and(|reload| reload.has_skipped);
         let starts = || self.reports.iter().filter(|report| matches!(report.event, SnapshotEvent::Started));
         let is_of_resync = |sent: &SnapshotReport| {
@@ -160,18 +160,18 @@ impl ResyncWatch {
             // A signal gives its id to a scan that is under way, so the id proves nothing if rows of such a scan were missed.
             (sent.id == signal_id(&self.resync) && !has_skipped) || started_ms >= Some(self.resync.at.unix_ms())
         };
-        self.reports.iter().rev().find_map(|report| match report.event {
-            SnapshotEvent::TableSent { rows, .. } if is_of_resync(report) => Some(rows),
-            _ => None,
-        })
+        let mut ends = self.reports.iter().filter(|report| matches!(report.event, SnapshotEvent::TableSent { .. }));
+        ends.rfind(|report| is_of_resync(report))
     }
 
     /// Whether the staging table holds a whole snapshot, given that it has read all that the connector had sent.
     pub fn is_whole(&self) -> bool {
         let seen = self.staging.state().source.seen();
-        // An incremental snapshot leaves out the rows that change while it reads them, so fewer may come than it has read.
-        let has_reported_rows = seen.reload.as_ref().zip(self.reported_rows()).is_some_and(|(reload, reported)| {
-            !seen.is_routed && (reload.rows() >= reported || (reload.rows() > 0 && !reload.has_skipped))
+        let has_reported_rows = seen.reload.as_ref().zip(self.report_of_end()).is_some_and(|(reload, report)| {
+            let has_all =
+                matches!(report.event, SnapshotEvent::TableSent { rows: Some(reported), .. } if reload.rows() >= reported);
+            // An incremental snapshot leaves out the rows that change while it reads them, so fewer may come.
+            !seen.is_routed && (has_all || (reload.rows() > 0 && !reload.has_skipped))
         });
         self.resync.is_declared_whole || has_read_end_of_snapshot(&seen) || has_reported_rows || self.is_filled()
     }

@@ -119,7 +119,11 @@ impl TopicTable {
         let state = table.state();
         let decoder = self.decoder(state.settings.clone())?.reporting_to(table.storage().metrics().clone());
         let is_staging = state.source.seen().reload.is_some();
-        Ok(if is_staging { decoder.taking_any_key() } else { decoder.with_table_schema(&state.schema) })
+        if is_staging {
+            let replaced = self.opened().unwrap_or(table);
+            return Ok(decoder.reloading(&replaced.state().schema));
+        }
+        Ok(decoder.with_table_schema(&state.schema))
     }
 
     fn decoder(&self, settings: Arc<Settings>) -> Result<Decoder> {

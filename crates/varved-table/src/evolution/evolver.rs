@@ -7,7 +7,7 @@ use varved_core::Result;
 use varved_core::changes::ChangeBatch;
 use varved_core::config::Settings;
 use varved_core::schema::lineage::Lineage;
-use varved_core::schema::{Column, ColumnIndex, Fill, Kind, Schema};
+use varved_core::schema::{Column, ColumnIndex, ColumnOrigin, Fill, Kind, Schema};
 
 use super::names::under_table_names;
 use super::{Span, keys, questions};
@@ -55,7 +55,7 @@ impl<'a> SchemaEvolver<'a> {
         if !named.schema.is_defined() || keys::is_given_up(&self.schema, &named.schema, self.span) {
             return Ok(None);
         }
-        if part.schema.sent.as_ref().is_some_and(|sent| sent.has_document_fields) {
+        if part.schema.column_origin() == ColumnOrigin::DeclaredFields {
             self.follow_document_fields(&named.schema)?;
         }
         if named.schema.sent.is_some() && self.schema.lineage.newest.columns.is_empty() {
@@ -75,8 +75,9 @@ impl<'a> SchemaEvolver<'a> {
     /// The records under the table's column names, as far as those are known.
     fn named(&self, part: &ChangeBatch) -> Result<ChangeBatch> {
         let mut named = part.clone().with_names(&under_table_names(&self.schema, part, self.span))?;
-        // A config's `columns` says nothing of what the source has.
-        if self.span.is_empty() || self.settings.columns.is_some() {
+        // Neither a config's `columns` nor one document says what the source's other rows have.
+        let is_one_document = part.schema.column_origin() == ColumnOrigin::OneDocument;
+        if self.span.is_empty() || self.settings.columns.is_some() || is_one_document {
             Arc::make_mut(&mut named.schema).sent = None;
         }
         Ok(named)

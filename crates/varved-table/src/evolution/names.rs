@@ -3,8 +3,9 @@
 //! `alter` records its renames and drops in the settings, which the decoder applies. The source's own renames are in
 //! the table's lineage, and apply when records are committed.
 
+use arrow::array::Array;
 use varved_core::changes::{ChangeBatch, NewNames, Op};
-use varved_core::schema::{ColumnIndex, Schema};
+use varved_core::schema::{ColumnIndex, ColumnOrigin, Schema};
 
 use super::Span;
 
@@ -28,6 +29,14 @@ pub fn under_table_names(table: &Schema, part: &ChangeBatch, span: &Span) -> New
             if !is_taken && let Some(place) = places.find(&alias.name) {
                 let name = stored.has(&alias.column).then(|| alias.column.clone());
                 names.insert(incoming.columns[place].name.clone(), name);
+            }
+        }
+    }
+    if incoming.column_origin() == ColumnOrigin::OneDocument {
+        // The flattening transform calls every null a string, which must not become the column's type.
+        for (column, values) in incoming.columns.iter().zip(part.rows.columns()) {
+            if values.null_count() == values.len() && !incoming.key.contains(&column.name) {
+                names.insert(column.name.clone(), None);
             }
         }
     }

@@ -151,6 +151,13 @@ impl CredentialProvider for AssumedRole {
             let cause = format!("cannot assume the role {} at {}: {error}", self.role.arn, self.endpoint);
             object_store::Error::Generic { store: "STS", source: cause.into() }
         };
-        Ok(session.insert(self.assume().await.map_err(failed)?).credential.clone())
+        match self.assume().await.map_err(failed) {
+            Ok(renewed) => Ok(session.insert(renewed).credential.clone()),
+            // A session that could not be renewed serves until it ends, and the next call tries again.
+            Err(error) => {
+                let unexpired = session.as_ref().filter(|current| Instant::now() + CALL_TIMEOUT < current.ends);
+                unexpired.map(|current| current.credential.clone()).ok_or(error)
+            }
+        }
     }
 }

@@ -106,8 +106,9 @@ fn s3_builder(S3Options { options, roles }: S3Options) -> Result<AmazonS3Builder
         builder = builder.with_config(*key, value);
     }
     let region = region_in(&options).unwrap_or(DEFAULT_REGION);
-    // As in Amazon's own tools, the general endpoint serves STS too. MinIO has both in one place.
-    let sts = options.get(&AmazonS3ConfigKey::StsEndpoint).or(options.get(&AmazonS3ConfigKey::Endpoint));
+    // MinIO and its like serve STS at their one endpoint. An endpoint of Amazon's, as for FIPS or a VPC, serves only S3.
+    let general = options.get(&AmazonS3ConfigKey::Endpoint).filter(|endpoint| !endpoint.contains(".amazonaws."));
+    let sts = options.get(&AmazonS3ConfigKey::StsEndpoint).or(general);
     for role in roles {
         let assumed = AssumedRole::new(role, credentials_of(builder.clone())?, region, sts.map(String::as_str))?;
         builder = builder.with_credentials(Arc::new(assumed));

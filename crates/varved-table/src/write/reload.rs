@@ -9,7 +9,7 @@ use std::sync::Arc;
 use varved_core::changes::{ChangeBatch, Event, Op, SnapshotMark};
 use varved_core::config::{Settings, Snapshots};
 use varved_core::position::{self, Position};
-use varved_core::schema::{Column, Schema};
+use varved_core::schema::{Column, ColumnOrigin, Schema};
 use varved_core::{Error, Result};
 
 use super::Writer;
@@ -142,9 +142,9 @@ fn has_same_shape(table: &Schema, sent: &Schema) -> bool {
     let is_same = |(stored, sent): (&Column, &Column)| {
         stored.name == sent.name && (stored.kind == sent.kind || (stored.is_fitted && sent.is_fitted))
     };
-    table.key == sent.key
-        && table.columns.len() == sent.columns.len()
-        && table.columns.iter().zip(&sent.columns).all(is_same)
+    let has_same_columns =
+        table.columns.len() == sent.columns.len() && table.columns.iter().zip(&sent.columns).all(is_same);
+    table.key == sent.key && (has_same_columns || sent.column_origin() == ColumnOrigin::OneDocument)
 }
 
 /// Makes records do nothing but move the offsets.

@@ -9,7 +9,7 @@ use varved_core::schema::{calendar, decimal};
 use super::Coding;
 use super::wire::{Raw, WireType, first_fields, from_zigzag, malformed, read_field, read_raw};
 use crate::encoding::value::MAX_DECIMAL_BYTES;
-use crate::encoding::{DecodeError, Decoded, Field, Input, Logical, MAX_SCALE, Node, Scalar, Wire};
+use crate::encoding::{DecodeError, Decoded, Field, Input, Logical, MAX_SCALE, Node, Scalar, Wire, utf8};
 
 /// Room for an envelope with its `source` and two rows of a narrow table.
 const USUAL_SLOTS: usize = 64;
@@ -134,7 +134,7 @@ fn bytes_of(value: Option<Raw<'_>>) -> Decoded<&[u8]> {
 
 #[inline]
 fn text_of(value: Option<Raw<'_>>) -> Decoded<&str> {
-    simdutf8::basic::from_utf8(bytes_of(value)?).map_err(|_| DecodeError::new("it is not valid UTF-8"))
+    utf8(bytes_of(value)?)
 }
 
 /// The slot of a field before any of its message has been read.

@@ -19,7 +19,7 @@ impl Dialect for Canal {
 
     fn parse<'a>(_: &Record<'a>, members: &Members<'a>, settings: &Settings) -> Decoded<Message<'a>> {
         let kind = members.text("type").ok_or_else(|| DecodeError::new("it has no `type`, as Canal's messages do"))?;
-        let extension = members.get("_tidb").map(|object| raw_members(object.as_bytes())).transpose()?;
+        let extension = members.get("_tidb").map(raw_members).transpose()?;
         let extension = Members(extension.unwrap_or_default());
         let source = Source::of(members, members.number("es"), extension.number("commitTs").map(Place::Commit));
         let is_cut_to_key = extension.get("onlyHandleKey") == Some("true")

@@ -8,16 +8,17 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use varved_core::changes::{ChangeBatch, Event, Note, Op};
 use varved_core::{DeadLetter, Error, Result};
 
 use super::envelope::{Change, Envelope};
 use super::layout::Layout;
-use super::{Binlog, Content, Dialect, Members, Message, Operation, Row, Rows};
+use super::{Binlog, Content, Dialect, Members, Message, Operation, Row, Rows, Source};
 use crate::MAX_RECORD_BYTES;
-use crate::encoding::json_object::raw_members;
-use crate::encoding::{DecodeError, Decoded};
+use crate::encoding::json_object::raw_members_like;
+use crate::encoding::{DecodeError, Decoded, utf8};
 use crate::format::debezium::batch::BatchBuilder;
 use crate::records::{Record, Records};
 
@@ -34,6 +35,10 @@ struct Chunk<'a, 'r, D> {
     finished: Vec<ChangeBatch>,
     /// How many records have not been read yet.
     records_left: usize,
+    /// The members of the last message. The next one repeats its types, which are about half of its bytes.
+    last_members: Members<'r>,
+    /// The source table of some rows that `source_table` has left out.
+    skipped: Option<Source<'r>>,
 }
 
 /// A record, with the value that one of its rows would have had alone.
@@ -64,25 +69,42 @@ pub(super) fn decode<D: Dialect>(format: &Binlog<D>, records: &Records) -> Resul
         envelope: Envelope::default(),
         finished: Vec::new(),
         records_left: records.len(),
+        last_members: Members(Vec::new()),
+        skipped: None,
     };
     for record in records.iter() {
         chunk.add(record)?;
         chunk.records_left -= 1;
     }
     chunk.end_batch(0)?;
+    if !chunk.layout.columns.is_empty() {
+        format.may_be_misnamed.store(false, Ordering::Relaxed);
+    } else if let Some(skipped) = &chunk.skipped {
+        format.warn_of_source_table(skipped);
+    }
     Ok(chunk.finished)
 }
 
 impl<'r, D: Dialect> Chunk<'_, 'r, D> {
     fn add(&mut self, record: Record<'r>) -> Result<()> {
         match self.open(&record) {
-            Ok(Some((members, message))) => self.add_message(record, &members, message)?,
+            Ok(Some((members, message))) => {
+                self.add_message(record, &members, message)?;
+                self.last_members = members;
+            }
             opened => self.pass(record, opened.err()),
         }
         Ok(())
     }
 
     fn add_message(&mut self, record: Record<'r>, members: &Members<'r>, message: Message<'r>) -> Result<()> {
+        if self.format.settings.source_table.as_deref().is_some_and(|name| !message.source.is_named(name)) {
+            if matches!(message.content, Content::Rows(_)) {
+                self.skipped = Some(message.source);
+            }
+            self.pass(record, None);
+            return Ok(());
+        }
         self.envelope.set_source(&message.source);
         match message.content {
             Content::Notice => self.pass(record, None),
@@ -100,17 +122,15 @@ impl<'r, D: Dialect> Chunk<'_, 'r, D> {
         Ok(())
     }
 
-    /// `None` for a record that is of no concern to the table: a marker, a tombstone, or another source table's.
+    /// `None` for a marker or a tombstone.
     fn open(&self, record: &Record<'r>) -> Decoded<Option<(Members<'r>, Message<'r>)>> {
         let Some(value) = record.value else { return Ok(None) };
         if record.key.map_or(0, <[u8]>::len) + value.len() > MAX_RECORD_BYTES {
             return Err(DecodeError::too_large());
         }
-        let members = Members(raw_members(value)?);
-        let settings = &self.format.settings;
-        let message = D::parse(record, &members, settings)?;
-        let is_wanted = settings.source_table.as_deref().is_none_or(|name| message.source.is_named(name));
-        Ok(is_wanted.then_some((members, message)))
+        let members = Members(raw_members_like(utf8(value)?, &self.last_members.0)?);
+        let message = D::parse(record, &members, &self.format.settings)?;
+        Ok(Some((members, message)))
     }
 
     /// Adds a record that changes no row. With an error, it becomes a dead letter.

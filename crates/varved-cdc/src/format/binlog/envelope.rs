@@ -1,12 +1,12 @@
 //! Spells a row of Canal's or Maxwell's as the key and the envelope that Debezium would send.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
 use super::layout::Layout;
 use super::spelling::Spelling;
 use super::{Operation, Place, Row, Source};
-use crate::encoding::json_object::{raw_members, unquoted};
-use crate::encoding::{Body, Decoded};
+use crate::encoding::{Body, Decoded, JsonInput};
 
 /// The values of a row, before or after its change.
 pub(super) struct Image<'a>(Vec<Cell<'a>>);
@@ -29,16 +29,16 @@ pub(super) struct Change<'a> {
 
 impl<'a> Image<'a> {
     fn read(object: &'a str, layout: &Layout) -> Decoded<Self> {
-        let columns = &layout.columns;
+        let mut cells = Vec::with_capacity(layout.columns.len());
         let mut next = 0;
-        let mut cell = |(name, value): (&'a str, &'a str)| {
-            let plain_name = unquoted(name).unwrap_or_default();
-            // A row has its columns in order, so the search starts after the last one.
-            let column = (next..columns.len()).chain(0..next).find(|&at| columns[at].name == plain_name);
+        let mut input = JsonInput::of_text(object);
+        input.raw_entries(|input, name| {
+            let column = layout.column_named(name, next);
             next = column.map_or(next, |at| at + 1);
-            Cell { name, value, column }
-        };
-        Ok(Self(raw_members(object.as_bytes())?.into_iter().map(&mut cell).collect()))
+            cells.push(Cell { name, value: input.raw_value()?, column });
+            Ok(())
+        })?;
+        Ok(Self(cells))
     }
 
     fn cell(&self, column: usize) -> Option<&Cell<'a>> {
@@ -111,7 +111,10 @@ impl Envelope {
         let out = &mut self.source;
         out.clear();
         out.push_str("{\"ts_ms\":");
-        out.push_str(source.time_ms.map(|ms| itoa::Buffer::new().format(ms).to_owned()).as_deref().unwrap_or("null"));
+        match source.time_ms {
+            Some(ms) => out.push_str(itoa::Buffer::new().format(ms)),
+            None => out.push_str("null"),
+        }
         // Writing to a string cannot fail.
         let _ = match source.place {
             Some(Place::Binlog { file, offset }) => write!(out, ",\"file\":{file},\"pos\":{offset},\"row\":0"),
@@ -120,8 +123,11 @@ impl Envelope {
             None => Ok(()),
         };
         for (label, name) in [(",\"db\":", &source.database), (",\"table\":", &source.table)] {
-            out.push_str(label);
-            out.push_str(&serde_json::to_string(name).unwrap_or_default());
+            match name {
+                // A name is borrowed from its message only if it has no escapes.
+                Cow::Borrowed(plain) => out.extend([label, "\"", plain, "\""]),
+                Cow::Owned(name) => out.extend([label, &serde_json::to_string(name).unwrap_or_default()]),
+            }
         }
         out.push('}');
     }

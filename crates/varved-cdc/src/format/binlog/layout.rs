@@ -3,6 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use super::spelling::Spelling;
 use super::{Binlog, Dialect, Rows, mysql_types};
 use crate::encoding::json_object::{raw_members, unquoted};
@@ -21,7 +23,9 @@ pub(super) struct Layout {
 }
 
 pub(super) struct Column {
-    pub name: String,
+    name: String,
+    /// The name as JSON usually spells it.
+    quoted_name: String,
     pub spelling: Spelling,
 }
 
@@ -32,6 +36,7 @@ impl Layout {
         let sent_types = Some(String::new());
         Ok(Self { shape: Arc::new(shape), columns: Vec::new(), key: Vec::new(), sent_types, sent_key: Vec::new() })
     }
+
     pub fn new<D: Dialect>(format: &Binlog<D>, rows: &Rows<'_>) -> Decoded<Self> {
         let types = mysql_types_of(rows)?;
         let row = match &format.declared {
@@ -55,7 +60,12 @@ impl Layout {
             let is_named = |(name, _): &&(String, String)| *name == field.name;
             let mysql_type = types.get(at).filter(is_named).or_else(|| types.iter().find(is_named));
             let labels = mysql_type.and_then(|(_, text)| mysql_types::labels_of(text));
-            Column { name: field.name.clone(), spelling: Spelling::of(&field.node, labels, D::SENDS_STRINGS) }
+            let quoted_name = Value::from(field.name.as_str()).to_string();
+            Column {
+                name: field.name.clone(),
+                quoted_name,
+                spelling: Spelling::of(&field.node, labels, D::SENDS_STRINGS),
+            }
         };
         Ok(Self {
             shape: Arc::new(shape),
@@ -66,13 +76,23 @@ impl Layout {
         })
     }
 
+    /// The column of a name in JSON. A row has its columns in order, so the search starts at the `likely` one.
+    #[inline]
+    pub fn column_named(&self, quoted: &str, likely: usize) -> Option<usize> {
+        if self.columns.get(likely).is_some_and(|column| column.quoted_name == quoted) {
+            return Some(likely);
+        }
+        let name = unquoted(quoted)?;
+        (likely..self.columns.len()).chain(0..likely).find(|&at| self.columns[at].name == name)
+    }
+
     #[inline]
     pub fn fits(&self, rows: &Rows<'_>) -> bool {
         let has_same_types = || {
             // TiCDC may write the types in another order each time.
             let sorted = |types: Option<&str>| {
                 let mut members =
-                    Vec::from_iter(raw_members(types?.as_bytes()).ok()?.iter().map(|(name, of)| [*name, *of].concat()));
+                    Vec::from_iter(raw_members(types?).ok()?.iter().map(|(name, of)| [*name, *of].concat()));
                 members.sort_unstable();
                 Some(members)
             };
@@ -85,8 +105,8 @@ impl Layout {
 /// Each column's name and type, in the order of the first row.
 fn mysql_types_of(rows: &Rows<'_>) -> Decoded<Vec<(String, String)>> {
     let Some(types) = rows.types else { return Ok(Vec::new()) };
-    let mut members = raw_members(types.as_bytes()).map_err(|error| error.within("`mysqlType`"))?;
-    let first_row = rows.rows.first().and_then(|row| raw_members(row.data.as_bytes()).ok()).unwrap_or_default();
+    let mut members = raw_members(types).map_err(|error| error.within("`mysqlType`"))?;
+    let first_row = rows.rows.first().and_then(|row| raw_members(row.data).ok()).unwrap_or_default();
     let places: HashMap<&str, usize> = first_row.iter().enumerate().map(|(at, (name, _))| (*name, at)).collect();
     members.sort_by_key(|(name, _)| places.get(name).copied().unwrap_or(usize::MAX));
     let texts = members.into_iter().map(|(name, of)| Some((unquoted(name)?.into(), unquoted(of)?.into())));

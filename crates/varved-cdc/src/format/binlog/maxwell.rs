@@ -52,10 +52,10 @@ fn key_names<'a>(record: &Record<'a>, members: &Members<'a>) -> Option<Vec<Cow<'
     if let Some(names) = members.get("primary_key_columns") {
         return raw_items(names).ok()?.into_iter().map(unquoted).collect();
     }
-    let key = record.key?;
-    if key.starts_with(b"[") {
-        let parts = raw_items(raw_items(str::from_utf8(key).ok()?).ok()?.get(2)?).ok()?;
-        return parts.into_iter().map(|part| unquoted(raw_members(part.as_bytes()).ok()?.first()?.0)).collect();
+    let key = str::from_utf8(record.key?).ok()?;
+    if key.starts_with('[') {
+        let parts = raw_items(raw_items(key).ok()?.get(2)?).ok()?;
+        return parts.into_iter().map(|part| unquoted(raw_members(part).ok()?.first()?.0)).collect();
     }
     let column = |name: Cow<'a, str>| match name {
         Cow::Borrowed(name) => name.strip_prefix("pk.").map(Cow::from),

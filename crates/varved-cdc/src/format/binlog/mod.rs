@@ -18,7 +18,9 @@ mod mysql_types;
 mod spelling;
 
 use std::borrow::Cow;
+use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use varved_core::Result;
 use varved_core::changes::ChangeBatch;
@@ -104,29 +106,47 @@ enum Place {
 
 /// Canal's or Maxwell's format for one table.
 pub(crate) struct Binlog<D> {
-    _dialect: D,
+    dialect: PhantomData<D>,
     settings: Arc<Settings>,
     /// The row's type, if the table has `columns`.
     declared: Option<Node>,
     debezium: Debezium,
+    /// Cleared once `source_table` is known to name a table of the topic, or has been warned of.
+    may_be_misnamed: AtomicBool,
 }
 
 impl<D: Dialect> Binlog<D> {
-    pub fn new(dialect: D, settings: &Arc<Settings>, debezium: Debezium) -> Result<Self> {
+    pub fn new(settings: &Arc<Settings>, debezium: Debezium) -> Result<Self> {
         let columns = settings.columns.as_deref().map(sql::parse_columns).transpose()?;
         // Neither dialect sends a decimal as base64.
         let declared = columns.map(|columns| connect::declared_row(&columns, Some(Decimals::Text)));
-        Ok(Self { _dialect: dialect, settings: settings.clone(), declared, debezium })
+        let may_be_misnamed = AtomicBool::new(settings.source_table.is_some());
+        Ok(Self { dialect: PhantomData, settings: settings.clone(), declared, debezium, may_be_misnamed })
+    }
+
+    /// Warns, once, that the table has had only the rows of other source tables, such as this one.
+    fn warn_of_source_table(&self, other: &Source<'_>) {
+        if let Some(wanted) = &self.settings.source_table
+            && self.may_be_misnamed.swap(false, Ordering::Relaxed)
+        {
+            let Source { database, table, .. } = other;
+            tracing::warn!(
+                table = self.settings.name,
+                "`source_table` is `{wanted}`, of which no row has come yet; it skips those of others, such as \
+                 `{database:.100}.{table:.100}`"
+            );
+        }
     }
 }
 
 impl<D: Dialect> MessageFormat for Binlog<D> {
     fn set_table_schema(&mut self, schema: &Schema) {
         self.debezium.set_table_schema(schema);
+        *self.may_be_misnamed.get_mut() &= !schema.is_defined();
     }
 
-    fn take_any_key(&mut self) {
-        self.debezium.take_any_key();
+    fn prepare_reload(&mut self, replaced: &Schema) {
+        self.debezium.prepare_reload(replaced);
     }
 
     fn set_evaluator(&mut self, evaluate: Evaluate) {

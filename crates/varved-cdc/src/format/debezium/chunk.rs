@@ -10,8 +10,8 @@ use super::Debezium;
 use super::batch::BatchBuilder;
 use super::framing::Framing;
 use super::key::Keys;
+use super::mongodb::is_document;
 use super::shape::KafkaKey;
-use super::shape::is_document;
 
 use crate::encoding::{Body, DecodeError, Decoded};
 use crate::format::MAX_RECORD_BYTES;

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use varved_core::config::Format;
 
+use super::mongodb::DOCUMENT_COLUMN;
 use super::position::POSITION_FIELDS;
-use super::shape::{DELETED_FIELD, DOCUMENT_COLUMN, OP_FIELD, is_envelope};
+use super::shape::{DELETED_FIELD, OP_FIELD, is_envelope};
 use crate::encoding::{Field, Node, Wire};
 
 /// The types of messages that have no schema.

@@ -41,7 +41,7 @@ pub(crate) fn sent_in(value: &ValueShape, columns: &[Column], hashed: &[usize]) 
     }
     // PostgreSQL adds columns only at the end, and only its connector has the field `lsn`.
     let only_appends = source_has("lsn");
-    SourceShape { columns: sent, only_appends, has_document_fields: value.document_fields.is_some() }
+    SourceShape { columns: sent, only_appends, origin: value.origin }
 }
 
 /// What the rows from before a field was added hold in its column.

@@ -7,7 +7,7 @@
 //! ```
 //!
 //! A text column takes a value of any type, since one field may have several. Any other column takes only what it holds
-//! exactly.
+//! exactly, except that a float takes the nearest value.
 
 use std::borrow::Cow;
 
@@ -30,7 +30,7 @@ impl<'a> Members<'a> {
         if !object.starts_with('{') {
             return Err(DecodeError::new("it is not a document"));
         }
-        raw_members(object.as_bytes()).map(Self)
+        raw_members(object).map(Self)
     }
 
     fn get(&self, wanted: &str) -> Option<&'a str> {
@@ -55,6 +55,15 @@ enum Plain<'a> {
         bytes: Vec<u8>,
         is_uuid: bool,
     },
+}
+
+impl Plain<'_> {
+    fn is_number(&self) -> bool {
+        match self {
+            Self::Json(json) => json.starts_with(|first: char| first == '-' || first.is_ascii_digit()),
+            other => matches!(other, Self::Number(_)),
+        }
+    }
 }
 
 /// Reads a document's fields into their columns. `fields` is a struct, and `targets` has a column for each of its fields.
@@ -176,6 +185,8 @@ fn read_plain(value: &str, node: &Node, column: &mut ColumnBuilder) -> Decoded<(
             _ => misfit("a moment"),
         },
         (Plain::Date { .. }, _) => misfit("a moment"),
+        // Applications count in seconds or in milliseconds, so a number is a time only where `columns` gives its unit.
+        (plain, Logical::Temporal(_, 1)) if plain.is_number() => misfit("a number"),
         // Text would be taken for base64, which only Connect's converter sends.
         _ if matches!(node.wire, Wire::Bytes) => misfit("not binary"),
         (Plain::Number(word), _) if NOT_FINITE.contains(&&*word) => read_json(&format!("\"{word}\"")),

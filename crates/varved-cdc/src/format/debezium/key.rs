@@ -18,10 +18,11 @@ use varved_core::schema::{Kind, stored_name};
 
 use super::Debezium;
 use super::framing::Framing;
+use super::mongodb::{ID_COLUMN, is_document};
 use super::shape::image_of;
 use crate::encoding::json_object::members;
 use crate::encoding::{
-    Body, ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Node, Wire, read_body, read_value, words,
+    Body, ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Node, Wire, read_body, read_value, utf8, words,
 };
 use crate::records::{Record, Side};
 
@@ -119,7 +120,7 @@ impl Keys {
                 return Ok(Some(Body::Json(bytes)));
             }
             (None, body) => {
-                let text = std::str::from_utf8(body.bytes()).map_err(|_| DecodeError::new("it is not valid UTF-8"))?;
+                let text = utf8(body.bytes())?;
                 if text.starts_with(STRUCT_START) {
                     self.struct_text(debezium, text)?
                 } else {
@@ -160,6 +161,7 @@ impl Keys {
         let row = self.row(debezium)?;
         let field = |(name, _): &(String, &str)| match row.field(name) {
             Some(column) => Ok(column.clone()),
+            None if name == ID_COLUMN && self.are_of_documents() => Ok(Field::new(name, Node::plain(Wire::Text))),
             None if !debezium.settings.key.is_empty() => Ok(Field::new(name, Node::plain(Wire::Untyped))),
             None => Err(DecodeError::new(format!(
                 "its Kafka key has the field `{name:.100}`, which its row or `columns` lacks"
@@ -167,6 +169,14 @@ impl Keys {
         };
         let fields = members(object)?.iter().map(field).collect::<Decoded<_>>()?;
         Ok(self.inferred.insert(Arc::new(Node::plain(Wire::Struct(fields)))).clone())
+    }
+
+    /// Whether these are the keys of MongoDB's envelopes, whose `id` is text and need not be in `columns`. Before the
+    /// first value, the table's own key shows that.
+    fn are_of_documents(&self) -> bool {
+        let has_text_id =
+            |row: &Node| row.field(ID_COLUMN).is_some_and(|id| matches!(id.node.kind(), Ok(Kind::String)));
+        self.value_schema.as_deref().is_some_and(|value| is_document(value) || has_text_id(value))
     }
 
     /// Reads text as the value of the one column that `key` names.

@@ -8,8 +8,9 @@
 //! 3. `envelope` walks the message by that shape, and `position` reads its `source` block, by its `source_layout`.
 //! 4. `batch` checks the row and collects it, and `placeholder` spots the values that the database left out.
 //!
-//! `document` reads the fields of MongoDB's documents. `declared` and `cloud_event` serve messages that lack a schema or an envelope. `transactions` reads transaction
-//! metadata and `side_topics` the connector's heartbeats and notifications, both with `walk`. `redact` keeps private
+//! `mongodb` knows a collection's columns, and `document` reads the fields of its documents. `declared` and `cloud_event`
+//! serve messages that lack a schema or an envelope. `transactions` reads transaction metadata and
+//! `side_topics` the connector's heartbeats and notifications, both with `walk`. `redact` keeps private
 //! columns out of dead letters. `adopted` and `streamer` go on with the types and the columns that Hudi's writers gave a table.
 
 mod adopted;
@@ -24,6 +25,7 @@ mod fitted;
 mod framing;
 mod key;
 pub(crate) mod logical;
+mod mongodb;
 mod notice;
 mod placeholder;
 mod position;
@@ -107,8 +109,9 @@ impl MessageFormat for Debezium {
         self.adopted = AdoptedTypes::of(&self.settings, schema);
     }
 
-    fn take_any_key(&mut self) {
+    fn prepare_reload(&mut self, replaced: &Schema) {
         self.takes_any_key = true;
+        self.adopted = AdoptedTypes::of(&self.settings, replaced);
     }
 
     fn set_evaluator(&mut self, evaluate: Evaluate) {

@@ -13,6 +13,7 @@ use varved_core::DeadLetter;
 use varved_core::config::{Format, Settings, is_near_miss};
 use varved_core::schema::stored_name;
 
+use super::mongodb::{ID_COLUMN, OWN_ID_COLUMN};
 use super::shape::is_envelope;
 use crate::encoding::json_object::{members, schema_and_payload};
 use crate::records::{NEW_KEY_HEADER, OLD_KEY_HEADER};
@@ -156,6 +157,10 @@ impl Redactor<'_> {
         // The fields that the flattening transform adds start with two underscores, and say what the record does.
         let is_withheld =
             |name: &str| !name.starts_with("__") && self.settings.withholds(&stored_name(name), &self.key);
+        // The field `id` of a flattened MongoDB document is private under the name of its column.
+        let may_be_document = self.settings.key.is_empty() && fields.iter().any(|(name, _)| name == "_id");
+        let has_private_id = may_be_document && (is_withheld(OWN_ID_COLUMN) || self.is_private(OWN_ID_COLUMN));
+        let is_withheld = |name: &str| is_withheld(name) || (has_private_id && name == ID_COLUMN);
         let is_lost: Vec<bool> = fields
             .iter()
             .map(|(name, value)| {

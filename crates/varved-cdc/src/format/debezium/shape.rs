@@ -2,27 +2,23 @@
 
 use std::sync::Arc;
 
-use varved_core::config::{Decimals, Format, Settings, is_near_miss};
+use varved_core::config::{Format, Settings, is_near_miss};
 use varved_core::schema::ROW_ID_COLUMN;
-use varved_core::schema::{Column, Kind, Schema, sql, stored_name};
+use varved_core::schema::{Column, ColumnOrigin, Kind, Schema, stored_name};
 
 use super::adopted::AdoptedTypes;
 use super::defaults::sent_in;
+use super::mongodb::{self, DOCUMENT_COLUMN, ID_COLUMN, OWN_ID_COLUMN};
 use super::position;
 use super::streamer::{self, FromEnvelope};
 use crate::encoding::{
-    ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Logical, Node, Wire, add_column, connect, read_value,
+    ColumnBuilder, DecodeError, Decoded, Field, Input, JsonInput, Logical, Node, Wire, add_column, read_value,
 };
 
 /// Marks a delete in a flattened record.
 pub(crate) const DELETED_FIELD: &str = "__deleted";
 /// Holds the `op` of a flattened record, with `add.fields=op`.
 pub(crate) const OP_FIELD: &str = "__op";
-/// MongoDB's `after` is one string of extended JSON, which becomes this column.
-pub(crate) const DOCUMENT_COLUMN: &str = "document";
-
-/// The field of MongoDB's Kafka key, which holds the document's `_id`.
-const DOCUMENT_ID_COLUMN: &str = "id";
 
 /// For each field of a struct, the column that it goes to.
 pub(crate) type Targets = Vec<Option<usize>>;
@@ -73,6 +69,7 @@ pub(crate) struct ValueShape {
     pub row: Node,
     /// For MongoDB: a struct of the document's fields that `columns` names. Their targets follow that of the document.
     pub document_fields: Option<Node>,
+    pub origin: ColumnOrigin,
     /// Every field that is stored.
     pub for_upsert: Targets,
     /// The ordering value, and the key unless the Kafka key has it. All else in a delete may be made up.
@@ -127,11 +124,6 @@ pub(crate) fn image_of(value: &Node) -> Option<&Node> {
     (is_struct(image) || value.field("source").is_some_and(is_struct)).then_some(&image.node)
 }
 
-/// Whether a value is MongoDB's envelope, whose row is one text.
-pub(crate) fn is_document(value: &Node) -> bool {
-    image_of(value).is_some_and(|row| matches!(row.wire, Wire::Text))
-}
-
 impl Shape {
     pub fn new(
         settings: &Settings,
@@ -146,7 +138,7 @@ impl Shape {
         };
         let mut columns = Vec::new();
         let mut value =
-            value.map(|value| ValueShape::new(settings, adopted, value, &key_names, &mut columns)).transpose()?;
+            value.map(|value| ValueShape::new(settings, adopted, key, value, &key_names, &mut columns)).transpose()?;
         // Only an envelope says whether its row is new, and what the row was before.
         let has_images = |value: &ValueShape| value.envelope.is_some() && matches!(value.row.wire, Wire::Struct(_));
         let is_keyless = matches!(kafka_key, KafkaKey::Absent) && value.as_ref().is_some_and(has_images);
@@ -278,12 +270,17 @@ impl ValueShape {
     fn names(&self) -> Vec<String> {
         let document = matches!(self.row.wire, Wire::Text).then(|| DOCUMENT_COLUMN.into());
         let fields = self.document_fields.as_ref().unwrap_or(&self.row).fields();
-        document.into_iter().chain(fields.iter().map(|field| stored_name(&field.name))).collect()
+        let name_of = |field: &Field| match self.origin {
+            ColumnOrigin::OneDocument if field.name == ID_COLUMN => OWN_ID_COLUMN.into(),
+            _ => stored_name(&field.name),
+        };
+        document.into_iter().chain(fields.iter().map(name_of)).collect()
     }
 
     fn new(
         settings: &Settings,
         adopted: &AdoptedTypes,
+        kafka_key: Option<&Node>,
         value: &Node,
         key: &[String],
         columns: &mut Vec<Column>,
@@ -302,10 +299,12 @@ impl ValueShape {
         let mut markers = Markers::default();
         let mut for_upsert = Vec::new();
         let mut document_fields = None;
+        let is_flattened_document = envelope.is_none() && mongodb::is_flattened_document(settings, kafka_key, value);
         match &mut row.wire {
             Wire::Struct(fields) => {
                 for (at, field) in fields.iter_mut().enumerate() {
-                    let name = stored_name(&field.name);
+                    let is_own_id = is_flattened_document && field.name == ID_COLUMN;
+                    let name = if is_own_id { mongodb::column_of_own_id(settings)? } else { stored_name(&field.name) };
                     let marks_deletes = envelope.is_none() && field.name == DELETED_FIELD;
                     let marks_op = envelope.is_none() && field.name == OP_FIELD;
                     if marks_deletes {
@@ -327,8 +326,8 @@ impl ValueShape {
                 }
             }
             Wire::Text if envelope.is_some() => {
-                check_document_privacy(settings, key)?;
-                document_fields = declared_fields(settings)?;
+                mongodb::check_privacy(settings, key)?;
+                document_fields = mongodb::declared_fields(settings)?;
                 let mut document = Field::new(DOCUMENT_COLUMN, Node::plain(Wire::Text));
                 let fields = document_fields.iter_mut().flat_map(Node::fields_mut);
                 for field in std::iter::once(&mut document).chain(fields) {
@@ -341,36 +340,22 @@ impl ValueShape {
             _ => return Err(DecodeError::new("its value is no struct")),
         }
         let position_roles = if envelope.is_none() { position::flattened_roles(&row) } else { Vec::new() };
+        let origin = match document_fields {
+            Some(_) => ColumnOrigin::DeclaredFields,
+            None if is_flattened_document => ColumnOrigin::OneDocument,
+            None => ColumnOrigin::Table,
+        };
         Ok(Self {
             envelope,
             row,
             document_fields,
+            origin,
             for_upsert,
             for_delete: Vec::new(),
             for_deleted_row: Vec::new(),
             markers,
             position_roles,
         })
-    }
-}
-
-/// The fields of a MongoDB document that `columns` names, if there are any.
-fn declared_fields(settings: &Settings) -> Decoded<Option<Node>> {
-    let Some(columns) = &settings.columns else { return Ok(None) };
-    let mut columns = sql::parse_columns(columns).map_err(DecodeError::stop)?;
-    columns.retain(|column| ![DOCUMENT_ID_COLUMN, DOCUMENT_COLUMN].contains(&column.name.as_str()));
-    Ok((!columns.is_empty()).then(|| connect::declared_row(&columns, Some(Decimals::Text))))
-}
-
-/// Stops a table that would keep a private field all the same, in the text of its documents.
-fn check_document_privacy(settings: &Settings, key: &[String]) -> Decoded<()> {
-    let is_in_the_clear = !settings.withholds(DOCUMENT_COLUMN, key) && !settings.hashes(DOCUMENT_COLUMN);
-    match settings.private_names().next().filter(|_| is_in_the_clear) {
-        Some((setting, name)) => Err(DecodeError::stop(format!(
-            "`{setting}` names `{name}`, but the column `{DOCUMENT_COLUMN}` would hold it in the clear; `exclude` that \
-             column too, or leave the field out with the connector's `field.exclude.list`"
-        ))),
-        None => Ok(()),
     }
 }
 

@@ -58,9 +58,9 @@ fn snapshot_report(debezium: &Debezium, framing: &mut Framing, record: &Record<'
     let text = |name: &str| texts.get(name).map_or("", String::as_str);
     let event = match (text("type"), text("status")) {
         ("STARTED", _) => SnapshotEvent::Started,
-        ("TABLE_SCAN_COMPLETED", "SUCCEEDED" | "EMPTY") => SnapshotEvent::TableSent {
+        ("TABLE_SCAN_COMPLETED", status @ ("SUCCEEDED" | "EMPTY")) => SnapshotEvent::TableSent {
             source_table: text("scanned_collection").into(),
-            rows: text("total_rows_scanned").parse().ok()?,
+            rows: if status == "EMPTY" { Some(0) } else { text("total_rows_scanned").parse().ok() },
         },
         _ => return None,
     };

@@ -37,6 +37,10 @@ impl Bucketer {
     }
 
     pub fn bucket_of(&self, record_key: &str) -> u32 {
+        self.hash_of(record_key) % self.buckets
+    }
+
+    pub fn hash_of(&self, record_key: &str) -> u32 {
         // Hudi takes any key with a comma and a colon for one of several columns, and finds none of them in a plain text.
         let hash = if !record_key.contains(',') || !record_key.contains(':') {
             list_hash([Some(record_key)])
@@ -47,7 +51,7 @@ impl Bucketer {
             let hashed = values.iter().zip(&self.is_hashed).filter(|(_, is_hashed)| **is_hashed);
             list_hash(hashed.map(|(value, _)| value.as_deref()))
         };
-        (hash & i32::MAX.cast_unsigned()) % self.buckets
+        hash & i32::MAX.cast_unsigned()
     }
 }
 

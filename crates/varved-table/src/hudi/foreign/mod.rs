@@ -25,6 +25,8 @@ pub struct Completed {
     pub replaced: Vec<(String, String)>,
     /// The files that it wrote.
     pub paths: Vec<String>,
+    /// Only table version 6 sets this. Later ones tell a clustering by the name of its request.
+    pub is_clustering: bool,
 }
 
 impl Completed {
@@ -53,6 +55,7 @@ impl Completed {
         }
         Some(Self {
             extra: texts(extra.keys())?.into_iter().zip(texts(extra.values())?).collect(),
+            is_clustering: false,
             paths: texts(stats.values().as_struct_opt()?.column_by_name("path")?)?,
             replaced,
         })

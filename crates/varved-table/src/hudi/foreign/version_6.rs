@@ -31,6 +31,7 @@ pub fn completed(json: &[u8]) -> Result<Completed> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Commit {
+        operation_type: Option<String>,
         extra_metadata: Option<BTreeMap<String, Option<String>>>,
         partition_to_replace_file_ids: Option<BTreeMap<String, Vec<String>>>,
     }
@@ -44,5 +45,6 @@ pub fn completed(json: &[u8]) -> Result<Completed> {
     for (partition, groups) in commit.partition_to_replace_file_ids.into_iter().flatten() {
         replaced.extend(groups.into_iter().map(|group| (partition.clone(), group)));
     }
-    Ok(Completed { extra, replaced, paths: Vec::new() })
+    let is_clustering = commit.operation_type.as_deref() == Some("CLUSTER");
+    Ok(Completed { extra, replaced, paths: Vec::new(), is_clustering })
 }

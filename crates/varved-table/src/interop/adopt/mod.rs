@@ -16,6 +16,7 @@
 //! Two adoptions may both get through step 2. Whatever deletes or overwrites a file is done under the folder's lock,
 //! after a look at whether the other has won.
 
+mod buckets;
 mod definition;
 mod merge;
 mod options;

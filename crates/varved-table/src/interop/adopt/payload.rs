@@ -63,6 +63,20 @@ impl Payload {
     }
 }
 
+/// The payload class that a table's writer most likely had, if the table does not say. Hudi 0.x stores none for
+/// Copy-on-Write, and its default lets the later commit win, whatever the precombine field says.
+pub fn assumed_class(properties: &Properties) -> Option<&'static str> {
+    let is_stored = properties.get("compaction.payload.class").or(properties.get("record.merge.mode")).is_some();
+    if is_stored || TableVersion::of(properties) != Some(TableVersion::Six) {
+        return None;
+    }
+    Some(match properties.get("table.precombine.field")? {
+        EnvelopeColumn::LSN => POSTGRES,
+        EnvelopeColumn::SEQUENCE => MYSQL,
+        _ => COMMIT_TIME[2].1,
+    })
+}
+
 /// The rules by which the table's logs are read.
 #[derive(Debug, Clone)]
 pub struct MergeRules {

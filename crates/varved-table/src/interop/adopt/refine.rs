@@ -1,19 +1,16 @@
 //! What only a table's files tell: how its keys and folders are spelled, and whether it has a bucket index.
 
-use std::num::NonZeroU32;
-
 use futures::TryStreamExt;
-use varved_core::config::{BucketIndex, Settings};
+use varved_core::Result;
+use varved_core::config::Settings;
 use varved_core::partition::Partitioner;
 use varved_core::schema::meta;
 use varved_core::time_folders::TimeFolders;
-use varved_core::{Error, Result};
 
 use super::definition::Definition;
 use super::source::Source;
 use super::timestamp_generator::UNITS;
 use super::version::TableVersion;
-use crate::hudi::foreign::bucket;
 use crate::hudi::properties::Properties;
 use crate::hudi::{checkpoint, history};
 use crate::write::check_settings;
@@ -80,19 +77,5 @@ impl Source {
             }
         }
         Ok(if let [(unit_ns, _)] = candidates[..] { Some(unit_ns) } else { None })
-    }
-
-    /// Only the writer's config says how many buckets there are. Without that, the last bucket is taken to have a file
-    /// group, and the survey checks that every row is where that puts it.
-    fn bucket_index(&self, properties: &Properties) -> Result<Option<BucketIndex>> {
-        let numbers: Option<Vec<u32>> = self.slices.iter().map(|slice| bucket::number_in(&slice.group)).collect();
-        let Some(last) = numbers.and_then(|numbers| numbers.into_iter().max()) else {
-            let hashes_consistently = self.listed.iter().any(|path| path.starts_with(bucket::FOLDER));
-            return Ok(hashes_consistently.then(BucketIndex::default));
-        };
-        let parse = |text: &str| text.parse().map_err(|_| Error::config(format!("`{text}` is no number of buckets")));
-        let given = properties.get("bucket.index.num.buckets").map(parse).transpose()?;
-        let buckets = given.or(NonZeroU32::new(last + 1));
-        Ok(Some(BucketIndex { buckets, fields: properties.list("bucket.index.hash.field") }))
     }
 }

@@ -34,9 +34,14 @@ impl Refuser {
     }
 
     pub fn version(&self, version: &str) -> Error {
-        let is_newer = version.parse::<u32>().is_ok_and(|version| version > 9);
-        let procedure = if is_newer { "downgrade_table" } else { "upgrade_table" };
-        self.calling(format!("its table version is {version}, not 6, 8 or 9"), procedure, ", to_version => 'EIGHT'")
+        let (procedure, target) = match version.parse::<u32>() {
+            Ok(10..) => ("downgrade_table", "EIGHT"),
+            Ok(7) => ("upgrade_table", "EIGHT"),
+            // Hudi 0.x, which wrote the table, knows no later version.
+            _ => ("upgrade_table", "SIX"),
+        };
+        let cause = format!("its table version is {version}, not 6, 8 or 9");
+        self.calling(cause, procedure, &format!(", to_version => '{target}'"))
     }
 
     pub fn pending(&self, instant: Instant, action: &str) -> Error {

@@ -32,6 +32,12 @@ impl Source {
             ));
         }
         changes.extend(retyped.iter().map(|change| format!("change the type of {change}")));
+        if let Some(class) = self.assumed_payload {
+            changes.push(format!(
+                "take the writer's payload class to be {class}, since the table stores none; `--hoodie-conf \
+                 hoodie.compaction.payload.class=…` names another"
+            ));
+        }
         if settings.has_ordering() {
             let names = ordering_fields.join("`, then `");
             changes

@@ -8,7 +8,7 @@ use varved_core::schema::stored_name;
 use varved_core::{Error, Instant, Result};
 
 use super::definition::{self, Definition};
-use super::payload::MergeRules;
+use super::payload::{self, MergeRules};
 use super::refusal::Refuser;
 use super::view::{self, HudiSlice, Timeline, View};
 use super::{AdoptOptions, already_adopted};
@@ -36,6 +36,8 @@ pub struct Source {
     pub listed: Vec<String>,
     /// `hoodie.properties` as it is stored.
     found: Properties,
+    /// The payload class that is taken for the writer's, if neither the table nor the options name one.
+    pub assumed_payload: Option<&'static str>,
 }
 
 impl Source {
@@ -49,7 +51,11 @@ impl Source {
         let no_table =
             || Error::input(format!("{} is no Hudi table: it has no {}", storage.location(), properties::PATH));
         let found = Properties::parse(&storage.get(properties::PATH).await?.ok_or_else(no_table)?);
-        let given = options.over(&found)?;
+        let mut given = options.over(&found)?;
+        let assumed_payload = payload::assumed_class(&given);
+        if let Some(class) = assumed_payload {
+            given.set(&[("compaction.payload.class", class)]);
+        }
         let name = stored_name(found.get("table.name").unwrap_or(storage.name()));
         let refuse = Refuser { path: storage.hadoop_path("")?, name };
         let (version, payload) = definition::check(&given, &refuse)?;
@@ -65,7 +71,19 @@ impl Source {
         let rules = MergeRules::of(&given, version, payload);
         let definition = Arc::new(Definition::of(&properties, rules, &avro_schema.ok_or_else(no_schema)?, &refuse)?);
         let timeline = Arc::new(timeline);
-        let source = Self { storage, env, refuse, definition, timeline, slices, groups, checkpoint, listed, found };
+        let source = Self {
+            storage,
+            env,
+            refuse,
+            definition,
+            timeline,
+            slices,
+            groups,
+            checkpoint,
+            listed,
+            found,
+            assumed_payload,
+        };
         let definition = Arc::new(source.refined_by_files(&properties).await?);
         Ok(Self { definition, ..source })
     }

@@ -4,13 +4,12 @@
 //! varved would give it, or its next update would double it. And no key may be there twice, since the index is global.
 
 use std::io::{BufWriter, Read, Seek, Write};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use arrow::array::RecordBatch;
 use futures::{StreamExt, TryStreamExt, stream};
 use tempfile::SpooledTempFile;
-use varved_core::config::BucketIndex;
+use varved_core::env::lock;
 use varved_core::key::KeyCodec;
 use varved_core::partition::Partitioner;
 use varved_core::schema::meta;
@@ -18,11 +17,12 @@ use varved_core::{Error, Result};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::AdoptOptions;
+use super::buckets::BucketEvidence;
 use super::definition::Definition;
 use super::merge::record_key;
 use super::source::Source;
 use super::view::HudiSlice;
-use crate::hudi::foreign::bucket::{self, Bucketer};
+use crate::hudi::foreign::bucket;
 use crate::rows::temporary_file_failed;
 
 /// To find a repeated key in bounded memory, the keys' hashes are spread over this many temporary files. Each file is
@@ -52,23 +52,19 @@ impl Source {
 
     /// Checks every row's key, folder and bucket, and returns how many rows there are.
     pub async fn survey(&mut self, options: &AdoptOptions) -> Result<u64> {
-        let has_stray_row = Arc::new(AtomicBool::new(false));
-        let rows = self.count_unique_rows(&has_stray_row, options).await?;
-        let adoption = Arc::make_mut(&mut self.definition).settings.adoption.as_mut();
-        if has_stray_row.load(Ordering::Relaxed)
-            && let Some(index) = adoption.and_then(|adoption| adoption.bucket_index.as_mut())
-        {
-            index.buckets = None;
+        let evidence = Arc::default();
+        let rows = self.count_unique_rows(&evidence, options).await?;
+        if let Some(adoption) = &mut Arc::make_mut(&mut self.definition).settings.adoption {
+            lock(&evidence).apply_to(adoption);
         }
         Ok(rows)
     }
 
-    /// `has_stray_row` is set if a row is not in the bucket that the definition gives it.
-    async fn count_unique_rows(&self, has_stray_row: &Arc<AtomicBool>, options: &AdoptOptions) -> Result<u64> {
+    async fn count_unique_rows(&self, evidence: &Arc<Mutex<BucketEvidence>>, options: &AdoptOptions) -> Result<u64> {
         let bucket = |_| BufWriter::new(SpooledTempFile::new(BUCKET_MEMORY_BYTES));
         let mut buckets = Vec::from_iter((0..BUCKETS).map(bucket));
         let mut rows = 0;
-        let slices = stream::iter(self.slices.clone()).map(|slice| self.hashes_of(slice, has_stray_row));
+        let slices = stream::iter(self.slices.clone()).map(|slice| self.hashes_of(slice, evidence));
         let mut slices = slices.buffered(self.env.cpu.cores().min(4)).enumerate();
         while let Some((done, hashes)) = slices.next().await {
             for hash in hashes? {
@@ -93,15 +89,16 @@ impl Source {
         )))
     }
 
-    async fn hashes_of(&self, slice: HudiSlice, has_stray_row: &Arc<AtomicBool>) -> Result<Vec<u128>> {
+    async fn hashes_of(&self, slice: HudiSlice, evidence: &Arc<Mutex<BucketEvidence>>) -> Result<Vec<u128>> {
         let bucket = bucket::number_in(&slice.group);
         let partition: Arc<str> = slice.partition.as_str().into();
         let check = |rows: RecordBatch| {
             let definition = self.definition.clone();
             let partition = partition.clone();
-            let has_stray_row = has_stray_row.clone();
+            let evidence = evidence.clone();
             let checked = self.env.cpu.run(move || {
-                has_stray_row.fetch_or(!are_in_bucket(&definition, bucket, &rows)?, Ordering::Relaxed);
+                let of_rows = BucketEvidence::of(&definition, bucket, &rows)?;
+                lock(&evidence).add(of_rows);
                 checked_hashes(&definition, &partition, &rows)
             });
             async { checked.await.map_err(|error| self.misspelled(error)) }
@@ -117,14 +114,6 @@ impl Source {
             self.refuse.needs_copy(cause)
         }
     }
-}
-
-fn are_in_bucket(definition: &Definition, bucket: Option<u32>, rows: &RecordBatch) -> Result<bool> {
-    let Some(BucketIndex { buckets: Some(buckets), fields }) = definition.settings.bucket_index() else {
-        return Ok(true);
-    };
-    let bucketer = Bucketer::new(&definition.schema, fields, *buckets)?;
-    Ok((0..rows.num_rows()).all(|row| Some(bucketer.bucket_of(record_key(rows, row))) == bucket))
 }
 
 /// The hashes of the rows' keys. It fails if varved would spell a row's key or folder otherwise.

@@ -113,7 +113,7 @@ impl View {
             // A commit that has no schema may store an empty text, or Avro's `"null"`.
             let mut take =
                 |name: &str| commit.extra.remove(name).filter(|text| text.len() > "\"null\"".len() || name != "schema");
-            if avro_schema.is_none() || !is_service(instant) {
+            if avro_schema.is_none() || !(commit.is_clustering || is_service(instant)) {
                 avro_schema = take("schema").or(avro_schema);
             }
             checkpoint = checkpoint::KEYS.into_iter().filter_map(take).find(|text| !text.is_empty()).or(checkpoint);
