@@ -1,5 +1,8 @@
 """Services start when a test first needs them. `run` stops and wipes them."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 pytest.register_assert_rewrite("harness", "broker", "published")
@@ -8,7 +11,19 @@ from broker import Broker  # noqa: E402
 from events import Accounts  # noqa: E402
 from harness import Lake, rig  # noqa: E402
 
-FIGURES = []
+PORTS_OF_A_RIG = 100
+
+
+def pytest_configure(config):
+    """Under `-n`, each worker has servers of its own, since tests kill them."""
+    if worker := getattr(config, "workerinput", None):
+        number = int(worker["workerid"].removeprefix("gw"))
+        base = int(os.environ.get("VARVED_RIG_PORT_BASE", "19000")) + PORTS_OF_A_RIG * number
+        state = Path(os.environ["VARVED_RIG_STATE"], f"ports-{base}")
+        state.mkdir(exist_ok=True)
+        # PostgreSQL runs as another user.
+        state.chmod(0o755)
+        os.environ.update(VARVED_RIG_PORT_BASE=str(base), VARVED_RIG_STATE=str(state))
 
 
 @pytest.fixture(scope="session")
@@ -38,11 +53,12 @@ def accounts(request, kafka):
 
 
 @pytest.fixture
-def report(request):
+def report(record_property):
     """Takes a line of measurements, which is printed after the tests."""
-    return lambda line: FIGURES.append(f"{request.node.name}: {line}")
+    return lambda line: record_property("figures", line)
 
 
 def pytest_terminal_summary(terminalreporter):
-    for line in FIGURES:
-        terminalreporter.write_line(line)
+    for result in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        for _, line in result.user_properties:
+            terminalreporter.write_line(f"{result.head_line}: {line}")

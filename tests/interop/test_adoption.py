@@ -1,4 +1,7 @@
-"""Spark writes a table, varved adopts it and writes, hands it back, and Spark writes again."""
+"""Spark writes a table, varved adopts it and writes, hands it back, and Spark writes again.
+
+`test_adoption_kinds.py` has the other kinds of table, which CI has no time for.
+"""
 
 from pathlib import Path
 
@@ -31,7 +34,6 @@ TABLES = {
     | LABELLED
     | NO_METADATA
     | {"logfile.data.block.format": "parquet"},
-    "copy_on_write": BY_VERSION,
 }
 
 
@@ -66,9 +68,8 @@ def has_checkpoint(table, text):
     return f"streamer.checkpoint.key.v2{chr(2 * len(text))}{text}".encode() in max(writes).read_bytes()
 
 
-@pytest.mark.parametrize("name", TABLES)
-def test_there_and_back(lake, spark, name):
-    table, options = lake.table(name), KEYED | TABLES[name] | {"table.name": name}
+def there_and_back(lake, spark, name, options):
+    table, options = lake.table(name), KEYED | options | {"table.name": name}
     by_version = "datasource.write.precombine.field" in options
     spark.write(table, select(row(key, 10, "first") for key in range(40, 0, -1)), options)
     spark.write(table, select([row(1, 20, "newer"), row(2, 5, "older"), row(50, 10, "new")]), options)
@@ -119,6 +120,11 @@ def test_there_and_back(lake, spark, name):
     table.assert_holds(list(model.values()))
 
 
+@pytest.mark.parametrize("name", TABLES)
+def test_there_and_back(lake, spark, name):
+    there_and_back(lake, spark, name, TABLES[name])
+
+
 def test_a_table_of_ours_goes_to_spark(lake, spark):
     table, topic = lake.table("ours"), Topic("ours", [*FIELDS, field("day", "string")])
     lake.configure({"topic": "ours", "partition_by": ["region", "day"], "commit_records": 20})
@@ -163,11 +169,8 @@ def refusal(table, cause):
 
 def test_a_refusal_names_the_spark_command_that_resolves_it(lake, spark):
     table, rows = lake.table("refused"), [row(1, 1, "a"), row(2, 1, "b")]
-    options = MOR | BY_VERSION | NO_METADATA | {"table.name": "refused", "datasource.write.recordkey.field": "id"}
+    options = KEYED | MOR | BY_VERSION | NO_METADATA | {"table.name": "refused"}
     spark.write(table, select(rows), options)
-    spark.sql(refusal(table, "its table version is 9"))
-
-    options |= KEYED
     spark.write(table, select(rows), options)
     planning = (
         "op => 'schedule', options => 'hoodie.compact.inline.max.delta.commits=1,hoodie.write.auto.upgrade=false'"

@@ -1,9 +1,8 @@
-"""Tables in Azure's blob storage, on Azurite. It runs only where `VARVED_READERS` is set, and not in CI.
+"""Tables in Azure's blob storage, on Azurite.
 
 Hudi's readers judge a download of each table, and pyiceberg reads it in place.
 """
 
-import os
 import random
 import time
 
@@ -21,7 +20,7 @@ KILLS = 20
 ORDERS = "shop.public.orders"
 TOPICS = ["shop.public.customers", ORDERS, "shop.public.order_items", "types.public.samples"]
 
-pytestmark = pytest.mark.skipif(not os.environ.get("VARVED_READERS"), reason="set VARVED_READERS")
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,9 @@
-"""Three brokers with ACLs. It runs only where `VARVED_READERS` is set, and not in CI.
+"""Three brokers with ACLs.
 
 The daemon's login may only read its topics and its group.
 """
 
 import json
-import os
 import signal
 import time
 
@@ -17,7 +16,7 @@ from harness import HTTP, Judge, Lake, assert_same_rows, rig
 # What the login may do with a forbidden topic at first.
 ACCESS = {"none": None, "describe": "DESCRIBE", "revoked": "READ"}
 
-pytestmark = pytest.mark.skipif(not os.environ.get("VARVED_READERS"), reason="set VARVED_READERS")
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")

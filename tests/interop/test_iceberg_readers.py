@@ -1,4 +1,4 @@
-"""Five stock Iceberg readers on what varved publishes. It runs only where `VARVED_READERS` is set, and not in CI.
+"""Five stock Iceberg readers on what varved publishes.
 
 The tables are made once, and the readers take turns: each lives in one process, for all of its tests.
 """
@@ -38,8 +38,8 @@ from test_hive import PARAMETERS
 from writer import SparkWriter
 
 ALL_READERS = ["pyiceberg", "polars", "chdb", "trino", "spark"]
-CHOSEN = os.environ.get("VARVED_READERS", "")
-READERS = ALL_READERS if CHOSEN in ("", "all") else CHOSEN.split(",")
+CHOSEN = os.environ.get("VARVED_READERS", "all")
+READERS = ALL_READERS if CHOSEN == "all" else CHOSEN.split(",")
 STORES = ["disk", "s3"]
 EDGES = [case.__name__ for case in test_edges.CASES]
 # From a record's arrival in Kafka until a query has returned its row.
@@ -47,7 +47,7 @@ FRESH_S = 10
 # Values that a reader has no room for, and its error.
 REFUSALS = {("chdb", "infinities"): "out of allowed Date32 range", ("trino", "infinities"): "Millis overflow"}
 
-pytestmark = pytest.mark.skipif(not CHOSEN, reason="set VARVED_READERS")
+pytestmark = pytest.mark.heavy
 
 
 class Reader:

@@ -1,6 +1,5 @@
-"""Published tables through all upkeep, and in Hudi's readers. It runs only where `VARVED_READERS` is set."""
+"""Published tables through all upkeep, and in Hudi's readers."""
 
-import os
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -13,7 +12,7 @@ from published import EXPECTED, NO_COMPACTION, Migrations, hinted, load_recordin
 from test_hive import read_by_name
 from test_upkeep import STEPS, TYPES, Life
 
-pytestmark = pytest.mark.skipif(not os.environ.get("VARVED_READERS"), reason="set VARVED_READERS")
+pytestmark = pytest.mark.heavy
 
 
 @pytest.mark.parametrize("table_type", TYPES)

@@ -1,6 +1,5 @@
-"""Flight SQL through Arrow's JDBC driver, with DBeaver's calls. It runs only where `VARVED_READERS` is set."""
+"""Flight SQL through Arrow's JDBC driver, with DBeaver's calls."""
 
-import os
 from collections import Counter
 from contextlib import ExitStack
 from datetime import time
@@ -26,7 +25,7 @@ ROWS = {name: source_rows(topic) for name, topic in TOPICS.items()}
 # Of `java.sql.Types`.
 BOOLEAN, INTEGER, BIGINT, DECIMAL, VARCHAR, DATE = 16, 4, -5, 3, 12, 91
 
-pytestmark = pytest.mark.skipif(not os.environ.get("VARVED_READERS"), reason="set VARVED_READERS")
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")

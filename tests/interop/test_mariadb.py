@@ -1,6 +1,5 @@
-"""MariaDB, Debezium, Kafka and varved, all running. It runs only where `VARVED_READERS` is set, and not in CI."""
+"""MariaDB, Debezium, Kafka and varved, all running."""
 
-import os
 import random
 import uuid
 from urllib.parse import urlsplit
@@ -30,7 +29,7 @@ CREATE TABLE marialive.orders (
     channels set('mail', 'sms'), since year, at datetime(6), stamp timestamp(3) NULL
 ) CHARACTER SET utf8mb4"""
 
-pytestmark = pytest.mark.skipif(not os.environ.get("VARVED_READERS"), reason="set VARVED_READERS")
+pytestmark = pytest.mark.heavy
 
 
 class Orders:

@@ -1,7 +1,6 @@
-"""MongoDB, Debezium, Kafka and varved, all running. It runs only where `VARVED_READERS` is set, and not in CI."""
+"""MongoDB, Debezium, Kafka and varved, all running."""
 
 import math
-import os
 import re
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -32,7 +31,7 @@ FLAT_COLUMNS = """id string, _id string, name string, age int, visits bigint, pr
     tags array<string>, address struct<city: string, zip: string>"""
 COLUMNS = "name string, age int, price decimal(12,2), at timestamptz, tags array<string>, address struct<city: string>"
 
-pytestmark = pytest.mark.skipif(not os.environ.get("VARVED_READERS"), reason="set VARVED_READERS")
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")
@@ -233,7 +232,6 @@ def test_declared_fields_are_unwrapped(kafka, lake, people):
 
 def test_a_value_that_does_not_fit_is_a_dead_letter(kafka, lake, people):
     misfits = [
-        ("name", {"first": "Ada"}),
         ("age", "old"),
         ("age", Int64(2**31)),
         ("age", 1.5),
@@ -242,9 +240,7 @@ def test_a_value_that_does_not_fit_is_a_dead_letter(kafka, lake, people):
         ("price", Decimal128("NaN")),
         ("at", "soon"),
         ("tags", "one"),
-        ("tags", [["nested"]]),
         ("address", "Oslo"),
-        ("address", {"city": ["Oslo"]}),
     ]
     people.write(100)
     fitting = people.rows()

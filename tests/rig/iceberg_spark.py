@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,10 +27,6 @@ def jar(artifact):
 
 class Spark:
     def __init__(self, scratch):
-        os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
-        os.environ.pop("SPARK_HOME", None)
-        from pyspark.sql import SparkSession
-
         self.scratch, self.catalogs, self.s3 = scratch, {}, os.environ.get("AWS_ENDPOINT")
         self.region = os.environ.get("AWS_REGION", "us-east-1")
         s3 = {
@@ -41,25 +36,8 @@ class Spark:
             "spark.hadoop.fs.s3a.path.style.access": "true",
             "spark.hadoop.fs.s3a.aws.credentials.provider": "com.amazonaws.auth.EnvironmentVariableCredentialsProvider",
         }
-        self.session = SparkSession.builder.config(
-            map={
-                **(s3 if self.s3 else {}),
-                "spark.master": "local[1]",
-                "spark.ui.enabled": "false",
-                "spark.ui.showConsoleProgress": "false",
-                "spark.log.level": "OFF",
-                "spark.driver.host": "127.0.0.1",
-                "spark.driver.bindAddress": "127.0.0.1",
-                "spark.driver.memory": "2g",
-                "spark.driver.extraClassPath": ":".join(map(jar, [RUNTIME, *(FOR_S3 if self.s3 else [])])),
-                "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
-                "spark.sql.session.timeZone": "UTC",
-                "spark.sql.warehouse.dir": str(scratch / "warehouse"),
-                # Only the result's writer is set up here: the table is read with stock options.
-                "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
-                "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
-            }
-        ).getOrCreate()
+        class_path = ":".join(map(jar, [RUNTIME, *(FOR_S3 if self.s3 else [])]))
+        self.session = judge.start_reading_spark(scratch, class_path, s3 if self.s3 else {})
 
     def catalog(self, query):
         """Returns its name."""

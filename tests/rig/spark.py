@@ -1,11 +1,15 @@
 #!/usr/bin/env python3
 """Hudi's writers, and spark-submit, from the Spark that judge.py installs.
 
-spark.py submit   prints a `spark-submit` command line as a JSON list, with spark-avro and its surroundings
-spark.py serve    answers each line of JSON on stdin with one on stdout: {"rows": [...]} or {"error": "..."}
+spark.py submit            prints a `spark-submit` command line as a JSON list, with spark-avro and its surroundings
+spark.py serve [RELEASE]   answers each line of JSON on stdin with one on stdout: {"rows": [...]} or {"error": "..."}
   {"sql": "..."}                                       runs a statement
   {"sql": "SELECT ...", "into": path, "options": {}}   writes the result to a Hudi table
   {"table": path}                                      reads a snapshot, with meta columns
+
+A request that reads may also have "where" (a filter), "drop" (a list of columns to leave unread) and "out" (a folder
+that takes the result as Parquet, in place of the answer).
+RELEASE is the version of Hudi's Spark bundle, 1.2.0 by default.
 """
 
 import json
@@ -42,13 +46,20 @@ def submit():
 
 def answer(spark, request):
     frame = spark.sql(request["sql"]) if "sql" in request else spark.read.format("hudi").load(request["table"])
+    if "where" in request:
+        frame = frame.where(request["where"])
+    if "drop" in request:
+        frame = frame.drop(*request["drop"])
+    if "out" in request:
+        frame.write.parquet(request["out"])
+        return []
     if "into" not in request:
         return [json.loads(row) for row in frame.toJSON().collect()]
     frame.write.format("hudi").options(**request["options"]).mode("append").save(request["into"])
     return []
 
 
-def serve(scratch):
+def serve(scratch, release="1.2.0"):
     os.environ.update(SURROUNDINGS)
     os.environ.pop("SPARK_HOME", None)
     # The JVM inherits stdout, and Hudi prints to it.
@@ -59,7 +70,7 @@ def serve(scratch):
     hudi = {
         "spark.log.level": "OFF",
         "spark.driver.memory": "2g",
-        "spark.driver.extraClassPath": str(judge.bundle_jar("1.2.0")),
+        "spark.driver.extraClassPath": str(judge.bundle_jar(release)),
         "spark.serializer": "org.apache.spark.serializer.KryoSerializer",
         "spark.sql.extensions": "org.apache.spark.sql.hudi.HoodieSparkSessionExtension",
         "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.hudi.catalog.HoodieCatalog",
@@ -82,4 +93,4 @@ def serve(scratch):
 if __name__ == "__main__":
     judge.enter_venv(judge.PYSPARK)
     with tempfile.TemporaryDirectory() as folder:
-        submit() if sys.argv[1:] == ["submit"] else serve(folder)
+        submit() if sys.argv[1:] == ["submit"] else serve(folder, *sys.argv[2:])
