@@ -467,8 +467,9 @@ def test_adoption_keeps_every_row(originals, table, spark, name):
         # Hudi's readers lose some of these.
         before = before | {str(key): before[str(key)] | large_values(key, note) for key, note in TOASTED.items()}
     if kind.database is Mysql and kind.release == OLD:
-        # This release compares the offsets as text, and the new one as the numbers that they are.
+        # This release compares the offsets as text. The new one does so only for a delete, as for the late one of 11.
         before = by_key(spark.arrow(table=table.location))
+        before |= flattened(spark, Mysql, [Documents(name, Mysql).change("u", 11, 100, "newer")])
     for column in kind.unreadable:
         before = {key: one | {column: row(one["id"], 0, "")[column]} for key, one in before.items()}
     assert_version(table, kind.version)

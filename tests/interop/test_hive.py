@@ -15,6 +15,8 @@ from events import ID, Topic, field, struct
 from harness import RIG, Lake, assert_same_rows
 from metastore import Metastore
 
+pytestmark = pytest.mark.heavy
+
 # Hive's field numbers: of a table, of a partition, and of the storage of either.
 OWNER, STORAGE, KEYS, PARAMETERS = 3, 7, 8, 9
 VALUES, PARTITION_STORAGE = 1, 6

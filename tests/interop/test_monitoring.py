@@ -9,10 +9,13 @@ from pathlib import Path
 from urllib.error import URLError
 from urllib.parse import urlencode
 
+import pytest
 import yaml
 
 from events import Accounts, Topic
 from harness import HTTP, RIG, Daemon, free_address, rig
+
+pytestmark = pytest.mark.heavy
 
 ROOT = RIG.parents[1]
 

@@ -52,6 +52,8 @@ CUSTOMERS = {"topic": "quarter.public.customers", "name": "customers", "include"
 # A downstream job, which keeps a copy of a table in a JSON file.
 JOB = """
 import json, pathlib, sys
+
+pytestmark = pytest.mark.heavy
 file = pathlib.Path(sys.argv[1])
 rows = json.loads(file.read_text()) if file.exists() else {}
 for change in map(json.loads, sys.stdin):

@@ -7,9 +7,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
+
 from broker import results
 from events import Accounts
 from harness import wait_for
+
+pytestmark = pytest.mark.heavy
 
 PARTITIONS = [1, 1, 1, 2, 2, 3, 3, 3, 4, 5, 8, 16]
 MOVE = re.compile(r"(taking over|handing over|dropping) table (\w+)")

@@ -5,10 +5,13 @@ import subprocess
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import pytest
 
 from events import Accounts
 from harness import RIG, Lake, recording
 from writer import SparkWriter, assert_all_readers_hold
+
+pytestmark = pytest.mark.heavy
 
 
 def submit():

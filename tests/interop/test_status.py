@@ -13,6 +13,8 @@ from playwright.sync_api import expect, sync_playwright
 from events import Accounts, field
 from harness import DEADLINE_S, Lake, rig
 
+pytestmark = pytest.mark.heavy
+
 MARKUP = "<img src=x onerror=alert(1)>&amp;"
 TOKEN = "sesame"
 HTTP = {"listen": "127.0.0.1:0", "token": TOKEN}
