@@ -52,6 +52,14 @@ fn every_row_of_a_message_is_applied_in_order() {
 }
 
 #[test]
+fn braces_in_a_value_and_escapes_in_a_name_change_nothing() {
+    let moved = message("UPDATE", rows(&[("3", "{")]), json!([{"id": "1"}])).to_string();
+    let mut topic = topic(&[insert(&[("1", "{")]), insert(&[("2", "},{")])]);
+    topic.raw(None, Some(moved.replace(r#"[{"id":"1"}]"#, r#"[{"\u0069d":"1"}]"#).as_bytes()));
+    Lake::new(CANAL).expect(&topic, json!([[2, "},{"], [3, "{"]]));
+}
+
+#[test]
 fn no_commit_splits_a_message() {
     let messages =
         [insert(&[("1", "a"), ("2", "b"), ("3", "c")]), insert(&[("4", "d")]), insert(&[("5", "e"), ("6", "f")])];

@@ -44,7 +44,7 @@ impl Dialect for Canal {
 
 fn rows<'a>(members: &Members<'a>, operation: Operation) -> Decoded<Content<'a>> {
     let list = |name: &str| {
-        let items = members.get(name).map(raw_items).transpose().map_err(|error| error.within(format!("`{name}`")));
+        let items = members.get(name).map(items_of).transpose().map_err(|error| error.within(format!("`{name}`")));
         items.map(Option::unwrap_or_default)
     };
     let data = list("data")?;
@@ -60,6 +60,12 @@ fn rows<'a>(members: &Members<'a>, operation: Operation) -> Decoded<Content<'a>>
         types: members.get("mysqlType"),
         key: key.ok_or_else(|| DecodeError::new("its `pkNames` are no names"))?,
     }))
+}
+
+/// The items of a valid array. Most messages have one row, which a search for a second brace shows without parsing it.
+fn items_of(array: &str) -> Decoded<Vec<&str>> {
+    let is_one_object = array.starts_with("[{") && array.ends_with("}]") && !array[2..].contains('{');
+    if is_one_object { Ok(vec![&array[1..array.len() - 1]]) } else { raw_items(array) }
 }
 
 /// The next rows show a table's new columns, but nothing shows what the source has put in those for its older rows.

@@ -78,6 +78,9 @@ impl<'a> Change<'a> {
             (Operation::Insert, _) => (None, writing("c", None, data)),
             (Operation::Delete, _) => (None, deleting(data)),
             (Operation::Update, None) => (None, writing("u", None, data)),
+            (Operation::Update, Some(old)) if !needs_old_row && layout.surely_lacks_key(old) => {
+                (None, writing("u", None, data))
+            }
             (Operation::Update, Some(old)) => {
                 let old = Image::read(old, layout)?;
                 let has_changed = |&column: &usize| {

@@ -86,6 +86,13 @@ impl Layout {
         (likely..self.columns.len()).chain(0..likely).find(|&at| self.columns[at].name == name)
     }
 
+    /// Whether a search of its text shows that an object has no column of the key. An escape could hide a name.
+    #[inline]
+    pub fn surely_lacks_key(&self, object: &str) -> bool {
+        let is_named = |&column: &usize| object.contains(&self.columns[column].quoted_name);
+        object.starts_with('{') && !object.contains('\\') && !self.key.iter().any(is_named)
+    }
+
     #[inline]
     pub fn fits(&self, rows: &Rows<'_>) -> bool {
         let has_same_types = || {
