@@ -19,6 +19,10 @@ from workload import COLUMNS, OTHER_FORMATS, Shape
 COMPACT_AFTER_COMMITS = 5
 
 
+def median(runs: list[Run]) -> Run:
+    return sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+
+
 @dataclass
 class Stream:
     """A topic that holds a snapshot and then changes, and a warehouse that varved loaded between the two."""
@@ -143,8 +147,18 @@ class Bench:
     def changes(self, label: str, stream: Stream, more_keys: Keys | None = None, cores: int | None = None) -> Run:
         """The median run over the changes, each from a copy of the loaded table."""
         keys = {**self.keys(stream.shape, stream.topic), **(more_keys or {})}
-        done = [self.catch_up(self.copy(label, stream), keys, stream.after_changes, cores) for _ in range(self.runs)]
-        return sorted(done, key=lambda run: run.seconds)[len(done) // 2]
+        return median([self.changes_once(label, stream, keys, cores) for _ in range(self.runs)])
+
+    def changes_once(self, label: str, stream: Stream, keys: Keys, cores: int | None = None) -> Run:
+        return self.catch_up(self.copy(label, stream), keys, stream.after_changes, cores)
+
+    def changes_in_turns(self, streams: dict[str, Stream]) -> dict[str, Run]:
+        """The median run of each stream. They take turns, so that a drift in the machine's speed affects all alike."""
+        done: dict[str, list[Run]] = {label: [] for label in streams}
+        for _ in range(self.runs):
+            for label, stream in streams.items():
+                done[label].append(self.changes_once(label, stream, self.keys(stream.shape, stream.topic)))
+        return {label: median(runs) for label, runs in done.items()}
 
     def baseline(self) -> Run:
         """The headline run, which other scenarios are held against."""

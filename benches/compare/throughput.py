@@ -59,8 +59,15 @@ def avro(bench: Bench) -> None:
 def formats(bench: Bench) -> None:
     """the same changes in Protobuf, JSON Schema, Glue-framed Avro, and Canal's and Maxwell's JSON"""
     with serve(Registry, bench.registry_port):
-        for encoding, name in FORMATS.items():
-            against_headline(bench, encoding, replace(bench.shape, encoding=encoding), f"The changes in {name}", 0.7)
+        streams = {encoding: bench.stream(replace(bench.shape, encoding=encoding)) for encoding in FORMATS}
+        runs = bench.changes_in_turns({"headline": bench.stream(bench.shape)} | streams)
+    bench.report.speed(
+        "The changes in Debezium's JSON, in turns with the others", bench.shape.changes, runs["headline"]
+    )
+    for encoding, name in FORMATS.items():
+        work = f"The changes in {name}"
+        bench.report.speed(work, bench.shape.changes, runs[encoding])
+        bench.report.at_least(f"{work}, against the headline", 0.7, runs["headline"].seconds / runs[encoding].seconds)
 
 
 def cores(bench: Bench) -> None:
