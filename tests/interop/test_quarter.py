@@ -17,6 +17,8 @@ import pytest
 from debezium import connectors, database, psql, source_rows, start_connector
 from harness import Lake, json_lines, wait_for
 
+pytestmark = pytest.mark.heavy
+
 SETUP = """
 CREATE TABLE customers (id int PRIMARY KEY, email text, name text, is_vip boolean);
 CREATE TABLE orders (id int PRIMARY KEY, customer_id int, code text, details jsonb);
@@ -52,8 +54,6 @@ CUSTOMERS = {"topic": "quarter.public.customers", "name": "customers", "include"
 # A downstream job, which keeps a copy of a table in a JSON file.
 JOB = """
 import json, pathlib, sys
-
-pytestmark = pytest.mark.heavy
 file = pathlib.Path(sys.argv[1])
 rows = json.loads(file.read_text()) if file.exists() else {}
 for change in map(json.loads, sys.stdin):
