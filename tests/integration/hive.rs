@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::adoption::hudi_tables::{ROW, adopted};
 use crate::iceberg;
 use crate::support::{Broker, Daemon, IcebergTable, Lake, Topic, eventually};
 use metastore::{Metastore, items, text};
@@ -97,6 +98,17 @@ fn merge_on_read_has_three_names_and_a_second_run_writes_nothing() {
     lake.ingest(&topic).ok();
     let calls = metastore.take_calls();
     assert!(!calls.is_empty() && calls.iter().all(|call| call.starts_with("get_")), "{calls:?}");
+}
+
+#[test]
+fn the_key_of_the_timestamp_key_generators_folders_is_text() {
+    let metastore = Metastore::start();
+    let (lake, mut topic) = adopted("v6_millis", &format!("{ROW} at_ms:int64/time.Timestamp"));
+    let config = std::fs::read_to_string(lake.path("varved.toml")).unwrap();
+    lake.write("varved.toml", metastore.config(&config));
+    lake.ingest(topic.upsert(json!([70, "a", "asia", 1, 0, "", 1_772_323_200_000_i64]))).ok();
+    assert_eq!(spelled(items(&metastore.table("v6_millis")["8"])), "at_ms:string");
+    assert!(items(&values(&metastore, "v6_millis")).contains(&json!(["2026-03-01"])));
 }
 
 #[test]

@@ -139,3 +139,27 @@ fn with_least_parts(mut parsed: Parsed) -> Option<NaiveDateTime> {
     }
     Some(parsed.to_naive_date().ok()?.and_time(parsed.to_naive_time().ok()?))
 }
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::Int64Array;
+
+    use super::*;
+
+    #[test]
+    fn a_time_at_either_end_of_the_calendar_counts_as_none() {
+        let ends = [DateTime::<Utc>::MIN_UTC, DateTime::<Utc>::MAX_UTC].map(|end| end.timestamp_millis());
+        let millis = Int64Array::from(ends.to_vec());
+        for (row, zone, folder) in [(0, "America/New_York", "1969/12/31"), (1, "Asia/Tokyo", "1970/01/01")] {
+            let folders = TimeFolders {
+                unit_ns: Some(1_000_000),
+                output_pattern: "%Y/%m/%d".into(),
+                output_zone: Some(zone.into()),
+                ..TimeFolders::default()
+            };
+            let mut written = String::new();
+            folders.formatter().unwrap().write(&mut written, &Kind::Long, &millis, row);
+            assert_eq!(written, folder);
+        }
+    }
+}

@@ -9,7 +9,7 @@ use super::{PROPERTIES, contents};
 use crate::recordings::assert_same;
 use crate::support::{Lake, Topic, field, fixture};
 
-const ROW: &str = "id:int32 line:string region:string version:int64 step:int32 note:string";
+pub const ROW: &str = "id:int32 line:string region:string version:int64 step:int32 note:string";
 const STREAMED: &str = "id:int32 note:string body:string scan:bytes day:int32/time.Date at:int64/time.MicroTimestamp \
                         zoned:string/time.ZonedTimestamp";
 
@@ -29,7 +29,7 @@ fn unpacked(name: &str) -> (Lake, Vec<Value>) {
 }
 
 /// The adopted table, and a topic that goes on from its checkpoint.
-fn adopted(name: &str, columns: &str) -> (Lake, Topic) {
+pub fn adopted(name: &str, columns: &str) -> (Lake, Topic) {
     let (lake, _) = unpacked(name);
     lake.run("adopt TABLE").ok();
     let mut topic = Topic::new(columns).named(name);

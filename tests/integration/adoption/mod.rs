@@ -1,6 +1,6 @@
 //! Handing a table back and adopting it again.
 
-mod hudi_tables;
+pub mod hudi_tables;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -161,3 +161,24 @@ impl CredentialProvider for AssumedRole {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use object_store::StaticCredentialProvider;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_session_that_cannot_be_renewed_serves_until_it_ends() {
+        let keys = |id: &str| AwsCredential { key_id: id.into(), secret_key: "secret".into(), token: None };
+        let role = Role { arn: "arn".into(), session_name: "s".into(), external_id: None, duration: RENEWAL_MARGIN };
+        let source = Arc::new(StaticCredentialProvider::new(keys("own")));
+        let assumed = AssumedRole::new(role, source, "north", Some("http://127.0.0.1/ no URL")).unwrap();
+        let ending_in = |left| Some(Session { credential: Arc::new(keys("assumed")), ends: Instant::now() + left });
+
+        *assumed.session.lock().await = ending_in(RENEWAL_MARGIN);
+        assert_eq!(assumed.get_credential().await.unwrap().key_id, "assumed");
+        *assumed.session.lock().await = ending_in(Duration::ZERO);
+        assert!(assumed.get_credential().await.unwrap_err().to_string().contains("cannot assume the role arn"));
+    }
+}
