@@ -99,6 +99,8 @@ fn a_value_is_stored_exactly_or_refused() {
         stored("string", &[r#""\u00e9""#, "7", long, uuid, r#"{"a": [1]}"#]),
         ["é", "7", "9007199254740993", "00112233-4455-6677-8899-aabbccddeeff", r#"{"a": [1]}"#]
     );
+    assert_eq!(stored("array<string>", &[r#"[["nested"]]"#]), [json!([r#"["nested"]"#])]);
+    assert_eq!(stored("struct<city: string>", &[r#"{"city": ["Oslo"]}"#]), [json!({"city": r#"["Oslo"]"#})]);
     assert_eq!(
         stored("map<string,bigint>", &[r#"{"a": {"$numberLong": "1"}}"#, long]),
         [json!({"a": 1}), "column `v`: it is not a document".into()]
@@ -176,6 +178,14 @@ fn a_flattened_documents_own_id_is_not_its_key() {
     flattened(&mut topic, 2, Value::Null);
     lake.ingest(&topic).ok();
     assert_eq!(lake.select("read TABLE", "id id_in_document"), json!([[1, "same"], [3, "same"]]));
+}
+
+#[test]
+fn under_another_key_a_flattened_documents_own_id_is_excluded_by_that_name() {
+    let (lake, mut topic) = (Lake::new("key = \"_id\"\nexclude = \"id\""), Topic::new(""));
+    flattened(&mut topic, 1, json!({"_id": 1, "id": "secret", "age": 2}));
+    lake.ingest(&topic).ok();
+    assert_eq!(lake.json("read TABLE"), [json!({"_id": 1, "age": 2})]);
 }
 
 #[test]

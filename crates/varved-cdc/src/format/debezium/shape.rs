@@ -8,7 +8,7 @@ use varved_core::schema::{Column, ColumnOrigin, Kind, Schema, stored_name};
 
 use super::adopted::AdoptedTypes;
 use super::defaults::sent_in;
-use super::mongodb::{self, DOCUMENT_COLUMN, ID_COLUMN, OWN_ID_COLUMN};
+use super::mongodb::{self, DOCUMENT_COLUMN, ID_COLUMN};
 use super::position;
 use super::streamer::{self, FromEnvelope};
 use crate::encoding::{
@@ -70,6 +70,8 @@ pub(crate) struct ValueShape {
     /// For MongoDB: a struct of the document's fields that `columns` names. Their targets follow that of the document.
     pub document_fields: Option<Node>,
     pub origin: ColumnOrigin,
+    /// For each field, the name of its column, whether it is stored or not.
+    names: Vec<String>,
     /// Every field that is stored.
     pub for_upsert: Targets,
     /// The ordering value, and the key unless the Kafka key has it. All else in a delete may be made up.
@@ -198,8 +200,7 @@ impl Shape {
         Ok(Self {
             excluded: value
                 .iter()
-                .flat_map(ValueShape::names)
-                .filter(|name| settings.withholds(name, &key_names))
+                .flat_map(|value| value.names.iter().filter(|name| settings.withholds(name, &key_names)).cloned())
                 .collect(),
             schema: Arc::new(Schema { labels_key: settings.labels_key(), sent, ..Schema::new(stored, key_names) }),
             partition_columns: find_all(&settings.partition_by).into_iter().filter(|at| !hashed.contains(at)).collect(),
@@ -267,16 +268,6 @@ fn add_field(
 }
 
 impl ValueShape {
-    fn names(&self) -> Vec<String> {
-        let document = matches!(self.row.wire, Wire::Text).then(|| DOCUMENT_COLUMN.into());
-        let fields = self.document_fields.as_ref().unwrap_or(&self.row).fields();
-        let name_of = |field: &Field| match self.origin {
-            ColumnOrigin::OneDocument if field.name == ID_COLUMN => OWN_ID_COLUMN.into(),
-            _ => stored_name(&field.name),
-        };
-        document.into_iter().chain(fields.iter().map(name_of)).collect()
-    }
-
     fn new(
         settings: &Settings,
         adopted: &AdoptedTypes,
@@ -297,6 +288,7 @@ impl ValueShape {
         let image = envelope.as_ref().and(value.field("after").or(value.field("before")));
         let mut row = image.map_or(value, |field| &field.node).clone();
         let mut markers = Markers::default();
+        let mut names = Vec::new();
         let mut for_upsert = Vec::new();
         let mut document_fields = None;
         let is_flattened_document = envelope.is_none() && mongodb::is_flattened_document(settings, kafka_key, value);
@@ -323,6 +315,7 @@ impl ValueShape {
                         None
                     };
                     for_upsert.push(target);
+                    names.push(name);
                 }
             }
             Wire::Text if envelope.is_some() => {
@@ -335,6 +328,7 @@ impl ValueShape {
                     let is_stored = !settings.withholds(&name, key);
                     let target = is_stored.then(|| add_field(settings, adopted, &name, &mut field.node, columns));
                     for_upsert.push(target.transpose()?);
+                    names.push(name);
                 }
             }
             _ => return Err(DecodeError::new("its value is no struct")),
@@ -350,6 +344,7 @@ impl ValueShape {
             row,
             document_fields,
             origin,
+            names,
             for_upsert,
             for_delete: Vec::new(),
             for_deleted_row: Vec::new(),
