@@ -138,12 +138,8 @@ class Streamer:
     """A job that feeds one table. `options` are those of `SparkWriter.write`."""
 
     def __init__(self, database, table, version, options):
-        self.database, self.table, self.version, self.options = (
-            database,
-            table,
-            version,
-            options | merging(database, version),
-        )
+        self.database, self.table, self.version = database, table, version
+        self.options = options | merging(database, version)
         self.ends = {}
 
     def sync(self, spark, records):

@@ -73,14 +73,13 @@ impl<'a> Change<'a> {
         let data = Image::read(row.data, layout)?;
         let writing = |op, before, data| Self { op, before, after: Some(data) };
         let deleting = |row| Self { op: "d", before: Some(row), after: None };
-        Ok(match (operation, row.old) {
+        // Old values that can show no change of the key are not worth parsing.
+        let old = row.old.filter(|old| needs_old_row || !layout.surely_lacks_key(old));
+        Ok(match (operation, old) {
             (Operation::Read, _) => (None, writing("r", None, data)),
             (Operation::Insert, _) => (None, writing("c", None, data)),
             (Operation::Delete, _) => (None, deleting(data)),
             (Operation::Update, None) => (None, writing("u", None, data)),
-            (Operation::Update, Some(old)) if !needs_old_row && layout.surely_lacks_key(old) => {
-                (None, writing("u", None, data))
-            }
             (Operation::Update, Some(old)) => {
                 let old = Image::read(old, layout)?;
                 let has_changed = |&column: &usize| {
